@@ -1,0 +1,78 @@
+"""The `mesh` group, and how its `auto` degrees fit themselves to the processes at hand."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+from launcher.config.types import Count
+from launcher.errors import UsageError
+
+Degree = Count | Literal["auto"]
+DIMENSIONS = ("pp", "replicate", "shard", "cp", "tp")
+
+
+@dataclass(frozen=True)
+class MeshShape:
+    replicate: int = 1
+    shard: int = 1
+    cp: int = 1
+    tp: int = 1
+    pp: int = 1
+
+    @property
+    def size(self) -> int:
+        return math.prod(asdict(self).values())
+
+    def __str__(self) -> str:
+        used = [f"{name}={degree}" for name in DIMENSIONS if (degree := getattr(self, name)) > 1]
+        return " × ".join(used) or "one process"
+
+
+@dataclass(frozen=True)
+class MeshConfig:
+    replicate: Degree = 1
+    shard: Degree = "auto"
+    cp: Degree = 1
+    tp: Degree = 1
+    pp: Degree = 1
+    cp_method: Literal["ring", "ulysses"] = "ring"
+    pp_schedule: Literal["1f1b", "interleaved"] = "1f1b"
+
+    def fit(self, world: int, per_node: int | None = None) -> MeshShape:
+        """Keep every number as it is, and share the remaining processes among the `auto` degrees."""
+        degrees = {name: value for name in DIMENSIONS if (value := getattr(self, name)) != "auto"}
+        free = [name for name in DIMENSIONS if name not in degrees]
+        _check_fixed(degrees, world, exact=not free)
+        left = world // math.prod(degrees.values())
+
+        # Splitting the model or the row costs traffic in every layer, so these take two ways and no more.
+        for name in ("tp", "cp", "pp"):
+            if name in free:
+                degrees[name] = 2 if left % 2 == 0 else 1
+                left //= degrees[name]
+        if "replicate" in free and "shard" in free:
+            if per_node and per_node < world:  # shard inside a node, replicate across nodes
+                degrees["shard"] = math.gcd(left, max(1, per_node // (degrees["cp"] * degrees["tp"])))
+            else:  # one node: two replicas, once each has something to shard over
+                degrees["shard"] = left // 2 if left % 2 == 0 and left > 2 else left
+            degrees["replicate"] = left // degrees["shard"]
+        elif free:
+            last = next(name for name in ("shard", "replicate", "cp", "pp", "tp") if name in free)
+            degrees[last] = degrees.get(last, 1) * left
+        return MeshShape(**degrees)
+
+
+def _check_fixed(degrees: dict[str, int], world: int, *, exact: bool) -> None:
+    processes = f"{world} process{'es' if world > 1 else ''}"
+    for name, degree in degrees.items():
+        if world % degree:
+            *smaller, largest = (str(n) for n in range(1, world + 1) if world % n == 0)
+            cure = f"{', '.join(smaller)} or {largest}" if smaller else f"1, or start {degree} with run.nproc"
+            raise UsageError(f"mesh.{name}={degree} does not divide {processes}; use {cure}.")
+    product = math.prod(degrees.values())
+    if world % product or (exact and product != world):
+        given = " × ".join(f"mesh.{name}={degree}" for name, degree in degrees.items() if degree > 1)
+        raise UsageError(
+            f"{given or 'A mesh of all ones'} takes {product} of {processes}; "
+            f"start {product} with run.nproc={product}, or set a degree to auto."
+        )

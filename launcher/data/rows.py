@@ -1,0 +1,43 @@
+"""What the data package hands to the trainer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+IGNORE = -100
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Three arrays of shape (rows, seq_len). Padding is a document of token 0 with no labels."""
+
+    tokens: NDArray[np.int64]
+    labels: NDArray[np.int64]  # what each token must predict (already shifted), or IGNORE
+    positions: NDArray[np.int64]  # count from 0 at the start of the row and of each document in it
+
+
+class TrainRows(Protocol):
+    """The global batches of a run, which depend on the config and the seed alone."""
+
+    def batch(self, step: int, rows: range) -> Rows:
+        """Some rows, or none, of the global batch of `step` (from 1).
+
+        Every rank asks for every step, in order, from one background thread that runs a few steps ahead.
+        """
+
+    def position(self, step: int) -> dict[str, Any]:
+        """JSON that `seek` takes to go on after `step`, one of the last few served. Equal on all ranks."""
+
+    def seek(self, step: int, position: dict[str, Any]) -> None:
+        """Go on after `step`, on any number of ranks. Raises UsageError if these are other data."""
+
+
+class EvalRows(Protocol):
+    """The held-out rows, which hold each held-out token once."""
+
+    def __len__(self) -> int: ...
+
+    def take(self, rows: Sequence[int]) -> Rows: ...

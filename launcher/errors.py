@@ -1,0 +1,21 @@
+"""Failures that are shown as one message, with no traceback, and the exit status of each."""
+
+EXIT_FAILED = 1
+EXIT_USAGE = 2
+EXIT_PREEMPTED = 75  # EX_TEMPFAIL: the same command will go on from the checkpoint
+
+
+class LauncherError(Exception):
+    """A failure whose message names the cause and the cure."""
+
+    exit_status = EXIT_FAILED
+
+
+class UsageError(LauncherError):
+    """Bad config or input."""
+
+    exit_status = EXIT_USAGE
+
+
+class RunError(LauncherError):
+    """A run that was set up correctly could not go on."""

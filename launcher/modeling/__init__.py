@@ -1,0 +1,1 @@
+"""What a run computes: the models, and what each tells the trainer about itself."""

@@ -1,0 +1,129 @@
+"""The processes of a job: their device, their process groups, and ways for them to agree."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from launcher.config.schema import RunConfig
+from launcher.errors import LauncherError, RunError, UsageError
+
+T = TypeVar("T")
+
+# Ranks wait for each other here while one tokenises or writes; the watchdog is what finds a stuck rank.
+_HOST_TIMEOUT = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    per_node: int
+    device: torch.device
+    host_group: dist.ProcessGroup  # gloo, for Python objects; the main thread's alone
+    store: dist.Store  # emptied by a restart
+    lasting_store: dist.Store  # outlives `torchrun --max-restarts`
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def new_host_group(self) -> dist.ProcessGroup:
+        """A gloo group for a background thread, which must share none with the main one. Collective."""
+        return _new_host_group()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank. Collective."""
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Run `work` on every rank; if any meets a LauncherError, all raise the first. Collective."""
+        try:
+            value = work()
+        except LauncherError as error:
+            raise next(filter(None, self.gather(error))) from None
+        if first := next(filter(None, self.gather(None)), None):
+            raise first
+        return value
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0, and give every rank its value or its LauncherError. Collective."""
+        box = [self.together(work if self.is_main else lambda: None)]
+        dist.broadcast_object_list(box, src=0, group=self.host_group)
+        return box[0]  # type: ignore[return-value]
+
+
+@contextmanager
+def join_world(config: RunConfig) -> Iterator[World]:
+    """Join the ranks that torchrun's environment describes; with no such environment, be a world of one."""
+    device = _choose_device(config.device)
+    timeout = timedelta(seconds=config.timeout)
+    owner = not dist.is_initialized()
+    if not owner:
+        lasting, rank, size = dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size()  # type: ignore[union-attr]
+    elif "RANK" in os.environ and "MASTER_ADDR" in os.environ:
+        lasting, rank, size = next(dist.rendezvous("env://", timeout=max(timeout, timedelta(minutes=10))))
+    else:
+        lasting, rank, size = dist.HashStore(), 0, 1
+
+    # torchrun's store outlives its workers, so the keys of an earlier attempt would mislead this one.
+    store = dist.PrefixStore(f"attempt{_agree_on_attempt(lasting, rank, size)}", lasting)
+    if owner:
+        # Offloaded gradients and Python objects need a CPU backend beside NCCL.
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    world = World(rank, size, per_node, device, _new_host_group(), store, lasting)
+    yield world
+    # Not after a failure: tearing a group down can wait for ranks that will never come.
+    if owner:
+        dist.barrier(group=world.host_group)
+        dist.destroy_process_group()
+
+
+def _agree_on_attempt(store: dist.Store, rank: int, size: int) -> int:
+    """A number that no earlier attempt had.
+
+    TORCHELASTIC_RESTART_COUNT will not do: an agent that restarts because another node failed does not
+    count it. So each rank draws a ticket, and rank 0 answers the newest ticket of each until all have heard.
+    """
+    if rank:
+        ticket = store.add(f"ticket/{rank}", 1)
+        attempt = int(store.get(f"answer/{rank}/{ticket}"))
+        store.add(f"heard/{attempt}", 1)
+        return attempt
+    attempt = store.add("attempts", 1)
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while store.add(f"heard/{attempt}", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise RunError(f"Not all {size} ranks started; look at the output of the other nodes.")
+        for other in range(1, size):
+            store.set(f"answer/{other}/{store.add(f'ticket/{other}', 0)}", str(attempt))
+        time.sleep(0.01)
+    return attempt
+
+
+def _new_host_group() -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
+
+
+def _choose_device(wanted: str) -> torch.device:
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index, present = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    needed = int(os.environ.get("LOCAL_WORLD_SIZE", index + 1))
+    if needed > present:
+        raise UsageError(
+            f"{needed} ranks on this node need a GPU each and torch sees {present}; "
+            "start fewer ranks, or set run.device=cpu."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)

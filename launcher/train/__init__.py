@@ -1,0 +1,1 @@
+"""Building a run, the loop and the step."""

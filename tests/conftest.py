@@ -1,0 +1,27 @@
+import os
+import random
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("quick")
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def data_cache(tmp_path_factory):
+    os.environ["MESHLAUNCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """Overrides for a small file of documents of many lengths."""
+    rng = random.Random(0)
+    words = ["mesh", "rank", "shard", "ring", "step", "loss", "token", "row"]
+    lines = [f'{{"text": "{" ".join(rng.choices(words, k=rng.randint(1, 14)))}"}}\n' for _ in range(420)]
+    folder = tmp_path_factory.mktemp("corpus")
+    (folder / "train.jsonl").write_text("".join(lines[:400]))
+    (folder / "eval.jsonl").write_text("".join(lines[400:]))
+    return ["data=files", f"data.path={folder}/train.jsonl", f"data.eval_path={folder}/eval.jsonl"]
