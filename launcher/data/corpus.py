@@ -1,0 +1,227 @@
+"""Opening the data of a run: its sources, its tokenizer, and the part that is held out."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from launcher.config.data import DataConfig
+from launcher.config.schema import Config
+from launcher.data.batches import Batches, Feed, HeldOut
+from launcher.data.cache import Cache
+from launcher.data.cached import CachedFeed, count_longer, held_out_start, tokenise
+from launcher.data.documents import Documents
+from launcher.data.encoder import Encoder, Tally, check_vocabulary
+from launcher.data.hub import Hub
+from launcher.data.packing import Packed, pack, pack_cached
+from launcher.data.records import BadRecord, Layout, detect_layout
+from launcher.data.rows import EvalRows, TrainRows
+from launcher.data.sources import Files, Source, Stdlib, find_files, read_all
+from launcher.data.stream import StreamedFeed, Team, hold_out
+from launcher.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_name
+from launcher.errors import UsageError
+
+if TYPE_CHECKING:  # reading data needs no torch
+    from launcher.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+_VOCAB_MULTIPLE = 64  # for a vocabulary guessed from ids: matrix kernels and tensor parallelism like it
+
+
+@dataclass(frozen=True)
+class Corpus:
+    train: TrainRows
+    held_out: EvalRows | None
+    tokenizer: Tokenizer | None  # None for input_ids rows, unless data.tokenizer names one
+    vocab_size: int
+    chat: bool  # whether the rows go through the chat template, as a prompt then should
+    close: Callable[[], None]
+
+
+def open_corpus(config: Config, world: "World", vocab_size: int | None) -> Corpus:
+    """`vocab_size` is the model's, if it has one of its own. Collective."""
+    team = _team(world) if config.data.streaming and world.size > 1 else Team()
+    return _main_first(world, lambda: Opener(config, vocab_size, team).corpus())
+
+
+def open_held_out(config: Config, world: "World", vocab_size: int | None) -> EvalRows:
+    """The held-out rows alone, which need no training data when data.eval_path is set. Collective."""
+    return _main_first(world, lambda: Opener(config, vocab_size, Team()).held_out())
+
+
+def _main_first(world: "World", work: Callable[[], Any]) -> Any:
+    """Rank 0 fills the cache, since its progress is shown and a fault in the data is then met only once."""
+    first = world.together(work if world.is_main else lambda: None)
+    return world.together((lambda: first) if world.is_main else work)
+
+
+def _team(world: "World") -> Team:
+    own = replace(world, host_group=world.new_host_group())  # the loader's thread does the exchange
+    return Team(world.rank, world.size, own.gather)
+
+
+class Opener:
+    """Does the opening in one process."""
+
+    def __init__(self, config: Config, vocab_size: int | None, team: Team) -> None:
+        self._config, self._data, self._vocab_size, self._team = config, config.data, vocab_size, team
+        self._seq_len = config.train.seq_len
+        self._cache = Cache(config.data.cache_dir)
+        self._encoders: list[Encoder] = []
+        self._top_id = 0
+
+    def corpus(self) -> Corpus:
+        data = self._data
+        if data.source != "stdlib" and not (data.path or data.mix):
+            raise UsageError(
+                f"data={data.source} needs data.path to train on; data.eval_path is only scored."
+            )
+        opened = [self._open_part(part, number) for number, (part, _) in enumerate(data.parts())]
+        chat = any(encoder.chat for encoder in self._encoders)
+        parts = [self._named_held_out(data)] if data.eval_path else [held_out for _, held_out in opened]
+        held_out = HeldOut([part for part in parts if part], self._seq_len)
+
+        is_text = any(encoder.layout.kind != "ids" for encoder in self._encoders)
+        tokenizer = self._tokenizer if is_text or data.tokenizer else None
+        batches = Batches(self._config, [feed for feed, _ in opened], tokenizer)
+        return Corpus(
+            batches, held_out or None, tokenizer, self._needed_vocab(tokenizer), chat, batches.close
+        )
+
+    def held_out(self) -> EvalRows:
+        if self._data.eval_path:
+            return HeldOut([self._named_held_out(self._data)], self._seq_len)
+        corpus = self.corpus()
+        corpus.close()
+        if corpus.held_out is None:
+            raise UsageError("These data have no held-out part; name one with data.eval_path.")
+        return corpus.held_out
+
+    def _open_part(self, data: DataConfig, number: int) -> tuple[Feed, Packed | None]:
+        source = self._training_source(data)
+        encoder = self._encoder(source, data)
+        key = f"{self._config.seed}/{number}" if data.shuffle else None
+        if data.eval_path or data.eval_split:
+            data = replace(data, eval_fraction=0)
+        feed, held_out = (self._stream if data.streaming else self._cached)(source, encoder, data, key)
+        return feed, self._named_held_out(data) if data.eval_split and not data.eval_path else held_out
+
+    def _cached(
+        self, source: Source, encoder: Encoder, data: DataConfig, key: str | None
+    ) -> tuple[Feed, Packed]:
+        documents, content = self._tokenise(source, encoder, data)
+        cut = held_out_start(documents, data)
+        train = pack_cached(documents.head(cut), self._seq_len, data.packing, self._cache, [content, cut])
+        log.info(
+            "%s: %s tokens of %s in %s rows, and %s tokens held out",
+            *(source.name, f"{cut:,}", "/".join(encoder.layout.fields)),
+            *(f"{len(train):,}", f"{len(documents) - cut:,}"),
+        )
+        return CachedFeed(train, f"{content}/{cut}", key), pack(
+            documents.tail(cut), self._seq_len, data.packing
+        )
+
+    def _stream(
+        self, source: Source, encoder: Encoder, data: DataConfig, key: str | None
+    ) -> tuple[Feed, Packed]:
+        records, start = hold_out(source, data) if data.eval_fraction else ([], (0, 0))
+        tally = Tally()
+        documents = encoder.encode(records, tally)
+        check_vocabulary(tally, self._vocab_size)
+        log.info(
+            "%s: streaming %s from %s shards, and %s tokens held out",
+            *(source.name, "/".join(encoder.layout.fields), f"{source.shards:,}", f"{len(documents):,}"),
+        )
+        vocab_size = self._vocab_size
+        if vocab_size is None and encoder.layout.kind == "ids":
+            if not data.tokenizer:
+                raise UsageError(
+                    "The largest of streamed input_ids is not known ahead; set model.vocab_size."
+                )
+            vocab_size = self._tokenizer.vocab_size
+        feed = StreamedFeed(
+            source,
+            encoder,
+            data,
+            self._team,
+            start=start,
+            key=key,
+            seq_len=self._seq_len,
+            vocab_size=vocab_size,
+        )
+        return feed, pack(documents, self._seq_len, data.packing)
+
+    def _named_held_out(self, data: DataConfig) -> Packed:
+        """data.eval_path or data.eval_split, which is cached even beside a stream."""
+        data = replace(data, streaming=False)
+        path = data.eval_path or data.path or ""
+        source: Source
+        if data.eval_split or (data.source == "hub" and not _names_files(path)):
+            source = Hub(path, replace(data, split=data.eval_split or data.split), self._cache)
+        else:
+            source = Files(path, find_files(path, "data.eval_path"), data, self._cache)
+        documents, content = self._tokenise(source, self._encoder(source, data), data)
+        return pack_cached(documents, self._seq_len, data.packing, self._cache, [content, len(documents)])
+
+    def _training_source(self, data: DataConfig) -> Source:
+        if data.path is None:
+            return Stdlib()
+        if data.source == "hub":
+            return Hub(data.path, data, self._cache)
+        files = find_files(data.path, "data.path")
+        if data.eval_path and not data.eval_split:
+            held_out = {file.resolve() for file in find_files(data.eval_path, "data.eval_path")}
+            rest = [file for file in files if file.resolve() not in held_out]
+            if not rest:
+                log.warning("data.eval_path holds the training data, so eval_loss is not a held-out loss")
+            files = rest or files
+        return Files(data.path, files, data, self._cache)
+
+    def _encoder(self, source: Source, data: DataConfig) -> Encoder:
+        def detect() -> dict[str, Any]:
+            for record in read_all(source):
+                if isinstance(record.value, dict | str):
+                    return vars(detect_layout(record, data))
+                if not data.skip_bad_rows:
+                    fault = (
+                        record.value if isinstance(record.value, BadRecord) else "this is not a row of fields"
+                    )
+                    raise UsageError(f"{record.place}: {fault}. Mend it, or set data.skip_bad_rows=true.")
+            raise UsageError(f"{source.name} is empty; name data that has at least one row.")
+
+        key = [source.identity, data.field, data.prompt_field, data.completion_field]
+        layout = Layout(**self._cache.value("layouts", key, detect))
+        tokenizer = None if layout.kind == "ids" else self._tokenizer
+        self._encoders.append(Encoder(layout, tokenizer, data, self._seq_len))
+        return self._encoders[-1]
+
+    def _tokenise(self, source: Source, encoder: Encoder, data: DataConfig) -> tuple[Documents, str]:
+        tokenised = tokenise(source, encoder, data, self._cache)
+        check_vocabulary(tokenised.tally, self._vocab_size)
+        self._top_id = max(self._top_id, tokenised.tally.top_id)
+        if data.packing != "concat":
+            key = [tokenised.content, self._seq_len]
+            if count := self._cache.value(
+                "overlong", key, lambda: count_longer(tokenised.documents, self._seq_len)
+            ):
+                log.warning(
+                    "%s: %d documents are longer than train.seq_len=%d and are split over rows (data.overlong)",
+                    *(source.name, count, self._seq_len),
+                )
+        return tokenised.documents, tokenised.content
+
+    def _needed_vocab(self, tokenizer: Tokenizer | None) -> int:
+        if tokenizer and self._top_id < tokenizer.vocab_size:
+            return min(tokenizer.vocab_size, self._vocab_size or tokenizer.vocab_size)
+        return self._vocab_size or (self._top_id // _VOCAB_MULTIPLE + 1) * _VOCAB_MULTIPLE
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return load_tokenizer(tokenizer_name(self._config), self._data.cache_dir)
+
+
+def _names_files(path: str) -> bool:
+    return "*" in path or Path(path).expanduser().is_file()

@@ -1,0 +1,73 @@
+"""Tokenised documents, end to end in flat arrays that live in memory or in mapped files."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import DTypeLike, NDArray
+
+
+@dataclass(frozen=True)
+class Documents:
+    tokens: NDArray[Any]
+    labels: NDArray[np.int32] | None  # unshifted, one a token; None: the tokens themselves
+    starts: NDArray[np.int64]  # where each document begins; tokens before the first go on an earlier one
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @staticmethod
+    def join(parts: Sequence["Documents"]) -> "Documents":
+        offsets = np.cumsum([0, *map(len, parts)])
+        labels = [part.labels for part in parts if part.labels is not None]
+        return Documents(
+            np.concatenate([part.tokens for part in parts]),
+            np.concatenate(labels) if labels else None,
+            np.concatenate([part.starts + offset for part, offset in zip(parts, offsets, strict=False)]),
+        )
+
+    def head(self, cut: int) -> "Documents":
+        labels = None if self.labels is None else self.labels[:cut]
+        return Documents(self.tokens[:cut], labels, self.starts[: self.starts.searchsorted(cut)])
+
+    def tail(self, cut: int) -> "Documents":
+        """The tokens from `cut` on, the first of which begins a document."""
+        labels = None if self.labels is None else self.labels[cut:]
+        later = self.starts[self.starts.searchsorted(cut, "right") :] - cut
+        return Documents(
+            self.tokens[cut:], labels, np.concatenate([[0], later]) if cut < len(self) else later
+        )
+
+
+def write_documents(folder: Path, batches: Iterable[Documents], dtype: DTypeLike) -> str:
+    """Write the batches end to end, and return a hash of their content however it was batched."""
+    hashes = {name: xxhash.xxh3_128() for name in ("tokens", "labels", "starts")}
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in hashes}
+        written = 0
+        for batch in batches:
+            arrays = (batch.tokens.astype(dtype, copy=False), batch.labels, batch.starts + written)
+            for name, array in zip(hashes, arrays, strict=True):
+                if array is not None:
+                    files[name].write(array.data)
+                    hashes[name].update(array.data)
+            written += len(batch)
+    return xxhash.xxh3_64_hexdigest(b"".join(part.digest() for part in hashes.values()))
+
+
+def read_documents(folder: Path, dtype: DTypeLike) -> Documents:
+    labels = map_array(folder / "labels.bin", np.int32)
+    return Documents(
+        map_array(folder / "tokens.bin", dtype),
+        labels if len(labels) else None,
+        map_array(folder / "starts.bin", np.int64),
+    )
+
+
+def map_array(file: Path, dtype: DTypeLike) -> NDArray[Any]:
+    # An empty file cannot be mapped, and a plain array is sliced several times faster than np.memmap.
+    return np.asarray(np.memmap(file, dtype, "r")) if file.stat().st_size else np.empty(0, dtype)

@@ -1,0 +1,46 @@
+"""The order of rows, computed and never stored, so that any step is reached at the same cost."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+
+from xxhash import xxh3_64_intdigest
+
+_ROUNDS = 6
+
+
+def permute(index: int, size: int, key: str) -> int:
+    """Where `index` goes in the permutation of range(size) that `key` chooses.
+
+    A Feistel network permutes the next power of four; applying it until the result is in range
+    leaves a permutation of the range. Unlike a library's generator, it cannot change with a version.
+    """
+    half = ((size - 1).bit_length() + 1) // 2
+    mask = (1 << half) - 1
+    seed = xxh3_64_intdigest(key.encode())
+    while True:
+        left, right = index >> half, index & mask
+        for round_ in range(_ROUNDS):
+            noise = xxh3_64_intdigest((right * _ROUNDS + round_).to_bytes(8, "little"), seed)
+            left, right = right, left ^ (noise & mask)
+        index = left << half | right
+        if index < size:
+            return index
+
+
+class Mixture:
+    """Deals the rows of a run out to weighted sources, evenly as Bresenham's algorithm draws a line."""
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        exact = [Fraction(str(weight)) for weight in weights]
+        # Each source takes its share of the rows that the sources before it have left.
+        self._shares = [(weight / sum(exact[i:])).as_integer_ratio() for i, weight in enumerate(exact[:-1])]
+        self.fractions = [float(weight / sum(exact)) for weight in exact]
+
+    def deal(self, row: int) -> tuple[int, int]:
+        """The source of the run's `row`, and how many rows that source has given before."""
+        for source, (share, whole) in enumerate(self._shares):
+            given = (row * share + whole // 2) // whole
+            if ((row + 1) * share + whole // 2) // whole > given:
+                return source, given
+            row -= given
+        return len(self._shares), row
