@@ -19,3 +19,11 @@ class UsageError(LauncherError):
 
 class RunError(LauncherError):
     """A run that was set up correctly could not go on."""
+
+
+class RankError(RunError):
+    """Raised on one rank only, so that rank must show it. An `echo` follows from another rank's failure."""
+
+    def __init__(self, message: str, echo: bool = False) -> None:
+        super().__init__(message)
+        self.echo = echo

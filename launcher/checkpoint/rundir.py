@@ -3,6 +3,8 @@
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +12,7 @@ from typing import Any, Literal
 import yaml
 
 from launcher.config.schema import Config
-from launcher.errors import EXIT_FAILED, EXIT_PREEMPTED, UsageError
+from launcher.errors import EXIT_FAILED, EXIT_PREEMPTED, RunError, UsageError
 
 FORMAT_VERSION = 1
 _CHECKPOINT_NAME = re.compile(r"step_(\d{8,})")
@@ -110,6 +112,18 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
 
 def config_to_yaml(config: Config) -> str:
     return yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure of the disk into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Could not write {path}: {error.strerror or error}. Earlier checkpoints are whole; "
+            "free some disk space or mend the disk, then resume."
+        ) from error
 
 
 def write_atomically(path: Path, text: str) -> None:

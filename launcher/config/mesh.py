@@ -27,6 +27,11 @@ class MeshShape:
         used = [f"{name}={degree}" for name in DIMENSIONS if (degree := getattr(self, name)) > 1]
         return " × ".join(used) or "one process"
 
+    def describe(self, asked: "MeshConfig") -> str:
+        """Names every degree that was left to fit itself, also where it came to 1."""
+        shown = [name for name in DIMENSIONS if getattr(asked, name) != 1]
+        return " × ".join(f"{name}={getattr(self, name)}" for name in shown) or str(self)
+
 
 @dataclass(frozen=True)
 class MeshConfig:

@@ -1,11 +1,13 @@
 """Every key of a run, with its type and default. Checks that need one group alone sit with that group."""
 
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Literal
 
 from launcher.config.data import DataConfig
 from launcher.config.mesh import MeshConfig
 from launcher.config.model import ModelConfig
+from launcher.config.sweep import SweepConfig
 from launcher.config.types import Count, Fraction, Natural, NonNegative, Positive
 from launcher.errors import UsageError
 
@@ -44,6 +46,7 @@ class FsdpConfig:
     wrap_min_params: Count = 10_000_000  # for wrap=size
     shard_dim: str = "first"  # first, largest, or the dotted name of a shard_placement_fn
     reshard_after_forward: bool | Count | Literal["auto"] = "auto"
+    accumulate: Literal["auto", "whole", "sharded"] = "auto"  # the gradients between micro-batches
     forward_prefetch: Natural = 1
     backward_prefetch: Natural = 1
 
@@ -89,12 +92,12 @@ class TrainConfig:
     steps: Count = 200
     seq_len: Count = 256
     global_batch: Count = 16
-    micro_batch: Count | None = None  # None: as many rows as hold 4,096 tokens on a rank
+    micro_batch: Count | None = None  # None: as many rows as hold 8,192 tokens on a GPU, 2,048 on a CPU
     stop_at: Count | None = None
     clip: NonNegative | None = 1.0  # 0 or None: no clipping
     compile: bool = False
     init_from: str | None = None  # a run or checkpoint whose weights start this new run
-    max_skipped: Count = 20  # steps in a row with a non-finite loss or gradient that end the run
+    max_skipped: Count = 10  # steps in a row with a non-finite loss or gradient that end the run
 
 
 @dataclass(frozen=True)
@@ -135,7 +138,16 @@ class Config:
     logger: LoggerConfig = field(default_factory=LoggerConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)
+    sweep: SweepConfig = field(default_factory=SweepConfig)
 
     def __post_init__(self) -> None:
         if self.precision.fp8 and self.precision.param_dtype not in ("auto", "bf16"):
             raise UsageError("precision.fp8 computes around bf16 weights; set precision.param_dtype=bf16.")
+        if self.log.sample and self.checkpointing.mode == "none":
+            raise UsageError(
+                "log.sample draws from the last checkpoint; set it to 0, or checkpointing=async."
+            )
+        if self.logger.name == "tensorboard" and find_spec("tensorboard") is None:
+            raise UsageError(
+                "logger=tensorboard needs its package; install it with `pip install tensorboard`."
+            )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import count
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 # Ranks wait for each other here while one tokenises or writes; the watchdog is what finds a stuck rank.
 _HOST_TIMEOUT = timedelta(days=7)
+_JOBS = count()
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,16 @@ class World:
     host_group: dist.ProcessGroup  # gloo, for Python objects; the main thread's alone
     store: dist.Store  # emptied by a restart
     lasting_store: dist.Store  # outlives `torchrun --max-restarts`
+    patience: float = 1800  # seconds after which a collective gives up
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    def use_device(self) -> None:
+        """For a new thread, which would otherwise open a context on the first GPU."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
 
     def new_host_group(self) -> dist.ProcessGroup:
         """A gloo group for a background thread, which must share none with the main one. Collective."""
@@ -64,24 +72,27 @@ class World:
 @contextmanager
 def join_world(config: RunConfig) -> Iterator[World]:
     """Join the ranks that torchrun's environment describes; with no such environment, be a world of one."""
-    device = _choose_device(config.device)
-    timeout = timedelta(seconds=config.timeout)
+    device = choose_device(config.device)
+    patience = 2 * config.timeout + 600  # past the watchdog, which has more to say than a collective
+    timeout = timedelta(seconds=patience)
     owner = not dist.is_initialized()
     if not owner:
         lasting, rank, size = dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size()  # type: ignore[union-attr]
     elif "RANK" in os.environ and "MASTER_ADDR" in os.environ:
-        lasting, rank, size = next(dist.rendezvous("env://", timeout=max(timeout, timedelta(minutes=10))))
+        lasting, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     else:
         lasting, rank, size = dist.HashStore(), 0, 1
+
+    lasting = dist.PrefixStore(f"job{next(_JOBS)}", lasting)  # a program may train more than once
 
     # torchrun's store outlives its workers, so the keys of an earlier attempt would mislead this one.
     store = dist.PrefixStore(f"attempt{_agree_on_attempt(lasting, rank, size)}", lasting)
     if owner:
         # Offloaded gradients and Python objects need a CPU backend beside NCCL.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    world = World(rank, size, per_node, device, _new_host_group(), store, lasting)
+    world = World(rank, size, per_node, device, _new_host_group(), store, lasting, patience)
     yield world
     # Not after a failure: tearing a group down can wait for ranks that will never come.
     if owner:
@@ -115,7 +126,7 @@ def _new_host_group() -> dist.ProcessGroup:
     return dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
 
 
-def _choose_device(wanted: str) -> torch.device:
+def choose_device(wanted: str) -> torch.device:
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     index, present = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()

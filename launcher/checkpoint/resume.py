@@ -1,0 +1,142 @@
+"""Finding where a run starts from, and readying its directory without destroying anything."""
+
+import json
+import logging
+import shutil
+import tempfile
+import time
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from launcher.checkpoint import manifest
+from launcher.checkpoint.changes import check_same_model, describe_changes
+from launcher.checkpoint.rundir import RunDirectory, locate, read_rows, write_atomically, writing
+from launcher.checkpoint.state import Checkpoint
+from launcher.checkpoint.store import PARTIAL
+from launcher.config.schema import Config
+from launcher.errors import RunError, UsageError
+from launcher.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Origin:
+    checkpoint: Checkpoint | None = None  # to go on from
+    weights: Checkpoint | None = None  # to start a new run from
+    notes: list[str] = field(default_factory=list)
+
+
+def find_origin(config: Config, directory: RunDirectory, world: World) -> Origin:
+    """Collective."""
+    source = world.on_main(partial(_source, config, directory, world))
+    if source is None:
+        if config.train.init_from is None:
+            return Origin()
+        weights = find_checkpoint(config.train.init_from, world)
+        check_same_model(weights, config)
+        return Origin(weights=weights, notes=[f"Starting from the weights of {weights.path}"])
+
+    checkpoint = find_checkpoint(source, world)
+    changes, step = describe_changes(checkpoint, config), checkpoint.progress.step
+    if step > config.train.steps:
+        raise UsageError(
+            f"train.steps is {config.train.steps}, and {checkpoint.path} is at step {step}; raise it."
+        )
+    notes = [
+        f"Resuming after step {step}, from {checkpoint.path}",
+        *(f"  changed {line}" for line in changes),
+    ]
+    return Origin(checkpoint, notes=notes)
+
+
+def _source(config: Config, directory: RunDirectory, world: World) -> Path | None:
+    # Workers that torchrun starts again have the same command line, but must not start over with it.
+    restarted = world.lasting_store.check([f"adopted/{directory.path}"])
+    if config.resume == "auto" or (restarted and directory.checkpoints()):
+        return directory.path if directory.checkpoints() else None
+    if config.resume == "never":
+        if directory.checkpoints():
+            raise UsageError(
+                f"resume=never would start over in {directory.path}, which holds a run; "
+                "set another run.dir, or resume=auto to go on with it."
+            )
+        return None
+    source, checkpoint = locate(config.resume)
+    if source.path.resolve() != directory.path.resolve() and directory.checkpoints():
+        raise UsageError(
+            f"run.dir={directory.path} already holds a run; set a new run.dir for a branch of {config.resume}, "
+            f"or go on with resume={directory.path}."
+        )
+    # A run that was killed before its first save starts over.
+    return Path(config.resume) if checkpoint or source.checkpoints() else None
+
+
+def find_checkpoint(path: str | Path, world: World | None = None) -> Checkpoint:
+    """The checkpoint that `path` names, or the newest good one of that run. Collective over `world`."""
+
+    def candidates() -> list[Path]:
+        run, named = locate(path)
+        if not named and not run.checkpoints():
+            raise UsageError(f"{path} holds no checkpoint; train it until it saves one.")
+        return [named] if named else list(reversed(run.checkpoints().values()))
+
+    def damage(folder: Path) -> str | None:
+        try:
+            manifest.verify(folder, *((world.rank, world.size) if world else ()))
+        except manifest.Damaged as found:
+            return str(found)
+        return None
+
+    faults: list[str] = []
+    for folder in world.on_main(candidates) if world else candidates():
+        found = world.gather(world.together(partial(damage, folder))) if world else [damage(folder)]
+        if not any(found):
+            for fault in faults:
+                log.warning("Passing over a damaged checkpoint. %s", fault)
+            return Checkpoint.read(folder)
+        faults.append(f"{folder}: {next(filter(None, found))}.")
+    raise RunError(
+        f"No whole checkpoint is in {path}. {' '.join(faults)} "
+        "Restore one from a copy, resume from another, or start over in another run.dir."
+    )
+
+
+def adopt(
+    directory: RunDirectory, origin: Origin, config: Config, mesh: dict[str, int], world: World
+) -> None:
+    """Make the directory that of a run which stands at `origin`. On rank 0, once nothing can be refused."""
+    step = origin.checkpoint.progress.step if origin.checkpoint else 0
+    history = locate(origin.checkpoint.path)[0] if origin.checkpoint else directory
+    with writing(directory.path):
+        for leftover in directory.checkpoints_dir.glob(f"{PARTIAL}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        _set_aside(directory, step)
+        for name in (directory.metrics_file.name, directory.starts_file.name):
+            rows = [row for row in read_rows(history.path / name) if row.get("step", 0) <= step]
+            if name == directory.starts_file.name:
+                rows = [*(rows if step else []), {"step": step, "time": time.time(), "mesh": mesh}]
+            write_atomically(directory.path / name, "".join(json.dumps(row) + "\n" for row in rows))
+        directory.result_file.unlink(missing_ok=True)
+        directory.write_config(config)
+    world.lasting_store.set(f"adopted/{directory.path}", "yes")
+
+
+def _set_aside(directory: RunDirectory, step: int) -> None:
+    """Move what lies beyond `step` into superseded/, where it is a run directory of its own."""
+    later = [path for saved, path in directory.checkpoints().items() if saved > step]
+    ended = directory.read_result()
+    if not later and not (ended and ended.step > step and ended.status != "failed"):
+        return
+    shelf = directory.path / "superseded"
+    shelf.mkdir(exist_ok=True)
+    aside = RunDirectory(tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d_%H-%M-%S_"), dir=shelf))
+    shutil.copymode(shelf, aside.path)
+    aside.checkpoints_dir.mkdir()
+    for file in (directory.config_file, directory.metrics_file, directory.starts_file, directory.result_file):
+        if file.exists():
+            shutil.copy(file, aside.path)
+    for path in later:
+        path.rename(aside.checkpoints_dir / path.name)
+    log.info("What came after step %d is now in %s", step, aside.path)

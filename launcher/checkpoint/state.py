@@ -1,0 +1,65 @@
+"""What a checkpoint holds. None of it belongs to a rank."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from torch import Tensor
+
+from launcher.checkpoint.tensors import Reader, Tree
+
+
+@dataclass
+class Progress:
+    """The numbers that a run carries from step to step. The schedule and the dropout follow from `step`."""
+
+    step: int = 0
+    tokens: int = 0
+    loss: float | None = None
+    eval_loss: float | None = None
+    skipped_in_a_row: int = 0
+    loss_scale: float | None = None  # under fp16
+    steps_at_scale: int = 0
+
+
+@dataclass
+class TrainState:
+    """The live state of a run."""
+
+    weights: Mapping[str, Tensor]  # those that train; frozen ones are read from their source again
+    optimizer: dict[str, dict[str, Tensor]]
+    progress: Progress
+    data_position: Callable[[int], dict[str, Any]]
+    vocab_size: int
+
+    def tensors(self) -> Tree:
+        return {"model": dict(self.weights), "optimizer": self.optimizer}
+
+    def to_json(self) -> str:
+        position = self.data_position(self.progress.step)
+        return json.dumps(
+            {"progress": asdict(self.progress), "vocab_size": self.vocab_size, "data": position}
+        )
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint whose files have been verified."""
+
+    path: Path
+    progress: Progress
+    vocab_size: int
+    data: dict[str, Any]
+    config: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        state = json.loads((path / "state.json").read_bytes())
+        config = yaml.safe_load((path / "config.yaml").read_bytes())
+        return cls(path, Progress(**state["progress"]), state["vocab_size"], state["data"], config)
+
+    def load(self, tensors: Tree) -> None:
+        Reader(self.path).load(tensors)

@@ -1,0 +1,141 @@
+"""Saving checkpoints: written aside, synced, checksummed, and only then given their name."""
+
+import logging
+import os
+import shutil
+import time
+import uuid
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from launcher.checkpoint import manifest, tensors
+from launcher.checkpoint.rundir import RunDirectory, config_to_yaml, write_atomically, writing
+from launcher.checkpoint.state import TrainState
+from launcher.checkpoint.tensors import Tree
+from launcher.config.schema import Config
+from launcher.errors import RunError
+from launcher.parallel.mesh import local
+from launcher.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+PARTIAL = ".partial-"
+
+
+class Checkpoints:
+    def __init__(self, config: Config, directory: RunDirectory, world: World) -> None:
+        """Collective."""
+        self.config, self.directory, self.world = config, directory, world
+        # A save on the training group would interleave with the step's collectives, and deadlock.
+        self.writers = replace(world, host_group=world.new_host_group())
+        self.thread = ThreadPoolExecutor(1, "checkpoint", world.use_device)
+        self.pending: Future[None] | None = None
+        self.staged: Tree | None = None
+
+    def save(self, state: TrainState) -> None:
+        """Under `async`, returns as soon as the state has been copied to the host. Collective."""
+        if self.config.checkpointing.mode == "none":
+            return
+        self.wait()
+        write = partial(self._write, state.progress.step, state.to_json())
+        if self.config.checkpointing.mode == "sync":
+            write(state.tensors())
+        else:
+            self.pending = self.thread.submit(write, self._stage(state.tensors()))
+
+    def has_failed(self) -> bool:
+        """Whether this rank has seen the save under way fail. Then all ranks must `wait`."""
+        return self.pending is not None and self.pending.done() and self.pending.exception() is not None
+
+    def wait(self) -> None:
+        """Finish the save under way, raising its failure."""
+        pending, self.pending = self.pending, None
+        if pending is not None:
+            pending.result()
+
+    def _stage(self, live: Tree) -> Tree:
+        pinned = self.world.device.type == "cuda"
+        self.staged = self.staged or _host_buffers(live, pinned)
+        for copy, source in zip(
+            tensors.flatten(self.staged).values(), tensors.flatten(live).values(), strict=True
+        ):
+            local(copy).copy_(local(source), non_blocking=True)
+        if pinned:
+            torch.cuda.synchronize()
+        return self.staged
+
+    def _write(self, step: int, state_json: str, tree: Tree) -> None:
+        began, writers, target = time.monotonic(), self.writers, self.directory.checkpoint(step)
+        writers.together(partial(_check_finite, tree, step))
+        aside = writers.on_main(lambda: target.with_name(f"{PARTIAL}{step}-{uuid.uuid4().hex[:8]}"))
+        try:
+            with writing(target):
+                tensors.write(tree, aside, writers.host_group)
+            own = writers.together(partial(self._measure, aside, target))
+            files = {name: entry for part in writers.gather(own) for name, entry in part.items()}
+            writers.on_main(partial(self._publish, aside, step, state_json, files))
+        except RunError:
+            if writers.is_main:
+                shutil.rmtree(aside, ignore_errors=True)
+            raise
+        log.info("Saved step %d in %.1f s", step, time.monotonic() - began)
+
+    def _measure(self, aside: Path, target: Path) -> manifest.Entries:
+        with writing(target):
+            return manifest.measure(aside.glob(f"__{self.world.rank}_*"))
+
+    def _publish(self, aside: Path, step: int, state_json: str, files: manifest.Entries) -> None:
+        target = self.directory.checkpoint(step)
+        if unseen := [name for name in files if not (aside / name).exists()]:
+            raise RunError(
+                f"Rank 0 cannot see {aside / unseen[0]}; put run.dir on a disk that all nodes share."
+            )
+        with writing(target):
+            write_atomically(aside / "state.json", state_json)
+            write_atomically(aside / "config.yaml", config_to_yaml(self.config))
+            manifest.write(aside, step, files | manifest.measure(aside / name for name in manifest.REQUIRED))
+            _sync(self.directory.metrics_file, aside)
+            aside.rename(target)
+            _sync(target.parent)
+        self._retire()
+
+    def _retire(self) -> None:
+        """Only ever follows a checkpoint that was just checksummed, so a good one remains."""
+        keep, milestone = self.config.checkpointing.keep, self.config.checkpointing.milestone
+        for step, path in list(self.directory.checkpoints().items())[:-keep] if keep else ():
+            if not (milestone and step % milestone == 0):
+                try:  # renamed first, so that a kill leaves no half checkpoint under a real name
+                    shutil.rmtree(path.rename(path.with_name(f"{PARTIAL}{step}-old")))
+                except OSError as error:
+                    log.warning("Could not remove %s: %s", path, error.strerror)
+
+
+def _host_buffers(tree: Tree, pinned: bool) -> Tree:
+    def buffer(tensor: Tensor) -> Tensor:
+        return torch.empty_like(tensor.detach(), device="cpu", pin_memory=pinned)
+
+    return {key: _host_buffers(v, pinned) if isinstance(v, dict) else buffer(v) for key, v in tree.items()}
+
+
+def _check_finite(tree: Tree, step: int) -> None:
+    """Steps with a non-finite gradient are skipped, but a finite one can still overflow in the update."""
+    for key, tensor in tensors.flatten(tree).items():
+        if not local(tensor).sum().isfinite():
+            raise RunError(
+                f"The run diverged: {key} is not finite after step {step}, which is not saved. "
+                "Resume with a lower optim.lr."
+            )
+
+
+def _sync(*paths: Path) -> None:
+    for path in filter(Path.exists, paths):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

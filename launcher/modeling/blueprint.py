@@ -1,0 +1,91 @@
+"""A model before it has weights: all that the trainer knows of any model."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from launcher.parallel import compat
+from launcher.parallel.context import Layout
+from launcher.parallel.mesh import local
+from launcher.parallel.plan import ParallelPlan, find
+
+Region = tuple[slice, ...]
+Weights = Callable[[str, Region], Tensor]
+
+
+def _call(network: nn.Module, inputs: Tensor, layout: Layout) -> Tensor:
+    return network(inputs, layout)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    network: nn.Module  # parameters on the meta device, buffers real; its names are the checkpoint's
+    plan: ParallelPlan
+    weights: Weights  # one region of a parameter's first value, the same whoever asks and in any order
+    width: int  # of the hidden states
+    attention_width: int = 0  # heads × head size, summed over the layers
+
+    # (network, token ids, layout) -> the hidden states that `plan.head` takes, or logits if there is none
+    forward: Callable[[nn.Module, Tensor, Layout], Tensor] = _call
+    logit_scale: float = 1.0
+    logit_softcap: float | None = None
+    mixes_only_by_attention: bool = True  # so that generation may cache keys and values
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """Of both passes, with attention over the causal half of a row, and no recomputation."""
+        embedding = find(self.network, self.plan.embedding)
+        matrices = [
+            parameter
+            for module in self.network.modules()
+            for parameter in module.parameters(recurse=False)
+            if module is not embedding and parameter.ndim > 1
+        ]
+        products = sum(matrix.numel() * (6 if matrix.requires_grad else 4) for matrix in matrices)
+        return products + 6 * self.attention_width * seq_len
+
+
+@contextmanager
+def meta_parameters() -> Iterator[None]:
+    """Modules built in here get their parameters on the meta device, and real buffers."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        if parameter.is_meta:  # a tie
+            return parameter
+        return nn.Parameter(parameter.to("meta", torch.float32), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def allocate(network: nn.Module, device: torch.device) -> None:
+    """Give the parameters memory, keeping the ties and buffers that `to_empty` alone would lose."""
+    buffers = dict(network.named_buffers(remove_duplicate=False))
+    first_names = canonical_names(network)
+    network.to_empty(device=device)
+    for name, buffer in buffers.items():
+        _set(network, name, buffer)
+    for name, first in first_names.items():
+        if name != first:
+            _set(network, name, network.get_parameter(first))
+
+
+def fill(parameters: dict[str, nn.Parameter], weights: Weights) -> None:
+    """Write this rank's part of each parameter."""
+    for name, parameter in parameters.items():
+        if (part := local(parameter)).numel():
+            part.copy_(weights(name, compat.local_region(parameter)))
+
+
+def canonical_names(network: nn.Module) -> dict[str, str]:
+    """From each name of a parameter to its first, under which tied weights are stored."""
+    first = {parameter: name for name, parameter in network.named_parameters()}
+    return {name: first[parameter] for name, parameter in network.named_parameters(remove_duplicate=False)}
+
+
+def _set(network: nn.Module, name: str, value: Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(network.get_submodule(owner), attribute, value)

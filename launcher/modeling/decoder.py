@@ -1,0 +1,92 @@
+"""The built-in Llama-family decoder. Its modules have the names that they have in transformers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from launcher.modeling.rope import Rotary, rotate
+from launcher.parallel.context import Layout
+
+
+@dataclass(frozen=True)
+class Shape:
+    vocab_size: int
+    dim: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    ffn_dim: int
+    norm_eps: float = 1e-5
+    rope_theta: float = 10_000.0
+    rope_scaling: dict[str, Any] | None = None
+    tie_embeddings: bool = False
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    init_std: float = 0.02
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.head_dim = shape.head_dim
+        self.q_proj = nn.Linear(shape.dim, shape.heads * shape.head_dim, bias=shape.qkv_bias)
+        self.k_proj = nn.Linear(shape.dim, shape.kv_heads * shape.head_dim, bias=shape.qkv_bias)
+        self.v_proj = nn.Linear(shape.dim, shape.kv_heads * shape.head_dim, bias=shape.qkv_bias)
+        self.o_proj = nn.Linear(shape.heads * shape.head_dim, shape.dim, bias=False)
+        self.q_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
+        self.k_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, layout: Layout) -> Tensor:
+        heads = (-1, self.head_dim)
+        q = rotate(self.q_norm(self.q_proj(x).unflatten(-1, heads)), cos, sin)
+        k = rotate(self.k_norm(self.k_proj(x).unflatten(-1, heads)), cos, sin)
+        v = self.v_proj(x).unflatten(-1, heads)
+        return self.o_proj(layout.attend(q, k, v).flatten(-2))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(shape.dim, shape.ffn_dim, bias=False)
+        self.up_proj = nn.Linear(shape.dim, shape.ffn_dim, bias=False)
+        self.down_proj = nn.Linear(shape.ffn_dim, shape.dim, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(shape.dim, shape.norm_eps)
+        self.self_attn = Attention(shape)
+        self.post_attention_layernorm = nn.RMSNorm(shape.dim, shape.norm_eps)
+        self.mlp = FeedForward(shape)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, layout: Layout) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), cos, sin, layout)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Decoder(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.shape = shape
+        self.embed_tokens: nn.Module = nn.Embedding(shape.vocab_size, shape.dim)
+        self.rotary = Rotary(shape.head_dim, shape.rope_theta, shape.rope_scaling)
+        self.layers = nn.ModuleDict({str(index): Block(shape) for index in range(shape.layers)})
+        self.norm: nn.Module = nn.RMSNorm(shape.dim, shape.norm_eps)
+        self.lm_head = nn.Linear(shape.dim, shape.vocab_size, bias=False)
+        if shape.tie_embeddings:
+            self.lm_head.weight = self.embed_tokens.weight
+
+    def forward(self, tokens: Tensor, layout: Layout) -> Tensor:
+        """The hidden states, (rows, columns, dim). The loss applies `lm_head`, a few tokens at a time."""
+        x = self.embed_tokens(tokens)
+        cos, sin = self.rotary(layout.positions)
+        for block in self.layers.values():
+            x = block(x, cos, sin, layout)
+        return self.norm(x)

@@ -1,0 +1,97 @@
+"""The blueprint of the built-in decoder: its shape from the config, its first weights, its parallel plan."""
+
+import copy
+from dataclasses import fields
+from functools import partial
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from launcher.config.model import ModelConfig
+from launcher.errors import UsageError
+from launcher.modeling.blueprint import Blueprint, Region, meta_parameters
+from launcher.modeling.decoder import Decoder, Shape
+from launcher.parallel.plan import ParallelPlan
+
+_ROWS_PER_DRAW = 64
+
+
+def shape_from(config: ModelConfig, vocab_size: int) -> Shape:
+    given = {f.name: value for f in fields(Shape) if (value := getattr(config, f.name)) is not None}
+    if missing := [f"model.{key}" for key in ("dim", "layers", "heads", "ffn_dim") if key not in given]:
+        raise UsageError(f"The decoder has no shape; set {', '.join(missing)}, or model.path.")
+    if "head_dim" not in given and given["dim"] % given["heads"]:
+        raise UsageError(
+            f"model.heads={given['heads']} does not divide model.dim={given['dim']}; "
+            "change one, or set model.head_dim."
+        )
+    derived = {
+        "vocab_size": vocab_size,
+        "kv_heads": given["heads"],
+        "head_dim": given["dim"] // given["heads"],
+    }
+    shape = Shape(**{**derived, **given})
+    if shape.heads % shape.kv_heads:
+        raise UsageError(f"model.kv_heads={shape.kv_heads} does not divide model.heads={shape.heads}.")
+    if shape.head_dim % 2:
+        raise UsageError(
+            f"Rotary embeddings need an even head size, not {shape.head_dim}; set model.head_dim."
+        )
+    return shape
+
+
+def decoder_blueprint(shape: Shape, seed: int) -> Blueprint:
+    with meta_parameters():
+        network = Decoder(shape)
+    sizes = {name: parameter.shape for name, parameter in network.named_parameters()}
+    plan = ParallelPlan(
+        blocks="layers",
+        embedding="embed_tokens",
+        head="lm_head",
+        tensor={
+            "self_attn.q_proj": "colwise",
+            "self_attn.k_proj": "colwise",
+            "self_attn.v_proj": "colwise",
+            "self_attn.o_proj": "rowwise",
+            "mlp.gate_proj": "colwise",
+            "mlp.up_proj": "colwise",
+            "mlp.down_proj": "rowwise",
+        },
+        tensor_units={"KV heads": shape.kv_heads, "feed-forward features": shape.ffn_dim},
+        stage=_stage,
+    )
+    weights = partial(_first_weights, shape, sizes, seed)
+    return Blueprint(network, plan, weights, shape.dim, shape.layers * shape.heads * shape.head_dim)
+
+
+def _stage(network: nn.Module, blocks: range, first: bool, last: bool) -> nn.Module:
+    stage = copy.deepcopy(network)
+    assert isinstance(stage, Decoder)
+    stage.layers = nn.ModuleDict({str(index): stage.layers[str(index)] for index in blocks})
+    if not first:
+        stage.embed_tokens = nn.Identity()
+    if not last:
+        stage.norm = nn.Identity()
+        del stage.lm_head
+    return stage
+
+
+def _first_weights(
+    shape: Shape, sizes: dict[str, torch.Size], seed: int, name: str, region: Region
+) -> Tensor:
+    """Each run of rows has a generator of its own, so a rank draws little more than its part."""
+    if len(region) == 1:
+        return torch.full(sizes[name], 0.0 if name.endswith("bias") else 1.0)[region]
+    rows, columns = region
+    draws = range(rows.start // _ROWS_PER_DRAW, -(-rows.stop // _ROWS_PER_DRAW))
+    values = np.empty((len(draws), _ROWS_PER_DRAW, sizes[name][1]), dtype=np.float32)
+    for draw, out in zip(draws, values, strict=True):
+        generator = np.random.default_rng([seed, xxhash.xxh64_intdigest(name.encode()), draw])
+        generator.standard_normal(dtype=np.float32, out=out)
+    # What a block adds to the residual stream starts smaller in a deeper model.
+    depth = (2 * shape.layers) ** 0.5 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1
+    start = rows.start % _ROWS_PER_DRAW
+    part = torch.from_numpy(values).flatten(0, 1)[start : start + rows.stop - rows.start, columns]
+    return part.mul_(shape.init_std / depth)

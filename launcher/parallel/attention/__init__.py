@@ -1,0 +1,1 @@
+"""Causal attention inside packed documents, on one rank or around a ring of them."""

@@ -1,0 +1,243 @@
+"""Attention over one dense block, with the log-sum-exp that lets blocks be merged.
+
+Queries are (tokens, heads, dim), keys and values (tokens, kv_heads, dim), the log-sum-exp (tokens, heads).
+Query i sees key j when 0 <= offset + i - j < window. An offset of 0 is a causal square; any other puts
+all the keys before the first query.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from launcher.parallel import compat
+
+Pair = tuple[Tensor, Tensor]
+Gradients = tuple[Tensor, Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """Plain products over a few queries at a time: any device, any mask. Fused kernels fall back on it."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+
+    TILE = 128
+
+    def forward_packed(self, q: Tensor, k: Tensor, v: Tensor, bounds: tuple[int, ...]) -> Pair:
+        """Causal attention inside each run between two bounds."""
+        parts = [self.forward(q[a:b], k[a:b], v[a:b], 0) for a, b in pairwise(bounds)]
+        out, lse = map(_join, zip(*parts, strict=True))
+        return out, lse
+
+    def backward_packed(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bounds: tuple[int, ...]
+    ) -> Gradients:
+        parts = [
+            self.backward(dout[a:b], q[a:b], k[a:b], v[a:b], out[a:b], lse[a:b], 0)
+            for a, b in pairwise(bounds)
+        ]
+        dq, dk, dv = map(_join, zip(*parts, strict=True))
+        return dq, dk, dv
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, offset: int) -> Pair:
+        heads, kv_heads = q.shape[1], k.shape[1]
+        keys, values = _by_kv_head(k, kv_heads), _by_kv_head(v, kv_heads)
+        out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
+        for rows, seen in self._tiles(len(q), len(k), offset):
+            scores = self._scores(_by_kv_head(q[rows], kv_heads) * self.scale, keys[:, seen])
+            self._hide(scores, rows, seen, offset)
+            top = scores.amax(-1, keepdim=True)
+            total = scores.sub_(top).exp_().sum(-1, keepdim=True)
+            out[rows] = _by_token(scores.bmm(values[:, seen]).div_(total), heads)
+            lse[rows] = _by_token(total.log_().add_(top), heads).squeeze(-1)
+        return out, lse
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, offset: int
+    ) -> Gradients:
+        """`out` and `lse` are those of all the keys that the queries see, in this block and others."""
+        heads, kv_heads = q.shape[1], k.shape[1]
+        keys, values = _by_kv_head(k, kv_heads), _by_kv_head(v, kv_heads)
+        dq, dk, dv = q.new_empty(q.shape), torch.zeros_like(keys), torch.zeros_like(values)
+        delta = (dout.float() * out).sum(-1, keepdim=True)
+        for rows, seen in self._tiles(len(q), len(k), offset):
+            queries, grad = _by_kv_head(q[rows], kv_heads) * self.scale, _by_kv_head(dout[rows], kv_heads)
+            scores = self._scores(queries, keys[:, seen])
+            dscores = grad.bmm(values[:, seen].mT).sub_(_by_kv_head(delta[rows], kv_heads))
+            if self.softcap:
+                dscores.mul_(1 - (scores / self.softcap).square_())
+            self._hide(scores, rows, seen, offset)
+            weights = scores.sub_(_by_kv_head(lse[rows, :, None], kv_heads)).exp_()
+            dscores.mul_(weights)
+            dv[:, seen] += weights.mT.bmm(grad)
+            dk[:, seen] += dscores.mT.bmm(queries)
+            dq[rows] = _by_token(dscores.bmm(keys[:, seen]).mul_(self.scale), heads)
+        return dq, dk.transpose(0, 1).to(k.dtype), dv.transpose(0, 1).to(v.dtype)
+
+    def _window_cuts(self, q: Tensor, offset: int) -> bool:
+        return self.window is not None and offset + len(q) > self.window
+
+    def _tiles(self, queries: int, keys: int, offset: int) -> Iterator[tuple[slice, slice]]:
+        for start in range(0, queries, self.TILE):
+            stop = min(start + self.TILE, queries)
+            first = max(0, offset + start - self.window + 1) if self.window else 0
+            yield slice(start, stop), slice(first, min(keys, offset + stop))
+
+    def _scores(self, queries: Tensor, keys: Tensor) -> Tensor:
+        scores = queries.bmm(keys.mT)
+        return scores.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else scores
+
+    def _hide(self, scores: Tensor, rows: slice, seen: slice, offset: int) -> None:
+        """Mask the two edges of a tile: keys after a query, and keys that its window has left behind."""
+        count, width = rows.stop - rows.start, seen.stop - seen.start
+        tile = scores.view(len(scores), -1, count, width)
+        lead = offset + rows.start - seen.start  # from the first key to the first query
+        if lead < width - 1:
+            tile[..., lead:] += scores.new_full((count, width - lead), -torch.inf).triu_(1)
+        if self.window and lead + count > self.window:
+            edge = min(count, width)
+            tile[..., :edge] += scores.new_full((count, edge), -torch.inf).tril_(lead - self.window)
+
+
+class CpuFlash(Tiled):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, offset: int) -> Pair:
+        if self._window_cuts(q, offset):
+            return super().forward(q, k, v, offset)
+        out, lse = compat.cpu_flash(*_fp32_batch(q, k, v), 0.0, offset == 0, scale=self.scale)
+        return _unbatch(out).to(q.dtype), _unbatch(lse)
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, offset: int
+    ) -> Gradients:
+        if self._window_cuts(q, offset):
+            return super().backward(dout, q, k, v, out, lse, offset)
+        inputs = _fp32_batch(dout, q, k, v, out, lse)
+        grads = compat.cpu_flash_backward(*inputs, 0.0, offset == 0, scale=self.scale)
+        dq, dk, dv = (_unbatch(grad).to(q.dtype) for grad in grads)
+        return dq, dk, dv
+
+
+class CudaFlash(Tiled):
+    """FlashAttention: one call for all the documents of a rank. Its log-sum-exp is (heads, tokens)."""
+
+    def forward_packed(self, q: Tensor, k: Tensor, v: Tensor, bounds: tuple[int, ...]) -> Pair:
+        cuts, longest = _upload(bounds, q.device)
+        out, lse, *_ = compat.cuda_flash(
+            q, k, v, cuts, cuts, longest, longest, 0.0, True, False, **self._options(0)
+        )
+        return out, lse.T
+
+    def backward_packed(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bounds: tuple[int, ...]
+    ) -> Gradients:
+        cuts, longest = _upload(bounds, q.device)
+        sizes = (cuts, cuts, longest, longest)
+        return compat.cuda_flash_backward(
+            dout, q, k, v, out, lse.T.contiguous(), *sizes, 0.0, True, *_no_dropout(q), **self._options(0)
+        )
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, offset: int) -> Pair:
+        options = self._options(offset + len(q) - len(k))
+        out, lse, *_ = compat.cuda_flash(
+            q[None], k[None], v[None], None, None, len(q), len(k), 0.0, offset == 0, False, **options
+        )
+        return out[0], lse[0].T
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, offset: int
+    ) -> Gradients:
+        options = self._options(offset + len(q) - len(k))
+        inputs = (tensor[None] for tensor in (dout, q, k, v, out, lse.T.contiguous()))
+        dq, dk, dv = compat.cuda_flash_backward(
+            *inputs, None, None, len(q), len(k), 0.0, offset == 0, *_no_dropout(q), **options
+        )
+        return dq[0], dk[0], dv[0]
+
+    def _options(self, gap: int) -> dict[str, float]:
+        """The kernel lines the last query up with the last key, which in truth is `gap` tokens earlier."""
+        if self.window is None:
+            return {"scale": self.scale}
+        return {"scale": self.scale, "window_size_left": self.window - 1 - gap, "window_size_right": -1}
+
+
+class CudaEfficient(Tiled):
+    """The memory-efficient kernel, for fp32 and for GPUs before Ampere. It has no grouped heads."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, offset: int) -> Pair:
+        if self._window_cuts(q, offset):
+            return super().forward(q, k, v, offset)
+        inputs = _batch(q, *_ungroup(q, k, v))
+        out, lse, *_ = compat.cuda_efficient(*inputs, None, True, 0.0, offset == 0, scale=self.scale)
+        return _unbatch(out), _unbatch(lse)[: len(q)]
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, offset: int
+    ) -> Gradients:
+        if self._window_cuts(q, offset):
+            return super().backward(dout, q, k, v, out, lse, offset)
+        padded = F.pad(lse.T, (0, -len(q) % 32), value=torch.inf).contiguous()  # as the forward kernel has it
+        seed = torch.zeros((), dtype=torch.int64)
+        inputs = (*_batch(dout, q, *_ungroup(q, k, v)), None, *_batch(out), padded[None], seed, seed)
+        *grads, _ = compat.cuda_efficient_backward(
+            *inputs, 0.0, [True, True, True, False], offset == 0, scale=self.scale
+        )
+        dq, dk, dv = map(_unbatch, grads)
+        return dq, dk.unflatten(1, (k.shape[1], -1)).sum(2), dv.unflatten(1, (k.shape[1], -1)).sum(2)
+
+
+def choose_kernel(q: Tensor, scale: float, window: int | None, softcap: float | None) -> Tiled:
+    kind = Tiled  # no fused kernel caps its scores
+    if not softcap and q.is_cpu:
+        kind = CpuFlash
+    elif not softcap and q.is_cuda and q.shape[-1] % 8 == 0:
+        # Above 192, flash has a backward pass on only some devices.
+        modern = torch.cuda.get_device_capability(q.device) >= (8, 0) and q.shape[-1] <= 192
+        kind = CudaFlash if modern and q.dtype != torch.float32 else CudaEfficient
+    return kind(scale, window, softcap)
+
+
+def _join(parts: tuple[Tensor, ...]) -> Tensor:
+    return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
+
+
+def _by_kv_head(x: Tensor, kv_heads: int) -> Tensor:
+    """(tokens, heads, dim) -> (kv_heads, group × tokens, dim) in fp32."""
+    return x.transpose(0, 1).float().contiguous().view(kv_heads, -1, x.shape[-1])
+
+
+def _by_token(x: Tensor, heads: int) -> Tensor:
+    return x.view(heads, -1, x.shape[-1]).transpose(0, 1)
+
+
+def _batch(*tensors: Tensor) -> list[Tensor]:
+    """(tokens, heads, ...) -> (1, heads, tokens, ...)"""
+    return [tensor.transpose(0, 1)[None] for tensor in tensors]
+
+
+def _fp32_batch(*tensors: Tensor) -> list[Tensor]:
+    return _batch(*(tensor.float() for tensor in tensors))
+
+
+def _unbatch(tensor: Tensor) -> Tensor:
+    return tensor[0].transpose(0, 1)
+
+
+def _ungroup(q: Tensor, *tensors: Tensor) -> list[Tensor]:
+    return [tensor.repeat_interleave(q.shape[1] // tensor.shape[1], dim=1) for tensor in tensors]
+
+
+def _no_dropout(q: Tensor) -> Pair:
+    return q.new_empty(2, dtype=torch.uint64), q.new_empty(0)
+
+
+@lru_cache(maxsize=64)
+def _upload(bounds: tuple[int, ...], device: torch.device) -> tuple[Tensor, int]:
+    cuts = torch.tensor(bounds, dtype=torch.int32, pin_memory=device.type == "cuda")
+    return cuts.to(device, non_blocking=True), max(b - a for a, b in pairwise(bounds))

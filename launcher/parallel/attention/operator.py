@@ -1,0 +1,80 @@
+"""Attention as one torch operator, traffic included.
+
+To torch.compile, selective recomputation and fake tensors it is then a single node with known shapes,
+whatever the documents in a batch are and however many ranks take part.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.parallel import compat
+from launcher.parallel.attention import ring
+from launcher.parallel.attention.blocks import Schedule, schedule
+from launcher.parallel.attention.kernels import Tiled, choose_kernel
+
+
+def _prepare(
+    q: Tensor, starts: Tensor, group: str | None, scale: float, window: int | None, softcap: float | None
+) -> tuple[ring.Ring, Tiled, Schedule]:
+    ranks = ring.Ring(compat.group_named(group) if group else None)
+    plan = schedule(starts.cpu().numpy().tobytes(), len(starts), ranks.rank, ranks.size, window)
+    return ranks, choose_kernel(q, scale, window, softcap), plan
+
+
+@torch.library.custom_op("meshlaunch::attention", mutates_args=())
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: Tensor,
+    group: str | None,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor]:
+    """q is (tokens, heads, dim); `starts` marks the documents of the whole rows, and stays on the host."""
+    setting = _prepare(q, starts, group, scale, window, softcap)
+    # The CPU kernel silently misreads a tensor whose last dimension is strided.
+    out, lse = ring.forward(*setting, q.contiguous(), k.contiguous(), v.contiguous())
+    return out.contiguous(), lse.contiguous()
+
+
+@torch.library.custom_op("meshlaunch::attention_backward", mutates_args=())
+def _attention_backward(
+    tensors: list[Tensor],
+    starts: Tensor,
+    group: str | None,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`tensors` are the output's gradient, q, k, v, the output and the log-sum-exp."""
+    setting = _prepare(tensors[1], starts, group, scale, window, softcap)
+    dq, dk, dv = ring.backward(*setting, *(tensor.contiguous() for tensor in tensors))
+    return dq.contiguous(), dk.contiguous(), dv.contiguous()
+
+
+@attention.register_fake
+def _attention_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
+
+
+@_attention_backward.register_fake
+def _gradient_shapes(tensors: list[Tensor], *_: Any) -> tuple[Tensor, ...]:
+    return tuple(tensor.new_empty(tensor.shape) for tensor in tensors[1:4])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, starts, *ctx.options = inputs
+    ctx.save_for_backward(q, k, v, *output, starts)
+    ctx.mark_non_differentiable(output[1])
+
+
+def _differentiate(ctx: Any, dout: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    *saved, starts = ctx.saved_tensors
+    return *_attention_backward([dout, *saved], starts, *ctx.options), None, None, None, None, None
+
+
+attention.register_autograd(_differentiate, setup_context=_save)

@@ -1,0 +1,83 @@
+"""Every private part of torch that the project uses, each with its reason. Checked on torch 2.11 to 2.14."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import _resolve_process_group
+from torch.distributed.tensor import DTensor
+
+aten = torch.ops.aten
+
+# The public attention function keeps the log-sum-exp to itself, and a ring merges its blocks by it.
+cpu_flash = aten._scaled_dot_product_flash_attention_for_cpu
+cpu_flash_backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
+cuda_flash = aten._flash_attention_forward
+cuda_flash_backward = aten._flash_attention_backward
+cuda_efficient = aten._scaled_dot_product_efficient_attention
+cuda_efficient_backward = aten._scaled_dot_product_efficient_attention_backward
+
+
+def reshape_mesh(world: DeviceMesh, sizes: dict[str, int]) -> DeviceMesh:
+    """DeviceMesh has no public reshape."""
+    return world._unflatten(0, tuple(sizes.values()), tuple(sizes))
+
+
+def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    """The groups of a DeviceMesh take torch's default timeout, whatever the world's is."""
+    for device in group._device_types:
+        backend = group._get_backend(device)
+        if hasattr(backend, "_set_default_timeout"):
+            backend._set_default_timeout(timeout)
+
+
+def group_named(name: str) -> dist.ProcessGroup:
+    """A custom operator can take a group's name, but not the group."""
+    return _resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def local_region(tensor: Tensor) -> tuple[slice, ...]:
+    """Where this rank's part lies in the whole tensor, by the account that DCP goes by."""
+    if not isinstance(tensor, DTensor):
+        return tuple(slice(0, size) for size in tensor.shape)
+    (chunk,) = tensor.__create_chunk_list__()
+    return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
+
+
+def cpu_multiplies_natively(dtype: torch.dtype) -> bool:
+    """Whether oneDNN has instructions for products in this 16-bit type; nothing public tells."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.float16:
+        return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    # oneDNN claims bf16 on every AVX-512 processor, and emulates it slowly on the older ones.
+    emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported() and not emulated
+
+
+def is_parameter_view(tensor: Tensor) -> bool:
+    """Autograd saves a weight's transpose, and only `_base` leads back from that to the weight."""
+    return isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
+
+
+def version_of(tensor: Tensor) -> int:
+    """The count of in-place writes, which tells whether a copy is still current."""
+    return tensor._version
+
+
+def scale_in_place(tensors: list[Tensor], factor: float) -> None:
+    """One kernel for all tensors."""
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
+def record_cuda_allocations(enabled: bool) -> None:
+    """Documented, under a private name."""
+    torch.cuda.memory._record_memory_history("all" if enabled else None)
+
+
+def dump_cuda_allocations(path: str) -> None:
+    """Documented, under a private name."""
+    torch.cuda.memory._dump_snapshot(path)

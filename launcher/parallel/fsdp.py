@@ -1,0 +1,134 @@
+"""`fully_shard`, from the leaves up, and what it keeps between the micro-batches of a step."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+
+from launcher.config.mesh import MeshShape
+from launcher.config.schema import Config
+from launcher.errors import UsageError
+from launcher.parallel import gloo
+from launcher.parallel.mesh import Mesh
+from launcher.parallel.placement import choose_placements
+from launcher.parallel.plan import ParallelPlan
+from launcher.parallel.precision import DTYPES
+from launcher.parallel.units import choose_units
+from launcher.parallel.world import World
+
+
+@dataclass(frozen=True)
+class Residency:
+    """What stays whole on a rank during a step, which trades memory for traffic."""
+
+    reshard_after_forward: bool | int
+    whole_gradients: bool  # accumulate them unsharded, and reduce once a step
+
+    @classmethod
+    def choose(cls, config: Config, shape: MeshShape, parameters: int, memory: int) -> "Residency":
+        """`auto` keeps weights and gradients whole while they take under a fifth of the device's `memory`."""
+        whole_bytes = parameters * (2 + 4) / (shape.tp * shape.pp)
+        roomy = whole_bytes < memory / 5 and not config.offload.parameters
+        reshard, accumulate = config.fsdp.reshard_after_forward, config.fsdp.accumulate
+        if reshard == "auto":
+            reshard = not roomy and (shape.pp == 1 or config.offload.parameters)
+        elif not isinstance(reshard, bool):
+            reshard = _check_reshard_size(reshard, shape)
+        return cls(reshard, roomy if accumulate == "auto" else accumulate == "whole")
+
+
+def device_memory(world: World) -> int:
+    """The bytes that the least endowed rank has. Collective."""
+    if world.device.type == "cuda":
+        return min(world.gather(torch.cuda.get_device_properties(world.device).total_memory))
+    return min(world.gather(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // world.per_node))
+
+
+def _check_reshard_size(size: int, shape: MeshShape) -> bool | int:
+    shards = shape.shard * shape.cp
+    key = f"fsdp.reshard_after_forward={size}"
+    if shards % size:
+        raise UsageError(
+            f"{key} does not divide the {shards} ranks that shard; use a divisor, true or false."
+        )
+    if size in (1, shards):
+        return size > 1
+    if shape.tp > 1:
+        raise UsageError(f"torch cannot combine {key} with mesh.tp; use true or false.")
+    return size
+
+
+def shard(
+    root: nn.Module,
+    network: nn.Module,
+    plan: ParallelPlan,
+    mesh: Mesh,
+    config: Config,
+    dtype: torch.dtype,
+    residency: Residency,
+) -> None:
+    """Shard `root`, which is `network` or calls it. Gradients are summed over ranks, never averaged."""
+    placements = choose_placements(network, config.fsdp.shard_dim, mesh.shards)
+    reshard = residency.reshard_after_forward
+    if not isinstance(reshard, bool) and any(placement.dim for placement in placements.values()):
+        raise UsageError(
+            f"torch cannot combine fsdp.reshard_after_forward={reshard} with "
+            f"fsdp.shard_dim={config.fsdp.shard_dim}; use true or false, or fsdp.shard_dim=first."
+        )
+    pinned = mesh.device.type != "cpu"
+    options: dict[str, Any] = {
+        "mesh": mesh.fsdp,
+        "shard_placement_fn": placements.__getitem__,
+        # Inputs keep their dtype: activations already have the weights', and rotary tables stay in fp32.
+        "mp_policy": MixedPrecisionPolicy(
+            dtype, DTYPES[config.precision.reduce_dtype], cast_forward_inputs=False
+        ),
+        "offload_policy": CPUOffloadPolicy(pinned) if config.offload.parameters else OffloadPolicy(),
+    }
+    units = choose_units(network, plan, config.fsdp)
+    for unit in reversed(units):
+        fully_shard(unit, reshard_after_forward=reshard, **options)
+    fully_shard(root, reshard_after_forward=False, **options)  # its backward pass follows at once
+
+    chain = cast(list[FSDPModule], [root, *units])
+    for module in chain:  # none of these recurses
+        module.set_gradient_divide_factor(1.0)
+        module.set_force_sum_reduction_for_comms(True)
+        if mesh.device.type == "cpu" and dist.get_backend() == "gloo":
+            module.set_custom_all_gather(gloo.AllGather())  # type: ignore[arg-type]
+            module.set_custom_reduce_scatter(gloo.ReduceScatter())  # type: ignore[arg-type]
+    _prefetch(chain, config.fsdp.forward_prefetch, config.fsdp.backward_prefetch)
+
+
+def _prefetch(chain: list[FSDPModule], forward: int, backward: int) -> None:
+    root, units = chain[0], chain[1:]
+    for index, module in enumerate(chain):
+        module.set_modules_to_forward_prefetch(units[index : index + forward])
+    for index, module in enumerate([*units, root]):
+        # With an empty list torch would prefetch one unit anyway; a unit's own weights are already there.
+        module.set_modules_to_backward_prefetch(units[:index][::-1][:backward] or [module])
+
+
+def prepare_micro_batch(root: nn.Module, residency: Residency, *, last: bool) -> None:
+    """Put off until the last micro-batch of a step whatever traffic can wait."""
+    assert isinstance(root, FSDPModule)
+    root.set_requires_gradient_sync(last or not residency.whole_gradients)
+    root.set_requires_all_reduce(last)
+    root.set_reshard_after_backward(last or residency.reshard_after_forward is not False)
+
+
+def reshard(root: nn.Module) -> None:
+    """A pass without gradients leaves weights gathered, and they would go stale at the next update."""
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

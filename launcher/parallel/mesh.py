@@ -1,0 +1,57 @@
+"""One world mesh, ordered (pp, replicate, shard, cp, tp), and the views that each technique takes of it."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
+
+from launcher.config.mesh import MeshShape
+from launcher.parallel import compat
+from launcher.parallel.world import World
+
+
+class Mesh:
+    def __init__(self, shape: MeshShape, world: World) -> None:
+        """Collective."""
+        self.shape, self.world, self.device = shape, world, world.device
+        pp, replicate, shard, cp, tp = shape.pp, shape.replicate, shape.shard, shape.cp, shape.tp
+        self.ranks = init_device_mesh(world.device.type, (shape.size,), mesh_dim_names=("world",))
+        weights = self._view({"pp": pp, "replicate": replicate, "fsdp": shard * cp, "tp": tp})
+        tokens = self._view({"stage": pp, "batch": replicate * shard, "cp": cp, "twins": tp})
+
+        # Ranks of a CP group also shard parameters and reduce gradients, but they read the same rows.
+        self.fsdp = weights["replicate", "fsdp"] if replicate > 1 else weights["fsdp"]
+        self.batch = tokens["batch"]
+        self.cp = tokens["cp"]
+        self.tp = weights["tp"]
+        self.pp = weights["pp"]
+
+    def stage_group(self) -> dist.ProcessGroup:
+        """The ranks that hold this rank's pipeline stages: without a pipeline, all. Collective."""
+        sizes = {"stages": self.shape.pp, "peers": self.shape.size // self.shape.pp}
+        return self._view(sizes).get_group("peers")
+
+    def _view(self, sizes: dict[str, int]) -> DeviceMesh:
+        view = compat.reshape_mesh(self.ranks, sizes)
+        for group in view.get_all_groups():
+            compat.set_timeout(group, timedelta(seconds=self.world.patience))
+        return view
+
+    @property
+    def shards(self) -> int:
+        """The number of parts that FSDP cuts a parameter into."""
+        return self.shape.shard * self.shape.cp
+
+    @property
+    def speaks_for_tokens(self) -> bool:
+        """True on one of the ranks that hold the same tokens, so that a sum over all counts them once."""
+        return self.tp.get_local_rank() == 0 and self.pp.get_local_rank() == self.shape.pp - 1
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor, sharing its memory and outside autograd."""
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()

@@ -1,0 +1,106 @@
+"""Pipeline parallelism: cutting a model into stages, and running micro-batches through them."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
+
+from launcher.errors import UsageError
+from launcher.parallel.mesh import Mesh, local
+from launcher.parallel.plan import ParallelPlan, find
+
+
+def balance(blocks: int, head_cost: float, stages: int) -> list[range]:
+    """The blocks of each stage. The last has fewer, since its head costs as much as `head_cost` of them."""
+    last = min(max(0, round((blocks + head_cost) / stages - head_cost)), blocks - stages + 1)
+    cuts = [(blocks - last) * stage // (stages - 1) for stage in range(stages)]
+    return [range(a, b) for a, b in pairwise([*cuts, blocks])]
+
+
+def split_stages(network: nn.Module, plan: ParallelPlan, mesh: Mesh, stages: int) -> dict[int, nn.Module]:
+    """This rank's stages by their index."""
+    blocks, head = plan.blocks_of(network), find(network, plan.head)
+    if plan.stage is None or head is None:
+        raise UsageError("Only the built-in decoder can be cut into pipeline stages; set mesh.pp=1.")
+    if len(blocks) < stages:
+        raise UsageError(
+            f"mesh.pp={mesh.shape.pp} makes {stages} stages of {len(blocks)} layers; "
+            "lower mesh.pp or use mesh.pp_schedule=1f1b."
+        )
+    sizes = [sum(parameter.numel() for parameter in module.parameters()) for module in (head, blocks[0])]
+    spans = balance(len(blocks), sizes[0] / sizes[1], stages)
+    mine = range(mesh.pp.get_local_rank(), stages, mesh.shape.pp)
+    return {index: plan.stage(network, spans[index], index == 0, index == stages - 1) for index in mine}
+
+
+class _Stage(PipelineStage):
+    """Gives each micro-batch its own keyword arguments; a schedule knows only how to cut tensors."""
+
+    feed: Sequence[dict[str, Any]] = ()
+
+    def forward_one_chunk(self, chunk: int, args: Any, kwargs: Any = None, *rest: Any, **named: Any) -> Any:
+        return super().forward_one_chunk(chunk, args, self.feed[chunk], *rest, **named)
+
+
+class Pipeline:
+    """Stages take the previous stage's output, and the last returns the loss of its micro-batch."""
+
+    def __init__(
+        self,
+        modules: dict[int, nn.Module],
+        mesh: Mesh,
+        micro_batches: int,
+        tokens: Tensor,
+        hidden: Tensor,
+        tied: nn.Parameter | None,
+    ) -> None:
+        """`tokens` and `hidden` show what travels; `tied` is a weight that both ends hold. Collective."""
+        count = len(modules) * mesh.shape.pp
+        loss = torch.empty((), device="meta", requires_grad=True)
+        self.stages = [
+            _Stage(
+                module,
+                index,
+                count,
+                mesh.device,
+                input_args=tokens if index == 0 else hidden,
+                output_args=loss if index == count - 1 else hidden,
+                group=mesh.pp.get_group(),
+            )
+            for index, module in modules.items()
+        ]
+        options: dict[str, Any] = {"loss_fn": lambda loss, _: loss, "scale_grads": False}
+        self.schedule = (
+            Schedule1F1B(self.stages[0], micro_batches, **options)
+            if len(modules) == 1
+            else ScheduleInterleaved1F1B(list(self.stages), micro_batches, **options)
+        )
+        self.mesh, self.tied = mesh, tied
+
+    def run(self, tokens: Sequence[Tensor], feed: Sequence[dict[str, Any]]) -> list[Tensor]:
+        """The losses, on the last stage. Where gradients are enabled, also the backward pass. Collective."""
+        for stage in self.stages:
+            stage.feed = feed
+        inputs = (torch.cat(list(tokens)),) if self.stages[0].is_first else ()
+        losses: list[Tensor] = []
+        step = self.schedule.step if torch.is_grad_enabled() else self.schedule.eval
+        step(*inputs, target=torch.empty(len(feed)), losses=losses, return_outputs=False)
+        if torch.is_grad_enabled():
+            self._add_tied_gradients()
+        return [loss.detach() for loss in losses]
+
+    def _add_tied_gradients(self) -> None:
+        if self.tied is None or self.tied.grad is None or not (grad := local(self.tied.grad)).numel():
+            return
+        group, other = self.mesh.pp.get_group(), self.mesh.shape.pp - 1 - self.mesh.pp.get_local_rank()
+        mine = grad.to(self.mesh.device).contiguous()
+        theirs = torch.empty_like(mine)
+        transfers = [dist.P2POp(dist.isend, mine, group=group, group_peer=other)]
+        transfers.append(dist.P2POp(dist.irecv, theirs, group=group, group_peer=other))
+        for transfer in dist.batch_isend_irecv(transfers):
+            transfer.wait()
+        grad += theirs.to(grad.device)

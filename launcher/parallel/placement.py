@@ -1,0 +1,54 @@
+"""Along which dimension FSDP cuts each parameter."""
+
+import pkgutil
+from collections.abc import Callable
+
+from torch import nn
+from torch.distributed.tensor import DTensor, Shard
+
+from launcher.errors import UsageError
+from launcher.parallel.mesh import local
+
+
+def choose_placements(network: nn.Module, shard_dim: str, shards: int) -> dict[nn.Parameter, Shard]:
+    """FSDP pads the first dimension when the ranks do not divide it, and no other."""
+    choose = _chooser(shard_dim, shards)
+    placements = {}
+    for name, parameter in network.named_parameters():
+        if parameter.ndim == 0:
+            raise UsageError(f"FSDP cannot shard the scalar parameter {name}; give it the shape (1,).")
+        placement = choose(parameter) or Shard(0)
+        what = f"fsdp.shard_dim={shard_dim} gives {placement!r} for {name} of shape {tuple(parameter.shape)}"
+        if not isinstance(placement, Shard) or not -parameter.ndim <= placement.dim < parameter.ndim:
+            raise UsageError(f"{what}; return Shard(d) for one of its dimensions, or None.")
+        dim = placement.dim % parameter.ndim
+        if not _can_cut(parameter, dim, shards):
+            raise UsageError(f"{what}, which {shards} ranks cannot cut evenly there; return None for it.")
+        placements[parameter] = Shard(dim)
+    return placements
+
+
+def _can_cut(parameter: nn.Parameter, dim: int, shards: int) -> bool:
+    tensor_parallel = isinstance(parameter, DTensor) and parameter.placements[0].is_shard(dim)
+    return dim == 0 or (local(parameter).shape[dim] % shards == 0 and not tensor_parallel)
+
+
+def _chooser(shard_dim: str, shards: int) -> Callable[[nn.Parameter], object]:
+    def largest(parameter: nn.Parameter) -> Shard | None:
+        dim = max(range(parameter.ndim), key=parameter.size)
+        return Shard(dim) if _can_cut(parameter, dim, shards) else None
+
+    if shard_dim == "first":
+        return lambda parameter: None
+    if shard_dim == "largest":
+        return largest
+    try:
+        function = pkgutil.resolve_name(shard_dim)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(
+            f"fsdp.shard_dim={shard_dim} cannot be imported ({error}); "
+            "use first, largest, or module.function with the module on PYTHONPATH."
+        ) from error
+    if not callable(function):
+        raise UsageError(f"fsdp.shard_dim={shard_dim} is not a function; give one as module.function.")
+    return function

@@ -1,0 +1,36 @@
+"""What a model tells the parallel code about itself."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import nn
+
+
+@dataclass(frozen=True)
+class ParallelPlan:
+    """Submodules go by their dotted names, so that a plan holds for every copy and stage of a model."""
+
+    blocks: str | None = None  # the container of the repeated blocks: the unit of FSDP, recompute, compile
+    embedding: str | None = None
+    head: str | None = None  # a Linear that the loss applies itself; None if the model returns logits
+
+    # Tensor parallelism: how to split each Linear of a block, by its name in the block,
+    # and the counts that the degree must divide.
+    tensor: Mapping[str, Literal["colwise", "rowwise"]] | None = None
+    tensor_units: Mapping[str, int] | None = None
+
+    # Pipeline parallelism: (model, blocks to keep, is first, is last) -> a stage with the same names.
+    stage: Callable[[nn.Module, range, bool, bool], nn.Module] | None = None
+
+    def blocks_of(self, network: nn.Module) -> list[nn.Module]:
+        container = find(network, self.blocks)
+        return [] if container is None else list(container.children())
+
+
+def find(network: nn.Module, name: str | None) -> nn.Module | None:
+    """A submodule, or None where the plan names none or this pipeline stage lacks it."""
+    try:
+        return network.get_submodule(name) if name else None
+    except AttributeError:
+        return None

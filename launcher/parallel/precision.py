@@ -1,0 +1,66 @@
+"""The dtype that a run computes in, and what the device needs to compute in it quickly."""
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from launcher.config.schema import PrecisionConfig
+from launcher.errors import UsageError
+from launcher.parallel import compat
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def compute_dtype(config: PrecisionConfig, device: torch.device) -> torch.dtype:
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+    if config.fp8 and (capability is None or capability < (8, 9)):
+        name = torch.cuda.get_device_name(device) if capability else "a CPU"
+        raise UsageError(
+            f"precision=fp8 needs a GPU of compute capability 8.9 or more (L4, H100), and this is {name}; "
+            "use precision=bf16."
+        )
+    if config.param_dtype == "auto":
+        return torch.bfloat16 if capability and capability >= (8, 0) else torch.float32
+    if config.param_dtype == "bf16" and capability and capability < (8, 0):
+        raise UsageError(f"{torch.cuda.get_device_name(device)} has no bf16; use precision=fp16.")
+    return DTYPES[config.param_dtype]
+
+
+@cache
+def product_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """A CPU without 16-bit products is 15 to 35 times quicker to multiply in fp32 and round the result."""
+    native = device.type != "cpu" or dtype == torch.float32 or compat.cpu_multiplies_natively(dtype)
+    return dtype if native else torch.float32
+
+
+class _WidenedLinear(torch.autograd.Function):
+    """Saves the 16-bit operands, where plain autograd would save their fp32 copies."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        wide = grad.flatten(0, -2).float()
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
+        return (
+            (wide @ weight.float()).to(x.dtype).view(x.shape) if needs_x else None,
+            (wide.T @ x.flatten(0, -2).float()).to(x.dtype) if needs_weight else None,
+            wide.sum(0).to(x.dtype) if needs_bias else None,
+        )
+
+
+def _widened_forward(linear: nn.Linear, x: Tensor) -> Tensor:
+    return _WidenedLinear.apply(x, linear.weight, linear.bias)
+
+
+def widen_products(network: nn.Module) -> None:
+    for module in network.modules():
+        if type(module) is nn.Linear:
+            module.forward = partial(_widened_forward, module)  # type: ignore[method-assign]

@@ -1,0 +1,46 @@
+"""Recomputation and compilation, block by block.
+
+Both replace a block's `forward` and nothing else, so that its class and its parameters' names stay as
+they are, and FSDP's hooks stay outside.
+"""
+
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+    noop_context_fn,
+)
+
+
+def _keep_the_costly(ctx: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    """Keep attention, with its traffic, and the products that are no wider than their input.
+
+    That leaves the feed-forward layer's wide activations, which take most of the memory, to be recomputed.
+    """
+    narrow = op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) and (
+        args[-1].shape[1] <= args[-1].shape[0]
+    )
+    costly = narrow or getattr(op, "namespace", None) == "meshlaunch"
+    return CheckpointPolicy.MUST_SAVE if costly else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def recompute(block: nn.Module, mode: Literal["selective", "full"]) -> None:
+    forward = block.forward
+    contexts: Any = noop_context_fn
+    if mode == "selective":
+        contexts = partial(create_selective_checkpoint_contexts, _keep_the_costly)
+
+    def recomputed(*args: Any, **kwargs: Any) -> Any:
+        return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts, **kwargs)
+
+    block.forward = recomputed
+
+
+def compile_block(block: nn.Module) -> None:
+    """Blocks of one class share one compiled graph."""
+    block.forward = torch.compile(block.forward, dynamic=False)

@@ -1,0 +1,80 @@
+"""The terminal and train.log."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from launcher.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if not getattr(record, "in_bar", False):
+            with suppress(OSError, ValueError):  # a closed pipe must not end a run
+                tqdm.write(self.format(record), sys.stdout)
+                sys.stdout.flush()
+
+
+@contextmanager
+def logging_to(world: World, file: Path | None = None) -> Iterator[None]:
+    """Rank 0 speaks for all; another rank is heard only when it ends the job."""
+    logger = logging.getLogger("launcher")
+    handlers: list[logging.Handler] = [_Terminal()]
+    if file and world.is_main:
+        handlers.append(logging.FileHandler(file, encoding="utf-8", errors="backslashreplace"))
+        handlers[-1].setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    before = logger.handlers, logger.level, logger.propagate
+    logger.handlers, logger.propagate = handlers, False
+    logger.setLevel(logging.INFO if world.is_main else logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.handlers, level, logger.propagate = before
+        logger.setLevel(level)
+        with suppress(OSError):
+            handlers[-1].close()
+
+
+class Console:
+    """A progress bar on a terminal, and a line for each logged step anywhere else."""
+
+    def __init__(self, first_step: int, steps: int) -> None:
+        self.steps = steps
+        self.bar = tqdm(
+            total=steps, initial=first_step, unit="step", file=sys.stdout, disable=None, dynamic_ncols=True
+        )
+
+    def advance(self) -> None:
+        self.bar.update()
+
+    def write(self, row: dict[str, Any]) -> None:
+        place = f"step {row['step']:>{len(str(self.steps))}}/{self.steps}"
+        if "eval_loss" in row:
+            log.info(
+                "%s  held-out loss %s over %s tokens",
+                place,
+                _number(row["eval_loss"]),
+                f"{row['eval_tokens']:,}",
+            )
+            return
+        brief = f"loss {_number(row['loss'])}  {row['tokens_per_s']:,.0f} tokens/s"
+        detail = (
+            f"grad norm {_number(row['grad_norm'])}  lr {row['lr']:.2e}  "
+            f"mfu {row['mfu']:.0%}  memory {row['peak_memory_bytes'] / 2**30:.2f} GiB"
+        )
+        self.bar.set_postfix_str(brief, refresh=False)
+        log.info("%s  %s  %s", place, brief, detail, extra={"in_bar": not self.bar.disable})
+
+    def close(self) -> None:
+        self.bar.close()
+
+
+def _number(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.4f}"

@@ -1,0 +1,155 @@
+"""A blueprint spread over a mesh."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from launcher.config.schema import Config
+from launcher.errors import UsageError
+from launcher.modeling.blueprint import Blueprint, allocate, canonical_names
+from launcher.parallel import fsdp
+from launcher.parallel.fp8 import convert_to_fp8
+from launcher.parallel.mesh import Mesh
+from launcher.parallel.offload import offloaded_activations
+from launcher.parallel.precision import compute_dtype, product_dtype, widen_products
+from launcher.parallel.recompute import compile_block, recompute
+from launcher.parallel.tensor import check_tensor_plan, split_tensors
+from launcher.parallel.units import check_class_names
+from launcher.train.batches import Batch, Slicer
+from launcher.train.objective import Objective
+
+
+class ShardedModel:
+    """This rank's part of a model. Its weights have memory but no values until they are filled or loaded."""
+
+    def __init__(self, blueprint: Blueprint, config: Config, slicer: Slicer, memory: int) -> None:
+        """Takes the blueprint's network apart. `memory` is a device's, in bytes. Collective."""
+        self.blueprint, self.config, self.slicer, self.mesh = blueprint, config, slicer, slicer.mesh
+        self.dtype = compute_dtype(config.precision, self.mesh.device)
+        self.size = sum(parameter.numel() for parameter in blueprint.network.parameters())
+        self.flops_per_token = blueprint.flops_per_token(config.train.seq_len)
+        self.residency = fsdp.Residency.choose(config, self.mesh.shape, self.size, memory)
+        self.names = canonical_names(blueprint.network)
+        _check(blueprint, config, self.mesh)
+
+        self.stages = self._build_stages()
+        self.parameters: dict[str, nn.Parameter] = {
+            self.names[name]: parameter
+            for stage in self.stages.values()
+            for name, parameter in stage.network.named_parameters()
+        }
+        self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
+
+    def backward(self, batch: Batch, factor: float) -> Tensor:
+        """Leave the gradient of `factor` × the summed loss, and return this rank's share. Collective."""
+        return self._run(batch, factor)
+
+    @torch.no_grad()
+    def score(self, batch: Batch) -> Tensor:
+        """This rank's share of the summed loss. Collective."""
+        for stage in self.stages.values():
+            stage.eval()
+        loss = self._run(batch, 1.0)
+        for stage in self.stages.values():
+            fsdp.reshard(stage.train())
+        return loss
+
+    def copies(self, name: str) -> int:
+        """The number of ranks that hold the same part of a parameter."""
+        placements = self.parameters[name].placements  # type: ignore[attr-defined]
+        mesh = self.parameters[name].device_mesh  # type: ignore[attr-defined]
+        return math.prod(
+            mesh.size(dim) for dim, placement in enumerate(placements) if placement.is_replicate()
+        )
+
+    def _run(self, batch: Batch, factor: float) -> Tensor:
+        (stage,) = self.stages.values()
+        total = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
+        for micro_batch in batch.micro_batches:
+            fsdp.prepare_micro_batch(stage, self.residency, last=micro_batch is batch.micro_batches[-1])
+            inputs = micro_batch.to(self.mesh.device)
+            loss = stage(inputs.tokens, inputs, factor)
+            if torch.is_grad_enabled():
+                loss.backward()
+            total += loss.detach()
+        return total * self.mesh.speaks_for_tokens
+
+    def _build_stages(self) -> dict[int, Objective]:
+        return {0: self._spread(self.blueprint.network, is_last=True)}
+
+    def _spread(self, network: nn.Module, *, is_last: bool) -> Objective:
+        """Apply each technique, in the one order that works. CP needs no step: it comes with the layout."""
+        config, mesh, plan = self.config, self.mesh, self.blueprint.plan
+        if config.precision.fp8:
+            convert_to_fp8(plan.blocks_of(network), gather_in_fp8=not config.offload.parameters)
+        if mesh.shape.tp > 1:
+            split_tensors(network, plan, mesh.tp)
+        if product_dtype(self.dtype, mesh.device) != self.dtype:
+            widen_products(network)
+        for block in plan.blocks_of(network):
+            if config.recompute.mode != "none":
+                recompute(block, config.recompute.mode)
+            if config.train.compile:
+                compile_block(block)
+
+        stage = Objective(network, self.blueprint, is_last=is_last, compile=config.train.compile)
+        if config.offload.activations:
+            stream = torch.cuda.Stream(mesh.device) if mesh.device.type == "cuda" else None
+            stage.saving = partial(offloaded_activations, mesh.device, stream)
+        fsdp.shard(stage, network, plan, mesh, config, self.dtype, self.residency)
+        allocate(stage, torch.device("cpu") if config.offload.parameters else mesh.device)
+        return stage.train()
+
+
+class PipelinedModel(ShardedModel):
+    def __init__(self, blueprint: Blueprint, config: Config, slicer: Slicer, memory: int) -> None:
+        from launcher.parallel.pipeline import Pipeline  # slow to import
+
+        super().__init__(blueprint, config, slicer, memory)
+        rows, columns, tp = slicer.micro_rows, len(slicer.columns), self.mesh.shape.tp
+        tokens = torch.empty(rows, columns, dtype=torch.int64, device="meta")
+        hidden = torch.empty(rows, columns // tp, blueprint.width, dtype=self.dtype, device="meta")
+        # The first stage and the last each hold a tied embedding, and keep them equal by equal updates.
+        self.tied = next((first for name, first in self.names.items() if name != first), "")
+        stages: dict[int, nn.Module] = dict(self.stages)
+        tied = self.parameters.get(self.tied)
+        self.pipeline = Pipeline(stages, self.mesh, slicer.count, tokens, hidden.requires_grad_(), tied)
+
+    def copies(self, name: str) -> int:
+        return super().copies(name) * (2 if name == self.tied else 1)
+
+    def _run(self, batch: Batch, factor: float) -> Tensor:
+        inputs = [micro_batch.to(self.mesh.device) for micro_batch in batch.micro_batches]
+        feed: list[dict[str, Any]] = [{"batch": micro_batch, "factor": factor} for micro_batch in inputs]
+        losses = self.pipeline.run([micro_batch.tokens for micro_batch in inputs], feed)
+        total = sum(losses, torch.zeros((), dtype=torch.float64, device=self.mesh.device))
+        return total * self.mesh.speaks_for_tokens
+
+    def _build_stages(self) -> dict[int, Objective]:
+        from launcher.parallel.pipeline import split_stages
+
+        count = self.mesh.shape.pp * (2 if self.config.mesh.pp_schedule == "interleaved" else 1)
+        networks = split_stages(self.blueprint.network, self.blueprint.plan, self.mesh, count)
+        return {index: self._spread(part, is_last=index == count - 1) for index, part in networks.items()}
+
+
+def shard_model(blueprint: Blueprint, config: Config, mesh: Mesh, memory: int | None = None) -> ShardedModel:
+    """Collective."""
+    kind = PipelinedModel if mesh.shape.pp > 1 else ShardedModel
+    return kind(blueprint, config, Slicer(config, mesh), memory or fsdp.device_memory(mesh.world))
+
+
+def _check(blueprint: Blueprint, config: Config, mesh: Mesh) -> None:
+    check_class_names(blueprint.network, blueprint.plan, config.fsdp)
+    if mesh.shape.tp > 1:
+        check_tensor_plan(blueprint.plan, mesh.shape.tp)
+        if config.precision.fp8:
+            raise UsageError("precision=fp8 does not combine with mesh.tp; use precision=bf16 or mesh.tp=1.")
+    by_block = {"recompute": config.recompute.mode != "none", "train.compile": config.train.compile}
+    if not blueprint.plan.blocks_of(blueprint.network) and (
+        key := next(filter(by_block.get, by_block), None)
+    ):
+        raise UsageError(f"{key} works block by block, and this model has no list of blocks; turn it off.")

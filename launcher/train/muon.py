@@ -1,0 +1,96 @@
+"""Muon, with the orthogonalisation shared out: each matrix goes whole to one rank, and comes back in parts."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from launcher.config.schema import OptimConfig
+from launcher.parallel import compat
+from launcher.parallel.mesh import Mesh, local
+from launcher.parallel.precision import product_dtype
+
+
+def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """Five Newton-Schulz steps, with the coefficients of Jordan et al. (2024)."""
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = matrix.T if tall else matrix
+    x = (x / x.square().sum().sqrt().clamp(min=1e-7)).to(dtype)
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return (x.T if tall else x).float()
+
+
+class Muon(torch.optim.Optimizer):
+    """Updates are scaled to the size of AdamW's, so that one learning rate serves both."""
+
+    def __init__(
+        self, matrices: list[nn.Parameter], config: OptimConfig, mesh: Mesh, dtype: torch.dtype
+    ) -> None:
+        """Collective."""
+        super().__init__([{"params": matrices}], {"lr": config.lr})
+        self.config, self.device, self.group = config, mesh.device, mesh.stage_group()
+        self.dtype = torch.float32 if dtype == torch.float32 else product_dtype(torch.bfloat16, mesh.device)
+        self.matrices = sorted(
+            matrices, key=lambda matrix: matrix.numel()
+        )  # so that the ranks of a round finish together
+        everyone = mesh.world.gather([compat.local_region(matrix) for matrix in self.matrices])
+        self.regions = [everyone[rank] for rank in dist.get_process_group_ranks(self.group)]
+        self.senders = [self._choose_senders(index) for index in range(len(matrices))]
+        for matrix in matrices:
+            self.state[matrix] = {"momentum": torch.zeros_like(matrix)}
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        lr, ranks = self.param_groups[0]["lr"], self.group.size()
+        for first in range(0, len(self.matrices), ranks):
+            turn = range(first, min(first + ranks, len(self.matrices)))  # rank r takes matrix first + r
+            for index, update in zip(turn, self._updates(turn), strict=False):
+                matrix = self.matrices[index]
+                weights = local(matrix).mul_(1 - lr * self.config.weight_decay)
+                size = 0.2 * math.sqrt(max(matrix.shape))
+                weights.sub_(update.view(weights.shape).to(weights.device), alpha=lr * size)
+
+    def _updates(self, turn: range) -> list[Tensor]:
+        rank, ranks = self.group.rank(), range(self.group.size())
+        nothing = torch.empty(0, device=self.device)
+        directions = [self._direction(self.matrices[index]) for index in turn]
+        sent = [
+            directions[owner] if owner < len(turn) and rank in self.senders[turn[owner]] else nothing
+            for owner in ranks
+        ]
+        kept = [direction.numel() for direction in directions] + [0] * (len(ranks) - len(turn))
+        if rank >= len(turn):
+            self._trade(sent, [0] * len(ranks))
+            return self._trade([nothing] * len(ranks), kept)
+
+        whole = torch.empty(self.matrices[turn[rank]].shape, device=self.device)
+        regions = [self.regions[other][turn[rank]] for other in ranks]
+        sizes = [whole[regions[other]].numel() * (other in self.senders[turn[rank]]) for other in ranks]
+        for region, part in zip(regions, self._trade(sent, sizes), strict=True):
+            if len(part):
+                whole[region] = part.view(whole[region].shape)
+        whole = orthogonalise(whole, self.dtype)
+        return self._trade([whole[region] for region in regions], kept)
+
+    def _direction(self, matrix: nn.Parameter) -> Tensor:
+        """This rank's part of the Nesterov direction."""
+        momentum = local(self.state[matrix]["momentum"])
+        grad = torch.zeros_like(momentum) if matrix.grad is None else local(matrix.grad)
+        momentum.lerp_(grad, 1 - self.config.momentum)
+        return grad.lerp(momentum, self.config.momentum).to(self.device)
+
+    def _choose_senders(self, index: int) -> set[int]:
+        """Of the ranks that hold the same part of a matrix, the one nearest to its owner sends it."""
+        owner = index % self.group.size()
+        nearest_last = sorted(range(self.group.size()), key=lambda rank: -abs(rank - owner))
+        return set({str(self.regions[rank][index]): rank for rank in nearest_last}.values())
+
+    def _trade(self, parts: list[Tensor], sizes: list[int]) -> list[Tensor]:
+        """Send parts[r] to rank r, and receive sizes[r] numbers from it. Collective."""
+        received = torch.empty(sum(sizes), device=self.device)
+        flat = torch.cat([part.flatten() for part in parts])
+        dist.all_to_all_single(received, flat, sizes, [part.numel() for part in parts], self.group)
+        return list(received.split(sizes))

@@ -1,0 +1,210 @@
+"""A whole run: from a config, through its directory and checkpoints, to a result."""
+
+import logging
+import shlex
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+from launcher.checkpoint.changes import check_same_model
+from launcher.checkpoint.claim import Claim, choose_directory
+from launcher.checkpoint.resume import Origin, adopt, find_checkpoint, find_origin
+from launcher.checkpoint.rundir import Result, writing
+from launcher.checkpoint.state import Progress, TrainState
+from launcher.checkpoint.store import Checkpoints
+from launcher.config.schema import Config
+from launcher.data.corpus import Corpus, open_corpus, open_held_out
+from launcher.errors import LauncherError, RankError
+from launcher.modeling.catalog import build_blueprint, fixed_vocab_size
+from launcher.parallel.fsdp import device_memory
+from launcher.parallel.host import tune_host
+from launcher.parallel.mesh import Mesh
+from launcher.parallel.precision import compute_dtype
+from launcher.parallel.world import World, join_world
+from launcher.tracking.console import logging_to
+from launcher.tracking.meters import Meter
+from launcher.tracking.profiler import Profiler
+from launcher.tracking.tracker import Tracker
+from launcher.train import faults
+from launcher.train.batches import Loader
+from launcher.train.evaluation import evaluate_rows
+from launcher.train.generate import generate_from_run
+from launcher.train.loop import Callback, Loop, last_step
+from launcher.train.model import ShardedModel, shard_model
+from launcher.train.step import TrainStep
+from launcher.train.stop import Stop
+from launcher.train.watchdog import Watchdog
+from launcher.train.weights import start_weights
+
+log = logging.getLogger(__name__)
+
+
+def run(config: Config, callbacks: Sequence[Callback] = ()) -> Result:
+    """Train as one rank of the job that started this process, or alone. Every rank must call it."""
+    with join_world(config.run) as world:
+        return _Run(config, world, callbacks).execute()
+
+
+def evaluate(config: Config) -> dict[str, Any]:
+    """Score the run or checkpoint at `config.resume` on the held-out data. Every rank must call it."""
+    with join_world(config.run) as world, logging_to(world):
+        checkpoint = find_checkpoint(config.resume, world)
+        check_same_model(checkpoint, config)
+        held_out = open_held_out(config, world, checkpoint.vocab_size)
+        model = _build_model(config, world, checkpoint.vocab_size)
+        world.together(partial(start_weights, model.parameters, model.blueprint, checkpoint))
+        return {"step": checkpoint.progress.step, **asdict(evaluate_rows(model, held_out))}
+
+
+class _Run:
+    def __init__(self, config: Config, world: World, callbacks: Sequence[Callback]) -> None:
+        self.shape = config.mesh.fit(world.size, world.per_node)
+        compute_dtype(config.precision, world.device)  # refuse it before any data is read
+        self.directory = world.on_main(partial(choose_directory, config, world.lasting_store))
+        self.config = replace(config, run=replace(config.run, dir=str(self.directory.path)))
+        self.world, self.callbacks = world, callbacks
+        self.progress = Progress()
+        self.begun = False  # until then, whatever result.json says of an earlier start still holds
+
+    def execute(self) -> Result:
+        config, world = self.config, self.world
+        with (
+            Stop(world, config.run.time_limit) as stop,
+            Claim(self.directory, world, config.run.timeout) as claim,
+            logging_to(world, self.directory.log_file),
+            Watchdog(world, config.run.timeout, self._report_stall) as watchdog,
+        ):
+            try:
+                with ExitStack() as stack:
+                    loop = self._build_loop(stack, stop, watchdog)
+                    stop.on_request = claim.announce_release
+                    result = loop.run()
+                    loop.loader.close()
+                    self.corpus.close()
+                world.on_main(partial(self._record, result))
+            except Exception as error:
+                known = (
+                    error if isinstance(error, LauncherError) else faults.explain(error, config, world.rank)
+                )
+                self._record_failure(known or error)
+                if known is None or known is error:
+                    raise
+                raise known from error
+            watchdog.done.set()
+            if world.is_main:
+                self._say_farewell(result)
+        return result
+
+    def _build_loop(self, stack: ExitStack, stop: Stop, watchdog: Watchdog) -> Loop:
+        config, world = self.config, self.world
+        origin = find_origin(config, self.directory, world)
+        earlier = origin.checkpoint or origin.weights
+        self.corpus: Corpus = open_corpus(config, world, fixed_vocab_size(config))
+        if origin.checkpoint:
+            self.progress = origin.checkpoint.progress
+            world.together(partial(self.corpus.train.seek, self.progress.step, origin.checkpoint.data))
+
+        watchdog.tick()
+        vocab_size = fixed_vocab_size(config) or max(
+            self.corpus.vocab_size, earlier.vocab_size if earlier else 0
+        )
+        model = _build_model(config, world, vocab_size)
+        train_step = TrainStep(model, config)
+        state = TrainState(
+            model.trainable,
+            train_step.optimizer.state(),
+            self.progress,
+            self.corpus.train.position,
+            vocab_size,
+        )
+        world.together(partial(start_weights, model.parameters, model.blueprint, earlier, watchdog.tick))
+        if origin.checkpoint:
+            world.together(partial(origin.checkpoint.load, {"optimizer": state.optimizer}))
+        self._introduce(model, origin)
+
+        world.on_main(partial(adopt, self.directory, origin, config, asdict(self.shape), world))
+        self.begun = True
+        meter = Meter(world, model.dtype, model.flops_per_token)
+        tracker = stack.enter_context(Tracker(config, self.directory, meter, self.progress.step))
+        checkpoints = Checkpoints(config, self.directory, world)
+        callbacks = list(self.callbacks)
+        if config.profile.start:
+            profiler = stack.enter_context(
+                Profiler(config.profile, self.directory, world, self.progress.step)
+            )
+            callbacks.append(Callback(lambda loop, result: profiler.after(result.step)))
+        loader = Loader(self.corpus.train.batch, model.slicer, last_step(config))
+        return Loop(
+            config,
+            state,
+            train_step,
+            loader,
+            self.corpus.held_out,
+            checkpoints,
+            tracker,
+            stop,
+            watchdog,
+            callbacks,
+        )
+
+    def _introduce(self, model: ShardedModel, origin: Origin) -> None:
+        world, train, slicer = self.world, self.config.train, model.slicer
+        ranks = f"{world.size} {world.device.type} rank{'s' * (world.size > 1)}"
+        log.info("Run:    %s", self.directory.path)
+        log.info("Mesh:   %s on %s", self.shape.describe(self.config.mesh), ranks)
+        log.info(
+            "Model:  %s parameters, computing in %s",
+            f"{model.size:,}",
+            str(model.dtype).removeprefix("torch."),
+        )
+        log.info(
+            "Batch:  %d rows of %d tokens; a rank takes %d at a time, %d time%s a step",
+            *(train.global_batch, train.seq_len, slicer.micro_rows, slicer.count, "s" * (slicer.count > 1)),
+        )
+        for line in origin.notes:
+            log.info("%s", line)
+
+    def _say_farewell(self, result: Result) -> None:
+        config, path = self.config, str(self.directory.path)
+        if config.log.sample and result.status == "completed":
+            sample = generate_from_run(replace(config, resume=path), "", max_tokens=config.log.sample)
+            log.info("A sample of the model's text:\n\n%s\n", sample)
+        ending = "Completed" if result.status == "completed" else f"Stopped by {result.reason} after"
+        log.info("%s step %d. The run is in %s", ending, result.step, path)
+        if config.checkpointing.mode != "none":
+            more = f" train.steps={2 * result.step}" if result.status == "completed" else ""
+            log.info("To go on: python -m launcher %s%s", shlex.quote(f"resume={path}"), more)
+
+    def _record(self, result: Result) -> None:
+        with writing(self.directory.result_file):
+            self.directory.write_result(result)
+
+    def _report_stall(self, cause: str) -> None:
+        log.critical("%s", cause)
+        self._record_failure(RankError(cause), logged=True)
+
+    def _record_failure(self, error: Exception, *, logged: bool = False) -> None:
+        shared = isinstance(error, LauncherError) and not isinstance(error, RankError)
+        if shared and not self.world.is_main:
+            return
+        reason = str(error) if isinstance(error, LauncherError) else f"Rank {self.world.rank}: {error!r}"
+        with suppress(OSError):  # the disk may be what failed
+            if not (logged and self.world.is_main):
+                with self.directory.log_file.open("a", encoding="utf-8") as file:
+                    print(reason, file=file)
+            superior = self.directory.result_file.exists() and (
+                not self.begun or getattr(error, "echo", False)
+            )
+            if not superior:
+                progress = self.progress
+                result = Result("failed", progress.step, progress.loss, None, asdict(self.shape), reason)
+                self.directory.write_result(result)
+
+
+def _build_model(config: Config, world: World, vocab_size: int) -> ShardedModel:
+    tune_host(world.device)
+    blueprint = world.together(partial(build_blueprint, config, vocab_size))
+    mesh = Mesh(config.mesh.fit(world.size, world.per_node), world)
+    return world.together(partial(shard_model, blueprint, config, mesh, device_memory(world)))

@@ -1,0 +1,108 @@
+"""One step: the gradient of a global batch, and the update."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+import xxhash
+from torch import Tensor
+
+from launcher.checkpoint.state import Progress
+from launcher.config.schema import Config
+from launcher.parallel import compat
+from launcher.parallel.mesh import local
+from launcher.train.batches import Batch
+from launcher.train.model import ShardedModel
+from launcher.train.optim import Optimizer
+from launcher.train.schedule import learning_rate
+
+_FIRST_LOSS_SCALE = 2.0**16
+_STEPS_TO_DOUBLE = 2000
+
+
+@dataclass(frozen=True)
+class StepResult:
+    step: int
+    loss: float  # the mean over the labelled tokens of the global batch, before the update
+    grad_norm: float  # before clipping
+    lr: float
+    batch_id: str
+    tokens: int
+    skipped: bool  # something was not finite, and the weights are as they were
+
+
+class TrainStep:
+    """Every rank reads the same loss and norm, so all scale, clip and skip alike."""
+
+    def __init__(self, model: ShardedModel, config: Config) -> None:
+        """Collective."""
+        self.model, self.config = model, config
+        self.optimizer = Optimizer(model, config.optim)
+        self.by_copies: dict[int, list[Tensor]] = {}
+        for name, parameter in model.trainable.items():
+            self.by_copies.setdefault(model.copies(name), []).append(parameter)
+
+    def __call__(self, batch: Batch, progress: Progress) -> StepResult:
+        """Take the step after `progress`, and advance it. Collective."""
+        step, scale = progress.step + 1, self._loss_scale(progress)
+        loss, norm = self.measure(batch, step, scale)
+        lr = learning_rate(self.config, step)
+        finite = math.isfinite(loss) and math.isfinite(norm)
+        if finite:
+            clip = self.config.train.clip
+            factor = (min(1.0, clip / (norm + 1e-6)) if clip else 1.0) / scale
+            if factor != 1:
+                compat.scale_in_place(_local_gradients(list(self.model.trainable.values())), factor)
+            self.optimizer.step(lr)
+        self.optimizer.zero_grad()
+
+        if self.model.dtype == torch.float16:
+            _adjust_loss_scale(progress, scale, finite)
+        # A scaled gradient that overflows is how the scaler finds its level, and no sign of trouble.
+        if finite or not (scale > 1 and math.isfinite(loss)):
+            progress.skipped_in_a_row = 0 if finite else progress.skipped_in_a_row + 1
+        progress.step, progress.tokens = step, progress.tokens + batch.tokens
+        progress.loss, progress.eval_loss = loss if math.isfinite(loss) else None, None
+        return StepResult(step, loss, norm, lr, batch.id, batch.tokens, skipped=not finite)
+
+    def measure(self, batch: Batch, step: int, scale: float = 1.0) -> tuple[float, float]:
+        """The loss and the gradient's norm, leaving `scale` × the gradient on the parameters. Collective."""
+        # Dropout then needs no saved state to repeat itself after a resume.
+        torch.manual_seed(
+            xxhash.xxh64_intdigest(f"{self.config.seed}/{step}/{self.model.mesh.world.rank}".encode())
+        )
+        loss = self.model.backward(batch, scale / max(1, batch.labelled))
+        squares = sum(
+            _sum_of_squares(_local_gradients(ps)).to(loss.device) / n for n, ps in self.by_copies.items()
+        )
+        totals = torch.stack([loss, torch.zeros_like(loss) + squares])
+        dist.all_reduce(totals)
+        scaled_loss, scaled_squares = totals.tolist()  # the one time in a step that the host waits
+        return scaled_loss / scale, math.sqrt(scaled_squares) / scale
+
+    def _loss_scale(self, progress: Progress) -> float:
+        return (progress.loss_scale or _FIRST_LOSS_SCALE) if self.model.dtype == torch.float16 else 1.0
+
+
+def _adjust_loss_scale(progress: Progress, scale: float, finite: bool) -> None:
+    progress.steps_at_scale += 1
+    progress.loss_scale = scale
+    if not finite or progress.steps_at_scale >= _STEPS_TO_DOUBLE:
+        progress.loss_scale, progress.steps_at_scale = scale * 2 if finite else max(1.0, scale / 2), 0
+
+
+def _local_gradients(parameters: list[Tensor]) -> list[Tensor]:
+    parts = (local(parameter.grad) for parameter in parameters if parameter.grad is not None)
+    return [part for part in parts if part.numel()]
+
+
+def _sum_of_squares(tensors: list[Tensor]) -> Tensor:
+    if tensors and tensors[0].is_cpu:  # where one long fp32 sum drifts by enough to tell meshes apart
+        return (
+            torch.cat([torch.linalg.vector_norm(x, dim=-1).flatten() for x in tensors])
+            .double()
+            .square()
+            .sum()
+        )
+    return torch.nn.utils.get_total_norm(tensors).double().square()

@@ -1,0 +1,54 @@
+"""Signals and the time limit: reasons to save and leave, which all ranks must act on at the same step."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Self
+
+import torch
+import torch.distributed as dist
+
+from launcher.errors import EXIT_PREEMPTED
+from launcher.parallel.world import World
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_TIME_LIMIT, _SAVE_FAILED = 1000, 1001  # beside the numbers of the signals
+_REASONS = {_TIME_LIMIT: "run.time_limit", _SAVE_FAILED: "a failed save"}
+
+
+class Stop:
+    def __init__(self, world: World, time_limit: float | None) -> None:
+        self.world = world
+        self.requested = 0
+        self.on_request: Callable[[], None] | None = None  # set once there is something to save
+        self.deadline = None
+        if time_limit and world.is_main:
+            # The clock goes on through torchrun's restarts, as a queue's does.
+            began = world.lasting_store.compare_set("began", "", str(time.time()))
+            self.deadline = float(began) + time_limit
+
+    def __enter__(self) -> Self:
+        ours = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        self.previous = {number: signal.signal(number, self._handle) for number in ours}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self.previous.items():
+            signal.signal(number, handler)
+
+    def agreed(self, save_failed: bool) -> str | None:
+        """Why to stop now, if any rank has a reason. Collective."""
+        late = self.deadline is not None and time.time() >= self.deadline
+        reason = torch.tensor(self.requested or _TIME_LIMIT * late or _SAVE_FAILED * save_failed)
+        dist.all_reduce(reason, dist.ReduceOp.MAX, self.world.host_group)
+        if not (number := int(reason)):
+            return None
+        return _REASONS.get(number) or signal.Signals(number).name
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self.on_request is None:
+            raise SystemExit(EXIT_PREEMPTED)
+        self.requested = number
+        self.on_request()

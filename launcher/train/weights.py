@@ -1,0 +1,24 @@
+"""Giving a model's parameters their values."""
+
+from collections.abc import Callable
+
+from torch import nn
+
+from launcher.checkpoint.state import Checkpoint
+from launcher.modeling.blueprint import Blueprint, fill
+
+
+def start_weights(
+    parameters: dict[str, nn.Parameter],
+    blueprint: Blueprint,
+    checkpoint: Checkpoint | None,
+    on_parameter: Callable[[], None] = lambda: None,
+) -> None:
+    """What trains comes from the checkpoint if there is one, and the rest from the blueprint."""
+    saved = {name: p for name, p in parameters.items() if checkpoint and p.requires_grad}
+    for name, parameter in parameters.items():
+        if name not in saved:
+            fill({name: parameter}, blueprint.weights)
+            on_parameter()
+    if checkpoint:
+        checkpoint.load({"model": saved})
