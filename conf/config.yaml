@@ -1,0 +1,13 @@
+# A new run. An option states only its choice; every other key has its default in launcher/config/.
+defaults:
+  - optional model: tiny
+  - optional data: stdlib
+  - optim: adamw
+  - schedule: cosine
+  - mesh: fsdp
+  - precision: auto
+  - offload: none
+  - recompute: none
+  - checkpointing: async
+  - logger: none
+  - recipe: null

@@ -1,0 +1,6 @@
+# Every rank holds the whole model.
+replicate: auto
+shard: 1
+cp: 1
+tp: 1
+pp: 1

@@ -1,0 +1,6 @@
+# FSDP, with each row split over two ranks.
+replicate: 1
+shard: auto
+cp: auto
+tp: 1
+pp: 1

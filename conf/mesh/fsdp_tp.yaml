@@ -1,0 +1,6 @@
+# FSDP, with each layer's matrices split over two ranks.
+replicate: 1
+shard: auto
+cp: 1
+tp: auto
+pp: 1

@@ -1,0 +1,6 @@
+# Shard inside a node and replicate across nodes.
+replicate: auto
+shard: auto
+cp: 1
+tp: 1
+pp: 1

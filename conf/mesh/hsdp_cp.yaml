@@ -1,0 +1,6 @@
+# HSDP, with each row split over two ranks: (2, 2, 2) on eight.
+replicate: auto
+shard: auto
+cp: auto
+tp: 1
+pp: 1

@@ -1,0 +1,2 @@
+parameters: true
+activations: true

@@ -1,0 +1,3 @@
+# Parameters, gradients and optimizer state live in host memory.
+parameters: true
+activations: false

@@ -1,0 +1,2 @@
+parameters: false
+activations: false

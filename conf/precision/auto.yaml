@@ -1,0 +1,3 @@
+# bf16 on a GPU that has it, else fp32.
+param_dtype: auto
+fp8: false

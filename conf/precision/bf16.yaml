@@ -1,0 +1,2 @@
+param_dtype: bf16
+fp8: false

@@ -1,0 +1,3 @@
+# With a loss scaler.
+param_dtype: fp16
+fp8: false

@@ -1,0 +1,2 @@
+param_dtype: fp32
+fp8: false

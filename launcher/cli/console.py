@@ -1,0 +1,31 @@
+"""Saying a thing once, however many copies of the command torchrun started."""
+
+import os
+import signal
+import sys
+import time
+
+from launcher.errors import LauncherError
+
+_PATIENCE = 30  # seconds
+
+
+def speaks() -> bool:
+    """One process on each node, since each node has its own output."""
+    return os.environ.get("LOCAL_RANK", "0") == "0"
+
+
+def say(message: object) -> None:
+    if speaks():
+        print(message, file=sys.stderr, flush=True)
+
+
+def report_error(error: LauncherError) -> int:
+    """Print the message once, and return the exit status."""
+    if not speaks():
+        # torchrun ends every rank as soon as one exits, perhaps before the speaker has spoken. So wait
+        # to be ended, and speak only if the error turns out to be this rank's alone.
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(error.exit_status))
+        time.sleep(_PATIENCE)
+    print(f"error: {error}", file=sys.stderr, flush=True)
+    return error.exit_status

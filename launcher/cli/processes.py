@@ -1,0 +1,89 @@
+"""Child processes and the signals that stop them: what the ranks of a run and the jobs of a sweep share."""
+
+import importlib
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+POLL_SECONDS = 0.05
+
+
+def has_gpu_driver() -> bool:
+    return Path("/dev/nvidiactl").exists() or Path("/dev/kfd").exists() or Path("/dev/dxg").exists()
+
+
+def forks() -> bool:
+    """Forking saves every child the seconds that torch takes to import.
+
+    Not where there is a GPU: any library that asks about it during import leaves CUDA unusable after a fork.
+    """
+    return sys.platform == "linux" and not has_gpu_driver()
+
+
+def preload(*modules: str) -> None:
+    """Import now what forked children would each import."""
+    for module in modules if forks() else ():
+        importlib.import_module(module)
+
+
+def start(target: Callable[..., None], *args: Any) -> BaseProcess:
+    """Run `target(*args)` in a child that a stop signal ends until it sets handlers of its own."""
+    context: Any = multiprocessing.get_context("fork" if forks() else "spawn")
+    process = context.Process(target=_child, args=(target, *args))
+    # Held back across the fork, or the child could take a signal with its parent's handler and lose it.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        process.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return process
+
+
+def _child(target: Callable[..., None], *args: Any) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's warning, which the top process passes on
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    target(*args)
+
+
+def send(processes: Iterable[BaseProcess], number: int) -> None:
+    for process in processes:
+        if process.pid and process.is_alive():
+            os.kill(process.pid, number)
+
+
+def kill(processes: Iterable[BaseProcess]) -> None:
+    processes = list(processes)
+    send(processes, signal.SIGKILL)
+    for process in processes:
+        process.join()
+
+
+@contextmanager
+def catching(numbers: Iterable[int] = STOP_SIGNALS) -> Iterator[list[int]]:
+    """Collect these signals in a list instead of acting on them."""
+    caught: list[int] = []
+    before = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in numbers}
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def orphaned() -> bool:
+    """Whether this is a child from `start` whose parent has died."""
+    parent = multiprocessing.parent_process()
+    return parent is not None and parent.pid != os.getppid()
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,69 @@
+"""What `resume=DIR` takes from a stored config, what it leaves, and what needs the user's consent."""
+
+import os
+from collections.abc import Collection
+from dataclasses import asdict, replace
+from typing import Any
+
+from launcher.checkpoint.rundir import read_stored_config
+from launcher.cli.console import say
+from launcher.config.mesh import DIMENSIONS, MeshConfig
+from launcher.config.parse import flatten
+from launcher.config.schema import Config
+from launcher.errors import UsageError
+
+# These belong to one start of a run, not to the run.
+_NOT_INHERITED = ("resume", "run.dir", "run.trust_code", "train.stop_at", "train.init_from")
+
+# Keys that can make a run import code, each with the values that do not.
+_CODE_KEYS: dict[str, tuple[object, ...]] = {
+    "fsdp.shard_dim": ("first", "largest"),
+    "model.target": (None,),
+    "model.trust_remote_code": (None, False),
+}
+
+
+def inherited(path: str) -> dict[str, Any]:
+    """The stored config of a run or checkpoint, less the keys that a resume starts afresh."""
+    config = read_stored_config(path)
+    started_by_others = "WORLD_SIZE" in os.environ
+    for key in (*_NOT_INHERITED, "run.nproc") if started_by_others else _NOT_INHERITED:
+        section, _, name = key.rpartition(".")
+        holder = config.get(section) if section else config
+        if isinstance(holder, dict):
+            holder.pop(name, None)
+    return config
+
+
+def check_consent(config: Config, restated: Collection[str]) -> None:
+    values = flatten(asdict(config))
+    for key, harmless in _CODE_KEYS.items():
+        if values.get(key) not in harmless and key not in restated and not config.run.trust_code:
+            raise UsageError(
+                f"The stored config has {key}={values[key]}, which imports code from outside meshlaunch. "
+                f"If you trust it, add run.trust_code=true; or set {key} yourself."
+            )
+
+
+def with_fitting_mesh(config: Config, restated: Collection[str]) -> Config:
+    """Let stored degrees that do not fit this world become `auto`. Restated ones stay strict."""
+    world = int(os.environ.get("WORLD_SIZE") or config.run.nproc or 1)
+    if _fits(config.mesh, world):
+        return config
+    free = [name for name in DIMENSIONS if f"mesh.{name}" not in restated]
+    loose: dict[str, Any] = {name: "auto" for name in free if getattr(config.mesh, name) not in (1, "auto")}
+    if "shard" in free and not loose:
+        loose["shard"] = "auto"
+    if not _fits(mesh := replace(config.mesh, **loose), world):
+        return config
+    was = ", ".join(f"mesh.{name}={getattr(config.mesh, name)}" for name in loose)
+    say(f"The stored {was} does not fit a world of {world}, and becomes auto.")
+    return replace(config, mesh=mesh)
+
+
+def _fits(mesh: MeshConfig, world: int) -> bool:
+    try:
+        mesh.fit(world)
+    except UsageError:
+        return False
+    return True
