@@ -2,27 +2,27 @@
 
 import json
 import logging
+import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
 from launcher.config.data import DataConfig
 from launcher.data.cache import Cache
 from launcher.data.documents import Documents, read_documents, write_documents
-from launcher.data.encoder import Encoder, Tally, describe, take
+from launcher.data.encoder import Encoder, Tally, take
 from launcher.data.order import permute
 from launcher.data.packing import Packed
 from launcher.data.sources import Source, read_all
-from launcher.errors import UsageError
 
 log = logging.getLogger(__name__)
 
 _BATCH = 1 << 21  # characters tokenised at a time
+_LOG_EVERY = 15  # seconds
 _SHORTEST_CUT = 16  # tokens; a held-out part below this would measure nothing
 
 
@@ -34,38 +34,36 @@ class Tokenised:
 
 
 def tokenise(source: Source, encoder: Encoder, config: DataConfig, cache: Cache) -> Tokenised:
-    def batches(tally: Tally) -> Iterator[Documents]:
-        log.info("Tokenising %s", source.name)
-        records = read_all(source)
-        with tqdm(
-            desc="Tokenising", unit=" tokens", unit_scale=True, delay=2, mininterval=2, leave=False
-        ) as bar:
-            while batch := take(records, _BATCH):
-                documents = encoder.encode(batch, tally)
-                bar.update(len(documents))
-                yield documents
-
     def build(folder: Path) -> None:
         tally = Tally()
-        content = write_documents(folder, batches(tally), encoder.dtype)
-        if not tally.labelled:
-            raise nothing_to_learn(source, tally)
+        content = write_documents(folder, _batches(source, encoder, tally), encoder.dtype)
+        tally.check_labelled(source.name)
         (folder / "facts.json").write_text(json.dumps({"content": content, **vars(tally)}))
 
-    key = [source.identity, encoder.identity, config.text_unit, config.encoding, config.skip_bad_rows]
-    folder = cache.folder("tokens", [*key, config.max_record_mb], build)
+    reading = [config.text_unit, config.encoding, config.skip_bad_rows, config.max_record_mb]
+    folder = cache.folder("tokens", [source.identity, reading, encoder.identity], build)
     facts = json.loads((folder / "facts.json").read_text())
-    content, notes = facts.pop("content"), Counter(facts.pop("notes"))
-    if notes:
-        log.warning("%s: %s", source.name, describe(notes))
-    return Tokenised(read_documents(folder, encoder.dtype), content, Tally(notes, **facts))
+    content = facts.pop("content")
+    tally = Tally(Counter(facts.pop("notes")), **facts)
+    if tally.notes:
+        log.warning("%s: %s", source.name, tally.summary())
+    return Tokenised(read_documents(folder, encoder.dtype), content, tally)
 
 
-def nothing_to_learn(source: Source, tally: Tally) -> UsageError:
-    return UsageError(
-        f"{source.name} has no token to predict ({describe(tally.notes) or 'no row has a label'}). "
-        "Check the file, the field names and train.seq_len."
-    )
+def _batches(source: Source, encoder: Encoder, tally: Tally) -> Iterator[Documents]:
+    """Shows a counter on a terminal, and logs a line now and then."""
+    log.info("Tokenising %s", source.name)
+    records, tokens, logged = read_all(source), 0, time.monotonic()
+    with tqdm(unit=" tokens", unit_scale=True, delay=1, leave=False, disable=None) as bar:
+        while batch := take(records, _BATCH):
+            documents = encoder.encode(batch, tally)
+            yield documents
+            tokens += len(documents)
+            bar.update(len(documents))
+            if time.monotonic() - logged > _LOG_EVERY:
+                bar.clear()
+                log.info("Tokenised %s tokens, up to %s", f"{tokens:,}", batch[-1].place)
+                logged = time.monotonic()
 
 
 def held_out_start(documents: Documents, config: DataConfig) -> int:
@@ -97,11 +95,3 @@ class CachedFeed:
 
     def close(self) -> None:
         """The files are unmapped with the arrays."""
-
-
-def count_longer(documents: Documents, seq_len: int) -> int:
-    count = 0
-    for first in range(0, len(documents.starts), 1 << 20):
-        bounds = np.append(documents.starts[first : first + (1 << 20) + 1], len(documents))[: (1 << 20) + 1]
-        count += int(np.count_nonzero(np.diff(bounds) > seq_len))
-    return count

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any
 
@@ -10,26 +11,36 @@ Message = dict[str, Any]
 _PROBE = "\ue000probe\ue001"  # from Unicode's private use area, so no real text shares an end with it
 
 
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    turns: list[int]  # the messages to learn from
+    tools: list[Any] | None = None
+
+
 def assistant_spans(
-    render: Callable[[Sequence[Message]], str],
-    messages: Sequence[Message],
-    turns: Sequence[int],
-    stop: re.Pattern[str],
+    render: Callable[[Sequence[Message]], str], chat: Conversation, stop: re.Pattern[str]
 ) -> tuple[str, list[tuple[int, int]]]:
-    """The rendered text, and the characters of each of `turns` up to the end of its stop token.
+    """The rendered text, and the characters of each turn to learn, up to the end of its stop token.
 
     A turn is whatever changes when the message is swapped for a probe. That holds for templates that trim
     the text, add tool calls or rewrite earlier turns, where comparing rendered prefixes does not.
     """
-    text = render(messages)
+    text = render(chat.messages)
     spans = []
-    for turn in turns:
-        probed = render([*messages[:turn], {"role": "assistant", "content": _PROBE}, *messages[turn + 1 :]])
-        before, found, after = probed.partition(_PROBE)
+    for turn in chat.turns:
+        messages = list(chat.messages)
+        messages[turn] = {"role": "assistant", "content": _PROBE}
+        before, found, after = render(messages).partition(_PROBE)
         if not found:
             raise ValueError("the chat template leaves out an assistant turn")
-        start = len(commonprefix([text, before]))
-        end = len(text) - len(commonprefix([text[start:][::-1], after[::-1]]))
+        start = _shared(text, before)
+        end = len(text) - _shared(text[start:][::-1], after[::-1])
         ending = stop.match(text, end)
         spans.append((start, ending.end() if ending else end))
     return text, spans
+
+
+def _shared(text: str, prefix: str) -> int:
+    """How many characters the two begin with in common."""
+    return len(prefix if text.startswith(prefix) else commonprefix([text, prefix]))  # noqa: RUF071

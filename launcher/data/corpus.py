@@ -11,9 +11,9 @@ from launcher.config.data import DataConfig
 from launcher.config.schema import Config
 from launcher.data.batches import Batches, Feed, HeldOut
 from launcher.data.cache import Cache
-from launcher.data.cached import CachedFeed, count_longer, held_out_start, tokenise
+from launcher.data.cached import CachedFeed, held_out_start, tokenise
 from launcher.data.documents import Documents
-from launcher.data.encoder import Encoder, Tally, check_vocabulary
+from launcher.data.encoder import Encoder, Tally
 from launcher.data.hub import Hub
 from launcher.data.packing import Packed, pack, pack_cached
 from launcher.data.records import BadRecord, Layout, detect_layout
@@ -103,6 +103,8 @@ class Opener:
     def _open_part(self, data: DataConfig, number: int) -> tuple[Feed, Packed | None]:
         source = self._training_source(data)
         encoder = self._encoder(source, data)
+        if data.packing == "concat" and encoder.layout.kind in ("messages", "pair"):
+            log.warning("data.packing=concat cuts answers off from their prompts; data.packing=fit does not")
         key = f"{self._config.seed}/{number}" if data.shuffle else None
         if data.eval_path or data.eval_split:
             data = replace(data, eval_fraction=0)
@@ -130,7 +132,7 @@ class Opener:
         records, start = hold_out(source, data) if data.eval_fraction else ([], (0, 0))
         tally = Tally()
         documents = encoder.encode(records, tally)
-        check_vocabulary(tally, self._vocab_size)
+        tally.check_vocabulary(self._vocab_size)
         log.info(
             "%s: streaming %s from %s shards, and %s tokens held out",
             *(source.name, "/".join(encoder.layout.fields), f"{source.shards:,}", f"{len(documents):,}"),
@@ -159,7 +161,7 @@ class Opener:
         data = replace(data, streaming=False)
         path = data.eval_path or data.path or ""
         source: Source
-        if data.eval_split or (data.source == "hub" and not _names_files(path)):
+        if _is_on_hub(data):
             source = Hub(path, replace(data, split=data.eval_split or data.split), self._cache)
         else:
             source = Files(path, find_files(path, "data.eval_path"), data, self._cache)
@@ -172,7 +174,7 @@ class Opener:
         if data.source == "hub":
             return Hub(data.path, data, self._cache)
         files = find_files(data.path, "data.path")
-        if data.eval_path and not data.eval_split:
+        if data.eval_path and not _is_on_hub(self._data):
             held_out = {file.resolve() for file in find_files(data.eval_path, "data.eval_path")}
             rest = [file for file in files if file.resolve() not in held_out]
             if not rest:
@@ -186,10 +188,8 @@ class Opener:
                 if isinstance(record.value, dict | str):
                     return vars(detect_layout(record, data))
                 if not data.skip_bad_rows:
-                    fault = (
-                        record.value if isinstance(record.value, BadRecord) else "this is not a row of fields"
-                    )
-                    raise UsageError(f"{record.place}: {fault}. Mend it, or set data.skip_bad_rows=true.")
+                    is_bad = isinstance(record.value, BadRecord)
+                    raise record.refusal(record.value if is_bad else "this is not a row of named fields")
             raise UsageError(f"{source.name} is empty; name data that has at least one row.")
 
         key = [source.identity, data.field, data.prompt_field, data.completion_field]
@@ -200,18 +200,17 @@ class Opener:
 
     def _tokenise(self, source: Source, encoder: Encoder, data: DataConfig) -> tuple[Documents, str]:
         tokenised = tokenise(source, encoder, data, self._cache)
-        check_vocabulary(tokenised.tally, self._vocab_size)
+        documents, content = tokenised.documents, tokenised.content
+        tokenised.tally.check_vocabulary(self._vocab_size)
         self._top_id = max(self._top_id, tokenised.tally.top_id)
         if data.packing != "concat":
-            key = [tokenised.content, self._seq_len]
+            length = self._seq_len
             if count := self._cache.value(
-                "overlong", key, lambda: count_longer(tokenised.documents, self._seq_len)
+                "overlong", [content, length], lambda: documents.count_longer(length)
             ):
-                log.warning(
-                    "%s: %d documents are longer than train.seq_len=%d and are split over rows (data.overlong)",
-                    *(source.name, count, self._seq_len),
-                )
-        return tokenised.documents, tokenised.content
+                fate = f"longer than train.seq_len={length}, split over rows (see data.overlong)"
+                log.warning("%s: %s document%s %s", source.name, f"{count:,}", "s" * (count > 1), fate)
+        return documents, content
 
     def _needed_vocab(self, tokenizer: Tokenizer | None) -> int:
         if tokenizer and self._top_id < tokenizer.vocab_size:
@@ -223,5 +222,8 @@ class Opener:
         return load_tokenizer(tokenizer_name(self._config), self._data.cache_dir)
 
 
-def _names_files(path: str) -> bool:
-    return "*" in path or Path(path).expanduser().is_file()
+def _is_on_hub(data: DataConfig) -> bool:
+    """Whether the named held-out data are a data set's split. Beside data=hub they may still be files."""
+    path = data.eval_path or ""
+    names_files = "*" in path or Path(path).expanduser().is_file()
+    return not names_files and (data.source == "hub" or data.eval_split is not None)

@@ -38,10 +38,11 @@ _MARKS = {
 class Text:
     """Decoded text with \\n for every line end, which knows the line it has reached."""
 
-    def __init__(self, stream: IO[str], origin: Origin, config: DataConfig) -> None:
+    def __init__(self, stream: IO[str], origin: Origin, config: DataConfig, ends_file: bool) -> None:
         self._stream = stream
         self.origin = origin
         self.config = config
+        self.ends_file = ends_file
         self.line = 1
 
     def read(self, size: int) -> str:
@@ -96,7 +97,7 @@ def open_text(path: Path, config: DataConfig, span: tuple[int, int] | None = Non
                 binary = io.BufferedReader(io.BytesIO(file.read(stop - start)))
             encoding = "utf-8" if origin.offset else _encoding(binary.peek(4096)[:4096], config)
             with io.TextIOWrapper(binary, encoding, errors="surrogateescape") as stream:
-                yield Text(stream, origin, config)
+                yield Text(stream, origin, config, ends_file=span is None or stop >= path.stat().st_size)
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
         raise unreadable(path, error) from None
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,12 @@ import numpy as np
 import xxhash
 from numpy.typing import DTypeLike, NDArray
 
+Ids = NDArray[Any]  # integers of any width
+
 
 @dataclass(frozen=True)
 class Documents:
-    tokens: NDArray[Any]
+    tokens: Ids
     labels: NDArray[np.int32] | None  # unshifted, one a token; None: the tokens themselves
     starts: NDArray[np.int64]  # where each document begins; tokens before the first go on an earlier one
 
@@ -29,6 +32,12 @@ class Documents:
             np.concatenate(labels) if labels else None,
             np.concatenate([part.starts + offset for part, offset in zip(parts, offsets, strict=False)]),
         )
+
+    def count_longer(self, length: int) -> int:
+        step = 1 << 20  # documents at a time, so that memory stays flat
+        inner = (np.diff(self.starts[at : at + step + 1]) for at in range(0, len(self.starts), step))
+        last = len(self) - self.starts[-1:]
+        return sum(int(np.count_nonzero(lengths > length)) for lengths in chain(inner, [last]))
 
     def head(self, cut: int) -> "Documents":
         labels = None if self.labels is None else self.labels[:cut]

@@ -44,13 +44,13 @@ def _paragraphs(text: Text) -> Iterator[Record]:
 
 def _parts(text: Text, size: int) -> Iterator[Record]:
     """One document, in parts that end with a word, where a tokenizer would cut it too."""
-    part, opens = text.read(size), True
+    part, opens = text.read(size), text.origin.offset == 0
     while more := text.read(size):
         cut = word.end() if (word := _LAST_WORD.match(part)) else len(part)
         yield Record(part[:cut], text.origin, text.line, opens, closes=False)
         part, opens = part[cut:] + more, False
     if part:
-        yield Record(part, text.origin, text.line, opens)
+        yield Record(part, text.origin, text.line, opens, text.ends_file)
 
 
 def is_json_lines(head: str) -> bool:
@@ -83,8 +83,8 @@ def read_json_values(text: Text) -> Iterator[Record]:
         try:
             value, end = _JSON.raw_decode(buffer, at)
         except json.JSONDecodeError as error:
-            # No token but a string spans lines, so a fault before a line's end is not for want of text.
-            certain = buffer.find("\n", error.pos) >= 0 and not error.msg.startswith("Unterminated")
+            # Only a string is longer than this, so a fault further from the end is not for want of text.
+            certain = len(buffer) - error.pos > 64 and not error.msg.startswith("Unterminated")
             text.check_size(len(buffer) - at, line)
             if not certain and (more := text.read(max(len(buffer) - at, 1 << 16))):
                 buffer, at = buffer[at:] + more, 0
@@ -126,9 +126,8 @@ def read_csv(text: Text) -> Iterator[Record]:
 
 def _csv_fields(header: list[str], cells: list[str], delimiter: str) -> dict[str, str] | BadRecord:
     if len(cells) < len(header) - header.count("") or any(map(str.strip, cells[len(header) :])):
-        return BadRecord(
-            f"it has {len(cells)} cells and the header {len(header)}; a text with {delimiter!r} in it needs quotes"
-        )
+        cure = f"a text with {delimiter!r} in it needs quotes"
+        return BadRecord(f"it has {len(cells)} cells and the header {len(header)} ({cure})")
     if [cell.strip() for cell in cells] == header:
         return BadRecord("it repeats the header")
     return {name: cell for name, cell in zip(header, cells, strict=False) if name}

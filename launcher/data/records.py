@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -44,6 +45,11 @@ class Record:
     def place(self) -> str:
         return self.origin.at(self.number)
 
+    def refusal(self, fault: object) -> UsageError:
+        return UsageError(
+            f"{self.place}: {fault}. Mend it, or pass over such rows with data.skip_bad_rows=true."
+        )
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -53,13 +59,16 @@ class Layout:
 
 def size_of(value: Any) -> int:
     """Roughly the characters or ids in a value, whatever format it was read from."""
+    if isinstance(value, str):
+        return len(value)
     if isinstance(value, dict):
         return sum(map(size_of, value.values()))
     if isinstance(value, list) and value and not isinstance(value[0], int):
         return sum(map(size_of, value))
-    return len(value) if isinstance(value, str | list) else 1
+    return len(value) if isinstance(value, list) else 1
 
 
+@lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
     """`Input IDs`, ` input-ids` and `input_ids` are one name."""
     return re.sub(r"[\s_\-\ufeff]+", "", name).casefold()

@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -14,8 +15,15 @@ import xxhash
 from launcher.config.data import DataConfig
 from launcher.data import formats
 from launcher.data.cache import Cache, digest, stamp
-from launcher.data.decoding import COMPRESSED_SUFFIXES, can_split, open_text, unreadable
-from launcher.data.records import Origin, Record
+from launcher.data.decoding import (
+    COMPRESSED_SUFFIXES,
+    can_split,
+    open_text,
+    record_limit,
+    too_large,
+    unreadable,
+)
+from launcher.data.records import Origin, Record, size_of
 from launcher.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -27,7 +35,7 @@ _FORMATS = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     ".arrow": "arrow",
 }
-_NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_dict", "state")
+_NOT_DATA = re.compile(r"(readme|licen[sc]e)\.(md|rst|txt)|(dataset_infos?|dataset_dict|state)\.json", re.I)
 _HEAD = 1 << 20  # bytes from which a file's form is judged
 _TABLE_BATCH = 64  # rows
 
@@ -86,7 +94,7 @@ class Files:
         self.name = name
         self._files, self._config, self._cache = files, config, cache
         self._span = 4 * config.stream_block  # bytes
-        self._part = max(config.stream_block // 16, 1) if config.streaming else 1 << 18  # characters
+        self._part = max(config.stream_block // 64, 1) if config.streaming else 1 << 18  # characters
 
     @cached_property
     def identity(self) -> str:
@@ -106,7 +114,7 @@ class Files:
         file, piece = self._files[index], shard - first if end - first > 1 else None
         form = format_of(file)
         if form in ("parquet", "arrow"):
-            yield from _read_table(file, piece)
+            yield from _read_table(file, piece, self._config)
             return
         span = None if piece is None else (piece * self._span, (piece + 1) * self._span)
         with open_text(file, self._config, span) as text:
@@ -153,7 +161,7 @@ class Files:
             return formats.is_json_lines(text.read(4096))
 
 
-def _read_table(file: Path, row_group: int | None) -> Iterator[Record]:
+def _read_table(file: Path, row_group: int | None, config: DataConfig) -> Iterator[Record]:
     import pyarrow
     import pyarrow.parquet
 
@@ -171,8 +179,12 @@ def _read_table(file: Path, row_group: int | None) -> Iterator[Record]:
             else:
                 batches = pyarrow.ipc.open_stream(handle)
             for batch in batches:
+                suspect = batch.nbytes > record_limit(config)
                 for fields in batch.to_pylist():
-                    yield Record(fields, origin, number := number + 1)
+                    number += 1
+                    if suspect and size_of(fields) > record_limit(config):
+                        raise too_large(origin.at(number), config)
+                    yield Record(fields, origin, number)
     except (OSError, pyarrow.ArrowException) as error:
         raise unreadable(file, error) from None
 
@@ -187,7 +199,7 @@ def find_files(path: str, key: str) -> list[Path]:
     root = Path(path).expanduser()
     if root.is_dir():
         found = visible_files(root)
-        files = [file for file in found if format_of(file) and file.stem.lower() not in _NOT_DATA]
+        files = [file for file in found if format_of(file) and not _NOT_DATA.fullmatch(file.name)]
         if files and (others := sorted(set(found) - set(files))):
             log.info(
                 "Passing over %d files in %s that are not data, such as %s", len(others), path, others[0].name

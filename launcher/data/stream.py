@@ -6,7 +6,6 @@ of its cursor, so a resume on any number of ranks rebuilds one window and goes o
 """
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
@@ -17,9 +16,8 @@ import xxhash
 
 from launcher.config.data import DataConfig
 from launcher.data.cache import digest
-from launcher.data.cached import nothing_to_learn
 from launcher.data.documents import Documents
-from launcher.data.encoder import Encoder, Tally, check_vocabulary, describe, take
+from launcher.data.encoder import Encoder, Tally, take
 from launcher.data.order import permute
 from launcher.data.packing import Packed, pack
 from launcher.data.records import Record, size_of
@@ -69,7 +67,8 @@ def hold_out(source: Source, config: DataConfig) -> tuple[list[Record], Place]:
             break
     budget = min(config.eval_fraction * (total or size), config.eval_max_tokens)
     for count, (place, record) in enumerate(seen):
-        if (budget := budget - size_of(record.value)) < 0:
+        budget -= size_of(record.value)
+        if budget < 0 and (count or record.closes):  # a long text can spare its first part
             return [record for _, record in seen[:count]], place
     return [], (0, 0)
 
@@ -93,8 +92,7 @@ class StreamedFeed:
         self._shards = source.shards - start[0]
         self._reader = ThreadPoolExecutor(1, "stream")
         self._open: dict[Place, tuple[list[Record], Iterator[Record]]] = {}  # the reader thread's alone
-        self._notes: Counter[str] = Counter()
-        self._labelled = False
+        self._tally = Tally()
         self.restore(None)
 
     def locate(self, index: int) -> tuple[Packed, int]:
@@ -114,7 +112,8 @@ class StreamedFeed:
         else:
             lanes = [tuple(lane) if lane else None for lane in cursor["lanes"]]
             self._cursor = Cursor(cursor["first_row"], cursor["epoch"], cursor["dealt"], lanes)
-        self._check: str | None = cursor and cursor["check"]  # type: ignore[assignment]
+        self._check: str | None = cursor["check"] if cursor else None
+        self._resumed = self._check is not None
         self._next = self._cursor
         self._window: Packed | None = None
         self._ahead: Future[dict[int, Block] | UsageError] | None = None
@@ -126,41 +125,39 @@ class StreamedFeed:
 
     def _advance(self) -> None:
         cursor = self._next
-        blocks: dict[int, Block] = {}
-        for share in self._team.gather((self._ahead or self._reader.submit(self._read, cursor)).result()):
-            if isinstance(share, UsageError):
-                raise share
-            blocks |= share
-        ordered = [blocks[lane] for lane in sorted(blocks)]
-        for block in ordered:
-            check_vocabulary(block.tally, self._vocab_size)
-            self._notes += block.tally.notes
-            self._labelled |= block.tally.labelled > 0
-        documents = Documents.join([block.documents for block in ordered])
+        blocks = self._exchange(self._ahead or self._reader.submit(self._read, cursor))
+        for block in blocks.values():
+            block.tally.check_vocabulary(self._vocab_size)
+            self._tally.labelled += block.tally.labelled
+            if cursor.epoch == 0:  # later epochs would count the same rows again
+                self._tally.notes += block.tally.notes
+        documents = Documents.join([block.documents for block in blocks.values()])
 
         check = xxhash.xxh3_64_hexdigest(documents.tokens.data)
-        if (
-            self._window is None and self._check
-        ):  # resumed: an earlier window had the labels, if this has none
-            self._labelled = True
-            if check != self._check:
-                raise UsageError(
-                    f"data.path: {self._source.name} has changed where the run stopped (its hash there was "
-                    f"{self._check} and is {check}). Restore it, or start a new run with train.init_from."
-                )
+        if self._window is None and self._check not in (None, check):
+            raise UsageError(
+                f"data.path: {self._source.name} has changed where the run stopped (its hash there was "
+                f"{self._check} and is {check}). Restore it, or start a new run with train.init_from."
+            )
         self._window = pack(documents, self._seq_len, self._config.packing)
         self._cursor, self._check = cursor, check
 
         lanes = [blocks[lane].next if lane in blocks else None for lane in range(len(cursor.lanes))]
         self._next = self._deal(replace(cursor, first_row=cursor.first_row + len(self._window), lanes=lanes))
-        if self._next.epoch > cursor.epoch:
-            if not self._labelled:
-                raise nothing_to_learn(self._source, Tally(self._notes))
-            if cursor.epoch == 0:
-                self._report()
-        if cursor.epoch:  # the same rows again
-            self._notes.clear()
         self._ahead = self._reader.submit(self._read, self._next)
+        if self._next.epoch > cursor.epoch:
+            if not self._resumed:  # else the labels may all lie before the resume
+                self._tally.check_labelled(self._source.name)
+            self._report()
+
+    def _exchange(self, mine: Future[dict[int, Block] | UsageError]) -> dict[int, Block]:
+        """The block of each busy lane, in order. Collective."""
+        blocks: dict[int, Block] = {}
+        for share in self._team.gather(mine.result()):
+            if isinstance(share, UsageError):
+                raise share
+            blocks |= share
+        return dict(sorted(blocks.items()))
 
     def _deal(self, cursor: Cursor) -> Cursor:
         """Give each idle lane the next shard. An epoch ends when every lane has run dry."""
@@ -194,6 +191,6 @@ class StreamedFeed:
         return Block(self._encoder.encode(batch, tally).tail(0), tally, after)
 
     def _report(self) -> None:
-        if self._notes:
-            log.warning("%s, as far as it was read: %s", self._source.name, describe(self._notes))
-            self._notes.clear()
+        if self._tally.notes:
+            log.warning("%s, as far as it was read: %s", self._source.name, self._tally.summary())
+            self._tally.notes.clear()
