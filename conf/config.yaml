@@ -1,7 +1,7 @@
 # A new run. An option states only its choice; every other key has its default in launcher/config/.
 defaults:
-  - optional model: tiny
-  - optional data: stdlib
+  - model: tiny
+  - data: stdlib
   - optim: adamw
   - schedule: cosine
   - mesh: fsdp

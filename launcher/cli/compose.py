@@ -5,6 +5,7 @@ and the recipe; the options chosen on the command line; the values given there.
 """
 
 import glob
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -26,7 +27,8 @@ from launcher.config.schema import Config
 from launcher.errors import UsageError
 
 _SECTIONS = {field.name for field in fields(Config)}
-_PATH_NAMES = {"path", "eval_path", "tokenizer", "init_from"}
+_HYDRA_DIRS = {"hydra.run.dir", "hydra.sweep.dir"}
+_PATH_NAMES = {"path", "eval_path", "tokenizer", "init_from", "cache_dir"}
 
 
 def load_config(
@@ -43,7 +45,7 @@ def load_stored_config(
     run_dir: str | Path, overrides: Sequence[str] = (), *, config_dir: str | Path | None = None
 ) -> Config:
     """The config of a run or checkpoint, for work on it in one process unless `run.nproc` says more."""
-    resume = f"resume={quoted(_escaped(str(Path(run_dir).expanduser().absolute())))}"
+    resume = f"resume={quoted(escaped(str(Path(run_dir).expanduser().absolute())))}"
     return load_config([resume, "run.nproc=null", *overrides], config_dir=config_dir)
 
 
@@ -53,18 +55,19 @@ class Composer:
         self.loader = config_loader(config_dir)
         groups = [group for group in self.loader.list_groups("") if group != "hydra"]
         self.options = {group: self.loader.get_group_options(group) for group in groups}
+        self._composed: dict[tuple[str, ...], DictConfig] = {}
 
     def load(self, arguments: Sequence[str]) -> Config:
         overrides = [parse_override(argument) for argument in arguments]
-        stated = _plain(self.compose(overrides))
+        stated = plain(self.compose(overrides))
         resume = str(stated.get("resume", "auto"))
         if resume in ("auto", "never"):
             return parse_config(_with_absolute_paths(stated))
 
-        restated = set(flatten(_plain(self._layers(overrides, {}, OVERLAY), resolve=False)))
+        restated = set(flatten(plain(self._layers(overrides, {}, OVERLAY), resolve=False)))
         inherited = stored.inherited(resume)
-        layers = self._layers(overrides, _escaped(inherited), OVERLAY)
-        config = parse_config(_with_absolute_paths(_plain(layers)))
+        layers = self._layers(overrides, escaped(inherited), OVERLAY)
+        config = parse_config(_with_absolute_paths(plain(layers)))
         stored.check_consent(config, restated)
         config = replace(config, resume=str(Path(resume).expanduser().absolute()))
         return stored.with_fitting_mesh(config, restated)
@@ -97,8 +100,8 @@ class Composer:
 
     def _layers(self, overrides: Sequence[Override], base: dict[str, Any], primary: str) -> DictConfig:
         choices = self.choices(overrides)
-        with _explained():
-            layers = [self._hydra(self.config_name or primary, choices)]
+        with explained():
+            layers: list[Any] = [self._hydra(self.config_name or primary, choices)]
             # Hydra would let the values of a recipe beat an option chosen on the command line.
             sections = [line for line in choices if line.partition("=")[0] in _SECTIONS]
             if sections and len(sections) < len(choices):
@@ -111,17 +114,23 @@ class Composer:
             for override in overrides:
                 if self._is_value(override) and not override.is_sweep_override():
                     _apply(override, tree)
+            for override in overrides:  # Hydra's names for the same folder
+                if override.key_or_group in _HYDRA_DIRS and not OmegaConf.select(tree, "run.dir"):
+                    OmegaConf.update(tree, "run.dir", override.value())
         return tree
 
     def _hydra(self, primary: str, choices: list[str]) -> DictConfig:
+        if (primary, *choices) in self._composed:
+            return self._composed[primary, *choices]
         tree = self.loader.load_configuration(primary, choices, RunMode.RUN)
         OmegaConf.set_struct(tree, False)
-        for name in _SECTIONS & set(tree):
-            if name in self.options and isinstance(option := tree._get_node(name)._value(), str):  # type: ignore[union-attr]
+        for name, option in tree.items_ex(resolve=False):
+            if name in self.options and isinstance(option, str):
                 raise UsageError(
                     f"A YAML file sets `{name}: {option}`, but {name} is a group; "
                     f"choose its option under `defaults:` with `- override /{name}: {option}`."
                 )
+        self._composed[primary, *choices] = tree
         return tree
 
 
@@ -132,16 +141,16 @@ def _apply(override: Override, tree: DictConfig) -> None:
     OmegaConf.update(tree, key, value, merge=key not in schema_keys())
 
 
-def _plain(tree: DictConfig, *, resolve: bool = True) -> dict[str, Any]:
-    with _explained():
+def plain(tree: DictConfig, *, resolve: bool = True) -> dict[str, Any]:
+    with explained():
         tree.pop("hydra", None)
-        plain = OmegaConf.to_container(tree, resolve=resolve, throw_on_missing=resolve)
-    assert isinstance(plain, dict)
-    return {str(key): value for key, value in plain.items()}
+        data = OmegaConf.to_container(tree, resolve=resolve, throw_on_missing=resolve)
+    assert isinstance(data, dict)
+    return {str(key): value for key, value in data.items()}
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def explained() -> Iterator[None]:
     """Turn what Hydra and OmegaConf raise into one short message."""
     try:
         yield
@@ -155,17 +164,17 @@ def _explained() -> Iterator[None]:
         raise UsageError(f"{error} {cause}".strip().replace(NEW_RUN, "config")) from None
 
 
-def _escaped(value: Any) -> Any:
+def escaped(value: Any) -> Any:
     """The same data, with nothing in it that OmegaConf would interpolate."""
     if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
+        return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_escaped(item) for item in value]
+        return [escaped(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _with_absolute_paths(value: Any, name: str = "") -> Any:
-    """Anchor the paths that exist, so that the stored config works from any folder. The rest are hub names."""
+    """Anchor the paths that exist, so that a stored config works from any folder. The rest are hub names."""
     if isinstance(value, dict):
         return {key: _with_absolute_paths(item, key) for key, item in value.items()}
     if isinstance(value, list):
@@ -173,6 +182,6 @@ def _with_absolute_paths(value: Any, name: str = "") -> Any:
     if name not in _PATH_NAMES or not isinstance(value, str) or value in ("", "bytes"):
         return value
     path = Path(value).expanduser() if value.startswith("~/") else Path(value)
-    if path.exists() or any(glob.iglob(str(path), recursive=True)):  # noqa: PTH207
+    if name == "cache_dir" or os.path.exists(path) or any(glob.iglob(str(path), recursive=True)):  # noqa: PTH110, PTH207
         return str(path.absolute())
     return value

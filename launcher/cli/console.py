@@ -5,7 +5,7 @@ import signal
 import sys
 import time
 
-from launcher.errors import LauncherError
+from launcher.errors import LauncherError, RankError
 
 _PATIENCE = 30  # seconds
 
@@ -22,7 +22,7 @@ def say(message: object) -> None:
 
 def report_error(error: LauncherError) -> int:
     """Print the message once, and return the exit status."""
-    if not speaks():
+    if not speaks() and not isinstance(error, RankError):
         # torchrun ends every rank as soon as one exits, perhaps before the speaker has spoken. So wait
         # to be ended, and speak only if the error turns out to be this rank's alone.
         signal.signal(signal.SIGTERM, lambda *_: os._exit(error.exit_status))

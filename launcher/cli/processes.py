@@ -27,9 +27,9 @@ def forks() -> bool:
     return sys.platform == "linux" and not has_gpu_driver()
 
 
-def preload(*modules: str) -> None:
-    """Import now what forked children would each import."""
-    for module in modules if forks() else ():
+def preload(function: str) -> None:
+    """Import now what forked children would each import to call `function` ("module:name")."""
+    for module in (function.partition(":")[0], "torch._dynamo") if forks() else ():
         importlib.import_module(module)
 
 

@@ -16,8 +16,9 @@ from typing import Any
 
 from launcher.cli import processes
 from launcher.config.schema import Config
-from launcher.errors import EXIT_PREEMPTED, LauncherError, RunError, UsageError
+from launcher.errors import EXIT_PREEMPTED, LauncherError, RankError, RunError, UsageError
 
+KILLED = "was killed by"
 _GRACE_AFTER_ERROR = 30  # seconds: all ranks raise a LauncherError alike, and rank 0 may still be writing
 _GRACE_AFTER_CRASH = 1  # seconds: enough to tell the rank that died from those that only lost it
 
@@ -30,6 +31,9 @@ class Interrupted(LauncherError):
     """A stop signal came before there was anything to save."""
 
     exit_status = EXIT_PREEMPTED
+
+    def __str__(self) -> str:
+        return "Stopped by a signal, with nothing new to save."
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,8 @@ def on_ranks(function: str, config: Config, *args: Any) -> Any:
     config.mesh.fit(placement.world, placement.per_node)
     if "WORLD_SIZE" in os.environ or placement.world == 1:
         return pkgutil.resolve_name(function)(config, *args)
-    return supervise(function, (config, *args), placement)
+    with processes.catching() as caught:
+        return supervise(function, (config, *args), placement, caught)
 
 
 def torchrun_placement(nproc: int | None) -> Placement:
@@ -101,13 +106,13 @@ def torchrun_placement(nproc: int | None) -> Placement:
     return Placement(per_node, node, world // per_node, host=os.environ.get("MASTER_ADDR", "127.0.0.1"))
 
 
-def supervise(function: str, args: tuple[Any, ...], placement: Placement) -> Any:
-    """Start this agent's ranks, pass stop signals on to them, and leave none behind."""
+def supervise(function: str, args: tuple[Any, ...], placement: Placement, caught: list[int]) -> Any:
+    """Start this agent's ranks, pass on the signals that arrive in `caught`, and leave none behind."""
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, processes.cores() // placement.per_node)))
     ranks: list[_Rank] = []
-    with processes.catching() as caught, _listen(placement) as listener:
+    with _listen(placement) as listener:
         try:
-            processes.preload(function.partition(":")[0], "torch._dynamo")
+            processes.preload(function)
             port = listener.getsockname()[1] if placement.agent == 0 else placement.port
             for index in range(placement.nproc):
                 receiver, sender = Pipe(duplex=False)
@@ -168,8 +173,11 @@ def _rank_main(function: str, args: tuple[Any, ...], environment: dict[str, str]
         report = {"value": pkgutil.resolve_name(function)(*args)}
     except LauncherError as error:
         report = {"error": error}
-    except BaseException:  # torch's CheckpointException is not an Exception
-        report = {"crash": traceback.format_exc()}
+    except BaseException as error:  # torch's CheckpointException is not an Exception
+        if isinstance(error, SystemExit) and error.code == EXIT_PREEMPTED:
+            report = {"error": Interrupted()}
+        else:
+            report = {"crash": traceback.format_exc()}
     sys.stdout.flush()
     sys.stderr.flush()
     with suppress(BrokenPipeError):
@@ -188,7 +196,8 @@ def _wait(ranks: list[_Rank], caught: list[int]) -> None:
             forwarded += 1
         for rank in ranks:
             rank.poll()
-            if rank.vanished or "crash" in rank.report:
+            alone = "crash" in rank.report or isinstance(rank.report.get("error"), RankError | Interrupted)
+            if rank.vanished or alone:
                 deadline = min(deadline, time.monotonic() + _GRACE_AFTER_CRASH)
             elif "error" in rank.report:
                 deadline = min(deadline, time.monotonic() + _GRACE_AFTER_ERROR)
@@ -197,18 +206,21 @@ def _wait(ranks: list[_Rank], caught: list[int]) -> None:
 
 def _outcome(ranks: list[_Rank], caught: list[int]) -> Any:
     vanished = sorted((rank.process.exitcode or 0, rank.number) for rank in ranks if rank.vanished)
+    if all("value" in rank.report for rank in ranks):
+        return ranks[0].report["value"]
     if processes.orphaned() or (caught and any(-code in processes.STOP_SIGNALS for code, _ in vanished)):
-        raise Interrupted("Stopped with nothing new to save.")
+        raise Interrupted
     if vanished and (code := vanished[0][0]) < 0:
         hint = "; if nobody killed it, the node ran out of memory" if -code == signal.SIGKILL else ""
-        raise RankDied(f"Rank {vanished[0][1]} was killed by {signal.Signals(-code).name}{hint}.")
-    if vanished:
+        raise RankDied(f"Rank {vanished[0][1]} {KILLED} {signal.Signals(-code).name}{hint}.")
+    if vanished:  # as the watchdog does, once it has told and recorded the cause
         code, number = vanished[0]
-        raise RankDied(f"Rank {number} exited with status {code}.")
+        raise RunError(f"Rank {number} exited with status {code}.")
     failed = [rank for rank in ranks if rank.report and "value" not in rank.report]
-    if not failed:
-        return ranks[0].report["value"]
-    first = min(failed, key=lambda rank: rank.report["time"])  # the later ones only lost their peer
+    # The later ones only lost their peer.
+    first = min(
+        failed, key=lambda rank: (getattr(rank.report.get("error"), "echo", False), rank.report["time"])
+    )
     if "error" in first.report:
         raise first.report["error"]
     print(first.report["crash"], end="", file=sys.stderr, flush=True)

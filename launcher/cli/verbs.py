@@ -1,0 +1,90 @@
+"""The commands other than training. Each imports what it needs when it is called."""
+
+import argparse
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.cli.compose import load_config, load_stored_config
+from launcher.cli.ranks import on_ranks
+from launcher.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Verb:
+    """`run` gets the parsed arguments, with `overrides` and `config_dir`, and may return an exit status."""
+
+    run: Callable[[argparse.Namespace], int | None]
+    summary: str
+    positionals: tuple[str, ...] = ()
+    options: tuple[tuple[str, int | float, str], ...] = ()  # flag, default, help
+    overrides: bool = True
+
+    def usage(self, name: str) -> str:
+        return " ".join([name, *map(str.upper, self.positionals), "[overrides]" * self.overrides]).strip()
+
+    def __call__(self, name: str, arguments: list[str]) -> int:
+        parser = argparse.ArgumentParser(f"python -m launcher {name}", description=self.summary)
+        for positional in self.positionals:
+            parser.add_argument(positional, metavar=positional.upper())
+        for flag, default, meaning in self.options:
+            parser.add_argument(flag, type=type(default), default=default, help=f"{meaning} (%(default)s)")
+        if self.overrides:
+            parser.add_argument("overrides", nargs="*", default=[], help="key=value, as for training")
+            parser.add_argument("--config-dir", "-cd", help="a folder of your own options and recipes")
+        parsed = parser.parse_intermixed_args(arguments)
+        for flag, _, _ in self.options:
+            if not (value := getattr(parsed, flag[2:].replace("-", "_"))) >= 0:
+                raise UsageError(f"{flag} {value} is not valid; it takes 0 or more.")
+        return self.run(parsed) or 0
+
+
+def _eval(args: argparse.Namespace) -> None:
+    config = load_stored_config(args.run_dir, args.overrides, config_dir=args.config_dir)
+    scores = on_ranks("launcher.train.run:evaluate", config)
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(scores))
+
+
+def _generate(args: argparse.Namespace) -> None:
+    config = load_stored_config(args.run_dir, args.overrides, config_dir=args.config_dir)
+    from launcher.train.generate import generate_from_run
+
+    sampling = {"max_tokens": args.max_tokens, "temperature": args.temperature, "seed": args.seed}
+    print(generate_from_run(config, args.prompt, **sampling))
+
+
+def _preview(args: argparse.Namespace) -> None:
+    config = load_config(args.overrides, config_dir=args.config_dir)
+    from launcher.data.preview import preview
+
+    print(preview(config, args.count))
+
+
+def _report(args: argparse.Namespace) -> None:
+    from launcher.tracking.report import write_report
+
+    print(write_report(Path(args.dir).expanduser()))
+
+
+VERBS = {
+    "preview": Verb(
+        _preview,
+        "show rows of data as the model will see them",
+        options=(("--count", 3, "rows to show"),),
+    ),
+    "eval": Verb(_eval, "score a run on its held-out data, as one line of JSON", ("run_dir",)),
+    "generate": Verb(
+        _generate,
+        "continue a prompt with a run's model",
+        ("run_dir", "prompt"),
+        options=(
+            ("--max-tokens", 200, "tokens to generate at most"),
+            ("--temperature", 0.8, "0 always takes the likeliest token"),
+            ("--seed", 0, "of the sampling"),
+        ),
+    ),
+    "report": Verb(_report, "write DIR/report.html for a run or a sweep", ("dir",), overrides=False),
+}

@@ -1,0 +1,112 @@
+"""`report DIR`: one self-contained page for a run or a sweep, finished or not."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, repeat
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from launcher.checkpoint.rundir import RunDirectory, locate, read_rows, read_stored_config, write_atomically
+from launcher.config.mesh import DIMENSIONS
+from launcher.config.parse import flatten
+from launcher.errors import UsageError
+from launcher.tracking.report_charts import COLOURS, FADED, METRICS, Curve, against_key, over_steps
+from launcher.tracking.report_sweep import Manifest, brief, is_number, progress, rank_jobs
+
+_SHOWN_PER_DIMENSION = 4
+
+
+@dataclass(frozen=True)
+class Box:
+    """A part of the mesh: its parts along `dimension`, or one rank. None stands for parts left out."""
+
+    dimension: str = ""
+    inside: tuple["Box | None", ...] = ()
+    rank: int = 0
+
+
+def write_report(folder: Path) -> Path:
+    if Manifest.file(folder).exists():
+        page = _sweep_page(folder)
+    else:
+        run, _ = locate(folder)
+        folder, page = run.path, _run_page(run)
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["brief"] = brief
+    template = environment.from_string(Path(__file__).with_name("report.html.jinja").read_text("utf-8"))
+    path = folder / "report.html"
+    try:
+        write_atomically(path, template.render(name=folder.resolve().name, **page))
+    except OSError as error:
+        raise UsageError(f"{path} cannot be written ({error.strerror}); report on a copy.") from None
+    return path
+
+
+def _run_page(run: RunDirectory) -> dict[str, Any]:
+    curve, result = _curve(run, COLOURS[0]), run.read_result()
+    status, step = progress(run)
+    latest = {key: value for row in curve.rows for key, value in row.items()}
+    starts = [(f"from step {row.get('step')}", row.get("mesh")) for row in read_rows(run.starts_file)]
+    config = {}
+    with suppress(UsageError):
+        config = flatten(read_stored_config(run.path))
+    return {
+        "facts": {"status": status, "step": step, "loss": latest.get("loss")}
+        | {"held-out loss": latest.get("eval_loss"), "tokens": latest.get("tokens")},
+        "reason": result and result.reason,
+        "resumed": bool(curve.resumes),
+        "charts": [(metric.title, over_steps(metric, [curve])) for metric in METRICS],
+        "meshes": _meshes(starts),
+        "config": config,
+    }
+
+
+def _sweep_page(folder: Path) -> dict[str, Any]:
+    ranking = rank_jobs(folder)
+    jobs = list(zip(ranking.jobs, chain(COLOURS, repeat(FADED)), strict=False))
+    curves = [_curve(job.run, colour) for job, colour in jobs]
+    scored = [(job, job.objective, colour) for job, colour in jobs if job.objective is not None]
+    scatters = [
+        (key, against_key(key, ranking.objective, [(job.values[key], y, c) for job, y, c in scored]))
+        for key in (ranking.keys if scored else ())
+    ]
+    used = [(job.run.path.name, row.get("mesh")) for job, _ in jobs for row in read_rows(job.run.starts_file)]
+    statuses = [job.status for job in ranking.jobs]
+    best = {f"best {ranking.objective}": ranking.best and ranking.best.objective}
+    return {
+        "facts": {"jobs": len(jobs), **{status: statuses.count(status) for status in statuses}, **best},
+        "ranking": ranking,
+        "jobs": jobs,
+        "scatters": scatters,
+        "resumed": any(curve.resumes for curve in curves),
+        "charts": [(metric.title, over_steps(metric, curves)) for metric in METRICS],
+        "meshes": _meshes(used),
+    }
+
+
+def _curve(run: RunDirectory, colour: str) -> Curve:
+    rows = [row for row in read_rows(run.metrics_file) if is_number(row.get("step"))]
+    resumes = [step for row in read_rows(run.starts_file) if is_number(step := row.get("step")) and step]
+    return Curve(rows, resumes, colour)
+
+
+def _meshes(uses: list[tuple[str, Any]]) -> list[tuple[dict[str, int], Box, list[str]]]:
+    """Each different mesh once: its degrees above one, its drawing, and who used it."""
+    users: dict[tuple[tuple[str, int], ...], dict[str, None]] = {}
+    for user, mesh in uses:
+        if isinstance(mesh, dict):
+            degrees = tuple((name, n) for name in DIMENSIONS if type(n := mesh.get(name)) is int and n > 1)
+            users.setdefault(degrees, {})[user] = None
+    return [(dict(degrees), _box(degrees), list(names)) for degrees, names in users.items()]
+
+
+def _box(degrees: tuple[tuple[str, int], ...], first_rank: int = 0) -> Box:
+    if not degrees:
+        return Box(rank=first_rank)
+    (name, size), inner = degrees[0], degrees[1:]
+    stride = math.prod(degree for _, degree in inner)
+    shown = range(size) if size <= _SHOWN_PER_DIMENSION else (0, 1, None, size - 1)
+    return Box(name, tuple(None if i is None else _box(inner, first_rank + i * stride) for i in shown))

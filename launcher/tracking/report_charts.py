@@ -1,0 +1,132 @@
+"""The report's charts, as SVG to put straight into the page."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullLocator
+
+from launcher.tracking.report_sweep import brief, is_number
+
+COLOURS = ("#0b62d6", "#e8710a", "#1a9850", "#d6336c", "#7048e8", "#0ca6b8", "#a67c00", "#7a4a2b")
+FADED = "#b8bec6"
+
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "meshlaunch",
+    "text.parse_math": False,  # a value with dollar signs in it stays text
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": FADED,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#eceef1",
+    "xtick.color": "#57606a",
+    "ytick.color": "#57606a",
+    "axes.labelcolor": "#57606a",
+}
+
+
+@dataclass(frozen=True)
+class Metric:
+    key: str
+    title: str
+    unit: str | None = None  # shown with SI prefixes, on an axis from zero
+    spans_decades: bool = False
+
+
+METRICS = (
+    Metric("loss", "Loss", spans_decades=True),
+    Metric("eval_loss", "Held-out loss", spans_decades=True),
+    Metric("grad_norm", "Gradient norm", spans_decades=True),
+    Metric("lr", "Learning rate"),
+    Metric("tokens_per_s", "Throughput (tokens per second)", unit=""),
+    Metric("peak_memory_bytes", "Peak memory", unit="B"),
+)
+
+
+@dataclass(frozen=True)
+class Curve:
+    rows: list[dict[str, Any]]
+    resumes: list[int]
+    colour: str
+
+
+def over_steps(metric: Metric, curves: Sequence[Curve]) -> str | None:
+    """The curves overlaid, the first on top, with a dashed line at each resume. None if there is no point."""
+    series = [
+        [(row["step"], row[metric.key]) for row in curve.rows if is_number(row.get(metric.key))]
+        for curve in curves
+    ]
+    if not (values := [value for points in series for _, value in points]):
+        return None
+    with _axes() as axes:
+        for curve, points in reversed(list(zip(curves, series, strict=True))):
+            if points:
+                marker = "o" if len(points) < 16 else ""
+                axes.plot(*zip(*points, strict=True), color=curve.colour, lw=1.4, marker=marker, ms=3.5)
+            for step in curve.resumes:
+                axes.axvline(step, color=curve.colour, lw=0.9, ls="--", alpha=0.7, gid="resume")
+        axes.set_xlabel("step")
+        axes.set_xlim(left=0)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        if metric.spans_decades and _is_wide(values, 20):  # or one diverged job flattens all the others
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter(FuncFormatter(_tick))
+        if metric.unit is not None:
+            axes.set_ylim(0, 1.1 * max(values) or 1)
+            axes.yaxis.set_major_formatter(EngFormatter(metric.unit))
+        return _svg(axes)
+
+
+def against_key(key: str, objective: str, points: Sequence[tuple[Any, float, str]]) -> str:
+    """One dot for each (value, objective, colour): on a number line if every value is a number."""
+    values, scores, colours = zip(*reversed(points), strict=True)
+    with _axes() as axes:
+        if all(map(is_number, values)):
+            places = list(values)
+            if _is_wide(values, 9):
+                axes.set_xscale("log")
+                axes.xaxis.set_major_formatter(FuncFormatter(_tick))
+            if len(ticks := sorted(set(values))) <= 6 and all(float(f"{v:.3g}") == v for v in ticks):
+                axes.set_xticks(ticks, [brief(tick) for tick in ticks])
+            axes.xaxis.set_minor_locator(NullLocator())
+        else:
+            names = sorted({brief(value) for value in values})
+            places = [names.index(brief(value)) for value in values]
+            labels = [name if len(name) <= 24 else f"…{name[-23:]}" for name in names]
+            axes.set_xticks(range(len(names)), labels, rotation=20 if len("".join(labels)) > 50 else 0)
+            axes.set_xlim(-0.5, len(names) - 0.5)
+        axes.scatter(places, scores, c=colours, s=42)
+        axes.set(xlabel=key, ylabel=objective)
+        return _svg(axes)
+
+
+@contextmanager
+def _axes() -> Iterator[Axes]:
+    with matplotlib.rc_context(_STYLE):
+        yield Figure(figsize=(4.4, 2.7), layout="constrained").add_subplot()
+
+
+def _svg(axes: Axes) -> str:
+    text = io.StringIO()
+    assert isinstance(axes.figure, Figure)
+    if axes.get_yscale() == "log":
+        axes.yaxis.set_minor_locator(NullLocator())
+    axes.figure.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _is_wide(values: Sequence[float], ratio: float) -> bool:
+    return min(values) > 0 and max(values) > ratio * min(values)
+
+
+def _tick(value: float, _: int) -> str:
+    return f"{value:g}"

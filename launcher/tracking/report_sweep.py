@@ -1,0 +1,151 @@
+"""A sweep's folder: the list of its jobs, and their ranking as a table and as summary.csv."""
+
+import csv
+import io
+import json
+import math
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from launcher.checkpoint.rundir import FORMAT_VERSION, Result, RunDirectory, read_rows, write_atomically
+from launcher.errors import UsageError
+
+
+@dataclass
+class Entry:
+    name: str  # of the job's folder
+    values: dict[str, Any]  # of the keys that vary
+    settings: dict[str, Any]  # the part of its config that tells it from other jobs
+
+
+@dataclass
+class Manifest:
+    """The content of sweep.json: every job that any command has put in this folder."""
+
+    objective: str
+    common: dict[str, Any]  # the first command's value of each key that it did not sweep
+    jobs: list[Entry] = field(default_factory=list)
+    format_version: int = FORMAT_VERSION
+
+    @staticmethod
+    def file(folder: Path) -> Path:
+        return folder / "sweep.json"
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        try:
+            stored = json.loads(cls.file(folder).read_bytes())
+            manifest = cls(**{**stored, "jobs": [Entry(**entry) for entry in stored["jobs"]]})
+            if manifest.objective not in ("eval_loss", "loss"):
+                raise ValueError(f"no objective is called {manifest.objective!r}")
+            if any(Path(job.name).name != job.name or job.name == ".." for job in manifest.jobs):
+                raise ValueError("a job lies outside the folder")
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise UsageError(f"{cls.file(folder)} is damaged ({error}); restore it from a copy.") from None
+        return manifest
+
+    def write(self, folder: Path) -> None:
+        write_atomically(self.file(folder), json.dumps(asdict(self), indent=1, ensure_ascii=False) + "\n")
+
+
+@dataclass(frozen=True)
+class Standing:
+    place: int | None  # None: the job has no objective to be ranked by
+    run: RunDirectory
+    values: dict[str, Any]
+    status: str
+    step: int
+    objective: float | None
+    reason: str
+
+
+@dataclass(frozen=True)
+class Ranking:
+    objective: str
+    keys: list[str]
+    jobs: list[Standing]  # best first
+
+    @property
+    def best(self) -> Standing | None:
+        return next((job for job in self.jobs if job.place), None)
+
+    def rows(self) -> list[list[Any]]:
+        header = ["rank", self.objective, *self.keys, "status", "step", "job", "reason"]
+        body = [
+            [
+                job.place,
+                job.objective,
+                *job.values.values(),
+                job.status,
+                job.step,
+                job.run.path.name,
+                job.reason,
+            ]
+            for job in self.jobs
+        ]
+        return [header, *body]
+
+    def table(self) -> str:
+        """For the console, where each failure has already been told in full."""
+        rows = [[brief(cell) for cell in row[:-1]] for row in self.rows()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+    def write_csv(self, path: Path) -> None:
+        text = io.StringIO()
+        csv.writer(text).writerows([_inert(cell) for cell in row] for row in self.rows())
+        write_atomically(path, text.getvalue())
+
+
+def rank_jobs(folder: Path) -> Ranking:
+    """Jobs that reached their end, lowest objective first; then the others, in the order of the sweep."""
+    manifest = Manifest.read(folder)
+    runs = [RunDirectory(folder / job.name) for job in manifest.jobs]
+    results = [run.read_result() for run in runs]
+    ended = [result for result in results if result and result.exit_status == 0]
+    unmeasured = ended and all(result.eval_loss is None for result in ended)
+    objective = "loss" if unmeasured else manifest.objective
+    scores = [objective_of(result, objective) for result in results]
+    keys = list(dict.fromkeys(key for job in manifest.jobs for key in job.values))
+
+    standings: list[Standing] = []
+    for index in sorted(range(len(runs)), key=lambda i: (scores[i] is None, scores[i] or 0)):
+        job, run, result, score = manifest.jobs[index], runs[index], results[index], scores[index]
+        known = {**manifest.common, **job.settings, **job.values}
+        status, step = progress(run)
+        place = None if score is None else len(standings) + 1
+        reason = (result and result.reason) or ""
+        standings.append(
+            Standing(place, run, {key: known.get(key) for key in keys}, status, step, score, reason)
+        )
+    return Ranking(objective, keys, standings)
+
+
+def objective_of(result: Result | None, objective: str) -> float | None:
+    """None unless the job reached its end: a loss from half-way does not compare."""
+    value = getattr(result, objective) if result and result.exit_status == 0 else None
+    return value if is_number(value) else None
+
+
+def progress(run: RunDirectory) -> tuple[str, int]:
+    """The status and the last step, also of a run that has written no result."""
+    if result := run.read_result():
+        return result.status, result.step
+    steps = [row["step"] for row in read_rows(run.metrics_file) if is_number(row.get("step"))]
+    return "unfinished" if run.config_file.exists() else "waiting", max(steps, default=0)
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+def brief(value: Any) -> str:
+    text = "" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if formula else cell
