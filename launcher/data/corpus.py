@@ -158,13 +158,15 @@ class Opener:
 
     def _named_held_out(self, data: DataConfig) -> Packed:
         """data.eval_path or data.eval_split, which is cached even beside a stream."""
-        data = replace(data, streaming=False)
         path = data.eval_path or data.path or ""
         source: Source
         if _is_on_hub(data):
+            # With data.streaming left on, `datasets` does not download the other splits too.
             source = Hub(path, replace(data, split=data.eval_split or data.split), self._cache)
         else:
-            source = Files(path, find_files(path, "data.eval_path"), data, self._cache)
+            source = Files(
+                path, find_files(path, "data.eval_path"), replace(data, streaming=False), self._cache
+            )
         documents, content = self._tokenise(source, self._encoder(source, data), data)
         return pack_cached(documents, self._seq_len, data.packing, self._cache, [content, len(documents)])
 

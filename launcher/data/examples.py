@@ -11,7 +11,11 @@ from launcher.data.documents import Ids
 from launcher.data.records import BadRecord, Layout, Record, find_field
 from launcher.data.rows import IGNORE
 
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+# A role outside these is refused: were it a misspelt `assistant`, the turn would silently teach nothing.
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
+    **{"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"},
+}
 
 
 class Skip(Exception):
@@ -113,8 +117,9 @@ def _messages(value: Any) -> list[Message]:
             raise BadRecord(f"the message {_sample(item)} needs a 'role' and a 'content'")
         parts = content if isinstance(content, list) else [content]
         text = "".join(_text(p.get("text", p) if isinstance(p, dict) else p, "content") for p in parts)
-        role = role.strip().lower()
-        messages.append({**message, "role": _ROLES.get(role, role), "content": text})
+        if (known := _ROLES.get(role.strip().lower())) is None:
+            raise BadRecord(f"the role {role!r} is none of {', '.join(_ROLES)}")
+        messages.append({**message, "role": known, "content": text})
     return messages
 
 

@@ -18,6 +18,7 @@ from launcher.data.documents import Ids
 from launcher.errors import UsageError
 
 # Some templates print today's date, which would make a run's tokens depend on the day.
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 _TODAY = datetime(2024, 7, 26)
 
 
@@ -113,13 +114,11 @@ class HfTokenizer:
                 f"The tokenizer {self._name} has no chat template. Set data.tokenizer to the model's "
                 "instruct variant, or to a copy of its folder with a chat_template.jinja added."
             )
+        template = self._inner.get_chat_template(tools=tools)
+        template = _CLOCK.sub(lambda call: repr(_TODAY.strftime(call["format"])), template)
         try:
             return self._inner.apply_chat_template(
-                list(messages),
-                tokenize=False,
-                tools=tools,
-                add_generation_prompt=prompt,
-                strftime_now=_TODAY.strftime,
+                list(messages), tools, chat_template=template, add_generation_prompt=prompt, tokenize=False
             )
         except (TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refuses it ({error})") from None

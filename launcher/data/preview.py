@@ -13,7 +13,7 @@ from launcher.data.rows import IGNORE
 from launcher.data.stream import Team
 from launcher.data.tokenizer import Tokenizer
 
-_OPEN, _CLOSE = "⟦", "⟧"
+_OPEN, _CLOSE = "[[", "]]"
 
 
 def preview(config: Config, count: int) -> str:

@@ -8,7 +8,7 @@ of its cursor, so a resume on any number of ranks rebuilds one window and goes o
 import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any
 
@@ -104,7 +104,8 @@ class StreamedFeed:
         return self._window, permute(row, len(self._window), key) if self._key else row
 
     def cursor(self) -> dict[str, Any]:
-        return {**asdict(self._cursor), "check": self._check}
+        lanes = [lane and list(lane) for lane in self._cursor.lanes]
+        return {**vars(self._cursor), "lanes": lanes, "check": self._check}
 
     def restore(self, cursor: dict[str, Any] | None) -> None:
         if cursor is None:
@@ -181,7 +182,10 @@ class StreamedFeed:
 
     def _read_block(self, place: Place) -> Block:
         shard, done = place
-        peeked, records = self._open.pop(place, None) or ([], islice(self._source.read(shard), done, None))
+        if place in self._open:
+            peeked, records = self._open.pop(place)
+        else:
+            peeked, records = [], islice(self._source.read(shard), done, None)
         batch, tally = take(chain(peeked, records), self._config.stream_block), Tally()
         after = None
         if peeked := list(islice(records, 1)):
