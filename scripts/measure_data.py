@@ -1,14 +1,12 @@
 """Time and memory of the data layer on synthetic JSONL of growing size, with the byte tokenizer.
 
-Run it as `python -m scripts.measure_data [MEGABYTES ...]`. Each figure comes from a fresh process.
+Run it on Linux as `python -m scripts.measure_data [MEGABYTES ...]`. Each figure comes from a fresh process.
 """
 
 import argparse
 import json
 import multiprocessing
 import random
-import resource
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -41,15 +39,17 @@ def open_data(data: DataConfig) -> Corpus:
     ).corpus()
 
 
-def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+def memory(name: str) -> float:
+    """A figure from Linux's account of this process, in MB."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status[name].split()[0]) * 1024 / 1e6
 
 
 def first_pass(data: DataConfig, steps: int) -> tuple[dict[str, float], dict[int, Any]]:
     """Open with a cold cache and read `steps`. Returns the figures, and an early and a late position."""
     began = time.perf_counter()
     corpus = open_data(data)
-    opened = time.perf_counter()
+    opened, peak_at_open = time.perf_counter(), memory("VmHWM")
     positions = {}
     for step in range(1, steps + 1):
         corpus.train.batch(step, range(BATCH))
@@ -58,7 +58,9 @@ def first_pass(data: DataConfig, steps: int) -> tuple[dict[str, float], dict[int
     figures = {
         "cold open, s": opened - began,
         "batch, ms": (time.perf_counter() - opened) / steps * 1e3,
-        "peak memory, MB": peak_megabytes(),
+        "peak while opening, MB": peak_at_open,
+        "peak with mapped files, MB": memory("VmHWM"),
+        "private at the end, MB": memory("RssAnon"),
     }
     if not data.streaming:
         positions = {step: corpus.train.position(step) for step in (10, 1_000_000)}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config
@@ -28,6 +28,9 @@ if TYPE_CHECKING:  # reading data needs no torch
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+Opened = tuple[Feed, Packed]  # a source's training rows, and its held-out rows
+
 _VOCAB_MULTIPLE = 64  # for a vocabulary guessed from ids: matrix kernels and tensor parallelism like it
 
 
@@ -44,7 +47,15 @@ class Corpus:
 def open_corpus(config: Config, world: "World", vocab_size: int | None) -> Corpus:
     """`vocab_size` is the model's, if it has one of its own. Collective."""
     team = _team(world) if config.data.streaming and world.size > 1 else Team()
-    return _main_first(world, lambda: Opener(config, vocab_size, team).corpus())
+    corpus = _main_first(world, lambda: Opener(config, vocab_size, team).corpus())
+    # Each node may have its own copy of the files, and a stale one would go unnoticed.
+    contents = world.gather([source["content"] for source in corpus.train.position(0)["sources"]])
+    if others := [rank for rank, content in enumerate(contents) if content != contents[0]]:
+        raise UsageError(
+            f"Rank {others[0]} reads other training data than rank 0. "
+            "Give every node the same files and the same tokenizer."
+        )
+    return corpus
 
 
 def open_held_out(config: Config, world: "World", vocab_size: int | None) -> EvalRows:
@@ -52,10 +63,12 @@ def open_held_out(config: Config, world: "World", vocab_size: int | None) -> Eva
     return _main_first(world, lambda: Opener(config, vocab_size, Team()).held_out())
 
 
-def _main_first(world: "World", work: Callable[[], Any]) -> Any:
+def _main_first(world: "World", work: Callable[[], T]) -> T:
     """Rank 0 fills the cache, since its progress is shown and a fault in the data is then met only once."""
-    first = world.together(work if world.is_main else lambda: None)
-    return world.together((lambda: first) if world.is_main else work)
+    done: list[T] = []
+    for my_turn in (world.is_main, not world.is_main):
+        world.together((lambda: done.append(work())) if my_turn else lambda: None)
+    return done[0]
 
 
 def _team(world: "World") -> Team:
@@ -76,9 +89,7 @@ class Opener:
     def corpus(self) -> Corpus:
         data = self._data
         if data.source != "stdlib" and not (data.path or data.mix):
-            raise UsageError(
-                f"data={data.source} needs data.path to train on; data.eval_path is only scored."
-            )
+            raise UsageError(f"data={data.source} needs data.path; data.eval_path is only scored.")
         opened = [self._open_part(part, number) for number, (part, _) in enumerate(data.parts())]
         chat = any(encoder.chat for encoder in self._encoders)
         parts = [self._named_held_out(data)] if data.eval_path else [held_out for _, held_out in opened]
@@ -87,9 +98,8 @@ class Opener:
         is_text = any(encoder.layout.kind != "ids" for encoder in self._encoders)
         tokenizer = self._tokenizer if is_text or data.tokenizer else None
         batches = Batches(self._config, [feed for feed, _ in opened], tokenizer)
-        return Corpus(
-            batches, held_out or None, tokenizer, self._needed_vocab(tokenizer), chat, batches.close
-        )
+        vocab_size = self._needed_vocab(tokenizer)
+        return Corpus(batches, held_out or None, tokenizer, vocab_size, chat, batches.close)
 
     def held_out(self) -> EvalRows:
         if self._data.eval_path:
@@ -100,7 +110,7 @@ class Opener:
             raise UsageError("These data have no held-out part; name one with data.eval_path.")
         return corpus.held_out
 
-    def _open_part(self, data: DataConfig, number: int) -> tuple[Feed, Packed | None]:
+    def _open_part(self, data: DataConfig, number: int) -> Opened:
         source = self._training_source(data)
         encoder = self._encoder(source, data)
         if data.packing == "concat" and encoder.layout.kind in ("messages", "pair"):
@@ -111,62 +121,38 @@ class Opener:
         feed, held_out = (self._stream if data.streaming else self._cached)(source, encoder, data, key)
         return feed, self._named_held_out(data) if data.eval_split and not data.eval_path else held_out
 
-    def _cached(
-        self, source: Source, encoder: Encoder, data: DataConfig, key: str | None
-    ) -> tuple[Feed, Packed]:
+    def _cached(self, source: Source, encoder: Encoder, data: DataConfig, key: str | None) -> Opened:
         documents, content = self._tokenise(source, encoder, data)
         cut = held_out_start(documents, data)
         train = pack_cached(documents.head(cut), self._seq_len, data.packing, self._cache, [content, cut])
-        log.info(
-            "%s: %s tokens of %s in %s rows, and %s tokens held out",
-            *(source.name, f"{cut:,}", "/".join(encoder.layout.fields)),
-            *(f"{len(train):,}", f"{len(documents) - cut:,}"),
-        )
-        return CachedFeed(train, f"{content}/{cut}", key), pack(
-            documents.tail(cut), self._seq_len, data.packing
-        )
+        held_out = pack(documents.tail(cut), self._seq_len, data.packing)
+        _announce(source, encoder, f"{cut:,} tokens in {len(train):,} rows", held_out)
+        return CachedFeed(train, f"{content}/{cut}", key), held_out
 
-    def _stream(
-        self, source: Source, encoder: Encoder, data: DataConfig, key: str | None
-    ) -> tuple[Feed, Packed]:
+    def _stream(self, source: Source, encoder: Encoder, data: DataConfig, key: str | None) -> Opened:
         records, start = hold_out(source, data) if data.eval_fraction else ([], (0, 0))
         tally = Tally()
-        documents = encoder.encode(records, tally)
+        held_out = pack(encoder.encode(records, tally), self._seq_len, data.packing)
         tally.check_vocabulary(self._vocab_size)
-        log.info(
-            "%s: streaming %s from %s shards, and %s tokens held out",
-            *(source.name, "/".join(encoder.layout.fields), f"{source.shards:,}", f"{len(documents):,}"),
-        )
+        _announce(source, encoder, f"a stream of {source.shards:,} shards", held_out)
         vocab_size = self._vocab_size
         if vocab_size is None and encoder.layout.kind == "ids":
             if not data.tokenizer:
-                raise UsageError(
-                    "The largest of streamed input_ids is not known ahead; set model.vocab_size."
-                )
+                raise UsageError("The largest id of a stream is not known ahead; set model.vocab_size.")
             vocab_size = self._tokenizer.vocab_size
-        feed = StreamedFeed(
-            source,
-            encoder,
-            data,
-            self._team,
-            start=start,
-            key=key,
-            seq_len=self._seq_len,
-            vocab_size=vocab_size,
-        )
-        return feed, pack(documents, self._seq_len, data.packing)
+        return StreamedFeed(
+            source, encoder, data, self._team, start, key, self._seq_len, vocab_size
+        ), held_out
 
     def _named_held_out(self, data: DataConfig) -> Packed:
         """data.eval_path or data.eval_split, which is cached even beside a stream."""
         path = data.eval_path or data.path or ""
         source: Source
-        if _is_on_hub(data):
-            # With data.streaming left on, `datasets` does not download the other splits too.
+        if _is_on_hub(data):  # with data.streaming left on, `datasets` does not download the other splits
             source = Hub(path, replace(data, split=data.eval_split or data.split), self._cache)
         else:
-            source = Files(
-                path, find_files(path, "data.eval_path"), replace(data, streaming=False), self._cache
-            )
+            files = find_files(path, "data.eval_path")
+            source = Files(path, files, replace(data, streaming=False), self._cache)
         documents, content = self._tokenise(source, self._encoder(source, data), data)
         return pack_cached(documents, self._seq_len, data.packing, self._cache, [content, len(documents)])
 
@@ -206,11 +192,9 @@ class Opener:
         tokenised.tally.check_vocabulary(self._vocab_size)
         self._top_id = max(self._top_id, tokenised.tally.top_id)
         if data.packing != "concat":
-            length = self._seq_len
-            if count := self._cache.value(
-                "overlong", [content, length], lambda: documents.count_longer(length)
-            ):
-                fate = f"longer than train.seq_len={length}, split over rows (see data.overlong)"
+            key = [content, self._seq_len]
+            if count := self._cache.value("overlong", key, lambda: documents.count_longer(self._seq_len)):
+                fate = f"longer than train.seq_len={self._seq_len}, split over rows (see data.overlong)"
                 log.warning("%s: %s document%s %s", source.name, f"{count:,}", "s" * (count > 1), fate)
         return documents, content
 
@@ -222,6 +206,11 @@ class Opener:
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         return load_tokenizer(tokenizer_name(self._config), self._data.cache_dir)
+
+
+def _announce(source: Source, encoder: Encoder, size: str, held_out: Packed) -> None:
+    rest = f", and {len(held_out.documents):,} tokens held out" if held_out else ""
+    log.info("%s (%s): %s%s", source.name, ", ".join(encoder.layout.fields), size, rest)
 
 
 def _is_on_hub(data: DataConfig) -> bool:

@@ -6,7 +6,6 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -106,12 +105,15 @@ class Files:
 
     @property
     def shards(self) -> int:
-        return self._first_shards[-1]
+        return self._plan[-1][0]
 
     def read(self, shard: int) -> Iterator[Record]:
-        index = bisect_right(self._first_shards, shard) - 1
-        first, end = self._first_shards[index : index + 2]
-        file, piece = self._files[index], shard - first if end - first > 1 else None
+        at = bisect_right(self._plan, shard, key=lambda group: group[0])
+        (first_shard, first_file), (end_shard, end_file) = self._plan[at - 1 : at + 1]
+        for file in self._files[first_file:end_file]:
+            yield from self._read_file(file, shard - first_shard if end_shard - first_shard > 1 else None)
+
+    def _read_file(self, file: Path, piece: int | None) -> Iterator[Record]:
         form = format_of(file)
         if form in ("parquet", "arrow"):
             yield from _read_table(file, piece, self._config)
@@ -128,13 +130,23 @@ class Files:
                 yield from formats.read_json_values(text)
 
     @cached_property
-    def _first_shards(self) -> list[int]:
+    def _plan(self) -> list[list[int]]:
+        """The first shard and the first file of each group of files, and then the totals."""
         if not self._config.streaming:
-            return list(range(len(self._files) + 1))
+            return [[0, 0], [1, len(self._files)]]
         key = [self.identity, self._span, self._config.text_unit, self._config.encoding]
-        return self._cache.value(
-            "shards", key, lambda: [0, *accumulate(map(self._count_shards, self._files))]
-        )
+        return self._cache.value("plans", key, self._group_files)
+
+    def _group_files(self) -> list[list[int]]:
+        """A group is one file of many shards, or small files that share one so as to fill a window."""
+        plan, shards, room = [], 0, 0
+        for index, file in enumerate(self._files):
+            count, size = self._count_shards(file), file.stat().st_size
+            if count > 1 or size >= room:
+                plan.append([shards, index])
+                shards, room = shards + count, self._span if count == 1 else 0
+            room -= size
+        return [*plan, [shards, len(self._files)]]
 
     def _count_shards(self, file: Path) -> int:
         form, size = format_of(file), file.stat().st_size

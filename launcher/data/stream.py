@@ -80,9 +80,8 @@ class StreamedFeed:
         encoder: Encoder,
         config: DataConfig,
         team: Team,
-        *,
-        start: Place,
-        key: str | None,
+        start: Place,  # the records before it are held out
+        key: str | None,  # chooses the shuffle; None: no shuffle
         seq_len: int,
         vocab_size: int | None,
     ) -> None:

@@ -46,9 +46,11 @@ def work(world, folder, scratch):
     with patch.object(Files, "read", autospec=True, side_effect=Files.read) as read:
         serve(world, {"path": folder, **STREAM}, 1, 8)
     report["shards"] = [call.args[1] for call in read.call_args_list]
-    for keys in ({}, STREAM):
+    broken = {"path": scratch / "broken.jsonl"}
+    stale = {"path": folder / "a.jsonl" if world.rank == 2 else folder}
+    for keys in (broken, broken | STREAM, stale):
         try:
-            serve(world, {"path": scratch / "broken.jsonl", **keys}, 1, 99)
+            serve(world, keys, 1, 99)
         except UsageError as error:
             report["errors"].append(str(error))
     (scratch / f"rank{world.rank}.json").write_text(json.dumps(report))

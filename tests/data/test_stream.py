@@ -97,6 +97,13 @@ def test_a_long_text_is_streamed_whole_with_one_end(tmp_path):
     assert seen == Counter([*text.replace("\r", "").encode(), EOS])
 
 
+def test_small_files_share_a_shard_and_so_fill_their_rows(tmp_path):
+    for number in range(200):
+        write_ids(tmp_path / f"{number}.jsonl", [[number + 1] * 4])
+    corpus = open_data(tmp_path, seq_len=40, batch=20, stream_lanes=2, stream_block=4000, **STREAM)
+    assert sorted(corpus.train.batch(1, range(20)).tokens.ravel()) == sorted([*range(1, 201)] * 4)
+
+
 def test_streamed_ids_need_a_vocabulary(folder):
     with pytest.raises(UsageError, match=r"set model.vocab_size"):
         open_data(folder, streaming=True)
@@ -119,8 +126,10 @@ def test_three_ranks_equal_one_process(folder, tmp_path):
             assert report[name]["fresh"] == mine
             assert report[name]["resumed"] == mine[ranks.RESUME_AFTER :]
             assert report[name]["position"] == json.loads(json.dumps(positions[name]))
-        assert len(report["errors"]) == 2
-        assert all("broken.jsonl, line 301: this is not JSON" in error for error in report["errors"])
+        cached, streamed, stale = report["errors"]
+        assert cached == streamed
+        assert "broken.jsonl, line 301: this is not JSON" in cached
+        assert "Rank 2 reads other training data" in stale
     # Within an epoch, each shard was opened by one rank, and each rank had some.
     shards = [report["shards"] for report in reports]
     assert all(shards)
