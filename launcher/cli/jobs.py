@@ -78,6 +78,8 @@ class Folders:
         known = Manifest.file(root).exists()
         self.manifest = Manifest.read(root) if known else Manifest(objective, common)
         self.manifest.objective = objective
+        if all(map(self._empty, self.manifest.jobs)):
+            self.manifest.common = common
         # A key changed since the first command varies too, and must show in names and tables.
         self._changed = {
             key: value for key, value in common.items() if self.manifest.common.get(key) != value
@@ -112,10 +114,13 @@ class Folders:
 
     def _replaceable(self, entry: Entry, values: dict[str, Any]) -> bool:
         """Whether this job had the same values, and got nowhere with a config that has since been mended."""
+        same = all(key in entry.values and entry.values[key] == values[key] for key in values)
+        return same and self._empty(entry)
+
+    def _empty(self, entry: Entry) -> bool:
         run = RunDirectory(self.root / entry.name)
         result = run.read_result()
-        empty = not run.checkpoints() and (result is None or result.status == "failed")
-        return empty and all(key in entry.values and entry.values[key] == values[key] for key in values)
+        return not run.checkpoints() and (result is None or result.status == "failed")
 
     def _new_name(self, values: dict[str, Any]) -> str:
         """A name that needs no quotes in a shell, an override or a job script."""
