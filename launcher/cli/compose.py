@@ -45,7 +45,7 @@ def load_stored_config(
     run_dir: str | Path, overrides: Sequence[str] = (), *, config_dir: str | Path | None = None
 ) -> Config:
     """The config of a run or checkpoint, for work on it in one process unless `run.nproc` says more."""
-    resume = f"resume={quoted(escaped(str(Path(run_dir).expanduser().absolute())))}"
+    resume = f"resume={quoted(escaped(str(Path(expanded(str(run_dir))).absolute())))}"
     return load_config([resume, "run.nproc=null", *overrides], config_dir=config_dir)
 
 
@@ -60,7 +60,7 @@ class Composer:
     def load(self, arguments: Sequence[str]) -> Config:
         overrides = [parse_override(argument) for argument in arguments]
         stated = plain(self.compose(overrides))
-        resume = str(stated.get("resume", "auto"))
+        resume = expanded(str(stated.get("resume", "auto")))
         if resume in ("auto", "never"):
             return parse_config(_with_absolute_paths(stated))
 
@@ -69,7 +69,7 @@ class Composer:
         layers = self._layers(overrides, escaped(inherited), OVERLAY)
         config = parse_config(_with_absolute_paths(plain(layers)))
         stored.check_consent(config, restated)
-        config = replace(config, resume=str(Path(resume).expanduser().absolute()))
+        config = replace(config, resume=str(Path(resume).absolute()))
         return stored.with_fitting_mesh(config, restated)
 
     def compose(self, overrides: Sequence[Override]) -> DictConfig:
@@ -173,15 +173,22 @@ def escaped(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
+def expanded(path: str) -> str:
+    """With `~` replaced, as a shell would. pathlib raises at a `~name` that is no user's."""
+    return os.path.abspath(os.path.expanduser(path)) if path.startswith("~") else path  # noqa: PTH100, PTH111
+
+
 def _with_absolute_paths(value: Any, name: str = "") -> Any:
     """Anchor the paths that exist, so that a stored config works from any folder. The rest are hub names."""
     if isinstance(value, dict):
         return {key: _with_absolute_paths(item, key) for key, item in value.items()}
     if isinstance(value, list):
         return [_with_absolute_paths(item, name) for item in value]
+    if name == "dir" and isinstance(value, str):
+        return expanded(value)
     if name not in _PATH_NAMES or not isinstance(value, str) or value in ("", "bytes"):
         return value
-    path = Path(value).expanduser() if value.startswith("~/") else Path(value)
+    path = Path(expanded(value))
     if name == "cache_dir" or os.path.exists(path) or any(glob.iglob(str(path), recursive=True)):  # noqa: PTH110, PTH207
         return str(path.absolute())
     return value

@@ -1,9 +1,11 @@
 """The command line: a verb, one of Hydra's flags, a sweep or one run."""
 
 import argparse
+import io
 import signal
 import sys
 from dataclasses import asdict
+from pathlib import Path
 
 import yaml
 from hydra._internal.hydra import Hydra
@@ -57,6 +59,10 @@ _GROUPS = {
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a letter that the locale lacks must not end a run
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # the console script must find a user's modules, as `python -m` does
     try:
         status = _dispatch(sys.argv[1:])
     except LauncherError as error:

@@ -87,7 +87,7 @@ def wait_for_any(
 ) -> list[BaseProcess]:
     """The processes that have ended, once one has. Signals are passed on meanwhile."""
     forwarded = 0
-    while not (ended := [process for process in running if not process.is_alive()]):
+    while not (ended := [process for process in running if not process.is_alive()]) and running:
         if parent not in (None, os.getppid()) and not caught:
             caught.append(signal.SIGTERM)
         if forwarded < len(caught):

@@ -17,7 +17,7 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from launcher.cli.compose import Composer, escaped, explained, plain
+from launcher.cli.compose import Composer, escaped, expanded, explained, plain
 from launcher.cli.overrides import parse_override
 from launcher.config.parse import parse_section
 from launcher.config.schema import Config
@@ -43,6 +43,9 @@ class Proposals:
     def __init__(self, composer: Composer, arguments: Sequence[str]) -> None:
         self.composer = composer
         overrides = [parse_override(text, sweeping=not text.startswith("run.dir=")) for text in arguments]
+        overrides = list(
+            {override.key_or_group: override for override in overrides}.values()
+        )  # the last wins
         self.tree = composer.compose(overrides)
         hydra = self.tree.hydra
         self._own = [override for override in overrides if not override.is_hydra_override()]
@@ -53,7 +56,7 @@ class Proposals:
 
         self.common = plain(copy.deepcopy(self.tree), resolve=False)
         with explained():
-            self.run_dir: str | None = self.tree.run.dir
+            self.run_dir = self.tree.run.dir and expanded(str(self.tree.run.dir))
             self.options = parse_section(SweepConfig, OmegaConf.to_object(self.tree.sweep), "sweep.")
         self.submits = "submitit" in hydra.launcher._target_
         if not self.submits and hydra.launcher._target_ != BasicLauncherConf._target_:

@@ -23,6 +23,7 @@ NEW_RUN, OVERLAY = "_new_run_", "_overlay_"
 _PRIMARY_FILES = {NEW_RUN: "config", OVERLAY: "overlay"}
 _GROUP_FOLDERS = {"model": "models", "recipe": "recipes"}
 _SUFFIXES = (".yaml", ".yml")
+_FALSE_SPACES = {"\t": "a tab", "\xa0": "a no-break space"}
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 _CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # wheel, or checkout
@@ -70,6 +71,8 @@ class YamlFolder(ConfigSource):
         except ValueError:
             raise UsageError(f"{file}: write the header as `# @package NAME`, alone on its line.") from None
         if config_path.startswith("recipe/"):
+            if not config:
+                raise UsageError(f"{file} is empty; a recipe sets keys or picks options.")
             header["package"] = header["package"] or "_global_"
         return ConfigResult(provider=self.provider, path=self.full_path(), config=config, header=header)
 
@@ -121,9 +124,13 @@ def _parse(file: Path, text: str) -> DictConfig:
         config = OmegaConf.load(io.StringIO(text))
     except yaml.MarkedYAMLError as error:
         number = error.problem_mark.line if error.problem_mark else 0
-        tabbed = "\t" in "".join(text.splitlines()[number : number + 1])
-        cause = "YAML does not allow a tab here; use spaces" if tabbed else error.problem
-        raise UsageError(f"{file}, line {number + 1}: {cause}.") from None
+        lines = text.splitlines()
+        for suspect in (number, number - 1):  # the parser may stumble a line late
+            for letter, name in _FALSE_SPACES.items():
+                if letter in "".join(lines[suspect : suspect + 1]):
+                    cause = f"YAML does not allow {name} here; use spaces"
+                    raise UsageError(f"{file}, line {suspect + 1}: {cause}.") from None
+        raise UsageError(f"{file}, line {number + 1}: {error.problem}.") from None
     except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
         raise UsageError(f"{file} is not a YAML config: {str(error).splitlines()[0]}.") from None
     if not isinstance(config, DictConfig):

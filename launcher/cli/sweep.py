@@ -57,9 +57,7 @@ def sweep(proposals: Proposals) -> int:
 class _Sweep:
     def __init__(self, proposals: Proposals, pool: Pool | None) -> None:
         self.proposals, self.options = proposals, proposals.options
-        self.root = Path(
-            proposals.run_dir or f"sweeps/{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}"
-        ).expanduser()
+        self.root = Path(proposals.run_dir or f"sweeps/{datetime.now():%Y-%m-%d_%H-%M-%S}_{os.getpid()}")
         if proposals.submits:
             pool = SubmititPool(*proposals.for_launcher(self.root))
         self.pool = pool or LocalPool(self.options.parallel)

@@ -72,7 +72,7 @@ def test_a_mistake_names_its_cure(override, message):
         load_config([override])
 
 
-@pytest.mark.parametrize("text", ["lr=1e-3,b=2", "données (2)", "~x", "007", "1e3", "it's", "a\\b", "[a] b"])
+@pytest.mark.parametrize("text", ["lr=1e-3,b=2", "données (2)", "a~x", "007", "1e3", "it's", "a\\b", "[a] b"])
 def test_text_needs_no_inner_quotes(text):
     assert load_config([f"run.dir={text}"]).run.dir == text
 
@@ -101,6 +101,7 @@ def test_paths_that_exist_become_absolute_and_hub_names_stay(tmp_path, monkeypat
     data = load_config(["data=files", *paths]).data
     assert (data.path, data.eval_path) == (f"{tmp_path}/texts/*.txt", f"{tmp_path}/texts")
     assert data.tokenizer == "owner/name"
+    assert load_config(["run.dir=~no such user"]).run.dir == f"{tmp_path}/~no such user"
 
 
 RECIPE = (
@@ -140,6 +141,8 @@ def test_a_users_option_wins_over_ours_and_a_users_group_needs_no_plus(tmp_path)
         ("optim:\n\tlr: 1\n", "line 2: YAML does not allow a tab"),
         ("seed: 1\nseed: 2\n", "duplicate key seed"),
         ("# caf\xe9\n".encode("cp1252"), "line 1: this is not UTF-8"),
+        ("optim:\n  lr:\xa01\n  eps: 1\n", "line 2: YAML does not allow a no-break space"),
+        ("", "is empty"),
         ("- seed\n", "holds a list"),
         ("optim.lr: 1\n", "nest it"),
         ("optim:\n  rate: 1\n", "optim.rate is not a config key"),

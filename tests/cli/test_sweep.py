@@ -66,7 +66,6 @@ def test_a_sweep_that_is_stopped_then_killed_goes_on_where_it_was(tmp_path, corp
     sweep = tmp_path / "sweep"
     short, long, later = (sweep / f"steps-{steps}" for steps in (2, 100000, 3))
     base = ["-m", *ENDLESS, *corpus, "sweep.parallel=1", "checkpointing.every=2", f"run.dir={sweep}"]
-    base = [argument for argument in base if not argument.startswith("train.steps")]
     three_jobs = command(*base, "train.steps=2,100000,3")
 
     with started(three_jobs) as process:
