@@ -171,3 +171,26 @@ def test_submitit_runs_a_sweep_and_submits_only_what_is_not_done(tmp_path, corpu
     assert [row["status"] for row in summary(tmp_path / "sweep")] == ["completed"] * 2, output
     assert not list(tmp_path.rglob("hacked"))
     assert "Submitting" not in launch(*sweep, "logger.project=a;touch hacked,$(touch hacked)", cwd=tmp_path)
+
+
+PRETEND_GPUS = """
+import os
+from launcher.cli import pool, processes
+
+processes.has_gpu_driver = lambda: True
+pool._gpus = lambda: ["4", "6"]
+
+def note_device(parameter):
+    open("device" + os.environ["CUDA_VISIBLE_DEVICES"], "w").close()
+
+if __name__ == "__main__":
+    from launcher.cli.main import main
+    main()
+"""
+
+
+def test_where_there_are_gpus_jobs_are_spawned_and_get_one_each(tmp_path, corpus):
+    (tmp_path / "pretend.py").write_text(PRETEND_GPUS)
+    sweep = ["-m", *QUICK, *corpus, "seed=1,2", "fsdp.shard_dim=pretend.note_device"]
+    launch(*sweep, module="pretend", cwd=tmp_path)
+    assert sorted(file.name for file in tmp_path.glob("device*")) == ["device4", "device6"]
