@@ -95,6 +95,8 @@ def _check_words(unknown: list[str], flags: argparse.Namespace) -> None:
         raise UsageError(f"{unknown[0]} is not a flag; settings are written key=value, as in optim.lr=3e-4.")
     if flags.config_path or flags.experimental_rerun:
         raise UsageError("Use --config-dir for a folder of your own YAML, and resume=DIR to rerun.")
+    if flags.multirun and (flags.cfg or flags.info):
+        raise UsageError("--cfg and --info show one job; leave out -m, and give each key one value.")
     for word in flags.overrides:
         if "=" not in word and (guess := closest(word, VERBS)):
             raise UsageError(

@@ -17,6 +17,9 @@ def kill_rank_1(parameter):
     if os.environ["RANK"] == "1":
         os.kill(os.getpid(), signal.SIGKILL)
 
+def run_out_of_memory(parameter):
+    bytearray(2**60)
+
 def raise_on_rank_1(parameter):
     if os.environ["RANK"] == "1" and not os.path.exists("mended"):
         raise ZeroDivisionError("the user's bug")

@@ -97,6 +97,7 @@ def test_failures_of_each_kind_side_by_side_and_their_retry(tmp_path, corpus):
         "good": "optim: {lr: 1e-2}",
         "diverges": "optim: {lr: 1e30}\ntrain: {max_skipped: 1}",
         "crashes": "fsdp: {shard_dim: faults.raise_on_rank_1}\nrun: {nproc: 2}",
+        "starves": "fsdp: {shard_dim: faults.run_out_of_memory}",
         "misfits": "mesh: {cp: 3}",
     }
     (tmp_path / "faults.py").write_text(FAULTS)
@@ -109,8 +110,14 @@ def test_failures_of_each_kind_side_by_side_and_their_retry(tmp_path, corpus):
     output = launch(*common, f"recipe={','.join(options)},absent", status=1, cwd=tmp_path)
     assert output.index("recipe-diverges: starting") < output.index("recipe-good: completed")
     rows = {row["recipe"]: row for row in summary(sweep)}
-    assert [row["status"] for row in rows.values()] == ["completed", *["failed"] * 4]
-    causes = {"diverges": "finite", "crashes": "user's bug", "misfits": "not divide", "absent": "no option"}
+    assert [row["status"] for row in rows.values()] == ["completed", *["failed"] * 5]
+    causes = {
+        "diverges": "finite",
+        "starves": "out of memory",
+        "crashes": "user's bug",
+        "misfits": "not divide",
+        "absent": "no option",
+    }
     assert all(cause in rows[name]["reason"] for name, cause in causes.items()), rows
     assert (
         yaml.safe_load((sweep / "recipe-good" / "config.yaml").read_text())["logger"]["group"] == sweep.name
@@ -137,7 +144,8 @@ def test_an_optuna_study_outlives_failed_trials_and_is_not_run_twice(tmp_path, c
     assert found["best_value"] == float(rows[0]["eval_loss"])
     assert found["best_params"]["optim.lr"] == float(rows[0]["optim.lr"])
 
-    assert ": starting" not in launch(*study, "hydra.sweeper.n_trials=4", status=1, cwd=tmp_path)
+    launch(*study, "hydra.sweeper.n_trials=4", status=1, cwd=tmp_path)
+    assert starts(tmp_path / "study" / rows[0]["job"]) == 1
     assert summary(tmp_path / "study") == rows
 
 
