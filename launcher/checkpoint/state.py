@@ -34,6 +34,7 @@ class TrainState:
     progress: Progress
     data_position: Callable[[int], dict[str, Any]]
     vocab_size: int
+    chat: bool  # whether prompts go through the chat template
 
     def tensors(self) -> Tree:
         return {"model": dict(self.weights), "optimizer": self.optimizer}
@@ -41,7 +42,12 @@ class TrainState:
     def to_json(self) -> str:
         position = self.data_position(self.progress.step)
         return json.dumps(
-            {"progress": asdict(self.progress), "vocab_size": self.vocab_size, "data": position}
+            {
+                "progress": asdict(self.progress),
+                "vocab_size": self.vocab_size,
+                "chat": self.chat,
+                "data": position,
+            }
         )
 
 
@@ -52,6 +58,7 @@ class Checkpoint:
     path: Path
     progress: Progress
     vocab_size: int
+    chat: bool
     data: dict[str, Any]
     config: dict[str, Any]
 
@@ -59,7 +66,9 @@ class Checkpoint:
     def read(cls, path: Path) -> "Checkpoint":
         state = json.loads((path / "state.json").read_bytes())
         config = yaml.safe_load((path / "config.yaml").read_bytes())
-        return cls(path, Progress(**state["progress"]), state["vocab_size"], state["data"], config)
+        return cls(
+            path, Progress(**state["progress"]), state["vocab_size"], state["chat"], state["data"], config
+        )
 
     def load(self, tensors: Tree) -> None:
         Reader(self.path).load(tensors)

@@ -31,6 +31,7 @@ class ParallelPlan:
 def find(network: nn.Module, name: str | None) -> nn.Module | None:
     """A submodule, or None where the plan names none or this pipeline stage lacks it."""
     try:
-        return network.get_submodule(name) if name else None
+        module = network.get_submodule(name) if name else None
     except AttributeError:
         return None
+    return None if isinstance(module, nn.Identity) else module

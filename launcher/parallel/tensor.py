@@ -53,6 +53,8 @@ def split_tensors(network: nn.Module, plan: ParallelPlan, mesh: DeviceMesh) -> N
     elif embedding is not None:
         embedding.register_forward_pre_hook(partial(_own_tokens, mesh))
         apply(embedding, SequenceParallel(use_local_output=True))
+    if embedding is not None:  # its output is a view, on which a write in place would lose FSDP's hook
+        embedding.register_forward_hook(lambda module, args, output: output.clone())
     if head is not None:
         for name, parameter in list(head.named_parameters()):
             placement = Replicate() if len(parameter) % mesh.size() else Shard(0)

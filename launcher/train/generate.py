@@ -48,14 +48,15 @@ def generate_from_run(
     """What the run or checkpoint at `config.resume` writes after `prompt`. Temperature 0 is greedy."""
     checkpoint = find_checkpoint(config.resume)
     check_same_model(checkpoint, config)
-    tokenizer = load_tokenizer(tokenizer_name(config))
+    tokenizer = load_tokenizer(tokenizer_name(config), config.data.cache_dir)
     blueprint = build_blueprint(config, checkpoint.vocab_size)
     device = choose_device(config.run.device)
     allocate(blueprint.network, device)
     start_weights(dict(blueprint.network.named_parameters()), blueprint, checkpoint)
     blueprint.network.to(device).eval()
 
-    tokens = tokenizer.encode_prompt(prompt) or list(tokenizer.stop_ids)[:1]
+    encode = tokenizer.encode_chat_prompt if checkpoint.chat else tokenizer.encode_prompt
+    tokens = encode(prompt) or list(tokenizer.stop_ids)[:1]
     if not tokens or max(tokens) >= checkpoint.vocab_size:
         raise UsageError(
             "The prompt is empty or has tokens that the model lacks; set data.tokenizer to its own."

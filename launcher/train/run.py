@@ -118,6 +118,7 @@ class _Run:
             self.progress,
             self.corpus.train.position,
             vocab_size,
+            self.corpus.chat,
         )
         world.together(partial(start_weights, model.parameters, model.blueprint, earlier, watchdog.tick))
         if origin.checkpoint:

@@ -1,0 +1,66 @@
+"""Running a function on real ranks, forked from a server that has already imported torch."""
+
+import multiprocessing
+import os
+import pickle
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+from launcher.config.schema import RunConfig
+from launcher.parallel.world import join_world
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["launcher.train.run", "launcher.cli.compose", "torch._dynamo"])
+
+DEVICE = os.environ.get("MESHLAUNCH_TEST_DEVICE", "cpu")  # `cuda` gives every rank a GPU
+
+
+def on_ranks(count, function, *args, timeout=600, device=DEVICE):
+    """What `function(world, *args)` returns on each of `count` ranks."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    shared = {
+        **os.environ,
+        "WORLD_SIZE": str(count),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(store.port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+    }
+    pipes, processes, values = {}, [], {}
+    try:
+        for rank in range(count):
+            receiver, sender = _CONTEXT.Pipe(duplex=False)
+            environment = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+            processes.append(
+                _CONTEXT.Process(target=_rank, args=(environment, device, function, args, sender))
+            )
+            processes[-1].start()
+            sender.close()
+            pipes[receiver] = rank
+        deadline = time.monotonic() + timeout
+        while pipes:
+            ready = wait(pipes, max(0, deadline - time.monotonic()))
+            assert ready, f"ranks {list(pipes.values())} did not finish in {timeout} s"
+            for pipe in ready:
+                rank = pipes.pop(pipe)
+                failure, values[rank] = pickle.loads(pipe.recv_bytes())
+                assert not failure, f"rank {rank} failed:\n{failure}"
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    return [values[rank] for rank in range(count)]
+
+
+def _rank(environment, device, function, args, pipe):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    try:
+        with join_world(RunConfig(device=device)) as world:
+            outcome = None, function(world, *args)
+    except BaseException:
+        outcome = traceback.format_exc(), None
+    pipe.send_bytes(pickle.dumps(outcome))

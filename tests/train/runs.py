@@ -1,0 +1,43 @@
+"""Whole runs, several to a launch."""
+
+import contextlib
+import io
+from dataclasses import dataclass
+
+from launcher.cli.compose import load_config
+from launcher.errors import LauncherError
+from launcher.train.run import run
+from tests.ranks import on_ranks
+from tests.support import QUICK
+
+
+@dataclass
+class Outcome:
+    value: object  # a Result, or the LauncherError
+    output: str
+
+
+def config_of(corpus, overrides):
+    """Without the corpus and the quick settings when resuming, since the stored config has them."""
+    words = overrides.split()
+    return load_config(
+        words if words[0].startswith("resume=") else [*QUICK, *corpus, "precision=fp32", *words]
+    )
+
+
+def attempt(function, *args):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        try:
+            value = function(*args)
+        except LauncherError as error:
+            value = error
+    return Outcome(value, output.getvalue())
+
+
+def _run_each(world, corpus, commands):
+    return [attempt(run, config_of(corpus, overrides)) for overrides in commands]
+
+
+def train(corpus, *commands, ranks=1):
+    """The outcome on rank 0 of each command line in turn."""
+    return on_ranks(ranks, _run_each, corpus, commands)[0]

@@ -1,0 +1,91 @@
+"""The parts of a step that have a plain equivalent in one process."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from launcher.config.schema import Config, OptimConfig, ScheduleConfig, TrainConfig
+from launcher.data.rows import Rows
+from launcher.modeling.catalog import build_blueprint
+from launcher.parallel.context import Layout
+from launcher.parallel.precision import widen_products
+from launcher.parallel.tensor import Vocabulary
+from launcher.train import loss as fused
+from launcher.train.generate import Predictor
+from launcher.train.schedule import learning_rate
+from tests.parallel.cases import batch_for, build, configure
+from tests.ranks import on_ranks
+from tests.reference import plain_network
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 300])
+@pytest.mark.parametrize(("scale", "softcap", "bias"), [(1.0, None, False), (0.5, 3.0, True)])
+def test_the_fused_loss_equals_cross_entropy(tokens, scale, softcap, bias):
+    torch.manual_seed(0)
+    hidden, head = torch.randn(tokens, 16, requires_grad=True), nn.Linear(16, 50, bias)
+    labels, inputs = torch.randint(50, (tokens,)), [hidden, *head.parameters()]
+    logits = head(hidden) * scale
+    expected = 0.3 * F.cross_entropy(
+        softcap * (logits / softcap).tanh() if softcap else logits, labels, reduction="sum"
+    )
+    with mock.patch.dict(fused._LOGITS_AT_ONCE, cpu=1):
+        vocabulary = Vocabulary(head.weight, head.bias, 50)
+        found = fused.linear_cross_entropy(hidden, vocabulary, labels, 0.3, fused.LossOptions(scale, softcap))
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(2 * loss, inputs) for loss in (found, expected)))
+
+
+def test_widened_products_round_like_16_bit_ones():
+    torch.manual_seed(0)
+    linear, x = nn.Linear(24, 16).bfloat16(), torch.randn(2, 9, 24).bfloat16().requires_grad_()
+
+    def outputs():
+        out = linear(x)
+        return out, torch.autograd.grad(out.square().sum(), [x, *linear.parameters()])
+
+    expected = outputs()
+    widen_products(linear)
+    torch.testing.assert_close(outputs(), expected, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "rates"),
+    [
+        ("constant", [0.1, 1, 1, 1, 1]),
+        ("linear", [0.1, 1, 0.55, 0.199, 0.1]),
+        ("cosine", [0.1, 1, 0.55, 0.1266, 0.1]),
+        ("wsd", [0.1, 1, 1, 0.55, 0.1]),
+    ],
+)
+def test_schedules(name, rates):
+    config = Config(train=TrainConfig(steps=110), optim=OptimConfig(lr=1), schedule=ScheduleConfig(name, 10))
+    assert [learning_rate(config, step) for step in (1, 10, 60, 99, 110)] == pytest.approx(rates, abs=1e-4)
+
+
+def test_generation_with_remembered_keys_equals_a_full_pass():
+    blueprint = build_blueprint(configure(""), 0)
+    network, tokens = plain_network(blueprint), torch.randint(101, (14,)).tolist()
+    predictor = Predictor(blueprint, 10, torch.device("cpu"))
+    for end in range(3, 15):
+        seen = torch.tensor([tokens[0 if end <= 10 else 6 : end]])  # past the context, the latter half of it
+        expected = network.lm_head(network(seen, Layout.whole(torch.arange(seen.shape[1])[None])))[0, -1]
+        torch.testing.assert_close(predictor.next_logits(tokens[:end]), expected)
+
+
+def ids_of_changed_batches(world, config):
+    model = build(world, config)
+    rows, _ = batch_for(model)
+    swapped = Rows(*(array[[1, 0, 2, 3, 4]] for array in vars(rows).values()))
+    changed = [replace(rows, **{name: array.copy()}) for name, array in vars(rows).items()]
+    for other, name in zip(changed, vars(rows), strict=True):
+        getattr(other, name)[3, 7] += 1
+    return [model.slicer.cut(batch, None).id for batch in (rows, swapped, *changed)]
+
+
+def test_batch_id_tells_any_two_batches_apart():
+    (ids,) = on_ranks(1, ids_of_changed_batches, configure(""))
+    assert len(set(ids)) == 5

@@ -1,0 +1,76 @@
+import json
+import os
+from unittest import mock
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from wandb.proto.wandb_internal_pb2 import Record
+
+from launcher.tracking import sinks
+from launcher.train.run import run
+from tests.ranks import on_ranks
+from tests.support import training_rows
+from tests.train.runs import attempt, config_of, train
+
+
+def wandb_records(path):
+    """wandb's log is LevelDB's: blocks of 32 KiB holding fragments, each with a header of 7 bytes."""
+    data, at, record = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        if (left := -at % 32768) in range(1, 7):
+            at += left
+            continue
+        size, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
+        record, at = record + data[at + 7 : at + 7 + size], at + 7 + size
+        if kind in (1, 4):
+            yield Record.FromString(record)
+            record = b""
+
+
+def test_wandb_holds_the_metrics_under_one_id_and_no_secret_is_stored(corpus, tmp_path):
+    secret = "0123456789abcdef0123456789abcdef01234567"
+    with mock.patch.dict(os.environ, WANDB_API_KEY=secret, HF_TOKEN=secret):
+        train(corpus, f"run.dir={tmp_path} logger=wandb train.stop_at=3", f"resume={tmp_path}")
+    logs = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert {path.stem for path in logs} == {f"run-{(tmp_path / 'wandb_id').read_text()}"}
+    history = [
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
+        for path in logs
+        for record in wandb_records(path)
+    ]
+    found = [(row["step"], row["loss"], row["batch_id"]) for row in history if "loss" in row]
+    assert found == [(row["step"], row["loss"], row["batch_id"]) for row in training_rows(tmp_path)]
+    assert not [
+        path for path in tmp_path.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()
+    ]
+
+
+def test_tensorboard_and_the_profiler_write_what_their_viewers_read(corpus, tmp_path):
+    train(
+        corpus, f"run.dir={tmp_path} logger=tensorboard profile.start=2 profile.steps=1 profile.memory=true"
+    )
+    scalars = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
+    assert [event.value for event in scalars] == pytest.approx(
+        [row["loss"] for row in training_rows(tmp_path)]
+    )
+    events = json.loads((tmp_path / "profile/step2_rank0.trace.json").read_text())["traceEvents"]
+    names = [event.get("name", "") for event in events]
+    assert names.count("Optimizer.step#AdamW.step") == 1
+    assert "[memory]" in names
+
+
+def train_with_a_broken_tracker(world, config):
+    with mock.patch.object(sinks.TensorBoard, "write", side_effect=ConnectionError("gone")):
+        return attempt(run, config)
+
+
+def test_a_failing_tracker_does_not_end_the_run(corpus, tmp_path):
+    config = config_of(corpus, f"run.dir={tmp_path} logger=tensorboard log.every=4")
+    (outcome,) = on_ranks(1, train_with_a_broken_tracker, config)
+    assert outcome.value.status == "completed"
+    assert outcome.output.count("tensorboard failed") == 1
+    rows = training_rows(tmp_path)
+    assert [row["step"] for row in rows] == [1, 4, 6]
+    assert all(
+        row["tokens_per_s"] > 0 and 0 < row["mfu"] < 1 and row["peak_memory_bytes"] > 1e8 for row in rows
+    )
