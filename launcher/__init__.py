@@ -1,1 +1,46 @@
-"""Train language models on any device mesh, with the same result on each."""
+"""Train language models on any device mesh, with the same result on each.
+
+The names here are the public API. Each is imported on first use, so that the command line can report
+a mistake without waiting for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from launcher.api import Share, Trainer, evaluate, export, generate, sharded
+    from launcher.cli.compose import load_config
+    from launcher.errors import RunError, UsageError
+    from launcher.parallel.context import Layout
+    from launcher.parallel.plan import ParallelPlan
+    from launcher.train.loop import Callback
+
+__all__ = [
+    "Callback",
+    "Layout",
+    "ParallelPlan",
+    "RunError",
+    "Share",
+    "Trainer",
+    "UsageError",
+    "evaluate",
+    "export",
+    "generate",
+    "load_config",
+    "sharded",
+]
+
+_HOMES = {  # the rest are in `api`
+    "load_config": "cli.compose",
+    "RunError": "errors",
+    "UsageError": "errors",
+    "Layout": "parallel.context",
+    "ParallelPlan": "parallel.plan",
+    "Callback": "train.loop",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'launcher' has no attribute '{name}'")
+    return getattr(import_module(f"launcher.{_HOMES.get(name, 'api')}"), name)

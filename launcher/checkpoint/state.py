@@ -35,6 +35,7 @@ class TrainState:
     data_position: Callable[[int], dict[str, Any]]
     vocab_size: int
     chat: bool  # whether prompts go through the chat template
+    source: dict[str, Any]  # what identifies the model's config.json and frozen weights, which are not held
 
     def tensors(self) -> Tree:
         return {"model": dict(self.weights), "optimizer": self.optimizer}
@@ -46,6 +47,7 @@ class TrainState:
                 "progress": asdict(self.progress),
                 "vocab_size": self.vocab_size,
                 "chat": self.chat,
+                "source": self.source,
                 "data": position,
             }
         )
@@ -61,14 +63,14 @@ class Checkpoint:
     chat: bool
     data: dict[str, Any]
     config: dict[str, Any]
+    source: dict[str, Any]
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         state = json.loads((path / "state.json").read_bytes())
         config = yaml.safe_load((path / "config.yaml").read_bytes())
-        return cls(
-            path, Progress(**state["progress"]), state["vocab_size"], state["chat"], state["data"], config
-        )
+        progress, source = Progress(**state["progress"]), state.get("source", {})
+        return cls(path, progress, state["vocab_size"], state["chat"], state["data"], config, source)
 
     def load(self, tensors: Tree) -> None:
         Reader(self.path).load(tensors)

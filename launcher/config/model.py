@@ -1,17 +1,32 @@
-"""The `model` group."""
+"""The `model` group, and LoRA."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
+from importlib.util import find_spec
 from typing import Any, Literal
 
-from launcher.config.types import Count, Positive
+from launcher.config.types import Count, Fraction, Positive
+from launcher.errors import UsageError
+
+_PUBLISHED = ("path", "pretrained", "overrides", "trust_remote_code")
+_KEYS = {  # what each kind takes; the built-in decoder takes all that is not the custom model's own
+    "hf": (*_PUBLISHED, "rope_theta", "rope_scaling"),
+    "custom": ("target", "args", "vocab_size"),
+}
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    kind: Literal["llama"] = "llama"
-    path: str | None = None
+    kind: Literal["llama", "hf", "custom"] = "llama"
 
-    # The shape of the built-in decoder. None takes the default of `modeling.decoder.Shape`.
+    path: str | None = None  # a hub name or a folder
+    pretrained: bool = True  # false: only the config of `path`, with random weights
+    overrides: dict[str, Any] = field(default_factory=dict)  # laid over its config.json
+    trust_remote_code: bool = False
+
+    target: str | None = None  # of a custom model: file.py:Name or module.Name
+    args: dict[str, Any] = field(default_factory=dict)  # for that constructor
+
+    # The shape of the built-in decoder. None takes it from `path`, else from `modeling.decoder.Shape`.
     vocab_size: Count | None = None  # None: the tokenizer's
     dim: Count | None = None
     layers: Count | None = None
@@ -26,3 +41,35 @@ class ModelConfig:
     qkv_bias: bool | None = None
     qk_norm: bool | None = None
     init_std: Positive | None = None
+
+    def __post_init__(self) -> None:
+        for key in (f.name for f in fields(self) if getattr(self, f.name) not in (f.default, {})):
+            if key in ("target", "args") and self.kind != "custom":
+                raise UsageError(f"model.{key} is for a model of your own; add model=custom.")
+            if key != "kind" and key not in _KEYS.get(self.kind, (key,)):
+                place = "model.overrides, by its name in config.json" if self.kind == "hf" else "model.args"
+                raise UsageError(f"model={self.kind} takes no model.{key}; set that in {place}.")
+        if self.kind == "custom" and not self.target:
+            raise UsageError("model=custom needs model.target, such as model.target=my_model.py:MyModel.")
+        if not self.path and (self.kind == "hf" or self.overrides or self.trust_remote_code):
+            raise UsageError("This model needs model.path, a hub name or a folder with a config.json.")
+        if self.path and find_spec("transformers") is None:
+            raise UsageError("model.path needs transformers: pip install 'meshlaunch[hf]'.")
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    rank: Count | None = None  # None: every weight trains
+    alpha: Positive | None = None  # None: twice the rank
+    dropout: Fraction = 0.0
+    targets: list[str] = field(default_factory=list)  # how their names end; none: every linear of the blocks
+
+    def __post_init__(self) -> None:
+        if not self.rank and (self.alpha or self.dropout or self.targets):
+            raise UsageError("The lora keys have no effect without a rank; add lora.rank=16, for example.")
+        if self.rank and find_spec("peft") is None:
+            raise UsageError("lora.rank needs peft: pip install 'meshlaunch[hf]'.")
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha and self.rank else 2.0

@@ -1,8 +1,10 @@
 """A model before it has weights: all that the trainer knows of any model."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,18 +24,32 @@ def _call(network: nn.Module, inputs: Tensor, layout: Layout) -> Tensor:
 
 
 @dataclass(frozen=True)
+class Publication:
+    """How an export writes the model for transformers."""
+
+    config: dict[str, Any]  # config.json
+    name: Callable[[str], str] = str  # of a module or a parameter, once transformers has loaded it
+    tensors: Callable[[str, Tensor], dict[str, Tensor]] = lambda name, tensor: {name: tensor}  # in the files
+
+
+@dataclass(frozen=True)
 class Blueprint:
     network: nn.Module  # parameters on the meta device, buffers real; its names are the checkpoint's
     plan: ParallelPlan
     weights: Weights  # one region of a parameter's first value, the same whoever asks and in any order
     width: int  # of the hidden states
     attention_width: int = 0  # heads × head size, summed over the layers
+    experts_per_token: int | None = None  # of each stack of experts
 
     # (network, token ids, layout) -> the hidden states that `plan.head` takes, or logits if there is none
     forward: Callable[[nn.Module, Tensor, Layout], Tensor] = _call
     logit_scale: float = 1.0
     logit_softcap: float | None = None
-    mixes_only_by_attention: bool = True  # so that generation may cache keys and values
+    # Why tokens meet outside `layout.attend`, if they do. Then a row must be one document, on one rank.
+    own_mixing: str | None = None
+
+    identity: dict[str, Any] = field(default_factory=dict)  # of what a checkpoint relies on and does not hold
+    publication: Publication | None = None
 
     def flops_per_token(self, seq_len: int) -> int:
         """Of both passes, with attention over the causal half of a row, and no recomputation."""
@@ -44,8 +60,13 @@ class Blueprint:
             for parameter in module.parameters(recurse=False)
             if module is not embedding and parameter.ndim > 1
         ]
-        products = sum(matrix.numel() * (6 if matrix.requires_grad else 4) for matrix in matrices)
+        products = sum(self._used(matrix) * (6 if matrix.requires_grad else 4) for matrix in matrices)
         return products + 6 * self.attention_width * seq_len
+
+    def _used(self, matrix: Tensor) -> int:
+        if matrix.ndim == 3 and self.experts_per_token:
+            return matrix.numel() // len(matrix) * self.experts_per_token
+        return matrix.numel()
 
 
 @contextmanager
@@ -57,7 +78,7 @@ def meta_parameters() -> Iterator[None]:
             return parameter
         return nn.Parameter(parameter.to("meta", torch.float32), parameter.requires_grad)
 
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
 
 
@@ -84,6 +105,31 @@ def canonical_names(network: nn.Module) -> dict[str, str]:
     """From each name of a parameter to its first, under which tied weights are stored."""
     first = {parameter: name for name, parameter in network.named_parameters()}
     return {name: first[parameter] for name, parameter in network.named_parameters(remove_duplicate=False)}
+
+
+def stored_buffers(network: nn.Module) -> dict[str, Tensor]:
+    """Those that belong with the weights, unlike rotary tables."""
+    stored = network.state_dict().keys()
+    return {name: buffer for name, buffer in network.named_buffers() if name in stored}
+
+
+def find_blocks(network: nn.Module) -> str | None:
+    """The name of the container of modules that holds the most parameters."""
+    sizes = {
+        name: sum(parameter.numel() for parameter in module.parameters())
+        for name, module in network.named_modules()
+        if name and isinstance(module, nn.ModuleList | nn.Sequential)
+    }
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def sample_region(shape: Sequence[int]) -> Region:
+    """About 65,536 values from the middle of a tensor."""
+    if not shape:
+        return ()
+    rows = min(shape[0], max(1, 2**16 // math.prod(shape[1:])))
+    first = (shape[0] - rows) // 2
+    return slice(first, first + rows), *(slice(0, size) for size in shape[1:])
 
 
 def _set(network: nn.Module, name: str, value: Tensor) -> None:

@@ -38,7 +38,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _frequencies(dim: int, theta: float, scaling: dict[str, Any]) -> tuple[Tensor, float]:
-    kind = _checked_type(scaling)
+    scaling = complete_scaling(scaling)
+    kind = scaling["rope_type"]
     base = 1.0 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
     factor = scaling.get("factor", 1.0)
     if kind in ("default", "linear"):
@@ -46,7 +47,7 @@ def _frequencies(dim: int, theta: float, scaling: dict[str, Any]) -> tuple[Tenso
 
     # Both slow down the pairs that turn only a few times over the original context, and keep the quick ones.
     if kind == "llama3":
-        few, many = scaling.get("low_freq_factor", 1.0), scaling.get("high_freq_factor", 4.0)
+        few, many = scaling["low_freq_factor"], scaling["high_freq_factor"]
         turns = scaling[_ORIGINAL] * base / (2 * math.pi)
         return torch.lerp(base / factor, base, ((turns - few) / (many - few)).clamp(0, 1)), 1.0
 
@@ -60,7 +61,8 @@ def _frequencies(dim: int, theta: float, scaling: dict[str, Any]) -> tuple[Tenso
     return torch.lerp(base, base / factor, slowed), amplitude
 
 
-def _checked_type(scaling: dict[str, Any]) -> str:
+def complete_scaling(scaling: dict[str, Any]) -> dict[str, Any]:
+    """Checked, and with every key that transformers insists on."""
     kind = scaling.get("rope_type")
     if kind not in _KEYS:
         raise UsageError(f"model.rope_scaling.rope_type is {kind}; use one of {', '.join(_KEYS)}.")
@@ -73,4 +75,6 @@ def _checked_type(scaling: dict[str, Any]) -> str:
             raise UsageError(f"model.rope_scaling of type {kind} takes no {key}; remove it.")
         if not isinstance(value, int | float) or value <= 0:
             raise UsageError(f"model.rope_scaling.{key} is {value!r}; give a positive number.")
-    return kind
+    defaults = {"low_freq_factor": 1.0, "high_freq_factor": 4.0} if kind == "llama3" else {}
+    numbers = {key: value if key == _ORIGINAL else float(value) for key, value in given.items()}
+    return {"rope_type": kind, **defaults, **numbers}

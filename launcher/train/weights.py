@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from torch import nn
 
+from launcher.checkpoint.changes import check_same_source
 from launcher.checkpoint.state import Checkpoint
 from launcher.modeling.blueprint import Blueprint, fill
 
@@ -15,6 +16,8 @@ def start_weights(
     on_parameter: Callable[[], None] = lambda: None,
 ) -> None:
     """What trains comes from the checkpoint if there is one, and the rest from the blueprint."""
+    if checkpoint:
+        check_same_source(checkpoint, blueprint.identity)
     saved = {name: p for name, p in parameters.items() if checkpoint and p.requires_grad}
     for name, parameter in parameters.items():
         if name not in saved:

@@ -1,0 +1,134 @@
+"""What the command line does, from Python. Import these names from `launcher`."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from launcher.checkpoint.rundir import Result
+from launcher.cli.compose import load_stored_config
+from launcher.config.schema import Config
+from launcher.errors import UsageError
+from launcher.modeling.custom import plan_of
+from launcher.parallel import fsdp
+from launcher.parallel.mesh import Mesh
+from launcher.parallel.precision import compute_dtype
+from launcher.parallel.recompute import compile_block, recompute
+from launcher.parallel.units import check_class_names
+from launcher.parallel.world import World, join_world
+from launcher.planner.auto import choose_mesh
+from launcher.train import run
+from launcher.train.export import export_run
+from launcher.train.generate import generate_from_run
+from launcher.train.loop import Callback
+
+
+@dataclass(frozen=True)
+class Trainer:
+    config: Config
+    callbacks: Sequence[Callback] = ()
+
+    def run(self) -> Result:
+        """Train in this process: alone, or as one of torchrun's ranks, all of which must call it."""
+        _check_ranks(self.config)
+        return run.run(self.config, self.callbacks, choose_mesh)
+
+
+def evaluate(run_dir: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """`step`, `eval_loss` and `eval_tokens` of a run or checkpoint. Every rank must call it."""
+    config = load_stored_config(run_dir, overrides)
+    _check_ranks(config)
+    return run.evaluate(config)
+
+
+def generate(run_dir: str | Path, prompt: str, overrides: Sequence[str] = (), **sampling: Any) -> str:
+    """`sampling` is `max_tokens`, `temperature` and `seed`."""
+    return generate_from_run(load_stored_config(run_dir, overrides), prompt, **sampling)
+
+
+def export(run_dir: str | Path, folder: str | Path, overrides: Sequence[str] = (), **form: Any) -> Path:
+    """`form` is `dtype` and `adapter`. For one process alone."""
+    return export_run(load_stored_config(run_dir, overrides), folder, **form)
+
+
+@dataclass(frozen=True)
+class Share:
+    """This process's place among those that share a batch."""
+
+    rank: int
+    ranks: int
+    device: torch.device
+
+    def rows(self, batch: Tensor) -> Tensor:
+        """This rank's equal part of a global batch, on its device."""
+        if len(batch) % self.ranks:
+            raise UsageError(f"{self.ranks} ranks cannot share {len(batch)} rows evenly; use a multiple.")
+        return batch.chunk(self.ranks)[self.rank].to(self.device)
+
+
+@contextmanager
+def sharded(model: nn.Module, config: Config) -> Iterator[Share]:
+    """Shard `model` in place for a loop of your own, with rank 0's weights. Every rank must enter it.
+
+    Gradients are averaged over the ranks, as by DistributedDataParallel.
+    """
+    _check_ranks(config)
+    plan = plan_of(model)
+    with join_world(config.run) as world:
+        shape = config.mesh.fit(world.size, world.per_node)
+        if shape.cp * shape.tp * shape.pp > 1 or config.precision.fp8 or config.offload.activations:
+            raise UsageError(
+                "mesh.cp, mesh.tp, mesh.pp, fp8 and offloaded activations need the trainer's own step; "
+                "turn them off, or train the model with model=custom."
+            )
+        blocks = plan.blocks_of(model)
+        if not blocks and (config.recompute.mode != "none" or config.train.compile):
+            raise UsageError("recompute and train.compile need a list of blocks in the model; turn them off.")
+        check_class_names(model, plan, config.fsdp)
+        for block in blocks:
+            if config.recompute.mode != "none":
+                recompute(block, config.recompute.mode)
+            if config.train.compile:
+                compile_block(block)
+
+        _take_from_main(model, world)
+        size = sum(parameter.numel() for parameter in model.parameters())
+        residency = fsdp.Residency.choose(config, shape, size, fsdp.device_memory(world))
+        dtype = compute_dtype(config.precision, world.device)
+        fsdp.shard(model, model, plan, Mesh(shape, world), config, dtype, residency)
+        for module in model.modules():
+            if isinstance(module, FSDPModule):  # torch's own divide factor goes wrong on some meshes
+                module.set_all_reduce_hook(lambda gradient: gradient.div_(world.size))  # type: ignore[arg-type]
+        model.register_forward_hook(_release_after_inference)
+        yield Share(world.rank, world.size, world.device)
+
+
+def _release_after_inference(model: nn.Module, args: Any, output: Any) -> None:
+    if not torch.is_grad_enabled():
+        fsdp.reshard(model)
+
+
+def _take_from_main(model: nn.Module, world: World) -> None:
+    """Collective."""
+    for tensor in model.state_dict().values():
+        if tensor.is_meta:
+            raise UsageError("The model's weights are on the meta device; give them values first.")
+        shared = tensor.cpu().contiguous()
+        dist.broadcast(shared, src=0, group=world.host_group)
+        tensor.copy_(shared)
+
+
+def _check_ranks(config: Config) -> None:
+    ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    if config.run.nproc not in (None, ranks):
+        raise UsageError(
+            f"run.nproc={config.run.nproc}, and the Python API starts no processes; "
+            f"start the script with `torchrun --nproc-per-node {config.run.nproc}`, or set run.nproc=null."
+        )

@@ -1,0 +1,121 @@
+"""The blueprint of a user's own module. docs/models.md has the contract."""
+
+import importlib.util
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from launcher.config.schema import Config
+from launcher.errors import UsageError
+from launcher.modeling.blueprint import Blueprint, find_blocks
+from launcher.modeling.fresh import Fresh
+from launcher.parallel.context import Layout
+from launcher.parallel.plan import ParallelPlan, find
+
+
+def custom_blueprint(config: Config, vocab_size: int) -> Blueprint:
+    target = config.model.target or ""
+    constructor, args = _resolve(target), dict(config.model.args)
+    signature = inspect.signature(constructor)
+    if "vocab_size" in args:
+        raise UsageError("Set model.vocab_size instead of model.args.vocab_size; the data are checked by it.")
+    if "vocab_size" in signature.parameters:
+        args["vocab_size"] = vocab_size
+    try:
+        signature.bind(**args)
+    except TypeError as error:
+        raise UsageError(f"model.args does not fit {target}: {error}.") from None
+
+    fresh = Fresh(partial(_construct, constructor, args), config.seed)
+    network = fresh.network
+    plan, name = plan_of(network), type(network).__name__
+    for module in network.modules():
+        if getattr(module, "track_running_stats", False):
+            raise UsageError(
+                f"{name} has a {type(module).__name__}, which depends on the mesh; use LayerNorm."
+            )
+    takes_layout = "layout" in inspect.signature(network.forward).parameters
+    tables = [module for module in network.modules() if isinstance(module, nn.Embedding)]
+    width = tables[0].embedding_dim if tables else 0
+    return Blueprint(
+        network,
+        plan,
+        fresh,
+        width,
+        attention_width=width * len(plan.blocks_of(network)),
+        forward=partial(_call, takes_layout, None if plan.head else vocab_size),
+        own_mixing=None if takes_layout else f"{name}.forward takes no `layout` to attend through",
+        identity={"class": name},
+    )
+
+
+def plan_of(network: nn.Module) -> ParallelPlan:
+    """The module's own `parallel_plan`, or one that knows only its blocks."""
+    plan = getattr(network, "parallel_plan", None) or ParallelPlan(find_blocks(network))
+    where = f"{type(network).__name__}.parallel_plan"
+    if not isinstance(plan, ParallelPlan):
+        raise UsageError(f"{where} is a {type(plan).__name__}; make it a launcher.ParallelPlan.")
+    for name in (plan.blocks, plan.embedding, plan.head):
+        if name and find(network, name) is None:
+            raise UsageError(f"{where} names {name}, and there is no such submodule; correct it.")
+    if plan.head and type(find(network, plan.head)) is not nn.Linear:
+        raise UsageError(f"{where} has a head that is no nn.Linear; leave it out, and return logits.")
+    return plan
+
+
+def _construct(constructor: Callable[..., Any], args: dict[str, Any]) -> nn.Module:
+    network = constructor(**args)
+    if not isinstance(network, nn.Module) or next(network.parameters(), None) is None:
+        raise UsageError(f"model.target gives a {type(network).__name__}; give an nn.Module with parameters.")
+    return network
+
+
+def _call(
+    takes_layout: bool, logits: int | None, network: nn.Module, tokens: Tensor, layout: Layout
+) -> Tensor:
+    output = network(tokens, layout=layout) if takes_layout else network(tokens)
+    if not isinstance(output, Tensor) or output.ndim != 3 or output.shape[-1] < (logits or 0):
+        found = tuple(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        wanted = (
+            f"logits as (rows, columns, {logits})" if logits else "hidden states as (rows, columns, width)"
+        )
+        raise UsageError(f"{type(network).__name__}.forward returns {found}; return {wanted}.")
+    return output
+
+
+def _resolve(target: str) -> Callable[..., Any]:
+    file, _, name = target.rpartition(":")
+    try:
+        if file.endswith(".py"):
+            found = getattr(_import_file(Path(file).expanduser().resolve()), name)
+        else:
+            _search(Path.cwd())  # where `python -m` looks and the console script does not
+            found = pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError, OSError, SyntaxError) as error:
+        raise UsageError(
+            f"model.target={target} cannot be imported ({error}); give it as file.py:Name or module.Name."
+        ) from None
+    if not callable(found):
+        raise UsageError(f"model.target={target} is not a class or a function; give it as file.py:Name.")
+    return found
+
+
+@cache
+def _import_file(path: Path) -> Any:
+    _search(path.parent)  # for the files beside it
+    spec = importlib.util.spec_from_file_location(f"_custom_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _search(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

@@ -1,0 +1,65 @@
+"""Calling a transformers model so that it attends through the layout, and leaves its head to the loss."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from launcher.parallel.context import Layout
+
+ATTENTION = "meshlaunch"  # transformers builds no mask for a name that has no mask function
+
+
+class Inexact(Exception):
+    """The model asks for what the layout cannot give. The message completes a sentence about the model."""
+
+
+def hidden_states(network: Any, tokens: Tensor, layout: Layout) -> Tensor:
+    return network.base_model(tokens, position_ids=layout.positions, use_cache=False, layout=layout)[0]
+
+
+def hidden_states_by_own_attention(network: Any, tokens: Tensor, layout: Layout) -> Tensor:
+    """Right only where each row is one whole document."""
+    return network.base_model(tokens, use_cache=False)[0]
+
+
+def logit_treatment(config: Any) -> tuple[float, float | None]:
+    """The scale and the softcap, by the names that configs have for them. The probe checks the reading."""
+    scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+    return scale, getattr(config, "final_logit_softcapping", None)
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    layout: Layout | None = None,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """From (rows, heads, columns, dim) to (rows, columns, heads, dim)."""
+    if layout is None:
+        raise Inexact("does not hand its arguments on to its attention")
+    if attention_mask is not None:
+        raise Inexact("builds an attention mask of its own")
+    if s_aux is not None:
+        raise Inexact("has attention sinks")
+    if dropout:
+        raise Inexact("has attention dropout")
+    width = value.shape[-1]
+    if width < query.shape[-1]:  # latent attention's values are narrower than its keys
+        value = F.pad(value, (0, query.shape[-1] - width))
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    out = layout.attend(q, k, v, scale=scaling, window=sliding_window or None, softcap=softcap)
+    return out[..., :width], None
+
+
+AttentionInterface.register(ATTENTION, _attend)

@@ -1,0 +1,155 @@
+"""Whether our way of calling a transformers model computes that model, tried on a shrunken copy of it.
+
+The copy reads packed documents with their tokens shuffled, so that only the layout knows which follows
+which. If its logits equal those of transformers' own eager forward pass on each document alone, then
+nothing but attention mixes tokens, and packing and context parallelism are exact.
+"""
+
+import copy
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from launcher.errors import UsageError
+from launcher.modeling import hf_forward
+from launcher.modeling.blueprint import meta_parameters
+from launcher.modeling.hf_forward import ATTENTION, Inexact
+from launcher.parallel.context import Layout
+
+Construct = Callable[[Any, str | None], nn.Module]  # (config, attention implementation) -> model
+
+_DOCUMENTS = (13, 4, 7)
+_LAYERS, _VOCAB, _WINDOW = 6, 64, 5
+_MOST_PARAMETERS = 100_000_000
+_TOLERANCE = 2e-4
+_FEED_FORWARD = re.compile(r"(.*intermediate_size.*|ffn_dim|ffn_hidden_size|n_inner|dff|d_ff)$")
+
+
+@dataclass(frozen=True)
+class _Shuffled:
+    """A layout whose column i holds token `order[i]` of the row."""
+
+    whole: Layout
+    order: Tensor
+    calls: list[None]
+
+    @property
+    def positions(self) -> Tensor:
+        return self.whole.positions[:, self.order]
+
+    def attend(self, *qkv: Tensor, **options: Any) -> Tensor:
+        self.calls.append(None)
+        return self.whole.attend(*(x[:, self.order.argsort()] for x in qkv), **options)[:, self.order]
+
+
+def find_own_mixing(config: Any, construct: Construct) -> str | None:
+    """Why the model cannot attend through the layout, if it cannot. Refuses one that cannot run at all."""
+    name = f"The {config.model_type} model"
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        documents = [torch.randint(3, _VOCAB, (1, length)) for length in _DOCUMENTS]
+        try:
+            model, expected = _small_copy(config, construct, documents)
+            padded = torch.cat([documents[0], torch.zeros_like(documents[1])], dim=1)
+            hidden = hf_forward.hidden_states_by_own_attention(model, padded, Layout.whole(padded))
+            alone, own = _logits(model, hidden), model(padded, use_cache=False).logits
+        except Exception as error:  # any of hundreds of architectures, in sizes that it never saw
+            reason = " ".join(str(error).split())[:200]
+            raise UsageError(f"{name} is not supported: a small copy of it fails with `{reason}`.") from None
+        if not _agree(alone, own):
+            raise UsageError(f"{name} is not supported: it treats its logits in a way that the loss lacks.")
+        if not _agree(own[:, : _DOCUMENTS[0]], expected[:, : _DOCUMENTS[0]]):
+            raise UsageError(f"{name} is not supported: its tokens see later ones.")
+        try:
+            _check_packed(model, construct, torch.cat(documents, dim=1), expected)
+        except Inexact as error:
+            return f"{name} {error}{_dropout_cure(config) if 'dropout' in str(error) else ''}"
+        except Exception:
+            return f"{name} does not work through transformers' attention interface"
+    return None
+
+
+def _check_packed(eager: Any, construct: Construct, tokens: Tensor, expected: Tensor) -> None:
+    kinds = set(getattr(eager.config, "layer_types", None) or ())
+    if others := kinds - {"full_attention", "sliding_attention"}:
+        raise Inexact(f"has layers of the type {min(others)}")
+    model = construct(copy.deepcopy(eager.config), ATTENTION).eval()
+    model.load_state_dict(eager.state_dict())
+    positions = torch.cat([torch.arange(length) for length in _DOCUMENTS])[None]
+    layout: Any = _Shuffled(Layout.whole(positions), torch.randperm(tokens.shape[1]), [])
+    found = _logits(model, hf_forward.hidden_states(model, tokens[:, layout.order], layout))
+    if not layout.calls:
+        raise Inexact("does not attend through transformers' attention interface")
+    if not _agree(found, expected[:, layout.order]):
+        raise Inexact("mixes or places tokens by more than causal attention and position ids")
+    hf_forward.hidden_states(model.train(), tokens[:, layout.order], layout)  # dropout shows only now
+
+
+def _small_copy(config: Any, construct: Construct, documents: list[Tensor]) -> tuple[Any, Tensor]:
+    """With its logits. Where narrowing breaks a rule of the architecture, a small model keeps its width."""
+
+    def attempt(small: Any) -> tuple[Any, Tensor]:
+        with meta_parameters():
+            size = sum(p.numel() for p in construct(copy.deepcopy(small), "eager").parameters())
+        if size > _MOST_PARAMETERS:
+            raise ValueError("its config has sizes under unknown names")
+        model = construct(small, "eager").eval()
+        for parameter in model.parameters():  # a zero gate or a faint branch would hide what it does
+            if parameter.ndim > 1:
+                parameter.normal_(std=parameter.shape[-1] ** -0.5)
+            else:
+                parameter.add_(torch.randn_like(parameter), alpha=0.1)
+        return model, torch.cat([model(tokens, use_cache=False).logits for tokens in documents], dim=1)
+
+    try:
+        return attempt(_narrowed(_shortened(config)))
+    except Exception:
+        return attempt(_shortened(config))
+
+
+def _shortened(config: Any) -> Any:
+    small, layers = copy.deepcopy(config), config.num_hidden_layers
+    for key, value in vars(config).items():
+        if isinstance(value, list) and len(value) == layers > _LAYERS:
+            setattr(small, key, value[: _LAYERS - 1] + value[-1:])
+        elif type(value) is not int or value <= 0:
+            continue
+        elif key in ("sliding_window", "attention_chunk_size"):
+            setattr(small, key, _WINDOW)
+        elif key.endswith("token_id"):
+            setattr(small, key, min(value, 2))
+        elif _FEED_FORWARD.match(key):
+            setattr(small, key, 16)
+    small.vocab_size = _VOCAB
+    if layers > _LAYERS:
+        small.num_hidden_layers = _LAYERS
+    return small
+
+
+def _narrowed(small: Any) -> Any:
+    """Two heads, of the same size as before."""
+    heads = small.num_attention_heads
+    small.hidden_size, small.num_attention_heads = small.hidden_size // heads * 2, 2
+    if kv_heads := getattr(small, "num_key_value_heads", None):
+        small.num_key_value_heads = 2 if kv_heads == heads else 1
+    return small
+
+
+def _logits(model: Any, hidden: Tensor) -> Tensor:
+    scale, cap = hf_forward.logit_treatment(model.config)
+    logits = model.get_output_embeddings()(hidden) * scale
+    return cap * torch.tanh(logits / cap) if cap else logits
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    limit = _TOLERANCE * expected.abs().max()
+    return found.shape == expected.shape and bool((found - expected).abs().max() <= limit)
+
+
+def _dropout_cure(config: Any) -> str:
+    keys = [key for key, value in vars(config).items() if re.search("att.*drop", key) and value]
+    return f" (model.overrides.{keys[0]}=0.0 turns it off)" if keys else ""

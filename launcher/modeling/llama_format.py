@@ -1,0 +1,118 @@
+"""The built-in decoder as transformers knows it: a Llama, Mistral, Qwen2 or Qwen3."""
+
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from launcher.config.schema import Config
+from launcher.errors import UsageError
+from launcher.modeling.blueprint import Blueprint, Publication
+from launcher.modeling.decoder import Shape
+from launcher.modeling.llama import decoder_blueprint, shape_from
+from launcher.modeling.pretrained import Pretrained
+from launcher.modeling.rope import complete_scaling
+from launcher.modeling.source import Source
+
+_CLASSES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+_NAMES = {
+    "vocab_size": "vocab_size",
+    "dim": "hidden_size",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "ffn_dim": "intermediate_size",
+    "norm_eps": "rms_norm_eps",
+    "tie_embeddings": "tie_word_embeddings",
+    "init_std": "initializer_range",
+}
+
+
+def llama_blueprint(config: Config, vocab_size: int) -> Blueprint:
+    """In the shape of the config's keys, or of `model.path` and with its weights."""
+    model, seq_len = config.model, config.train.seq_len
+    if not model.path:
+        shape = shape_from(model, vocab_size)
+        return replace(decoder_blueprint(shape, config.seed), publication=_publication(shape, seq_len, {}))
+
+    source = Source(model)
+    settings = source.config()
+    keys = _shape_keys(settings, seq_len)
+    for key, value in keys.items():
+        if (given := getattr(model, key)) not in (None, value) and not key.startswith("rope_"):
+            raise UsageError(
+                f"model.{key} is {given}, and {value} in {source.name}; choose model=llama or model=hf, "
+                "which take their shape from model.path."
+            )
+    shape = shape_from(replace(model, **keys), vocab_size)
+    blueprint = decoder_blueprint(shape, config.seed)
+    if model.pretrained:
+        weights = Pretrained(source, blueprint.network, lambda key: (key.removeprefix("model."), None))
+        blueprint = replace(blueprint, weights=weights)
+    publication = _publication(shape, seq_len, settings.to_diff_dict())
+    return replace(blueprint, identity=source.identity(), publication=publication)
+
+
+def _shape_keys(settings: Any, seq_len: int) -> dict[str, Any]:
+    kind = settings.model_type
+    if kind not in _CLASSES:
+        raise UsageError(f"The built-in decoder loads {', '.join(_CLASSES)}, and not {kind}; use model=hf.")
+    windowed = "sliding_attention" in (getattr(settings, "layer_types", None) or ["sliding_attention"])
+    window = getattr(settings, "sliding_window", None) if windowed and kind != "llama" else None
+    rope = {key: value for key, value in settings.rope_parameters.items() if key != "type"}
+    lacking = {
+        f"the activation {settings.hidden_act}": settings.hidden_act != "silu",
+        "biases on every projection": any(
+            getattr(settings, k, False) for k in ("attention_bias", "mlp_bias")
+        ),
+        "attention dropout": settings.attention_dropout,
+        f"a sliding window of {window}": window and window < seq_len,
+        "attention that is not causal": not getattr(settings, "is_causal", True),
+        f"{rope['rope_type']} RoPE": rope["rope_type"] not in ("default", "linear", "llama3", "yarn"),
+    }
+    if feature := next(filter(lacking.get, lacking), None):
+        raise UsageError(f"This {kind} model has {feature}, which the built-in decoder lacks; use model=hf.")
+    theta = rope.pop("rope_theta")
+    return {
+        **{
+            ours: value
+            for ours, name in _NAMES.items()
+            if (value := getattr(settings, name, None)) is not None
+        },
+        "rope_theta": theta,
+        "rope_scaling": None if rope["rope_type"] == "default" else rope,
+        "qkv_bias": kind == "qwen2",
+        "qk_norm": kind == "qwen3",
+    }
+
+
+def _publication(shape: Shape, seq_len: int, original: dict[str, Any]) -> Publication:
+    """Written without transformers, and with RoPE under the keys that both its versions 4 and 5 read."""
+    kind = original.get("model_type") or (
+        "qwen3" if shape.qk_norm else "qwen2" if shape.qkv_bias else "llama"
+    )
+    all_biased = shape.qk_norm and shape.qkv_bias
+    config = {
+        **{key: value for key, value in original.items() if key != "rope_parameters"},
+        **{_NAMES[key]: value for key, value in asdict(shape).items() if key in _NAMES},
+        "model_type": kind,
+        "architectures": [f"{_CLASSES[kind]}ForCausalLM"],
+        "hidden_act": "silu",
+        "attention_bias": all_biased,
+        "rope_theta": float(shape.rope_theta),
+        "rope_scaling": shape.rope_scaling and complete_scaling(shape.rope_scaling),
+        "max_position_embeddings": max(original.get("max_position_embeddings", 0), seq_len),
+    }
+    return Publication(config, _published_name, partial(_as_published, all_biased))
+
+
+def _published_name(name: str) -> str:
+    return name if name.startswith("lm_head") else f"model.{name}"
+
+
+def _as_published(all_biased: bool, name: str, tensor: Tensor) -> dict[str, Tensor]:
+    if all_biased and name.endswith("o_proj.weight"):  # Qwen3 has a bias on all four projections, or on none
+        return {name: tensor, f"{name.removesuffix('weight')}bias": tensor.new_zeros(len(tensor))}
+    return {name: tensor}

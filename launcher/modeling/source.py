@@ -1,0 +1,115 @@
+"""What `model.path` names: a folder or a hub repository, and the config in it."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from launcher.config.model import ModelConfig
+from launcher.errors import LauncherError, UsageError
+from launcher.modeling.rope import complete_scaling
+
+_INCIDENTAL = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
+
+
+class Source:
+    def __init__(self, model: ModelConfig) -> None:
+        assert model.path
+        self.model, self.name = model, model.path
+        self.is_local = Path(self.name).expanduser().is_dir()
+        with self.explained():
+            self.folder = Path(self.name).expanduser() if self.is_local else _snapshot(self.name)
+            if (self.folder / "adapter_config.json").exists() and not (self.folder / "config.json").exists():
+                raise UsageError(f"{self.name} is a LoRA adapter; export it merged, and name that folder.")
+            self.stated = dict(json.loads((self.folder / "config.json").read_bytes()))
+        if self.stated.get("quantization_config"):
+            raise UsageError(f"{self.name} is quantised and cannot be trained; use its unquantised release.")
+
+    def file(self, name: str) -> Path | None:
+        """Downloaded if need be, from the same revision as the config."""
+        path = self.folder / name
+        if not self.is_local and not path.exists():
+            from huggingface_hub import errors, hf_hub_download
+
+            with self.explained():
+                try:
+                    hf_hub_download(self.name, name, revision=self.folder.name)
+                except errors.EntryNotFoundError:
+                    return None
+        return path if path.exists() else None
+
+    def identity(self) -> dict[str, Any]:
+        return {key: value for key, value in self.stated.items() if key not in _INCIDENTAL}
+
+    def config(self) -> Any:
+        """transformers' config, with the run's overrides and rotary settings."""
+        from transformers import CONFIG_MAPPING, AutoConfig
+
+        model, kind = self.model, self.stated.get("model_type")
+        if kind not in CONFIG_MAPPING and not (model.trust_remote_code and "auto_map" in self.stated):
+            cure = "upgrade transformers"
+            if "auto_map" in self.stated:
+                cure = "it brings code of its own, so read that and add model.trust_remote_code=true"
+            raise UsageError(f"transformers has no model of the type {kind}, which {self.name} is; {cure}.")
+        with self.explained():
+            place = self.folder if self.is_local else self.name
+            config = AutoConfig.from_pretrained(place, trust_remote_code=model.trust_remote_code)
+            if unknown := [key for key in model.overrides if not hasattr(config, key)]:
+                raise UsageError(f"model.overrides.{unknown[0]} is not in the config of {kind}; remove it.")
+            if model.overrides:  # made anew, so that what the config derives from them follows
+                named = {config.attribute_map.get(key, key): value for key, value in model.overrides.items()}
+                stated = _with_layers(self.stated, model.overrides.get("num_hidden_layers"))
+                config = type(config).from_dict({**stated, **named, "name_or_path": str(place)})
+        if model.rope_theta or model.rope_scaling:
+            _stretch(config, model)
+        return config
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (LauncherError, MemoryError):
+            raise
+        except Exception as error:  # the hub, the parsers and each model's own checks have theirs
+            reason = " ".join(str(error).split())[:300].rstrip(".")
+            raise UsageError(
+                f"Cannot load the model {self.name}: {reason}. "
+                "model.path takes a hub name, or a folder with config.json and safetensors weights."
+            ) from None
+
+
+def rope_settings(config: Any) -> dict[str, dict[str, Any]]:
+    """By type of layer, since some models turn their windowed layers differently. Empty without RoPE."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    by_type = {kind: settings for kind, settings in rope.items() if isinstance(settings, dict)}
+    return by_type or ({"full_attention": rope} if rope else {})
+
+
+def _with_layers(stated: dict[str, Any], layers: int | None) -> dict[str, Any]:
+    """Cut the lists that have an entry for each layer."""
+    return {
+        key: value[:layers] if "layer" in key and isinstance(value, list) else value
+        for key, value in stated.items()
+    }
+
+
+def _stretch(config: Any, model: ModelConfig) -> None:
+    if not (rope := rope_settings(config).get("full_attention")):
+        raise UsageError(f"{config.model_type} has no rotary embeddings; remove the model.rope_ keys.")
+    if model.rope_scaling:
+        for key in rope.keys() - {"rope_theta", "partial_rotary_factor"}:
+            del rope[key]
+        rope.update(complete_scaling(model.rope_scaling))
+    if model.rope_theta:
+        rope["rope_theta"] = model.rope_theta
+
+
+@cache
+def _snapshot(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    if name.startswith(("/", ".", "~")) or Path(name).exists():
+        raise FileNotFoundError("there is no such folder")
+    return Path(hf_hub_download(name, "config.json")).parent

@@ -1,0 +1,10 @@
+import pytest
+
+from tests.models.zoo import EXACT, save_model
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    """The folder of each architecture."""
+    root = tmp_path_factory.mktemp("zoo")
+    return {kind: save_model(root / kind, kind) for kind in EXACT}

@@ -1,0 +1,126 @@
+"""transformers' models on every mesh, with packed documents, against plain transformers on each alone."""
+
+import peft
+import pytest
+import torch
+
+from launcher.cli.compose import load_config
+from launcher.modeling.blueprint import fill
+from launcher.modeling.catalog import build_blueprint
+from launcher.parallel.mesh import local
+from launcher.train.step import TrainStep
+from tests.models.zoo import EXACT, VOCAB, load, loss_of_each_document_alone
+from tests.parallel.cases import build
+from tests.ranks import on_ranks
+from tests.reference import part_of, plain_network, random_rows, relative_error
+
+BASE = "train.seq_len=37 train.global_batch=5 train.micro_batch=2 precision=fp32"
+ROWS = random_rows(5, 37, VOCAB)
+RING = "mesh=hsdp_cp mesh.replicate=2 mesh.cp=2"
+ULYSSES = f"{RING} mesh.cp_method=ulysses"
+TP = "mesh.tp=2 mesh.cp=2"
+
+CASES = [
+    *(f"{kind} model=hf {mesh}" for kind in EXACT for mesh in ("mesh=fsdp", RING, ULYSSES)),
+    *(f"{kind} model=hf {TP}" for kind in ("llama", "qwen2", "qwen3", "gemma2", "gemma3_text", "gpt_neox")),
+    *(f"{kind} model=hf mesh=fsdp_tp" for kind in ("mistral", "granite", "cohere")),
+    *(f"{kind} model=llama {mesh}" for kind in ("llama", "qwen2", "qwen3") for mesh in (RING, "mesh.pp=2")),
+    "gemma2 model=hf mesh=fsdp_cp recompute=selective",
+    "gpt2 model=hf mesh=fsdp_cp recompute=full fsdp.shard_dim=largest",
+    "mixtral model=hf mesh=hsdp recompute=full fsdp.shard_dim=largest",
+    "mixtral model=hf recompute=selective offload=all",
+    "llama model=hf mesh=fsdp lora.rank=3",
+    f"qwen2 model=hf {ULYSSES} lora.rank=3 lora.targets=[q_proj,mlp.up_proj] recompute=full",
+    "gpt2 model=hf mesh=hsdp lora.rank=3 lora.alpha=5",
+    f"qwen3 model=llama {RING} lora.rank=3 recompute=selective",
+]
+
+
+def configure(zoo, case):
+    kind, *overrides = case.split()
+    return load_config([*BASE.split(), f"model.path={zoo[kind]}", *overrides])
+
+
+def adapter_values(name, shape):
+    """B starts at zero, which would leave A without a gradient to compare."""
+    generator = torch.Generator().manual_seed(sum(name.removeprefix("model.").encode()))
+    return torch.randn(shape, generator=generator) * 0.1
+
+
+def plain_step(config):
+    model, lora = load(config.model.path), config.lora
+    if lora.rank:
+        targets = lora.targets or "all-linear"
+        transposed = model.config.model_type == "gpt2"
+        settings = peft.LoraConfig(
+            r=lora.rank, lora_alpha=lora.alpha or 6, target_modules=targets, fan_in_fan_out=transposed
+        )
+        model = peft.get_peft_model(model, settings).base_model.model
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                parameter.data = adapter_values(name, parameter.shape)
+    (loss := loss_of_each_document_alone(model, ROWS)).backward()
+    gradients = {name: p.grad.numpy() for name, p in model.named_parameters() if p.requires_grad}
+    return loss.item(), {name.removeprefix("model."): gradient for name, gradient in gradients.items()}
+
+
+def measure(world, config, true_loss, expected):
+    model = build(world, config)
+    if config.lora.rank:
+        fill(model.trainable, lambda name, region: adapter_values(name, model.trainable[name].shape)[region])
+    batch = model.slicer.cut(part_of(ROWS, model.slicer.rows), world.host_group)
+    loss, _ = TrainStep(model, config).measure(batch, 1)
+    found = {name.removeprefix("model."): p.grad for name, p in model.trainable.items()}
+    assert config.mesh.pp != 1 or found.keys() == expected.keys()
+    errors = {
+        name: relative_error(gradient, torch.tensor(expected[name])) for name, gradient in found.items()
+    }
+    return {"loss": abs(loss / true_loss - 1), **errors}
+
+
+def first_weights(world, config):
+    model = build(world, config)
+    whole = dict(plain_network(build_blueprint(config, VOCAB)).named_parameters())
+    errors = {name: relative_error(p, whole[name]) for name, p in model.parameters.items()}
+    return {
+        **errors,
+        "share": max(0, sum(local(p).numel() for p in model.parameters.values()) / model.size - 0.6),
+    }
+
+
+def measure_all(world, jobs):
+    found = {}
+    for case, (function, *args) in jobs.items():
+        try:
+            found[case] = function(world, *args)
+        except Exception as error:
+            raise AssertionError(f"in the case {case}") from error
+    return found
+
+
+RANDOM = [
+    "gpt2 model=hf model.pretrained=false mesh=hsdp lora.rank=2",
+    "qwen2 model=hf model.pretrained=false mesh=fsdp_tp",
+]
+
+
+@pytest.fixture(scope="module")
+def errors(zoo):
+    jobs, plain = {}, {}
+    for case in CASES:
+        config = configure(zoo, case)
+        if (key := repr((config.model.path, config.lora))) not in plain:
+            plain[key] = plain_step(config)
+        jobs[case] = measure, config, *plain[key]
+    jobs |= {case: (first_weights, configure(zoo, case)) for case in RANDOM}
+    return on_ranks(4, measure_all, jobs)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_loss_and_gradients_equal_plain_transformers(errors, case):
+    assert not {name: error for rank in errors for name, error in rank[case].items() if not error < 1e-5}
+
+
+@pytest.mark.parametrize("case", RANDOM)
+def test_random_first_weights_do_not_depend_on_the_mesh(errors, case):
+    assert not {name: error for rank in errors for name, error in rank[case].items() if error != 0}
