@@ -27,3 +27,8 @@ class RankError(RunError):
     def __init__(self, message: str, echo: bool = False) -> None:
         super().__init__(message)
         self.echo = echo
+
+
+def is_shared(error: BaseException | None) -> bool:
+    """Whether every rank raises this error at the same point."""
+    return isinstance(error, LauncherError) and not isinstance(error, RankError)

@@ -69,8 +69,11 @@ def _source(config: Config, directory: RunDirectory, world: World) -> Path | Non
             f"run.dir={directory.path} already holds a run; set a new run.dir for a branch of {config.resume}, "
             f"or go on with resume={directory.path}."
         )
-    # A run that was killed before its first save starts over.
-    return Path(config.resume) if checkpoint or source.checkpoints() else None
+    ended = source.read_result()
+    if checkpoint or source.checkpoints() or (ended and ended.status != "failed"):
+        return Path(config.resume)
+    log.info("%s ended before its first save, and starts over.", config.resume)
+    return None
 
 
 def find_checkpoint(path: str | Path, world: World | None = None) -> Checkpoint:
@@ -79,7 +82,7 @@ def find_checkpoint(path: str | Path, world: World | None = None) -> Checkpoint:
     def candidates() -> list[Path]:
         run, named = locate(path)
         if not named and not run.checkpoints():
-            raise UsageError(f"{path} holds no checkpoint; train it until it saves one.")
+            raise UsageError(f"{path} holds no checkpoint; restore one, or train it again.")
         return [named] if named else list(reversed(run.checkpoints().values()))
 
     def damage(folder: Path) -> str | None:

@@ -6,9 +6,11 @@ import shutil
 import time
 import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -18,7 +20,7 @@ from launcher.checkpoint.rundir import RunDirectory, config_to_yaml, write_atomi
 from launcher.checkpoint.state import TrainState
 from launcher.checkpoint.tensors import Tree
 from launcher.config.schema import Config
-from launcher.errors import RunError
+from launcher.errors import RunError, is_shared
 from launcher.parallel.mesh import local
 from launcher.parallel.world import World
 
@@ -36,6 +38,15 @@ class Checkpoints:
         self.thread = ThreadPoolExecutor(1, "checkpoint", world.use_device)
         self.pending: Future[None] | None = None
         self.staged: Tree | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if is_shared(error):  # all ranks are here, so the save under way can still be finished
+            with suppress(RunError):
+                self.wait()
+        self.thread.shutdown(wait=False)
 
     def save(self, state: TrainState) -> None:
         """Under `async`, returns as soon as the state has been copied to the host. Collective."""

@@ -5,7 +5,7 @@ import signal
 import sys
 import time
 
-from launcher.errors import LauncherError, RankError
+from launcher.errors import LauncherError, is_shared
 
 _PATIENCE = 30  # seconds
 
@@ -22,10 +22,13 @@ def say(message: object) -> None:
 
 def report_error(error: LauncherError) -> int:
     """Print the message once, and return the exit status."""
-    if not speaks() and not isinstance(error, RankError):
+    if not speaks() and is_shared(error):
         # torchrun ends every rank as soon as one exits, perhaps before the speaker has spoken. So wait
         # to be ended, and speak only if the error turns out to be this rank's alone.
         signal.signal(signal.SIGTERM, lambda *_: os._exit(error.exit_status))
         time.sleep(_PATIENCE)
     print(f"error: {error}", file=sys.stderr, flush=True)
+    if "WORLD_SIZE" in os.environ and not is_shared(error):
+        sys.stdout.flush()
+        os._exit(error.exit_status)  # an orderly exit could wait in a collective that the others never reach
     return error.exit_status

@@ -13,7 +13,7 @@ from launcher.config.schema import Config
 from launcher.errors import UsageError
 
 # These belong to one start of a run, not to the run.
-_NOT_INHERITED = ("resume", "run.dir", "run.trust_code", "train.stop_at", "train.init_from")
+_NOT_INHERITED = ("resume", "run.dir", "run.trust_code", "train.stop_at")
 
 # Keys that can make a run import code, each with the values that do not.
 _CODE_KEYS: dict[str, tuple[object, ...]] = {

@@ -9,12 +9,7 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import (
-    CheckpointPolicy,
-    checkpoint,
-    create_selective_checkpoint_contexts,
-    noop_context_fn,
-)
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 
 def _keep_the_costly(ctx: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
@@ -31,14 +26,15 @@ def _keep_the_costly(ctx: Any, op: Any, *args: Any, **kwargs: Any) -> Checkpoint
 
 def recompute(block: nn.Module, mode: Literal["selective", "full"]) -> None:
     forward = block.forward
-    contexts: Any = noop_context_fn
-    if mode == "selective":
-        contexts = partial(create_selective_checkpoint_contexts, _keep_the_costly)
 
-    def recomputed(*args: Any, **kwargs: Any) -> Any:
+    def full(*args: Any, **kwargs: Any) -> Any:
+        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+    def selective(*args: Any, **kwargs: Any) -> Any:
+        contexts = partial(create_selective_checkpoint_contexts, _keep_the_costly)
         return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts, **kwargs)
 
-    block.forward = recomputed
+    block.forward = full if mode == "full" else selective
 
 
 def compile_block(block: nn.Module) -> None:

@@ -115,7 +115,10 @@ def _loss_and_gradient(
         dist.all_reduce(sums, group=group)
     mass, chosen = sums[:, :1], sums[:, 1:]
 
-    x.mul_(gain * scale / mass).scatter_add_(1, index, here * (-gain * scale))
+    if torch.compiler.is_compiling():  # a comparison fuses with its neighbours, where a scatter would not
+        x = (x / mass - (torch.arange(x.shape[1], device=x.device) == labels[:, None]).float()) * gain * scale
+    else:
+        x.mul_(gain * scale / mass).scatter_add_(1, index, here * (-gain * scale))
     if softcap:
         x.mul_(slope)
     return (mass.log() - chosen).sum(dtype=torch.float64), x.to(logits.dtype)

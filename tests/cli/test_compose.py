@@ -156,8 +156,8 @@ def test_a_mistake_in_a_users_file(tmp_path, content, message):
 
 
 def test_a_resume_keeps_the_run_and_drops_what_belonged_to_one_start(tmp_path):
-    kept = ["model=small", "optim=muon", "mesh=hsdp_cp", "run.nproc=4", "checkpointing.every=7"]
-    dropped = ["train.stop_at=3", "train.init_from=elsewhere", "run.dir=old", "run.trust_code=true"]
+    kept = ["model=small", "optim=muon", "mesh=hsdp_cp", "run.nproc=4", "train.init_from=elsewhere"]
+    dropped = ["train.stop_at=3", "run.dir=old", "run.trust_code=true"]
     resume = store(tmp_path, *kept, *dropped)
     assert load_config([resume]) == replace(load_config(kept), resume=str(tmp_path))
     assert load_stored_config(tmp_path).run.nproc is None

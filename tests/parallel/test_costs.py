@@ -46,7 +46,7 @@ REFUSED = {
 
 
 def traffic(world, config):
-    """In order: g for a gather, r for a reduce-scatter, a for an all-reduce, and f and b for a block's work."""
+    """In order: g for a gather, r a reduce-scatter, a an all-reduce, and f and b a block's two passes."""
     model = build(world, config)
     _, batch = batch_for(model)
     events = []

@@ -38,6 +38,8 @@ def _run_each(world, corpus, commands):
     return [attempt(run, config_of(corpus, overrides)) for overrides in commands]
 
 
-def train(corpus, *commands, ranks=1):
+def train(corpus, *commands, ranks=1, device="cpu"):
     """The outcome on rank 0 of each command line in turn."""
-    return on_ranks(ranks, _run_each, corpus, commands)[0]
+    return on_ranks(
+        ranks, _run_each, corpus, [f"{line} run.device={device}" for line in commands], device=device
+    )[0]

@@ -145,9 +145,21 @@ def test_a_new_run_can_start_from_old_weights(corpus, finished, tmp_path):
     assert abs(column(finished, "loss")[0] - result(finished)["eval_loss"]) > 0.03
 
 
+def test_a_run_killed_before_its_first_save_starts_over_as_it_began(corpus, finished, tmp_path):
+    train(corpus, f"run.dir={tmp_path} train.init_from={finished}")
+    losses = column(tmp_path, "loss")
+    shutil.rmtree(tmp_path / "checkpoints")
+    (lost,) = train(corpus, f"resume={tmp_path}")
+    assert "holds no checkpoint" in str(lost.value)  # it had completed, so its checkpoints are missing
+    (tmp_path / "result.json").unlink()
+    train(corpus, f"resume={tmp_path}")
+    assert column(tmp_path, "loss") == losses
+
+
 def test_retention_keeps_the_newest_and_the_milestones(corpus, tmp_path):
     train(
         corpus,
-        f"run.dir={tmp_path} train.steps=9 checkpointing.every=1 checkpointing.keep=2 checkpointing.milestone=3",
+        f"run.dir={tmp_path} train.steps=9 checkpointing.every=1 "
+        "checkpointing.keep=2 checkpointing.milestone=3",
     )
     assert saved_steps(tmp_path) == [3, 6, 8, 9]

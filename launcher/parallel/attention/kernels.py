@@ -130,7 +130,7 @@ class CudaFlash(Tiled):
     def forward_packed(self, q: Tensor, k: Tensor, v: Tensor, bounds: tuple[int, ...]) -> Pair:
         cuts, longest = _upload(bounds, q.device)
         out, lse, *_ = compat.cuda_flash(
-            q, k, v, cuts, cuts, longest, longest, 0.0, True, False, **self._options(0)
+            q, k, v, cuts, cuts, longest, longest, 0.0, True, False, **self._options()
         )
         return out, lse.T
 
@@ -140,31 +140,35 @@ class CudaFlash(Tiled):
         cuts, longest = _upload(bounds, q.device)
         sizes = (cuts, cuts, longest, longest)
         return compat.cuda_flash_backward(
-            dout, q, k, v, out, lse.T.contiguous(), *sizes, 0.0, True, *_no_dropout(q), **self._options(0)
+            dout, q, k, v, out, lse.T.contiguous(), *sizes, 0.0, True, *_no_dropout(q), **self._options()
         )
 
+    # The kernel's window also limits how far ahead a query sees, which is wrong for a block that has more
+    # queries than keys. So where the window cuts a block of the ring, plain products take over.
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, offset: int) -> Pair:
-        options = self._options(offset + len(q) - len(k))
+        if self._window_cuts(q, offset):
+            return super().forward(q, k, v, offset)
         out, lse, *_ = compat.cuda_flash(
-            q[None], k[None], v[None], None, None, len(q), len(k), 0.0, offset == 0, False, **options
+            q[None], k[None], v[None], None, None, len(q), len(k), 0.0, offset == 0, False, scale=self.scale
         )
         return out[0], lse[0].T
 
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, offset: int
     ) -> Gradients:
-        options = self._options(offset + len(q) - len(k))
+        if self._window_cuts(q, offset):
+            return super().backward(dout, q, k, v, out, lse, offset)
         inputs = (tensor[None] for tensor in (dout, q, k, v, out, lse.T.contiguous()))
         dq, dk, dv = compat.cuda_flash_backward(
-            *inputs, None, None, len(q), len(k), 0.0, offset == 0, *_no_dropout(q), **options
+            *inputs, None, None, len(q), len(k), 0.0, offset == 0, *_no_dropout(q), scale=self.scale
         )
         return dq[0], dk[0], dv[0]
 
-    def _options(self, gap: int) -> dict[str, float]:
-        """The kernel lines the last query up with the last key, which in truth is `gap` tokens earlier."""
+    def _options(self) -> dict[str, float]:
         if self.window is None:
             return {"scale": self.scale}
-        return {"scale": self.scale, "window_size_left": self.window - 1 - gap, "window_size_right": -1}
+        return {"scale": self.scale, "window_size_left": self.window - 1, "window_size_right": 0}
 
 
 class CudaEfficient(Tiled):

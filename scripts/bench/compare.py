@@ -1,0 +1,173 @@
+"""Time the real command beside its peers, in turn, on the same model shape, rows, precision and ranks."""
+
+import argparse
+import json
+import os
+import platform
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from launcher.checkpoint.rundir import RunDirectory, read_rows
+from launcher.cli.compose import load_config
+from launcher.config.schema import Config
+from launcher.modeling.llama import decoder_blueprint, shape_from
+
+OURS = {
+    "meshlaunch": [],
+    "compiled": ["train.compile=true"],
+    "recompute": ["train.compile=true", "recompute=full"],
+}
+PEERS = ("fsdp_loop", "trainer_ddp", "limit")
+SHAPES = {
+    "cpu": ["model=small", "train.seq_len=1024", "train.micro_batch=1", "precision=fp32"],
+    "cuda": ["model=llama3_1b", "train.seq_len=4096", "train.micro_batch=2", "precision=bf16"],
+}
+
+
+class Benchmark:
+    def __init__(self, args: argparse.Namespace, folder: Path) -> None:
+        self.args, self.folder = args, folder
+        self.overrides = [
+            *SHAPES[args.device],
+            f"train.global_batch={args.ranks * (2 if args.device == 'cpu' else 8)}",
+            *(
+                f"train.steps={args.warmup + args.steps}",
+                "optim.lr=1e-4",
+                "log.every=1",
+                "checkpointing=none",
+            ),
+            *("data=files", f"data.path={folder}/rows.jsonl", f"data.cache_dir={folder}/cache"),
+            *("data.packing=none", "data.eval_fraction=0", f"run.device={args.device}", *args.overrides),
+        ]
+        (folder / "rows.jsonl").touch()
+        self.job = self._describe(load_config(self.overrides))
+        (folder / "job.json").write_text(json.dumps(self.job))
+
+        size = (self.job["steps"] * self.job["global_batch"], self.job["seq_len"])
+        rows = np.random.default_rng(0).integers(1, self.job["model"]["vocab_size"], size)
+        (folder / "rows.jsonl").write_text(
+            "".join(json.dumps({"input_ids": r}) + "\n" for r in rows.tolist())
+        )
+
+    def measure(self, name: str) -> tuple[float, int]:
+        """Tokens a second after the warm-up, and the peak memory of the fullest rank."""
+        tokens = self.job["global_batch"] * self.job["seq_len"]
+        if name in OURS:
+            run = RunDirectory(self.folder / "run")
+            self._torchrun("-m", "launcher", *self.overrides, *OURS[name], f"run.dir={run.path}")
+            rows = read_rows(run.metrics_file)
+            seconds, memory = [tokens / row["tokens_per_s"] for row in rows], rows[-1]["peak_memory_bytes"]
+            shutil.rmtree(run.path)
+        else:
+            result = self.folder / "result.json"
+            self._torchrun(Path(__file__).with_name("peers.py"), name, self.folder / "job.json", result)
+            seconds, memory = json.loads(result.read_text()).values()
+        return tokens / statistics.mean(seconds[self.args.warmup :]), memory
+
+    def _torchrun(self, *words: object) -> None:
+        ranks = self.args.ranks
+        command = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+        environment = {**os.environ, "OMP_NUM_THREADS": str(self.args.threads)}
+        done = subprocess.run(
+            [*command, *map(str, words)], env=environment, capture_output=True, timeout=3600
+        )
+        if done.returncode:
+            sys.exit((done.stdout + done.stderr).decode()[-4000:])
+
+    def _describe(self, config: Config) -> dict[str, Any]:
+        shape, train = shape_from(config.model, 256), config.train
+        model = {
+            "vocab_size": shape.vocab_size,
+            "hidden_size": shape.dim,
+            "num_hidden_layers": shape.layers,
+            "num_attention_heads": shape.heads,
+            "num_key_value_heads": shape.kv_heads,
+            "head_dim": shape.head_dim,
+            "intermediate_size": shape.ffn_dim,
+            "tie_word_embeddings": shape.tie_embeddings,
+            "max_position_embeddings": train.seq_len,
+        }
+        return {
+            **{key: getattr(train, key) for key in ("steps", "seq_len", "global_batch", "micro_batch")},
+            "model": model,
+            "flops_per_token": decoder_blueprint(shape, 0).flops_per_token(train.seq_len),
+            "precision": config.precision.param_dtype,
+            "lr": config.optim.lr,
+            "device": self.args.device,
+            "rows": str(self.folder / "rows.jsonl"),
+        }
+
+
+def summarise(runs: dict[str, list[tuple[float, int]]]) -> dict[str, dict[str, Any]]:
+    table: dict[str, dict[str, Any]] = {}
+    for name, pairs in runs.items():
+        rates, memories = zip(*pairs, strict=True)
+        table[name] = {"tokens_per_s": statistics.median(rates), "runs": rates}
+        if name != "limit":
+            table[name]["peak_memory_bytes"] = statistics.median(memories)
+    for name, row in table.items():
+        row |= {
+            f"over_{peer}": row["tokens_per_s"] / table[peer]["tokens_per_s"]
+            for peer in PEERS
+            if peer in table
+        }
+        if name != "limit" and "fsdp_loop" in table:
+            row["memory_over_fsdp_loop"] = row["peak_memory_bytes"] / table["fsdp_loop"]["peak_memory_bytes"]
+    return table
+
+
+def show(table: dict[str, dict[str, Any]]) -> None:
+    print("| | tokens/s | spread | × FSDP2 loop | × Trainer | of the limit | peak MiB | × FSDP2 loop |")
+    print("|---" * 8 + "|")
+    for name, row in table.items():
+        row = {**row, "mib": row.get("peak_memory_bytes", 0) / 2**20}
+        forms = {"over_fsdp_loop": ".2f", "over_trainer_ddp": ".2f", "over_limit": ".0%", "mib": ",.0f"}
+        forms["memory_over_fsdp_loop"] = ".2f"
+        cells = [format(row[key], form) if row.get(key) else "" for key, form in forms.items()]
+        spread = f"{min(row['runs']):,.0f}–{max(row['runs']):,.0f}"
+        print(f"| {name} | {row['tokens_per_s']:,.0f} | {spread} | {' | '.join(cells)} |")
+
+
+def main() -> None:
+    gpus = torch.cuda.device_count()
+    parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
+    parser.add_argument(
+        "overrides", nargs="*", help="the shape, as for training: model=..., train.seq_len=..."
+    )
+    parser.add_argument("--device", choices=SHAPES, default="cuda" if gpus else "cpu")
+    parser.add_argument("--ranks", type=int, default=gpus or 2)
+    parser.add_argument("--threads", type=int, default=1, help="of each rank")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--warmup", type=int, default=2, help="steps that are not timed")
+    parser.add_argument("--steps", type=int, default=10 if gpus else 4, help="steps that are timed")
+    parser.add_argument("--only", default=",".join([*OURS, *PEERS]), help="default: %(default)s")
+    parser.add_argument("--json", type=Path, default=Path("benchmark.json"))
+    args = parser.parse_args()
+    runs: dict[str, list[tuple[float, int]]] = {name: [] for name in args.only.split(",")}
+    if unknown := set(runs) - {*OURS, *PEERS}:
+        parser.error(f"--only takes {', '.join([*OURS, *PEERS])}, not {min(unknown)}")
+
+    with tempfile.TemporaryDirectory() as folder:
+        benchmark = Benchmark(args, Path(folder))
+        for turn in range(args.rounds):
+            for name, pairs in runs.items():
+                pairs.append(benchmark.measure(name))
+                print(f"round {turn + 1}: {name} {pairs[-1][0]:,.0f} tokens/s", file=sys.stderr, flush=True)
+    table = summarise(runs)
+    show(table)
+    hardware = torch.cuda.get_device_name() if args.device == "cuda" else platform.machine()
+    setting = {**benchmark.job, "ranks": args.ranks, "hardware": hardware, "torch": torch.__version__}
+    del setting["rows"]
+    args.json.write_text(json.dumps({"setting": setting, "results": table}, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()
