@@ -4,3 +4,4 @@ shard: 1
 cp: 1
 tp: 1
 pp: 1
+planned: false

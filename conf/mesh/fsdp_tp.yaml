@@ -4,3 +4,4 @@ shard: auto
 cp: 1
 tp: auto
 pp: 1
+planned: false

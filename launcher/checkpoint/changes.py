@@ -12,8 +12,11 @@ from launcher.errors import UsageError
 # The data are judged by their content instead, when the loader seeks: files may move.
 _MODEL = ("model.*", "lora.*")
 _COURSE = ("seed", "train.seq_len", "train.global_batch", "optim.name")
-_FREE = ("model.path", "model.init_std", "model.trust_remote_code")
-_UNREMARKABLE = ("resume", "run.dir", "run.trust_code", "train.stop_at", "train.init_from", "sweep.*")
+_FREE = ("model.path", "model.target", "model.init_std", "model.trust_remote_code")
+_UNREMARKABLE = (
+    *("resume", "run.dir", "run.trust_code", "train.stop_at", "train.init_from"),
+    *("sweep.*", "plan.*", "verify.*"),
+)
 
 
 def describe_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
@@ -28,6 +31,18 @@ def check_same_model(checkpoint: Checkpoint, config: Config) -> None:
     """For a use of the weights alone, which may stretch the rotary embeddings."""
     changes = {k: v for k, v in _differences(checkpoint, config).items() if not k.startswith("model.rope_")}
     _refuse(changes, ("model.*",), checkpoint, "Use the model that it was trained with.")
+    cure = "Keep its lora keys; or export it, and start from that folder with model=hf model.path=FOLDER."
+    _refuse(changes, ("lora.rank", "lora.alpha", "lora.targets"), checkpoint, cure)
+
+
+def check_same_source(checkpoint: Checkpoint, source: dict[str, Any]) -> None:
+    """A model's folder may move. What it holds may not change."""
+    for key in sorted(source.keys() | checkpoint.source.keys()):
+        if (new := source.get(key)) != (old := checkpoint.source.get(key)):
+            raise UsageError(
+                f"The model's {key} is {new} now and was {old} in {checkpoint.path}. "
+                "Set model.path or model.target to the model that it was trained from."
+            )
 
 
 def _refuse(
@@ -45,6 +60,7 @@ def _differences(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any,
 
 
 def _flatten(config: dict[str, Any]) -> dict[str, Any]:
+    """Down to the keys of the schema and no further: a mapping that is one key's value stays whole."""
     flat = {}
     for group, content in json.loads(json.dumps(config, default=str)).items():  # tuples become lists
         keys = (

@@ -64,13 +64,18 @@ class Composer:
         if resume in ("auto", "never"):
             return parse_config(_with_absolute_paths(stated))
 
-        restated = set(flatten(plain(self._layers(overrides, {}, OVERLAY), resolve=False)))
+        restated = self.stated(arguments)
         inherited = stored.inherited(resume)
         layers = self._layers(overrides, escaped(inherited), OVERLAY)
         config = parse_config(_with_absolute_paths(plain(layers)))
         stored.check_consent(config, restated)
         config = replace(config, resume=str(Path(resume).absolute()))
         return stored.with_fitting_mesh(config, restated)
+
+    def stated(self, arguments: Sequence[str]) -> set[str]:
+        """The keys that the command line sets, itself or through its options and its recipe."""
+        overrides = [parse_override(argument) for argument in arguments]
+        return set(flatten(plain(self._layers(overrides, {}, OVERLAY), resolve=False)))
 
     def compose(self, overrides: Sequence[Override]) -> DictConfig:
         """The whole tree of a new run, unchecked, with Hydra's own node and without the swept keys."""
@@ -184,6 +189,9 @@ def _with_absolute_paths(value: Any, name: str = "") -> Any:
         return {key: _with_absolute_paths(item, key) for key, item in value.items()}
     if isinstance(value, list):
         return [_with_absolute_paths(item, name) for item in value]
+    if name == "target" and isinstance(value, str) and ".py:" in value:
+        file, _, symbol = value.rpartition(":")
+        return f"{_with_absolute_paths(file, 'path')}:{symbol}"
     if name == "dir" and isinstance(value, str):
         return expanded(value)
     if name not in _PATH_NAMES or not isinstance(value, str) or value in ("", "bytes"):

@@ -22,7 +22,7 @@ from launcher.tracking.report_sweep import Entry, Manifest, brief
 # so a sweep can be restarted on other hardware, or with a smaller micro-batch after running out of memory.
 _INCIDENTAL = (
     *("resume", "run", "sweep", "mesh", "fsdp", "offload", "recompute", "checkpointing"),
-    *("log", "logger", "eval.every", "profile"),
+    *("log", "logger", "eval.every", "profile", "plan", "verify"),
     *("train.stop_at", "train.micro_batch", "train.compile", "train.max_skipped"),
 )
 _NAME_LENGTH = 100

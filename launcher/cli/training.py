@@ -10,7 +10,7 @@ from launcher.cli.ranks import KILLED, RankDied, on_ranks
 from launcher.config.schema import Config
 from launcher.errors import LauncherError, RunError
 
-RUN = "launcher.train.run:run"
+RUN = "launcher.planner.auto:run"
 
 
 def train(config: Config) -> Result:

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.cli.compose import load_config, load_stored_config
+from launcher.cli.compose import Composer, load_config, load_stored_config
 from launcher.cli.ranks import on_ranks
+from launcher.cli.verify import verify
 from launcher.errors import UsageError
 
 
@@ -19,7 +20,7 @@ class Verb:
     run: Callable[[argparse.Namespace], int | None]
     summary: str
     positionals: tuple[str, ...] = ()
-    options: tuple[tuple[str, int | float, str], ...] = ()  # flag, default, help
+    options: tuple[tuple[str, float | str, str], ...] = ()  # flag, default, help; False makes a switch
     overrides: bool = True
 
     def usage(self, name: str) -> str:
@@ -30,13 +31,17 @@ class Verb:
         for positional in self.positionals:
             parser.add_argument(positional, metavar=positional.upper())
         for flag, default, meaning in self.options:
+            if default is False:
+                parser.add_argument(flag, action="store_true", help=meaning)
+                continue
             parser.add_argument(flag, type=type(default), default=default, help=f"{meaning} (%(default)s)")
         if self.overrides:
             parser.add_argument("overrides", nargs="*", default=[], help="key=value, as for training")
             parser.add_argument("--config-dir", "-cd", help="a folder of your own options and recipes")
         parsed = parser.parse_intermixed_args(arguments)
         for flag, _, _ in self.options:
-            if not (value := getattr(parsed, flag[2:].replace("-", "_"))) >= 0:
+            value = getattr(parsed, flag[2:].replace("-", "_"))
+            if not isinstance(value, str) and not value >= 0:
                 raise UsageError(f"{flag} {value} is not valid; it takes 0 or more.")
         return self.run(parsed) or 0
 
@@ -54,6 +59,25 @@ def _generate(args: argparse.Namespace) -> None:
 
     sampling = {"max_tokens": args.max_tokens, "temperature": args.temperature, "seed": args.seed}
     print(generate_from_run(config, args.prompt, **sampling))
+
+
+def _export(args: argparse.Namespace) -> None:
+    config = load_stored_config(args.run_dir, args.overrides, config_dir=args.config_dir)
+    from launcher.train.export import export_run
+
+    print(export_run(config, args.out_dir, dtype=args.dtype, adapter=args.adapter))
+
+
+def _plan(args: argparse.Namespace) -> None:
+    composer = Composer(args.config_dir)
+    config, stated = composer.load(args.overrides), composer.stated(args.overrides)
+    from launcher.planner.listing import plan
+
+    plan(config, stated, [line for line in args.overrides if not line.lstrip("+").startswith("plan.")])
+
+
+def _verify(args: argparse.Namespace) -> int:
+    return verify(load_config(args.overrides, config_dir=args.config_dir))
 
 
 def _preview(args: argparse.Namespace) -> None:
@@ -75,6 +99,8 @@ VERBS = {
         "show rows of data as the model will see them",
         options=(("--count", 3, "rows to show"),),
     ),
+    "plan": Verb(_plan, "list the meshes and settings that fit a cluster, with no GPU"),
+    "verify": Verb(_verify, "check a few steps on a mesh against one plain process"),
     "eval": Verb(_eval, "score a run on its held-out data, as one line of JSON", ("run_dir",)),
     "generate": Verb(
         _generate,
@@ -84,6 +110,15 @@ VERBS = {
             ("--max-tokens", 200, "tokens to generate at most"),
             ("--temperature", 0.8, "0 always takes the likeliest token"),
             ("--seed", 0, "of the sampling"),
+        ),
+    ),
+    "export": Verb(
+        _export,
+        "write a run's model as a Hugging Face folder",
+        ("run_dir", "out_dir"),
+        options=(
+            ("--dtype", "fp32", "fp32, bf16 or fp16"),
+            ("--adapter", False, "write LoRA as a peft adapter, instead of merged"),
         ),
     ),
     "report": Verb(_report, "write DIR/report.html for a run or a sweep", ("dir",), overrides=False),

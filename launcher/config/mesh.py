@@ -42,6 +42,10 @@ class MeshConfig:
     pp: Degree = 1
     cp_method: Literal["ring", "ulysses"] = "ring"
     pp_schedule: Literal["1f1b", "interleaved"] = "1f1b"
+    planned: bool = False  # the planner chooses the `auto` degrees of a training run
+
+    def stages(self, pp: int) -> int:
+        return pp * (2 if pp > 1 and self.pp_schedule == "interleaved" else 1)
 
     def fit(self, world: int, per_node: int | None = None) -> MeshShape:
         """Keep every number as it is, and share the remaining processes among the `auto` degrees."""
@@ -49,6 +53,9 @@ class MeshConfig:
         free = [name for name in DIMENSIONS if name not in degrees]
         _check_fixed(degrees, world, exact=not free)
         left = world // math.prod(degrees.values())
+        plainest = next((name for name in ("shard", "replicate", "cp", "pp", "tp") if name in free), None)
+        if self.planned and plainest:  # where no planner is asked, as in `eval`
+            return MeshShape(**degrees, **{plainest: left})
 
         # Splitting the model or the row costs traffic in every layer, so these take two ways and no more.
         for name in ("tp", "cp", "pp"):
@@ -61,9 +68,8 @@ class MeshConfig:
             else:  # one node: two replicas, once each has something to shard over
                 degrees["shard"] = left // 2 if left % 2 == 0 and left > 2 else left
             degrees["replicate"] = left // degrees["shard"]
-        elif free:
-            last = next(name for name in ("shard", "replicate", "cp", "pp", "tp") if name in free)
-            degrees[last] = degrees.get(last, 1) * left
+        elif plainest:
+            degrees[plainest] = degrees.get(plainest, 1) * left
         return MeshShape(**degrees)
 
 

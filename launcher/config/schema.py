@@ -6,7 +6,8 @@ from typing import Literal
 
 from launcher.config.data import DataConfig
 from launcher.config.mesh import MeshConfig
-from launcher.config.model import ModelConfig
+from launcher.config.model import LoraConfig, ModelConfig
+from launcher.config.plan import PlanConfig, VerifyConfig
 from launcher.config.sweep import SweepConfig
 from launcher.config.types import Count, Fraction, Natural, NonNegative, Positive
 from launcher.errors import UsageError
@@ -123,6 +124,7 @@ class Config:
     seed: Natural = 0
     resume: str = "auto"  # auto, never, or a path
     model: ModelConfig = field(default_factory=ModelConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
@@ -139,10 +141,14 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)
     sweep: SweepConfig = field(default_factory=SweepConfig)
+    plan: PlanConfig = field(default_factory=PlanConfig)
+    verify: VerifyConfig = field(default_factory=VerifyConfig)
 
     def __post_init__(self) -> None:
         if self.precision.fp8 and self.precision.param_dtype not in ("auto", "bf16"):
             raise UsageError("precision.fp8 computes around bf16 weights; set precision.param_dtype=bf16.")
+        if self.lora.rank and (self.mesh.tp != 1 or self.mesh.pp != 1 or self.precision.fp8):
+            raise UsageError("LoRA does not combine with mesh.tp, mesh.pp or fp8; use FSDP, HSDP or CP.")
         if self.log.sample and self.checkpointing.mode == "none":
             raise UsageError(
                 "log.sample draws from the last checkpoint; set it to 0, or checkpointing=async."

@@ -1,13 +1,19 @@
 """Every private part of torch that the project uses, each with its reason. Checked on torch 2.11 to 2.14."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
 
@@ -81,3 +87,33 @@ def record_cuda_allocations(enabled: bool) -> None:
 def dump_cuda_allocations(path: str) -> None:
     """Documented, under a private name."""
     torch.cuda.memory._dump_snapshot(path)
+
+
+def fake_tensors() -> AbstractContextManager[Any]:
+    """Tensors with shapes and no values. Meta tensors would not take a model's paths for a real device."""
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def join_fake_world(rank: int, size: int) -> None:
+    """A process group whose collectives return at once. It ships with torch's test helpers."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
+
+
+class WatchOperators(TorchDispatchMode):
+    """Shows `watch` every operator of both passes, with the tensors that it took and returned."""
+
+    def __init__(self, watch: Callable[[Any, list[Tensor], list[Tensor]], None]) -> None:
+        super().__init__()
+        self.watch = watch
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.watch(func, tensors_in((args, kwargs)), tensors_in(result))
+        return result
+
+
+def tensors_in(nested: Any) -> list[Tensor]:
+    """Through tuples, lists and dictionaries. torch's tree functions have no public home."""
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]

@@ -38,7 +38,8 @@ class Residency:
     def choose(cls, config: Config, shape: MeshShape, parameters: int, memory: int) -> "Residency":
         """`auto` keeps weights and gradients whole while they take under a fifth of the device's `memory`."""
         whole_bytes = parameters * (2 + 4) / (shape.tp * shape.pp)
-        roomy = whole_bytes < memory / 5 and not config.offload.parameters
+        short_of_memory = config.offload.parameters or config.recompute.mode == "full"
+        roomy = whole_bytes < memory / 5 and not short_of_memory
         reshard, accumulate = config.fsdp.reshard_after_forward, config.fsdp.accumulate
         if reshard == "auto":
             reshard = not roomy and (shape.pp == 1 or config.offload.parameters)
@@ -49,9 +50,14 @@ class Residency:
 
 def device_memory(world: World) -> int:
     """The bytes that the least endowed rank has. Collective."""
-    if world.device.type == "cuda":
-        return min(world.gather(torch.cuda.get_device_properties(world.device).total_memory))
-    return min(world.gather(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // world.per_node))
+    return min(world.gather(own_memory(world.device, world.per_node)))
+
+
+def own_memory(device: torch.device, per_node: int) -> int:
+    """A GPU's bytes, or one rank's share of the node's."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // per_node
 
 
 def _check_reshard_size(size: int, shape: MeshShape) -> bool | int:
@@ -78,13 +84,8 @@ def shard(
     residency: Residency,
 ) -> None:
     """Shard `root`, which is `network` or calls it. Gradients are summed over ranks, never averaged."""
-    placements = choose_placements(network, config.fsdp.shard_dim, mesh.shards)
     reshard = residency.reshard_after_forward
-    if not isinstance(reshard, bool) and any(placement.dim for placement in placements.values()):
-        raise UsageError(
-            f"torch cannot combine fsdp.reshard_after_forward={reshard} with "
-            f"fsdp.shard_dim={config.fsdp.shard_dim}; use true or false, or fsdp.shard_dim=first."
-        )
+    placements = choose_placements(network, config.fsdp.shard_dim, mesh.shards, reshard)
     pinned = mesh.device.type != "cpu"
     options: dict[str, Any] = {
         "mesh": mesh.fsdp,

@@ -12,8 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from launcher.parallel import compat
 
 _MIN_BYTES = 4096  # below this, a copy costs more than it frees
-_LOOKAHEAD = 4  # storages that start their way back before the backward pass asks for them
-_MAX_IN_FLIGHT = 16  # copies out that the host may run ahead of, each still holding its device memory
+LOOKAHEAD = 4  # storages that start their way back before the backward pass asks for them
+MAX_IN_FLIGHT = 16  # copies out that the host may run ahead of, each still holding its device memory
 
 
 class _Parked:
@@ -58,8 +58,8 @@ def offloaded_activations(device: torch.device, stream: torch.cuda.Stream | None
         if storage not in parked or parked[storage].version != compat.version_of(tensor):
             parked[storage] = _Parked(tensor, stream, order[-1] if order else None)
             order.append(parked[storage])
-            if stream is not None and len(order) > _MAX_IN_FLIGHT:
-                order[-_MAX_IN_FLIGHT].copied.synchronize()
+            if stream is not None and len(order) > MAX_IN_FLIGHT:
+                order[-MAX_IN_FLIGHT].copied.synchronize()
         return parked[storage], tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride())
 
     try:
@@ -77,7 +77,7 @@ def _unpack(packed: Any) -> Tensor:
     parked, dtype, view = packed
     data = parked.fetch()
     upcoming = parked
-    for _ in range(_LOOKAHEAD):
+    for _ in range(LOOKAHEAD):
         if (upcoming := upcoming.before()) is None:
             break
         upcoming.fetch()

@@ -21,18 +21,24 @@ def balance(blocks: int, head_cost: float, stages: int) -> list[range]:
     return [range(a, b) for a, b in pairwise([*cuts, blocks])]
 
 
-def split_stages(network: nn.Module, plan: ParallelPlan, mesh: Mesh, stages: int) -> dict[int, nn.Module]:
-    """This rank's stages by their index."""
+def stage_blocks(network: nn.Module, plan: ParallelPlan, pp: int, stages: int) -> list[range]:
+    """The blocks of each stage of this model."""
     blocks, head = plan.blocks_of(network), find(network, plan.head)
     if plan.stage is None or head is None:
         raise UsageError("Only the built-in decoder can be cut into pipeline stages; set mesh.pp=1.")
     if len(blocks) < stages:
         raise UsageError(
-            f"mesh.pp={mesh.shape.pp} makes {stages} stages of {len(blocks)} layers; "
+            f"mesh.pp={pp} makes {stages} stages of {len(blocks)} layers; "
             "lower mesh.pp or use mesh.pp_schedule=1f1b."
         )
     sizes = [sum(parameter.numel() for parameter in module.parameters()) for module in (head, blocks[0])]
-    spans = balance(len(blocks), sizes[0] / sizes[1], stages)
+    return balance(len(blocks), sizes[0] / sizes[1], stages)
+
+
+def split_stages(network: nn.Module, plan: ParallelPlan, mesh: Mesh, stages: int) -> dict[int, nn.Module]:
+    """This rank's stages by their index."""
+    spans = stage_blocks(network, plan, mesh.shape.pp, stages)
+    assert plan.stage is not None
     mine = range(mesh.pp.get_local_rank(), stages, mesh.shape.pp)
     return {index: plan.stage(network, spans[index], index == 0, index == stages - 1) for index in mine}
 
@@ -42,7 +48,7 @@ class _Stage(PipelineStage):
 
     feed: Sequence[dict[str, Any]] = ()
 
-    def forward_one_chunk(self, chunk: int, args: Any, kwargs: Any = None, *rest: Any, **named: Any) -> Any:
+    def forward_one_chunk(self, chunk: int, args: Any, kwargs: Any = None, *rest: Any, **named: Any) -> Any:  # type: ignore[override]
         return super().forward_one_chunk(chunk, args, self.feed[chunk], *rest, **named)
 
 

@@ -10,7 +10,9 @@ from launcher.errors import UsageError
 from launcher.parallel.mesh import local
 
 
-def choose_placements(network: nn.Module, shard_dim: str, shards: int) -> dict[nn.Parameter, Shard]:
+def choose_placements(
+    network: nn.Module, shard_dim: str, shards: int, reshard: bool | int = True
+) -> dict[nn.Parameter, Shard]:
     """FSDP pads the first dimension when the ranks do not divide it, and no other."""
     choose = _chooser(shard_dim, shards)
     placements = {}
@@ -25,6 +27,11 @@ def choose_placements(network: nn.Module, shard_dim: str, shards: int) -> dict[n
         if not _can_cut(parameter, dim, shards):
             raise UsageError(f"{what}, which {shards} ranks cannot cut evenly there; return None for it.")
         placements[parameter] = Shard(dim)
+    if not isinstance(reshard, bool) and any(placement.dim for placement in placements.values()):
+        raise UsageError(
+            f"torch cannot combine fsdp.reshard_after_forward={reshard} with "
+            f"fsdp.shard_dim={shard_dim}; use true or false, or fsdp.shard_dim=first."
+        )
     return placements
 
 

@@ -15,9 +15,14 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def compute_dtype(config: PrecisionConfig, device: torch.device) -> torch.dtype:
-    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+    if device.type == "cuda":
+        return dtype_on(config, torch.cuda.get_device_capability(device), torch.cuda.get_device_name(device))
+    return dtype_on(config, None, "a CPU")
+
+
+def dtype_on(config: PrecisionConfig, capability: tuple[int, int] | None, name: str) -> torch.dtype:
+    """For a device that need not be present. A CPU has no `capability`."""
     if config.fp8 and (capability is None or capability < (8, 9)):
-        name = torch.cuda.get_device_name(device) if capability else "a CPU"
         raise UsageError(
             f"precision=fp8 needs a GPU of compute capability 8.9 or more (L4, H100), and this is {name}; "
             "use precision=bf16."
@@ -25,7 +30,7 @@ def compute_dtype(config: PrecisionConfig, device: torch.device) -> torch.dtype:
     if config.param_dtype == "auto":
         return torch.bfloat16 if capability and capability >= (8, 0) else torch.float32
     if config.param_dtype == "bf16" and capability and capability < (8, 0):
-        raise UsageError(f"{torch.cuda.get_device_name(device)} has no bf16; use precision=fp16.")
+        raise UsageError(f"{name} has no bf16; use precision=fp16.")
     return DTYPES[config.param_dtype]
 
 

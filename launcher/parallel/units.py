@@ -23,8 +23,10 @@ def choose_units(network: nn.Module, plan: ParallelPlan, config: FsdpConfig) -> 
 
 
 def check_class_names(network: nn.Module, plan: ParallelPlan, config: FsdpConfig) -> None:
+    if config.wrap in ("root", "block", "size"):
+        return
     present = {type(module).__name__ for module in _candidates(network, plan)}
-    if config.wrap not in ("root", "block", "size") and (missing := _class_names(config) - present):
+    if missing := _class_names(config) - present:
         raise UsageError(
             f"fsdp.wrap={config.wrap}: no class named {min(missing)} can be a unit in this model; "
             f"use {', '.join(['block', 'root', 'size', *sorted(present)])}."

@@ -1,36 +1,56 @@
-"""How many operations a second a device can do, which MFU is a share of."""
+"""What a device can do at best: MFU is a share of it, and `plan` goes by it."""
 
 import time
+from dataclasses import dataclass
 
 import torch
 
 from launcher.parallel.precision import product_dtype
 
-# Dense 16-bit TFLOP/s from the makers' data sheets. The first name found in a device's name counts.
-_PEAKS = {
-    "GB200": 2500,
-    "B200": 2250,
-    "H200 NVL": 835,
-    "H200": 989,
-    "H100 NVL": 835,
-    "H100 PCIe": 756,
-    "H100": 989,
-    "A100": 312,
-    "L40S": 362,
-    "L40": 181,
-    "L4": 121,
-    "RTX 4090": 165,
-    "V100": 125,
-    "MI300X": 1307,
-}
+
+@dataclass(frozen=True)
+class Gpu:
+    """The maker's nominal figures."""
+
+    name: str  # a part of the name that the driver gives
+    tflops: float  # dense, 16-bit
+    fp32_tflops: float
+    memory_gib: float
+    link: float  # GB/s each way, to the other GPUs of the node
+    network: float  # GB/s each way for each GPU, in the usual cluster
+    capability: tuple[int, int]
+    per_node: int = 8
+
+
+# The first name found in a device's name counts.
+GPUS = (
+    Gpu("GB200", 2500, 80, 184, 900, 50, (10, 0), per_node=4),
+    Gpu("B200", 2250, 75, 178, 900, 50, (10, 0)),
+    Gpu("H200 NVL", 835, 60, 139, 64, 25, (9, 0)),
+    Gpu("H200", 989, 67, 139, 450, 50, (9, 0)),
+    Gpu("H100 NVL", 835, 60, 93, 64, 25, (9, 0)),
+    Gpu("H100 PCIe", 756, 51, 79, 64, 25, (9, 0)),
+    Gpu("H100", 989, 67, 79, 450, 50, (9, 0)),
+    Gpu("A100", 312, 19.5, 79, 300, 25, (8, 0)),
+    Gpu("A100 40GB", 312, 19.5, 39, 300, 25, (8, 0)),
+    Gpu("L40S", 362, 91, 44, 32, 6, (8, 9)),
+    Gpu("L40", 181, 90, 44, 32, 6, (8, 9)),
+    Gpu("L4", 121, 30, 22, 32, 1.5, (8, 9)),
+    Gpu("RTX 4090", 165, 82, 23, 32, 1.5, (8, 9)),
+    Gpu("V100", 125, 15.7, 31, 150, 6, (7, 0)),
+    Gpu("MI300X", 1307, 163, 191, 448, 50, (9, 4)),
+)
+
+
+def find_gpu(device_name: str) -> Gpu | None:
+    return next((gpu for gpu in GPUS if gpu.name in device_name), None)
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """From the table for 16-bit work on a listed GPU, fp8 runs included; otherwise measured."""
-    if device.type == "cuda" and dtype != torch.float32:
-        name = torch.cuda.get_device_name(device)
-        if peak := next((peak for known, peak in _PEAKS.items() if known in name), None):
-            return peak * 1e12
+    gpu = find_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    if gpu and dtype != torch.float32:
+        return gpu.tflops * 1e12
     return measure_flops(device, product_dtype(dtype, device))
 
 

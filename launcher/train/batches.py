@@ -10,6 +10,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.data.rows import IGNORE, Rows
 from launcher.parallel.context import ContextSplit, Layout
@@ -44,13 +45,32 @@ class Batch:
     id: str
 
 
-class Slicer:
+@dataclass(frozen=True)
+class Slicing:
     """Every rank gets as many micro-batches, all of one shape: rows and columns of padding make it so."""
 
+    count: int
+    rows: int
+    length: int  # of a whole row, which the ranks of a CP group share
+
+    @classmethod
+    def choose(cls, config: Config, shape: MeshShape, device_type: str) -> "Slicing":
+        train, chunks = config.train, ContextSplit(config.mesh.cp_method, ranks=shape.cp).chunks
+        length = _round_up(train.seq_len, chunks * shape.tp)
+        most = -(-train.global_batch // (shape.replicate * shape.shard))
+        limit = train.micro_batch or _TOKENS_PER_MICRO_BATCH[device_type] // (length // shape.cp)
+        count = max(-(-most // max(1, limit)), shape.pp)
+        if config.mesh.pp_schedule == "interleaved":
+            count = _round_up(count, shape.pp)
+        return cls(count, -(-most // count), length)
+
+
+class Slicer:
     def __init__(self, config: Config, mesh: Mesh) -> None:
         self.mesh, self.seq_len = mesh, config.train.seq_len
         self.split = ContextSplit.of(mesh, config.mesh.cp_method)
-        self.length = _round_up(self.seq_len, self.split.chunks * mesh.shape.tp)
+        slicing = Slicing.choose(config, mesh.shape, mesh.device.type)
+        self.count, self.micro_rows, self.length = slicing.count, slicing.rows, slicing.length
         self.columns = self.split.columns(self.length)
 
         self.global_batch, rank, ranks = (
@@ -59,21 +79,14 @@ class Slicer:
             mesh.batch.size(),
         )
         self.rows = range(self.global_batch * rank // ranks, self.global_batch * (rank + 1) // ranks)
-        most = -(-self.global_batch // ranks)
-        limit = config.train.micro_batch or _TOKENS_PER_MICRO_BATCH[mesh.device.type] // len(self.columns)
-        self.count = max(-(-most // max(1, limit)), mesh.shape.pp)
-        if config.mesh.pp_schedule == "interleaved":
-            self.count = _round_up(self.count, mesh.shape.pp)
-        self.micro_rows = -(-most // self.count)
 
     def cut(self, rows: Rows, group: dist.ProcessGroup | None) -> Batch:
         """`rows` are this rank's `self.rows`, or the first few of them. Collective over `group`."""
         padding = ((0, self.count * self.micro_rows - len(rows.tokens)), (0, self.length - self.seq_len))
         starts = np.pad(rows.positions == 0, padding)
         starts[:, 0] = True
-        tokens, positions, real = (
-            np.pad(array, padding)[:, self.columns] for array in (rows.tokens, rows.positions, _is_text(rows))
-        )
+        tokens, positions = (np.pad(x, padding)[:, self.columns] for x in (rows.tokens, rows.positions))
+        real = np.pad(_is_text(rows), padding)[:, self.columns]
         labels = np.pad(rows.labels, padding, constant_values=IGNORE)[:, self.columns]
 
         # Hash what the model will be fed, with each token's place in the global batch. A sum has no order.
@@ -126,6 +139,12 @@ class Loader:
 
     def _prepare(self, step: int) -> Batch:
         return self.slicer.cut(self.read(step, self.slicer.rows), self.group)
+
+
+def batch_id(rows: Rows) -> str:
+    """What `Batch.id` must come to for this global batch, however it was shared out."""
+    real, places = _is_text(rows), np.arange(rows.tokens.size).reshape(rows.tokens.shape)
+    return f"{_hash(places[real], rows.tokens[real], rows.labels[real], rows.positions[real]):016x}"
 
 
 def _round_up(value: int, multiple: int) -> int:

@@ -24,6 +24,7 @@ class Callback:
 
     function: Callable[["Loop", StepResult], None]
     every: int = 1
+    on_start: Callable[["Loop"], None] = lambda loop: None  # once, with the state loaded
 
 
 @dataclass
@@ -43,6 +44,8 @@ class Loop:
         """Collective."""
         progress, last = self.state.progress, last_step(self.config)
         interrupted = None
+        for callback in self.callbacks:
+            callback.on_start(self)
         for step in range(progress.step + 1, last + 1):
             result = self.train_step(self.loader.batch(step), progress)
             interrupted = self.stop.agreed(
@@ -54,7 +57,7 @@ class Loop:
             for callback in self.callbacks:
                 if step % callback.every == 0:
                     callback.function(self, result)
-            if step == last or _due(step, self.config.eval.every):
+            if step == last or (_due(step, self.config.eval.every) and not interrupted):
                 self._evaluate(finished=step == last)
             if leaving or _due(step, self.config.checkpointing.every):
                 self.checkpoints.save(self.state)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.modeling.blueprint import Blueprint, allocate, canonical_names
@@ -33,7 +34,7 @@ class ShardedModel:
         self.flops_per_token = blueprint.flops_per_token(config.train.seq_len)
         self.residency = fsdp.Residency.choose(config, self.mesh.shape, self.size, memory)
         self.names = canonical_names(blueprint.network)
-        _check(blueprint, config, self.mesh)
+        check_techniques(blueprint, config, self.mesh.shape)
 
         self.stages = self._build_stages()
         self.parameters: dict[str, nn.Parameter] = {
@@ -131,7 +132,7 @@ class PipelinedModel(ShardedModel):
     def _build_stages(self) -> dict[int, Objective]:
         from launcher.parallel.pipeline import split_stages
 
-        count = self.mesh.shape.pp * (2 if self.config.mesh.pp_schedule == "interleaved" else 1)
+        count = self.config.mesh.stages(self.mesh.shape.pp)
         networks = split_stages(self.blueprint.network, self.blueprint.plan, self.mesh, count)
         return {index: self._spread(part, is_last=index == count - 1) for index, part in networks.items()}
 
@@ -142,10 +143,16 @@ def shard_model(blueprint: Blueprint, config: Config, mesh: Mesh, memory: int | 
     return kind(blueprint, config, Slicer(config, mesh), memory or fsdp.device_memory(mesh.world))
 
 
-def _check(blueprint: Blueprint, config: Config, mesh: Mesh) -> None:
+def check_techniques(blueprint: Blueprint, config: Config, shape: MeshShape) -> None:
+    """Refuse those that this model cannot take, or that do not combine."""
     check_class_names(blueprint.network, blueprint.plan, config.fsdp)
-    if mesh.shape.tp > 1:
-        check_tensor_plan(blueprint.plan, mesh.shape.tp)
+    if blueprint.own_mixing and (shape.cp * shape.tp > 1 or config.data.packing != "none"):
+        raise UsageError(
+            f"{blueprint.own_mixing}, so it is exact only where each row is one document on one rank; "
+            "set data.packing=none, with mesh.cp=1 and mesh.tp=1."
+        )
+    if shape.tp > 1:
+        check_tensor_plan(blueprint.plan, shape.tp)
         if config.precision.fp8:
             raise UsageError("precision=fp8 does not combine with mesh.tp; use precision=bf16 or mesh.tp=1.")
     by_block = {"recompute": config.recompute.mode != "none", "train.compile": config.train.compile}

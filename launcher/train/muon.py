@@ -1,6 +1,7 @@
 """Muon, with the orthogonalisation shared out: each matrix goes whole to one rank, and comes back in parts."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
@@ -9,7 +10,17 @@ from torch import Tensor, nn
 from launcher.config.schema import OptimConfig
 from launcher.parallel import compat
 from launcher.parallel.mesh import Mesh, local
+from launcher.parallel.plan import ParallelPlan
 from launcher.parallel.precision import product_dtype
+
+
+def muon_names(parameters: Mapping[str, Tensor], plan: ParallelPlan) -> list[str]:
+    """The blocks' matrices. AdamW takes the rest."""
+    ends = tuple(f"{name}." for name in (plan.embedding, plan.head) if name)
+    inside = f"{plan.blocks}." if plan.blocks else ""
+    return [
+        n for n, p in parameters.items() if p.ndim == 2 and n.startswith(inside) and not n.startswith(ends)
+    ]
 
 
 def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:

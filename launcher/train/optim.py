@@ -6,7 +6,7 @@ from torch import Tensor
 from launcher.config.schema import OptimConfig
 from launcher.parallel.mesh import local
 from launcher.train.model import ShardedModel
-from launcher.train.muon import Muon
+from launcher.train.muon import Muon, muon_names
 
 
 class Optimizer:
@@ -18,12 +18,7 @@ class Optimizer:
         self.parts: list[torch.optim.Optimizer] = []
         rest = dict(model.trainable)
         if config.name == "muon":
-            plan = model.blueprint.plan
-            ends = tuple(f"{name}." for name in (plan.embedding, plan.head) if name)
-            inside = f"{plan.blocks}." if plan.blocks else ""
-            names = [
-                n for n, p in rest.items() if p.ndim == 2 and n.startswith(inside) and not n.startswith(ends)
-            ]
+            names = muon_names(rest, model.blueprint.plan)
             self.parts.append(Muon([rest.pop(name) for name in names], config, model.mesh, model.dtype))
 
         groups = [

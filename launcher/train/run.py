@@ -2,7 +2,7 @@
 
 import logging
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -14,9 +14,11 @@ from launcher.checkpoint.resume import Origin, adopt, find_checkpoint, find_orig
 from launcher.checkpoint.rundir import Result, writing
 from launcher.checkpoint.state import Progress, TrainState
 from launcher.checkpoint.store import Checkpoints
+from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.data.corpus import Corpus, open_corpus, open_held_out
-from launcher.errors import LauncherError, RankError
+from launcher.errors import LauncherError, RankError, is_shared
+from launcher.modeling.blueprint import Blueprint
 from launcher.modeling.catalog import build_blueprint, fixed_vocab_size
 from launcher.parallel.fsdp import device_memory
 from launcher.parallel.host import tune_host
@@ -40,11 +42,22 @@ from launcher.train.weights import start_weights
 
 log = logging.getLogger(__name__)
 
+Build = Callable[[Config, int], Blueprint]  # from the config and the size of the vocabulary
 
-def run(config: Config, callbacks: Sequence[Callback] = ()) -> Result:
+
+def fit_mesh(config: Config, world: World) -> MeshShape:
+    return config.mesh.fit(world.size, world.per_node)
+
+
+def run(
+    config: Config,
+    callbacks: Sequence[Callback] = (),
+    choose_mesh: Callable[[Config, World], MeshShape] = fit_mesh,
+    build: Build = build_blueprint,
+) -> Result:
     """Train as one rank of the job that started this process, or alone. Every rank must call it."""
     with join_world(config.run) as world:
-        return _Run(config, world, callbacks).execute()
+        return _Run(config, world, choose_mesh(config, world), build, callbacks).execute()
 
 
 def evaluate(config: Config) -> dict[str, Any]:
@@ -53,14 +66,16 @@ def evaluate(config: Config) -> dict[str, Any]:
         checkpoint = find_checkpoint(config.resume, world)
         check_same_model(checkpoint, config)
         held_out = open_held_out(config, world, checkpoint.vocab_size)
-        model = _build_model(config, world, checkpoint.vocab_size)
+        model = _build_model(config, world, fit_mesh(config, world), checkpoint.vocab_size)
         world.together(partial(start_weights, model.parameters, model.blueprint, checkpoint))
         return {"step": checkpoint.progress.step, **asdict(evaluate_rows(model, held_out))}
 
 
 class _Run:
-    def __init__(self, config: Config, world: World, callbacks: Sequence[Callback]) -> None:
-        self.shape = config.mesh.fit(world.size, world.per_node)
+    def __init__(
+        self, config: Config, world: World, shape: MeshShape, build: Build, callbacks: Sequence[Callback]
+    ) -> None:
+        self.shape, self.build = shape, build
         compute_dtype(config.precision, world.device)  # refuse it before any data is read
         self.directory = world.on_main(partial(choose_directory, config, world.lasting_store))
         self.config = replace(config, run=replace(config.run, dir=str(self.directory.path)))
@@ -101,16 +116,15 @@ class _Run:
         config, world = self.config, self.world
         origin = find_origin(config, self.directory, world)
         earlier = origin.checkpoint or origin.weights
-        self.corpus: Corpus = open_corpus(config, world, fixed_vocab_size(config))
+        fixed = world.together(partial(fixed_vocab_size, config))
+        self.corpus: Corpus = open_corpus(config, world, fixed)
         if origin.checkpoint:
             self.progress = origin.checkpoint.progress
             world.together(partial(self.corpus.train.seek, self.progress.step, origin.checkpoint.data))
 
         watchdog.tick()
-        vocab_size = fixed_vocab_size(config) or max(
-            self.corpus.vocab_size, earlier.vocab_size if earlier else 0
-        )
-        model = _build_model(config, world, vocab_size)
+        vocab_size = fixed or max(self.corpus.vocab_size, earlier.vocab_size if earlier else 0)
+        model = _build_model(config, world, self.shape, vocab_size, self.build)
         train_step = TrainStep(model, config)
         state = TrainState(
             model.trainable,
@@ -119,6 +133,7 @@ class _Run:
             self.corpus.train.position,
             vocab_size,
             self.corpus.chat,
+            model.blueprint.identity,
         )
         world.together(partial(start_weights, model.parameters, model.blueprint, earlier, watchdog.tick))
         if origin.checkpoint:
@@ -129,7 +144,7 @@ class _Run:
         self.begun = True
         meter = Meter(world, model.dtype, model.flops_per_token)
         tracker = stack.enter_context(Tracker(config, self.directory, meter, self.progress.step))
-        checkpoints = Checkpoints(config, self.directory, world)
+        checkpoints = stack.enter_context(Checkpoints(config, self.directory, world))
         callbacks = list(self.callbacks)
         if config.profile.start:
             profiler = stack.enter_context(
@@ -153,11 +168,13 @@ class _Run:
     def _introduce(self, model: ShardedModel, origin: Origin) -> None:
         world, train, slicer = self.world, self.config.train, model.slicer
         ranks = f"{world.size} {world.device.type} rank{'s' * (world.size > 1)}"
+        lora, trained = self.config.lora.rank, sum(p.numel() for p in model.trainable.values())
         log.info("Run:    %s", self.directory.path)
-        log.info("Mesh:   %s on %s", self.shape.describe(self.config.mesh), ranks)
+        chosen = ", chosen by mesh=auto" * self.config.mesh.planned
+        log.info("Mesh:   %s on %s%s", self.shape.describe(self.config.mesh), ranks, chosen)
         log.info(
             "Model:  %s parameters, computing in %s",
-            f"{model.size:,}",
+            f"{trained:,} LoRA and {model.size - trained:,} frozen" if lora else f"{model.size:,}",
             str(model.dtype).removeprefix("torch."),
         )
         log.info(
@@ -187,8 +204,7 @@ class _Run:
         self._record_failure(RankError(cause), logged=True)
 
     def _record_failure(self, error: Exception, *, logged: bool = False) -> None:
-        shared = isinstance(error, LauncherError) and not isinstance(error, RankError)
-        if shared and not self.world.is_main:
+        if is_shared(error) and not self.world.is_main:
             return
         reason = str(error) if isinstance(error, LauncherError) else f"Rank {self.world.rank}: {error!r}"
         with suppress(OSError):  # the disk may be what failed
@@ -204,8 +220,10 @@ class _Run:
                 self.directory.write_result(result)
 
 
-def _build_model(config: Config, world: World, vocab_size: int) -> ShardedModel:
+def _build_model(
+    config: Config, world: World, shape: MeshShape, vocab_size: int, build: Build = build_blueprint
+) -> ShardedModel:
     tune_host(world.device)
-    blueprint = world.together(partial(build_blueprint, config, vocab_size))
-    mesh = Mesh(config.mesh.fit(world.size, world.per_node), world)
+    blueprint = world.together(partial(build, config, vocab_size))
+    mesh = Mesh(shape, world)
     return world.together(partial(shard_model, blueprint, config, mesh, device_memory(world)))

@@ -1,0 +1,7 @@
+# The quickest mesh that fits the devices present, by the estimates of `plan`. A degree that you set is kept.
+replicate: auto
+shard: auto
+cp: auto
+tp: auto
+pp: auto
+planned: true

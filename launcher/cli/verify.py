@@ -1,0 +1,79 @@
+"""The `verify` command: the processes of its three parts, and the folder that they share."""
+
+import math
+import os
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from launcher.cli import processes
+from launcher.cli.console import say
+from launcher.cli.ranks import Placement, on_ranks, supervise, torchrun_placement
+from launcher.config.mesh import DIMENSIONS, MeshConfig
+from launcher.config.schema import Config
+from launcher.errors import EXIT_FAILED
+
+_RECORD, _RESUME = "launcher.verify.record:record", "launcher.verify.record:record_resume"
+_MOST_RANKS = 8
+
+
+def verify(config: Config) -> int:
+    if os.environ.get("WORLD_SIZE") == "1":  # one rank verifies no mesh, so start as many as it takes
+        _leave_torchrun()
+    on_several_nodes = "WORLD_SIZE" in os.environ and torchrun_placement(config.run.nproc).agents > 1
+    if "WORLD_SIZE" not in os.environ and config.run.nproc is None:
+        config = with_default_world(config)
+    # Nodes share the working directory more often than they share /tmp.
+    parent = Path.cwd() if on_several_nodes else Path(tempfile.gettempdir())
+    threads = int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or processes.cores())
+    is_main = os.environ.get("RANK", "0") == "0"
+    folder = Path(tempfile.mkdtemp(prefix="meshlaunch-verify-", dir=parent)) if is_main else None
+    try:
+        recording = _record(config, folder)
+        if folder is None:
+            return 0
+        _leave_torchrun()
+        # A run on one GPU may have no second one to resume on.
+        alone = recording.shape.size == 1
+        other_world = replace(config.run, nproc=2, device="cpu") if alone else replace(config.run, nproc=1)
+        resumed = on_ranks(_RESUME, replace(config, mesh=MeshConfig(), run=other_world), recording)
+        import torch
+
+        from launcher.verify.judge import judge
+
+        torch.set_num_threads(threads)  # it was imported with one rank's share
+        verdict = judge(config, recording, resumed)
+    finally:
+        if folder is not None:
+            shutil.rmtree(folder, ignore_errors=True)
+    print(verdict)
+    return 0 if verdict.passed else EXIT_FAILED
+
+
+def with_default_world(config: Config) -> Config:
+    """The fewest ranks on which every technique that the mesh names is at work."""
+    asked = {name: getattr(config.mesh, name) for name in DIMENSIONS}
+    opened = 1 if config.mesh.planned else 2
+    degrees = {name: opened if degree == "auto" else degree for name, degree in asked.items()}
+    for name in sorted(degrees, key=degrees.__getitem__, reverse=True):
+        if math.prod(degrees.values()) > _MOST_RANKS and degrees[name] > 2:  # a divisor suits the model too
+            degrees[name] = next(n for n in range(2, degrees[name] + 1) if degrees[name] % n == 0)
+    cut: dict[str, Any] = {name: n for name, n in degrees.items() if asked[name] not in ("auto", n)}
+    world = math.prod(degrees.values()) * (2 if config.mesh.planned and "auto" in asked.values() else 1)
+    changes = "".join(f", with mesh.{name}={degree} for {asked[name]}" for name, degree in cut.items())
+    say(f"Verifying on {world} rank{'s' * (world > 1)}{changes}; run.nproc sets another number.")
+    return replace(config, mesh=replace(config.mesh, **cut), run=replace(config.run, nproc=world))
+
+
+def _record(config: Config, folder: Path | None) -> Any:
+    if "WORLD_SIZE" in os.environ or config.run.nproc != 1:
+        return on_ranks(_RECORD, config, folder)
+    with processes.catching() as caught:  # not in this process, which could not fork safely afterwards
+        return supervise(_RECORD, (config, folder), Placement(1), caught)
+
+
+def _leave_torchrun() -> None:
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
+        os.environ.pop(name, None)

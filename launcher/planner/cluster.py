@@ -1,0 +1,67 @@
+"""The devices that a plan is for."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from launcher.config.plan import PlanConfig
+from launcher.config.schema import PrecisionConfig
+from launcher.errors import UsageError
+from launcher.parallel.fsdp import own_memory
+from launcher.parallel.precision import dtype_on
+from launcher.tracking.peaks import GPUS, Gpu, find_gpu
+
+GIB = 2**30
+
+# Nominal rather than measured, so that `mesh=auto` makes the same choice every time.
+_CPU = Gpu("cpu", 0.1, 0.1, 0, link=2, network=1, capability=(0, 0))
+_UNLISTED = Gpu("", 150, 30, 0, link=32, network=3, capability=(0, 0))
+
+
+@dataclass(frozen=True)
+class Cluster:
+    figures: Gpu
+    memory: int  # bytes of one device
+    per_node: int
+
+    @classmethod
+    def described(cls, plan: PlanConfig, world: int | None, present: torch.device) -> "Cluster":
+        """The devices that the `plan` keys name, or else those like the one `present`."""
+        name = plan.device.lower() if plan.device else present.type
+        if name == "cpu":
+            per_node = plan.per_node or world or 1
+            cluster = cls.like(torch.device("cpu"), min(per_node, world or per_node))
+        elif plan.device is None:
+            cluster = cls.like(present, plan.per_node or torch.cuda.device_count())
+        elif gpu := _NAMED.get(name):
+            cluster = cls(gpu, int(gpu.memory_gib * GIB), plan.per_node or gpu.per_node)
+        else:
+            raise UsageError(
+                f"plan.device={plan.device} is not known; use one of cpu, {', '.join(_NAMED)}. "
+                "For another, name the nearest and set plan.memory_gib."
+            )
+        return replace(cluster, memory=int(plan.memory_gib * GIB)) if plan.memory_gib else cluster
+
+    @classmethod
+    def like(cls, device: torch.device, per_node: int) -> "Cluster":
+        figures = _CPU
+        if device.type == "cuda":
+            name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
+            figures = replace(find_gpu(name) or _UNLISTED, name=name, capability=capability)
+        return cls(figures, own_memory(device, per_node), per_node)
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.figures is not _CPU
+
+    @property
+    def device_type(self) -> str:
+        return "cuda" if self.is_gpu else "cpu"
+
+    def dtype(self, precision: PrecisionConfig) -> torch.dtype:
+        if self.is_gpu:
+            return dtype_on(precision, self.figures.capability, self.figures.name)
+        return dtype_on(precision, None, "a CPU")
+
+
+_NAMED = {gpu.name.lower().replace(" ", "_"): gpu for gpu in GPUS}

@@ -1,0 +1,81 @@
+"""The real training step as a rank of a world that is not there, on tensors that have no values."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
+
+from launcher.checkpoint.state import Progress
+from launcher.data.rows import Rows
+from launcher.parallel import compat
+from launcher.parallel.mesh import Mesh
+from launcher.parallel.precision import DTYPES
+from launcher.parallel.world import World
+from launcher.planner.setting import Setting
+from launcher.planner.specimen import blueprint_without_data
+from launcher.train.model import shard_model
+from launcher.train.step import TrainStep
+
+T = TypeVar("T")
+
+
+class _FakeWorld(World):
+    def gather(self, value: T) -> list[T]:
+        return [value] * self.size
+
+
+class _WithoutValues(TorchFunctionMode):
+    """Makes the weights fake as they are given memory, and answers the step when it reads a number."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fake = compat.fake_tensors()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.item and args[0].untyped_storage().device.type == "meta":
+            return 1  # as a loss, a norm, or the vote of the pipeline's stages that their shapes are known
+        with self.fake if func is torch.empty_like else nullcontext():
+            return func(*args, **(kwargs or {}))
+
+
+def dry_run(setting: Setting) -> list[int]:
+    """Take a step as one rank of each pipeline stage that differs, and return those ranks."""
+    shape = setting.shape
+    places = [share.place for share in setting.shares.of(shape.tp, shape.pp)]
+    ranks = [(place + 1) * (shape.size // shape.pp) - 1 for place in places]  # the last gets what is uneven
+    for rank in ranks:
+        compat.join_fake_world(rank, shape.size)
+        try:
+            _step(setting, rank)
+        finally:
+            dist.destroy_process_group()
+    return ranks
+
+
+def _step(setting: Setting, rank: int) -> None:
+    """On fake CPU tensors, and so without what only a GPU or a compiler can do."""
+    config, cluster, store = setting.config, setting.specimen.cluster, dist.HashStore()
+    dtype: Any = next(name for name, dtype in DTYPES.items() if dtype == setting.specimen.dtype)
+    config = replace(
+        config,
+        precision=replace(config.precision, param_dtype=dtype, fp8=False),
+        offload=replace(config.offload, activations=False),
+        train=replace(config.train, compile=False),
+    )
+    assert dist.group.WORLD is not None
+    world = _FakeWorld(
+        rank, setting.shape.size, cluster.per_node, torch.device("cpu"), dist.group.WORLD, store, store
+    )
+    blueprint, mesh = blueprint_without_data(config), Mesh(setting.shape, world)
+    with _WithoutValues() as mode:  # building reads the mesh's own tensors, which must stay real
+        model = shard_model(blueprint, config, mesh, cluster.memory)
+    ones = np.ones((len(model.slicer.rows), config.train.seq_len), dtype=np.int64)
+    batch = model.slicer.cut(Rows(ones, ones, ones.cumsum(1) - 1), None)
+    if setting.shape.pp == 1:  # those between the first and the last would be more of the same
+        batch = replace(batch, micro_batches=batch.micro_batches[-2:])
+    with mode.fake, mode:
+        TrainStep(model, config)(batch, Progress())

@@ -1,0 +1,290 @@
+"""Peak tensor memory, from a replay of a step that keeps count of bytes and computes nothing.
+
+The replay follows FSDP2: what it gathers ahead, when it frees, and the buffers that it reduces in.
+"""
+
+from collections import Counter
+from dataclasses import astuple, dataclass
+
+from torch import nn
+
+from launcher.parallel.offload import LOOKAHEAD, MAX_IN_FLIGHT
+from launcher.planner.setting import Setting
+from launcher.planner.shares import Count, Layer, Share
+from launcher.planner.trace import Footprint
+from launcher.train.loss import tokens_at_once
+
+_ROOT = -1  # the other units go by their place among the layers
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on the fullest device, at its fullest."""
+
+    parameters: int  # its shard, and whatever is gathered
+    gradients: int
+    optimizer: int
+    activations: int
+    buffers: int  # of collectives, and between pipeline stages
+
+    @property
+    def peak(self) -> int:
+        return sum(astuple(self))
+
+
+def peak_memory(setting: Setting) -> tuple[Memory, int]:
+    """And the most that a rank offloads to its host."""
+    replays = [_Replay(setting, share) for share in setting.shares.of(setting.shape.tp, setting.shape.pp)]
+    memory = max((replay.step() for replay in replays), key=lambda memory: memory.peak)
+    return memory, int(max(replay.on_host for replay in replays))
+
+
+class _Ledger:
+    def __init__(self) -> None:
+        self.held = dict.fromkeys(Memory.__annotations__, 0.0)
+        self.total, self.peak, self.at_peak = 0.0, 0.0, dict(self.held)
+
+    def add(self, kind: str, size: float) -> None:
+        self.held[kind] += size
+        self.total += size
+        if self.total > self.peak:
+            self.peak, self.at_peak = self.total, dict(self.held)
+
+    def borrow(self, kind: str, size: float) -> None:
+        self.add(kind, size)
+        self.add(kind, -size)
+
+
+class _Fsdp:
+    """The weights and gradients of one rank's units."""
+
+    def __init__(self, setting: Setting, share: Share, ledger: _Ledger) -> None:
+        self.setting, self.ledger = setting, ledger
+        self.units = {index: layer.unit for index, layer in enumerate(share.layers) if layer.unit.total}
+        self.units[_ROOT] = share.root
+        self.offloaded = setting.config.offload.parameters and setting.specimen.cluster.is_gpu
+        self.arriving: set[int] = set()
+        self.whole: Counter[int] = Counter()  # bytes of gathered weights
+        self.accumulated: set[int] = set()
+        self.reduced: set[int] = set()
+        self.last_gather = self.last_reduction = 0.0  # each buffer lives until the next unit needs one
+
+    def prefetch(self, indices: range) -> None:
+        for index in indices if self.setting.shards > 1 else ():
+            if index in self.units and index not in self.arriving and not self.whole[index]:
+                self.arriving.add(index)
+                self.ledger.add("buffers", self._bytes(index))
+
+    def gather(self, index: int, *, forward: bool) -> None:
+        if index not in self.units or self.whole[index]:
+            return
+        self.prefetch(range(index, index + 1))
+        self.release_gather()
+        self.whole[index] = self._bytes(index)
+        self.ledger.add("parameters", self.whole[index])
+        if index in self.arriving:
+            self.arriving.remove(index)
+            self.last_gather = self.whole[index]
+        if not forward:
+            self.release_gather()
+
+    def free(self, index: int) -> None:
+        self.ledger.add("parameters", -self.whole.pop(index, 0))
+
+    def accumulate(self, index: int) -> None:
+        """Add the gradient that a backward pass has left to the whole one, in the dtype of reduction."""
+        trained, setting = self.units.get(index, Count()).trained, self.setting
+        if index not in self.accumulated:
+            self.accumulated.add(index)
+            if setting.reduce_itemsize == setting.itemsize:
+                return
+            self.ledger.add("gradients", trained * setting.reduce_itemsize)
+        self.ledger.add("gradients", -trained * setting.itemsize)
+
+    def reduce(self, index: int, *, last: bool) -> None:
+        """Of the accumulated gradient if there is one, or else of what the backward pass has left."""
+        trained, setting, ledger = self.units.get(index, Count()).trained, self.setting, self.ledger
+        if not trained:
+            return
+        self.release_reduction()
+        self.last_reduction = trained * setting.reduce_itemsize
+        ledger.add("buffers", self.last_reduction)
+        ledger.add(
+            "gradients", -self.last_reduction if index in self.accumulated else -trained * setting.itemsize
+        )
+        self.accumulated.discard(index)
+        shard = trained * 4 / setting.shards
+        ledger.borrow("buffers", shard * (2 if setting.shards == 1 else 1))  # a lone rank divides into a copy
+        # Even under offload, a replica keeps its sum on the device until the all-reduce.
+        stays = not self.offloaded or (setting.shape.replicate > 1 and not last)
+        ledger.add("gradients", shard * (stays - (index in self.reduced)))
+        self.reduced = self.reduced | {index} if stays else self.reduced - {index}
+
+    def release_gather(self) -> None:
+        self.ledger.add("buffers", -self.last_gather)
+        self.last_gather = 0
+
+    def release_reduction(self) -> None:
+        self.ledger.add("buffers", -self.last_reduction)
+        self.last_reduction = 0
+
+    def _bytes(self, index: int) -> int:
+        return int(self.units[index].total * self.setting.itemsize)
+
+
+class _Replay:
+    def __init__(self, setting: Setting, share: Share) -> None:
+        self.setting, self.share, self.ledger = setting, share, _Ledger()
+        self.fsdp = _Fsdp(setting, share, self.ledger)
+        self.is_gpu = setting.specimen.cluster.is_gpu
+        self.footprints = [self._footprint(layer) for layer in share.layers]
+        # On a CPU the host is the device, and offload frees nothing.
+        self.parked = [
+            setting.parked_bytes(layer.block) if layer.block is not None and self.is_gpu else 0
+            for layer in share.layers
+        ]
+        self.on_host = 0.0
+
+    def step(self) -> Memory:
+        """Two micro-batches stand for all: the first, and one that finds gradients already there."""
+        setting, count = self.setting, self.setting.slicing.count
+        self._hold_state()
+        if setting.shape.pp > 1:
+            self._pipeline()
+        else:
+            for last in [False, True] if count > 1 else [True]:
+                self._forward()
+                keep = not last and setting.residency.reshard_after_forward is False
+                self._backward(keep=keep, reduce=last or not setting.residency.whole_gradients, last=last)
+            self.on_host += sum(self.parked)
+        if matrices := setting.shares.by_muon:
+            # A whole matrix in fp32: the parts that are sent, it, its two iterates, the parts that return.
+            self.ledger.borrow("optimizer", 5 * 4 * max(matrix.numel() for matrix in matrices))
+        return Memory(**{kind: round(size) for kind, size in self.ledger.at_peak.items()})
+
+    def _hold_state(self) -> None:
+        count, shards = self.share.everything, self.setting.shards
+        moments = 2 * count.trained - count.by_muon
+        if self.fsdp.offloaded:
+            self.on_host += 4 * (count.total + count.trained + moments) / shards
+        else:
+            self.ledger.add("parameters", 4 * count.total / shards)
+            self.ledger.add("optimizer", 4 * moments / shards)
+        self.ledger.add("buffers", self._offload_traffic())
+
+    def _pipeline(self) -> None:
+        """torch keeps a stage's weights and gradients whole, and a buffer for each transfer of a step."""
+        setting, place, pp = self.setting, self.share.place, self.setting.shape.pp
+        count, stages = setting.slicing.count, setting.stages_here
+        links = 2 * stages - (place == 0) - self.share.is_last
+        self.ledger.add("buffers", links * count * setting.hidden_bytes)
+        ahead = pp - place if stages == 1 else (pp + 2 * (pp - 1 - place) + 1) / stages
+        kept = sum(footprint.kept for footprint in self.footprints) - sum(self.parked)
+        for under_way in (min(ahead, count), min(ahead, count - 1)):
+            self.ledger.add("activations", (under_way - 1) * kept)
+            self._forward()
+            self._backward(keep=True, reduce=False, last=False)
+            self.ledger.add("activations", -(under_way - 1) * kept)
+        for index in sorted(self.fsdp.units):
+            self.fsdp.free(index)
+            self.fsdp.reduce(index, last=True)
+        self.on_host += min(ahead, count) * sum(self.parked)
+
+    def _forward(self) -> None:
+        setting, fsdp, ledger = self.setting, self.fsdp, self.ledger
+        ahead, reshard = setting.config.fsdp.forward_prefetch, setting.residency.reshard_after_forward
+        fsdp.gather(_ROOT, forward=True)
+        for index, footprint in enumerate(self.footprints):
+            fsdp.gather(index, forward=True)
+            fsdp.prefetch(range(index + 1, index + 1 + ahead))
+            ledger.borrow("activations", footprint.forward)
+            ledger.add("activations", footprint.kept - self.parked[index])
+            if reshard is not False:
+                fsdp.free(index)
+                ledger.add("parameters", self._resharded(index))
+        if self.share.is_last:
+            ends = self._ends()
+            ledger.borrow("activations", ends.forward)
+            ledger.borrow("activations", ends.kept + self._loss())
+        fsdp.release_gather()
+
+    def _backward(self, *, keep: bool, reduce: bool, last: bool) -> None:
+        setting, share, fsdp, ledger = self.setting, self.share, self.fsdp, self.ledger
+        behind, itemsize = setting.config.fsdp.backward_prefetch, setting.itemsize
+
+        def finish(index: int) -> None:
+            if index in fsdp.accumulated or not reduce:
+                fsdp.accumulate(index)
+            if not keep:
+                fsdp.free(index)
+            if reduce:
+                fsdp.reduce(index, last=last)
+
+        fsdp.prefetch(range(len(share.layers) - behind, len(share.layers)))
+        pending = share.root.trained  # of the root's gradients, those that have not appeared yet
+        if share.is_last:
+            pending -= share.head.trained
+            ledger.add("gradients", share.head.trained * itemsize)
+            ledger.borrow("activations", self._ends().backward)
+        for index, layer in reversed(list(enumerate(share.layers))):
+            footprint = self.footprints[index]
+            fsdp.gather(index, forward=False)
+            ledger.add("parameters", -self._resharded(index))
+            fsdp.prefetch(range(max(0, index - behind), index))
+            ledger.add("activations", self.parked[index] - footprint.kept)
+            ledger.borrow("activations" if layer.block is not None else "gradients", footprint.backward)
+            loose = min(pending, layer.loose.trained)  # a tied embedding adds to the head's
+            pending -= loose
+            ledger.add("gradients", (layer.unit.trained + loose) * itemsize)
+            finish(index)
+        ledger.add("gradients", pending * itemsize)
+        finish(_ROOT)
+        fsdp.release_reduction()
+
+    def _footprint(self, layer: Layer) -> Footprint:
+        setting = self.setting
+        if layer.block is not None:
+            return setting.block(layer.block).footprint(setting.tokens)
+        # Under tensor parallelism, the embedding's gradient is made whole and then cut.
+        embedding, table = setting.shares.embedding, (layer.unit + layer.loose).trained
+        whole = sum(p.numel() for p in embedding.parameters()) if embedding and table else 0
+        gradient = (table if whole == table else whole + table) * setting.itemsize
+        return Footprint(setting.hidden_bytes, setting.hidden_bytes, gradient + setting.hidden_bytes)
+
+    def _ends(self) -> Footprint:
+        return self.setting.specimen.ends().footprint(self.setting.tokens / self.setting.shape.tp)
+
+    def _loss(self) -> float:
+        """At the height of `train.loss`, which has a chunk of logits and the head's gradient in fp32."""
+        setting, head = self.setting, self.setting.shares.head
+        if not isinstance(head, nn.Linear):
+            return 0
+        vocabulary, tp = -(-head.out_features // setting.shape.tp), setting.shape.tp
+        narrow, wide = setting.itemsize, setting.specimen.product_dtype.itemsize
+        weight, hidden = vocabulary * head.in_features, setting.tokens * head.in_features
+        gradient = weight * head.weight.requires_grad
+        at_once = tokens_at_once(vocabulary, setting.specimen.cluster.device_type)
+        logits = min(setting.tokens, at_once) * vocabulary
+
+        held = hidden * (narrow * (2 if tp > 1 else 1) + wide) + gradient * 4
+        held += (hidden + weight) * wide if wide != narrow else 0
+        in_a_chunk = logits * 4 if wide == 4 else logits * 2 * wide + max(logits * 4, gradient * wide)
+        return held + max(in_a_chunk, gradient * narrow if narrow != 4 else 0)
+
+    def _resharded(self, index: int) -> float:
+        """What a number for `fsdp.reshard_after_forward` leaves of a unit between the passes."""
+        ways = self.setting.residency.reshard_after_forward
+        return (
+            0
+            if isinstance(ways, bool)
+            else self.share.layers[index].unit.total * self.setting.itemsize / ways
+        )
+
+    def _offload_traffic(self) -> float:
+        """Activations on their way to the host, or back ahead of their use."""
+        if not self.share.blocks:
+            return 0
+        setting, block = self.setting, self.share.blocks[0]
+        storages = setting.block(block).storages if setting.config.recompute.mode == "none" else 1
+        moving = min(MAX_IN_FLIGHT if self.is_gpu else LOOKAHEAD, storages * len(self.share.blocks))
+        return moving * setting.parked_bytes(block) / max(1, storages)

@@ -1,0 +1,177 @@
+"""Going through the ways to lay a run out, for those that the trainer accepts and the devices hold."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice, product
+
+from launcher.config.mesh import DIMENSIONS, MeshConfig, MeshShape
+from launcher.config.schema import Config, OffloadConfig, RecomputeConfig
+from launcher.errors import UsageError
+from launcher.parallel.fsdp import Residency
+from launcher.parallel.placement import choose_placements
+from launcher.planner.cluster import GIB, Cluster
+from launcher.planner.memory import Memory, peak_memory
+from launcher.planner.setting import Setting
+from launcher.planner.shares import Shares
+from launcher.planner.specimen import Specimen, blueprint_without_data
+from launcher.planner.speed import Speed, estimate_speed
+from launcher.train.batches import Slicing
+from launcher.train.model import check_techniques
+
+OFFLOADS = {
+    "none": OffloadConfig(),
+    "activations": OffloadConfig(activations=True),
+    "cpu": OffloadConfig(parameters=True),
+    "all": OffloadConfig(parameters=True, activations=True),
+}
+_RECOMPUTES = (RecomputeConfig("none"), RecomputeConfig("selective"), RecomputeConfig("full"))
+LARGEST_WORLD = 2**14
+
+
+@dataclass(frozen=True)
+class Entry:
+    setting: Setting
+    speed: Speed
+    memory: Memory
+    host_bytes: int  # that one rank offloads
+
+
+class Planner:
+    def __init__(self, config: Config, cluster: Cluster, stated: Collection[str]) -> None:
+        """Of the mesh, recompute, offload and the micro-batch, it changes no key that is `stated`."""
+        self.config, self.cluster, self.stated = config, cluster, stated
+        self.blueprint = blueprint_without_data(config)
+        check_techniques(self.blueprint, config, MeshShape())
+        self.specimen, self.shares = Specimen(self.blueprint, config, cluster), Shares(self.blueprint, config)
+        self.budget = int(cluster.memory * (1 - config.plan.reserve))
+
+    def best(self, world: int, count: int) -> list[Entry]:
+        """Of those that fit, quickest first. Each has the micro-batch that suits it."""
+        shapes = [shape for shape in self.shapes(world) if self.fits(self._leanest(shape))]
+        timed = [(estimate_speed(setting), setting) for shape in shapes for setting in self._settings(shape)]
+        return list(islice(self._fitting(sorted(timed, key=lambda pair: pair[0].seconds)), count))
+
+    def leanest(self, world: int) -> Entry:
+        """What comes nearest to fitting."""
+        entries = (self._leanest(shape) for shape in self.shapes(world))
+        return min(entries, key=lambda entry: (not self._host_holds(entry), entry.memory.peak))
+
+    def smallest_world(self, above: int) -> int | None:
+        """In whole nodes, or a part of one. It doubles until a world fits, and then looks back."""
+        fixed = [value for name in DIMENSIONS if isinstance(value := getattr(self._mesh, name), int)]
+        unit, per_node = math.prod(fixed), self.cluster.per_node
+        worlds = [
+            n
+            for n in range(unit, LARGEST_WORLD + 1, unit)
+            if n > above and (n < per_node or not n % per_node)
+        ]
+        doublings = (n for n in worlds if (n // unit).bit_count() == 1 or n == worlds[-1])
+        enough = next(filter(self._holds_any, doublings), 0)
+        return next(filter(self._holds_any, (n for n in worlds if enough // 2 < n <= enough)), None)
+
+    def shapes(self, world: int) -> list[MeshShape]:
+        """If the trainer would accept none, raises what it would say of the plainest."""
+        usual = self._mesh.fit(world, self.cluster.per_node)
+        divisors = [n for n in range(1, world + 1) if world % n == 0]
+
+        def degrees(name: str) -> list[int]:
+            if (asked := getattr(self._mesh, name)) != "auto":
+                return [asked]
+            # A preset's `auto` asks for the technique, and leaves only its degree open.
+            wanted = f"mesh.{name}" in self.stated and not self.config.mesh.planned
+            return divisors[1:] if wanted and getattr(self._preset(world), name) > 1 else divisors
+
+        shapes, shards = [], degrees("shard")
+        for pp, tp, cp, replicate in product(*map(degrees, ("pp", "tp", "cp", "replicate"))):
+            shard, left = divmod(world, pp * tp * cp * replicate)
+            if not left and shard in shards and cp <= max(usual.cp, self.config.train.seq_len):
+                shapes.append(MeshShape(replicate, shard, cp, tp, pp))
+        refusals = [self._refusal(shape) for shape in shapes]
+        if all(refusals):
+            raise next(filter(None, refusals))
+        return [shape for shape, refusal in zip(shapes, refusals, strict=True) if not refusal]
+
+    def setting(self, config: Config, shape: MeshShape) -> Setting:
+        slicing = Slicing.choose(config, shape, self.cluster.device_type)
+        residency = Residency.choose(config, shape, self.shares.size, self.cluster.memory)
+        return Setting(config, shape, slicing, residency, self.specimen, self.shares)
+
+    def fits(self, entry: Entry) -> bool:
+        return entry.memory.peak <= self.budget and self._host_holds(entry)
+
+    @cached_property
+    def _mesh(self) -> MeshConfig:
+        """With every degree that the user left alone set free."""
+        free = {name: "auto" for name in DIMENSIONS if f"mesh.{name}" not in self.stated}
+        return replace(self.config.mesh, **free, planned=True)  # type: ignore[arg-type]
+
+    def _preset(self, world: int) -> MeshShape:
+        asked = {name: getattr(self.config.mesh, name) for name in DIMENSIONS}
+        try:
+            return MeshConfig(**asked).fit(world, self.cluster.per_node)
+        except UsageError:  # it needs a degree that the user left alone
+            return MeshShape()
+
+    def _refusal(self, shape: MeshShape) -> UsageError | None:
+        config = self.config
+        try:
+            self.shares.of(1, shape.pp)
+            reshard = self.setting(config, shape).residency.reshard_after_forward
+            check_techniques(self.blueprint, config, shape)
+            if config.fsdp.shard_dim != "first":
+                choose_placements(
+                    self.blueprint.network, config.fsdp.shard_dim, shape.shard * shape.cp, reshard
+                )
+        except UsageError as refusal:
+            return refusal
+        return None
+
+    def _settings(self, shape: MeshShape) -> Iterator[Setting]:
+        """The last is the leanest."""
+        config = self.config
+        recomputes = _RECOMPUTES if "recompute.mode" not in self.stated and self.shares.blocks else None
+        offloads = [
+            offload
+            for offload in OFFLOADS.values()
+            if all(
+                getattr(offload, key) == getattr(config.offload, key)
+                for key in ("parameters", "activations")
+                if f"offload.{key}" in self.stated or not self.cluster.is_gpu
+            )
+        ]
+        trains = [config.train]
+        if "train.micro_batch" not in self.stated or config.train.micro_batch is None:
+            rows = Slicing.choose(config, shape, self.cluster.device_type).rows
+            halves = range(1 if "train.micro_batch" in self.stated else rows.bit_length())
+            trains = [replace(config.train, micro_batch=rows >> times) for times in halves]
+        for recompute, offload, train in product(recomputes or [config.recompute], offloads, trains):
+            yield self.setting(replace(config, recompute=recompute, offload=offload, train=train), shape)
+
+    def _leanest(self, shape: MeshShape) -> Entry:
+        """The most offload that the host can take, with the most recomputation and the least micro-batch."""
+        by_offload = {setting.config.offload: setting for setting in self._settings(shape)}
+        for setting in reversed(by_offload.values()):
+            if self._host_holds(entry := Entry(setting, estimate_speed(setting), *peak_memory(setting))):
+                break
+        return entry
+
+    def _fitting(self, timed: list[tuple[Speed, Setting]]) -> Iterator[Entry]:
+        listed = set()
+        for speed, setting in timed:
+            key = (setting.shape, setting.config.recompute, setting.config.offload)
+            if key not in listed and self.fits(entry := Entry(setting, speed, *peak_memory(setting))):
+                listed.add(key)
+                yield entry
+
+    def _holds_any(self, world: int) -> bool:
+        try:
+            shapes = self.shapes(world)
+        except UsageError:
+            return False
+        return any(self.fits(self._leanest(shape)) for shape in shapes)
+
+    def _host_holds(self, entry: Entry) -> bool:
+        ranks = min(self.cluster.per_node, entry.setting.shape.size)
+        return entry.host_bytes * ranks <= self.config.plan.host_memory_gib * GIB

@@ -1,0 +1,58 @@
+"""One way to lay a run out, with all that the trainer would derive from it."""
+
+from dataclasses import dataclass
+
+from launcher.config.mesh import MeshShape
+from launcher.config.schema import Config
+from launcher.parallel.fsdp import Residency
+from launcher.parallel.precision import DTYPES
+from launcher.planner.shares import Shares
+from launcher.planner.specimen import Specimen
+from launcher.planner.trace import Trace
+from launcher.train.batches import Slicing
+
+
+@dataclass(frozen=True)
+class Setting:
+    config: Config
+    shape: MeshShape
+    slicing: Slicing
+    residency: Residency
+    specimen: Specimen
+    shares: Shares
+
+    @property
+    def shards(self) -> int:
+        return self.shape.shard * self.shape.cp
+
+    @property
+    def tokens(self) -> int:
+        """Of a micro-batch on one rank. The ranks of a tensor-parallel group have the same ones."""
+        return self.slicing.rows * self.slicing.length // self.shape.cp
+
+    @property
+    def itemsize(self) -> int:
+        return self.specimen.dtype.itemsize
+
+    @property
+    def reduce_itemsize(self) -> int:
+        return DTYPES[self.config.precision.reduce_dtype].itemsize
+
+    @property
+    def hidden_bytes(self) -> float:
+        """Of what one block hands to the next."""
+        return self.tokens / self.shape.tp * self.specimen.blueprint.width * self.itemsize
+
+    @property
+    def stages_here(self) -> int:
+        return self.config.mesh.stages(self.shape.pp) // self.shape.pp
+
+    def block(self, index: int) -> Trace:
+        return self.specimen.block(index, self.shape, self.config.recompute.mode)
+
+    def parked_bytes(self, index: int) -> float:
+        """What activation offload takes from a block. Recomputation hides all but the input from it."""
+        if not self.config.offload.activations:
+            return 0
+        whole = self.config.recompute.mode == "none"
+        return self.block(index).footprint(self.tokens).kept if whole else self.hidden_bytes

@@ -1,0 +1,118 @@
+"""Which parameters the ranks of each pipeline stage hold, before FSDP shards them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+
+from torch import nn
+
+from launcher.config.schema import Config
+from launcher.modeling.blueprint import Blueprint
+from launcher.parallel.plan import find
+from launcher.parallel.units import choose_units
+from launcher.train.muon import muon_names
+
+
+@dataclass(frozen=True)
+class Count:
+    """Of parameters, on one rank of a tensor-parallel group."""
+
+    total: float = 0
+    trained: float = 0
+    by_muon: float = 0
+
+    def __add__(self, other: "Count") -> "Count":
+        return Count(self.total + other.total, self.trained + other.trained, self.by_muon + other.by_muon)
+
+
+@dataclass(frozen=True)
+class Layer:
+    block: int | None  # None: the embedding
+    unit: Count  # what FSDP gathers for this layer alone
+    loose: Count  # what it leaves to the root
+
+
+@dataclass(frozen=True)
+class Share:
+    """The layers of one place in the pipeline, in the order of the forward pass."""
+
+    place: int
+    layers: tuple[Layer, ...]
+    root: Count  # with the layers' loose parameters
+    everything: Count
+    head: Count  # that the loss applies, if the last stage is here
+    is_last: bool
+
+    @property
+    def blocks(self) -> list[int]:
+        return [layer.block for layer in self.layers if layer.block is not None]
+
+
+class Shares:
+    def __init__(self, blueprint: Blueprint, config: Config) -> None:
+        self.network, self.plan, self.config = blueprint.network, blueprint.plan, config
+        self.blocks = self.plan.blocks_of(self.network)
+        self.embedding, self.head = (
+            find(self.network, self.plan.embedding),
+            find(self.network, self.plan.head),
+        )
+        named = dict(self.network.named_parameters())
+        trained = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
+        self.size = sum(parameter.numel() for parameter in named.values())
+        self.by_muon = {named[n] for n in muon_names(trained, self.plan) if config.optim.name == "muon"}
+        self.in_units = _parameters(*choose_units(self.network, self.plan, config.fsdp))
+        self.tied = bool(_parameters(self.embedding) & _parameters(self.head))
+        self.of, self._block = cache(self._of), cache(self._count_block)
+
+    def _of(self, tp: int, pp: int) -> list[Share]:
+        """One for each place that differs from those before it, which hold more micro-batches."""
+        spans = [range(len(self.blocks))]
+        if pp > 1:
+            from launcher.parallel.pipeline import stage_blocks  # slow to import
+
+            spans = stage_blocks(self.network, self.plan, pp, self.config.mesh.stages(pp))
+        shares: dict[object, Share] = {}
+        for place in range(pp):
+            blocks = [index for span in spans[place::pp] for index in span]
+            if (kind := (len(blocks), place == 0, place == pp - 1)) not in shares:
+                shares[kind] = self._share(place, blocks, tp, pp)
+        return list(shares.values())
+
+    def _share(self, place: int, blocks: list[int], tp: int, pp: int) -> Share:
+        def vocabulary(module: nn.Module | None) -> Count:
+            return self._count((p, 1 if len(p) % tp else tp) for p in _parameters(module))
+
+        layers = [self._block(index, tp) for index in blocks]
+        if place == 0 and self.blocks:
+            table = vocabulary(self.embedding)
+            # A tie keeps the embedding in the root, unless a pipeline parts it from the head.
+            alone = _parameters(self.embedding) & self.in_units or (
+                self.tied and pp > 1 and self.config.fsdp.wrap == "block"
+            )
+            layers.insert(0, Layer(None, table, Count()) if alone else Layer(None, Count(), table))
+        root, head = sum((layer.loose for layer in layers), Count()), Count()
+        if place == pp - 1:
+            head = vocabulary(self.head)
+            placed = _parameters(self.head, self.embedding if self.blocks else None, *self.blocks)
+            root += self._count((parameter, 1) for parameter in _parameters(self.network) - placed)
+            root += Count() if self.tied and pp == 1 and self.blocks else head
+        everything = sum((layer.unit for layer in layers), root)
+        return Share(place, tuple(layers), root, everything, head, is_last=place == pp - 1)
+
+    def _count_block(self, index: int, tp: int) -> Layer:
+        block = self.blocks[index]
+        split = _parameters(*(block.get_submodule(name) for name in self.plan.tensor or () if tp > 1))
+        parts = [(parameter, tp if parameter in split else 1) for parameter in block.parameters()]
+        unit = self._count(part for part in parts if part[0] in self.in_units)
+        return Layer(index, unit, self._count(part for part in parts if part[0] not in self.in_units))
+
+    def _count(self, parts: Iterable[tuple[nn.Parameter, int]]) -> Count:
+        total = Count()
+        for parameter, ways in parts:
+            size = parameter.numel() / ways
+            total += Count(size, size * parameter.requires_grad, size * (parameter in self.by_muon))
+        return total
+
+
+def _parameters(*modules: nn.Module | None) -> set[nn.Parameter]:
+    return {parameter for module in modules if module is not None for parameter in module.parameters()}

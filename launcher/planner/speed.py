@@ -1,0 +1,126 @@
+"""The bytes that a step sends, and an estimate of its time that is good for ranking and little more."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from launcher.planner.setting import Setting
+from launcher.planner.shares import Share
+
+# Assumptions, none of them measured.
+_EFFICIENCY = 0.6  # the share of the nominal rate that a step of large products reaches
+_HALF_SPEED_SIDE = 128  # a product with a side this short runs at half that rate
+_BANDWIDTH = 0.8  # the share of a link's nominal rate that a collective reaches
+_HOP_SECONDS = 5e-6
+_OVERLAP = 0.8  # the share of prefetched traffic that a GPU hides behind its compute, at most
+_HOST_LINK = 20e9  # bytes a second between a GPU and its host
+_HOST_UPDATES = 5e8  # parameters a second that an offloaded optimizer updates
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Of one step, on the slowest pipeline stage. Traffic is the bytes that one device sends."""
+
+    seconds: float
+    inside_nodes: int
+    between_nodes: int
+
+
+@dataclass(frozen=True)
+class _Flow:
+    """Traffic in a group of `size` ranks that lie `stride` apart."""
+
+    size: int
+    stride: int
+    sent: float
+    calls: float
+    overlaps: bool
+    collective: bool = True  # which spreads what leaves a node over all the group's links there
+
+
+def estimate_speed(setting: Setting) -> Speed:
+    shares = setting.shares.of(setting.shape.tp, setting.shape.pp)
+    return max((_speed(setting, share) for share in shares), key=lambda speed: speed.seconds)
+
+
+def _speed(setting: Setting, share: Share) -> Speed:
+    cluster, shape, count = setting.specimen.cluster, setting.shape, setting.slicing.count
+    kinds = Counter(setting.specimen.kinds[block] for block in share.blocks)
+    compute = _compute_seconds(setting, share, kinds)
+    inside = between = exposed = hidden = 0.0
+    for flow in _flows(setting, share, kinds):
+        if flow.size == 1:
+            continue
+        at_home = shape.size <= cluster.per_node or cluster.per_node % (flow.size * flow.stride) == 0
+        leaving = 0 if at_home else flow.sent / max(1, min(flow.size, cluster.per_node // flow.stride))
+        inside, between = inside + flow.sent - leaving, between + leaving
+        on_network = leaving if flow.collective or at_home else flow.sent
+        seconds = max((flow.sent - leaving) / cluster.figures.link, on_network / cluster.figures.network)
+        seconds = seconds / (1e9 * _BANDWIDTH) + flow.calls * (flow.size - 1) * _HOP_SECONDS
+        if flow.overlaps and cluster.is_gpu:
+            hidden += seconds
+        else:
+            exposed += seconds
+
+    hidden += 2 * count * sum(n * setting.parked_bytes(kind) for kind, n in kinds.items()) / _HOST_LINK
+    busy = compute + exposed + hidden - min(_OVERLAP * hidden, compute)
+    bubble = (shape.pp - 1) / (count * setting.stages_here)
+    return Speed(busy * (1 + bubble) + _offload_seconds(setting, share), round(inside), round(between))
+
+
+def _compute_seconds(setting: Setting, share: Share, kinds: Counter[int]) -> float:
+    specimen, head = setting.specimen, share.head
+    flops = 4 * head.total + 2 * head.trained + share.is_last * specimen.ends().flops / setting.shape.tp
+    for kind, blocks in kinds.items():
+        trace = setting.block(kind)
+        # Over the causal half of a row. The backward pass is five products to the forward's two.
+        attention = 2 * trace.query_width * setting.slicing.length * (trace.attention_passes + 2.5)
+        flops += blocks * (trace.flops + attention)
+    figures = specimen.cluster.figures
+    rate = 1e12 * _EFFICIENCY * (figures.fp32_tflops if specimen.dtype == torch.float32 else figures.tflops)
+    shortness = 1 / setting.tokens + setting.shape.tp / max(1, specimen.blueprint.width)
+    return flops * setting.tokens * setting.slicing.count / rate * (1 + _HALF_SPEED_SIDE * shortness)
+
+
+def _rounds(setting: Setting) -> tuple[int, int]:
+    """How often in a step FSDP gathers the weights, and how often it reduces their gradients."""
+    count, residency, piped = setting.slicing.count, setting.residency, setting.shape.pp > 1
+    gathers = 1 if residency.reshard_after_forward is False else count + 1 if piped else 2 * count
+    return gathers, 1 if residency.whole_gradients or piped else count
+
+
+def _flows(setting: Setting, share: Share, kinds: Counter[int]) -> Iterator[_Flow]:
+    shape, shards, count, units = setting.shape, setting.shards, setting.slicing.count, len(share.layers) + 1
+    weights = share.everything.total * setting.itemsize
+    gradients = share.everything.trained * setting.reduce_itemsize
+    gathers, reductions = _rounds(setting)
+    sharded = (weights * gathers + gradients * reductions) * (1 - 1 / shards)
+    yield _Flow(shards, shape.tp, sharded, units * (gathers + reductions), overlaps=True)
+    replicated = 2 * gradients / shards * (1 - 1 / shape.replicate)
+    yield _Flow(shape.replicate, shards * shape.tp, replicated, 2 * units, overlaps=True)
+    transfers = count * (2 * setting.stages_here - (share.place == 0) - share.is_last)
+    yield _Flow(shape.pp, shape.size // shape.pp, transfers * setting.hidden_bytes, 0, True, collective=False)
+
+    # A block gathers its input twice and scatters its output twice, in each pass.
+    calls = count * len(share.blocks) * 4 * (2 if setting.config.recompute.mode == "none" else 3)
+    yield _Flow(shape.tp, 1, calls * setting.hidden_bytes * (shape.tp - 1), calls, overlaps=False)
+
+    for kind, blocks in kinds.items():
+        trace, tokens = setting.block(kind), count * blocks * setting.tokens
+        passes = trace.attention_passes + 1
+        if setting.config.mesh.cp_method == "ring":  # the keys' gradients go round too, in fp32
+            sent = tokens * trace.kv_width * (passes * (shape.cp - 1) * setting.itemsize + shape.cp * 4)
+            yield _Flow(shape.cp, shape.tp, sent, count * blocks * (passes + 1), True, collective=False)
+        else:
+            sent = tokens * passes * (2 * trace.query_width + trace.kv_width) * setting.itemsize
+            yield _Flow(shape.cp, shape.tp, sent * (1 - 1 / shape.cp), count * blocks * passes * 4, False)
+
+
+def _offload_seconds(setting: Setting, share: Share) -> float:
+    if not setting.config.offload.parameters:
+        return 0
+    gathers, reductions = _rounds(setting)
+    copied = 4 * (share.everything.total * gathers + share.everything.trained * reductions)
+    return (copied / _HOST_LINK + share.everything.trained / _HOST_UPDATES) / setting.shards

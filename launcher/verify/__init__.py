@@ -1,0 +1,1 @@
+"""Checking that a mesh computes what one plain process does."""

@@ -1,0 +1,185 @@
+"""Comparing what the ranks recorded with the plain process.
+
+Each step of that process starts from the mesh's weights, and updates them with the mesh's gradient. So
+rounding cannot build up from step to step, and a fault shows in the row where it arises.
+"""
+
+import math
+from contextlib import closing
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from launcher.checkpoint.resume import find_checkpoint
+from launcher.config.schema import Config
+from launcher.data.corpus import Opener
+from launcher.data.rows import Rows
+from launcher.data.stream import Team
+from launcher.modeling.catalog import fixed_vocab_size
+from launcher.train.batches import batch_id
+from launcher.train.step import StepResult
+from launcher.verify.plain import PlainTrainer
+from launcher.verify.record import Recording
+from launcher.verify.snapshots import Snapshot
+from launcher.verify.subject import build_subject, shortened
+from launcher.verify.verdict import Check, Verdict
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Relative errors, of a tensor by its norm."""
+
+    loss: float
+    gradient: float
+    update: float  # it is made in fp32, but for Muon's products
+
+
+TOLERANCES = {
+    "float32": Tolerance(1e-5, 1e-4, 1e-3),
+    "float16": Tolerance(1e-3, 2e-2, 1e-3),
+    "bfloat16": Tolerance(5e-3, 1e-1, 1e-3),
+    "fp8": Tolerance(2e-2, 3e-1, 1e-3),
+}
+_MUON_IN_16_BITS = 1e-1
+# A gradient that is zero but for rounding, as a key's bias has, is measured against the model's others.
+_FLOOR = 1e-2
+
+
+def judge(config: Config, mesh: Recording, resumed: Recording) -> Verdict:
+    config = shortened(config, str(mesh.folder))
+    comparison = _Comparison(config, mesh)
+    with closing(Opener(config, fixed_vocab_size(config), Team()).corpus()) as corpus:
+        for result in mesh.results:
+            comparison.step(result, corpus.train.batch(result.step, range(config.train.global_batch)))
+    comparison.resume(resumed)
+    return comparison.verdict
+
+
+class _Comparison:
+    def __init__(self, config: Config, mesh: Recording) -> None:
+        self.config, self.mesh = config, mesh
+        precision = "fp8" if config.precision.fp8 else str(mesh.dtype).removeprefix("torch.")
+        self.tolerance = tolerance = TOLERANCES[precision]
+        start = find_checkpoint(config.train.init_from) if config.train.init_from else None
+        blueprint = build_subject(mesh.layers, config, mesh.vocab_size)
+        self.plain = PlainTrainer(blueprint, config, torch.device(mesh.device), start)
+
+        self.verdict = verdict = Verdict(
+            [f"{_world(mesh)} in {precision}, against one plain process in float32."]
+        )
+        if mesh.layers < mesh.all_layers:
+            verdict.notes.append(
+                f"The model is cut to {mesh.layers} of its {mesh.all_layers} layers (verify.layers)."
+            )
+        initial, self.batches = verdict.add("initial weights"), verdict.add("batches")
+        self.loss, self.norm = (
+            verdict.add("loss", tolerance.loss),
+            verdict.add("gradient norm", tolerance.gradient),
+        )
+        self.gradients = {
+            n: verdict.add(f"gradient of {n}", tolerance.gradient) for n in self.plain.trainable
+        }
+        rough = self.plain.momenta and mesh.dtype != torch.float32
+        self.updates = verdict.add("updates", _MUON_IN_16_BITS if rough else tolerance.update)
+        self.replicas = verdict.add("equality of replicas")
+
+        weights = mesh.snapshot("weights", 0)
+        for name, parameter in self.plain.parameters.items():
+            self._note(initial, _error(weights.whole(name), parameter), name, "before step 1")
+        self._compare_replicas(weights, "before step 1")
+
+    def step(self, result: StepResult, rows: Rows) -> None:
+        step, plain = result.step, self.plain
+        self.batches.note(float(result.batch_id != batch_id(rows)), f"step {step}")
+        generator = _random_state(plain.device)
+        self.loss.note(_ratio(result.loss, plain.backward(rows)), f"step {step}")
+        if step == 1 and not torch.equal(generator, _random_state(plain.device)):
+            self.verdict.notes.append(
+                "The model draws random numbers, which differ by mesh; turn its dropout off."
+            )
+        self._compare_gradients(result)
+        self._compare_update(result)
+        self._compare_replicas(self.mesh.snapshot("weights", step), f"after step {step}")
+
+    def resume(self, resumed: Recording) -> None:
+        """What the other world loaded must be what the mesh held, and its next step the same step."""
+        step, verdict = self.config.verify.steps - 1, self.verdict
+        verdict.notes.insert(1, f"Saved after step {step} of {step + 1}, and resumed on {_world(resumed)}.")
+        for kind, title in (("weights", "weights"), ("optimizer", "optimizer state")):
+            check = verdict.add(f"resume: {title}")
+            held, loaded = self.mesh.snapshot(kind, step), resumed.snapshot(kind, step)
+            for name in held.names:
+                self._note(check, _error(loaded.whole(name), held.whole(name)), name, "after the resume")
+        self._compare_replicas(self.mesh.snapshot("optimizer", step), f"after step {step}")
+        first, again = self.mesh.results[-1], resumed.results[-1]
+        same = (again.step, again.batch_id, again.lr) == (first.step, first.batch_id, first.lr)
+        verdict.add("resume: next batch").note(float(not same), f"step {first.step}")
+        verdict.add("resume: next loss", self.tolerance.loss).note(
+            _ratio(again.loss, first.loss), f"step {first.step}"
+        )
+
+    def _compare_gradients(self, result: StepResult) -> None:
+        """Leaves the mesh's on the plain parameters."""
+        trainable, step, clip = self.plain.trainable, result.step, self.config.train.clip
+        norm = math.hypot(*(_norm(p.grad) for p in trainable.values() if p.grad is not None))
+        self.norm.note(_ratio(result.grad_norm, norm), f"step {step}")
+        typical = norm / math.sqrt(sum(p.numel() for p in trainable.values()))
+        # Undoing the clip by the mesh's own norm shows a wrong scale, which clipping would hide.
+        clipped = min(1.0, clip / (result.grad_norm + 1e-6)) if clip else 1.0
+        recorded = self.mesh.snapshot("gradients", step)
+        for name, parameter in trainable.items():
+            found = recorded.whole(name) if name in recorded else torch.zeros(parameter.shape)
+            expected = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            error = _error(found / clipped, expected, floor=_FLOOR * typical * math.sqrt(parameter.numel()))
+            self._note(self.gradients[name], error, name, f"in the gradient of step {step}", f"step {step}")
+            parameter.grad = found.to(parameter.device) if name in recorded else None
+
+    @torch.no_grad()
+    def _compare_update(self, result: StepResult) -> None:
+        """Leaves the mesh's weights on the plain parameters."""
+        before, after = (self.mesh.snapshot("weights", step) for step in (result.step - 1, result.step))
+        self.plain.update(result.lr)
+        for name, parameter in self.plain.parameters.items():
+            found, expected = after.whole(name), parameter.cpu()
+            rounding = torch.finfo(torch.float32).eps * _norm(
+                expected
+            )  # of weights far larger than their update
+            change = max(_norm(expected - before.whole(name)), rounding / self.updates.tolerance, 1e-30)
+            self._note(
+                self.updates, _norm(found - expected) / change, name, f"in the update of step {result.step}"
+            )
+            parameter.copy_(found)
+
+    def _compare_replicas(self, snapshot: Snapshot, when: str) -> None:
+        for name in snapshot.names:
+            if (spread := snapshot.spread(name)) is not None:
+                self._note(self.replicas, spread, name, f"between replicas {when}")
+
+    def _note(self, check: Check, error: float, name: str, when: str, where: str | None = None) -> None:
+        check.note(error, where or name)
+        if not error <= check.tolerance:
+            self.verdict.mismatches.append(f"{name}, {when}")
+
+
+def _world(recording: Recording) -> str:
+    size = recording.shape.size
+    return (
+        f"{size} {recording.device} ranks as {recording.shape}" if size > 1 else f"1 {recording.device} rank"
+    )
+
+
+def _random_state(device: torch.device) -> Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+
+def _norm(tensor: Tensor) -> float:
+    return torch.linalg.vector_norm(tensor.detach(), dtype=torch.float64).item()
+
+
+def _error(found: Tensor, expected: Tensor, floor: float = 0) -> float:
+    return _norm(found - expected.cpu()) / max(_norm(expected), floor, 1e-30)
+
+
+def _ratio(found: float, expected: float) -> float:
+    return abs(found - expected) / max(abs(expected), 1e-30)

@@ -1,0 +1,126 @@
+"""The real trainer, run for a few steps with a callback that writes down what each rank holds."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from launcher.checkpoint.rundir import RunDirectory
+from launcher.checkpoint.tensors import flatten
+from launcher.config.mesh import MeshShape
+from launcher.config.schema import Config, PrecisionConfig
+from launcher.errors import RunError, UsageError
+from launcher.parallel.fsdp import own_memory
+from launcher.parallel.precision import compute_dtype
+from launcher.parallel.world import World, join_world
+from launcher.planner.auto import choose_mesh
+from launcher.planner.specimen import blueprint_without_data
+from launcher.train.loop import Callback, Loop
+from launcher.train.run import run
+from launcher.train.step import StepResult
+from launcher.verify.snapshots import Snapshot
+from launcher.verify.subject import build_subject, layers_to_keep, shortened
+
+_LOSS_SCALE = 2.0**10  # a run starts higher, and skips its first steps while it finds its level
+
+
+@dataclass
+class Recording:
+    folder: Path
+    shape: MeshShape
+    device: str
+    layers: int
+    all_layers: int
+    dtype: torch.dtype = torch.float32
+    vocab_size: int = 0
+    results: list[StepResult] = field(default_factory=list)
+
+    def snapshot(self, kind: str, step: int) -> Snapshot:
+        """The `weights` or the `optimizer` after a step, or the `gradients` that its update was given."""
+        return Snapshot(self.folder, f"{kind}{step}")
+
+
+def record(config: Config, folder: Path | None) -> Recording:
+    """The steps on the user's mesh. `folder` is rank 0's. Every rank must call it."""
+    with join_world(config.run) as world:
+        shared = world.gather(folder)[0]
+        assert shared is not None
+        if not all(world.gather(shared.is_dir())):
+            raise UsageError(f"Not every node sees {shared}; start verify in a folder that they all share.")
+        compute_dtype(config.precision, world.device)
+        shape = choose_mesh(config, world)
+        layers = world.on_main(partial(_choose_layers, config, shape, world))
+        recording = Recording(shared / "mesh", shape, world.device.type, *layers)
+        return _train(shortened(config, str(recording.folder)), recording)
+
+
+def record_resume(config: Config, first: Recording) -> Recording:
+    """The last step again, from the checkpoint before it, on this world. Every rank must call it."""
+    with join_world(config.run) as world:
+        folder, shape = first.folder.with_name("resumed"), MeshShape(shard=world.size)
+        checkpoint = RunDirectory(first.folder).checkpoint(config.verify.steps - 1)
+        config = replace(shortened(config, str(folder)), resume=str(checkpoint))
+        config = replace(config, fsdp=replace(config.fsdp, reshard_after_forward="auto", shard_dim="first"))
+        if world.device.type != first.device:
+            config = replace(config, precision=PrecisionConfig("fp32"))
+        return _train(config, Recording(folder, shape, world.device.type, first.layers, first.all_layers))
+
+
+def _choose_layers(config: Config, shape: MeshShape, world: World) -> tuple[int, int]:
+    blueprint = blueprint_without_data(config)
+    memory = min(own_memory(world.device, 1), own_memory(torch.device("cpu"), 1))
+    return layers_to_keep(blueprint, config, shape, memory), len(blueprint.plan.blocks_of(blueprint.network))
+
+
+def _train(config: Config, recording: Recording) -> Recording:
+    def write(loop: Loop, kind: str, step: int, tensors: dict[str, torch.Tensor]) -> None:
+        world = loop.train_step.model.mesh.world
+        world.together(partial(recording.snapshot(kind, step).write, world.rank, tensors))
+
+    def write_state(loop: Loop) -> None:
+        step = loop.state.progress.step
+        write(loop, "weights", step, loop.train_step.model.parameters)
+        if step == config.verify.steps - 1:
+            write(loop, "optimizer", step, flatten(loop.state.optimizer))
+
+    def write_gradients(loop: Loop, *_: object) -> None:
+        found = {name: p.grad for name, p in loop.train_step.model.trainable.items() if p.grad is not None}
+        write(loop, "gradients", loop.state.progress.step + 1, found)
+
+    def start(loop: Loop) -> None:
+        recording.dtype, recording.vocab_size = loop.train_step.model.dtype, loop.state.vocab_size
+        loop.held_out = None
+        if recording.dtype == torch.float16 and not loop.state.progress.step:
+            loop.state.progress.loss_scale = _LOSS_SCALE
+        loop.train_step.optimizer.parts[0].register_step_pre_hook(partial(write_gradients, loop))
+        write_state(loop)
+
+    def after_step(loop: Loop, result: StepResult) -> None:
+        if result.skipped:
+            raise RunError(
+                f"Step {result.step} on {recording.shape} has the loss {result.loss} and the gradient norm "
+                f"{result.grad_norm}, so there is nothing to compare; try precision=fp32 or a lower optim.lr."
+            )
+        recording.results.append(result)
+        write_state(loop)
+
+    with _warnings_only():
+        callbacks, build = [Callback(after_step, on_start=start)], partial(build_subject, recording.layers)
+        outcome = run(config, callbacks, lambda *_: recording.shape, build)
+    if outcome.status != "completed":
+        raise RunError(f"Stopped by {outcome.reason} before anything was compared.")
+    return recording
+
+
+@contextmanager
+def _warnings_only() -> Iterator[None]:
+    """The trainer would tell of a folder that is about to be removed, and of how to resume it."""
+    logging.disable(logging.INFO)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)

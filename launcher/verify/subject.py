@@ -1,0 +1,62 @@
+"""The run that is verified: the user's, made short and repeatable, and cut down if it is too large."""
+
+from dataclasses import replace
+
+from torch import nn
+
+from launcher.config.mesh import MeshShape
+from launcher.config.schema import CheckpointingConfig, Config, LogConfig, LoggerConfig, ProfileConfig
+from launcher.errors import UsageError
+from launcher.modeling.blueprint import Blueprint
+from launcher.modeling.catalog import build_blueprint
+from launcher.parallel.plan import find
+
+# The plain process has weights, gradients and two moments in fp32, and the mesh's record of two of those.
+_BYTES_PER_PARAMETER = 24
+
+
+def shortened(config: Config, directory: str) -> Config:
+    """A new run that saves before its last step. A warm-up would leave its updates too small to see."""
+    steps = config.verify.steps
+    mode = "sync" if config.checkpointing.mode == "sync" else "async"
+    return replace(
+        config,
+        resume="auto",
+        run=replace(config.run, dir=directory, time_limit=None),
+        train=replace(config.train, steps=steps, stop_at=None),
+        schedule=replace(config.schedule, name="constant", warmup=0),
+        checkpointing=CheckpointingConfig(mode, every=steps - 1),
+        log=LogConfig(every=1),
+        logger=LoggerConfig(),
+        profile=ProfileConfig(),
+    )
+
+
+def layers_to_keep(blueprint: Blueprint, config: Config, shape: MeshShape, memory: int) -> int:
+    """`verify.layers`, or as many as one process can hold in half of `memory`."""
+    blocks = blueprint.plan.blocks_of(blueprint.network)
+    if config.verify.layers:
+        if not blocks:
+            raise UsageError("verify.layers cuts a list of blocks, and this model has none; leave it out.")
+        return min(config.verify.layers, len(blocks))
+    size, keep = _size(blueprint.network), len(blocks)
+    while size * _BYTES_PER_PARAMETER > memory / 2 and keep > max(2, config.mesh.stages(shape.pp)):
+        keep -= 1
+        size -= _size(blocks[keep])
+    return keep
+
+
+def build_subject(layers: int, config: Config, vocab_size: int) -> Blueprint:
+    """The first `layers` blocks of the model, with its dropout modules turned off."""
+    blueprint = build_blueprint(config, vocab_size)
+    if (container := find(blueprint.network, blueprint.plan.blocks)) is not None:
+        for name, _ in list(container.named_children())[layers:]:
+            delattr(container, name)
+    for module in blueprint.network.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+    return blueprint
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

@@ -1,0 +1,21 @@
+import pytest
+
+from scripts.measure_memory import compare
+
+# A short form of the table in docs/plan.md.
+SMALL = "model.dim=128 model.ffn_dim=352 model.vocab_size=1024 model.layers=2 train.seq_len=128"
+SETTINGS = [
+    "mesh=ddp optim=muon",
+    "precision=bf16 recompute=selective offload=cpu",
+    "fsdp.reshard_after_forward=true fsdp.accumulate=sharded model.tie_embeddings=true",
+    "mesh=fsdp_cp train.micro_batch=8",
+    "mesh=fsdp_tp train.micro_batch=8",
+    "mesh=fsdp_pp recompute=full",
+    "lora.rank=4",
+]
+
+
+def test_predicted_memory_is_within_a_tenth_of_the_measured_peak():
+    found = compare(2, [f"{SMALL} {setting}" for setting in SETTINGS])
+    ratios = {setting: predicted / real for setting, (predicted, real) in zip(SETTINGS, found, strict=True)}
+    assert ratios == pytest.approx(dict.fromkeys(SETTINGS, 1), abs=0.1)

@@ -1,0 +1,121 @@
+import json
+import re
+from dataclasses import asdict
+
+import pytest
+import torch
+
+from launcher.cli.compose import load_config
+from launcher.cli.verbs import VERBS
+from launcher.config.mesh import MeshShape
+from launcher.errors import RunError, UsageError
+from launcher.planner.auto import best_mesh
+from launcher.planner.cluster import GIB, Cluster
+from tests.forked import run_forked
+from tests.parallel.cases import BASE, measure_all
+from tests.ranks import on_ranks
+from tests.support import QUICK, result
+
+LLAMA = ["model=llama3_8b", "train.seq_len=8192", "train.global_batch=64", "plan.device=h100"]
+
+
+@pytest.fixture
+def plan(tmp_path):
+    def entries(*overrides):
+        VERBS["plan"]("plan", [*overrides, f"plan.json={tmp_path}/plan.json"])
+        return json.loads((tmp_path / "plan.json").read_text())
+
+    return entries
+
+
+def test_entries_fit_come_best_first_and_compose_to_what_they_say(plan, capsys):
+    entries = plan(*LLAMA, "plan.world=16", "mesh.tp=1", "mesh.cp=1")
+    assert len(entries) == 10 and "estimate" in capsys.readouterr().out
+    seconds = [entry["estimated_step_seconds"] for entry in entries]
+    assert seconds == sorted(seconds)
+    for entry in entries:
+        config = load_config(entry["overrides"])
+        assert config.model.layers == 32 and asdict(config.mesh.fit(16)) == entry["mesh"]
+        assert sum(entry["memory_bytes"].values()) + entry["host_memory_bytes"] > 16 * 8.03e9 / 16
+        assert sum(entry["memory_bytes"].values()) == entry["peak_memory_bytes"] <= 0.9 * 79 * GIB
+
+
+def test_the_trainer_accepts_every_entry(plan):
+    entries = plan(*BASE, "recompute=none", "plan.device=cpu", "plan.world=4", "plan.top=100")
+    # Of the 15 meshes, two KV heads rule out tp=4, and two layers pp=4.
+    assert len(entries) == 13
+    configs = {str(entry["mesh"]): load_config(entry["overrides"]) for entry in entries}
+    for found in on_ranks(4, measure_all, configs):
+        assert max(case["gradients"] for case in found.values()) < 1e-4
+
+
+def test_what_a_recipe_or_the_command_line_fixes_is_kept(plan):
+    entries = plan("recipe=llama3_70b", "model.layers=4", "offload=none", "plan.device=h100", "plan.world=64")
+    assert [entry["mesh"] for entry in entries] == [asdict(MeshShape(shard=8, tp=8))]
+    assert {"recompute=selective", "train.micro_batch=1"} <= set(entries[0]["overrides"])
+
+
+def test_a_preset_keeps_its_techniques_and_leaves_their_degrees_open(plan):
+    entries = plan("mesh=fsdp_cp", "recompute=full", "plan.device=cpu", "plan.world=8")
+    assert sorted((entry["mesh"]["shard"], entry["mesh"]["cp"]) for entry in entries) == [(2, 4), (4, 2)]
+
+
+def test_traffic_of_hsdp_is_that_of_its_collectives(plan):
+    fixed = ["mesh=hsdp", "mesh.shard=8", "train.global_batch=16", "recompute=full", "offload=none"]
+    (entry,) = plan(*LLAMA, *fixed, "plan.world=16", "fsdp.reshard_after_forward=false")
+    size = 8_030_261_248
+    assert entry["bytes_sent_inside_nodes"] == size * (2 + 4) * 7 / 8
+    assert entry["bytes_sent_between_nodes"] == size * 4 / 8
+
+
+def test_when_nothing_fits_the_smallest_world_is_named(plan):
+    fixed = [*LLAMA, "mesh=fsdp", "recompute=full", "offload=none", "plan.memory_gib=24"]
+    with pytest.raises(RunError, match="Nothing fits a world of 2") as refusal:
+        plan(*fixed, "plan.world=2")
+    smallest = int(re.search(r"plan.world=(\d+)", str(refusal.value))[1])
+    assert plan(*fixed, f"plan.world={smallest}")
+    with pytest.raises(RunError, match="Nothing fits"):
+        plan(*fixed, f"plan.world={smallest - (8 if smallest > 8 else 1)}")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("plan.device=h1000", "h100"),
+        ("plan.device=v100 precision=bf16", "V100 has no bf16"),
+        ("plan.world=8 mesh.cp=3", "mesh.cp=3 does not divide 8"),
+        ("plan.world=8 mesh.tp=4", "does not divide the model's 2 KV heads"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_cause(plan, overrides, message):
+    with pytest.raises(UsageError, match=message):
+        plan(*overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("overrides", "ranks"),
+    [
+        ("recipe=llama3_8b plan.world=64", "63 of 64"),
+        ("recipe=llama3_70b plan.world=512", "511 of 512"),
+        ("recipe=llama3_70b plan.world=512 mesh.pp=2 mesh.cp=2 train.global_batch=32", "255, 511 of 512"),
+    ],
+)
+def test_the_cluster_recipes_take_a_step_on_fake_ranks(overrides, ranks):
+    options = ["model.layers=2", "plan.device=h100", "plan.top=1", "plan.dry_run=true"]
+    assert f"ran on fake ranks {ranks}" in run_forked("plan", *overrides.split(), *options)
+
+
+def test_auto_splits_rows_that_no_device_holds_and_refuses_when_nothing_does():
+    config = load_config([*LLAMA, "mesh=auto", "mesh.tp=1", "train.seq_len=65536", "recompute=selective"])
+    cluster = Cluster.described(config.plan, None, torch.device("cpu"))
+    assert best_mesh(config, cluster, 16).cp > 1
+    with pytest.raises(UsageError, match="mesh=auto finds no mesh that fits"):
+        best_mesh(config, cluster, 2)
+
+
+def test_auto_says_what_it_chose_and_chooses_again_on_another_world(corpus, tmp_path):
+    first = ["mesh=auto", "mesh.tp=1", "run.nproc=2", "train.stop_at=2", f"run.dir={tmp_path}"]
+    assert "on 2 cpu ranks, chosen by mesh=auto" in run_forked(*QUICK, *corpus, *first)
+    assert MeshShape(**result(tmp_path)["mesh"]).size == 2
+    assert "on 3 cpu ranks, chosen by mesh=auto" in run_forked(f"resume={tmp_path}", "run.nproc=3")
+    assert MeshShape(**result(tmp_path)["mesh"]).size == 3 and result(tmp_path)["status"] == "completed"
