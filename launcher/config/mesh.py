@@ -1,7 +1,7 @@
 """The `mesh` group, and how its `auto` degrees fit themselves to the processes at hand."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Literal
 
 from launcher.config.types import Count
@@ -21,7 +21,7 @@ class MeshShape:
 
     @property
     def size(self) -> int:
-        return math.prod(asdict(self).values())
+        return math.prod(vars(self).values())
 
     def __str__(self) -> str:
         used = [f"{name}={degree}" for name in DIMENSIONS if (degree := getattr(self, name)) > 1]

@@ -96,8 +96,10 @@ def fake_tensors() -> AbstractContextManager[Any]:
 
 def join_fake_world(rank: int, size: int) -> None:
     """A process group whose collectives return at once. It ships with torch's test helpers."""
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
+    _clear_sharding_prop_cache()  # it would hand out the meshes of an earlier world of this size
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
 
 
@@ -117,3 +119,10 @@ class WatchOperators(TorchDispatchMode):
 def tensors_in(nested: Any) -> list[Tensor]:
     """Through tuples, lists and dictionaries. torch's tree functions have no public home."""
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
+
+
+def compile_through_side_effects() -> None:
+    """transformers' attention sets and resets a global, for which a recomputed block would not compile."""
+    import torch._dynamo.config as dynamo
+
+    dynamo.skip_fwd_side_effects_in_bwd_under_checkpoint = True

@@ -52,7 +52,8 @@ def overrides(entry: Entry) -> list[str]:
     lines = [f"mesh.{name}={degree}" for name, degree in asdict(setting.shape).items()]
     lines += [f"recompute={config.recompute.mode}", f"offload={_offload_name(config)}"]
     lines += [f"train.micro_batch={config.train.micro_batch}"]
-    if config.plan.memory_gib:  # the trainer would choose these two by the memory that it finds
+    # Left at `auto`, the trainer would choose these two by the memory that it finds.
+    if config.plan.memory_gib or config.fsdp.accumulate != "auto":
         lines += [
             f"fsdp.reshard_after_forward={str(setting.residency.reshard_after_forward).lower()}",
             f"fsdp.accumulate={'whole' if setting.residency.whole_gradients else 'sharded'}",
@@ -123,4 +124,4 @@ def _nothing_fits(planner: Planner, world: int) -> str:
 
 def _gib(size: int) -> str:
     gib = size / GIB
-    return f"{gib:,.1f}" if gib >= 1 else f"{gib:.3f}" if size else "0"
+    return f"{gib:,.1f}" if gib >= 1 else f"{gib:.3f}" if gib >= 0.001 else "<0.001" if size else "0"

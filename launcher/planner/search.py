@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import islice, product
 
 from launcher.config.mesh import DIMENSIONS, MeshConfig, MeshShape
-from launcher.config.schema import Config, OffloadConfig, RecomputeConfig
+from launcher.config.schema import Config, FsdpConfig, OffloadConfig, RecomputeConfig, TrainConfig
 from launcher.errors import UsageError
 from launcher.parallel.fsdp import Residency
 from launcher.parallel.placement import choose_placements
@@ -40,7 +40,7 @@ class Entry:
 
 class Planner:
     def __init__(self, config: Config, cluster: Cluster, stated: Collection[str]) -> None:
-        """Of the mesh, recompute, offload and the micro-batch, it changes no key that is `stated`."""
+        """It changes no key that is `stated`."""
         self.config, self.cluster, self.stated = config, cluster, stated
         self.blueprint = blueprint_without_data(config)
         check_techniques(self.blueprint, config, MeshShape())
@@ -48,7 +48,7 @@ class Planner:
         self.budget = int(cluster.memory * (1 - config.plan.reserve))
 
     def best(self, world: int, count: int) -> list[Entry]:
-        """Of those that fit, quickest first. Each has the micro-batch that suits it."""
+        """Of those that fit, quickest first. Each has the micro-batch and the residency that suit it."""
         shapes = [shape for shape in self.shapes(world) if self.fits(self._leanest(shape))]
         timed = [(estimate_speed(setting), setting) for shape in shapes for setting in self._settings(shape)]
         return list(islice(self._fitting(sorted(timed, key=lambda pair: pair[0].seconds)), count))
@@ -141,13 +141,26 @@ class Planner:
                 if f"offload.{key}" in self.stated or not self.cluster.is_gpu
             )
         ]
-        trains = [config.train]
-        if "train.micro_batch" not in self.stated or config.train.micro_batch is None:
-            rows = Slicing.choose(config, shape, self.cluster.device_type).rows
-            halves = range(1 if "train.micro_batch" in self.stated else rows.bit_length())
-            trains = [replace(config.train, micro_batch=rows >> times) for times in halves]
-        for recompute, offload, train in product(recomputes or [config.recompute], offloads, trains):
-            yield self.setting(replace(config, recompute=recompute, offload=offload, train=train), shape)
+        for recompute, offload in product(recomputes or [config.recompute], offloads):
+            base = replace(config, recompute=recompute, offload=offload)
+            for fsdp, train in product(self._residencies(base, shape), self._micro_batches(shape)):
+                yield self.setting(replace(base, fsdp=fsdp, train=train), shape)
+
+    def _residencies(self, config: Config, shape: MeshShape) -> list[FsdpConfig]:
+        """`auto` is cautious. Where there is room, whole weights and gradients save most traffic."""
+        fixed = {"fsdp.reshard_after_forward", "fsdp.accumulate"}.intersection(self.stated)
+        whole = self.setting(config, shape).residency.whole_gradients or shape.pp > 1
+        if fixed or whole or config.offload != OFFLOADS["none"] or shape.shard * shape.cp == 1:
+            return [config.fsdp]
+        return [replace(config.fsdp, reshard_after_forward=False, accumulate="whole"), config.fsdp]
+
+    def _micro_batches(self, shape: MeshShape) -> list[TrainConfig]:
+        """From four times the trainer's default, in halves, down to one row."""
+        train, usual = self.config.train, Slicing.choose(self.config, shape, self.cluster.device_type)
+        if "train.micro_batch" in self.stated:
+            return [replace(train, micro_batch=train.micro_batch or usual.rows)]
+        most = usual.rows * min(4, usual.count // shape.pp)
+        return [replace(train, micro_batch=most >> times) for times in range(most.bit_length())]
 
     def _leanest(self, shape: MeshShape) -> Entry:
         """The most offload that the host can take, with the most recomputation and the least micro-batch."""

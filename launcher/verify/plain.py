@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -43,8 +43,8 @@ def dense_attention(
 
 @dataclass(frozen=True)
 class _DenseLayout(Layout):
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: float | None) -> Tensor:
-        return partial(dense_attention, **options)(q, k, v, self.positions)  # type: ignore[arg-type]
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        return dense_attention(q, k, v, self.positions, **options)
 
 
 class PlainTrainer:
@@ -91,7 +91,8 @@ class PlainTrainer:
             gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
             momentum.lerp_(gradient, 1 - self.optim.momentum)
             direction = orthogonalise(gradient.lerp(momentum, self.optim.momentum), torch.float32)
-            weight -= lr * (self.optim.weight_decay * weight + 0.2 * math.sqrt(max(weight.shape)) * direction)
+            size = 0.2 * math.sqrt(max(weight.shape))
+            weight.sub_(lr * (self.optim.weight_decay * weight + size * direction))
 
     def _logits(self, tokens: Tensor, layout: Layout) -> Tensor:
         blueprint = self.blueprint

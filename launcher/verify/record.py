@@ -1,7 +1,8 @@
 """The real trainer, run for a few steps with a callback that writes down what each rank holds."""
 
+import gc
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -77,7 +78,7 @@ def _choose_layers(config: Config, shape: MeshShape, world: World) -> tuple[int,
 
 
 def _train(config: Config, recording: Recording) -> Recording:
-    def write(loop: Loop, kind: str, step: int, tensors: dict[str, torch.Tensor]) -> None:
+    def write(loop: Loop, kind: str, step: int, tensors: Mapping[str, torch.Tensor]) -> None:
         world = loop.train_step.model.mesh.world
         world.together(partial(recording.snapshot(kind, step).write, world.rank, tensors))
 
@@ -111,6 +112,7 @@ def _train(config: Config, recording: Recording) -> Recording:
     with _warnings_only():
         callbacks, build = [Callback(after_step, on_start=start)], partial(build_subject, recording.layers)
         outcome = run(config, callbacks, lambda *_: recording.shape, build)
+    gc.collect()  # the model is held in cycles, and the next part may need this process's device
     if outcome.status != "completed":
         raise RunError(f"Stopped by {outcome.reason} before anything was compared.")
     return recording

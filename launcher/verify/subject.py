@@ -18,14 +18,15 @@ _BYTES_PER_PARAMETER = 24
 def shortened(config: Config, directory: str) -> Config:
     """A new run that saves before its last step. A warm-up would leave its updates too small to see."""
     steps = config.verify.steps
-    mode = "sync" if config.checkpointing.mode == "sync" else "async"
     return replace(
         config,
         resume="auto",
         run=replace(config.run, dir=directory, time_limit=None),
         train=replace(config.train, steps=steps, stop_at=None),
         schedule=replace(config.schedule, name="constant", warmup=0),
-        checkpointing=CheckpointingConfig(mode, every=steps - 1),
+        checkpointing=CheckpointingConfig(
+            "sync" if config.checkpointing.mode == "sync" else "async", steps - 1
+        ),
         log=LogConfig(every=1),
         logger=LoggerConfig(),
         profile=ProfileConfig(),

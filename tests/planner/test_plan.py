@@ -41,7 +41,9 @@ def test_entries_fit_come_best_first_and_compose_to_what_they_say(plan, capsys):
 
 
 def test_the_trainer_accepts_every_entry(plan):
-    entries = plan(*BASE, "recompute=none", "plan.device=cpu", "plan.world=4", "plan.top=100")
+    entries = plan(
+        *BASE, "train.global_batch=2", "recompute=none", "plan.device=cpu", "plan.world=4", "plan.top=100"
+    )
     # Of the 15 meshes, two KV heads rule out tp=4, and two layers pp=4.
     assert len(entries) == 13
     configs = {str(entry["mesh"]): load_config(entry["overrides"]) for entry in entries}
@@ -58,6 +60,13 @@ def test_what_a_recipe_or_the_command_line_fixes_is_kept(plan):
 def test_a_preset_keeps_its_techniques_and_leaves_their_degrees_open(plan):
     entries = plan("mesh=fsdp_cp", "recompute=full", "plan.device=cpu", "plan.world=8")
     assert sorted((entry["mesh"]["shard"], entry["mesh"]["cp"]) for entry in entries) == [(2, 4), (4, 2)]
+
+
+def test_weights_stay_whole_where_there_is_room_and_it_saves_traffic(plan):
+    fixed = [*LLAMA, "mesh=fsdp", "recompute=full", "offload=none", "train.micro_batch=1", "plan.world=16"]
+    (whole,), (sharded,) = plan(*fixed), plan(*fixed, "plan.memory_gib=40")
+    assert "fsdp.accumulate=whole" in whole["overrides"] and "fsdp.accumulate=sharded" in sharded["overrides"]
+    assert whole["bytes_sent_between_nodes"] < sharded["bytes_sent_between_nodes"] / 4
 
 
 def test_traffic_of_hsdp_is_that_of_its_collectives(plan):
