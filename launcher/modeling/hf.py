@@ -71,7 +71,10 @@ def _check_architecture(settings: Any, trust_remote_code: bool) -> None:
     name = f"The {settings.model_type} model"
     remote = trust_remote_code and "AutoModelForCausalLM" in getattr(settings, "auto_map", ())
     causal = remote or type(settings) in MODEL_FOR_CAUSAL_LM_MAPPING
-    if not causal or getattr(settings, "is_encoder_decoder", False):
+    both_ways = any(
+        getattr(settings, key, False) for key in ("is_encoder_decoder", "use_bidirectional_attention")
+    )
+    if not causal or both_ways or not getattr(settings, "is_causal", True):
         raise UsageError(f"{name} is not a causal language model; set model.path to one.")
     if settings.get_text_config() is not settings:
         raise UsageError(f"{name} is multimodal; save its language model alone, and name that folder.")

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedModel
 
 from launcher.parallel.context import Layout
 
@@ -16,18 +16,23 @@ class Inexact(Exception):
 
 
 def hidden_states(network: Any, tokens: Tensor, layout: Layout) -> Tensor:
-    return network.base_model(tokens, position_ids=layout.positions, use_cache=False, layout=layout)[0]
+    return _body(network)(tokens, position_ids=layout.positions, use_cache=False, layout=layout)[0]
 
 
 def hidden_states_by_own_attention(network: Any, tokens: Tensor, layout: Layout) -> Tensor:
     """Right only where each row is one whole document."""
-    return network.base_model(tokens, use_cache=False)[0]
+    return _body(network)(tokens, use_cache=False)[0]
 
 
 def logit_treatment(config: Any) -> tuple[float, float | None]:
     """The scale and the softcap, by the names that configs have for them. The probe checks the reading."""
     scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
     return scale, getattr(config, "final_logit_softcapping", None)
+
+
+def _body(network: nn.Module) -> nn.Module:
+    """All but the head. Not `base_model`, which some architectures answer with themselves."""
+    return next(child for child in network.children() if isinstance(child, PreTrainedModel))
 
 
 def _attend(

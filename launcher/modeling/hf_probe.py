@@ -125,6 +125,7 @@ def _shortened(config: Any) -> Any:
         elif _FEED_FORWARD.match(key):
             setattr(small, key, 16)
     small.vocab_size = _VOCAB
+    small._experts_implementation = "eager"  # grouped products want widths that 16 bytes divide
     if layers > _LAYERS:
         small.num_hidden_layers = _LAYERS
     return small

@@ -29,7 +29,7 @@ class _Remembering(Layout):
     memory: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     calls: count = field(default_factory=count)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:  # type: ignore[override]
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         layer = next(self.calls)
         if layer not in self.memory:
             self.memory[layer] = k, v
@@ -84,7 +84,7 @@ class Predictor:
     def next_logits(self, tokens: list[int]) -> Tensor:
         """Each call's tokens are those of the call before, and one more."""
         blueprint = self.blueprint
-        if self.memory and self.held < self.context and blueprint.mixes_only_by_attention:
+        if self.memory and self.held < self.context and not blueprint.own_mixing:
             fresh = tokens[-1:]
         else:  # at the end of the length it was trained on, begin again with the latter half
             keep = self.context if len(tokens) <= self.context or not self.held else max(1, self.context // 2)

@@ -1,0 +1,23 @@
+# Fine-tune every weight of a chat model on `messages`, or on `prompt` and `completion` rows.
+#   python -m launcher recipe=sft data.path=chats.jsonl model.path=OWNER/NAME
+defaults:
+  - override /model: hf
+  - override /data: files
+  - override /schedule: linear
+
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  packing: fit
+  overlong: truncate  # the second part of a split conversation would lack its prompt
+optim:
+  lr: 1e-4  # for a model this small; 1e-5 is usual at 8B
+  weight_decay: 0.0
+schedule:
+  warmup: 5
+train:
+  steps: 300
+  seq_len: 2048
+  global_batch: 16
+eval:
+  every: 100

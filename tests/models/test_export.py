@@ -1,0 +1,157 @@
+"""Runs that start from a published model, and what transformers makes of their exports."""
+
+import json
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from transformers import AutoTokenizer, GenerationConfig
+
+import launcher
+from launcher.checkpoint.resume import find_checkpoint
+from launcher.checkpoint.tensors import Reader
+from launcher.cli.compose import load_stored_config
+from launcher.modeling.blueprint import allocate
+from launcher.modeling.catalog import build_blueprint
+from launcher.train import export
+from launcher.train.generate import Predictor
+from launcher.train.run import run
+from launcher.train.weights import start_weights
+from tests.models.zoo import EXACT, load, save_model
+from tests.ranks import on_ranks
+from tests.support import launch, training_rows
+from tests.train.runs import attempt
+
+BASE = "train.seq_len=32 train.global_batch=4 train.steps=2 schedule.warmup=0 log.every=1 precision=fp32"
+TINY = "model.dim=32 model.layers=2 model.ffn_dim=64 model.init_std=0.2"
+STRETCH = "factor:4,original_max_position_embeddings:8"
+RUNS = {
+    **{kind: f"model=hf model.path=<{kind}>" for kind in EXACT},
+    "hf-yarn": f"model=hf model.path=<gemma3_text> model.rope_scaling={{rope_type:yarn,{STRETCH}}}",
+    "hf-random": "model=hf model.path=<qwen3> model.pretrained=false",
+    "loaded-yarn": f"model=llama model.path=<qwen2> model.rope_scaling={{rope_type:yarn,{STRETCH}}}",
+    "loaded-mistral": "model=llama model.path=<mistral> model.overrides.sliding_window=32",
+    "built-in": f"{TINY} mesh=fsdp_tp model.rope_scaling={{rope_type:llama3,{STRETCH}}}",
+    "built-in-bias": f"{TINY} mesh=fsdp_pp model.qkv_bias=true model.tie_embeddings=false",
+    "built-in-both": f"{TINY} model.qkv_bias=true model.qk_norm=true model.rope_theta=500",
+    "lora": "model=hf model.path=<llama> lora.rank=4 lora.alpha=12 optim.lr=0.03",
+    "lora-gpt2": "model=hf model.path=<gpt2> lora.rank=4 optim.lr=0.03 mesh=fsdp_cp",
+    "lora-built-in": "model=llama model.path=<qwen2> lora.rank=4 lora.targets=[v_proj] optim.lr=0.03",
+}
+TOKENS = list(b"a mesh of ranks")
+
+
+def _run_each(world, commands):
+    return [attempt(run, launcher.load_config(command)).value for command in commands]
+
+
+@pytest.fixture(scope="module")
+def runs(zoo, corpus, tmp_path_factory):
+    root, commands = tmp_path_factory.mktemp("runs"), []
+    for name, line in {**RUNS, "halted": f"{RUNS['lora']} train.stop_at=1"}.items():
+        for kind, folder in zoo.items():
+            line = line.replace(f"<{kind}>", folder)
+        commands.append([*corpus, *BASE.split(), *line.split(), f"run.dir={root / name}"])
+    moved = shutil.copytree(zoo["llama"], root / "moved")
+    commands.append([f"resume={root / 'halted'}", f"model.path={moved}", "mesh=fsdp_cp"])
+    results = on_ranks(2, _run_each, commands)[0]
+    assert not [result for result in results if isinstance(result, Exception)]
+    return root
+
+
+def logits_of_run(run_dir):
+    """Token by token, as `generate` makes them."""
+    config, checkpoint = load_stored_config(run_dir), find_checkpoint(run_dir)
+    blueprint = build_blueprint(config, checkpoint.vocab_size)
+    allocate(blueprint.network, torch.device("cpu"))
+    start_weights(dict(blueprint.network.named_parameters()), blueprint, checkpoint)
+    blueprint.network.eval()
+    predictor = Predictor(blueprint, 32, torch.device("cpu"))
+    return torch.stack([predictor.next_logits(TOKENS[:end]) for end in range(1, len(TOKENS) + 1)])
+
+
+def logits_of(model):
+    return model(torch.tensor([TOKENS])).logits[0]
+
+
+def assert_same(found, expected):
+    assert (found - expected).abs().max() < 1e-5 * expected.abs().max()
+
+
+def index_of(folder):
+    return json.loads(Path(folder, "model.safetensors.index.json").read_text())["weight_map"]
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_exported_logits_equal_the_runs(runs, zoo, tmp_path, name):
+    folder = launcher.export(runs / name, tmp_path / "out")
+    found = logits_of(load(folder))
+    assert_same(found, logits_of_run(runs / name))
+    if name in zoo:
+        assert index_of(folder).keys() == index_of(zoo[name]).keys()
+        assert not torch.allclose(found, logits_of(load(zoo[name])), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "base"), [("lora", "llama"), ("lora-gpt2", "gpt2"), ("lora-built-in", "qwen2")]
+)
+def test_peft_loads_the_adapter(runs, zoo, tmp_path, name, base):
+    folder = launcher.export(runs / name, tmp_path / "out", adapter=True)
+    expected = logits_of_run(runs / name)
+    assert not torch.allclose(expected, logits_of(load(zoo[base])), atol=1e-2)
+    assert_same(logits_of(peft.PeftModel.from_pretrained(load(zoo[base]), folder)), expected)
+    assert all("lora_" in key for key in Reader(find_checkpoint(runs / name).path).tensors)
+
+
+def test_lora_resumes_on_another_mesh_from_a_moved_base(runs):
+    resumed, whole = ([row["loss"] for row in training_rows(runs / name)] for name in ("halted", "lora"))
+    assert resumed == pytest.approx(whole, rel=1e-5)
+
+
+def test_another_base_is_noticed(runs, tmp_path):
+    other = save_model(tmp_path / "other", "llama", seed=1)
+    with pytest.raises(launcher.UsageError, match="frozen weights"):
+        launcher.export(runs / "lora", tmp_path / "out", [f"model.path={other}"])
+    with pytest.raises(launcher.UsageError, match="frozen weights"):
+        launcher.generate(runs / "lora", "a", [f"model.path={other}"])
+    other = save_model(tmp_path / "another", "llama", rms_norm_eps=0.5)
+    with pytest.raises(launcher.UsageError, match=r"rms_norm_eps is 0\.5 now"):
+        launcher.export(runs / "llama", tmp_path / "out", [f"model.path={other}"])
+    with pytest.raises(launcher.UsageError, match=r"lora\.rank is 4 now .* export it"):
+        launcher.generate(runs / "llama", "a", ["lora.rank=4"])
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_folder_is_sharded_and_whole(runs, tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "SHARD_BYTES", (1, 2**31))
+    folder = launcher.export(runs / "built-in", tmp_path / "out")
+    assert set(index_of(folder).values()) == {file.name for file in folder.glob("*.safetensors")}
+    assert len(set(index_of(folder).values())) > 4
+    model, tokenizer = load(folder), AutoTokenizer.from_pretrained(folder)
+    assert model.dtype == torch.float32
+    assert GenerationConfig.from_pretrained(folder).eos_token_id == [tokenizer.eos_token_id]
+    prompt = tokenizer("a mesh", return_tensors="pt")
+    written = model.generate(**prompt, max_new_tokens=8, do_sample=False)[0, 6:]
+    ours = launcher.generate(runs / "built-in", "a mesh", max_tokens=8, temperature=0)
+    assert tokenizer.decode(written, skip_special_tokens=True) == ours
+
+
+def test_the_command_overwrites_nothing(runs, tmp_path):
+    launch("export", runs / "built-in", tmp_path / "out", "--dtype", "bf16")
+    assert load(tmp_path / "out").dtype == torch.bfloat16
+    with pytest.raises(launcher.UsageError, match="overwrites nothing"):
+        launcher.export(runs / "llama", tmp_path / "out")
+    with pytest.raises(launcher.UsageError, match="Only LoRA"):
+        launcher.export(runs / "llama", tmp_path / "adapter", adapter=True)
+
+
+def test_a_failed_export_leaves_nothing(runs, tmp_path, monkeypatch):
+    def full_disk(*args):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(export, "save_file", full_disk)
+    with pytest.raises(launcher.RunError, match="No space left"):
+        launcher.export(runs / "built-in", tmp_path / "out")
+    assert not list(tmp_path.iterdir())
