@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from launcher.parallel import compat
+
 
 def _keep_the_costly(ctx: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     """Keep attention, with its traffic, and the products that are no wider than their input.
@@ -39,4 +41,5 @@ def recompute(block: nn.Module, mode: Literal["selective", "full"]) -> None:
 
 def compile_block(block: nn.Module) -> None:
     """Blocks of one class share one compiled graph."""
+    compat.compile_through_side_effects()
     block.forward = torch.compile(block.forward, dynamic=False)
