@@ -55,7 +55,7 @@ class Fresh:
             made[parameter] = None
             return parameter
 
-        with torch.random.fork_rng(devices=[]), register_module_parameter_registration_hook(place):
+        with torch.random.fork_rng(devices=[]), register_module_parameter_registration_hook(place):  # type: ignore[arg-type]
             torch.default_generator.manual_seed(xxhash.xxh64_intdigest(f"{self.seed}/{key}".encode()))
             return self.construct(), list(made)
 

@@ -114,7 +114,7 @@ def _write_shards(folder: Path, weights: _Weights) -> None:
         shard[key] = tensor
     flush()
 
-    places = {}
+    places: dict[str, str] = {}
     for number, keys in enumerate(written):  # only now is their count known
         name = f"model-{number + 1:05d}-of-{len(written):05d}.safetensors"
         (folder / f"{number}.shard").rename(folder / name)
