@@ -7,6 +7,7 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -14,13 +15,15 @@ from launcher.config.schema import RunConfig
 from launcher.parallel.world import join_world
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["launcher.train.run", "launcher.cli.compose", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(["launcher.train.run", "launcher.cli.compose", "torch._dynamo", "peft"])
 
 DEVICE = os.environ.get("MESHLAUNCH_TEST_DEVICE", "cpu")  # `cuda` gives every rank a GPU
 
 
 def on_ranks(count, function, *args, timeout=600, device=DEVICE):
     """What `function(world, *args)` returns on each of `count` ranks."""
+    if device == "cuda" and count > torch.cuda.device_count():
+        pytest.skip(f"needs {count} GPUs")
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     shared = {
         **os.environ,

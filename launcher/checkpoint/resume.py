@@ -66,7 +66,7 @@ def _source(config: Config, directory: RunDirectory, world: World) -> Path | Non
     source, checkpoint = locate(config.resume)
     if source.path.resolve() != directory.path.resolve() and directory.checkpoints():
         raise UsageError(
-            f"run.dir={directory.path} already holds a run; set a new run.dir for a branch of {config.resume}, "
+            f"run.dir={directory.path} already holds a run; set a new one for a branch of {config.resume}, "
             f"or go on with resume={directory.path}."
         )
     ended = source.read_result()

@@ -99,7 +99,7 @@ def write(tree: Tree, folder: Path, group: dist.ProcessGroup) -> None:
 
 def flatten(tree: Tree, prefix: str = "") -> dict[str, Tensor]:
     """Under the keys that DCP gives them."""
-    flat = {}
+    flat: dict[str, Tensor] = {}
     for key, value in tree.items():
         flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
     return flat

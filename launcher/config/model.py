@@ -54,7 +54,7 @@ class ModelConfig:
         if not self.path and (self.kind == "hf" or self.overrides or self.trust_remote_code):
             raise UsageError("This model needs model.path, a hub name or a folder with a config.json.")
         if self.path and find_spec("transformers") is None:
-            raise UsageError("model.path needs transformers: pip install 'meshlaunch[hf]'.")
+            raise UsageError("model.path needs transformers; run `pip install transformers`.")
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class LoraConfig:
         if not self.rank and (self.alpha or self.dropout or self.targets):
             raise UsageError("The lora keys have no effect without a rank; add lora.rank=16, for example.")
         if self.rank and find_spec("peft") is None:
-            raise UsageError("lora.rank needs peft: pip install 'meshlaunch[hf]'.")
+            raise UsageError("lora.rank needs peft; run `pip install peft`.")
 
     @property
     def scale(self) -> float:

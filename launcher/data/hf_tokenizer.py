@@ -69,7 +69,7 @@ class HfTokenizer:
             import transformers
         except ImportError:
             raise UsageError(
-                f"The tokenizer {self._name} needs transformers: pip install 'meshlaunch[hf]'."
+                f"The tokenizer {self._name} needs transformers; run `pip install transformers`."
             ) from None
         folder = Path(self._name).expanduser()
         cure = "Set data.tokenizer to bytes, a hub name or a folder with tokenizer files."

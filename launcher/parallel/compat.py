@@ -26,6 +26,11 @@ cuda_efficient = aten._scaled_dot_product_efficient_attention
 cuda_efficient_backward = aten._scaled_dot_product_efficient_attention_backward
 
 
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Nothing public sends an fp32 product to oneDNN."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
 def reshape_mesh(world: DeviceMesh, sizes: dict[str, int]) -> DeviceMesh:
     """DeviceMesh has no public reshape."""
     return world._unflatten(0, tuple(sizes.values()), tuple(sizes))

@@ -64,38 +64,48 @@ class Pipeline:
         hidden: Tensor,
         tied: nn.Parameter | None,
     ) -> None:
-        """`tokens` and `hidden` show what travels; `tied` is a weight that both ends hold. Collective."""
-        count = len(modules) * mesh.shape.pp
+        """`tokens` and `hidden` show what travels; `tied` is a weight that both ends hold."""
+        self.modules, self.mesh, self.micro_batches = modules, mesh, micro_batches
+        self.tokens, self.hidden, self.tied = tokens, hidden, tied
+        self.stages: list[_Stage] = []
+        self.has_trained = False
+
+    def _connect(self) -> None:
+        count = len(self.modules) * self.mesh.shape.pp
         loss = torch.empty((), device="meta", requires_grad=True)
         self.stages = [
             _Stage(
                 module,
                 index,
                 count,
-                mesh.device,
-                input_args=tokens if index == 0 else hidden,
-                output_args=loss if index == count - 1 else hidden,
-                group=mesh.pp.get_group(),
+                self.mesh.device,
+                input_args=self.tokens if index == 0 else self.hidden,
+                output_args=loss if index == count - 1 else self.hidden,
+                group=self.mesh.pp.get_group(),
             )
-            for index, module in modules.items()
+            for index, module in self.modules.items()
         ]
         options: dict[str, Any] = {"loss_fn": lambda loss, _: loss, "scale_grads": False}
         self.schedule = (
-            Schedule1F1B(self.stages[0], micro_batches, **options)
-            if len(modules) == 1
-            else ScheduleInterleaved1F1B(list(self.stages), micro_batches, **options)
+            Schedule1F1B(self.stages[0], self.micro_batches, **options)
+            if len(self.stages) == 1
+            else ScheduleInterleaved1F1B(list(self.stages), self.micro_batches, **options)
         )
-        self.mesh, self.tied = mesh, tied
 
     def run(self, tokens: Sequence[Tensor], feed: Sequence[dict[str, Any]]) -> list[Tensor]:
         """The losses, on the last stage. Where gradients are enabled, also the backward pass. Collective."""
+        training = torch.is_grad_enabled()
+        # In torch 2.11, stages whose first use was an evaluation never send gradients.
+        if not self.stages or (training and not self.has_trained):
+            self._connect()
+        self.has_trained |= training
         for stage in self.stages:
             stage.feed = feed
         inputs = (torch.cat(list(tokens)),) if self.stages[0].is_first else ()
         losses: list[Tensor] = []
-        step = self.schedule.step if torch.is_grad_enabled() else self.schedule.eval
+        step = self.schedule.step if training else self.schedule.eval
         step(*inputs, target=torch.empty(len(feed)), losses=losses, return_outputs=False)
-        if torch.is_grad_enabled():
+        if training:
             self._add_tied_gradients()
         return [loss.detach() for loss in losses]
 

@@ -1,11 +1,8 @@
-"""The dtype that a run computes in, and what the device needs to compute in it quickly."""
+"""The dtype that a run computes in, and the one that its device multiplies in."""
 
-from functools import cache, partial
-from typing import Any
+from functools import cache
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
 
 from launcher.config.schema import PrecisionConfig
 from launcher.errors import UsageError
@@ -39,33 +36,3 @@ def product_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """A CPU without 16-bit products is 15 to 35 times quicker to multiply in fp32 and round the result."""
     native = device.type != "cpu" or dtype == torch.float32 or compat.cpu_multiplies_natively(dtype)
     return dtype if native else torch.float32
-
-
-class _WidenedLinear(torch.autograd.Function):
-    """Saves the 16-bit operands, where plain autograd would save their fp32 copies."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        wide = grad.flatten(0, -2).float()
-        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
-        return (
-            (wide @ weight.float()).to(x.dtype).view(x.shape) if needs_x else None,
-            (wide.T @ x.flatten(0, -2).float()).to(x.dtype) if needs_weight else None,
-            wide.sum(0).to(x.dtype) if needs_bias else None,
-        )
-
-
-def _widened_forward(linear: nn.Linear, x: Tensor) -> Tensor:
-    return _WidenedLinear.apply(x, linear.weight, linear.bias)
-
-
-def widen_products(network: nn.Module) -> None:
-    for module in network.modules():
-        if type(module) is nn.Linear:
-            module.forward = partial(_widened_forward, module)  # type: ignore[method-assign]

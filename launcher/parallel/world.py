@@ -86,7 +86,7 @@ def join_world(config: RunConfig) -> Iterator[World]:
     lasting = dist.PrefixStore(f"job{next(_JOBS)}", lasting)  # a program may train more than once
 
     # torchrun's store outlives its workers, so the keys of an earlier attempt would mislead this one.
-    store = dist.PrefixStore(f"attempt{_agree_on_attempt(lasting, rank, size)}", lasting)
+    store = dist.PrefixStore(f"attempt{_agree_on_attempt(lasting, rank, size, patience)}", lasting)
     if owner:
         # Offloaded gradients and Python objects need a CPU backend beside NCCL.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
@@ -100,7 +100,7 @@ def join_world(config: RunConfig) -> Iterator[World]:
         dist.destroy_process_group()
 
 
-def _agree_on_attempt(store: dist.Store, rank: int, size: int) -> int:
+def _agree_on_attempt(store: dist.Store, rank: int, size: int, patience: float) -> int:
     """A number that no earlier attempt had.
 
     TORCHELASTIC_RESTART_COUNT will not do: an agent that restarts because another node failed does not
@@ -112,7 +112,7 @@ def _agree_on_attempt(store: dist.Store, rank: int, size: int) -> int:
         store.add(f"heard/{attempt}", 1)
         return attempt
     attempt = store.add("attempts", 1)
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + patience
     while store.add(f"heard/{attempt}", 0) < size - 1:
         if time.monotonic() > deadline:
             raise RunError(f"Not all {size} ranks started; look at the output of the other nodes.")

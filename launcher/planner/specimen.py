@@ -18,7 +18,8 @@ from launcher.modeling.catalog import build_blueprint, fixed_vocab_size
 from launcher.parallel import compat
 from launcher.parallel.context import ContextSplit, Layout
 from launcher.parallel.plan import ParallelPlan, find
-from launcher.parallel.precision import product_dtype, widen_products
+from launcher.parallel.precision import product_dtype
+from launcher.parallel.products import route_products
 from launcher.parallel.recompute import recompute
 from launcher.planner.cluster import Cluster
 from launcher.planner.trace import ROWS, Trace
@@ -106,7 +107,7 @@ class Specimen:
             if self.cluster.is_gpu and type(part) is nn.RMSNorm and part.weight is not None:
                 part.forward = partial(_FusedNorm.apply, part.weight)  # type: ignore[method-assign]
         if self.product_dtype != self.dtype:
-            widen_products(module)
+            route_products(module, self.dtype, torch.device("cpu"))
         return module
 
     @contextmanager

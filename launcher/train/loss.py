@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from launcher.parallel.precision import product_dtype
+from launcher.parallel.products import linear
 from launcher.parallel.tensor import Vocabulary
 
 _LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**28}
@@ -64,7 +65,7 @@ class _Fused(torch.autograd.Function):
         step = tokens_at_once(vocabulary.widest, hidden.device.type)
         for start in range(0, len(hidden), step):
             rows = slice(start, start + step)
-            logits = torch.nn.functional.linear(hidden[rows], weight, None if bias is None else bias.to(wide))
+            logits = linear(hidden[rows], weight, None if bias is None else bias.to(wide))
             loss, dlogits = to_gradient(
                 logits, labels[rows], gain, group, options.logit_scale, options.softcap
             )

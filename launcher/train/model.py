@@ -15,7 +15,8 @@ from launcher.parallel import fsdp
 from launcher.parallel.fp8 import convert_to_fp8
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.offload import offloaded_activations
-from launcher.parallel.precision import compute_dtype, product_dtype, widen_products
+from launcher.parallel.precision import compute_dtype
+from launcher.parallel.products import route_products
 from launcher.parallel.recompute import compile_block, recompute
 from launcher.parallel.tensor import check_tensor_plan, split_tensors
 from launcher.parallel.units import check_class_names
@@ -88,8 +89,7 @@ class ShardedModel:
             convert_to_fp8(plan.blocks_of(network), gather_in_fp8=not config.offload.parameters)
         if mesh.shape.tp > 1:
             split_tensors(network, plan, mesh.tp)
-        if product_dtype(self.dtype, mesh.device) != self.dtype:
-            widen_products(network)
+        route_products(network, self.dtype, mesh.device)
         for block in plan.blocks_of(network):
             if config.recompute.mode != "none":
                 recompute(block, config.recompute.mode)

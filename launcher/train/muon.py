@@ -1,4 +1,4 @@
-"""Muon, with the orthogonalisation shared out: each matrix goes whole to one rank, and comes back in parts."""
+"""Muon, with the orthogonalisation shared out: a matrix goes whole to one rank, and comes back in parts."""
 
 import math
 from collections.abc import Mapping

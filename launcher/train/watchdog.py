@@ -25,7 +25,8 @@ class Watchdog:
         )
         self.watched = threading.get_ident()
         self.done = threading.Event()
-        self.store = world.store.clone() if world.size > 1 else world.store
+        # A connection of its own, since the main thread may be stuck in the middle of a request.
+        self.store = world.store.clone() if world.size > 1 else world.store  # type: ignore[attr-defined]
         # A worker must not outlive its launcher. A lone process may outlive its shell.
         self.parent = os.getppid() if "LOCAL_RANK" in os.environ else None
 

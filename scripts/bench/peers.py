@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 import time
+import timeit
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from launcher.parallel.precision import DTYPES, product_dtype
+from launcher.parallel.products import linear
 from launcher.tracking.meters import peak_memory
-from launcher.tracking.peaks import measure_flops
 
 Job = dict[str, Any]
 
@@ -94,7 +95,10 @@ def trainer_ddp(job: Job, device: torch.device) -> list[float]:
 def limit(job: Job, device: torch.device) -> list[float]:
     """The clock of a trainer that did nothing but matrix products, with all ranks multiplying at once."""
     dist.barrier()
-    rate = measure_flops(device, product_dtype(DTYPES[job["precision"]], device), repeats=300)
+    side, dtype = 8192 if device.type == "cuda" else 1024, product_dtype(DTYPES[job["precision"]], device)
+    a, b = (torch.rand(side, side, device=device).to(dtype) for _ in range(2))
+    routes = (lambda: (a @ b)[0, 0].item(), lambda: linear(a, b)[0, 0].item())  # torch's own, and ours
+    rate = 2 * side**3 / min(min(timeit.repeat(route, number=1, repeat=50)) for route in routes)
     total = torch.tensor(rate, device=device)
     dist.all_reduce(total)
     seconds = job["flops_per_token"] * job["global_batch"] * job["seq_len"] / total.item()

@@ -10,6 +10,7 @@ from tests.ranks import on_ranks
 PRESETS = [f"mesh={name}" for name in ("ddp", "fsdp", "hsdp", "fsdp_cp", "hsdp_cp", "fsdp_tp", "fsdp_pp")]
 UNTIED = "model.tie_embeddings=false"
 FRUGAL = "fsdp.reshard_after_forward=true fsdp.accumulate=sharded"
+WIDE = "model.dim=256 model.ffn_dim=260 model.init_std=0.03"  # enough for the products' quick route
 OPTIONS = [
     "mesh.cp_method=ulysses",
     "fsdp.shard_dim=largest",
@@ -41,6 +42,8 @@ CASES = {
         f"mesh=fsdp_pp {UNTIED} offload=all",
         "mesh=fsdp_pp mesh.pp_schedule=interleaved recompute=full",
         "mesh.pp=4",
+        f"mesh=fsdp_cp recompute=selective {WIDE}",
+        f"mesh=fsdp_tp {WIDE}",
     ],
     8: [
         *PRESETS,

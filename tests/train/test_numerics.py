@@ -11,8 +11,8 @@ from torch import nn
 from launcher.config.schema import Config, OptimConfig, ScheduleConfig, TrainConfig
 from launcher.data.rows import Rows
 from launcher.modeling.catalog import build_blueprint
+from launcher.parallel import products
 from launcher.parallel.context import Layout
-from launcher.parallel.precision import widen_products
 from launcher.parallel.tensor import Vocabulary
 from launcher.train import loss as fused
 from launcher.train.generate import Predictor
@@ -39,17 +39,20 @@ def test_the_fused_loss_equals_cross_entropy(tokens, scale, softcap, bias):
     torch.testing.assert_close(*(torch.autograd.grad(2 * loss, inputs) for loss in (found, expected)))
 
 
-def test_widened_products_round_like_16_bit_ones():
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.02), (torch.float32, 1e-5)])
+def test_rerouted_products_equal_torchs_own(dtype, tolerance):
     torch.manual_seed(0)
-    linear, x = nn.Linear(24, 16).bfloat16(), torch.randn(2, 9, 24).bfloat16().requires_grad_()
+    linear, x = nn.Linear(256, 260).to(dtype), torch.randn(2, 9, 256).to(dtype).requires_grad_()
 
     def outputs():
         out = linear(x)
         return out, torch.autograd.grad(out.square().sum(), [x, *linear.parameters()])
 
     expected = outputs()
-    widen_products(linear)
-    torch.testing.assert_close(outputs(), expected, rtol=0.02, atol=0.02)
+    with mock.patch.multiple(products, _PREFER_ONEDNN=True, product_dtype=lambda *_: torch.float32):
+        products.route_products(linear, dtype, x.device)
+        assert "forward" in vars(linear)
+        torch.testing.assert_close(outputs(), expected, rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.parametrize(

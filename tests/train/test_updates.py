@@ -111,5 +111,8 @@ def test_muon_equals_that_of_torch_but_for_its_bf16():
 
 
 def test_compiled_blocks_equal_one_plain_process():
-    for found in on_ranks(2, measure, configure("mesh=fsdp_cp train.compile=true recompute=selective")):
+    wide = "model.dim=256 model.ffn_dim=260 model.init_std=0.03"  # enough for the products' quick route
+    for found in on_ranks(
+        2, measure, configure(f"mesh=fsdp_cp train.compile=true recompute=selective {wide}")
+    ):
         assert max(found[key] for key in ("loss", "norm", "gradients")) < 1e-5

@@ -1,0 +1,66 @@
+"""Matrix products on a CPU, by the quickest route that the processor has."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from launcher.parallel import compat
+from launcher.parallel.precision import product_dtype
+
+_LEAST_SIDE = 256  # below this, oneDNN's set-up costs more than it gains
+
+
+def _mkl_holds_back() -> bool:
+    """torch gives fp32 products to MKL, which on AMD's AVX-512 processors is a tenth slower than oneDNN."""
+    processors = Path("/proc/cpuinfo")
+    wide = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return wide and processors.exists() and "AuthenticAMD" in processors.read_text()
+
+
+_PREFER_ONEDNN = _mkl_holds_back()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """F.linear, for use outside autograd."""
+    plain = x.is_cpu and x.dtype == torch.float32 and not isinstance(x, DTensor)
+    if _PREFER_ONEDNN and plain and min(weight.shape) >= _LEAST_SIDE:
+        return compat.onednn_linear(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+class _Linear(torch.autograd.Function):
+    """Multiplies in fp32. It saves 16-bit operands as they are, where autograd would save fp32 copies."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        wide = grad.flatten(0, -2).float()
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
+        return (
+            linear(wide, weight.float().T).to(x.dtype).view(x.shape) if needs_x else None,
+            (wide.T @ x.flatten(0, -2).float()).to(x.dtype) if needs_weight else None,
+            wide.sum(0).to(x.dtype) if needs_bias else None,
+        )
+
+
+def _forward(module: nn.Linear, x: Tensor) -> Tensor:
+    return _Linear.apply(x, module.weight, module.bias)
+
+
+def route_products(network: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+    """Leaves alone every layer for which torch's own route is the quickest, and so all on a GPU."""
+    widened = product_dtype(dtype, device) != dtype
+    by_onednn = _PREFER_ONEDNN and device.type == "cpu" and dtype == torch.float32
+    for module in network.modules():
+        if type(module) is nn.Linear and (widened or (by_onednn and min(module.weight.shape) >= _LEAST_SIDE)):
+            module.forward = partial(_forward, module)  # type: ignore[method-assign]
