@@ -1,19 +1,23 @@
 """Settings of the process that make training on a CPU quicker."""
 
 import ctypes
+import os
 import platform
-
-import torch
+import sys
+from contextlib import suppress
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def tune_host(device: torch.device) -> None:
-    """Have glibc keep freed memory, as torch's CUDA allocator does.
-
-    Otherwise every large tensor is mapped afresh, and the kernel faults in and zeroes each of its pages.
-    """
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+def tune_host() -> None:
+    """Call it before making process groups, whose threads inherit the scheduling policy."""
+    # Have glibc keep freed memory, as torch's CUDA allocator does. Otherwise every large tensor is mapped
+    # afresh, and the kernel faults in and zeroes each of its pages.
+    if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    # With every core busy, gloo's network thread would wake by pre-empting the thread whose lock it needs.
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

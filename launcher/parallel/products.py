@@ -25,11 +25,20 @@ def _mkl_holds_back() -> bool:
 _PREFER_ONEDNN = _mkl_holds_back()
 
 
+@torch.library.custom_op("meshlaunch::onednn_linear", mutates_args=())
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """An operator of our own, because the compiler expects torch's to have constant weights."""
+    return compat.onednn_linear(x, weight, bias)
+
+
+_onednn_linear.register_fake(lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)))
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear, for use outside autograd."""
     plain = x.is_cpu and x.dtype == torch.float32 and not isinstance(x, DTensor)
     if _PREFER_ONEDNN and plain and min(weight.shape) >= _LEAST_SIDE:
-        return compat.onednn_linear(x, weight, bias)
+        return _onednn_linear(x, weight, bias)
     return F.linear(x, weight, bias)
 
 

@@ -20,10 +20,11 @@ def _keep_the_costly(ctx: Any, op: Any, *args: Any, **kwargs: Any) -> Checkpoint
     That leaves the feed-forward layer's wide activations, which take most of the memory, to be recomputed.
     """
     if op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
-        narrow = args[-1].shape[1] <= args[-1].shape[0]
-    else:  # oneDNN takes the weight untransposed
-        narrow = str(op).startswith("mkldnn._linear") and args[1].shape[0] <= args[1].shape[1]
-    costly = narrow or getattr(op, "namespace", None) == "meshlaunch"
+        costly = args[-1].shape[1] <= args[-1].shape[0]
+    elif str(op) == "meshlaunch.onednn_linear.default":  # whose weight is not transposed
+        costly = args[1].shape[0] <= args[1].shape[1]
+    else:
+        costly = getattr(op, "namespace", None) == "meshlaunch"
     return CheckpointPolicy.MUST_SAVE if costly else CheckpointPolicy.PREFER_RECOMPUTE
 
 

@@ -21,7 +21,6 @@ from launcher.errors import LauncherError, RankError, is_shared
 from launcher.modeling.blueprint import Blueprint
 from launcher.modeling.catalog import build_blueprint, fixed_vocab_size
 from launcher.parallel.fsdp import device_memory
-from launcher.parallel.host import tune_host
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.precision import compute_dtype
 from launcher.parallel.world import World, join_world
@@ -223,7 +222,6 @@ class _Run:
 def _build_model(
     config: Config, world: World, shape: MeshShape, vocab_size: int, build: Build = build_blueprint
 ) -> ShardedModel:
-    tune_host(world.device)
     blueprint = world.together(partial(build, config, vocab_size))
     mesh = Mesh(shape, world)
     return world.together(partial(shard_model, blueprint, config, mesh, device_memory(world)))
