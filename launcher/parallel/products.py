@@ -31,14 +31,14 @@ def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return compat.onednn_linear(x, weight, bias)
 
 
-_onednn_linear.register_fake(lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)))
+_onednn_linear.register_fake(lambda x, weight, bias: x.new_empty(x.shape[0], weight.shape[0]))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear, for use outside autograd."""
     plain = x.is_cpu and x.dtype == torch.float32 and not isinstance(x, DTensor)
     if _PREFER_ONEDNN and plain and min(weight.shape) >= _LEAST_SIDE:
-        return _onednn_linear(x, weight, bias)
+        return _onednn_linear(x.flatten(0, -2), weight, bias).view(*x.shape[:-1], -1)
     return F.linear(x, weight, bias)
 
 
