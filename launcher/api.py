@@ -20,7 +20,7 @@ from launcher.modeling.custom import plan_of
 from launcher.parallel import fsdp
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.precision import compute_dtype
-from launcher.parallel.recompute import compile_block, recompute
+from launcher.parallel.recompute import check_blocks, transform_blocks
 from launcher.parallel.units import check_class_names
 from launcher.parallel.world import World, join_world
 from launcher.planner.auto import choose_mesh
@@ -88,15 +88,9 @@ def sharded(model: nn.Module, config: Config) -> Iterator[Share]:
                 "mesh.cp, mesh.tp, mesh.pp, fp8 and offloaded activations need the trainer's own step; "
                 "turn them off, or train the model with model=custom."
             )
-        blocks = plan.blocks_of(model)
-        if not blocks and (config.recompute.mode != "none" or config.train.compile):
-            raise UsageError("recompute and train.compile need a list of blocks in the model; turn them off.")
+        check_blocks(plan.blocks_of(model), config)
         check_class_names(model, plan, config.fsdp)
-        for block in blocks:
-            if config.recompute.mode != "none":
-                recompute(block, config.recompute.mode)
-            if config.train.compile:
-                compile_block(block)
+        transform_blocks(plan.blocks_of(model), config)
 
         _take_from_main(model, world)
         size = sum(parameter.numel() for parameter in model.parameters())

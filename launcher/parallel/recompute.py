@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from launcher.config.schema import Config
+from launcher.errors import UsageError
 from launcher.parallel import compat
 
 
@@ -26,6 +28,20 @@ def _keep_the_costly(ctx: Any, op: Any, *args: Any, **kwargs: Any) -> Checkpoint
     else:
         costly = getattr(op, "namespace", None) == "meshlaunch"
     return CheckpointPolicy.MUST_SAVE if costly else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def check_blocks(blocks: list[nn.Module], config: Config) -> None:
+    if not blocks and (config.recompute.mode != "none" or config.train.compile):
+        key = "train.compile" if config.train.compile else "recompute"
+        raise UsageError(f"{key} works block by block, and this model has no list of blocks; turn it off.")
+
+
+def transform_blocks(blocks: list[nn.Module], config: Config) -> None:
+    for block in blocks:
+        if config.recompute.mode != "none":
+            recompute(block, config.recompute.mode)
+        if config.train.compile:
+            compile_block(block)
 
 
 def recompute(block: nn.Module, mode: Literal["selective", "full"]) -> None:

@@ -17,7 +17,7 @@ from launcher.parallel.mesh import Mesh
 from launcher.parallel.offload import offloaded_activations
 from launcher.parallel.precision import compute_dtype
 from launcher.parallel.products import route_products
-from launcher.parallel.recompute import compile_block, recompute
+from launcher.parallel.recompute import check_blocks, transform_blocks
 from launcher.parallel.tensor import check_tensor_plan, split_tensors
 from launcher.parallel.units import check_class_names
 from launcher.train.batches import Batch, Slicer
@@ -90,11 +90,7 @@ class ShardedModel:
         if mesh.shape.tp > 1:
             split_tensors(network, plan, mesh.tp)
         route_products(network, self.dtype, mesh.device)
-        for block in plan.blocks_of(network):
-            if config.recompute.mode != "none":
-                recompute(block, config.recompute.mode)
-            if config.train.compile:
-                compile_block(block)
+        transform_blocks(plan.blocks_of(network), config)
 
         stage = Objective(network, self.blueprint, is_last=is_last, compile=config.train.compile)
         if config.offload.activations:
@@ -155,8 +151,4 @@ def check_techniques(blueprint: Blueprint, config: Config, shape: MeshShape) -> 
         check_tensor_plan(blueprint.plan, shape.tp)
         if config.precision.fp8:
             raise UsageError("precision=fp8 does not combine with mesh.tp; use precision=bf16 or mesh.tp=1.")
-    by_block = {"recompute": config.recompute.mode != "none", "train.compile": config.train.compile}
-    if not blueprint.plan.blocks_of(blueprint.network) and (
-        key := next(filter(by_block.get, by_block), None)
-    ):
-        raise UsageError(f"{key} works block by block, and this model has no list of blocks; turn it off.")
+    check_blocks(blueprint.plan.blocks_of(blueprint.network), config)
