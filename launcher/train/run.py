@@ -1,7 +1,6 @@
 """A whole run: from a config, through its directory and checkpoints, to a result."""
 
 import logging
-import shlex
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
@@ -10,7 +9,7 @@ from typing import Any
 
 from launcher.checkpoint.changes import check_same_model
 from launcher.checkpoint.claim import Claim, choose_directory
-from launcher.checkpoint.resume import Origin, adopt, find_checkpoint, find_origin
+from launcher.checkpoint.resume import adopt, find_checkpoint, find_origin
 from launcher.checkpoint.rundir import Result, writing
 from launcher.checkpoint.state import Progress, TrainState
 from launcher.checkpoint.store import Checkpoints
@@ -29,9 +28,9 @@ from launcher.tracking.meters import Meter
 from launcher.tracking.profiler import Profiler
 from launcher.tracking.tracker import Tracker
 from launcher.train import faults
+from launcher.train.announce import introduce, say_farewell
 from launcher.train.batches import Loader
 from launcher.train.evaluation import evaluate_rows
-from launcher.train.generate import generate_from_run
 from launcher.train.loop import Callback, Loop, last_step
 from launcher.train.model import ShardedModel, shard_model
 from launcher.train.step import TrainStep
@@ -108,7 +107,7 @@ class _Run:
                 raise known from error
             watchdog.done.set()
             if world.is_main:
-                self._say_farewell(result)
+                say_farewell(config, result)
         return result
 
     def _build_loop(self, stack: ExitStack, stop: Stop, watchdog: Watchdog) -> Loop:
@@ -137,7 +136,7 @@ class _Run:
         world.together(partial(start_weights, model.parameters, model.blueprint, earlier, watchdog.tick))
         if origin.checkpoint:
             world.together(partial(origin.checkpoint.load, {"optimizer": state.optimizer}))
-        self._introduce(model, origin)
+        introduce(config, model, origin)
 
         world.on_main(partial(adopt, self.directory, origin, config, asdict(self.shape), world))
         self.begun = True
@@ -163,36 +162,6 @@ class _Run:
             watchdog,
             callbacks,
         )
-
-    def _introduce(self, model: ShardedModel, origin: Origin) -> None:
-        world, train, slicer = self.world, self.config.train, model.slicer
-        ranks = f"{world.size} {world.device.type} rank{'s' * (world.size > 1)}"
-        lora, trained = self.config.lora.rank, sum(p.numel() for p in model.trainable.values())
-        log.info("Run:    %s", self.directory.path)
-        chosen = ", chosen by mesh=auto" * self.config.mesh.planned
-        log.info("Mesh:   %s on %s%s", self.shape.describe(self.config.mesh), ranks, chosen)
-        log.info(
-            "Model:  %s parameters, computing in %s",
-            f"{trained:,} LoRA and {model.size - trained:,} frozen" if lora else f"{model.size:,}",
-            str(model.dtype).removeprefix("torch."),
-        )
-        log.info(
-            "Batch:  %d rows of %d tokens; a rank takes %d at a time, %d time%s a step",
-            *(train.global_batch, train.seq_len, slicer.micro_rows, slicer.count, "s" * (slicer.count > 1)),
-        )
-        for line in origin.notes:
-            log.info("%s", line)
-
-    def _say_farewell(self, result: Result) -> None:
-        config, path = self.config, str(self.directory.path)
-        if config.log.sample and result.status == "completed":
-            sample = generate_from_run(replace(config, resume=path), "", max_tokens=config.log.sample)
-            log.info("A sample of the model's text:\n\n%s\n", sample)
-        ending = "Completed" if result.status == "completed" else f"Stopped by {result.reason} after"
-        log.info("%s step %d. The run is in %s", ending, result.step, path)
-        if config.checkpointing.mode != "none":
-            more = f" train.steps={2 * result.step}" if result.status == "completed" else ""
-            log.info("To go on: python -m launcher %s%s", shlex.quote(f"resume={path}"), more)
 
     def _record(self, result: Result) -> None:
         with writing(self.directory.result_file):
