@@ -2,9 +2,11 @@
 
 import json
 import logging
+import mmap
 import shutil
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -116,14 +118,31 @@ def adopt(
         for leftover in directory.checkpoints_dir.glob(f"{PARTIAL}*"):
             shutil.rmtree(leftover, ignore_errors=True)
         _set_aside(directory, step)
-        for name in (directory.metrics_file.name, directory.starts_file.name):
-            rows = [row for row in read_rows(history.path / name) if row.get("step", 0) <= step]
-            if name == directory.starts_file.name:
-                rows = [*(rows if step else []), {"step": step, "time": time.time(), "mesh": mesh}]
-            write_atomically(directory.path / name, "".join(json.dumps(row) + "\n" for row in rows))
+        if history.path.resolve() != directory.path.resolve() and history.metrics_file.exists():
+            shutil.copyfile(history.metrics_file, directory.metrics_file)
+        _cut_after(directory.metrics_file, step)
+        starts = [row for row in read_rows(history.starts_file) if step and row.get("step", 0) <= step]
+        starts.append({"step": step, "time": time.time(), "mesh": mesh})
+        write_atomically(directory.starts_file, "".join(json.dumps(row) + "\n" for row in starts))
         directory.result_file.unlink(missing_ok=True)
         directory.write_config(config)
     world.lasting_store.set(f"adopted/{directory.path}", "yes")
+
+
+def _cut_after(metrics: Path, step: int) -> None:
+    """Drop the rows of later steps, and one that a kill cut short. It reads from the end, and no further."""
+    with metrics.open("a+b") as file:
+        if not file.tell():
+            return
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            end = text.rfind(b"\n") + 1
+            while end:
+                start = text.rfind(b"\n", 0, end - 1) + 1
+                with suppress(ValueError, KeyError, TypeError):
+                    if json.loads(text[start:end])["step"] <= step:
+                        break
+                end = start
+        file.truncate(end)
 
 
 def _set_aside(directory: RunDirectory, step: int) -> None:

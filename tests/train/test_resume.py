@@ -132,6 +132,8 @@ def test_resuming_an_older_checkpoint_sets_the_later_ones_aside(corpus, finished
 
 def test_a_branch_leaves_its_origin_alone_and_a_finished_run_stays_finished(corpus, finished, copy, tmp_path):
     branch = tmp_path / "branch"
+    with (copy / "metrics.jsonl").open("a") as metrics:
+        metrics.write('\0\0\n{"step": 7, "lo')  # as a crash can leave it
     train(corpus, f"resume={copy}/checkpoints/step_00000004 run.dir={branch}", f"resume={copy}")
     assert column(branch, "loss") == column(finished, "loss")
     assert (saved_steps(copy), result(copy)) == ([2, 4, 6], result(finished))
