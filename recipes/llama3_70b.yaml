@@ -22,7 +22,7 @@ train:
   steps: 100000
   seq_len: 8192
   global_batch: 1024
-  micro_batch: 1
+  micro_batch: 2
   compile: true
 eval:
   every: 1000

@@ -154,7 +154,7 @@ def test_what_cannot_be_tokenised_is_explained(tmp_path, monkeypatch):
     with pytest.raises(UsageError, match=r"line 1: the chat template refuses it \(no system turn\)"):
         shown(tmp_path, {"messages": CHAT}, tokenizer=strict)
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(UsageError, match=r"meshlaunch\[hf\]"):
+    with pytest.raises(UsageError, match="pip install transformers"):
         load_tokenizer(str(tmp_path / "weights"))
 
 
