@@ -115,7 +115,7 @@ def starting(folder: Path) -> None:
         "the first step done": ("step 1/1", *run, f"run.dir={folder}/start"),
     }
     for name, command in commands.items():
-        print(f"{name}: {statistics.median(until(*command) for _ in range(3)):.1f} s")
+        print(f"{name}: {statistics.median(until(*command) for _ in range(7)):.1f} s")
 
 
 def precision(folder: Path) -> None:

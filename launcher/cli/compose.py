@@ -13,6 +13,7 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
+from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
@@ -54,7 +55,9 @@ class Composer:
         self.config_name = config_name
         self.loader = config_loader(config_dir)
         groups = [group for group in self.loader.list_groups("") if group != "hydra"]
-        self.options = {group: self.loader.get_group_options(group) for group in groups}
+        self.options = {
+            group: self.loader.repository.get_group_options(group, ObjectType.CONFIG) for group in groups
+        }
         self._composed: dict[tuple[str, ...], DictConfig] = {}
 
     def load(self, arguments: Sequence[str]) -> Config:

@@ -1,8 +1,10 @@
 """Child processes and the signals that stop them: what the ranks of a run and the jobs of a sweep share."""
 
+import gc
 import importlib
 import multiprocessing
 import os
+import pkgutil
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -27,10 +29,26 @@ def forks() -> bool:
     return sys.platform == "linux" and not has_gpu_driver()
 
 
+def load(function: str) -> Callable[..., Any]:
+    """Import "module:name", and what FSDP imports on first use.
+
+    The collector would spend a fifth of that time on objects that never die, and walk them ever after.
+    """
+    if function.partition(":")[0] in sys.modules and "torch._dynamo" in sys.modules:
+        return pkgutil.resolve_name(function)
+    gc.disable()
+    try:
+        importlib.import_module("torch._dynamo")
+        return pkgutil.resolve_name(function)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def preload(function: str) -> None:
-    """Import now what forked children would each import to call `function` ("module:name")."""
-    for module in (function.partition(":")[0], "torch._dynamo") if forks() else ():
-        importlib.import_module(module)
+    """Import now what forked children would each import to call `function`."""
+    if forks():
+        load(function)
 
 
 def start(target: Callable[..., None], *args: Any) -> BaseProcess:

@@ -1,7 +1,6 @@
 """Running a function on N ranks, as torchrun does, but giving back its value or one cause of failure."""
 
 import os
-import pkgutil
 import signal
 import socket
 import sys
@@ -89,7 +88,7 @@ def on_ranks(function: str, config: Config, *args: Any) -> Any:
         placement = Placement(config.run.nproc or 1)
     config.mesh.fit(placement.world, placement.per_node)
     if "WORLD_SIZE" in os.environ or placement.world == 1:
-        return pkgutil.resolve_name(function)(config, *args)
+        return processes.load(function)(config, *args)
     with processes.catching() as caught:
         return supervise(function, (config, *args), placement, caught)
 
@@ -170,7 +169,7 @@ def _rank_main(function: str, args: tuple[Any, ...], environment: dict[str, str]
         sys.modules["torch"].set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))
     report: dict[str, Any]
     try:
-        report = {"value": pkgutil.resolve_name(function)(*args)}
+        report = {"value": processes.load(function)(*args)}
     except LauncherError as error:
         report = {"error": error}
     except BaseException as error:  # torch's CheckpointException is not an Exception

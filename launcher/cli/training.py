@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from launcher.checkpoint.rundir import Result, RunDirectory, read_rows
+from launcher.cli.processes import preload
 from launcher.cli.ranks import KILLED, RankDied, on_ranks
 from launcher.config.schema import Config
 from launcher.errors import LauncherError, RunError
@@ -19,6 +20,7 @@ def train(config: Config) -> Result:
 
     # This process outlives the ranks, so it can record the death of one, if it knows the directory.
     config.mesh.fit(config.run.nproc or 1)
+    preload(RUN)
     from torch.distributed import HashStore
 
     from launcher.checkpoint.claim import choose_directory

@@ -11,7 +11,6 @@ from launcher.errors import UsageError
 from launcher.parallel.fsdp import device_memory
 from launcher.parallel.world import World
 from launcher.planner.cluster import GIB, Cluster
-from launcher.planner.search import Planner
 from launcher.train import run as training
 
 
@@ -29,6 +28,8 @@ def choose_mesh(config: Config, world: World) -> MeshShape:
 
 
 def best_mesh(config: Config, cluster: Cluster, world: int) -> MeshShape:
+    from launcher.planner.search import Planner  # only `mesh=auto` waits for it
+
     if config.plan.memory_gib:
         cluster = replace(cluster, memory=int(config.plan.memory_gib * GIB))
     planner = Planner(config, cluster, stated=schema_keys())
