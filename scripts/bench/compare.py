@@ -23,7 +23,7 @@ from launcher.modeling.llama import decoder_blueprint, shape_from
 OURS = {
     "meshlaunch": [],
     "compiled": ["train.compile=true"],
-    "recompute": ["train.compile=true", "recompute=full"],
+    "recompute": ["recompute=full"],
 }
 PEERS = ("fsdp_loop", "trainer_ddp", "limit")
 SHAPES = {

@@ -110,7 +110,9 @@ class CpuFlash(Tiled):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, offset: int) -> Pair:
         if self._window_cuts(q, offset):
             return super().forward(q, k, v, offset)
-        out, lse = compat.cpu_flash(*_fp32_batch(q, k, v), 0.0, offset == 0, scale=self.scale)
+        out, lse = compat.cpu_flash(
+            *_batch(q.float(), k.float(), v.float()), 0.0, offset == 0, scale=self.scale
+        )
         return _unbatch(out).to(q.dtype), _unbatch(lse)
 
     def backward(
@@ -118,10 +120,29 @@ class CpuFlash(Tiled):
     ) -> Gradients:
         if self._window_cuts(q, offset):
             return super().backward(dout, q, k, v, out, lse, offset)
-        inputs = _fp32_batch(dout, q, k, v, out, lse)
-        grads = compat.cpu_flash_backward(*inputs, 0.0, offset == 0, scale=self.scale)
-        dq, dk, dv = (_unbatch(grad).to(q.dtype) for grad in grads)
+        wide = [tensor.float() for tensor in (dout, q, k, v, out, lse)]
+        grads = self._causal_backward(*wide) if offset == 0 else self._fused_backward(*wide, causal=False)
+        dq, dk, dv = (grad.to(q.dtype) for grad in grads)
         return dq, dk, dv
+
+    def _causal_backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+    ) -> Gradients:
+        """The kernel skips hidden keys only 512 at a time, so it gets narrower strips of them."""
+        width, dq, parts = max(self.TILE, len(k) // 8), torch.zeros_like(q), []
+        for start in range(0, len(k), width):
+            rows, keys = slice(start, None), slice(start, start + width)
+            part, *rest = self._fused_backward(
+                dout[rows], q[rows], k[keys], v[keys], out[rows], lse[rows], causal=True
+            )
+            dq[rows] += part
+            parts.append(rest)
+        dk, dv = map(_join, zip(*parts, strict=True))
+        return dq, dk, dv
+
+    def _fused_backward(self, *tensors: Tensor, causal: bool) -> list[Tensor]:
+        grads = compat.cpu_flash_backward(*_batch(*tensors), 0.0, causal, scale=self.scale)
+        return [_unbatch(grad) for grad in grads]
 
 
 class CudaFlash(Tiled):
@@ -223,10 +244,6 @@ def _by_token(x: Tensor, heads: int) -> Tensor:
 def _batch(*tensors: Tensor) -> list[Tensor]:
     """(tokens, heads, ...) -> (1, heads, tokens, ...)"""
     return [tensor.transpose(0, 1)[None] for tensor in tensors]
-
-
-def _fp32_batch(*tensors: Tensor) -> list[Tensor]:
-    return _batch(*(tensor.float() for tensor in tensors))
 
 
 def _unbatch(tensor: Tensor) -> Tensor:
