@@ -75,7 +75,9 @@ def test_a_ring_equals_dense_attention(kind, ranks, chunk, window, seed):
 @pytest.mark.parametrize(("window", "softcap"), [(None, None), (5, None), (150, 2.0), (400, None)])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_rows_of_several_tiles(ranks, window, softcap):
-    assert ring_error(kernels.Tiled(0.3, window, softcap), ranks, 560) < 1e-5
+    kernel = kernels.choose_kernel(torch.empty(0), 0.3, window, softcap)
+    for each in {kernel, kernels.Tiled(0.3, window, softcap)}:
+        assert ring_error(each, ranks, 560) < 1e-5
 
 
 @pytest.mark.gpu
