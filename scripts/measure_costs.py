@@ -1,5 +1,6 @@
 """The figures of docs/performance.md besides the benchmark: python -m scripts.measure_costs [NAME ...]"""
 
+import io
 import json
 import os
 import statistics
@@ -9,6 +10,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +81,8 @@ def timed_run(config: Config) -> dict[str, list[float]]:
         for owner, name in ((loop.checkpoints, "save"), (loop.loader, "batch"), (loop.train_step, "measure")):
             clock(owner, name)
 
-    run(config, [Callback(lambda *_: None, on_start=start)])
+    with redirect_stdout(io.StringIO()):
+        run(config, [Callback(lambda *_: None, on_start=start)])
     return seconds
 
 

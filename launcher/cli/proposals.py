@@ -43,9 +43,8 @@ class Proposals:
     def __init__(self, composer: Composer, arguments: Sequence[str]) -> None:
         self.composer = composer
         overrides = [parse_override(text, sweeping=not text.startswith("run.dir=")) for text in arguments]
-        overrides = list(
-            {override.key_or_group: override for override in overrides}.values()
-        )  # the last wins
+        last_of_each = {override.key_or_group: override for override in overrides}
+        overrides = list(last_of_each.values())
         self.tree = composer.compose(overrides)
         hydra = self.tree.hydra
         self._own = [override for override in overrides if not override.is_hydra_override()]

@@ -118,6 +118,10 @@ class ProfileConfig:
     steps: Count = 3
     memory: bool = False
 
+    def __post_init__(self) -> None:
+        if self.memory and not self.start:
+            raise UsageError("profile.memory needs a step to begin at; add profile.start=3, for example.")
+
 
 @dataclass(frozen=True)
 class Config:

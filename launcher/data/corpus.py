@@ -140,9 +140,8 @@ class Opener:
             if not data.tokenizer:
                 raise UsageError("The largest id of a stream is not known ahead; set model.vocab_size.")
             vocab_size = self._tokenizer.vocab_size
-        return StreamedFeed(
-            source, encoder, data, self._team, start, key, self._seq_len, vocab_size
-        ), held_out
+        feed = StreamedFeed(source, encoder, data, self._team, start, key, self._seq_len, vocab_size)
+        return feed, held_out
 
     def _named_held_out(self, data: DataConfig) -> Packed:
         """data.eval_path or data.eval_split, which is cached even beside a stream."""

@@ -274,11 +274,9 @@ class _Replay:
     def _resharded(self, index: int) -> float:
         """What a number for `fsdp.reshard_after_forward` leaves of a unit between the passes."""
         ways = self.setting.residency.reshard_after_forward
-        return (
-            0
-            if isinstance(ways, bool)
-            else self.share.layers[index].unit.total * self.setting.itemsize / ways
-        )
+        if isinstance(ways, bool):
+            return 0
+        return self.share.layers[index].unit.total * self.setting.itemsize / ways
 
     def _offload_traffic(self) -> float:
         """Activations on their way to the host, or back ahead of their use."""

@@ -52,10 +52,8 @@ class Shares:
     def __init__(self, blueprint: Blueprint, config: Config) -> None:
         self.network, self.plan, self.config = blueprint.network, blueprint.plan, config
         self.blocks = self.plan.blocks_of(self.network)
-        self.embedding, self.head = (
-            find(self.network, self.plan.embedding),
-            find(self.network, self.plan.head),
-        )
+        self.embedding = find(self.network, self.plan.embedding)
+        self.head = find(self.network, self.plan.head)
         named = dict(self.network.named_parameters())
         trained = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
         self.size = sum(parameter.numel() for parameter in named.values())

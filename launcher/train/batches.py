@@ -73,11 +73,8 @@ class Slicer:
         self.count, self.micro_rows, self.length = slicing.count, slicing.rows, slicing.length
         self.columns = self.split.columns(self.length)
 
-        self.global_batch, rank, ranks = (
-            config.train.global_batch,
-            mesh.batch.get_local_rank(),
-            mesh.batch.size(),
-        )
+        self.global_batch = config.train.global_batch
+        rank, ranks = mesh.batch.get_local_rank(), mesh.batch.size()
         self.rows = range(self.global_batch * rank // ranks, self.global_batch * (rank + 1) // ranks)
 
     def cut(self, rows: Rows, group: dist.ProcessGroup | None) -> Batch:

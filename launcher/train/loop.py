@@ -48,9 +48,8 @@ class Loop:
             callback.on_start(self)
         for step in range(progress.step + 1, last + 1):
             result = self.train_step(self.loader.batch(step), progress)
-            interrupted = self.stop.agreed(
-                self.checkpoints.has_failed()
-            )  # every rank must leave on the same step
+            # Every rank must leave on the same step.
+            interrupted = self.stop.agreed(self.checkpoints.has_failed())
             leaving = step == last or interrupted is not None
             self.tracker.record_step(asdict(result), progress, leaving=leaving)
             self._check_health(result, finished=step == last)

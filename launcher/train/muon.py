@@ -44,9 +44,8 @@ class Muon(torch.optim.Optimizer):
         super().__init__([{"params": matrices}], {"lr": config.lr})
         self.config, self.device, self.group = config, mesh.device, mesh.stage_group()
         self.dtype = torch.float32 if dtype == torch.float32 else product_dtype(torch.bfloat16, mesh.device)
-        self.matrices = sorted(
-            matrices, key=lambda matrix: matrix.numel()
-        )  # so that the ranks of a round finish together
+        # By size, so that the ranks of a round finish together.
+        self.matrices = sorted(matrices, key=lambda matrix: matrix.numel())
         everyone = mesh.world.gather([compat.local_region(matrix) for matrix in self.matrices])
         self.regions = [everyone[rank] for rank in dist.get_process_group_ranks(self.group)]
         self.senders = [self._choose_senders(index) for index in range(len(matrices))]

@@ -99,10 +99,6 @@ def _local_gradients(parameters: list[Tensor]) -> list[Tensor]:
 
 def _sum_of_squares(tensors: list[Tensor]) -> Tensor:
     if tensors and tensors[0].is_cpu:  # where one long fp32 sum drifts by enough to tell meshes apart
-        return (
-            torch.cat([torch.linalg.vector_norm(x, dim=-1).flatten() for x in tensors])
-            .double()
-            .square()
-            .sum()
-        )
+        row_norms = torch.cat([torch.linalg.vector_norm(x, dim=-1).flatten() for x in tensors])
+        return row_norms.double().square().sum()
     return torch.nn.utils.get_total_norm(tensors).double().square()

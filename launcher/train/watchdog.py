@@ -14,15 +14,15 @@ from launcher.errors import EXIT_FAILED
 from launcher.parallel.world import World
 
 _ROLL_CALL = 3.0  # seconds for the other ranks to say where they are
+_SILENT = "gave no answer (frozen, dead or cut off)"
 
 
 class Watchdog:
     def __init__(self, world: World, timeout: float, report: Callable[[str], None]) -> None:
         """`report` gets the cause, on one rank, just before the job ends."""
         self.world, self.timeout, self.report = world, timeout, report
-        self.last_tick: float | None = (
-            None  # tokenising may take hours, so the watch begins at the first tick
-        )
+        # Tokenising may take hours, so the watch begins at the first tick.
+        self.last_tick: float | None = None
         self.watched = threading.get_ident()
         self.done = threading.Event()
         # A connection of its own, since the main thread may be stuck in the middle of a request.
@@ -68,10 +68,8 @@ class Watchdog:
             time.sleep(_ROLL_CALL)
             for rank in range(self.world.size):
                 key = f"stalled/{rank}"
-                silent = "gave no answer (frozen, dead or cut off)"
-                places[f"in {self.store.get(key).decode()}" if self.store.check([key]) else silent].append(
-                    rank
-                )
+                where = f"in {self.store.get(key).decode()}" if self.store.check([key]) else _SILENT
+                places[where].append(rank)
         except RuntimeError:
             places[f"in {place}, and cannot reach the node that began the job"] = [self.world.rank]
         odd_ones_first = sorted(places.items(), key=lambda item: (item[0].startswith("in "), len(item[1])))

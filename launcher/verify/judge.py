@@ -142,9 +142,8 @@ class _Comparison:
         self.plain.update(result.lr)
         for name, parameter in self.plain.parameters.items():
             found, expected = after.whole(name), parameter.cpu()
-            rounding = torch.finfo(torch.float32).eps * _norm(
-                expected
-            )  # of weights far larger than their update
+            # Weights can be so much larger than their update that their own rounding hides it.
+            rounding = torch.finfo(torch.float32).eps * _norm(expected)
             change = max(_norm(expected - before.whole(name)), rounding / self.updates.tolerance, 1e-30)
             self._note(
                 self.updates, _norm(found - expected) / change, name, f"in the update of step {result.step}"

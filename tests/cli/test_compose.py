@@ -64,6 +64,7 @@ def test_mesh_presets_fit_themselves_and_keep_what_the_user_sets():
         ("seed=${nowhere}", "'nowhere' not found"),
         ("seed=(", "cannot be read"),
         ("data.mix=[{path:a,wieght:2}]", "wieght"),
+        ("profile.memory=true", "add profile.start"),
         ("resume=nowhere", "nowhere is not a folder"),
     ],
 )
