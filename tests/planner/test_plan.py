@@ -54,7 +54,7 @@ def test_the_trainer_accepts_every_entry(plan):
 def test_what_a_recipe_or_the_command_line_fixes_is_kept(plan):
     entries = plan("recipe=llama3_70b", "model.layers=4", "offload=none", "plan.device=h100", "plan.world=64")
     assert [entry["mesh"] for entry in entries] == [asdict(MeshShape(shard=8, tp=8))]
-    assert {"recompute=selective", "train.micro_batch=1"} <= set(entries[0]["overrides"])
+    assert {"recompute=selective", "train.micro_batch=2"} <= set(entries[0]["overrides"])
 
 
 def test_a_preset_keeps_its_techniques_and_leaves_their_degrees_open(plan):
