@@ -1,15 +1,17 @@
 """A tokenizer that needs no download and no training."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.data.chat import Conversation
+from launcher.data.chat import Conversation, Transcript
 from launcher.data.documents import Ids
+
+_STOP = "\udcff"  # in a transcript; it encodes as the byte 0xFF, which UTF-8 never has
 
 
 class ByteTokenizer:
@@ -33,17 +35,28 @@ class ByteTokenizer:
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
-    def encode_chat(self, chat: Conversation) -> tuple[Ids, NDArray[np.bool_]]:
-        ids: list[int] = []
-        supervised: list[bool] = []
+    def transcribe(self, chat: Conversation) -> Transcript:
+        text, spans = "", []
         for turn, message in enumerate(chat.messages):
             if chat.tools or message.get("tool_calls"):
                 raise ValueError("the byte tokenizer has no form for tools")
-            header = f"{message['role']}: ".encode()
-            body = [*message["content"].encode(), self._EOS if message["role"] == "assistant" else ord("\n")]
-            ids += [*header, *body]
-            supervised += [False] * len(header) + [turn in chat.turns] * len(body)
-        return np.array(ids), np.array(supervised)
+            text += f"{message['role']}: "
+            body = message["content"] + (_STOP if message["role"] == "assistant" else "\n")
+            if turn in chat.turns:
+                spans.append((len(text), len(text) + len(body)))
+            text += body
+        return Transcript(text, spans)
+
+    def encode_transcripts(
+        self, transcripts: Sequence[Transcript]
+    ) -> Iterator[tuple[Ids, NDArray[np.bool_]]]:
+        for transcript in transcripts:
+            ids = np.frombuffer(transcript.text.encode(errors="surrogateescape"), np.uint8).astype(np.int32)
+            characters = np.cumsum(ids >> 6 != 0b10) - 1  # a byte 10xxxxxx goes on with the one before
+            supervised = np.zeros(len(ids), bool)
+            for start, stop in transcript.spans:
+                supervised |= (characters >= start) & (characters < stop)
+            yield np.where(ids == 0xFF, self._EOS, ids), supervised
 
     def encode_prompt(self, text: str) -> list[int]:
         return list((text or "\n").encode())

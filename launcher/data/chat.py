@@ -18,10 +18,16 @@ class Conversation:
     tools: list[Any] | None = None
 
 
-def assistant_spans(
+@dataclass(frozen=True)
+class Transcript:
+    text: str
+    spans: list[tuple[int, int]]  # the characters of each turn to learn, up to the end of its stop token
+
+
+def transcribe(
     render: Callable[[Sequence[Message]], str], chat: Conversation, stop: re.Pattern[str]
-) -> tuple[str, list[tuple[int, int]]]:
-    """The rendered text, and the characters of each turn to learn, up to the end of its stop token.
+) -> Transcript:
+    """Render the conversation, and find its turns in the text.
 
     A turn is whatever changes when the message is swapped for a probe. That holds for templates that trim
     the text, add tool calls or rewrite earlier turns, where comparing rendered prefixes does not.
@@ -38,7 +44,7 @@ def assistant_spans(
         end = len(text) - _shared(text[start:][::-1], after[::-1])
         ending = stop.match(text, end)
         spans.append((start, ending.end() if ending else end))
-    return text, spans
+    return Transcript(text, spans)
 
 
 def _shared(text: str, prefix: str) -> int:

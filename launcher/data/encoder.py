@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from launcher.config.data import DataConfig
-from launcher.data.chat import Conversation
+from launcher.data.chat import Conversation, Transcript
 from launcher.data.documents import Documents, Ids
 from launcher.data.examples import Labelled, Skip, Texts, parse
 from launcher.data.records import Layout, Record, size_of
@@ -106,19 +106,21 @@ class Encoder:
         # All texts in one call, which the tokenizer spreads over the cores.
         texts = [text for _, example in examples if isinstance(example, list) for text in example]
         ids = iter(self._tokenizer.encode(texts) if texts else ())
+        transcripts = [example for _, example in examples if isinstance(example, Transcript)]
+        chats = self._tokenizer.encode_transcripts(transcripts) if transcripts else iter(())
         for record, example in examples:
             if isinstance(example, Labelled):
                 yield record, example.ids, example.labels
+            elif isinstance(example, Transcript):
+                tokens, supervised = next(chats)
+                yield record, tokens, np.where(supervised, tokens, IGNORE)
             else:
                 yield self._framed(record, [next(ids) for _ in example])
 
-    def _parse(self, record: Record, tally: Tally) -> Texts | Labelled | None:
+    def _parse(self, record: Record, tally: Tally) -> Texts | Transcript | Labelled | None:
         try:
             example = parse(record, self.layout, self.chat)
-            if isinstance(example, Conversation):
-                ids, supervised = self._tokenizer.encode_chat(example)
-                return Labelled(ids, np.where(supervised, ids, IGNORE))
-            return example
+            return self._tokenizer.transcribe(example) if isinstance(example, Conversation) else example
         except Skip as reason:
             tally.notes[f"skipped: {reason}"] += 1
         except ValueError as error:

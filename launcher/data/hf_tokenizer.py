@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, partial
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from launcher.data.cache import Cache, digest, stamp
-from launcher.data.chat import Conversation, Message, assistant_spans
+from launcher.data.chat import Conversation, Message, Transcript, transcribe
 from launcher.data.documents import Ids
 from launcher.errors import UsageError
 
@@ -42,14 +42,20 @@ class HfTokenizer:
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)  # on all cores
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
-    def encode_chat(self, chat: Conversation) -> tuple[Ids, NDArray[np.bool_]]:
-        text, spans = assistant_spans(partial(self._render, tools=chat.tools), chat, self._stop_pattern)
-        encoding = self._backend.encode(text, add_special_tokens=False)
-        begins, ends = np.array(encoding.offsets).T
-        supervised = np.zeros(len(begins), bool)
-        for start, stop in spans:
-            supervised |= (ends > start) & (begins < stop)
-        return np.array(encoding.ids, np.int32), supervised
+    def transcribe(self, chat: Conversation) -> Transcript:
+        return transcribe(partial(self._render, tools=chat.tools), chat, self._stop_pattern)
+
+    def encode_transcripts(
+        self, transcripts: Sequence[Transcript]
+    ) -> Iterator[tuple[Ids, NDArray[np.bool_]]]:
+        texts = [transcript.text for transcript in transcripts]
+        encodings = self._backend.encode_batch(texts, add_special_tokens=False)  # on all cores
+        for transcript, encoding in zip(transcripts, encodings, strict=True):
+            begins, ends = np.array(encoding.offsets).reshape(-1, 2).T
+            supervised = np.zeros(len(begins), bool)
+            for start, stop in transcript.spans:
+                supervised |= (ends > start) & (begins < stop)
+            yield np.array(encoding.ids, np.int32), supervised
 
     def encode_prompt(self, text: str) -> list[int]:
         return self.bos_ids + self.encode([text if text or self.bos_ids else "\n"])[0].tolist()
@@ -130,7 +136,9 @@ class HfTokenizer:
         if inner.chat_template:
             exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
             with suppress(ValueError):  # a template that wants more must not bar training on plain text
-                ids, supervised = self.encode_chat(Conversation(exchange, [1]))
+                ids, supervised = next(
+                    self.encode_transcripts([self.transcribe(Conversation(exchange, [1]))])
+                )
                 stops |= set(ids[supervised][-1:].tolist()) & set(inner.get_added_vocab().values())
         return {
             "vocab_size": max(inner.get_vocab().values()) + 1,

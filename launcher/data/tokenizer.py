@@ -1,6 +1,6 @@
 """What a run needs of a tokenizer, and which one it gets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from launcher.config.schema import Config
 from launcher.data.byte_tokenizer import ByteTokenizer
 from launcher.data.cache import Cache
-from launcher.data.chat import Conversation
+from launcher.data.chat import Conversation, Transcript
 from launcher.data.documents import Ids
 from launcher.data.hf_tokenizer import HfTokenizer
 
@@ -26,8 +26,13 @@ class Tokenizer(Protocol):
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         """The ids of each text, with no special token added."""
 
-    def encode_chat(self, chat: Conversation) -> tuple[Ids, NDArray[np.bool_]]:
-        """The ids, and which of them are supervised. Raises ValueError if the template refuses it."""
+    def transcribe(self, chat: Conversation) -> Transcript:
+        """Raises ValueError if the template refuses it."""
+
+    def encode_transcripts(
+        self, transcripts: Sequence[Transcript]
+    ) -> Iterator[tuple[Ids, NDArray[np.bool_]]]:
+        """The ids of each, and which of them are supervised."""
 
     def encode_prompt(self, text: str) -> list[int]:
         """`text` as the start of a training document."""

@@ -40,6 +40,11 @@ def make_tokenizer(folder, template=CHATML):
     return str(folder)
 
 
+def chat_ids(tokenizer):
+    ids, _ = next(tokenizer.encode_transcripts([tokenizer.transcribe(Conversation(CHAT, [2, 4]))]))
+    return ids.tolist()
+
+
 def shown(tmp_path, row, **keys):
     """The one document of a file, with its supervised tokens marked."""
     config = configure(write_jsonl(tmp_path / "a.jsonl", [row]), seq_len=256, packing="none", **keys)
@@ -69,8 +74,10 @@ def test_the_loss_is_on_assistant_turns_and_their_stop_tokens(tmp_path, body, ex
     name = make_tokenizer(tmp_path / "tokenizer", EACH.replace("BODY", body))
     text = shown(tmp_path, {"messages": CHAT}, tokenizer=name)
     assert [part.partition("]]")[0] for part in text.split("[[")[1:]] == expected
-    ids, _ = load_tokenizer(name).encode_chat(Conversation(CHAT, [2, 4]))
-    assert ids.tolist() == AutoTokenizer.from_pretrained(name).apply_chat_template(CHAT)["input_ids"]
+    assert (
+        chat_ids(load_tokenizer(name))
+        == AutoTokenizer.from_pretrained(name).apply_chat_template(CHAT)["input_ids"]
+    )
 
 
 def test_tools_and_tool_calls(tmp_path):
@@ -134,9 +141,7 @@ def test_the_byte_tokenizer_exports_with_the_same_ids(tmp_path):
     assert theirs(text)["input_ids"] == ours.encode_prompt(text)
     assert theirs.decode(ours.encode_prompt(text)) == text
     assert (theirs.eos_token_id, len(theirs)) == (EOS, ours.vocab_size)
-    assert (
-        theirs.apply_chat_template(CHAT)["input_ids"] == ours.encode_chat(Conversation(CHAT, []))[0].tolist()
-    )
+    assert theirs.apply_chat_template(CHAT)["input_ids"] == chat_ids(ours)
     prompt = theirs.apply_chat_template(CHAT[1:2], add_generation_prompt=True)["input_ids"]
     assert prompt == ours.encode_chat_prompt("Say yes")
     assert ours.decode([104, 255, 31_999, 105]) == "h\ufffdi"
