@@ -117,13 +117,14 @@ def starting(folder: Path) -> None:
         ),
         "the first step done": ("step 1/1", *run, f"run.dir={folder}/start"),
     }
-    for name, command in commands.items():
-        print(f"{name}: {statistics.median(until(*command) for _ in range(7)):.1f} s")
+    rounds = [[until(*command) for command in commands.values()] for _ in range(7)]
+    for name, seconds in zip(commands, zip(*rounds, strict=True), strict=True):
+        print(f"{name}: {statistics.median(seconds):.1f} s")
 
 
 def precision(folder: Path) -> None:
     for name in ("fp32", "bf16"):
-        run = train(folder, f"precision={name} train.steps=12 run.nproc=2", ONEDNN_MAX_CPU_ISA="AVX2")
+        run = train(folder, f"precision={name} train.steps=40 run.nproc=2", ONEDNN_MAX_CPU_ISA="AVX2")
         print(f"{name} with the bf16 instructions hidden: {speed(run):,.0f} tokens/s")
 
 
