@@ -1,4 +1,4 @@
-"""Matrix products on a CPU, by the quickest route that the processor has."""
+"""Matrix products on a CPU: by the quickest route that the processor has, and summed in fp32."""
 
 from functools import partial
 from pathlib import Path
@@ -62,14 +62,39 @@ class _Linear(torch.autograd.Function):
         )
 
 
+class _Lookup(torch.autograd.Function):
+    """Sums an embedding's gradient in fp32, as CUDA does.
+
+    The CPU kernel sums in 16 bits, and so loses more of a frequent token's, the larger the micro-batch is.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+        ctx.save_for_backward(tokens)
+        ctx.options = len(weight), -1 if padding is None else padding, False
+        return F.embedding(tokens, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        table = torch.ops.aten.embedding_dense_backward(grad.float(), *ctx.saved_tensors, *ctx.options)
+        return None, table.to(grad.dtype), None
+
+
 def _forward(module: nn.Linear, x: Tensor) -> Tensor:
     return _Linear.apply(x, module.weight, module.bias)
 
 
+def _look_up(module: nn.Embedding, tokens: Tensor) -> Tensor:
+    return _Lookup.apply(tokens, module.weight, module.padding_idx)
+
+
 def route_products(network: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
-    """Leaves alone every layer for which torch's own route is the quickest, and so all on a GPU."""
+    """Leaves alone every layer for which torch's own route is the best, and so all on a GPU."""
     widened = product_dtype(dtype, device) != dtype
     by_onednn = _PREFER_ONEDNN and device.type == "cpu" and dtype == torch.float32
     for module in network.modules():
         if type(module) is nn.Linear and (widened or (by_onednn and min(module.weight.shape) >= _LEAST_SIDE)):
             module.forward = partial(_forward, module)  # type: ignore[method-assign]
+        plain_table = type(module) is nn.Embedding and not (module.max_norm or module.scale_grad_by_freq)
+        if plain_table and device.type == "cpu" and dtype != torch.float32:
+            module.forward = partial(_look_up, module)  # type: ignore[method-assign, arg-type]

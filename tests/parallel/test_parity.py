@@ -62,6 +62,7 @@ ROUNDED = {
     "mesh=hsdp_cp precision=bf16": 0.08,
     "mesh=hsdp_cp precision=fp16": 0.01,
     "mesh=fsdp_tp precision=fp16": 0.01,
+    "mesh=fsdp_tp precision=bf16 model.vocab_size=102": 0.08,
     "mesh=fsdp_pp precision=bf16 precision.reduce_dtype=bf16": 0.08,
 }
 

@@ -92,3 +92,10 @@ def ids_of_changed_batches(world, config):
 def test_batch_id_tells_any_two_batches_apart():
     (ids,) = on_ranks(1, ids_of_changed_batches, configure(""))
     assert len(set(ids)) == 5
+
+
+def test_a_frequent_tokens_gradient_is_not_lost_in_16_bits():
+    table = torch.nn.Embedding(3, 4, padding_idx=2, dtype=torch.bfloat16)
+    route_products(table, torch.bfloat16, torch.device("cpu"))
+    table(torch.tensor([0] * 2048 + [1, 2])).sum().backward()
+    assert table.weight.grad[:, 0].tolist() == [2048, 1, 0]
