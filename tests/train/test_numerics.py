@@ -13,6 +13,7 @@ from launcher.data.rows import Rows
 from launcher.modeling.catalog import build_blueprint
 from launcher.parallel import products
 from launcher.parallel.context import Layout
+from launcher.parallel.products import route_products
 from launcher.parallel.tensor import Vocabulary
 from launcher.train import loss as fused
 from launcher.train.generate import Predictor
