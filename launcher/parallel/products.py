@@ -97,4 +97,4 @@ def route_products(network: nn.Module, dtype: torch.dtype, device: torch.device)
             module.forward = partial(_forward, module)  # type: ignore[method-assign]
         plain_table = type(module) is nn.Embedding and not (module.max_norm or module.scale_grad_by_freq)
         if plain_table and device.type == "cpu" and dtype != torch.float32:
-            module.forward = partial(_look_up, module)  # type: ignore[method-assign, arg-type]
+            module.forward = partial(_look_up, module)  # type: ignore[arg-type]

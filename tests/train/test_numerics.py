@@ -13,7 +13,6 @@ from launcher.data.rows import Rows
 from launcher.modeling.catalog import build_blueprint
 from launcher.parallel import products
 from launcher.parallel.context import Layout
-from launcher.parallel.products import route_products
 from launcher.parallel.tensor import Vocabulary
 from launcher.train import loss as fused
 from launcher.train.generate import Predictor
@@ -96,7 +95,7 @@ def test_batch_id_tells_any_two_batches_apart():
 
 
 def test_a_frequent_tokens_gradient_is_not_lost_in_16_bits():
-    table = torch.nn.Embedding(3, 4, padding_idx=2, dtype=torch.bfloat16)
-    route_products(table, torch.bfloat16, torch.device("cpu"))
+    table = nn.Embedding(3, 4, padding_idx=2, dtype=torch.bfloat16)
+    products.route_products(table, torch.bfloat16, torch.device("cpu"))
     table(torch.tensor([0] * 2048 + [1, 2])).sum().backward()
     assert table.weight.grad[:, 0].tolist() == [2048, 1, 0]
