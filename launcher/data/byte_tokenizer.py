@@ -53,10 +53,7 @@ class ByteTokenizer:
         for transcript in transcripts:
             ids = np.frombuffer(transcript.text.encode(errors="surrogateescape"), np.uint8).astype(np.int32)
             characters = np.cumsum(ids >> 6 != 0b10) - 1  # a byte 10xxxxxx goes on with the one before
-            supervised = np.zeros(len(ids), bool)
-            for start, stop in transcript.spans:
-                supervised |= (characters >= start) & (characters < stop)
-            yield np.where(ids == 0xFF, self._EOS, ids), supervised
+            yield np.where(ids == 0xFF, self._EOS, ids), transcript.supervised(characters, characters + 1)
 
     def encode_prompt(self, text: str) -> list[int]:
         return list((text or "\n").encode())

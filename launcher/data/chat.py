@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 Message = dict[str, Any]
 
 _PROBE = "\ue000probe\ue001"  # from Unicode's private use area, so no real text shares an end with it
@@ -22,6 +25,13 @@ class Conversation:
 class Transcript:
     text: str
     spans: list[tuple[int, int]]  # the characters of each turn to learn, up to the end of its stop token
+
+    def supervised(self, begins: NDArray[Any], ends: NDArray[Any]) -> NDArray[np.bool_]:
+        """Which tokens overlap a span, given the characters at which each begins and ends."""
+        found = np.zeros(len(begins), bool)
+        for start, stop in self.spans:
+            found |= (ends > start) & (begins < stop)
+        return found
 
 
 def transcribe(

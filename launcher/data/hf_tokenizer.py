@@ -52,10 +52,7 @@ class HfTokenizer:
         encodings = self._backend.encode_batch(texts, add_special_tokens=False)  # on all cores
         for transcript, encoding in zip(transcripts, encodings, strict=True):
             begins, ends = np.array(encoding.offsets).reshape(-1, 2).T
-            supervised = np.zeros(len(begins), bool)
-            for start, stop in transcript.spans:
-                supervised |= (ends > start) & (begins < stop)
-            yield np.array(encoding.ids, np.int32), supervised
+            yield np.array(encoding.ids, np.int32), transcript.supervised(begins, ends)
 
     def encode_prompt(self, text: str) -> list[int]:
         return self.bos_ids + self.encode([text if text or self.bos_ids else "\n"])[0].tolist()
