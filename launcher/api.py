@@ -18,6 +18,7 @@ from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.modeling.custom import plan_of
 from launcher.parallel import fsdp
+from launcher.parallel.compiler import Compiler
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.precision import compute_dtype
 from launcher.parallel.recompute import check_blocks, transform_blocks
@@ -90,7 +91,8 @@ def sharded(model: nn.Module, config: Config) -> Iterator[Share]:
             )
         check_blocks(plan.blocks_of(model), config)
         check_class_names(model, plan, config.fsdp)
-        transform_blocks(plan.blocks_of(model), config)
+        # Not by default: a loop of the user's may change its shapes at every step.
+        transform_blocks(plan.blocks_of(model), config, Compiler() if config.train.compile is True else None)
 
         _take_from_main(model, world)
         size = sum(parameter.numel() for parameter in model.parameters())

@@ -32,3 +32,9 @@ class RankError(RunError):
 def is_shared(error: BaseException | None) -> bool:
     """Whether every rank raises this error at the same point."""
     return isinstance(error, LauncherError) and not isinstance(error, RankError)
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's failure, for a message of ours."""
+    line, _, _ = str(error).strip().partition("\n")
+    return f"{type(error).__name__}: {line}"

@@ -9,7 +9,8 @@ from typing import Any
 import yaml
 from torch import Tensor
 
-from launcher.checkpoint.tensors import Reader, Tree
+from launcher.checkpoint.tensors import Reader, Tree, map_tensors
+from launcher.parallel.mesh import plain
 
 
 @dataclass
@@ -38,7 +39,7 @@ class TrainState:
     source: dict[str, Any]  # what identifies the model's config.json and frozen weights, which are not held
 
     def tensors(self) -> Tree:
-        return {"model": dict(self.weights), "optimizer": self.optimizer}
+        return map_tensors(plain, {"model": dict(self.weights), "optimizer": self.optimizer})
 
     def to_json(self) -> str:
         position = self.data_position(self.progress.step)

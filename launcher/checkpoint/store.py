@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Self
 
 import torch
-from torch import Tensor
 
 from launcher.checkpoint import manifest, tensors
 from launcher.checkpoint.rundir import RunDirectory, config_to_yaml, write_atomically, writing
@@ -71,7 +70,10 @@ class Checkpoints:
 
     def _stage(self, live: Tree) -> Tree:
         pinned = self.world.device.type == "cuda"
-        self.staged = self.staged or _host_buffers(live, pinned)
+        if self.staged is None:
+            self.staged = tensors.map_tensors(
+                partial(torch.empty_like, device="cpu", pin_memory=pinned), live
+            )
         for copy, source in zip(
             tensors.flatten(self.staged).values(), tensors.flatten(live).values(), strict=True
         ):
@@ -124,13 +126,6 @@ class Checkpoints:
                     shutil.rmtree(path.rename(path.with_name(f"{PARTIAL}{step}-old")))
                 except OSError as error:
                     log.warning("Could not remove %s: %s", path, error.strerror)
-
-
-def _host_buffers(tree: Tree, pinned: bool) -> Tree:
-    def buffer(tensor: Tensor) -> Tensor:
-        return torch.empty_like(tensor.detach(), device="cpu", pin_memory=pinned)
-
-    return {key: _host_buffers(v, pinned) if isinstance(v, dict) else buffer(v) for key, v in tree.items()}
 
 
 def _check_finite(tree: Tree, step: int) -> None:

@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -12,7 +13,9 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
+from launcher.checkpoint.wrapped import reading_wrapped_weights
 from launcher.errors import RunError, UsageError
+from launcher.parallel.mesh import plain
 
 Tree = dict[str, Any]  # tensors, in nested dictionaries
 
@@ -68,7 +71,7 @@ class Reader(dcp.FileSystemReader):
 
     def load(self, tree: Tree) -> None:
         """Fill this rank's part of each tensor, with no traffic between ranks."""
-        flat = flatten(tree)
+        flat = flatten(map_tensors(plain, tree))
         for key, tensor in flat.items():  # DCP would convert another dtype without a word
             stored = self.tensors.get(key)
             if stored is None or (stored.size, stored.properties.dtype) != (tensor.shape, tensor.dtype):
@@ -80,7 +83,7 @@ class Reader(dcp.FileSystemReader):
                     f"and {self.folder} {has}; use the model that it was trained with."
                 )
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), reading_wrapped_weights():
                 warnings.filterwarnings("ignore", "torch.distributed is disabled")
                 dcp.load(flat, storage_reader=self, no_dist=True)
         except CheckpointException as error:  # which is no Exception
@@ -103,6 +106,10 @@ def flatten(tree: Tree, prefix: str = "") -> dict[str, Tensor]:
     for key, value in tree.items():
         flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
     return flat
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Tree) -> Tree:
+    return {key: map_tensors(function, v) if isinstance(v, dict) else function(v) for key, v in tree.items()}
 
 
 def _first_cause(error: CheckpointException) -> str:

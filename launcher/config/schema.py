@@ -96,7 +96,7 @@ class TrainConfig:
     micro_batch: Count | None = None  # None: as many rows as hold 8,192 tokens on a GPU, 2,048 on a CPU
     stop_at: Count | None = None
     clip: NonNegative | None = 1.0  # 0 or None: no clipping
-    compile: bool = False
+    compile: bool | Literal["auto"] = "auto"  # auto: on a GPU, where the compiler works
     init_from: str | None = None  # a run or checkpoint whose weights start this new run
     max_skipped: Count = 10  # steps in a row with a non-finite loss or gradient that end the run
 

@@ -65,10 +65,15 @@ def pack_cached(documents: Documents, seq_len: int, packing: str, cache: Cache, 
 def assemble(places: Sequence[tuple[Packed, int]], seq_len: int) -> Rows:
     """The arrays of the given rows."""
     shape = (len(places), seq_len)
-    rows = Rows(np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64), np.empty(shape, np.int64))
+    rows = Rows(
+        np.zeros(shape, np.int64),
+        np.full(shape, IGNORE, np.int64),
+        np.empty(shape, np.int64),
+        np.empty(shape, np.bool_),
+    )
     count = np.arange(seq_len)
-    for (packed, row), tokens, labels, positions in zip(
-        places, rows.tokens, rows.labels, rows.positions, strict=True
+    for (packed, row), tokens, labels, positions, is_text in zip(
+        places, rows.tokens, rows.labels, rows.positions, rows.is_text, strict=True
     ):
         documents = packed.documents
         targets = documents.tokens if documents.labels is None else documents.labels
@@ -86,6 +91,7 @@ def assemble(places: Sequence[tuple[Packed, int]], seq_len: int) -> Rows:
             column += stop - start
             begins[column] = column
         positions[:] = count - np.maximum.accumulate(begins[:-1])
+        is_text[:] = count < column
     return rows
 
 

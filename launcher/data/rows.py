@@ -12,11 +12,12 @@ IGNORE = -100
 
 @dataclass(frozen=True)
 class Rows:
-    """Three arrays of shape (rows, seq_len). Padding is a document of token 0 with no labels."""
+    """Arrays of shape (rows, seq_len). Padding is a document of token 0 with no labels."""
 
     tokens: NDArray[np.int64]
     labels: NDArray[np.int64]  # what each token must predict (already shifted), or IGNORE
     positions: NDArray[np.int64]  # count from 0 at the start of the row and of each document in it
+    is_text: NDArray[np.bool_]  # false on padding, which the tokens cannot tell: 0 is also a real one
 
 
 class TrainRows(Protocol):

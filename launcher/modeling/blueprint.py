@@ -33,6 +33,14 @@ class Publication:
 
 
 @dataclass(frozen=True)
+class Flops:
+    """Of both passes, with no recomputation."""
+
+    per_token: int
+    per_score: int  # for each pair of a token and one that it attends to
+
+
+@dataclass(frozen=True)
 class Blueprint:
     network: nn.Module  # parameters on the meta device, buffers real; its names are the checkpoint's
     plan: ParallelPlan
@@ -52,7 +60,11 @@ class Blueprint:
     publication: Publication | None = None
 
     def flops_per_token(self, seq_len: int) -> int:
-        """Of both passes, with attention over the causal half of a row, and no recomputation."""
+        """In rows that are one document each."""
+        flops = self.flops()
+        return flops.per_token + flops.per_score * seq_len // 2
+
+    def flops(self) -> Flops:
         embedding = find(self.network, self.plan.embedding)
         matrices = [
             parameter
@@ -61,7 +73,7 @@ class Blueprint:
             if module is not embedding and parameter.ndim > 1
         ]
         products = sum(self._used(matrix) * (6 if matrix.requires_grad else 4) for matrix in matrices)
-        return products + 6 * self.attention_width * seq_len
+        return Flops(products, 12 * self.attention_width)
 
     def _used(self, matrix: Tensor) -> int:
         if matrix.ndim == 3 and self.experts_per_token:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from launcher.modeling.rope import Rotary, rotate
 from launcher.parallel.context import Layout
+from launcher.parallel.fusion import project
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,10 @@ class Attention(nn.Module):
         self.k_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, layout: Layout) -> Tensor:
-        heads = (-1, self.head_dim)
-        q = rotate(self.q_norm(self.q_proj(x).unflatten(-1, heads)), cos, sin)
-        k = rotate(self.k_norm(self.k_proj(x).unflatten(-1, heads)), cos, sin)
-        v = self.v_proj(x).unflatten(-1, heads)
+        qkv = project(x, self.q_proj, self.k_proj, self.v_proj)
+        q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in qkv)
+        q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
+        v = v.contiguous()  # as a view of one product it would keep all of that until the backward pass
         return self.o_proj(layout.attend(q, k, v).flatten(-2))
 
 
@@ -55,7 +56,8 @@ class FeedForward(nn.Module):
         self.down_proj = nn.Linear(shape.ffn_dim, shape.dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = project(x, self.gate_proj, self.up_proj)
+        return self.down_proj(F.silu(gate) * up)
 
 
 class Block(nn.Module):

@@ -1,7 +1,8 @@
 """Every private part of torch that the project uses, each with its reason. Checked on torch 2.11 to 2.14."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -24,6 +25,17 @@ cuda_flash = aten._flash_attention_forward
 cuda_flash_backward = aten._flash_attention_backward
 cuda_efficient = aten._scaled_dot_product_efficient_attention
 cuda_efficient_backward = aten._scaled_dot_product_efficient_attention_backward
+cudnn = aten._scaled_dot_product_cudnn_attention
+cudnn_backward = aten._scaled_dot_product_cudnn_attention_backward
+
+# What tensor parallelism sends, as DTensor calls it.
+all_gather = torch.ops._c10d_functional.all_gather_into_tensor.default
+reduce_scatter = torch.ops._c10d_functional.reduce_scatter_tensor.default
+
+# Inductor's option that cuts those two into pieces, and overlaps each with a piece of its product.
+ASYNC_TP = "_micro_pipeline_tp"
+
+_USUAL_KEYS = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -57,6 +69,17 @@ def local_region(tensor: Tensor) -> tuple[slice, ...]:
     return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
 
 
+def with_local(tensor: DTensor, part: Tensor) -> DTensor:
+    """`DTensor.from_local` would move an offloaded part to the mesh's device."""
+    return DTensor(part, tensor._spec, requires_grad=False)
+
+
+def unwrap_fp8(tensor: Tensor) -> Tensor:
+    """torchao keeps the fp32 values of a weight that is gathered in fp8 inside a subclass."""
+    is_wrapped = type(tensor).__name__ == "WeightWithDynamicFloat8CastTensor"
+    return tensor._tensor if is_wrapped else tensor  # type: ignore[attr-defined]
+
+
 def cpu_multiplies_natively(dtype: torch.dtype) -> bool:
     """Whether oneDNN has instructions for products in this 16-bit type; nothing public tells."""
     if not torch.backends.mkldnn.is_available():
@@ -78,10 +101,27 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-def scale_in_place(tensors: list[Tensor], factor: float) -> None:
+def scale_in_place(tensors: list[Tensor], factor: Tensor) -> None:
     """One kernel for all tensors."""
     if tensors:
         torch._foreach_mul_(tensors, factor)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module does more than its `forward`. Nothing public tells."""
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
+@contextmanager
+def autograd_inside_operator() -> Iterator[None]:
+    """The dispatcher switches autograd off inside an operator. This is a fresh start, with no outer hooks."""
+    with (
+        torch._C._ForceDispatchKeyGuard(*_USUAL_KEYS),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+    ):
+        yield
 
 
 def record_cuda_allocations(enabled: bool) -> None:
@@ -131,3 +171,18 @@ def compile_through_side_effects() -> None:
     import torch._dynamo.config as dynamo
 
     dynamo.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+
+
+def uncompiled_on_failure() -> AbstractContextManager[Any]:
+    """What the compiler fails on in here runs as it is, with a warning."""
+    import torch._dynamo
+
+    return torch._dynamo.config.patch(suppress_errors=True)
+
+
+def enable_symmetric_memory(group: dist.ProcessGroup) -> None:
+    """Deprecated as needless, but without it Inductor silently leaves the group's collectives as they are."""
+    from torch.distributed._symmetric_memory import enable_symm_mem_for_group
+
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        enable_symm_mem_for_group(group.group_name)

@@ -1,22 +1,56 @@
-"""fp8 products in the blocks' linear layers, through torchao. FSDP then gathers those weights in fp8."""
+"""fp8 products in the blocks' linear layers, through torchao. FSDP gathers those weights in fp8 if it can."""
 
-from torch import nn
+from collections.abc import Callable, Container
+from functools import partial
+from importlib.util import find_spec
+
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from launcher.errors import UsageError
 
+_MULTIPLE = 16  # of every side of an fp8 product
 
-def convert_to_fp8(blocks: list[nn.Module], *, gather_in_fp8: bool, emulate: bool = False) -> None:
-    """`emulate` does the same rounding with fp32 products, on any device."""
-    try:
-        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-    except ImportError as error:
-        raise UsageError("precision=fp8 needs torchao; install it with `pip install torchao`.") from error
 
-    def fits(module: nn.Module, name: str) -> bool:
-        return isinstance(module, nn.Linear) and all(size % 16 == 0 for size in module.weight.shape)
-
-    if not any(fits(module, name) for block in blocks for name, module in block.named_modules()):
+def check_fp8(blocks: list[nn.Module]) -> None:
+    """`blocks` are the whole model's: a pipeline stage may have none."""
+    if find_spec("torchao") is None:
+        raise UsageError("precision=fp8 needs torchao; install it with `pip install torchao`.")
+    if not any(_fits(module) for block in blocks for module in block.modules()):
         raise UsageError("precision=fp8 needs linear layers whose sides 16 divides; use precision=bf16.")
-    config = Float8LinearConfig(enable_fsdp_float8_all_gather=gather_in_fp8, emulate=emulate)
+
+
+def convert_to_fp8(blocks: list[nn.Module], gathered_in_fp8: Container[nn.Parameter]) -> None:
+    """Other weights are gathered in bf16, and cast where they are used."""
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
     for block in blocks:
-        convert_to_float8_training(block, config=config, module_filter_fn=fits)
+        for name, layer in list(block.named_modules()):
+            if name and _fits(layer):
+                config = Float8LinearConfig(enable_fsdp_float8_all_gather=layer.weight in gathered_in_fp8)
+                converted = convert_to_float8_training(layer, config=config)
+                converted.forward = partial(_on_padded_tokens, converted.forward)
+                block.set_submodule(name, converted)
+
+
+def compute_weight_scales(stages: list[nn.Module]) -> None:
+    """One all-reduce for all the weights, where each gather would make its own. Collective.
+
+    Call it before each batch, so that no change to the weights can leave their scales behind.
+    """
+    from torchao.float8 import precompute_float8_dynamic_scale_for_fsdp
+
+    precompute_float8_dynamic_scale_for_fsdp(nn.ModuleList(stages))
+
+
+def _fits(module: nn.Module) -> bool:
+    """Not a subclass, such as a router, whose own `forward` would be lost."""
+    return type(module) is nn.Linear and all(side % _MULTIPLE == 0 for side in module.weight.shape)
+
+
+def _on_padded_tokens(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """The tokens are a side of the weight's gradient. Rows of zeros change neither that nor the scales."""
+    rows = x.reshape(-1, x.shape[-1])
+    if missing := -rows.shape[0] % _MULTIPLE:
+        return forward(F.pad(rows, (0, 0, 0, missing)))[:-missing].reshape(*x.shape[:-1], -1)
+    return forward(x)

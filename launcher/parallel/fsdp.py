@@ -23,7 +23,7 @@ from launcher.parallel.mesh import Mesh
 from launcher.parallel.placement import choose_placements
 from launcher.parallel.plan import ParallelPlan
 from launcher.parallel.precision import DTYPES
-from launcher.parallel.units import choose_units
+from launcher.parallel.units import choose_units, count_uses
 from launcher.parallel.world import World
 
 
@@ -72,6 +72,24 @@ def _check_reshard_size(size: int, shape: MeshShape) -> bool | int:
     if shape.tp > 1:
         raise UsageError(f"torch cannot combine {key} with mesh.tp; use true or false.")
     return size
+
+
+def evenly_gathered(
+    network: nn.Module, config: Config, shards: int, residency: Residency
+) -> set[nn.Parameter]:
+    """The weights that FSDP can gather in a form of their own, as fp8 is.
+
+    It does not pad such a weight, cut it by columns, fetch it from the host, or reshard it in part.
+    """
+    if config.offload.parameters or not isinstance(residency.reshard_after_forward, bool):
+        return set()
+    placements = choose_placements(network, config.fsdp.shard_dim, shards)
+    uses = count_uses(network)  # a new form would end a tie
+    return {
+        p
+        for p, placement in placements.items()
+        if placement.dim == 0 and len(p) % shards == 0 and uses[p] == 1
+    }
 
 
 def shard(

@@ -29,6 +29,12 @@ class Mesh:
         self.tp = weights["tp"]
         self.pp = weights["pp"]
 
+        # NCCL connects a group at its first call, which all members must make. In a pipeline or a ring,
+        # that could be a transfer between two of them.
+        for dimension in (self.pp, self.cp):
+            if self.device.type == "cuda" and dimension.size() > 1:
+                dist.all_reduce(torch.zeros((), device=self.device), group=dimension.get_group())
+
     def stage_group(self) -> dist.ProcessGroup:
         """The ranks that hold this rank's pipeline stages: without a pipeline, all. Collective."""
         sizes = {"stages": self.shape.pp, "peers": self.shape.size // self.shape.pp}
@@ -54,4 +60,12 @@ class Mesh:
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor, sharing its memory and outside autograd."""
     with torch.no_grad():
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+        part = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        return compat.unwrap_fp8(part).detach()
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """The same memory and placement, outside autograd and with no subclass but DTensor."""
+    if not isinstance(tensor, DTensor):
+        return local(tensor)
+    return compat.with_local(tensor, local(tensor))

@@ -1,4 +1,4 @@
-"""Matrix products on a CPU: by the quickest route that the processor has, and summed in fp32."""
+"""Matrix products by the quickest route that the processor has, and summed in fp32."""
 
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ _LEAST_SIDE = 256  # below this, oneDNN's set-up costs more than it gains
 
 
 def _mkl_holds_back() -> bool:
-    """torch gives fp32 products to MKL, which on AMD's AVX-512 processors is a tenth slower than oneDNN."""
+    """torch gives fp32 products to MKL, which on AMD's AVX-512 processors can be half as quick as oneDNN."""
     processors = Path("/proc/cpuinfo")
     wide = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
     return wide and processors.exists() and "AuthenticAMD" in processors.read_text()
@@ -34,12 +34,31 @@ def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 _onednn_linear.register_fake(lambda x, weight, bias: x.new_empty(x.shape[0], weight.shape[0]))
 
 
+def _by_onednn(x: Tensor, weight: Tensor) -> bool:
+    plain = x.is_cpu and x.dtype == torch.float32 and not isinstance(x, DTensor)
+    return _PREFER_ONEDNN and plain and min(weight.shape) >= _LEAST_SIDE
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear, for use outside autograd."""
-    plain = x.is_cpu and x.dtype == torch.float32 and not isinstance(x, DTensor)
-    if _PREFER_ONEDNN and plain and min(weight.shape) >= _LEAST_SIDE:
+    if _by_onednn(x, weight):
         return _onednn_linear(x.flatten(0, -2), weight, bias).view(*x.shape[:-1], -1)
     return F.linear(x, weight, bias)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b, likewise."""
+    return linear(a, b.T)
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """Add a @ b to `total`, which is in fp32."""
+    if a.is_cuda and a.dtype != total.dtype:  # cuBLAS adds as it multiplies, with no pass of its own
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+    elif a.dtype != total.dtype or _by_onednn(a, b):
+        total += matmul(a, b)
+    else:
+        total.addmm_(a, b)
 
 
 class _Linear(torch.autograd.Function):
@@ -56,8 +75,8 @@ class _Linear(torch.autograd.Function):
         wide = grad.flatten(0, -2).float()
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad
         return (
-            linear(wide, weight.float().T).to(x.dtype).view(x.shape) if needs_x else None,
-            (wide.T @ x.flatten(0, -2).float()).to(x.dtype) if needs_weight else None,
+            matmul(wide, weight.float()).to(x.dtype).view(x.shape) if needs_x else None,
+            matmul(wide.T, x.flatten(0, -2).float()).to(x.dtype) if needs_weight else None,
             wide.sum(0).to(x.dtype) if needs_bias else None,
         )
 

@@ -1,7 +1,7 @@
-"""Recomputation and compilation, block by block.
+"""Recomputation, block by block.
 
-Both replace a block's `forward` and nothing else, so that its class and its parameters' names stay as
-they are, and FSDP's hooks stay outside.
+It replaces a block's `forward` and nothing else, so that its class and its parameters' names stay as they
+are, and FSDP's hooks stay outside.
 """
 
 from functools import partial
@@ -14,10 +14,11 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.parallel import compat
+from launcher.parallel.compiler import Compiler
 
 
 def _keep_the_costly(ctx: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    """Keep attention, with its traffic, and the products that are no wider than their input.
+    """Keep attention, all that was sent between ranks, and the products that are no wider than their input.
 
     That leaves the feed-forward layer's wide activations, which take most of the memory, to be recomputed.
     """
@@ -25,23 +26,28 @@ def _keep_the_costly(ctx: Any, op: Any, *args: Any, **kwargs: Any) -> Checkpoint
         costly = args[-1].shape[1] <= args[-1].shape[0]
     elif str(op) == "meshlaunch.onednn_linear.default":  # whose weight is not transposed
         costly = args[1].shape[0] <= args[1].shape[1]
+    elif str(op) == "meshlaunch.fused_linear.default":
+        costly = all(weight.shape[0] <= weight.shape[1] for weight in args[1])
+    elif op in (compat.all_gather, compat.reduce_scatter):
+        costly = True
     else:
         costly = getattr(op, "namespace", None) == "meshlaunch"
     return CheckpointPolicy.MUST_SAVE if costly else CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def check_blocks(blocks: list[nn.Module], config: Config) -> None:
-    if not blocks and (config.recompute.mode != "none" or config.train.compile):
-        key = "train.compile" if config.train.compile else "recompute"
+    if not blocks and (config.recompute.mode != "none" or config.train.compile is True):
+        key = "train.compile" if config.train.compile is True else "recompute"
         raise UsageError(f"{key} works block by block, and this model has no list of blocks; turn it off.")
 
 
-def transform_blocks(blocks: list[nn.Module], config: Config) -> None:
+def transform_blocks(blocks: list[nn.Module], config: Config, compiler: Compiler | None) -> None:
+    """Recomputation goes inside, so that the compiler sees it."""
     for block in blocks:
         if config.recompute.mode != "none":
             recompute(block, config.recompute.mode)
-        if config.train.compile:
-            compile_block(block)
+        if compiler:
+            compiler.compile(block)
 
 
 def recompute(block: nn.Module, mode: Literal["selective", "full"]) -> None:
@@ -55,9 +61,3 @@ def recompute(block: nn.Module, mode: Literal["selective", "full"]) -> None:
         return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts, **kwargs)
 
     block.forward = full if mode == "full" else selective
-
-
-def compile_block(block: nn.Module) -> None:
-    """Blocks of one class share one compiled graph."""
-    compat.compile_through_side_effects()
-    block.forward = torch.compile(block.forward, dynamic=False)

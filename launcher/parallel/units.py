@@ -39,7 +39,7 @@ def _class_names(config: FsdpConfig) -> set[str]:
 
 def _candidates(network: nn.Module, plan: ParallelPlan) -> list[nn.Module]:
     """Modules whose `forward` runs, so that FSDP's hooks do, and which share no weight with another."""
-    uses = _uses(network)
+    uses = count_uses(network)
     tops = [find(network, plan.embedding), *plan.blocks_of(network)]
     return [
         module
@@ -47,12 +47,12 @@ def _candidates(network: nn.Module, plan: ParallelPlan) -> list[nn.Module]:
         if top is not None
         for module in top.modules()
         if type(module).forward is not nn.Module.forward
-        and (own := _uses(module))
+        and (own := count_uses(module))
         and all(uses[parameter] == count for parameter, count in own.items())
     ]
 
 
-def _uses(module: nn.Module) -> Counter[nn.Parameter]:
+def count_uses(module: nn.Module) -> Counter[nn.Parameter]:
     return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.data.tokenizer import load_tokenizer, tokenizer_name
-from launcher.errors import LauncherError, UsageError
+from launcher.errors import LauncherError, UsageError, first_line
 from launcher.modeling.blueprint import Blueprint
 from launcher.modeling.catalog import build_blueprint, fixed_vocab_size
 from launcher.parallel import compat
@@ -118,7 +118,7 @@ class Specimen:
         except LauncherError:
             raise
         except Exception as error:
-            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            cause = first_line(error)
             raise UsageError(
                 f"This model does not run on tensors without values ({cause}), so its memory cannot be "
                 "predicted; choose a mesh yourself, such as mesh=fsdp."
@@ -131,16 +131,31 @@ def _first_of_its_kind(blocks: list[nn.Module]) -> list[int]:
     return [kinds.index(kind) for kind in kinds]
 
 
+@torch.library.custom_op("meshlaunch::imitated_collective", mutates_args=())
+def _collective(x: Tensor, times: int, over: int) -> Tensor:
+    """Only the shape of a gather or a scatter. As an operator of ours, selective recomputation keeps it."""
+    return x.new_empty(x.shape[0], x.shape[1] * times // over, *x.shape[2:])
+
+
+_collective.register_fake(
+    lambda x, times, over: x.new_empty(x.shape[0], x.shape[1] * times // over, *x.shape[2:])
+)
+_collective.register_autograd(
+    lambda ctx, grad: (_collective(grad, *ctx.inverse), None, None),
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "inverse", inputs[:0:-1]),
+)
+
+
 def _imitate_tensor_parallelism(block: nn.Module, plan: ParallelPlan, degree: int) -> None:
     """Give a block the shapes that it has on one rank, with copies in place of the collectives."""
 
     def gather(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args:
-            return (args[0].repeat(1, degree, 1), *args[1:]), kwargs
-        return args, {**kwargs, "hidden_states": kwargs["hidden_states"].repeat(1, degree, 1)}
+            return (_collective(args[0], degree, 1), *args[1:]), kwargs
+        return args, {**kwargs, "hidden_states": _collective(kwargs["hidden_states"], degree, 1)}
 
     def scatter(module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
-        return output.unflatten(1, (degree, -1)).sum(1)
+        return _collective(output, 1, degree)
 
     styles = plan.tensor or {}
     for name, style in styles.items():

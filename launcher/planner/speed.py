@@ -104,14 +104,14 @@ def _flows(setting: Setting, share: Share, kinds: Counter[int]) -> Iterator[_Flo
     yield _Flow(shape.pp, shape.size // shape.pp, transfers * setting.hidden_bytes, 0, True, collective=False)
 
     # A block gathers its input twice and scatters its output twice, in each pass.
-    calls = count * len(share.blocks) * 4 * (2 if setting.config.recompute.mode == "none" else 3)
+    calls = count * len(share.blocks) * 4 * (2 if setting.config.recompute.mode != "full" else 3)
     yield _Flow(shape.tp, 1, calls * setting.hidden_bytes * (shape.tp - 1), calls, overlaps=False)
 
     for kind, blocks in kinds.items():
         trace, tokens = setting.block(kind), count * blocks * setting.tokens
         passes = trace.attention_passes + 1
-        if setting.config.mesh.cp_method == "ring":  # the keys' gradients go round too, in fp32
-            sent = tokens * trace.kv_width * (passes * (shape.cp - 1) * setting.itemsize + shape.cp * 4)
+        if setting.config.mesh.cp_method == "ring":  # for one long document; the keys' gradients return
+            sent = tokens * trace.kv_width * (passes + 1) * (shape.cp - 1) * setting.itemsize
             yield _Flow(shape.cp, shape.tp, sent, count * blocks * (passes + 1), True, collective=False)
         else:
             sent = tokens * passes * (2 * trace.query_width + trace.kv_width) * setting.itemsize

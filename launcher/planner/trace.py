@@ -69,6 +69,6 @@ class Trace:
             self.query_width = inputs[0].numel() / self._tokens
             self.kv_width = 2 * inputs[1].numel() / self._tokens
         elif operator.name() == "meshlaunch::attention_backward" and self._ring:
-            # Inside the operator: two ranks' keys and values, three fp32 gradients of such, and one of q.
-            inside = self.kv_width * (2 * inputs[0].element_size() + 3 * 4) + self.query_width * 4
+            # Inside the operator: keys and values or their gradients, five times, and the sums in fp32.
+            inside = self.kv_width * (5 * inputs[0].element_size() + 4) + self.query_width * 4
             self._changes += [(0, inside), (0, -inside)]

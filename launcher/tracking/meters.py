@@ -19,18 +19,23 @@ def peak_memory(device: torch.device) -> int:
 
 
 class Meter:
-    def __init__(self, world: World, dtype: torch.dtype, flops_per_token: int) -> None:
-        self.world = world
-        self.full_speed = world.size * peak_flops(world.device, dtype) / flops_per_token  # tokens a second
+    def __init__(self, world: World, dtype: torch.dtype, flops_per_token: int, flops_per_score: int) -> None:
+        self.world, self.flops_per_token, self.flops_per_score = world, flops_per_token, flops_per_score
+        self.peak = world.size * peak_flops(world.device, dtype)
         self.restart()
 
     def restart(self) -> None:
-        self.tokens, self.since = 0, time.perf_counter()
+        self.tokens, self.flops, self.since = 0, 0, time.perf_counter()
+
+    def add(self, tokens: int, scores: int) -> None:
+        self.tokens += tokens
+        self.flops += tokens * self.flops_per_token + scores * self.flops_per_score
 
     def read(self) -> dict[str, float]:
         """Over the wall-clock time since the last reading, evaluation and saving included. Collective."""
         memory = torch.tensor(peak_memory(self.world.device))
         dist.all_reduce(memory, dist.ReduceOp.MAX, self.world.host_group)
-        rate = self.tokens / (time.perf_counter() - self.since)
+        seconds = time.perf_counter() - self.since
+        rates = {"tokens_per_s": self.tokens / seconds, "mfu": self.flops / seconds / self.peak}
         self.restart()
-        return {"tokens_per_s": rate, "mfu": rate / self.full_speed, "peak_memory_bytes": int(memory)}
+        return {**rates, "peak_memory_bytes": int(memory)}

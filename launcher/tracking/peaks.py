@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from launcher.parallel.precision import product_dtype
+from launcher.parallel.products import matmul
 
 
 @dataclass(frozen=True)
@@ -47,20 +48,24 @@ def find_gpu(device_name: str) -> Gpu | None:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """From the table for 16-bit work on a listed GPU, fp8 runs included; otherwise measured."""
+    """From the table for a listed GPU, where an fp8 run goes by the 16-bit figure; otherwise measured."""
     gpu = find_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
     if gpu and dtype != torch.float32:
         return gpu.tflops * 1e12
+    if gpu and torch.backends.cuda.matmul.fp32_precision != "tf32":
+        return gpu.fp32_tflops * 1e12
     return measure_flops(device, product_dtype(dtype, device))
 
 
-def measure_flops(device: torch.device, dtype: torch.dtype, repeats: int = 5) -> float:
-    """The best of a few square matrix products."""
-    side = 4096 if device.type == "cuda" else 512
-    a, b, out = (torch.rand(side, side, device=device).to(dtype) for _ in range(3))
+def measure_flops(
+    device: torch.device, dtype: torch.dtype, repeats: int = 5, side: int | None = None
+) -> float:
+    """The best of a few square matrix products, by torch's own route and by the one that training takes."""
+    side = side or (4096 if device.type == "cuda" else 512)
+    a, b = (torch.rand(side, side, device=device).to(dtype) for _ in range(2))
     best = float("inf")
-    for _ in range(repeats):
+    for route in (torch.mm, matmul) * repeats:
         began = time.perf_counter()
-        torch.mm(a, b.T, out=out)[0, 0].item()
+        route(a, b.T)[0, 0].item()
         best = min(best, time.perf_counter() - began)
     return 2 * side**3 / best

@@ -45,7 +45,6 @@ class Tracker:
     def record_step(self, result: Row, progress: Progress, *, leaving: bool) -> None:
         """Collective."""
         step = progress.step
-        self.meter.tokens += result["tokens"]
         if self.world.is_main:
             self.console.advance()
         if skipped := result.pop("skipped"):

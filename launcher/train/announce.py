@@ -18,11 +18,12 @@ def introduce(config: Config, model: ShardedModel, origin: Origin) -> None:
     ranks = _counted(world.size, f"{world.device.type} rank") + ", chosen by mesh=auto" * config.mesh.planned
     trained = sum(parameter.numel() for parameter in model.trainable.values())
     size = f"{trained:,} LoRA and {model.size - trained:,} frozen" if config.lora.rank else f"{model.size:,}"
+    dtype = str(model.dtype).removeprefix("torch.") + " and fp8" * config.precision.fp8
     turns = f"{slicer.micro_rows} at a time, {_counted(slicer.count, 'time')} a step"
     for line in (
         f"Run:    {config.run.dir}",
         f"Mesh:   {model.mesh.shape.describe(config.mesh)} on {ranks}",
-        f"Model:  {size} parameters, computing in {str(model.dtype).removeprefix('torch.')}",
+        f"Model:  {size} parameters, computing in {dtype}{', compiled' * (model.compiler is not None)}",
         f"Batch:  {_counted(train.global_batch, 'row')} of {train.seq_len} tokens; a rank takes {turns}",
         *origin.notes,
     ):

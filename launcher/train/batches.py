@@ -42,6 +42,7 @@ class Batch:
     micro_batches: list[MicroBatch]
     tokens: int  # padding left out
     labelled: int
+    scores: int  # pairs of a token and one that it attends to, itself among them
     id: str
 
 
@@ -83,24 +84,25 @@ class Slicer:
         starts = np.pad(rows.positions == 0, padding)
         starts[:, 0] = True
         tokens, positions = (np.pad(x, padding)[:, self.columns] for x in (rows.tokens, rows.positions))
-        real = np.pad(_is_text(rows), padding)[:, self.columns]
+        real = np.pad(rows.is_text, padding)[:, self.columns]
         labels = np.pad(rows.labels, padding, constant_values=IGNORE)[:, self.columns]
 
         # Hash what the model will be fed, with each token's place in the global batch. A sum has no order.
         places = (self.rows.start + np.arange(len(tokens)))[:, None] * self.seq_len + self.columns
         digest = _hash(places[real], tokens[real], labels[real], positions[real])
         halves = [digest >> 32, digest & 0xFFFFFFFF]
-        facts = torch.tensor([int(real.sum()), int((labels != IGNORE).sum()), *halves])
+        counts = [real.sum(), (labels != IGNORE).sum(), (positions[real] + 1).sum()]
+        facts = torch.tensor([*map(int, counts), *halves])
         facts = facts.numpy() * self.mesh.speaks_for_tokens
         if group is not None:
             dist.all_reduce(torch.from_numpy(facts), group=group)
-        count, labelled, high, low = facts.tolist()
+        count, labelled, scores, high, low = facts.tolist()
 
         parts = zip(
             *(np.split(array, self.count) for array in (tokens, positions, starts, labels)), strict=True
         )
         micro_batches = [self._micro_batch(*part) for part in parts]
-        return Batch(micro_batches, count, labelled, f"{((high << 32) + low) % 2**64:016x}")
+        return Batch(micro_batches, count, labelled, scores, f"{((high << 32) + low) % 2**64:016x}")
 
     def _micro_batch(
         self, tokens: NDArray, positions: NDArray, starts: NDArray, labels: NDArray
@@ -140,18 +142,12 @@ class Loader:
 
 def batch_id(rows: Rows) -> str:
     """What `Batch.id` must come to for this global batch, however it was shared out."""
-    real, places = _is_text(rows), np.arange(rows.tokens.size).reshape(rows.tokens.shape)
+    real, places = rows.is_text, np.arange(rows.tokens.size).reshape(rows.tokens.shape)
     return f"{_hash(places[real], rows.tokens[real], rows.labels[real], rows.positions[real]):016x}"
 
 
 def _round_up(value: int, multiple: int) -> int:
     return value + -value % multiple
-
-
-def _is_text(rows: Rows) -> NDArray[np.bool_]:
-    """False on the padding that ends a row."""
-    used = (rows.tokens != 0) | (rows.labels != IGNORE)
-    return np.logical_or.accumulate(used[:, ::-1], axis=1)[:, ::-1]
 
 
 def _hash(*fields: NDArray[np.int64]) -> int:

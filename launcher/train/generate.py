@@ -15,7 +15,7 @@ from launcher.data.tokenizer import load_tokenizer, tokenizer_name
 from launcher.errors import UsageError
 from launcher.modeling.blueprint import Blueprint, allocate
 from launcher.modeling.catalog import build_blueprint
-from launcher.parallel.attention.kernels import choose_kernel
+from launcher.parallel.attention.kernels import Tiled
 from launcher.parallel.context import Layout
 from launcher.parallel.plan import find
 from launcher.parallel.world import choose_device
@@ -38,7 +38,8 @@ class _Remembering(Layout):
         self.memory[layer] = k, v
         seen = slice(-(options.get("window") or k.shape[1]), None)
         keys, values = k[0, seen], v[0, seen]
-        kernel = choose_kernel(q, options.get("scale") or q.shape[-1] ** -0.5, None, options.get("softcap"))
+        # For one query, plain products are a handful of launches, and need no compiling for each length.
+        kernel = Tiled(options.get("scale") or q.shape[-1] ** -0.5, None, options.get("softcap"))
         return kernel.forward(q[0].contiguous(), keys, values, len(keys))[0][None].contiguous()
 
 

@@ -47,7 +47,9 @@ class Loop:
         for callback in self.callbacks:
             callback.on_start(self)
         for step in range(progress.step + 1, last + 1):
-            result = self.train_step(self.loader.batch(step), progress)
+            batch = self.loader.batch(step)
+            result = self.train_step(batch, progress)
+            self.tracker.meter.add(batch.tokens, batch.scores)
             # Every rank must leave on the same step.
             interrupted = self.stop.agreed(self.checkpoints.has_failed())
             leaving = step == last or interrupted is not None

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from launcher.parallel.precision import product_dtype
-from launcher.parallel.products import linear
+from launcher.parallel.products import add_product, linear, matmul
 from launcher.parallel.tensor import Vocabulary
 
 _LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**28}
@@ -60,7 +60,7 @@ class _Fused(torch.autograd.Function):
         total = hidden.new_zeros((), dtype=torch.float64)
         gain = hidden.new_full((), factor, dtype=torch.float32)
         group = vocabulary.group
-        to_gradient = _compiled() if options.compile and group is None else _loss_and_gradient
+        to_gradient = _compiled() if options.compile else _loss_and_gradient
 
         step = tokens_at_once(vocabulary.widest, hidden.device.type)
         for start in range(0, len(hidden), step):
@@ -71,11 +71,9 @@ class _Fused(torch.autograd.Function):
             )
             total += loss
             if dhidden is not None:
-                torch.mm(dlogits, weight, out=dhidden[rows])
-            if dweight is not None and wide == torch.float32:
-                dweight.addmm_(dlogits.T, hidden[rows])
-            elif dweight is not None:
-                dweight += dlogits.T @ hidden[rows]
+                dhidden[rows] = matmul(dlogits, weight)
+            if dweight is not None:
+                add_product(dweight, dlogits.T, hidden[rows])
             if dbias is not None:
                 dbias += dlogits.sum(0, dtype=torch.float32)
             del logits, dlogits

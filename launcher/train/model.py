@@ -11,8 +11,8 @@ from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.modeling.blueprint import Blueprint, allocate, canonical_names
-from launcher.parallel import fsdp
-from launcher.parallel.fp8 import convert_to_fp8
+from launcher.parallel import fp8, fsdp
+from launcher.parallel.compiler import choose_compiler
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.offload import offloaded_activations
 from launcher.parallel.precision import compute_dtype
@@ -32,10 +32,11 @@ class ShardedModel:
         self.blueprint, self.config, self.slicer, self.mesh = blueprint, config, slicer, slicer.mesh
         self.dtype = compute_dtype(config.precision, self.mesh.device)
         self.size = sum(parameter.numel() for parameter in blueprint.network.parameters())
-        self.flops_per_token = blueprint.flops_per_token(config.train.seq_len)
+        self.flops = blueprint.flops()
         self.residency = fsdp.Residency.choose(config, self.mesh.shape, self.size, memory)
         self.names = canonical_names(blueprint.network)
         check_techniques(blueprint, config, self.mesh.shape)
+        self.compiler = choose_compiler(config, blueprint.plan.blocks_of(blueprint.network), self.mesh)
 
         self.stages = self._build_stages()
         self.parameters: dict[str, nn.Parameter] = {
@@ -47,6 +48,7 @@ class ShardedModel:
 
     def backward(self, batch: Batch, factor: float) -> Tensor:
         """Leave the gradient of `factor` × the summed loss, and return this rank's share. Collective."""
+        self._scale_fp8_weights()
         return self._run(batch, factor)
 
     @torch.no_grad()
@@ -54,6 +56,7 @@ class ShardedModel:
         """This rank's share of the summed loss. Collective."""
         for stage in self.stages.values():
             stage.eval()
+        self._scale_fp8_weights()
         loss = self._run(batch, 1.0)
         for stage in self.stages.values():
             fsdp.reshard(stage.train())
@@ -66,6 +69,10 @@ class ShardedModel:
         return math.prod(
             mesh.size(dim) for dim, placement in enumerate(placements) if placement.is_replicate()
         )
+
+    def _scale_fp8_weights(self) -> None:
+        if self.config.precision.fp8:
+            fp8.compute_weight_scales(list(self.stages.values()))
 
     def _run(self, batch: Batch, factor: float) -> Tensor:
         (stage,) = self.stages.values()
@@ -86,13 +93,14 @@ class ShardedModel:
         """Apply each technique, in the one order that works. CP needs no step: it comes with the layout."""
         config, mesh, plan = self.config, self.mesh, self.blueprint.plan
         if config.precision.fp8:
-            convert_to_fp8(plan.blocks_of(network), gather_in_fp8=not config.offload.parameters)
+            gathered = fsdp.evenly_gathered(network, config, mesh.shards, self.residency)
+            fp8.convert_to_fp8(plan.blocks_of(network), gathered)
         if mesh.shape.tp > 1:
             split_tensors(network, plan, mesh.tp)
         route_products(network, self.dtype, mesh.device)
-        transform_blocks(plan.blocks_of(network), config)
+        transform_blocks(plan.blocks_of(network), config, self.compiler)
 
-        stage = Objective(network, self.blueprint, is_last=is_last, compile=config.train.compile)
+        stage = Objective(network, self.blueprint, is_last=is_last, compile=self.compiler is not None)
         if config.offload.activations:
             stream = torch.cuda.Stream(mesh.device) if mesh.device.type == "cuda" else None
             stage.saving = partial(offloaded_activations, mesh.device, stream)
@@ -151,4 +159,6 @@ def check_techniques(blueprint: Blueprint, config: Config, shape: MeshShape) -> 
         check_tensor_plan(blueprint.plan, shape.tp)
         if config.precision.fp8:
             raise UsageError("precision=fp8 does not combine with mesh.tp; use precision=bf16 or mesh.tp=1.")
+    if config.precision.fp8:
+        fp8.check_fp8(blueprint.plan.blocks_of(blueprint.network))
     check_blocks(blueprint.plan.blocks_of(blueprint.network), config)

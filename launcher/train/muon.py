@@ -37,6 +37,8 @@ def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """Updates are scaled to the size of AdamW's, so that one learning rate serves both."""
 
+    found_inf: Tensor  # 1 to skip the step and 0 to take it, as for torch's fused optimizers
+
     def __init__(
         self, matrices: list[nn.Parameter], config: OptimConfig, mesh: Mesh, dtype: torch.dtype
     ) -> None:
@@ -54,14 +56,15 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        lr, ranks = self.param_groups[0]["lr"], self.group.size()
+        lr, ranks = self.param_groups[0]["lr"] * (1 - self.found_inf), self.group.size()
+        decay = 1 - lr * self.config.weight_decay
         for first in range(0, len(self.matrices), ranks):
             turn = range(first, min(first + ranks, len(self.matrices)))  # rank r takes matrix first + r
             for index, update in zip(turn, self._updates(turn), strict=False):
                 matrix = self.matrices[index]
-                weights = local(matrix).mul_(1 - lr * self.config.weight_decay)
+                weights = local(matrix).mul_(decay)
                 size = 0.2 * math.sqrt(max(matrix.shape))
-                weights.sub_(update.view(weights.shape).to(weights.device), alpha=lr * size)
+                weights.addcmul_(update.view(weights.shape).to(weights.device), lr, value=-size)
 
     def _updates(self, turn: range) -> list[Tensor]:
         rank, ranks = self.group.rank(), range(self.group.size())
@@ -89,6 +92,7 @@ class Muon(torch.optim.Optimizer):
         """This rank's part of the Nesterov direction."""
         momentum = local(self.state[matrix]["momentum"])
         grad = torch.zeros_like(momentum) if matrix.grad is None else local(matrix.grad)
+        grad = torch.where(self.found_inf > 0, momentum, grad)  # which leaves the momentum as it is
         momentum.lerp_(grad, 1 - self.config.momentum)
         return grad.lerp(momentum, self.config.momentum).to(self.device)
 

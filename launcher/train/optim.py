@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from launcher.config.schema import OptimConfig
-from launcher.parallel.mesh import local
 from launcher.train.model import ShardedModel
 from launcher.train.muon import Muon, muon_names
 
@@ -15,6 +14,7 @@ class Optimizer:
     def __init__(self, model: ShardedModel, config: OptimConfig) -> None:
         """Collective."""
         self.parameters = model.trainable
+        self.device = torch.device("cpu") if model.config.offload.parameters else model.mesh.device
         self.parts: list[torch.optim.Optimizer] = []
         rest = dict(model.trainable)
         if config.name == "muon":
@@ -29,14 +29,16 @@ class Optimizer:
         # Made now rather than by a first step, so that a checkpoint always has somewhere to load into.
         for parameter in rest.values():
             adamw.state[parameter] = {
-                "step": torch.zeros((), device=local(parameter).device),
+                "step": torch.zeros((), device=self.device),
                 "exp_avg": torch.zeros_like(parameter),
                 "exp_avg_sq": torch.zeros_like(parameter),
             }
         self.parts.append(adamw)
 
-    def step(self, lr: float) -> None:
+    def step(self, lr: float, skip: Tensor) -> None:
+        """If `skip` is true, weights and state stay as they are, whatever the gradients hold."""
         for part in self.parts:
+            part.found_inf = skip.float()  # type: ignore[attr-defined]  # as a GradScaler tells it
             for group in part.param_groups:
                 group["lr"] = lr
             part.step()

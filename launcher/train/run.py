@@ -140,7 +140,7 @@ class _Run:
 
         world.on_main(partial(adopt, self.directory, origin, config, asdict(self.shape), world))
         self.begun = True
-        meter = Meter(world, model.dtype, model.flops_per_token)
+        meter = Meter(world, model.dtype, model.flops.per_token, model.flops.per_score)
         tracker = stack.enter_context(Tracker(config, self.directory, meter, self.progress.step))
         checkpoints = stack.enter_context(Checkpoints(config, self.directory, world))
         callbacks = list(self.callbacks)

@@ -1,6 +1,7 @@
 """One step: the gradient of a global batch, and the update."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -46,16 +47,12 @@ class TrainStep:
     def __call__(self, batch: Batch, progress: Progress) -> StepResult:
         """Take the step after `progress`, and advance it. Collective."""
         step, scale = progress.step + 1, self._loss_scale(progress)
-        loss, norm = self.measure(batch, step, scale)
         lr = learning_rate(self.config, step)
+        totals = self._forward_backward(batch, step, scale)
+        read_totals = _start_reading(totals)
+        self._update(totals, scale, lr)
+        loss, norm = read_totals()  # the one time in a step that the host waits, with the update under way
         finite = math.isfinite(loss) and math.isfinite(norm)
-        if finite:
-            clip = self.config.train.clip
-            factor = (min(1.0, clip / (norm + 1e-6)) if clip else 1.0) / scale
-            if factor != 1:
-                compat.scale_in_place(_local_gradients(list(self.model.trainable.values())), factor)
-            self.optimizer.step(lr)
-        self.optimizer.zero_grad()
 
         if self.model.dtype == torch.float16:
             _adjust_loss_scale(progress, scale, finite)
@@ -68,21 +65,52 @@ class TrainStep:
 
     def measure(self, batch: Batch, step: int, scale: float = 1.0) -> tuple[float, float]:
         """The loss and the gradient's norm, leaving `scale` × the gradient on the parameters. Collective."""
+        loss, norm = self._forward_backward(batch, step, scale).tolist()
+        return loss, norm
+
+    def _forward_backward(self, batch: Batch, step: int, scale: float) -> Tensor:
+        """As `measure`, with the two numbers left on the device."""
         # Dropout then needs no saved state to repeat itself after a resume.
         torch.manual_seed(
             xxhash.xxh64_intdigest(f"{self.config.seed}/{step}/{self.model.mesh.world.rank}".encode())
         )
         loss = self.model.backward(batch, scale / max(1, batch.labelled))
-        squares = sum(
-            _sum_of_squares(_local_gradients(ps)).to(loss.device) / n for n, ps in self.by_copies.items()
-        )
-        totals = torch.stack([loss, torch.zeros_like(loss) + squares])
+        squares = torch.zeros_like(loss)
+        for copies, parameters in self.by_copies.items():
+            if gradients := _local_gradients(parameters):
+                squares += _sum_of_squares(gradients).to(loss.device) / copies
+        totals = torch.stack([loss, squares])
         dist.all_reduce(totals)
-        scaled_loss, scaled_squares = totals.tolist()  # the one time in a step that the host waits
-        return scaled_loss / scale, math.sqrt(scaled_squares) / scale
+        totals[1].sqrt_()
+        return totals / scale
+
+    def _update(self, totals: Tensor, scale: float, lr: float) -> None:
+        """Unscale, clip, and step or skip, all without asking the device for a number."""
+        totals = totals.to(self.optimizer.device)  # under offload that is the host, which must wait
+        norm, clip = totals[1], self.config.train.clip
+        if clip or scale != 1:
+            factor = (clip / (norm + 1e-6)).clamp(max=1) if clip else torch.ones_like(norm)
+            gradients = _local_gradients(list(self.model.trainable.values()))
+            compat.scale_in_place(gradients, (factor / scale).float())
+        self.optimizer.step(lr, skip=~totals.isfinite().all())
+        self.optimizer.zero_grad()
 
     def _loss_scale(self, progress: Progress) -> float:
         return (progress.loss_scale or _FIRST_LOSS_SCALE) if self.model.dtype == torch.float16 else 1.0
+
+
+def _start_reading(tensor: Tensor) -> Callable[[], list[float]]:
+    """The result waits for the work that is queued now, and not for what comes after it."""
+    if not tensor.is_cuda:
+        return tensor.tolist
+    copy = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor, non_blocking=True)
+    copied = torch.cuda.current_stream(tensor.device).record_event()
+
+    def read() -> list[float]:
+        copied.synchronize()
+        return copy.tolist()
+
+    return read
 
 
 def _adjust_loss_scale(progress: Progress, scale: float, finite: bool) -> None:
@@ -98,7 +126,7 @@ def _local_gradients(parameters: list[Tensor]) -> list[Tensor]:
 
 
 def _sum_of_squares(tensors: list[Tensor]) -> Tensor:
-    if tensors and tensors[0].is_cpu:  # where one long fp32 sum drifts by enough to tell meshes apart
+    if tensors[0].is_cpu:  # where one long fp32 sum drifts by enough to tell meshes apart
         row_norms = torch.cat([torch.linalg.vector_norm(x, dim=-1).flatten() for x in tensors])
         return row_norms.double().square().sum()
     return torch.nn.utils.get_total_norm(tensors).double().square()

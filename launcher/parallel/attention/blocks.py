@@ -4,6 +4,8 @@ A row is cut into 2 × cp chunks, and rank r holds chunks r and 2·cp − 1 − 
 same share of the causal triangle. Indices count a rank's tokens, with its rows laid end to end.
 """
 
+from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -18,11 +20,25 @@ class Block:
     keys: slice
     offset: int  # from the first key to the first query, in the whole row
 
+    @property
+    def key_count(self) -> int:
+        return self.keys.stop - self.keys.start
+
+
+@dataclass(frozen=True)
+class Hop:
+    """One exchange of a ring: keys come from the rank `shift` behind, and go to the one as far ahead."""
+
+    shift: int
+    wanted: tuple[Block, ...]  # this rank's queries, with the keys of the rank behind
+    offered: tuple[Block, ...]  # this rank's keys, with the queries of the rank ahead
+
 
 @dataclass(frozen=True)
 class Schedule:
     bounds: tuple[int, ...]  # cuts the rank's own tokens into runs, each causal within itself
-    crossings: tuple[tuple[Block, ...], ...]  # by the rank that holds the keys
+    own: tuple[Block, ...]  # from the rank's early chunks to its late ones
+    hops: tuple[Hop, ...]
 
 
 def chunks_of(rank: int, ranks: int, length: int) -> list[range]:
@@ -38,26 +54,39 @@ def schedule(starts: bytes, rows: int, rank: int, ranks: int, window: int | None
     """`starts` is a (rows, length) array of booleans, true at the first token of each document."""
     marks = np.frombuffer(starts, dtype=np.bool_).reshape(rows, -1)
     length = marks.shape[1]
-    held = length // ranks
-    bounds: list[int] = []
-    crossings: list[list[Block]] = [[] for _ in range(ranks)]
-    for row in range(rows):
-        edges = np.concatenate([[0], np.flatnonzero(marks[row, 1:]) + 1, [length]])
-        for place, chunk in enumerate(chunks_of(rank, ranks, length)):
-            base = row * held + place * len(chunk)
-            inside = edges[(edges > chunk.start) & (edges < chunk.stop)]
-            bounds += [base, *(base + inside - chunk.start).tolist()]
+    edges = [[0, *(np.flatnonzero(row[1:]) + 1).tolist(), length] for row in marks]
 
+    bounds = []
+    for row, cuts in enumerate(edges):
+        for chunk, base in _held(row, rank, ranks, length):
+            bounds += [base, *(base + cut - chunk.start for cut in cuts if chunk.start < cut < chunk.stop)]
+
+    def blocks(queries: int, keys: int) -> tuple[Block, ...]:
+        return tuple(_crossings(edges, queries % ranks, keys % ranks, ranks, window or length))
+
+    # Neighbours first: with short documents or a window, only they have anything to exchange.
+    shifts = sorted(range(1, ranks), key=lambda shift: min(shift, ranks - shift))
+    hops = tuple(Hop(shift, blocks(rank, rank - shift), blocks(rank + shift, rank)) for shift in shifts)
+    return Schedule((*bounds, rows * length // ranks), blocks(rank, rank), hops)
+
+
+def _held(row: int, rank: int, ranks: int, length: int) -> list[tuple[range, int]]:
+    """Each chunk of a row that a rank holds, and where it begins among that rank's tokens."""
+    chunks = chunks_of(rank, ranks, length)
+    return [(chunk, row * length // ranks + place * len(chunk)) for place, chunk in enumerate(chunks)]
+
+
+def _crossings(
+    edges: list[list[int]], query_rank: int, key_rank: int, ranks: int, reach: int
+) -> Iterator[Block]:
+    for row, cuts in enumerate(edges):
+        for chunk, base in _held(row, query_rank, ranks, cuts[-1]):
             # Only the document that is under way where the chunk begins has keys in earlier chunks.
-            document = int(np.searchsorted(edges, chunk.start, side="right"))
-            begin, end = int(edges[document - 1]), min(int(edges[document]), chunk.stop)
-            reach = window or length
-            for source in range(ranks):
-                for key_place, keys in enumerate(chunks_of(source, ranks, length)):
-                    first = max(keys.start, begin, chunk.start - reach + 1)
-                    if first < keys.stop <= chunk.start:
-                        count = min(end, keys.stop - 1 + reach) - chunk.start
-                        shift = row * held + key_place * len(keys) - keys.start
-                        seen = slice(first + shift, keys.stop + shift)
-                        crossings[source].append(Block(slice(base, base + count), seen, chunk.start - first))
-    return Schedule((*bounds, rows * held), tuple(map(tuple, crossings)))
+            document = bisect_right(cuts, chunk.start)
+            begin, end = cuts[document - 1], min(cuts[document], chunk.stop)
+            for keys, key_base in _held(row, key_rank, ranks, cuts[-1]):
+                first = max(keys.start, begin, chunk.start - reach + 1)
+                if first < keys.stop <= chunk.start:
+                    count = min(end, keys.stop - 1 + reach) - chunk.start
+                    seen = slice(key_base + first - keys.start, key_base + len(keys))
+                    yield Block(slice(base, base + count), seen, chunk.start - first)

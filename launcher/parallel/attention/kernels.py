@@ -7,11 +7,9 @@ all the keys before the first query.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import pairwise
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from launcher.parallel import compat
@@ -111,9 +109,9 @@ class CpuFlash(Tiled):
         if self._window_cuts(q, offset):
             return super().forward(q, k, v, offset)
         out, lse = compat.cpu_flash(
-            *_batch(q.float(), k.float(), v.float()), 0.0, offset == 0, scale=self.scale
+            *as_batch(q.float(), k.float(), v.float()), 0.0, offset == 0, scale=self.scale
         )
-        return _unbatch(out).to(q.dtype), _unbatch(lse)
+        return from_batch(out).to(q.dtype), from_batch(lse)
 
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, offset: int
@@ -141,91 +139,8 @@ class CpuFlash(Tiled):
         return dq, dk, dv
 
     def _fused_backward(self, *tensors: Tensor, causal: bool) -> list[Tensor]:
-        grads = compat.cpu_flash_backward(*_batch(*tensors), 0.0, causal, scale=self.scale)
-        return [_unbatch(grad) for grad in grads]
-
-
-class CudaFlash(Tiled):
-    """FlashAttention: one call for all the documents of a rank. Its log-sum-exp is (heads, tokens)."""
-
-    def forward_packed(self, q: Tensor, k: Tensor, v: Tensor, bounds: tuple[int, ...]) -> Pair:
-        cuts, longest = _upload(bounds, q.device)
-        out, lse, *_ = compat.cuda_flash(
-            q, k, v, cuts, cuts, longest, longest, 0.0, True, False, **self._options()
-        )
-        return out, lse.T
-
-    def backward_packed(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bounds: tuple[int, ...]
-    ) -> Gradients:
-        cuts, longest = _upload(bounds, q.device)
-        sizes = (cuts, cuts, longest, longest)
-        return compat.cuda_flash_backward(
-            dout, q, k, v, out, lse.T.contiguous(), *sizes, 0.0, True, *_no_dropout(q), **self._options()
-        )
-
-    # The kernel's window also limits how far ahead a query sees, which is wrong for a block that has more
-    # queries than keys. So where the window cuts a block of the ring, plain products take over.
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, offset: int) -> Pair:
-        if self._window_cuts(q, offset):
-            return super().forward(q, k, v, offset)
-        out, lse, *_ = compat.cuda_flash(
-            q[None], k[None], v[None], None, None, len(q), len(k), 0.0, offset == 0, False, scale=self.scale
-        )
-        return out[0], lse[0].T
-
-    def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, offset: int
-    ) -> Gradients:
-        if self._window_cuts(q, offset):
-            return super().backward(dout, q, k, v, out, lse, offset)
-        inputs = (tensor[None] for tensor in (dout, q, k, v, out, lse.T.contiguous()))
-        dq, dk, dv = compat.cuda_flash_backward(
-            *inputs, None, None, len(q), len(k), 0.0, offset == 0, *_no_dropout(q), scale=self.scale
-        )
-        return dq[0], dk[0], dv[0]
-
-    def _options(self) -> dict[str, float]:
-        if self.window is None:
-            return {"scale": self.scale}
-        return {"scale": self.scale, "window_size_left": self.window - 1, "window_size_right": 0}
-
-
-class CudaEfficient(Tiled):
-    """The memory-efficient kernel, for fp32 and for GPUs before Ampere. It has no grouped heads."""
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, offset: int) -> Pair:
-        if self._window_cuts(q, offset):
-            return super().forward(q, k, v, offset)
-        inputs = _batch(q, *_ungroup(q, k, v))
-        out, lse, *_ = compat.cuda_efficient(*inputs, None, True, 0.0, offset == 0, scale=self.scale)
-        return _unbatch(out), _unbatch(lse)[: len(q)]
-
-    def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, offset: int
-    ) -> Gradients:
-        if self._window_cuts(q, offset):
-            return super().backward(dout, q, k, v, out, lse, offset)
-        padded = F.pad(lse.T, (0, -len(q) % 32), value=torch.inf).contiguous()  # as the forward kernel has it
-        seed = torch.zeros((), dtype=torch.int64)
-        inputs = (*_batch(dout, q, *_ungroup(q, k, v)), None, *_batch(out), padded[None], seed, seed)
-        *grads, _ = compat.cuda_efficient_backward(
-            *inputs, 0.0, [True, True, True, False], offset == 0, scale=self.scale
-        )
-        dq, dk, dv = map(_unbatch, grads)
-        return dq, dk.unflatten(1, (k.shape[1], -1)).sum(2), dv.unflatten(1, (k.shape[1], -1)).sum(2)
-
-
-def choose_kernel(q: Tensor, scale: float, window: int | None, softcap: float | None) -> Tiled:
-    kind = Tiled  # no fused kernel caps its scores
-    if not softcap and q.is_cpu:
-        kind = CpuFlash
-    elif not softcap and q.is_cuda and q.shape[-1] % 8 == 0:
-        # Above 192, flash has a backward pass on only some devices.
-        modern = torch.cuda.get_device_capability(q.device) >= (8, 0) and q.shape[-1] <= 192
-        kind = CudaFlash if modern and q.dtype != torch.float32 else CudaEfficient
-    return kind(scale, window, softcap)
+        grads = compat.cpu_flash_backward(*as_batch(*tensors), 0.0, causal, scale=self.scale)
+        return [from_batch(grad) for grad in grads]
 
 
 def _join(parts: tuple[Tensor, ...]) -> Tensor:
@@ -241,24 +156,10 @@ def _by_token(x: Tensor, heads: int) -> Tensor:
     return x.view(heads, -1, x.shape[-1]).transpose(0, 1)
 
 
-def _batch(*tensors: Tensor) -> list[Tensor]:
+def as_batch(*tensors: Tensor) -> list[Tensor]:
     """(tokens, heads, ...) -> (1, heads, tokens, ...)"""
     return [tensor.transpose(0, 1)[None] for tensor in tensors]
 
 
-def _unbatch(tensor: Tensor) -> Tensor:
+def from_batch(tensor: Tensor) -> Tensor:
     return tensor[0].transpose(0, 1)
-
-
-def _ungroup(q: Tensor, *tensors: Tensor) -> list[Tensor]:
-    return [tensor.repeat_interleave(q.shape[1] // tensor.shape[1], dim=1) for tensor in tensors]
-
-
-def _no_dropout(q: Tensor) -> Pair:
-    return q.new_empty(2, dtype=torch.uint64), q.new_empty(0)
-
-
-@lru_cache(maxsize=64)
-def _upload(bounds: tuple[int, ...], device: torch.device) -> tuple[Tensor, int]:
-    cuts = torch.tensor(bounds, dtype=torch.int32, pin_memory=device.type == "cuda")
-    return cuts.to(device, non_blocking=True), max(b - a for a, b in pairwise(bounds))

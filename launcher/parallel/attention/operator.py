@@ -12,15 +12,22 @@ from torch import Tensor
 from launcher.parallel import compat
 from launcher.parallel.attention import ring
 from launcher.parallel.attention.blocks import Schedule, schedule
-from launcher.parallel.attention.kernels import Tiled, choose_kernel
+from launcher.parallel.attention.choice import choose_kernel
+from launcher.parallel.attention.kernels import Tiled
 
 
 def _prepare(
-    q: Tensor, starts: Tensor, group: str | None, scale: float, window: int | None, softcap: float | None
+    q: Tensor,
+    k: Tensor,
+    starts: Tensor,
+    group: str | None,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
 ) -> tuple[ring.Ring, Tiled, Schedule]:
     ranks = ring.Ring(compat.group_named(group) if group else None)
     plan = schedule(starts.cpu().numpy().tobytes(), len(starts), ranks.rank, ranks.size, window)
-    return ranks, choose_kernel(q, scale, window, softcap), plan
+    return ranks, choose_kernel(q, k, scale, window, softcap), plan
 
 
 @torch.library.custom_op("meshlaunch::attention", mutates_args=())
@@ -34,11 +41,14 @@ def attention(
     window: int | None,
     softcap: float | None,
 ) -> tuple[Tensor, Tensor]:
-    """q is (tokens, heads, dim); `starts` marks the documents of the whole rows, and stays on the host."""
-    setting = _prepare(q, starts, group, scale, window, softcap)
+    """q is (tokens, heads, dim); `starts` marks the documents of the whole rows, and stays on the host.
+
+    The log-sum-exp is (heads, tokens), as the fused kernels have it.
+    """
+    setting = _prepare(q, k, starts, group, scale, window, softcap)
     # The CPU kernel silently misreads a tensor whose last dimension is strided.
     out, lse = ring.forward(*setting, q.contiguous(), k.contiguous(), v.contiguous())
-    return out.contiguous(), lse.contiguous()
+    return out.contiguous(), lse.T.contiguous()
 
 
 @torch.library.custom_op("meshlaunch::attention_backward", mutates_args=())
@@ -51,14 +61,15 @@ def _attention_backward(
     softcap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`tensors` are the output's gradient, q, k, v, the output and the log-sum-exp."""
-    setting = _prepare(tensors[1], starts, group, scale, window, softcap)
-    dq, dk, dv = ring.backward(*setting, *(tensor.contiguous() for tensor in tensors))
+    setting = _prepare(tensors[1], tensors[2], starts, group, scale, window, softcap)
+    dout, q, k, v, out, lse = (tensor.contiguous() for tensor in tensors)
+    dq, dk, dv = ring.backward(*setting, dout, q, k, v, out, lse.T)
     return dq.contiguous(), dk.contiguous(), dv.contiguous()
 
 
 @attention.register_fake
 def _attention_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
+    return q.new_empty(q.shape), q.new_empty(q.shape[1], q.shape[0], dtype=torch.float32)
 
 
 @_attention_backward.register_fake

@@ -1,10 +1,12 @@
-"""Ring attention: queries stay, while keys and values visit every rank in turn.
+"""Ring attention: queries stay, and each rank in turn sends the keys and values that they see.
 
-Each transfer starts before the work that it hides behind. A rank holds its own keys and at most two
-other ranks', so memory falls with the size of the ring. A ring of one is plain packed attention.
+Keys go straight to the rank that needs them, and their gradients straight back, so what the masks hide
+never travels. Each transfer starts before the work that it hides behind, and a rank holds the keys of at
+most two others, so memory falls with the size of the ring. A ring of one is plain packed attention.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,50 +15,46 @@ from torch import Tensor
 from launcher.parallel.attention.blocks import Block, Schedule
 from launcher.parallel.attention.kernels import Gradients, Pair, Tiled
 
+Arrival = Callable[[], list[Tensor]]  # waits, and gives (2, keys, kv_heads, dim) for each block
+
 
 class Ring:
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self.group = group
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
 
-    def pass_on(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """Start sending to the next rank; the result waits for the tensor of the one before. Collective."""
-        received = torch.empty_like(tensor)
-        operations = [
-            dist.P2POp(dist.isend, tensor, group=self.group, group_peer=(self.rank + 1) % self.size),
-            dist.P2POp(dist.irecv, received, group=self.group, group_peer=(self.rank - 1) % self.size),
-        ]
-        transfers = dist.batch_isend_irecv(operations)
+    def exchange(self, sent: Tensor, received: Tensor, shift: int) -> Callable[[], None]:
+        """Start sending to the rank `shift` ahead and receiving from the one behind. The result waits.
 
-        def wait() -> Tensor:
+        An empty tensor does not travel. Every rank must make its exchanges in the same order.
+        """
+        moves = ((dist.isend, sent, self.rank + shift), (dist.irecv, received, self.rank - shift))
+        operations = [
+            dist.P2POp(move, tensor, group=self.group, group_peer=peer % self.size)
+            for move, tensor, peer in moves
+            if len(tensor)
+        ]
+        transfers = dist.batch_isend_irecv(operations) if operations else []
+
+        def wait() -> None:
             for transfer in transfers:
                 transfer.wait()
             operations.clear()  # which kept the sent tensor alive
-            return received
 
         return wait
-
-    def visits(self, k: Tensor, v: Tensor, plan: Schedule) -> Iterator[tuple[Tensor, tuple[Block, ...]]]:
-        """The stacked keys and values of each rank, this one first, with the blocks that need them."""
-        kv = torch.stack([k, v])
-        for hop in range(self.size):
-            arrival = self.pass_on(kv) if hop < self.size - 1 else None
-            yield kv, plan.crossings[(self.rank - hop) % self.size]
-            if arrival:
-                kv = arrival()
 
 
 def forward(ring: Ring, kernel: Tiled, plan: Schedule, q: Tensor, k: Tensor, v: Tensor) -> Pair:
     if ring.size == 1:
         return kernel.forward_packed(q, k, v, plan.bounds)
-    for hop, (kv, blocks) in enumerate(ring.visits(k, v, plan)):
-        if hop == 0:
+    for turn, (blocks, keys) in enumerate(_visits(ring, plan, k, v)):
+        if turn == 0:
             out, lse = (part.float() for part in kernel.forward_packed(q, k, v, plan.bounds))
-        for block in blocks:
-            rows, keys = block.queries, block.keys
-            part, part_lse = kernel.forward(q[rows], kv[0, keys], kv[1, keys], block.offset)
+        for block, kv in zip(blocks, keys, strict=True):
+            rows = block.queries
+            part, part_lse = kernel.forward(q[rows], kv[0], kv[1], block.offset)
             out[rows].lerp_(part.float(), torch.sigmoid(part_lse - lse[rows]).unsqueeze(-1))
-            lse[rows] = torch.logaddexp(lse[rows], part_lse)
+            torch.logaddexp(lse[rows], part_lse, out=lse[rows])
     return out.to(q.dtype), lse
 
 
@@ -71,25 +69,70 @@ def backward(
     out: Tensor,
     lse: Tensor,
 ) -> Gradients:
-    """The gradient of each rank's keys follows them round the ring, one hop behind, and ends up at home."""
+    """Gradients travel as the kernel gave them, and are summed in fp32 by the rank that holds the keys."""
     if ring.size == 1:
         return kernel.backward_packed(dout, q, k, v, out, lse, plan.bounds)
-    arrival: Callable[[], Tensor] | None = None
-    for kv, blocks in ring.visits(k, v, plan):
-        if arrival is None:
-            dq, dk, dv = kernel.backward_packed(dout, q, k, v, out, lse, plan.bounds)
-            dq, dkv = dq.float(), torch.stack([dk, dv]).float()
-        else:
-            dkv = torch.zeros_like(kv, dtype=torch.float32)
-        for block in blocks:
-            rows, keys = block.queries, block.keys
-            part, dk, dv = kernel.backward(
-                dout[rows], q[rows], kv[0, keys], kv[1, keys], out[rows], lse[rows], block.offset
+
+    def differentiate(blocks: Sequence[Block], keys: Sequence[Any]) -> list[Tensor]:
+        """Adds to `dq`, and gives the gradients of each block's keys and values in turn."""
+        grads = []
+        for block, kv in zip(blocks, keys, strict=True):
+            rows = block.queries
+            part, *dkv = kernel.backward(
+                dout[rows], q[rows], kv[0], kv[1], out[rows], lse[rows], block.offset
             )
-            dq[rows] += part
-            dkv[0, keys] += dk
-            dkv[1, keys] += dv
-        arrival = ring.pass_on(dkv if arrival is None else dkv.add_(arrival()))
-    assert arrival is not None
-    dk, dv = (grad.to(k.dtype, copy=True) for grad in arrival())
+            dq[rows].add_(part)
+            grads += dkv
+        return grads
+
+    def collect(blocks: Sequence[Block], arrival: Arrival) -> None:
+        for block, grad in zip(blocks, arrival(), strict=True):
+            dkv[:, block.keys].add_(grad)
+
+    visits = _visits(ring, plan, k, v)
+    own = next(visits)
+    dq, *grads = kernel.backward_packed(dout, q, k, v, out, lse, plan.bounds)
+    dq, dkv = dq.float(), torch.stack(grads).float()
+    grads = differentiate(*own)
+    returning: tuple[Sequence[Block], Arrival] = plan.own, lambda: _by_block(_joined(grads, k), plan.own)
+    for hop, visit in zip(plan.hops, visits, strict=True):
+        found = differentiate(*visit)
+        collect(*returning)
+        returning = hop.offered, _send(ring, _joined(found, k), hop.offered, -hop.shift)
+    collect(*returning)
+    dk, dv = (grad.to(k.dtype, copy=True) for grad in dkv)
     return dq.to(q.dtype), dk, dv
+
+
+def _visits(
+    ring: Ring, plan: Schedule, k: Tensor, v: Tensor
+) -> Iterator[tuple[Sequence[Block], Sequence[Any]]]:
+    """Blocks with their keys and values: first this rank's own, then those of each hop."""
+    blocks = plan.own
+    keys: Sequence[Any] = [(k[block.keys], v[block.keys]) for block in blocks]
+    for hop in plan.hops:
+        offer = _joined([x[block.keys] for block in hop.offered for x in (k, v)], k)
+        arrival = _send(ring, offer, hop.wanted, hop.shift)
+        del offer
+        yield blocks, keys
+        blocks, keys = hop.wanted, arrival()
+    yield blocks, keys
+
+
+def _send(ring: Ring, sent: Tensor, expected: Sequence[Block], shift: int) -> Arrival:
+    received = sent.new_empty(2 * sum(block.key_count for block in expected), *sent.shape[1:])
+    wait = ring.exchange(sent, received, shift)
+
+    def arrival() -> list[Tensor]:
+        wait()
+        return _by_block(received, expected)
+
+    return arrival
+
+
+def _joined(parts: list[Tensor], like: Tensor) -> Tensor:
+    return torch.cat(parts) if parts else like[:0]
+
+
+def _by_block(joined: Tensor, blocks: Sequence[Block]) -> list[Tensor]:
+    return [part.unflatten(0, (2, -1)) for part in joined.split([2 * block.key_count for block in blocks])]

@@ -1,0 +1,80 @@
+"""cuBLAS's products, and the embedding's gradient: summed in fp32 whatever their inputs are.
+
+The checks of `_scaled_mm` are those of aten/src/ATen/native/cuda/ScaledBlas.cpp.
+"""
+
+import torch
+
+from tests.simulated_gpu.device import add_kernel, from_host, host, note, require
+from tests.simulated_gpu.runtime import capability
+
+
+def wide(tensor):
+    return host(tensor).to(torch.float64 if tensor.dtype == torch.float64 else torch.float32)
+
+
+def same_device(*tensors):
+    devices = {str(tensor.device) for tensor in tensors}
+    require(len(devices) == 1, f"Expected all tensors to be on the same device, but found {devices}")
+
+
+def deliver(result, like, dtype, out):
+    if out is None:
+        return from_host(result, like.device, dtype or like.dtype)
+    same_device(like, out)
+    require(
+        out.dtype == (dtype or like.dtype), f"Expected out to have {dtype or like.dtype}, not {out.dtype}"
+    )
+    host(out.resize_(result.shape) if out.shape != result.shape else out).copy_(result)
+    return out
+
+
+def product(a, b, out_dtype):
+    same_device(a, b)
+    require(a.dtype == b.dtype, f"expected mat1 and mat2 to have the same dtype: {a.dtype} != {b.dtype}")
+    require(a.is_floating_point(), f'"addmm_cuda" not implemented for {a.dtype}')
+    require(out_dtype in (None, a.dtype, torch.float32), "out_dtype must be that of the inputs, or fp32")
+    note("matmul", launches=1)
+    return wide(a) @ wide(b)
+
+
+def mm(a, b, out_dtype=None, *, out=None):
+    return deliver(product(a, b, out_dtype), a, out_dtype, out)
+
+
+def addmm(addend, a, b, out_dtype=None, *, beta=1, alpha=1, out=None):
+    same_device(addend, a)
+    require(addend.dtype in (a.dtype, out_dtype), "self must have the dtype of mat1, or out_dtype")
+    result = alpha * product(a, b, out_dtype)
+    return deliver(result + beta * wide(addend) if beta else result, a, out_dtype, out)
+
+
+def scaled_mm(a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False):
+    same_device(a, b, scale_a, scale_b)
+    require(capability() >= (8, 9), "torch._scaled_mm needs compute capability 8.9 or more")
+    require(a.shape[1] % 16 == 0, f"Expected trailing dimension of mat1 to be divisible by 16: {a.shape}")
+    require(b.shape[0] % 16 == 0 and b.shape[1] % 16 == 0, f"mat2 shape {b.shape} must be divisible by 16")
+    require(a.itemsize == b.itemsize == 1, "Expected mat1 and mat2 to be Float8 matrices")
+    require(torch.float8_e4m3fn in (a.dtype, b.dtype), "Multiplication of two Float8_e5m2 is not supported")
+    require(scale_a.dtype == scale_b.dtype == torch.float32, "The scales must be fp32")
+    require(a.stride(1) == 1 and b.stride(0) == 1, "Only row-major times column-major is supported")
+    note("fp8 matmul", launches=1)
+    result = (wide(a) * host(scale_a)) @ (wide(b) * host(scale_b))
+    return deliver(result if bias is None else result + wide(bias), a, out_dtype, None)
+
+
+def embedding_backward(grad, indices, *options):
+    same_device(grad, indices)
+    note("embedding backward", launches=1)
+    return deliver(
+        torch.ops.aten.embedding_dense_backward(wide(grad), host(indices), *options), grad, None, None
+    )
+
+
+def install():
+    for overload in ("", ".out", ".dtype", ".dtype_out"):
+        add_kernel(f"mm{overload}", mm)
+        add_kernel(f"bmm{overload}", mm)
+        add_kernel(f"addmm{overload}", addmm)
+    add_kernel("_scaled_mm", scaled_mm)
+    add_kernel("embedding_dense_backward", embedding_backward)
