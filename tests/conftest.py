@@ -25,11 +25,3 @@ def corpus(tmp_path_factory):
     (folder / "train.jsonl").write_text("".join(lines[:400]))
     (folder / "eval.jsonl").write_text("".join(lines[400:]))
     return ["data=files", f"data.path={folder}/train.jsonl", f"data.eval_path={folder}/eval.jsonl"]
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")

@@ -5,7 +5,10 @@ import os
 import pickle
 import time
 import traceback
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from multiprocessing.connection import wait
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ import torch.distributed as dist
 
 from launcher.config.schema import RunConfig
 from launcher.parallel.world import join_world
+from tests.simulated_gpu import build
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["launcher.train.run", "launcher.cli.compose", "torch._dynamo", "peft"])
@@ -21,12 +25,39 @@ DEVICE = os.environ.get("MESHLAUNCH_TEST_DEVICE", "cpu")  # `cuda` gives every r
 
 
 def on_ranks(count, function, *args, timeout=600, device=DEVICE):
-    """What `function(world, *args)` returns on each of `count` ranks."""
+    """What `function(world, *args)` returns on each of `count` ranks.
+
+    `device` is `cpu`, `simulated`, or `cuda`: the machine's GPUs if it has any, and otherwise simulated ones.
+    """
+    if device == "simulated" or (device == "cuda" and not torch.cuda.is_available()):
+        environment = {**os.environ, **simulation()}
+        return _simulator().submit(_launch, count, function, args, timeout, "cuda", environment).result()
     if device == "cuda" and count > torch.cuda.device_count():
         pytest.skip(f"needs {count} GPUs")
+    return _launch(count, function, args, timeout, device, os.environ)
+
+
+def simulation():
+    """The variables that give a new process simulated GPUs. Skips the test where there can be none."""
+    try:
+        return build.environment()
+    except build.Unavailable as error:
+        pytest.skip(f"no simulated GPUs: {error}")
+
+
+@cache
+def _simulator():
+    """A process that launches simulated ranks. This one cannot: it has imported torch without them."""
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with mock.patch.dict(os.environ, simulation()):
+        pool.submit(int).result()
+    return pool
+
+
+def _launch(count, function, args, timeout, device, inherited):
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     shared = {
-        **os.environ,
+        **inherited,
         "WORLD_SIZE": str(count),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(store.port),

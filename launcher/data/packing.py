@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -65,15 +65,10 @@ def pack_cached(documents: Documents, seq_len: int, packing: str, cache: Cache, 
 def assemble(places: Sequence[tuple[Packed, int]], seq_len: int) -> Rows:
     """The arrays of the given rows."""
     shape = (len(places), seq_len)
-    rows = Rows(
-        np.zeros(shape, np.int64),
-        np.full(shape, IGNORE, np.int64),
-        np.empty(shape, np.int64),
-        np.empty(shape, np.bool_),
-    )
-    count = np.arange(seq_len)
-    for (packed, row), tokens, labels, positions, is_text in zip(
-        places, rows.tokens, rows.labels, rows.positions, rows.is_text, strict=True
+    rows = Rows(np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64), np.empty(shape, np.int64))
+    count, padding = np.arange(seq_len), []
+    for (packed, row), tokens, labels, positions in zip(
+        places, rows.tokens, rows.labels, rows.positions, strict=True
     ):
         documents = packed.documents
         targets = documents.tokens if documents.labels is None else documents.labels
@@ -91,8 +86,8 @@ def assemble(places: Sequence[tuple[Packed, int]], seq_len: int) -> Rows:
             column += stop - start
             begins[column] = column
         positions[:] = count - np.maximum.accumulate(begins[:-1])
-        is_text[:] = count < column
-    return rows
+        padding.append(seq_len - column)
+    return replace(rows, padding=np.array(padding, np.int64))
 
 
 def _plan(documents: Documents, seq_len: int, packing: str) -> Iterator[NDArray[np.int64]]:

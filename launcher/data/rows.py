@@ -12,12 +12,18 @@ IGNORE = -100
 
 @dataclass(frozen=True)
 class Rows:
-    """Arrays of shape (rows, seq_len). Padding is a document of token 0 with no labels."""
+    """Three arrays of shape (rows, seq_len). Padding is a document of token 0 with no labels."""
 
     tokens: NDArray[np.int64]
     labels: NDArray[np.int64]  # what each token must predict (already shifted), or IGNORE
     positions: NDArray[np.int64]  # count from 0 at the start of the row and of each document in it
-    is_text: NDArray[np.bool_]  # false on padding, which the tokens cannot tell: 0 is also a real one
+    padding: NDArray[np.int64] | None = None  # how many columns of it end each row; 0 is also a real token
+
+    @property
+    def is_text(self) -> NDArray[np.bool_]:
+        rows, length = self.tokens.shape
+        padding = np.zeros(rows) if self.padding is None else self.padding
+        return np.arange(length) < length - padding[:, None]
 
 
 class TrainRows(Protocol):

@@ -1,12 +1,17 @@
-"""Settings of the process that make training on a CPU quicker."""
+"""The machine, as seen without torch: whether it has a GPU, and settings that make its CPU quicker."""
 
 import ctypes
 import os
 import platform
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def has_gpu_driver() -> bool:
+    return any(Path("/dev", name).exists() for name in ("nvidiactl", "kfd", "dxg"))
 
 
 def tune_host() -> None:

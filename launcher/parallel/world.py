@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 from launcher.config.schema import RunConfig
-from launcher.errors import LauncherError, RunError, UsageError
+from launcher.errors import LauncherError, RunError
+from launcher.parallel.device import choose_device
 from launcher.parallel.host import tune_host
 
 T = TypeVar("T")
@@ -127,17 +128,3 @@ def _agree_on_attempt(store: dist.Store, rank: int, size: int, patience: float) 
 
 def _new_host_group() -> dist.ProcessGroup:
     return dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
-
-
-def choose_device(wanted: str) -> torch.device:
-    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    index, present = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-    needed = int(os.environ.get("LOCAL_WORLD_SIZE", index + 1))
-    if needed > present:
-        raise UsageError(
-            f"{needed} ranks on this node need a GPU each and torch sees {present}; "
-            "start fewer ranks, or set run.device=cpu."
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)

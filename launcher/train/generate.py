@@ -17,8 +17,8 @@ from launcher.modeling.blueprint import Blueprint, allocate
 from launcher.modeling.catalog import build_blueprint
 from launcher.parallel.attention.kernels import Tiled
 from launcher.parallel.context import Layout
+from launcher.parallel.device import choose_device
 from launcher.parallel.plan import find
-from launcher.parallel.world import choose_device
 from launcher.train.weights import start_weights
 
 

@@ -19,6 +19,7 @@ from launcher.data.corpus import Corpus, open_corpus, open_held_out
 from launcher.errors import LauncherError, RankError, is_shared
 from launcher.modeling.blueprint import Blueprint
 from launcher.modeling.catalog import build_blueprint, fixed_vocab_size
+from launcher.parallel.device import unused_gpu
 from launcher.parallel.fsdp import device_memory
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.precision import compute_dtype
@@ -112,6 +113,8 @@ class _Run:
 
     def _build_loop(self, stack: ExitStack, stop: Stop, watchdog: Watchdog) -> Loop:
         config, world = self.config, self.world
+        if warning := unused_gpu(config.run.device):
+            log.warning("%s", warning)
         origin = find_origin(config, self.directory, world)
         earlier = origin.checkpoint or origin.weights
         fixed = world.together(partial(fixed_vocab_size, config))

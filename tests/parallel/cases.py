@@ -19,6 +19,7 @@ BASE = [
     *("model.dim=32", "model.layers=2", "model.heads=4", "model.kv_heads=2", "model.ffn_dim=44"),
     *("model.vocab_size=101", "model.qk_norm=true", "model.qkv_bias=true", "model.init_std=0.1"),
     *("train.seq_len=37", "train.global_batch=5", "train.micro_batch=1", "precision=fp32"),
+    "train.compile=false",
 ]
 
 
@@ -41,6 +42,8 @@ def mesh_of(shape, world):
 
 def build(world, config):
     mesh = mesh_of(config.mesh.fit(world.size), world)
+    if config.train.compile:
+        torch.compiler.reset()  # past eight variants of one function, Dynamo would leave it uncompiled
     model = shard_model(build_blueprint(config, 0), config, mesh)
     fill(model.parameters, model.blueprint.weights)
     return model
@@ -58,7 +61,7 @@ _PLAIN = {}
 
 def plain_step(config, rows):
     """The parameters, with their gradients, and the loss."""
-    key = repr((config.model, config.train.global_batch))
+    key = repr((config.model, config.train.global_batch, config.train.seq_len))
     if key not in _PLAIN:
         network = plain_network(build_blueprint(config, 0))
         (loss := plain_loss(network, rows)).backward()

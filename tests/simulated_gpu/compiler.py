@@ -5,8 +5,10 @@ asynchronous tensor parallelism where that is asked for, and then runs operator 
 """
 
 from functools import partial
+from unittest import mock
 
 import torch
+from torch._decomp import get_decompositions
 from torch._higher_order_ops.flex_attention import (
     flex_attention,
     flex_attention_backward,
@@ -28,7 +30,9 @@ def backend(wrapper, graph, inputs, inductor=torch._TorchCompileInductorWrapper.
     if not any(isinstance(x, torch.Tensor) and x.is_cuda for x in inputs):
         return inductor(wrapper, graph, inputs, **others)
     finish = partial(runnable, overlap=wrapper.config.get("_micro_pipeline_tp", False))
-    return aot_autograd(fw_compiler=finish, partition_fn=min_cut_rematerialization_partition)(graph, inputs)
+    views = get_decompositions([torch.ops.aten._unsafe_view])  # of Inductor's, the one that its pass needs
+    options = {"decompositions": views, "partition_fn": min_cut_rematerialization_partition}
+    return aot_autograd(fw_compiler=finish, **options)(graph, inputs)
 
 
 def runnable(graph, inputs, *, overlap):
@@ -37,7 +41,8 @@ def runnable(graph, inputs, *, overlap):
     if overlap:
         post_grad.view_to_reshape(graph)
         post_grad.remove_noop_ops(graph.graph)
-        micro_pipeline_tp.micro_pipeline_tp_pass(graph.graph)
+        with mock.patch.object(torch.distributed, "is_nccl_available", return_value=True):
+            micro_pipeline_tp.micro_pipeline_tp_pass(graph.graph)
         graph.graph.eliminate_dead_code()
         graph.recompile()
 

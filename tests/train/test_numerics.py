@@ -82,9 +82,10 @@ def test_generation_with_remembered_keys_equals_a_full_pass():
 def ids_of_changed_batches(world, config):
     model = build(world, config)
     rows, _ = batch_for(model)
-    swapped = Rows(*(array[[1, 0, 2, 3, 4]] for array in vars(rows).values()))
-    changed = [replace(rows, **{name: array.copy()}) for name, array in vars(rows).items()]
-    for other, name in zip(changed, vars(rows), strict=True):
+    arrays = {name: getattr(rows, name) for name in ("tokens", "labels", "positions")}
+    swapped = Rows(*(array[[1, 0, 2, 3, 4]] for array in arrays.values()))
+    changed = [replace(rows, **{name: array.copy()}) for name, array in arrays.items()]
+    for other, name in zip(changed, arrays, strict=True):
         getattr(other, name)[3, 7] += 1
     return [model.slicer.cut(batch, None).id for batch in (rows, swapped, *changed)]
 

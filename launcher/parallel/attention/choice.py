@@ -82,11 +82,12 @@ def _error(kernel: CudaKernel, inputs: list[Tensor]) -> float:
 
 
 def _trial(kernel: Tiled, dout: Tensor, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    """Each backward pass is told of other keys, as in a ring, by an output and a sum that are not its own."""
     results: list[Tensor] = []
     for bounds in ((0, 1, 200, _TOKENS), (0, 128, 256, _TOKENS)):  # packed documents, and whole rows
         out, lse = kernel.forward_packed(q, k, v, bounds)
-        results += [out, lse, *kernel.backward_packed(dout, q, k, v, out.contiguous(), lse, bounds)]
-    for rows, keys in ((128, 128), (129, 37)):  # blocks of a ring, which saw other keys too
+        results += [out, lse, *kernel.backward_packed(dout, q, k, v, out / 2, lse + 1, bounds)]
+    for rows, keys in ((128, 128), (129, 37)):  # blocks of a ring
         block = q[:rows], k[:keys], v[:keys]
         out, lse = kernel.forward(*block, keys)
         results += [out, lse, *kernel.backward(dout[:rows], *block, out / 2, lse + 1, keys)]

@@ -31,11 +31,7 @@ class CudaFlex(CudaKernel):
     def backward_packed(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bounds: tuple[int, ...]
     ) -> Gradients:
-        with compat.autograd_inside_operator():
-            inputs = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
-            again = self._attend(*inputs, mask=packed_mask(bounds, self.window, q.device))
-            dq, dk, dv = torch.autograd.grad(again, inputs, (dout, torch.zeros_like(lse)))
-        return dq, dk, dv
+        return self._backward(dout, [q, k, v], out, lse, packed_mask(bounds, self.window, q.device))
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, offset: int) -> Pair:
         return self._forward(q, k, v, block_mask(len(q), len(k), offset, self.window, q.device))
@@ -43,16 +39,20 @@ class CudaFlex(CudaKernel):
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, offset: int
     ) -> Gradients:
+        return self._backward(
+            dout, [q, k, v], out, lse, block_mask(len(q), len(k), offset, self.window, q.device)
+        )
+
+    def _backward(
+        self, dout: Tensor, qkv: list[Tensor], out: Tensor, lse: Tensor, mask: BlockMask
+    ) -> Gradients:
         with compat.autograd_inside_operator():
-            inputs = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
-            part, part_lse = self._attend(
-                *inputs, mask=block_mask(len(q), len(k), offset, self.window, q.device)
-            )
-            with torch.no_grad():  # the gradient of the merge, in which this block had the weight `share`
-                share = (part_lse - lse).exp()
-                dpart = dout * share[..., None]
-                dlse = (dpart * (part.float() - out)).sum(-1)
-            dq, dk, dv = torch.autograd.grad((part, part_lse), inputs, (dpart.to(q.dtype), dlse))
+            inputs = [tensor.detach().requires_grad_() for tensor in qkv]
+            part, part_lse = self._attend(*inputs, mask=mask)
+            with torch.no_grad():  # the gradient of the ring's merge, which weighed these keys by their share
+                dpart = dout * (part_lse - lse).exp_()[..., None]
+                dlse = (dpart * (part - out)).sum(-1)
+            dq, dk, dv = torch.autograd.grad((part, part_lse), inputs, (dpart.to(dout.dtype), dlse))
         return dq, dk, dv
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, mask: BlockMask) -> Pair:
@@ -62,9 +62,8 @@ class CudaFlex(CudaKernel):
 
     def _attend(self, *qkv: Tensor, mask: BlockMask) -> Pair:
         count = len(qkv[0])
-        inputs = [F.pad(x, (0, 0, 0, 0, 0, _padded(len(x)) - len(x))) for x in qkv]
-        out, lse = _compiled(self.scale, self.softcap)(*inputs, mask)
-        return out[:count], lse[:count]
+        out, lse = _compiled(self.scale, self.softcap)(*map(_pad, qkv), mask)
+        return (out, lse) if len(out) == count else (out[:count], lse[:count])
 
 
 @cache
@@ -114,6 +113,11 @@ def _mask(first: Tensor, last: Tensor, keys: int, device: torch.device) -> Block
         return (first[query] <= key) & (key <= last[query])
 
     return BlockMask((queries, keys), *lists, (_SIDE, _SIDE), sees)  # type: ignore[call-arg, arg-type]
+
+
+def _pad(x: Tensor) -> Tensor:
+    missing = _padded(len(x)) - len(x)
+    return F.pad(x, (0, 0, 0, 0, 0, missing)) if missing else x
 
 
 def _padded(length: int) -> int:

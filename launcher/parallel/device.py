@@ -1,0 +1,58 @@
+"""The device of a rank, and why a GPU that is there may not be it."""
+
+import os
+
+import torch
+
+from launcher.errors import RankError, UsageError, first_line
+from launcher.parallel import host
+
+
+def choose_device(wanted: str) -> torch.device:
+    if wanted == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        if wanted == "cuda":
+            raise UsageError(
+                f"run.device=cuda, but torch sees no GPU: {_why_no_gpu()}, or set run.device=cpu."
+            )
+        return torch.device("cpu")
+    index, present = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    needed = int(os.environ.get("LOCAL_WORLD_SIZE", index + 1))
+    if needed > present:
+        raise UsageError(
+            f"{needed} ranks on this node need a GPU each and torch sees {present}; "
+            "start fewer ranks, or set run.device=cpu."
+        )
+    torch.cuda.set_device(index)
+    device = torch.device("cuda", index)
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        raise RankError(
+            f"torch sees {device} and cannot compute on it ({first_line(error)}). "
+            "Free the GPU if it is in use, install a build of torch that supports it, or set run.device=cpu."
+        ) from error
+    return device
+
+
+def unused_gpu(wanted: str) -> str | None:
+    """A warning, if `auto` comes to the CPU on a machine with a GPU that nobody has hidden."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if wanted != "auto" or hidden or torch.cuda.is_available() or not host.has_gpu_driver():
+        return None
+    return (
+        "This machine has a GPU that torch cannot use, so the run is on the CPU: "
+        f"{_why_no_gpu()}, or set run.device=cpu to mean it."
+    )
+
+
+def _why_no_gpu() -> str:
+    """The cause, and a cure."""
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} is built for CPUs only. Install a build for your GPU"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:  # as for a driver that is too old
+        return f"{first_line(error)}. Update the driver, install a build of torch that suits it"
+    return "none is visible. Look at CUDA_VISIBLE_DEVICES"

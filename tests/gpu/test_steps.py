@@ -1,0 +1,94 @@
+"""On GPUs too, on every kind of mesh and with every option, a step is that of one plain process."""
+
+from functools import cache
+
+import pytest
+
+from tests.parallel.cases import configure, measure_all
+from tests.ranks import on_ranks
+
+# Heads of 16, which the fused kernels take, and rows long enough for their activations to be offloaded.
+SHAPE = "model.dim=64 model.ffn_dim=96 train.seq_len=50 train.micro_batch=2 model.init_std=0.05"
+TOLERANCES = {"fp32": 1e-4, "fp16": 0.02, "bf16": 0.08, "fp8": 0.5}  # of a gradient's largest value
+FRUGAL = "fsdp.reshard_after_forward=true fsdp.accumulate=sharded"
+INTERLEAVED = "mesh.pp_schedule=interleaved"
+CASES = {
+    1: [
+        *TOLERANCES,
+        *(f"fp32 offload={kind}" for kind in ("cpu", "activations")),
+        "fp16 offload=all recompute=selective",
+        "bf16 recompute=full",
+        "fp8 offload=all",
+    ],
+    2: [
+        "fp32 mesh=fsdp_cp recompute=selective",
+        "fp32 mesh=fsdp_cp mesh.cp_method=ulysses",
+        "fp32 mesh=fsdp_tp recompute=selective",
+        f"fp32 mesh=fsdp_pp {INTERLEAVED} offload=all",
+        f"fp32 fsdp.wrap=Linear {FRUGAL}",
+        f"fp8 {FRUGAL} recompute=selective",
+        "fp8 fsdp.shard_dim=largest",
+        "fp8 mesh=fsdp_pp model.vocab_size=2000",  # which leaves the last stage no block
+        "fp32 mesh=fsdp_tp model.vocab_size=102 recompute=selective train.compile=auto",
+    ],
+    3: [
+        "fp8",  # 3 divides the rows of some weights, and not of others
+        "fp16 mesh.cp=3",
+        "fp32 mesh.pp=3",
+        f"fp32 mesh.pp=3 {INTERLEAVED} model.layers=6",  # only the two ends exchange the tied gradient
+    ],
+    4: [
+        "fp32 mesh=hsdp offload=cpu",
+        "fp32 mesh.cp=4",
+        "fp32 mesh.pp=2 mesh.tp=2",
+        "fp8 mesh=hsdp_cp",
+        "fp8 fsdp.reshard_after_forward=2",
+    ],
+}
+COMPILED = [
+    "fp32 mesh=fsdp_cp offload=activations",
+    "fp32 mesh=fsdp_tp",
+    "bf16 mesh=fsdp_pp recompute=full",
+    "fp32 fsdp.wrap=FeedForward recompute=selective",
+    f"fp8 {FRUGAL} recompute=selective",
+]
+LARGE = {
+    6: [f"bf16 mesh=fsdp_pp mesh.pp=3 {INTERLEAVED} model.layers=6"],
+    8: [
+        "bf16 mesh=hsdp_cp",
+        "fp32 mesh.shard=2 mesh.cp=2 mesh.tp=2",
+        "fp32 mesh.pp=2 mesh.shard=2 mesh.cp=2",
+    ],
+}
+LAUNCHES = [
+    *((ranks, tuple(cases), ()) for ranks, cases in CASES.items()),
+    *((ranks, tuple(cases), pytest.mark.slow) for ranks, cases in LARGE.items()),
+    (2, tuple(f"{case} train.compile=true" for case in COMPILED), pytest.mark.slow),
+]
+
+
+@cache
+def launch(ranks, cases):
+    configs = {case: configure(f"{SHAPE} precision={case}") for case in cases}
+    try:
+        return on_ranks(ranks, measure_all, configs, device="cuda")
+    except AssertionError as error:  # cached too, or every case would launch again
+        return error
+
+
+@pytest.mark.parametrize(
+    ("ranks", "cases", "case"),
+    [
+        pytest.param(ranks, cases, case, id=f"{ranks} {case}", marks=marks)
+        for ranks, cases, marks in LAUNCHES
+        for case in cases
+    ],
+)
+def test_a_step_equals_one_plain_process(ranks, cases, case):
+    if isinstance(found := launch(ranks, cases), AssertionError):
+        pytest.fail(str(found), pytrace=False)
+    tolerance = TOLERANCES[case.split()[0]]
+    for errors in (rank[case] for rank in found):
+        assert errors["weights"] == 0
+        assert errors["gradients"] < tolerance, errors
+        assert max(errors["loss"], errors["norm"]) < tolerance / 15, errors
