@@ -4,8 +4,11 @@ import argparse
 import io
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra._internal.hydra import Hydra
@@ -75,7 +78,8 @@ def main() -> None:
 def _dispatch(arguments: list[str]) -> int:
     if arguments and arguments[0] in VERBS:
         return VERBS[arguments[0]](arguments[0], arguments[1:])
-    parser = get_args_parser()
+    with _unchecked_help():
+        parser = get_args_parser()
     flags, unknown = parser.parse_known_intermixed_args(arguments)
     _check_words(unknown, flags)
     composer = Composer(flags.config_dir, flags.config_name)
@@ -88,6 +92,23 @@ def _dispatch(arguments: list[str]) -> int:
 
         return sweep(Proposals(composer, flags.overrides))
     return train(composer.load(flags.overrides)).exit_status
+
+
+@contextmanager
+def _unchecked_help() -> Iterator[None]:
+    """From Python 3.14 on, `add_argument` refuses a help text that is no string, and Hydra has a lazy one."""
+    add = argparse.ArgumentParser.add_argument
+
+    def add_then_describe(*args: Any, help: Any = None, **options: Any) -> argparse.Action:
+        action = add(*args, **options)
+        action.help = help
+        return action
+
+    argparse.ArgumentParser.add_argument = add_then_describe  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        argparse.ArgumentParser.add_argument = add  # type: ignore[method-assign]
 
 
 def _check_words(unknown: list[str], flags: argparse.Namespace) -> None:
@@ -126,7 +147,8 @@ def _show(composer: Composer, parser: argparse.ArgumentParser, flags: argparse.N
     hydra, primary = Hydra("meshlaunch", composer.loader), flags.config_name or NEW_RUN
     with explained():
         if flags.shell_completion:
-            hydra.shell_completion(primary, flags.overrides)
+            with _unchecked_help():  # a query builds the parser again
+                hydra.shell_completion(primary, flags.overrides)
             return
         choices = composer.choices([parse_override(text) for text in flags.overrides])
         if flags.hydra_help:

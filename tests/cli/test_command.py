@@ -1,5 +1,6 @@
 """One run from the command line: its ranks, its messages and its exit status."""
 
+import argparse
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ import sys
 import pytest
 import yaml
 
+from launcher.cli.main import main
 from tests.cli.support import ENDLESS, FAULTS, alive, children, has_logged, wait_until
 from tests.support import QUICK, ROOT, command, launch, result, started, training_rows
 
@@ -24,6 +26,34 @@ def test_help_names_the_verbs_and_the_options():
 def test_hydras_flags(tmp_path):
     assert yaml.safe_load(launch("mesh=ddp", "--cfg", "job", "optim.lr=0.5"))["optim"]["lr"] == 0.5
     assert "mesh: ddp" in launch("mesh=ddp", "--info", "defaults-tree")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        ("--cfg job", "lr: 0.003"),
+        ("--hydra-help", "-sc install=bash"),
+        ("-sc query=bash", "mesh=hsdp_cp"),
+        ("export --help", "bf16"),
+    ],
+)
+def test_help_texts_pass_the_check_of_python_3_14(monkeypatch, capsys, arguments, shown):
+    add = argparse.ArgumentParser.add_argument
+
+    def add_and_check(*args, **options):
+        action = add(*args, **options)
+        assert (action.help or "") % vars(action) is not None
+        return action
+
+    monkeypatch.setattr(argparse.ArgumentParser, "add_argument", add_and_check)
+    monkeypatch.setattr(sys, "argv", ["launcher", *arguments.split()])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("COMP_LINE", "meshlaunch mesh=")
+    with pytest.raises(SystemExit) as ending:
+        main()
+    assert ending.value.code == 0
+    assert shown in capsys.readouterr().out
+    assert argparse.ArgumentParser.add_argument is add_and_check
 
 
 @pytest.mark.parametrize(
