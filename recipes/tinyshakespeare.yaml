@@ -1,5 +1,5 @@
 # The tiny model on the bytes of one long text, with its last tenth held out: a few minutes on two cores.
-#   python -m launcher recipe=tinyshakespeare data.path=tinyshakespeare.txt run.nproc=2
+#   python -m launcher recipe=tinyshakespeare data.path=tinyshakespeare.txt
 defaults:
   - override /data: files
   - override /optim: muon
