@@ -1,8 +1,12 @@
+import gc
+import multiprocessing
 import os
 import random
 
 import pytest
 from hypothesis import settings
+
+from tests.support import share_composer
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
@@ -13,6 +17,20 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_T
 @pytest.fixture(scope="session", autouse=True)
 def data_cache(tmp_path_factory):
     os.environ["MESHLAUNCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_starts():
+    multiprocessing.set_forkserver_preload(["tests.preload"])
+    share_composer()
+    gc.freeze()  # what collection imported never dies
+
+
+@pytest.fixture
+def no_gpus(monkeypatch):
+    """For commands that start more ranks than a machine may have GPUs."""
+    if os.environ.get("MESHLAUNCH_TEST_DEVICE") != "cuda":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,10 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
+
+from launcher.cli import compose
 
 ROOT = Path(__file__).parent.parent
 
@@ -28,20 +31,28 @@ def command(*args, torchrun=None, module="launcher"):
     return [sys.executable, *(runner if torchrun else []), "-m", module, *map(str, args)]
 
 
-@contextmanager
+def environment(changes):
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": paths, **(changes or {})}
+
+
 def started(argv, *, cwd=None, env=None):
     """A process whose stdout and stderr are one pipe, ended with its group when the block is left."""
-    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     process = subprocess.Popen(
         argv,
         cwd=cwd,
-        env={**os.environ, "PYTHONPATH": paths, **(env or {})},
+        env=environment(env),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
     )
+    return supervised(process)
+
+
+@contextmanager
+def supervised(process):
     try:
         yield process
     finally:
@@ -58,9 +69,25 @@ def started(argv, *, cwd=None, env=None):
 def launch(*args, torchrun=None, module="launcher", status=0, timeout=300, cwd=None, env=None):
     """Run to the end, check the exit status (None: any failure), and return all that was printed."""
     with started(command(*args, torchrun=torchrun, module=module), cwd=cwd, env=env) as process:
-        output, _ = process.communicate(timeout=timeout)
+        return finish(process, status, timeout)
+
+
+def finish(process, status, timeout):
+    output, _ = process.communicate(timeout=timeout)
     assert process.returncode != 0 if status is None else process.returncode == status, output
     return output
+
+
+@cache
+def share_composer():
+    """Have `load_config` keep one composer for the packaged YAML, as a sweep does for its jobs.
+
+    Hydra takes a fifth of a second over each set of options, and the tests ask for the same few many times.
+    """
+    new = compose.Composer
+    shared = new()
+    compose.Composer = lambda folder=None, name=None: shared if folder is name is None else new(folder, name)
+    return shared
 
 
 def training_rows(run_dir):

@@ -22,7 +22,10 @@ from tests.cli.support import (
     summary,
     wait_until,
 )
-from tests.support import QUICK, command, launch, result, started, training_rows
+from tests.forked import forked, run_forked
+from tests.support import QUICK, command, launch, result, training_rows
+
+pytestmark = pytest.mark.usefixtures("no_gpus")
 
 MIDDLE_JOB_DIES = ["-m", *QUICK, "fsdp.shard_dim=first,faults.kill_rank_1,largest", "run.dir=sweep"]
 
@@ -41,7 +44,7 @@ def check_that_only_the_middle_job_failed(sweep):
 def test_a_job_that_dies_on_one_rank_leaves_the_others_alone(tmp_path, corpus, torchrun):
     (tmp_path / "faults.py").write_text(FAULTS)
     own_ranks = [] if torchrun else ["run.nproc=2"]
-    output = launch(*MIDDLE_JOB_DIES, *corpus, *own_ranks, torchrun=torchrun, status=1, cwd=tmp_path)
+    output = run_forked(*MIDDLE_JOB_DIES, *corpus, *own_ranks, torchrun=torchrun, status=1, cwd=tmp_path)
     check_that_only_the_middle_job_failed(tmp_path / "sweep")
     assert output.count("Continue the best job") == 1
 
@@ -54,7 +57,7 @@ def test_the_same_on_two_nodes(tmp_path, corpus):
     def node(rank):
         flags = ["--nnodes=2", f"--node-rank={rank}", "--master-addr=127.0.0.1", f"--master-port={port}"]
         torchrun = [sys.executable, "-m", "torch.distributed.run", *flags]
-        return started([*torchrun, "-m", "launcher", *MIDDLE_JOB_DIES, *corpus], cwd=tmp_path)
+        return forked([*torchrun, "-m", "launcher", *MIDDLE_JOB_DIES, *corpus], cwd=tmp_path)
 
     with node(0) as first, node(1) as second:
         outputs = [process.communicate(timeout=300)[0] for process in (first, second)]
@@ -68,16 +71,16 @@ def test_a_sweep_that_is_stopped_then_killed_goes_on_where_it_was(tmp_path, corp
     base = ["-m", *ENDLESS, *corpus, "sweep.parallel=1", "checkpointing.every=2", f"run.dir={sweep}"]
     three_jobs = command(*base, "train.steps=2,100000,3")
 
-    with started(three_jobs) as process:
+    with forked(three_jobs) as process:
         wait_until(has_logged(long), process)
-        assert "Another sweep is running" in launch(*base, "train.steps=2,3", status=2)
+        assert "Another sweep is running" in run_forked(*base, "train.steps=2,3", status=2)
         os.killpg(process.pid, signal.SIGINT)  # as Ctrl-C does
         output, _ = process.communicate(timeout=100)
     assert process.returncode == 75, output
     assert [row["status"] for row in summary(sweep)] == ["completed", "stopped", "waiting"]
     saved = result(long)["step"]
 
-    with started(three_jobs) as process:
+    with forked(three_jobs) as process:
         wait_until(has_logged(long, saved + 4), process)
         family = descendants(process.pid)
         process.kill()
@@ -87,7 +90,7 @@ def test_a_sweep_that_is_stopped_then_killed_goes_on_where_it_was(tmp_path, corp
         assert not any(map(alive, family))
 
     stop_at = training_rows(long)[-1]["step"] + 2
-    launch(*base, "train.steps=2,100000,3,4", f"train.stop_at={stop_at}")
+    run_forked(*base, "train.steps=2,100000,3,4", f"train.stop_at={stop_at}")
     assert [starts(job) for job in (short, long, later, sweep / "steps-4")] == [1, 3, 1, 1]
     assert [row["step"] for row in training_rows(long)] == list(range(1, stop_at + 1))
 
@@ -107,7 +110,7 @@ def test_failures_of_each_kind_side_by_side_and_their_retry(tmp_path, corpus):
     common = ["-m", "--config-dir", tmp_path, *QUICK, *corpus, "sweep.parallel=2", "run.dir=my sweep"]
     sweep = tmp_path / "my sweep"
 
-    output = launch(*common, f"recipe={','.join(options)},absent", status=1, cwd=tmp_path)
+    output = run_forked(*common, f"recipe={','.join(options)},absent", status=1, cwd=tmp_path)
     assert output.index("recipe-diverges: starting") < output.index("recipe-good: completed")
     rows = {row["recipe"]: row for row in summary(sweep)}
     assert [row["status"] for row in rows.values()] == ["completed", *["failed"] * 5]
@@ -124,18 +127,18 @@ def test_failures_of_each_kind_side_by_side_and_their_retry(tmp_path, corpus):
     )
 
     (tmp_path / "mended").touch()
-    output = launch(*common, "recipe=good,crashes", cwd=tmp_path)
+    output = run_forked(*common, "recipe=good,crashes", cwd=tmp_path)
     assert result(sweep / "recipe-crashes")["status"] == "completed"
     assert starts(sweep / "recipe-good") == 1
 
     advice = shlex.split(output.partition("Continue the best job: ")[2].splitlines()[0])
-    launch(*advice[3:], cwd=tmp_path)
+    run_forked(*advice[3:], cwd=tmp_path)
     assert result(sweep / summary(sweep)[0]["job"])["step"] == 12
 
 
 def test_an_optuna_study_outlives_failed_trials_and_is_not_run_twice(tmp_path, corpus):
     study = ["-m", "recipe=search_lr", *QUICK, *corpus, "mesh.cp=1,3", "schedule.warmup=2", "run.dir=study"]
-    launch(*study, "hydra.sweeper.n_trials=4", status=1, cwd=tmp_path)
+    run_forked(*study, "hydra.sweeper.n_trials=4", status=1, cwd=tmp_path)
     rows = summary(tmp_path / "study")
     assert {(row["mesh.cp"], row["status"]) for row in rows} == {("1", "completed"), ("3", "failed")}
     assert len(rows) == 4
@@ -144,7 +147,7 @@ def test_an_optuna_study_outlives_failed_trials_and_is_not_run_twice(tmp_path, c
     assert found["best_value"] == float(rows[0]["eval_loss"])
     assert found["best_params"]["optim.lr"] == float(rows[0]["optim.lr"])
 
-    launch(*study, "hydra.sweeper.n_trials=4", status=1, cwd=tmp_path)
+    run_forked(*study, "hydra.sweeper.n_trials=4", status=1, cwd=tmp_path)
     assert starts(tmp_path / "study" / rows[0]["job"]) == 1
     assert summary(tmp_path / "study") == rows
 
@@ -152,7 +155,7 @@ def test_an_optuna_study_outlives_failed_trials_and_is_not_run_twice(tmp_path, c
 def test_submitit_saves_requeues_and_resumes_a_job_of_two_tasks(tmp_path, corpus):
     job = tmp_path / "sweep" / "run"
     submitit = ["hydra/launcher=submitit_local", "hydra.launcher.tasks_per_node=2"]
-    with started(command(*submitit, *ENDLESS, *corpus, f"run.dir={job.parent}")) as process:
+    with forked(command(*submitit, *ENDLESS, *corpus, f"run.dir={job.parent}")) as process:
 
         def signal_tasks(number):
             [controller] = children(process.pid)
@@ -175,10 +178,12 @@ def test_submitit_saves_requeues_and_resumes_a_job_of_two_tasks(tmp_path, corpus
 
 def test_submitit_runs_a_sweep_and_submits_only_what_is_not_done(tmp_path, corpus):
     sweep = ["-m", "hydra/launcher=submitit_local", *QUICK, *corpus, "run.dir=sweep"]
-    output = launch(*sweep, "logger.project=a;touch hacked,$(touch hacked)", cwd=tmp_path)
+    output = run_forked(*sweep, "logger.project=a;touch hacked,$(touch hacked)", cwd=tmp_path)
     assert [row["status"] for row in summary(tmp_path / "sweep")] == ["completed"] * 2, output
     assert not list(tmp_path.rglob("hacked"))
-    assert "Submitting" not in launch(*sweep, "logger.project=a;touch hacked,$(touch hacked)", cwd=tmp_path)
+    assert "Submitting" not in run_forked(
+        *sweep, "logger.project=a;touch hacked,$(touch hacked)", cwd=tmp_path
+    )
 
 
 PRETEND_GPUS = """

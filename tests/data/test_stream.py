@@ -15,7 +15,7 @@ from launcher.data.sources import Files
 from launcher.errors import UsageError
 from tests.data import ranks
 from tests.data.support import EOS, numbered_documents, open_data, predictions, steps, write_ids
-from tests.support import launch
+from tests.forked import run_forked
 
 DOCUMENTS = numbered_documents(120)
 STREAM = {"streaming": True, "vocab_size": 9999}
@@ -117,7 +117,7 @@ def test_three_ranks_equal_one_process(folder, tmp_path):
     positions = {name: corpus.train.position(ranks.RESUME_AFTER) for name, corpus in alone.items()}
     (tmp_path / "positions.json").write_text(json.dumps(positions))
 
-    launch(folder, tmp_path, torchrun=3, module=ranks.__name__, timeout=120)
+    run_forked(folder, tmp_path, torchrun=3, module=ranks.__name__, timeout=120)
 
     reports = [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(3)]
     for report, rows in zip(reports, ranks.SHARES, strict=True):

@@ -1,6 +1,7 @@
 """Each recipe, with its model and data made small and the rest as it stands."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ NARROW = (
 
 
 def _run_each(world, commands):
-    return [launcher.Trainer(launcher.load_config(command)).run() for command in commands]
+    return [launcher.Trainer(world.on_main(partial(launcher.load_config, words))).run() for words in commands]
 
 
 def test_every_recipe_trains(zoo, corpus, tmp_path):

@@ -122,7 +122,7 @@ def test_auto_splits_rows_that_no_device_holds_and_refuses_when_nothing_does():
         best_mesh(config, cluster, 2)
 
 
-def test_auto_says_what_it_chose_and_chooses_again_on_another_world(corpus, tmp_path):
+def test_auto_says_what_it_chose_and_chooses_again_on_another_world(corpus, tmp_path, no_gpus):
     first = ["mesh=auto", "mesh.tp=1", "run.nproc=2", "train.stop_at=2", f"run.dir={tmp_path}"]
     assert "on 2 cpu ranks, chosen by mesh=auto" in run_forked(*QUICK, *corpus, *first)
     assert MeshShape(**result(tmp_path)["mesh"]).size == 2

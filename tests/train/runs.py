@@ -3,6 +3,7 @@
 import contextlib
 import io
 from dataclasses import dataclass
+from functools import partial
 
 from launcher.cli.compose import load_config
 from launcher.errors import LauncherError
@@ -35,7 +36,7 @@ def attempt(function, *args):
 
 
 def _run_each(world, corpus, commands):
-    return [attempt(run, config_of(corpus, overrides)) for overrides in commands]
+    return [attempt(run, world.on_main(partial(config_of, corpus, overrides))) for overrides in commands]
 
 
 def train(corpus, *commands, ranks=1, device="cpu"):

@@ -7,6 +7,8 @@ from launcher.cli.verify import with_default_world
 from tests.forked import run_forked
 from tests.support import launch
 
+pytestmark = pytest.mark.usefixtures("no_gpus")
+
 BATCH = ["train.seq_len=24", "train.global_batch=4", "verify.steps=2"]
 DECODER = ["model.dim=32", "model.layers=2", "model.ffn_dim=64", "model.vocab_size=320", *BATCH]
 OWN = ["model=custom", "model.target=tests.verify.models:Model", *BATCH]
