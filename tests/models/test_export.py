@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -19,9 +20,10 @@ from launcher.train import export
 from launcher.train.generate import Predictor
 from launcher.train.run import run
 from launcher.train.weights import start_weights
+from tests.forked import run_forked
 from tests.models.zoo import EXACT, load, save_model
 from tests.ranks import on_ranks
-from tests.support import launch, training_rows
+from tests.support import training_rows
 from tests.train.runs import attempt
 
 BASE = "train.seq_len=32 train.global_batch=4 train.steps=2 schedule.warmup=0 log.every=1 precision=fp32"
@@ -40,24 +42,30 @@ RUNS = {
     "lora-gpt2": "model=hf model.path=<gpt2> lora.rank=4 optim.lr=0.03 mesh=fsdp_cp",
     "lora-built-in": "model=llama model.path=<qwen2> lora.rank=4 lora.targets=[v_proj] optim.lr=0.03",
 }
+# A checkpoint holds whole tensors, so two ranks are for each kind of weight and of mesh, not for each family.
+SHARDED = {"qwen2", "gpt2", "mixtral", "built-in", "built-in-bias", "lora", "lora-gpt2", "halted"}
+RUNS_PER_LAUNCH = 5  # a run's gloo groups last as long as the launch, and their threads wake every 10 ms
 TOKENS = list(b"a mesh of ranks")
 
 
 def _run_each(world, commands):
-    return [attempt(run, launcher.load_config(command)).value for command in commands]
+    return [attempt(run, world.on_main(partial(launcher.load_config, words))).value for words in commands]
 
 
 @pytest.fixture(scope="module")
 def runs(zoo, corpus, tmp_path_factory):
-    root, commands = tmp_path_factory.mktemp("runs"), []
+    root, commands = tmp_path_factory.mktemp("runs"), {1: [], 2: []}
     for name, line in {**RUNS, "halted": f"{RUNS['lora']} train.stop_at=1"}.items():
         for kind, folder in zoo.items():
             line = line.replace(f"<{kind}>", folder)
-        commands.append([*corpus, *BASE.split(), *line.split(), f"run.dir={root / name}"])
+        words = [*corpus, *BASE.split(), *line.split(), f"run.dir={root / name}"]
+        commands[2 if name in SHARDED else 1].append(words)
     moved = shutil.copytree(zoo["llama"], root / "moved")
-    commands.append([f"resume={root / 'halted'}", f"model.path={moved}", "mesh=fsdp_cp"])
-    results = on_ranks(2, _run_each, commands)[0]
-    assert not [result for result in results if isinstance(result, Exception)]
+    commands[2].append([f"resume={root / 'halted'}", f"model.path={moved}", "mesh=fsdp_cp"])
+    for ranks, lines in commands.items():
+        for first in range(0, len(lines), RUNS_PER_LAUNCH):
+            results = on_ranks(ranks, _run_each, lines[first : first + RUNS_PER_LAUNCH])[0]
+            assert not [result for result in results if isinstance(result, Exception)]
     return root
 
 
@@ -139,7 +147,7 @@ def test_the_folder_is_sharded_and_whole(runs, tmp_path, monkeypatch):
 
 
 def test_the_command_overwrites_nothing(runs, tmp_path):
-    launch("export", runs / "built-in", tmp_path / "out", "--dtype", "bf16")
+    run_forked("export", runs / "built-in", tmp_path / "out", "--dtype", "bf16")
     assert load(tmp_path / "out").dtype == torch.bfloat16
     with pytest.raises(launcher.UsageError, match="overwrites nothing"):
         launcher.export(runs / "llama", tmp_path / "out")

@@ -20,8 +20,11 @@ RING = "mesh=hsdp_cp mesh.replicate=2 mesh.cp=2"
 ULYSSES = f"{RING} mesh.cp_method=ulysses"
 TP = "mesh.tp=2 mesh.cp=2"
 
+# Every family takes the ring. The other ways to attend see only heads, scales, windows and soft caps.
+ATTENTIONS = ("llama", "gemma2", "gpt2", "deepseek_v3")
 CASES = [
-    *(f"{kind} model=hf {mesh}" for kind in EXACT for mesh in ("mesh=fsdp", RING, ULYSSES)),
+    *(f"{kind} model=hf {RING}" for kind in EXACT),
+    *(f"{kind} model=hf {mesh}" for kind in ATTENTIONS for mesh in ("mesh=fsdp", ULYSSES)),
     *(f"{kind} model=hf {TP}" for kind in ("llama", "qwen2", "qwen3", "gemma2", "gemma3_text", "gpt_neox")),
     *(f"{kind} model=hf mesh=fsdp_tp" for kind in ("mistral", "granite", "cohere")),
     *(f"{kind} model=llama {mesh}" for kind in ("llama", "qwen2", "qwen3") for mesh in (RING, "mesh.pp=2")),
@@ -33,6 +36,9 @@ CASES = [
     f"qwen2 model=hf {ULYSSES} lora.rank=3 lora.targets=[q_proj,mlp.up_proj] recompute=full",
     "gpt2 model=hf mesh=hsdp lora.rank=3 lora.alpha=5",
     f"qwen3 model=llama {RING} lora.rank=3 recompute=selective",
+]
+OTHER_FAMILIES = [
+    f"{kind} model=hf {mesh}" for kind in EXACT if kind not in ATTENTIONS for mesh in ("mesh=fsdp", ULYSSES)
 ]
 
 
@@ -104,21 +110,40 @@ RANDOM = [
 ]
 
 
-@pytest.fixture(scope="module")
-def errors(zoo):
+def comparisons(zoo, cases):
     jobs, plain = {}, {}
-    for case in CASES:
+    for case in cases:
         config = configure(zoo, case)
         if (key := repr((config.model.path, config.lora))) not in plain:
             plain[key] = plain_step(config)
         jobs[case] = measure, config, *plain[key]
-    jobs |= {case: (first_weights, configure(zoo, case)) for case in RANDOM}
-    return on_ranks(4, measure_all, jobs)
+    return jobs
+
+
+@pytest.fixture(scope="module")
+def errors(zoo):
+    weights = {case: (first_weights, configure(zoo, case)) for case in RANDOM}
+    return on_ranks(4, measure_all, comparisons(zoo, CASES) | weights)
+
+
+@pytest.fixture(scope="module")
+def other_errors(zoo):
+    return on_ranks(4, measure_all, comparisons(zoo, OTHER_FAMILIES))
+
+
+def assert_exact(errors, case):
+    assert not {name: error for rank in errors for name, error in rank[case].items() if not error < 1e-5}
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_loss_and_gradients_equal_plain_transformers(errors, case):
-    assert not {name: error for rank in errors for name, error in rank[case].items() if not error < 1e-5}
+    assert_exact(errors, case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", OTHER_FAMILIES)
+def test_the_other_families_equal_it_without_the_ring_too(other_errors, case):
+    assert_exact(other_errors, case)
 
 
 @pytest.mark.parametrize("case", RANDOM)
