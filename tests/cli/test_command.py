@@ -13,7 +13,10 @@ import yaml
 
 from launcher.cli.main import main
 from tests.cli.support import ENDLESS, FAULTS, alive, children, has_logged, wait_until
-from tests.support import QUICK, ROOT, command, launch, result, started, training_rows
+from tests.forked import forked, run_forked
+from tests.support import QUICK, ROOT, command, launch, result, training_rows
+
+pytestmark = pytest.mark.usefixtures("no_gpus")
 
 
 def test_help_names_the_verbs_and_the_options():
@@ -24,8 +27,8 @@ def test_help_names_the_verbs_and_the_options():
 
 
 def test_hydras_flags(tmp_path):
-    assert yaml.safe_load(launch("mesh=ddp", "--cfg", "job", "optim.lr=0.5"))["optim"]["lr"] == 0.5
-    assert "mesh: ddp" in launch("mesh=ddp", "--info", "defaults-tree")
+    assert yaml.safe_load(run_forked("mesh=ddp", "--cfg", "job", "optim.lr=0.5"))["optim"]["lr"] == 0.5
+    assert "mesh: ddp" in run_forked("mesh=ddp", "--info", "defaults-tree")
 
 
 @pytest.mark.parametrize(
@@ -74,12 +77,12 @@ def test_a_mistake_is_one_line_and_needs_no_torch(tmp_path, arguments, message):
 
 
 def test_a_mistake_is_told_once_under_torchrun(tmp_path):
-    output = launch("mesh.cp=2", torchrun=3, status=None, cwd=tmp_path)
+    output = run_forked("mesh.cp=2", torchrun=3, status=None, cwd=tmp_path)
     assert output.count("mesh.cp=2 does not divide 3") == 1
 
 
 def test_an_error_on_all_ranks_comes_through_once(tmp_path):
-    output = launch("run.nproc=2", "data=files", "data.path=absent.txt", status=2, cwd=tmp_path)
+    output = run_forked("run.nproc=2", "data=files", "data.path=absent.txt", status=2, cwd=tmp_path)
     assert output.count("absent.txt") == 1
     assert "Traceback" not in output
 
@@ -87,7 +90,7 @@ def test_an_error_on_all_ranks_comes_through_once(tmp_path):
 def test_a_crash_on_one_rank_is_named_with_its_traceback_alone(tmp_path, corpus):
     (tmp_path / "faults.py").write_text(FAULTS)
     fault = "fsdp.shard_dim=faults.raise_on_rank_1"
-    output = launch(*QUICK, *corpus, fault, "run.nproc=2", status=1, cwd=tmp_path)
+    output = run_forked(*QUICK, *corpus, fault, "run.nproc=2", status=1, cwd=tmp_path)
     assert output.count("Traceback") == 1
     [run] = (tmp_path / "runs").iterdir()
     assert result(run)["reason"] == "Rank 1 crashed: ZeroDivisionError: the user's bug"
@@ -97,14 +100,14 @@ def test_a_run_is_stopped_resumed_from_elsewhere_killed_and_scored(tmp_path, cor
     run = tmp_path / "lr=1,é"
     shutil.copy(corpus[1].partition("=")[2], tmp_path / "text.jsonl")
     first = command(*ENDLESS, "data=files", "data.path=text.jsonl", "run.nproc=2", f"run.dir={run.name}")
-    with started(first, cwd=tmp_path) as process:
+    with forked(first, cwd=tmp_path) as process:
         wait_until(has_logged(run), process)
         process.send_signal(signal.SIGUSR1)
         output, _ = process.communicate(timeout=100)
     assert process.returncode == 75, output
     saved = result(run)["step"]
 
-    with started(command(f"resume={run}"), cwd=run) as process:
+    with forked(command(f"resume={run}"), cwd=run) as process:
         wait_until(has_logged(run, saved + 3), process)
         ranks = children(process.pid)
         os.kill(ranks[1], signal.SIGKILL)
@@ -116,7 +119,7 @@ def test_a_run_is_stopped_resumed_from_elsewhere_killed_and_scored(tmp_path, cor
     assert result(run)["status"] == "failed"
     assert result(run)["step"] == training_rows(run)[-1]["step"]
 
-    scores = json.loads(launch("eval", run, corpus[2], "run.nproc=2").splitlines()[-1])
+    scores = json.loads(run_forked("eval", run, corpus[2], "run.nproc=2").splitlines()[-1])
     assert scores["step"] == saved
     assert scores["eval_tokens"] > 0
 
@@ -124,9 +127,10 @@ def test_a_run_is_stopped_resumed_from_elsewhere_killed_and_scored(tmp_path, cor
 def test_preview_takes_flags_among_its_overrides(tmp_path):
     (tmp_path / "text.txt").write_text("a word to look for " * 20)
     arguments = ["data=files", "--count", "1", "data.path=text.txt", "train.seq_len=64"]
-    assert "word to look" in launch("preview", *arguments, cwd=tmp_path)
+    assert "word to look" in run_forked("preview", *arguments, cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_the_installed_wheel_runs_beside_a_users_own_folders(tmp_path, corpus):
     site, project = tmp_path / "site", tmp_path / "project"
 

@@ -13,8 +13,11 @@ import psutil
 import pytest
 
 from launcher.errors import EXIT_PREEMPTED, RankError
+from tests.forked import forked
 from tests.support import QUICK, ROOT, command, launch, result, started, training_rows
 from tests.train.runs import train
+
+pytestmark = pytest.mark.usefixtures("no_gpus")
 
 ENDLESS = "train.steps=1000000"
 RESTARTED = ["train.steps=60", "checkpointing.every=5", "checkpointing=sync"]
@@ -69,10 +72,11 @@ def assert_same_run(run_dir, calm):
     assert starts[-1] >= 5
 
 
-@pytest.mark.parametrize("target", ["one rank", "the terminal's group"])
-def test_a_signal_makes_all_ranks_save_and_leave(corpus, tmp_path, target):
+# One start is not forked, so that the ranks of `python -m launcher` are seen to their exit.
+@pytest.mark.parametrize(("target", "start"), [("one rank", forked), ("the terminal's group", started)])
+def test_a_signal_makes_all_ranks_save_and_leave(corpus, tmp_path, target, start):
     number = signal.SIGUSR1 if target == "one rank" else signal.SIGINT
-    with started(command(*QUICK, *corpus, ENDLESS, "run.nproc=2", f"run.dir={tmp_path}")) as process:
+    with start(command(*QUICK, *corpus, ENDLESS, "run.nproc=2", f"run.dir={tmp_path}")) as process:
         wait_for(process, "step 2/")
         if target == "one rank":
             ranks_of(process)[1].send_signal(number)
@@ -86,7 +90,7 @@ def test_a_signal_makes_all_ranks_save_and_leave(corpus, tmp_path, target):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_workers_save_and_leave_when_torchrun_is_ended(corpus, tmp_path, number):
-    with started(command(*QUICK, *corpus, ENDLESS, f"run.dir={tmp_path}", torchrun=2)) as process:
+    with forked(command(*QUICK, *corpus, ENDLESS, f"run.dir={tmp_path}", torchrun=2)) as process:
         wait_for(process, "step 2/")
         workers = ranks_of(process)
         process.send_signal(number)
@@ -102,7 +106,7 @@ def test_the_time_limit_stops_a_run(corpus, tmp_path):
 
 
 def test_a_live_run_keeps_others_out_and_a_dead_one_does_not(corpus, tmp_path):
-    with started(command(*QUICK, *corpus, ENDLESS, "log.every=50", f"run.dir={tmp_path}")) as process:
+    with forked(command(*QUICK, *corpus, ENDLESS, "log.every=50", f"run.dir={tmp_path}")) as process:
         wait_for(process, "step 1/")
         (refused,) = train(corpus, f"run.dir={tmp_path}")
         assert "in use by another live run" in str(refused.value)
@@ -117,7 +121,7 @@ def test_a_live_run_keeps_others_out_and_a_dead_one_does_not(corpus, tmp_path):
     [(signal.SIGKILL, "Rank 1 was killed by SIGKILL"), (signal.SIGSTOP, "rank 1 gave no answer")],
 )
 def test_a_dead_or_frozen_rank_ends_the_job_and_is_named(corpus, tmp_path, number, cause):
-    with started(
+    with forked(
         command(*QUICK, *corpus, ENDLESS, "run.nproc=2", "run.timeout=6", f"run.dir={tmp_path}")
     ) as process:
         wait_for(process, "step 2/")
@@ -140,7 +144,7 @@ def test_running_out_of_memory_names_the_keys_to_try(corpus, tmp_path):
 def test_torchrun_restarts_a_killed_worker_in_the_same_directory(corpus, calm, tmp_path):
     argv = command(*QUICK, *corpus, *RESTARTED, "resume=never", torchrun=2)
     argv.insert(3, "--max-restarts=1")
-    with started(argv, cwd=tmp_path) as process:
+    with forked(argv, cwd=tmp_path) as process:
         wait_for(process, "step 7/")
         ranks_of(process)[0].kill()
         output, _ = process.communicate(timeout=240)
@@ -149,6 +153,7 @@ def test_torchrun_restarts_a_killed_worker_in_the_same_directory(corpus, calm, t
     assert_same_run(run_dir, calm)
 
 
+@pytest.mark.slow
 def test_two_nodes_survive_a_restart_on_one(corpus, calm, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -170,7 +175,7 @@ def test_two_nodes_survive_a_restart_on_one(corpus, calm, tmp_path):
         *("-m", "launcher", *QUICK, *corpus, *RESTARTED, "mesh=hsdp", "log.every=1", f"run.dir={tmp_path}"),
     ]
     with ExitStack() as stack:
-        nodes = [stack.enter_context(started(agent)) for _ in range(2)]
+        nodes = [stack.enter_context(forked(agent)) for _ in range(2)]
         deadline = time.monotonic() + 200
         while not (tmp_path / "checkpoints/step_00000005").exists():
             assert time.monotonic() < deadline
@@ -182,6 +187,7 @@ def test_two_nodes_survive_a_restart_on_one(corpus, calm, tmp_path):
     assert_same_run(tmp_path, calm)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("streaming", "seed"), [("false", 1), ("true", 2)])
 def test_a_run_that_is_killed_again_and_again_computes_the_same(corpus, streaming, seed):
     script = [sys.executable, Path(ROOT, "scripts/chaos.py"), "--kills=2", f"--seed={seed}"]

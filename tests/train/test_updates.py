@@ -110,6 +110,7 @@ def test_muon_equals_that_of_torch_but_for_its_bf16():
     assert (ours - matrix).norm() / ours.norm() < 0.05
 
 
+@pytest.mark.slow
 def test_compiled_blocks_equal_one_plain_process():
     wide = "model.dim=256 model.ffn_dim=260 model.init_std=0.03"  # enough for the products' quick route
     for found in on_ranks(
