@@ -19,7 +19,7 @@ from launcher.parallel.world import join_world
 from tests.simulated_gpu import build
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["launcher.train.run", "launcher.cli.compose", "torch._dynamo", "peft"])
+_CONTEXT.set_forkserver_preload(["tests.preload"])
 
 DEVICE = os.environ.get("MESHLAUNCH_TEST_DEVICE", "cpu")  # `cuda` gives every rank a GPU
 

@@ -37,6 +37,10 @@ def hf_blueprint(config: Config) -> Blueprint:
     with source.explained():
         fresh = Fresh(partial(construct, settings, None if own_mixing else hf_forward.ATTENTION), config.seed)
     network: Any = fresh.network
+    # torch's grouped product needs rows of a multiple of 16 bytes.
+    stacks = [p for name, p in network.named_parameters() if p.ndim == 3 and "experts" in name]
+    if any(side % 8 for stack in stacks for side in stack.shape[1:]):
+        network.set_experts_implementation("batched_mm")
     weights: Weights = _pretrained(source, network) if config.model.pretrained else fresh
 
     names = {module: name for name, module in network.named_modules()}

@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.distributed.tensor import DTensor
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -31,9 +32,7 @@ cudnn_backward = aten._scaled_dot_product_cudnn_attention_backward
 # What tensor parallelism sends, as DTensor calls it.
 all_gather = torch.ops._c10d_functional.all_gather_into_tensor.default
 reduce_scatter = torch.ops._c10d_functional.reduce_scatter_tensor.default
-
-# Inductor's option that cuts those two into pieces, and overlaps each with a piece of its product.
-ASYNC_TP = "_micro_pipeline_tp"
+wait = torch.ops._c10d_functional.wait_tensor.default
 
 _USUAL_KEYS = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
 
@@ -161,6 +160,26 @@ class WatchOperators(TorchDispatchMode):
         return result
 
 
+def selective_contexts(policy: Callable[..., Any], keepable: Callable[[Any], bool]) -> tuple[Any, Any]:
+    """torch's, but only the operators that the policy could keep must be the same in both runs of a block.
+
+    torch counts all of them, and an FSDP unit inside the block does other things the second time.
+    """
+    first, second = checkpoint.create_selective_checkpoint_contexts(policy)
+    if not torch.compiler.is_compiling():
+        second.__class__, second.keepable = _SecondRun, keepable
+    return first, second
+
+
+class _SecondRun(checkpoint._CachedTorchDispatchMode):
+    keepable: Callable[[Any], bool]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.keepable(func):
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        return func(*args, **(kwargs or {}))
+
+
 def tensors_in(nested: Any) -> list[Tensor]:
     """Through tuples, lists and dictionaries. torch's tree functions have no public home."""
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
@@ -178,6 +197,20 @@ def uncompiled_on_failure() -> AbstractContextManager[Any]:
     import torch._dynamo
 
     return torch._dynamo.config.patch(suppress_errors=True)
+
+
+def async_tp_options(before: Callable[[torch.fx.Graph], None]) -> dict[str, Any]:
+    """For torch.compile: Inductor's pass for asynchronous TP, and one of ours to run before it."""
+    from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+
+    class Before(CustomGraphPass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            before(graph)
+
+        def uuid(self) -> bytes:  # for Inductor's cache
+            return get_hash_for_files((before.__code__.co_filename,))
+
+    return {"_micro_pipeline_tp": True, "post_grad_custom_pre_pass": Before()}
 
 
 def enable_symmetric_memory(group: dist.ProcessGroup) -> None:

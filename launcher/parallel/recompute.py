@@ -4,35 +4,52 @@ It replaces a block's `forward` and nothing else, so that its class and its para
 are, and FSDP's hooks stay outside.
 """
 
-from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 
 from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.parallel import compat
 from launcher.parallel.compiler import Compiler
 
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
-def _keep_the_costly(ctx: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    """Keep attention, all that was sent between ranks, and the products that are no wider than their input.
+
+def _is_keepable(op: Any) -> bool:
+    ours = getattr(op, "namespace", None) == "meshlaunch"
+    return ours or op in (*_PRODUCTS, compat.all_gather, compat.reduce_scatter)
+
+
+def _is_kept(op: Any, args: tuple[Any, ...]) -> bool:
+    """Attention, all that was sent between ranks, and the products that are no wider than their input.
 
     That leaves the feed-forward layer's wide activations, which take most of the memory, to be recomputed.
     """
-    if op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
-        costly = args[-1].shape[1] <= args[-1].shape[0]
-    elif str(op) == "meshlaunch.onednn_linear.default":  # whose weight is not transposed
-        costly = args[1].shape[0] <= args[1].shape[1]
-    elif str(op) == "meshlaunch.fused_linear.default":
-        costly = all(weight.shape[0] <= weight.shape[1] for weight in args[1])
-    elif op in (compat.all_gather, compat.reduce_scatter):
-        costly = True
-    else:
-        costly = getattr(op, "namespace", None) == "meshlaunch"
-    return CheckpointPolicy.MUST_SAVE if costly else CheckpointPolicy.PREFER_RECOMPUTE
+    if op in _PRODUCTS:
+        return args[-1].shape[1] <= args[-1].shape[0]
+    if str(op) == "meshlaunch.onednn_linear.default":  # whose weight is not transposed
+        return args[1].shape[0] <= args[1].shape[1]
+    if str(op) == "meshlaunch.fused_linear.default":
+        return all(weight.shape[0] <= weight.shape[1] for weight in args[1])
+    return _is_keepable(op)
+
+
+def _selective_contexts() -> Any:
+    """Compiled, a gather can fuse with its product only if what is kept is the product's own input."""
+    gathering = False
+
+    def policy(ctx: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        nonlocal gathering
+        if op in (compat.all_gather, *_PRODUCTS):
+            gathering = op == compat.all_gather
+        if gathering and op != compat.all_gather and torch.compiler.is_compiling():
+            return CheckpointPolicy.PREFER_SAVE  # which leaves the choice to the compiler
+        return CheckpointPolicy.MUST_SAVE if _is_kept(op, args) else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return compat.selective_contexts(policy, _is_keepable)
 
 
 def check_blocks(blocks: list[nn.Module], config: Config) -> None:
@@ -57,7 +74,6 @@ def recompute(block: nn.Module, mode: Literal["selective", "full"]) -> None:
         return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
     def selective(*args: Any, **kwargs: Any) -> Any:
-        contexts = partial(create_selective_checkpoint_contexts, _keep_the_costly)
-        return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts, **kwargs)
+        return checkpoint(forward, *args, use_reentrant=False, context_fn=_selective_contexts, **kwargs)
 
     block.forward = full if mode == "full" else selective

@@ -11,7 +11,7 @@ from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.modeling.blueprint import Blueprint, allocate, canonical_names
-from launcher.parallel import fp8, fsdp
+from launcher.parallel import compat, fp8, fsdp
 from launcher.parallel.compiler import choose_compiler
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.offload import offloaded_activations
@@ -48,16 +48,14 @@ class ShardedModel:
 
     def backward(self, batch: Batch, factor: float) -> Tensor:
         """Leave the gradient of `factor` × the summed loss, and return this rank's share. Collective."""
-        self._scale_fp8_weights()
-        return self._run(batch, factor)
+        return self._pass(batch, factor)
 
     @torch.no_grad()
     def score(self, batch: Batch) -> Tensor:
         """This rank's share of the summed loss. Collective."""
         for stage in self.stages.values():
             stage.eval()
-        self._scale_fp8_weights()
-        loss = self._run(batch, 1.0)
+        loss = self._pass(batch, 1.0)
         for stage in self.stages.values():
             fsdp.reshard(stage.train())
         return loss
@@ -70,9 +68,13 @@ class ShardedModel:
             mesh.size(dim) for dim, placement in enumerate(placements) if placement.is_replicate()
         )
 
-    def _scale_fp8_weights(self) -> None:
+    def _pass(self, batch: Batch, factor: float) -> Tensor:
         if self.config.precision.fp8:
             fp8.compute_weight_scales(list(self.stages.values()))
+        if self.compiler is None or self.compiler.required:
+            return self._run(batch, factor)
+        with compat.uncompiled_on_failure():
+            return self._run(batch, factor)
 
     def _run(self, batch: Batch, factor: float) -> Tensor:
         (stage,) = self.stages.values()

@@ -21,11 +21,11 @@ from launcher.config.schema import Config
 from launcher.modeling.llama import decoder_blueprint, shape_from
 
 OURS = {
-    "meshlaunch": [],
+    "meshlaunch": ["train.compile=false"],
     "compiled": ["train.compile=true"],
-    "recompute": ["recompute=full"],
+    "recompute": ["recompute=full", "train.compile=false"],
 }
-PEERS = ("fsdp_loop", "trainer_ddp", "limit")
+PEERS = ("fsdp_loop", "trainer_ddp", "fsdp_loop_compiled", "trainer_ddp_compiled", "limit")
 SHAPES = {
     "cpu": ["model=small", "train.seq_len=1024", "train.micro_batch=1", "precision=fp32"],
     "cuda": ["model=llama3_1b", "train.seq_len=4096", "train.micro_batch=2", "precision=bf16"],
@@ -114,13 +114,13 @@ def summarise(runs: dict[str, list[tuple[float, int]]]) -> dict[str, dict[str, A
         if name != "limit":
             table[name]["peak_memory_bytes"] = statistics.median(memories)
     for name, row in table.items():
-        row |= {
-            f"over_{peer}": row["tokens_per_s"] / table[peer]["tokens_per_s"]
-            for peer in PEERS
-            if peer in table
-        }
-        if name != "limit" and "fsdp_loop" in table:
-            row["memory_over_fsdp_loop"] = row["peak_memory_bytes"] / table["fsdp_loop"]["peak_memory_bytes"]
+        suffix = "_compiled" if name.endswith("compiled") else ""  # like is compared with like
+        loop, trainer = table.get(f"fsdp_loop{suffix}"), table.get(f"trainer_ddp{suffix}")
+        for key, peer in {"fsdp_loop": loop, "trainer_ddp": trainer, "limit": table.get("limit")}.items():
+            if peer:
+                row[f"over_{key}"] = row["tokens_per_s"] / peer["tokens_per_s"]
+        if loop and name != "limit":
+            row["memory_over_fsdp_loop"] = row["peak_memory_bytes"] / loop["peak_memory_bytes"]
     return table
 
 
@@ -150,7 +150,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10 if gpus else 4, help="steps that are timed")
     parser.add_argument("--only", default=",".join([*OURS, *PEERS]), help="default: %(default)s")
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"))
+    parser.add_argument("--counts", action="store_true", help="time nothing, and count on simulated GPUs")
     args = parser.parse_args()
+    if args.counts:
+        simulator = Path(__file__).parents[1] / "simulated-gpu"
+        os.execv(simulator, [simulator, sys.executable, "-m", "scripts.bench.counts"])
     runs: dict[str, list[tuple[float, int]]] = {name: [] for name in args.only.split(",")}
     if unknown := set(runs) - {*OURS, *PEERS}:
         parser.error(f"--only takes {', '.join([*OURS, *PEERS])}, not {min(unknown)}")

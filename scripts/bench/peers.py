@@ -5,7 +5,6 @@ import os
 import sys
 import tempfile
 import time
-import timeit
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from launcher.parallel.precision import DTYPES, product_dtype
-from launcher.parallel.products import linear
 from launcher.tracking.meters import peak_memory
+from launcher.tracking.peaks import measure_flops
 
 Job = dict[str, Any]
 
@@ -42,6 +41,10 @@ def fsdp_loop(job: Job, device: torch.device) -> list[float]:
         "mesh": init_device_mesh(device.type, (ranks,)),
         "mp_policy": MixedPrecisionPolicy(DTYPES[job["precision"]], torch.float32),
     }
+    if job["compile"]:  # what meshlaunch compiles: each block, and the loss
+        model.loss_function = torch.compile(model.loss_function)
+        for block in model.model.layers:
+            block.compile(dynamic=False)
     for module in (*model.model.layers, model):
         fully_shard(module, **options)
     optimizer = torch.optim.AdamW(model.parameters(), job["lr"], fused=True)
@@ -82,6 +85,7 @@ def trainer_ddp(job: Job, device: torch.device) -> list[float]:
         ddp_backend="gloo" if device.type == "cpu" else "nccl",
         ddp_find_unused_parameters=False,
         dataloader_pin_memory=device.type == "cuda",
+        torch_compile=job["compile"],
         logging_steps=1,
         save_strategy="no",
         report_to=[],
@@ -96,9 +100,7 @@ def limit(job: Job, device: torch.device) -> list[float]:
     """The clock of a trainer that did nothing but matrix products, with all ranks multiplying at once."""
     dist.barrier()
     side, dtype = 8192 if device.type == "cuda" else 1024, product_dtype(DTYPES[job["precision"]], device)
-    a, b = (torch.rand(side, side, device=device).to(dtype) for _ in range(2))
-    routes = (lambda: (a @ b)[0, 0].item(), lambda: linear(a, b)[0, 0].item())  # torch's own, and ours
-    rate = 2 * side**3 / min(min(timeit.repeat(route, number=1, repeat=50)) for route in routes)
+    rate = measure_flops(device, dtype, repeats=50, side=side)
     total = torch.tensor(rate, device=device)
     dist.all_reduce(total)
     seconds = job["flops_per_token"] * job["global_batch"] * job["seq_len"] / total.item()
@@ -106,12 +108,14 @@ def limit(job: Job, device: torch.device) -> list[float]:
 
 
 def main(name: str, job_file: str, result_file: str) -> None:
-    job = json.loads(Path(job_file).read_text())
+    job = json.loads(Path(job_file).read_text()) | {"compile": name.endswith("_compiled")}
     device = torch.device("cpu")
     if job["device"] == "cuda":
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
     dist.init_process_group("gloo" if device.type == "cpu" else "nccl")
-    times = {"fsdp_loop": fsdp_loop, "trainer_ddp": trainer_ddp, "limit": limit}[name](job, device)
+    times = {"fsdp_loop": fsdp_loop, "trainer_ddp": trainer_ddp, "limit": limit}[
+        name.removesuffix("_compiled")
+    ](job, device)
     memory = torch.tensor(peak_memory(device), device=device)
     dist.all_reduce(memory, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:

@@ -52,8 +52,15 @@ def draw(seed, folder):
         f"train.seq_len={pick([9, 24, 33, 50])} train.global_batch={pick([1, 3, 4, 7])} "
         f"train.clip={pick([0, 0.3, 100])} {pick(['lora.rank=3', *[''] * 7])}"
     )
-    where = tuple(_placement(rng, RANKS[seed % len(RANKS)], "model.layers" in model) for _ in range(2))
-    return Combination(seed, what, precision, where, pick(["H100", "H100", "H100", "L4", "A100", "V100"]))
+    gpus = {"fp8": ["H100", "L4"], "bf16": ["H100", "L4", "A100"]}.get(precision, ["H100", "A100", "V100"])
+    dimensions = ["replicate", "shard", "shard", "cp", "cp"]
+    # What is likely to be refused is drawn less often.
+    if rng.random() < 0.1 or not (precision == "fp8" or "lora" in what or "custom" in what):
+        dimensions += ["tp", "pp", "pp"] if "model.layers" in model else ["tp"]
+    elif "model.layers" in model and "lora" not in what:
+        dimensions += ["pp", "pp"]
+    where = tuple(_placement(rng, RANKS[seed % len(RANKS)], dimensions) for _ in range(2))
+    return Combination(seed, what, precision, where, pick(gpus))
 
 
 def _decoder(rng, folder):
@@ -79,10 +86,10 @@ def _custom(rng, folder):
     return f"model=custom model.target={ROOT}/docs/examples/my_model.py:MyModel model.args={arguments}"
 
 
-def _placement(rng, ranks, built_in):
+def _placement(rng, ranks, dimensions):
     pick, degrees = rng.choice, dict.fromkeys(("replicate", "shard", "cp", "tp", "pp"), 1)
     for factor in {1: (), 2: (2,), 3: (3,), 4: (2, 2), 6: (2, 3)}[ranks]:
-        degrees[pick(["replicate", "shard", "shard", "cp", "cp", "tp", *["pp"] * 2 * built_in])] *= factor
+        degrees[pick(dimensions)] *= factor
     options = {
         **{f"mesh.{name}": degree for name, degree in degrees.items()},
         "mesh.cp_method": pick(["ring", "ring", "ulysses"]),
@@ -97,7 +104,6 @@ def _placement(rng, ranks, built_in):
         "fsdp.shard_dim": pick(["first", "first", "largest"]),
         "fsdp.reshard_after_forward": pick(["auto", "true", "false", 2 if ranks == 4 else "true"]),
         "fsdp.accumulate": pick(["whole", "sharded"]),
-        "precision.reduce_dtype": "fp32",
     }
     return " ".join(f"{key}={value}" for key, value in options.items())
 
@@ -145,6 +151,10 @@ def _on_one_cpu(world, folder, cases):
             _export(folder, case, name)
 
 
+def _exported(run_dir):
+    return {name: x for file in run_dir.glob("export/*.safetensors") for name, x in load_file(file).items()}
+
+
 def _compare(folder, case):
     runs = [folder / str(case.seed) / name for name in ("gpu", "cpu")]
     tolerance = TOLERANCES[case.precision]
@@ -159,9 +169,12 @@ def _compare(folder, case):
             assert abs(found[key] - expected[key]) <= tolerance * expected[key], (case, found, expected)
     found, expected = (json.loads((run_dir / "result.json").read_text())["eval_loss"] for run_dir in runs)
     assert abs(found - expected) <= tolerance * expected, (case, found, expected)
-    found, expected = (load_file(run_dir / "export/model.safetensors") for run_dir in runs)
+    found, expected = map(_exported, runs)
+    assert expected, case
     # A step moves a weight by about the learning rate.
-    torch.testing.assert_close(found, expected, rtol=0, atol=tolerance / 10, msg=lambda text: f"{case}: {text}")
+    torch.testing.assert_close(
+        found, expected, rtol=0, atol=tolerance / 10, msg=lambda text: f"{case}: {text}"
+    )
 
 
 def check(seeds, folder):
@@ -171,7 +184,9 @@ def check(seeds, folder):
     (folder / "rows.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     cases, refusals = [draw(seed, folder) for seed in seeds], {}
     for ranks in sorted({case.ranks for case in cases}):
-        refusals |= on_ranks(ranks, _on_gpus, folder, [c for c in cases if c.ranks == ranks], device="cuda")[0]
+        refusals |= on_ranks(ranks, _on_gpus, folder, [c for c in cases if c.ranks == ranks], device="cuda")[
+            0
+        ]
     trained = [case for case in cases if case.seed not in refusals]
     on_ranks(1, _on_one_cpu, folder, trained, device="cpu")
     for case in trained:

@@ -25,7 +25,7 @@ CASES = {
         "fp32 mesh=fsdp_cp mesh.cp_method=ulysses",
         "fp32 mesh=fsdp_tp recompute=selective",
         f"fp32 mesh=fsdp_pp {INTERLEAVED} offload=all",
-        f"fp32 fsdp.wrap=Linear {FRUGAL}",
+        f"fp32 fsdp.wrap=Linear {FRUGAL} recompute=selective",
         f"fp8 {FRUGAL} recompute=selective",
         "fp8 fsdp.shard_dim=largest",
         "fp8 mesh=fsdp_pp model.vocab_size=2000",  # which leaves the last stage no block

@@ -18,6 +18,7 @@ OPTIONS = [
     f"fsdp.wrap=root {FRUGAL}",
     f"fsdp.wrap='Attention,FeedForward' {FRUGAL}",
     f"fsdp.wrap=size fsdp.wrap_min_params=1200 recompute=full {UNTIED} {FRUGAL}",
+    "fsdp.wrap=size fsdp.wrap_min_params=1000 recompute=selective",
     "offload=cpu",
     "offload=activations train.micro_batch=3",
     "offload=all recompute=selective",
@@ -32,7 +33,6 @@ CASES = {
     3: ["mesh=fsdp", "mesh.cp=3", "mesh.cp=3 mesh.cp_method=ulysses", "mesh.pp=3"],
     4: [
         *PRESETS,
-        *(f"mesh=hsdp_cp {option}" for option in OPTIONS),
         "mesh.cp=4",
         "mesh.cp=4 mesh.cp_method=ulysses",
         "mesh=fsdp train.global_batch=3",

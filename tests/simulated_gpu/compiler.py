@@ -29,18 +29,19 @@ def backend(wrapper, graph, inputs, inductor=torch._TorchCompileInductorWrapper.
 
     if not any(isinstance(x, torch.Tensor) and x.is_cuda for x in inputs):
         return inductor(wrapper, graph, inputs, **others)
-    finish = partial(runnable, overlap=wrapper.config.get("_micro_pipeline_tp", False))
+    finish = partial(runnable, options=wrapper.config)
     views = get_decompositions([torch.ops.aten._unsafe_view])  # of Inductor's, the one that its pass needs
     options = {"decompositions": views, "partition_fn": min_cut_rematerialization_partition}
     return aot_autograd(fw_compiler=finish, **options)(graph, inputs)
 
 
-def runnable(graph, inputs, *, overlap):
+def runnable(graph, inputs, *, options):
     from torch._inductor.fx_passes import micro_pipeline_tp, post_grad
 
-    if overlap:
+    if options.get("_micro_pipeline_tp"):
         post_grad.view_to_reshape(graph)
         post_grad.remove_noop_ops(graph.graph)
+        options["post_grad_custom_pre_pass"](graph.graph)
         with mock.patch.object(torch.distributed, "is_nccl_available", return_value=True):
             micro_pipeline_tp.micro_pipeline_tp_pass(graph.graph)
         graph.graph.eliminate_dead_code()

@@ -1,5 +1,6 @@
 """The parts of a step that have a plain equivalent in one process."""
 
+from collections import Counter
 from dataclasses import replace
 from unittest import mock
 
@@ -11,7 +12,7 @@ from torch import nn
 from launcher.config.schema import Config, OptimConfig, ScheduleConfig, TrainConfig
 from launcher.data.rows import Rows
 from launcher.modeling.catalog import build_blueprint
-from launcher.parallel import products
+from launcher.parallel import compat, products
 from launcher.parallel.context import Layout
 from launcher.parallel.tensor import Vocabulary
 from launcher.train import loss as fused
@@ -53,6 +54,29 @@ def test_rerouted_products_equal_torchs_own(dtype, tolerance):
         products.route_products(linear, dtype, x.device)
         assert "forward" in vars(linear)
         torch.testing.assert_close(outputs(), expected, rtol=tolerance, atol=tolerance)
+
+
+def test_where_onednn_is_quicker_no_product_of_either_pass_goes_to_mkl():
+    torch.manual_seed(0)
+    layer, head, x = (
+        nn.Linear(256, 256),
+        nn.Linear(256, 300, bias=False),
+        torch.randn(260, 256, requires_grad=True),
+    )
+    inputs, labels, used = [x, layer.weight, head.weight], torch.randint(300, (260,)), Counter()
+    expected = torch.autograd.grad(F.cross_entropy(head(layer(x)), labels, reduction="sum"), inputs)
+    with (
+        mock.patch.object(products, "_PREFER_ONEDNN", True),
+        compat.WatchOperators(lambda operator, *_: used.update([operator.name()])),
+    ):
+        products.route_products(layer, torch.float32, x.device)
+        loss = fused.linear_cross_entropy(
+            layer(x), Vocabulary(head.weight, None, 300), labels, 1, fused.LossOptions()
+        )
+        found = torch.autograd.grad(loss, inputs)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert used["meshlaunch::onednn_linear"] == 6
+    assert not [name for name in used if "mm" in name]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from launcher.checkpoint.state import Progress
+from launcher.checkpoint.tensors import flatten
 from launcher.modeling.catalog import build_blueprint
 from launcher.parallel.mesh import local
 from launcher.train import muon
@@ -54,19 +55,19 @@ def steps_with_a_fault_on_one_rank(world, config):
     """The second of three steps has an infinite gradient in one shard of one replica."""
     model = build(world, config)
     step, progress, seen = TrainStep(model, config), Progress(loss_scale=1024.0), []
-    backward = model.backward
+    backward, state = model.backward, [*model.parameters.values(), *flatten(step.optimizer.state()).values()]
 
     def faulty(*args):
         loss = backward(*args)
-        if progress.step == 1 and world.rank == 3:
-            local(model.parameters["norm.weight"].grad)[0] = torch.inf
+        if progress.step == 1 and world.rank == world.size - 1:
+            local(model.parameters["layers.0.mlp.up_proj.weight"].grad)[0] = torch.inf
         return loss
 
     with mock.patch.object(model, "backward", faulty):
         for seed in range(3):
-            before = [local(p).clone() for p in model.parameters.values()]
+            before = [local(tensor).clone() for tensor in state]
             result = step(batch_for(model, seed)[1], progress)
-            moved = not all(map(torch.equal, before, map(local, model.parameters.values())))
+            moved = not all(map(torch.equal, before, map(local, state)))
             seen.append((result.skipped, moved, progress.loss_scale, progress.skipped_in_a_row))
     return seen
 

@@ -1,0 +1,46 @@
+"""What decides a GPU's speed, by the counts that `scripts/benchmark --counts` prints."""
+
+import pytest
+
+from tests.ranks import on_ranks
+
+
+def attention_counts(world):
+    from scripts.bench import counts
+
+    counts.LLAMA_8B, counts.GEMMA_2_9B, counts.GEMMA_3_12B = (
+        (4, 1, 128),
+        (2, 1, 256),
+        (2, 1, 256),
+    )  # an eighth
+    return counts.attention_counts()
+
+
+def step_counts(world):
+    from scripts.bench import counts
+
+    return counts.step_counts(world)
+
+
+def test_attention_is_a_few_launches_and_the_ring_sends_little():
+    (counts,) = on_ranks(1, attention_counts, device="simulated")
+    launches = [count for name, count in counts.items() if name.startswith("launches")]
+    assert len(launches) == 3
+    assert all(4 <= count < 50 for count in launches), counts
+    assert 0 < 8 * counts["MB that the ring sends, a layer: documents of 1,000"] < 100
+
+
+@pytest.mark.slow
+def test_a_step_waits_once_and_repeats_no_collective():
+    assert on_ranks(2, step_counts, device="simulated")[0] == {
+        "host waits in a step": 1,
+        "host waits between the backward pass and the update": 0,
+        "the same, with Muon in fp16": 0,
+        "all-reduces that fp8 adds to a step": 1,
+        "products of a layer, in both passes": 12,
+        "TP collectives that selective recomputation repeats, a layer": 0,
+        "the same, compiled": 0,
+        "of a compiled layer's 8 TP collectives, those that overlap a product": 6,
+        "compiled graphs in a step, by default: two a layer, and the loss": 5,
+        "the same, under TP": 5,
+    }
