@@ -36,5 +36,6 @@ def is_shared(error: BaseException | None) -> bool:
 
 def first_line(error: BaseException) -> str:
     """Of a library's failure, for a message of ours."""
+    error = getattr(error, "inner_exception", error)  # torch.compile's own first line says nothing
     line, _, _ = str(error).strip().partition("\n")
     return f"{type(error).__name__}: {line}"

@@ -1,5 +1,6 @@
 """Whole runs on GPUs: updates, resumes, exports, and machines whose GPUs or compiler do not work."""
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from launcher.parallel.device import choose_device
 from launcher.train.run import run
 from tests.parallel.cases import build, configure
 from tests.ranks import on_ranks, simulation
+from tests.reference import relative_error
 from tests.support import QUICK, ROOT, command, finish, launch, result, started, training_rows
 from tests.train.runs import attempt, config_of, train
 from tests.train.test_updates import RECIPE, steps_with_a_fault_on_one_rank, update_error
@@ -199,6 +201,31 @@ def test_the_demo_runs_on_one_gpu(corpus, tmp_path):
     argv = [ROOT / "scripts/demo", *QUICK, *corpus, EAGER, "log.sample=5", f"run.dir={tmp_path}"]
     with started(argv, env=machine) as process:
         assert "on 1 cuda rank" in finish(process, 0, 300)
+
+
+def own_loop(world):
+    torch.manual_seed(0)
+    model, batch = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)), torch.randn(4, 8)
+    expected = torch.autograd.grad(model(batch).square().mean(), list(model.parameters()))
+    with launcher.sharded(model, launcher.load_config(["precision=fp32"])) as share:
+        model(share.rows(batch)).square().mean().backward()
+        return share.device.type, max(map(relative_error, (p.grad for p in model.parameters()), expected))
+
+
+def test_a_loop_of_ones_own_runs_on_gpus():
+    for device, error in on_ranks(2, own_loop, device="cuda"):
+        assert device == "cuda"
+        assert error < 1e-5
+
+
+@pytest.mark.slow
+def test_plan_verify_and_eval_use_the_gpus(corpus, tmp_path):
+    words, options = [*QUICK, *corpus, EAGER], {"env": simulation(), "cwd": tmp_path}
+    assert "H100" in launch("plan", *words, "plan.world=2", **options)
+    assert "cuda" in launch("verify", *words, "mesh=fsdp_cp", "precision=fp8", "run.nproc=2", **options)
+    launch(*words, "mesh=auto", "run.nproc=2", "run.dir=run", **options)
+    scored = json.loads(launch("eval", "run", **options).splitlines()[-1])
+    assert scored["eval_loss"] == pytest.approx(result(tmp_path / "run")["eval_loss"], rel=1e-3)
 
 
 @pytest.mark.slow
