@@ -13,6 +13,7 @@ from launcher.parallel import compat
 from launcher.parallel.precision import product_dtype
 
 _LEAST_SIDE = 256  # below this, oneDNN's set-up costs more than it gains
+_ROWS_AT_ONCE = 2048  # of a product that is added to a sum, so that no copy of the whole sum exists
 
 
 def _mkl_holds_back() -> bool:
@@ -53,10 +54,11 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """Add a @ b to `total`, which is in fp32."""
-    if a.is_cuda and a.dtype != total.dtype:  # cuBLAS adds as it multiplies, with no pass of its own
+    if a.is_cuda and a.dtype != total.dtype and not torch.version.hip:  # cuBLAS adds as it multiplies
         torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
     elif a.dtype != total.dtype or _by_onednn(a, b):
-        total += matmul(a, b)
+        for part, rows in zip(total.split(_ROWS_AT_ONCE), a.split(_ROWS_AT_ONCE), strict=True):
+            part += matmul(rows, b)
     else:
         total.addmm_(a, b)
 

@@ -268,8 +268,7 @@ class _Replay:
 
         held = hidden * (narrow * (2 if tp > 1 else 1) + wide) + gradient * 4
         held += (hidden + weight) * wide if wide != narrow else 0
-        product = 0 if self.is_gpu else gradient * wide  # a GPU adds it to the sum as it multiplies
-        in_a_chunk = logits * 4 if wide == 4 else logits * 2 * wide + max(logits * 4, product)
+        in_a_chunk = logits * 4 if wide == 4 else logits * (2 * wide + 4)
         return held + max(in_a_chunk, gradient * narrow if narrow != 4 else 0)
 
     def _resharded(self, index: int) -> float:

@@ -178,11 +178,15 @@ def _compare(folder, case):
 
 
 def check(seeds, folder):
-    """Raises unless each seed's run is that of one process or is refused. Returns the refusals."""
+    return check_cases([draw(seed, folder) for seed in seeds], folder)
+
+
+def check_cases(cases, folder):
+    """Raises unless each run is that of one process or is refused. Returns the refusals, by seed."""
     rng, words = random.Random(0), ["mesh", "rank", "shard", "ring", "step", "loss"]
     texts = (" ".join(rng.choices(words, k=rng.randint(1, 14))) for _ in range(60))
     (folder / "rows.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    cases, refusals = [draw(seed, folder) for seed in seeds], {}
+    refusals = {}
     for ranks in sorted({case.ranks for case in cases}):
         refusals |= on_ranks(ranks, _on_gpus, folder, [c for c in cases if c.ranks == ranks], device="cuda")[
             0

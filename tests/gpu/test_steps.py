@@ -3,9 +3,14 @@
 from functools import cache
 
 import pytest
+import torch
 
+from launcher.config.mesh import MeshShape
+from launcher.parallel.context import ContextSplit, Layout
+from launcher.parallel.mesh import Mesh
 from tests.parallel.cases import configure, measure_all
 from tests.ranks import on_ranks
+from tests.reference import plain_attention
 
 # Heads of 16, which the fused kernels take, and rows long enough for their activations to be offloaded.
 SHAPE = "model.dim=64 model.ffn_dim=96 train.seq_len=50 train.micro_batch=2 model.init_std=0.05"
@@ -92,3 +97,17 @@ def test_a_step_equals_one_plain_process(ranks, cases, case):
         assert errors["weights"] == 0
         assert errors["gradients"] < tolerance, errors
         assert max(errors["loss"], errors["norm"]) < tolerance / 15, errors
+
+
+def ring_that_one_rank_sits_out(world):
+    """Of six chunks, only the first two share a document."""
+    positions = torch.cat([torch.arange(8), *[torch.arange(4)] * 4])[None]
+    x = torch.randn(1, 24, 2, 16, generator=torch.Generator().manual_seed(0))
+    split = ContextSplit.of(Mesh(MeshShape(cp=3), world), "ring")
+    own = x[:, split.columns(24)].to(world.device)
+    found = Layout(positions, positions == 0, split).attend(own, own, own)
+    return (found.cpu() - plain_attention(x, x, x, positions)[:, split.columns(24)]).abs().max().item()
+
+
+def test_a_ring_connects_although_its_first_transfer_is_between_two_ranks():
+    assert max(on_ranks(3, ring_that_one_rank_sits_out, device="cuda")) < 1e-5

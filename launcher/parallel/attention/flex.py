@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -72,8 +71,11 @@ def _compiled(scale: float, softcap: float | None) -> Callable[..., Pair]:
         return softcap * torch.tanh(score / softcap) if softcap else score
 
     def attend(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask) -> Pair:
-        options: dict[str, Any] = {"scale": scale, "enable_gqa": True, "return_aux": AuxRequest(lse=True)}
-        out, aux = flex_attention(*as_batch(q, k, v), capped, mask, **options)
+        q, k, v = as_batch(q, k, v)
+        out, aux = flex_attention(
+            q, k, v, capped, mask, scale, enable_gqa=True, return_aux=AuxRequest(lse=True)
+        )
+        assert aux.lse is not None
         return from_batch(out), from_batch(aux.lse)
 
     return torch.compile(attend, fullgraph=True)
