@@ -10,6 +10,9 @@ import torch.distributed as dist
 from launcher.parallel.world import World
 from launcher.tracking.peaks import peak_flops
 
+# A CPU that was busy when its peak was measured would make every MFU too high, so it is measured again.
+_SECONDS_BETWEEN_PEAKS = 3
+
 
 def peak_memory(device: torch.device) -> int:
     """Since the process began: bytes of tensors on a GPU, and of the whole process on a CPU."""
@@ -21,7 +24,7 @@ def peak_memory(device: torch.device) -> int:
 class Meter:
     def __init__(self, world: World, dtype: torch.dtype, flops_per_token: int, flops_per_score: int) -> None:
         self.world, self.flops_per_token, self.flops_per_score = world, flops_per_token, flops_per_score
-        self.peak = world.size * peak_flops(world.device, dtype)
+        self.dtype, self.peak = dtype, peak_flops(world.device, dtype)
         self.restart()
 
     def restart(self) -> None:
@@ -36,6 +39,8 @@ class Meter:
         memory = torch.tensor(peak_memory(self.world.device))
         dist.all_reduce(memory, dist.ReduceOp.MAX, self.world.host_group)
         seconds = time.perf_counter() - self.since
-        rates = {"tokens_per_s": self.tokens / seconds, "mfu": self.flops / seconds / self.peak}
+        rate, flops = self.tokens / seconds, self.flops / seconds / self.world.size
         self.restart()
-        return {**rates, "peak_memory_bytes": int(memory)}
+        if self.world.device.type == "cpu" and seconds > _SECONDS_BETWEEN_PEAKS:
+            self.peak = max(self.peak, peak_flops(self.world.device, self.dtype, repeats=1))
+        return {"tokens_per_s": rate, "mfu": flops / self.peak, "peak_memory_bytes": int(memory)}

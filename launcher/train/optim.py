@@ -34,11 +34,15 @@ class Optimizer:
                 "exp_avg_sq": torch.zeros_like(parameter),
             }
         self.parts.append(adamw)
+        self.skip_if(torch.tensor(False, device=self.device))
 
-    def step(self, lr: float, skip: Tensor) -> None:
-        """If `skip` is true, weights and state stay as they are, whatever the gradients hold."""
+    def skip_if(self, skip: Tensor) -> None:
+        """While `skip` is true, a step leaves weights and state as they are, whatever the gradients hold."""
         for part in self.parts:
             part.found_inf = skip.float()  # type: ignore[attr-defined]  # as a GradScaler tells it
+
+    def step(self, lr: float) -> None:
+        for part in self.parts:
             for group in part.param_groups:
                 group["lr"] = lr
             part.step()

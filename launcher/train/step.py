@@ -92,7 +92,8 @@ class TrainStep:
             factor = (clip / (norm + 1e-6)).clamp(max=1) if clip else torch.ones_like(norm)
             gradients = _local_gradients(list(self.model.trainable.values()))
             compat.scale_in_place(gradients, (factor / scale).float())
-        self.optimizer.step(lr, skip=~totals.isfinite().all())
+        self.optimizer.skip_if(~totals.isfinite().all())
+        self.optimizer.step(lr)
         self.optimizer.zero_grad()
 
     def _loss_scale(self, progress: Progress) -> float:

@@ -33,7 +33,7 @@ def serve(world, keys, first, last, position=None):
         if position:
             corpus.train.seek(first - 1, position)
         batches = [corpus.train.batch(step, SHARES[world.rank]) for step in range(first, last + 1)]
-    return [[array.tolist() for array in vars(rows).values()] for rows in batches], corpus.train
+    return [[x.tolist() for x in (r.tokens, r.labels, r.positions)] for r in batches], corpus.train
 
 
 def work(world, folder, scratch):

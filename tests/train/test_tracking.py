@@ -3,6 +3,7 @@ import os
 from unittest import mock
 
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
@@ -71,6 +72,18 @@ def test_tokens_and_mfu_count_a_real_token_0_and_only_the_scores_inside_document
     weights = layers * dim * (2 * dim + 2 * kv_dim + 3 * ffn_dim) + 10 * dim
     flops = 6 * weights * 11 + 12 * layers * dim * scores
     assert row["mfu"] * 2e9 / row["tokens_per_s"] == pytest.approx(flops / 11)
+
+
+def read_after_a_slow_start(world):
+    with mock.patch.object(meters, "peak_flops", side_effect=[1e9, 4e9]):
+        meter = meters.Meter(world, torch.float32, 10**9, 0)
+        meter.add(20, 0)
+        meter.since -= 10
+        return meter.read()["mfu"]
+
+
+def test_a_peak_that_was_measured_on_a_busy_cpu_is_raised():
+    assert on_ranks(1, read_after_a_slow_start, device="cpu") == [pytest.approx(0.5, rel=0.1)]
 
 
 def train_with_a_known_peak(world, config):
