@@ -37,6 +37,11 @@ def on_ranks(count, function, *args, timeout=600, device=DEVICE):
     return _launch(count, function, args, timeout, device, os.environ)
 
 
+def has_fp8():
+    """Whether the GPUs of `device="cuda"` multiply in fp8. The simulated ones do."""
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability() >= (8, 9)
+
+
 def simulation():
     """The variables that give a new process simulated GPUs. Skips the test where there can be none."""
     try:

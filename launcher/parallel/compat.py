@@ -107,8 +107,8 @@ def scale_in_place(tensors: list[Tensor], factor: Tensor) -> None:
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether calling the module does more than its `forward`. Nothing public tells."""
-    forward = module._forward_pre_hooks or module._forward_hooks
+    """Whether calling the module does more than its class's `forward`. Nothing public tells."""
+    forward = module._forward_pre_hooks or module._forward_hooks or "forward" in module.__dict__
     return bool(forward or module._backward_pre_hooks or module._backward_hooks)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Container
 from functools import partial
-from importlib.util import find_spec
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,15 +13,16 @@ _MULTIPLE = 16  # of every side of an fp8 product
 
 def check_fp8(blocks: list[nn.Module]) -> None:
     """`blocks` are the whole model's: a pipeline stage may have none."""
-    if find_spec("torchao") is None:
-        raise UsageError("precision=fp8 needs torchao; install it with `pip install torchao`.")
     if not any(_fits(module) for block in blocks for module in block.modules()):
         raise UsageError("precision=fp8 needs linear layers whose sides 16 divides; use precision=bf16.")
 
 
 def convert_to_fp8(blocks: list[nn.Module], gathered_in_fp8: Container[nn.Parameter]) -> None:
     """Other weights are gathered in bf16, and cast where they are used."""
-    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+    try:
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+    except ImportError as error:
+        raise UsageError("precision=fp8 needs torchao; install it with `pip install torchao`.") from error
 
     for block in blocks:
         for name, layer in list(block.named_modules()):

@@ -9,7 +9,7 @@ ON_TWO_RANKS = 1  # as a seed
 SIZES = "train.seq_len=24 train.global_batch=3"
 CHOSEN = {
     # Experts too narrow for a grouped product in 16 bits.
-    "deepseek_v3": ("fp8", "mesh=fsdp train.compile=false", "mesh=ddp train.compile=false recompute=full"),
+    "deepseek_v3": ("bf16", "mesh=fsdp train.compile=false", "mesh=ddp train.compile=false recompute=full"),
     # FlexAttention is compiled from inside an operator, which is itself in a compiled or recomputed block.
     "gemma2": (
         "bf16",

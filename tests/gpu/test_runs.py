@@ -15,7 +15,7 @@ from launcher.parallel import compat, compiler, host
 from launcher.parallel.device import choose_device
 from launcher.train.run import run
 from tests.parallel.cases import build, configure
-from tests.ranks import on_ranks, simulation
+from tests.ranks import has_fp8, on_ranks, simulation
 from tests.reference import relative_error
 from tests.support import QUICK, ROOT, command, finish, launch, result, started, training_rows
 from tests.train.runs import attempt, config_of, train
@@ -71,6 +71,7 @@ def generate(world, run_dir):
     ]
 
 
+@pytest.mark.skipif(not has_fp8(), reason="this GPU has no fp8")
 def test_fp8_is_the_same_on_one_rank_and_two_and_its_checkpoints_are_plain(corpus, tmp_path):
     """With micro-batches of the same rows, the scales are the same too."""
     course = f"{EAGER} train.micro_batch=1 schedule.warmup=0 optim.lr=0.003"

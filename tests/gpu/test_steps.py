@@ -9,7 +9,7 @@ from launcher.config.mesh import MeshShape
 from launcher.parallel.context import ContextSplit, Layout
 from launcher.parallel.mesh import Mesh
 from tests.parallel.cases import configure, measure_all
-from tests.ranks import on_ranks
+from tests.ranks import has_fp8, on_ranks
 from tests.reference import plain_attention
 
 # Heads of 16, which the fused kernels take, and rows long enough for their activations to be offloaded.
@@ -74,7 +74,9 @@ LAUNCHES = [
 
 @cache
 def launch(ranks, cases):
-    configs = {case: configure(f"{SHAPE} precision={case}") for case in cases}
+    configs = {
+        case: configure(f"{SHAPE} precision={case}") for case in cases if has_fp8() or "fp8" not in case
+    }
     try:
         return on_ranks(ranks, measure_all, configs, device="cuda")
     except AssertionError as error:  # cached too, or every case would launch again
@@ -90,6 +92,8 @@ def launch(ranks, cases):
     ],
 )
 def test_a_step_equals_one_plain_process(ranks, cases, case):
+    if "fp8" in case and not has_fp8():
+        pytest.skip("this GPU has no fp8")
     if isinstance(found := launch(ranks, cases), AssertionError):
         pytest.fail(str(found), pytrace=False)
     tolerance = TOLERANCES[case.split()[0]]

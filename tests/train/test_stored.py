@@ -9,6 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
+from tests.ranks import has_fp8
 from tests.support import ROOT, launch, training_rows
 from tests.train.runs import train
 
@@ -33,6 +34,8 @@ def test_a_released_fp8_checkpoint_exports_without_torchao(tmp_path):
     ("device", "precision"), [("cpu", "bf16"), pytest.param("cuda", "fp8", marks=pytest.mark.gpu)]
 )
 def test_a_released_fp8_checkpoint_resumes(corpus, tmp_path, device, precision):
+    if precision == "fp8" and not has_fp8():
+        pytest.skip("this GPU has no fp8")
     (outcome,) = train(
         corpus,
         f"resume={CHECKPOINT} {DATA} precision={precision} run.nproc=null run.dir={tmp_path}",
