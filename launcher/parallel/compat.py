@@ -68,6 +68,11 @@ def local_region(tensor: Tensor) -> tuple[slice, ...]:
     return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
 
 
+def local_shape(tensor: Tensor) -> torch.Size:
+    """Of this rank's part. `to_local` would run an operator, which a dispatch mode must not do."""
+    return tensor._local_tensor.shape if isinstance(tensor, DTensor) else tensor.shape
+
+
 def with_local(tensor: DTensor, part: Tensor) -> DTensor:
     """`DTensor.from_local` would move an offloaded part to the mesh's device."""
     return DTensor(part, tensor._spec, requires_grad=False)

@@ -27,9 +27,11 @@ def _is_kept(op: Any, args: tuple[Any, ...]) -> bool:
     """Attention, all that was sent between ranks, and the products that are no wider than their input.
 
     That leaves the feed-forward layer's wide activations, which take most of the memory, to be recomputed.
+    Widths are those on this rank, so under TP the unreduced output of a row-wise layer is not kept.
     """
     if op in _PRODUCTS:
-        return args[-1].shape[1] <= args[-1].shape[0]
+        inputs, outputs = compat.local_shape(args[-1])
+        return outputs <= inputs
     if str(op) == "meshlaunch.onednn_linear.default":  # whose weight is not transposed
         return args[1].shape[0] <= args[1].shape[1]
     if str(op) == "meshlaunch.fused_linear.default":

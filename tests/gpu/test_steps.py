@@ -39,8 +39,9 @@ CASES = {
     3: [
         "fp8",  # 3 divides the rows of some weights, and not of others
         "fp16 mesh.cp=3",
+        # First on its mesh, so that the first transfer is that of the tied gradient, between the ends.
+        f"fp32 mesh.pp=3 {INTERLEAVED} model.layers=6",
         "fp32 mesh.pp=3",
-        f"fp32 mesh.pp=3 {INTERLEAVED} model.layers=6",  # only the two ends exchange the tied gradient
     ],
     4: [
         "fp32 mesh=hsdp offload=cpu",
