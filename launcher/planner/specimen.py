@@ -131,15 +131,14 @@ def _first_of_its_kind(blocks: list[nn.Module]) -> list[int]:
     return [kinds.index(kind) for kind in kinds]
 
 
-@torch.library.custom_op("meshlaunch::imitated_collective", mutates_args=())
-def _collective(x: Tensor, times: int, over: int) -> Tensor:
-    """Only the shape of a gather or a scatter. As an operator of ours, selective recomputation keeps it."""
+def _resized(x: Tensor, times: int, over: int) -> Tensor:
+    """Only the shape of a gather or a scatter."""
     return x.new_empty(x.shape[0], x.shape[1] * times // over, *x.shape[2:])
 
 
-_collective.register_fake(
-    lambda x, times, over: x.new_empty(x.shape[0], x.shape[1] * times // over, *x.shape[2:])
-)
+# As an operator of ours, selective recomputation keeps it, as it does the real ones.
+_collective = torch.library.custom_op("meshlaunch::imitated_collective", _resized, mutates_args=())
+_collective.register_fake(_resized)
 _collective.register_autograd(
     lambda ctx, grad: (_collective(grad, *ctx.inverse), None, None),
     setup_context=lambda ctx, inputs, output: setattr(ctx, "inverse", inputs[:0:-1]),

@@ -31,6 +31,7 @@ class ShardedModel:
         """Takes the blueprint's network apart. `memory` is a device's, in bytes. Collective."""
         self.blueprint, self.config, self.slicer, self.mesh = blueprint, config, slicer, slicer.mesh
         self.dtype = compute_dtype(config.precision, self.mesh.device)
+        self.state_device = torch.device("cpu") if config.offload.parameters else self.mesh.device
         self.size = sum(parameter.numel() for parameter in blueprint.network.parameters())
         self.flops = blueprint.flops()
         self.residency = fsdp.Residency.choose(config, self.mesh.shape, self.size, memory)
@@ -107,7 +108,7 @@ class ShardedModel:
             stream = torch.cuda.Stream(mesh.device) if mesh.device.type == "cuda" else None
             stage.saving = partial(offloaded_activations, mesh.device, stream)
         fsdp.shard(stage, network, plan, mesh, config, self.dtype, self.residency)
-        allocate(stage, torch.device("cpu") if config.offload.parameters else mesh.device)
+        allocate(stage, self.state_device)
         return stage.train()
 
 

@@ -14,7 +14,7 @@ class Optimizer:
     def __init__(self, model: ShardedModel, config: OptimConfig) -> None:
         """Collective."""
         self.parameters = model.trainable
-        self.device = torch.device("cpu") if model.config.offload.parameters else model.mesh.device
+        self.device = model.state_device
         self.parts: list[torch.optim.Optimizer] = []
         rest = dict(model.trainable)
         if config.name == "muon":
