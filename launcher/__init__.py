@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from launcher.api import Share, Trainer, evaluate, export, generate, sharded
-    from launcher.cli.compose import load_config
+    from launcher.config.hydra.compose import load_config
     from launcher.errors import RunError, UsageError
     from launcher.parallel.context import Layout
     from launcher.parallel.plan import ParallelPlan
@@ -31,7 +31,7 @@ __all__ = [
 ]
 
 _HOMES = {  # the rest are in `api`
-    "load_config": "cli.compose",
+    "load_config": "config.hydra.compose",
     "RunError": "errors",
     "UsageError": "errors",
     "Layout": "parallel.context",

@@ -12,10 +12,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from launcher.checkpoint.rundir import Result
-from launcher.cli.compose import load_stored_config
+from launcher.config.hydra.compose import load_stored_config
 from launcher.config.schema import Config
 from launcher.errors import UsageError
+from launcher.inference.export import export_run
+from launcher.inference.generate import generate_from_run
 from launcher.modeling.custom import plan_of
 from launcher.parallel import fsdp
 from launcher.parallel.compiler import Compiler
@@ -25,9 +26,8 @@ from launcher.parallel.recompute import check_blocks, transform_blocks
 from launcher.parallel.units import check_class_names
 from launcher.parallel.world import World, join_world
 from launcher.planner.auto import choose_mesh
+from launcher.storage.rundir import Result
 from launcher.train import run
-from launcher.train.export import export_run
-from launcher.train.generate import generate_from_run
 from launcher.train.loop import Callback
 
 
@@ -96,9 +96,9 @@ def sharded(model: nn.Module, config: Config) -> Iterator[Share]:
 
         _take_from_main(model, world)
         size = sum(parameter.numel() for parameter in model.parameters())
-        residency = fsdp.Residency.choose(config, shape, size, fsdp.device_memory(world))
+        reshard_policy = fsdp.ReshardPolicy.choose(config, shape, size, fsdp.device_memory(world))
         dtype = compute_dtype(config.precision, world.device)
-        fsdp.shard(model, model, plan, Mesh(shape, world), config, dtype, residency)
+        fsdp.apply_fsdp(model, model, plan, Mesh(shape, world), config, dtype, reshard_policy)
         for module in model.modules():
             if isinstance(module, FSDPModule):  # torch's own divide factor goes wrong on some meshes
                 module.set_all_reduce_hook(lambda gradient: gradient.div_(world.size))  # type: ignore[arg-type]

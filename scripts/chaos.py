@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from launcher.checkpoint.rundir import RunDirectory, read_rows
+from launcher.storage.rundir import RunDirectory, read_rows
 
 RECIPE = [
     *("model.dim=32", "model.layers=2", "model.ffn_dim=64", "train.seq_len=48", "train.global_batch=6"),

@@ -14,10 +14,10 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from launcher.checkpoint.rundir import read_rows
-from launcher.cli.compose import load_config
-from launcher.cli.ranks import on_ranks
+from launcher.config.hydra.compose import load_config
 from launcher.config.schema import Config
+from launcher.launch.ranks import on_ranks
+from launcher.storage.rundir import read_rows
 
 BARE = "checkpointing=none data.eval_fraction=0 log.every=1 run.device=cpu"
 

@@ -17,7 +17,7 @@ from typing import Any
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config, TrainConfig
 from launcher.data.corpus import Corpus, Opener
-from launcher.data.stream import Team
+from launcher.data.order.stream import ReaderGroup
 
 BATCH, SEQ_LEN = 32, 2048
 
@@ -35,7 +35,7 @@ def write_corpus(file: Path, megabytes: int) -> None:
 
 def open_data(data: DataConfig) -> Corpus:
     return Opener(
-        Config(data=data, train=TrainConfig(seq_len=SEQ_LEN, global_batch=BATCH)), None, Team()
+        Config(data=data, train=TrainConfig(seq_len=SEQ_LEN, global_batch=BATCH)), None, ReaderGroup()
     ).corpus()
 
 

@@ -11,15 +11,15 @@ from tabulate import tabulate
 from torch.profiler import profile
 
 from launcher.checkpoint.state import Progress
-from launcher.cli.compose import load_config
+from launcher.config.hydra.compose import load_config
 from launcher.config.parse import schema_keys
 from launcher.config.schema import Config
-from launcher.modeling.blueprint import fill
+from launcher.modeling.spec import fill
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.world import World
+from launcher.planner.blocks import spec_without_data
 from launcher.planner.cluster import Cluster
 from launcher.planner.search import Planner
-from launcher.planner.specimen import blueprint_without_data
 from launcher.train.model import shard_model
 from launcher.train.step import TrainStep
 from tests.ranks import on_ranks
@@ -69,8 +69,8 @@ def measure(world: World, config: Config) -> int:
     mesh = Mesh(config.mesh.fit(world.size), world)
     gc.collect()  # or the freeing of an earlier model would count against this one
     with profile(profile_memory=True) as profiler:
-        model = shard_model(blueprint_without_data(config), config, mesh)
-        fill(model.parameters, model.blueprint.weights)
+        model = shard_model(spec_without_data(config), config, mesh)
+        fill(model.parameters, model.spec.weights)
         step, progress = TrainStep(model, config), Progress()
         rows = random_rows(len(model.slicer.rows), config.train.seq_len, config.model.vocab_size)
         rows.labels[:] = rows.tokens  # as in pretraining, every token has a label

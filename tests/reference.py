@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from launcher.data.rows import IGNORE, Rows
-from launcher.modeling.blueprint import allocate, fill
+from launcher.modeling.spec import allocate, fill
 from launcher.parallel import compat
 from launcher.parallel.mesh import local
 
@@ -52,10 +52,10 @@ def part_of(rows, which):
     return Rows(rows.tokens[which], rows.labels[which], rows.positions[which])
 
 
-def plain_network(blueprint):
-    allocate(blueprint.network, torch.device("cpu"))
-    fill(dict(blueprint.network.named_parameters()), blueprint.weights)
-    return blueprint.network
+def plain_network(spec):
+    allocate(spec.network, torch.device("cpu"))
+    fill(dict(spec.network.named_parameters()), spec.weights)
+    return spec.network
 
 
 def plain_loss(network, rows):

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from launcher.cli import compose
+from launcher.config.hydra import compose
 
 ROOT = Path(__file__).parent.parent
 

@@ -9,11 +9,15 @@ from tests.support import ROOT
 
 LAYERS = [
     {"errors"},
-    {"config"},
-    {"parallel"},
+    {"messages"},
+    {"config", "storage", "parallel"},
     {"checkpoint", "data", "modeling", "tracking"},
+    {"inference"},
     {"train"},
     {"planner", "verify"},
+    {"api"},
+    {"launch"},
+    {"sweep"},
     {"cli"},
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
@@ -43,7 +47,11 @@ def test_imports_point_one_way():
 
 
 def test_only_the_command_line_knows_hydra_and_the_config_needs_no_torch():
-    assert not faults(lambda _, package, name: name[0] in ("hydra", "omegaconf") and package != "cli")
+    assert not faults(
+        lambda _, package, name: (
+            name[0] in ("hydra", "omegaconf") and package not in ("cli", "config", "sweep")
+        )
+    )
     assert not faults(lambda _, package, name: name[0] == "torch" and package == "config")
 
 

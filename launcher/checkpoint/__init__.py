@@ -1,1 +1,1 @@
-"""What a run keeps on disk."""
+"""The state of a run: saving it, and resuming from it."""

@@ -2,37 +2,39 @@
 
 import json
 from dataclasses import asdict
-from fnmatch import fnmatch
 from typing import Any
 
 from launcher.checkpoint.state import Checkpoint
+from launcher.config.keys import Trait, traits
 from launcher.config.schema import Config
 from launcher.errors import UsageError
 
-# The data are judged by their content instead, when the loader seeks: files may move.
-_MODEL = ("model.*", "lora.*")
-_COURSE = ("seed", "train.seq_len", "train.global_batch", "optim.name")
-_FREE = ("model.path", "model.target", "model.init_std", "model.trust_remote_code")
-_UNREMARKABLE = (
-    *("resume", "run.dir", "run.trust_code", "train.stop_at", "train.init_from"),
-    *("sweep.*", "plan.*", "verify.*"),
-)
+_CURES = {
+    "model": "Use the model that it was trained with.",
+    "lora": "Keep its lora keys; or export it, and start from that folder with model=hf model.path=FOLDER.",
+}
 
 
 def describe_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
     """One line for each change. Raises UsageError at one that would make this another run."""
-    changes = _differences(checkpoint, config)
-    cure = f"Leave it as it was, or start a new run from its weights with train.init_from={checkpoint.path}"
-    _refuse(changes, _MODEL + _COURSE, checkpoint, f"{cure} and a new run.dir.")
-    return [f"{key}: {old} -> {new}" for key, (old, new) in changes.items() if not _among(key, _UNREMARKABLE)]
+    lines = []
+    for key, (old, new) in _differences(checkpoint, config).items():
+        if Trait.FIXED in traits(key):
+            raise UsageError(
+                f"{key} is {new} now and was {old} in {checkpoint.path}. Leave it as it was, or start a new "
+                f"run from its weights with train.init_from={checkpoint.path} and a new run.dir."
+            )
+        if Trait.QUIET not in traits(key):
+            lines.append(f"{key}: {old} -> {new}")
+    return lines
 
 
 def check_same_model(checkpoint: Checkpoint, config: Config) -> None:
     """For a use of the weights alone, which may stretch the rotary embeddings."""
-    changes = {k: v for k, v in _differences(checkpoint, config).items() if not k.startswith("model.rope_")}
-    _refuse(changes, ("model.*",), checkpoint, "Use the model that it was trained with.")
-    cure = "Keep its lora keys; or export it, and start from that folder with model=hf model.path=FOLDER."
-    _refuse(changes, ("lora.rank", "lora.alpha", "lora.targets"), checkpoint, cure)
+    for key, (old, new) in _differences(checkpoint, config).items():
+        if Trait.WEIGHTS in traits(key):
+            cure = _CURES[key.partition(".")[0]]
+            raise UsageError(f"{key} is {new} now and was {old} in {checkpoint.path}. {cure}")
 
 
 def check_same_source(checkpoint: Checkpoint, source: dict[str, Any]) -> None:
@@ -43,14 +45,6 @@ def check_same_source(checkpoint: Checkpoint, source: dict[str, Any]) -> None:
                 f"The model's {key} is {new} now and was {old} in {checkpoint.path}. "
                 "Set model.path or model.target to the model that it was trained from."
             )
-
-
-def _refuse(
-    changes: dict[str, tuple[Any, Any]], keys: tuple[str, ...], checkpoint: Checkpoint, cure: str
-) -> None:
-    for key, (old, new) in changes.items():
-        if _among(key, keys) and key not in _FREE:
-            raise UsageError(f"{key} is {new} now and was {old} in {checkpoint.path}. {cure}")
 
 
 def _differences(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any, Any]]:
@@ -70,7 +64,3 @@ def _flatten(config: dict[str, Any]) -> dict[str, Any]:
         )
         flat.update(keys)
     return flat
-
-
-def _among(key: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatch(key, pattern) for pattern in patterns)

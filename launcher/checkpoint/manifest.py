@@ -7,8 +7,8 @@ from typing import Any
 
 import xxhash
 
-from launcher.checkpoint.rundir import write_atomically
 from launcher.errors import UsageError
+from launcher.storage.rundir import write_atomically
 
 FORMAT_VERSION = 1
 NAME = "manifest.json"

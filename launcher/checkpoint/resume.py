@@ -13,32 +13,32 @@ from pathlib import Path
 
 from launcher.checkpoint import manifest
 from launcher.checkpoint.changes import check_same_model, describe_changes
-from launcher.checkpoint.rundir import RunDirectory, locate, read_rows, write_atomically, writing
 from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.store import PARTIAL
 from launcher.config.schema import Config
 from launcher.errors import RunError, UsageError
 from launcher.parallel.world import World
+from launcher.storage.rundir import RunDirectory, locate, read_rows, write_atomically, writing
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Origin:
+class StartingPoint:
     checkpoint: Checkpoint | None = None  # to go on from
     weights: Checkpoint | None = None  # to start a new run from
     notes: list[str] = field(default_factory=list)
 
 
-def find_origin(config: Config, directory: RunDirectory, world: World) -> Origin:
+def find_start(config: Config, directory: RunDirectory, world: World) -> StartingPoint:
     """Collective."""
     source = world.on_main(partial(_source, config, directory, world))
     if source is None:
         if config.train.init_from is None:
-            return Origin()
+            return StartingPoint()
         weights = find_checkpoint(config.train.init_from, world)
         check_same_model(weights, config)
-        return Origin(weights=weights, notes=[f"Starting from the weights of {weights.path}"])
+        return StartingPoint(weights=weights, notes=[f"Starting from the weights of {weights.path}"])
 
     checkpoint = find_checkpoint(source, world)
     changes, step = describe_changes(checkpoint, config), checkpoint.progress.step
@@ -50,7 +50,7 @@ def find_origin(config: Config, directory: RunDirectory, world: World) -> Origin
         f"Resuming after step {step}, from {checkpoint.path}",
         *(f"  changed {line}" for line in changes),
     ]
-    return Origin(checkpoint, notes=notes)
+    return StartingPoint(checkpoint, notes=notes)
 
 
 def _source(config: Config, directory: RunDirectory, world: World) -> Path | None:
@@ -109,11 +109,11 @@ def find_checkpoint(path: str | Path, world: World | None = None) -> Checkpoint:
 
 
 def adopt(
-    directory: RunDirectory, origin: Origin, config: Config, mesh: dict[str, int], world: World
+    directory: RunDirectory, start: StartingPoint, config: Config, mesh: dict[str, int], world: World
 ) -> None:
-    """Make the directory that of a run which stands at `origin`. On rank 0, once nothing can be refused."""
-    step = origin.checkpoint.progress.step if origin.checkpoint else 0
-    history = locate(origin.checkpoint.path)[0] if origin.checkpoint else directory
+    """Make the directory that of a run which stands at `start`. On rank 0, once nothing can be refused."""
+    step = start.checkpoint.progress.step if start.checkpoint else 0
+    history = locate(start.checkpoint.path)[0] if start.checkpoint else directory
     with writing(directory.path):
         for leftover in directory.checkpoints_dir.glob(f"{PARTIAL}*"):
             shutil.rmtree(leftover, ignore_errors=True)

@@ -15,13 +15,13 @@ from typing import Self
 import torch
 
 from launcher.checkpoint import manifest, tensors
-from launcher.checkpoint.rundir import RunDirectory, config_to_yaml, write_atomically, writing
 from launcher.checkpoint.state import TrainState
 from launcher.checkpoint.tensors import Tree
 from launcher.config.schema import Config
 from launcher.errors import RunError, is_shared
 from launcher.parallel.mesh import local
 from launcher.parallel.world import World
+from launcher.storage.rundir import RunDirectory, config_to_yaml, write_atomically, writing
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""The command line: the only package that knows Hydra."""
+"""The command line: its verbs, its flags and what it prints."""

@@ -14,15 +14,15 @@ import yaml
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
 
-from launcher.cli.compose import Composer, explained
-from launcher.cli.console import report_error, speaks
-from launcher.cli.overrides import parse_override
-from launcher.cli.proposals import Proposals, asks_for_sweep
-from launcher.cli.sources import NEW_RUN
-from launcher.cli.training import train
 from launcher.cli.verbs import VERBS
+from launcher.config.hydra.compose import Composer, explained
+from launcher.config.hydra.overrides import parse_override
+from launcher.config.hydra.sources import NEW_RUN
 from launcher.config.parse import closest
 from launcher.errors import LauncherError, UsageError
+from launcher.launch.training import train
+from launcher.messages import report_error, speaks
+from launcher.sweep.proposals import Proposals, asks_for_sweep
 
 _HELP = """\
 Train a language model on any device mesh, with the same result on each.
@@ -88,7 +88,7 @@ def _dispatch(arguments: list[str]) -> int:
             _show(composer, parser, flags)
         return 0
     if flags.multirun or asks_for_sweep(composer, flags.overrides):
-        from launcher.cli.sweep import sweep
+        from launcher.sweep.run import sweep
 
         return sweep(Proposals(composer, flags.overrides))
     return train(composer.load(flags.overrides)).exit_status

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.cli.compose import Composer, load_config, load_stored_config
-from launcher.cli.ranks import on_ranks
 from launcher.cli.verify import verify
+from launcher.config.hydra.compose import Composer, load_config, load_stored_config
 from launcher.errors import UsageError
+from launcher.launch.ranks import on_ranks
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def _eval(args: argparse.Namespace) -> None:
 
 def _generate(args: argparse.Namespace) -> None:
     config = load_stored_config(args.run_dir, args.overrides, config_dir=args.config_dir)
-    from launcher.train.generate import generate_from_run
+    from launcher.inference.generate import generate_from_run
 
     sampling = {"max_tokens": args.max_tokens, "temperature": args.temperature, "seed": args.seed}
     print(generate_from_run(config, args.prompt, **sampling))
@@ -63,7 +63,7 @@ def _generate(args: argparse.Namespace) -> None:
 
 def _export(args: argparse.Namespace) -> None:
     config = load_stored_config(args.run_dir, args.overrides, config_dir=args.config_dir)
-    from launcher.train.export import export_run
+    from launcher.inference.export import export_run
 
     print(export_run(config, args.out_dir, dtype=args.dtype, adapter=args.adapter))
 

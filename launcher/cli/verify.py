@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from launcher.cli import processes
-from launcher.cli.console import say
-from launcher.cli.ranks import Placement, on_ranks, supervise, torchrun_placement
 from launcher.config.mesh import DIMENSIONS, MeshConfig
 from launcher.config.schema import Config
 from launcher.errors import EXIT_FAILED
+from launcher.launch import processes
+from launcher.launch.ranks import Placement, on_ranks, supervise, torchrun_placement
+from launcher.messages import say
 
 _RECORD, _RESUME = "launcher.verify.record:record", "launcher.verify.record:record_resume"
 _MOST_RANKS = 8

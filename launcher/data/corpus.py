@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config
-from launcher.data.batches import Batches, Feed, HeldOut
 from launcher.data.cache import Cache
-from launcher.data.cached import CachedFeed, held_out_start, tokenise
-from launcher.data.documents import Documents
-from launcher.data.encoder import Encoder, Tally
-from launcher.data.hub import Hub
-from launcher.data.packing import Packed, pack, pack_cached
-from launcher.data.records import BadRecord, Layout, detect_layout
+from launcher.data.encode.documents import Documents
+from launcher.data.encode.encoder import Encoder, Tally
+from launcher.data.encode.tokenizer import Tokenizer, load_tokenizer, tokenizer_name
+from launcher.data.order.batches import Batches, Feed, HeldOut
+from launcher.data.order.cached import CachedFeed, held_out_start, tokenise
+from launcher.data.order.packing import Packed, pack, pack_cached
+from launcher.data.order.stream import ReaderGroup, StreamedFeed, hold_out
+from launcher.data.read.hub import Hub
+from launcher.data.read.records import BadRecord, RecordFormat, detect_format
+from launcher.data.read.sources import Files, Source, Stdlib, find_files, read_all
 from launcher.data.rows import EvalRows, TrainRows
-from launcher.data.sources import Files, Source, Stdlib, find_files, read_all
-from launcher.data.stream import StreamedFeed, Team, hold_out
-from launcher.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_name
 from launcher.errors import UsageError
 
 if TYPE_CHECKING:  # reading data needs no torch
@@ -46,8 +46,8 @@ class Corpus:
 
 def open_corpus(config: Config, world: "World", vocab_size: int | None) -> Corpus:
     """`vocab_size` is the model's, if it has one of its own. Collective."""
-    team = _team(world) if config.data.streaming and world.size > 1 else Team()
-    corpus = _main_first(world, lambda: Opener(config, vocab_size, team).corpus())
+    readers = _readers(world) if config.data.streaming and world.size > 1 else ReaderGroup()
+    corpus = _main_first(world, lambda: Opener(config, vocab_size, readers).corpus())
     # Each node may have its own copy of the files, and a stale one would go unnoticed.
     contents = world.gather([source["content"] for source in corpus.train.position(0)["sources"]])
     if others := [rank for rank, content in enumerate(contents) if content != contents[0]]:
@@ -60,7 +60,7 @@ def open_corpus(config: Config, world: "World", vocab_size: int | None) -> Corpu
 
 def open_held_out(config: Config, world: "World", vocab_size: int | None) -> EvalRows:
     """The held-out rows alone, which need no training data when data.eval_path is set. Collective."""
-    return _main_first(world, lambda: Opener(config, vocab_size, Team()).held_out())
+    return _main_first(world, lambda: Opener(config, vocab_size, ReaderGroup()).held_out())
 
 
 def _main_first(world: "World", work: Callable[[], T]) -> T:
@@ -71,16 +71,16 @@ def _main_first(world: "World", work: Callable[[], T]) -> T:
     return done[0]
 
 
-def _team(world: "World") -> Team:
+def _readers(world: "World") -> ReaderGroup:
     own = replace(world, host_group=world.new_host_group())  # the loader's thread does the exchange
-    return Team(world.rank, world.size, own.gather)
+    return ReaderGroup(world.rank, world.size, own.gather)
 
 
 class Opener:
     """Does the opening in one process."""
 
-    def __init__(self, config: Config, vocab_size: int | None, team: Team) -> None:
-        self._config, self._data, self._vocab_size, self._team = config, config.data, vocab_size, team
+    def __init__(self, config: Config, vocab_size: int | None, readers: ReaderGroup) -> None:
+        self._config, self._data, self._vocab_size, self._readers = config, config.data, vocab_size, readers
         self._seq_len = config.train.seq_len
         self._cache = Cache(config.data.cache_dir)
         self._encoders: list[Encoder] = []
@@ -140,7 +140,7 @@ class Opener:
             if not data.tokenizer:
                 raise UsageError("The largest id of a stream is not known ahead; set model.vocab_size.")
             vocab_size = self._tokenizer.vocab_size
-        feed = StreamedFeed(source, encoder, data, self._team, start, key, self._seq_len, vocab_size)
+        feed = StreamedFeed(source, encoder, data, self._readers, start, key, self._seq_len, vocab_size)
         return feed, held_out
 
     def _named_held_out(self, data: DataConfig) -> Packed:
@@ -173,14 +173,14 @@ class Opener:
         def detect() -> dict[str, Any]:
             for record in read_all(source):
                 if isinstance(record.value, dict | str):
-                    return vars(detect_layout(record, data))
+                    return vars(detect_format(record, data))
                 if not data.skip_bad_rows:
                     is_bad = isinstance(record.value, BadRecord)
                     raise record.refusal(record.value if is_bad else "this is not a row of named fields")
             raise UsageError(f"{source.name} is empty; name data that has at least one row.")
 
         key = [source.identity, data.field, data.prompt_field, data.completion_field]
-        layout = Layout(**self._cache.value("layouts", key, detect))
+        layout = RecordFormat(**self._cache.value("layouts", key, detect))
         tokenizer = None if layout.kind == "ids" else self._tokenizer
         self._encoders.append(Encoder(layout, tokenizer, data, self._seq_len))
         return self._encoders[-1]

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from launcher.config.schema import Config
 from launcher.data.corpus import Opener
+from launcher.data.encode.tokenizer import Tokenizer
+from launcher.data.order.stream import ReaderGroup
 from launcher.data.rows import IGNORE
-from launcher.data.stream import Team
-from launcher.data.tokenizer import Tokenizer
 
 _OPEN, _CLOSE = "[[", "]]"
 
@@ -19,7 +19,7 @@ _OPEN, _CLOSE = "[[", "]]"
 def preview(config: Config, count: int) -> str:
     # Rows are numbered through the run, so one large batch holds the rows of the first steps.
     config = replace(config, train=replace(config.train, global_batch=count))
-    with closing(Opener(config, config.model.vocab_size, Team()).corpus()) as corpus:
+    with closing(Opener(config, config.model.vocab_size, ReaderGroup()).corpus()) as corpus:
         rows = corpus.train.batch(1, range(count))
     lines = [f"The loss is on the tokens between {_OPEN} and {_CLOSE}."]
     for row in range(count):

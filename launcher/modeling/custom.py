@@ -1,4 +1,4 @@
-"""The blueprint of a user's own module. docs/models.md has the contract."""
+"""The spec of a user's own module. docs/models.md has the contract."""
 
 import importlib.util
 import inspect
@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from launcher.config.schema import Config
 from launcher.errors import UsageError
-from launcher.modeling.blueprint import Blueprint, find_blocks
-from launcher.modeling.fresh import Fresh
+from launcher.modeling.seeded_init import SeededInit
+from launcher.modeling.spec import ModelSpec, find_blocks
 from launcher.parallel.context import Layout
 from launcher.parallel.plan import ParallelPlan, find
 
 
-def custom_blueprint(config: Config, vocab_size: int) -> Blueprint:
+def custom_spec(config: Config, vocab_size: int) -> ModelSpec:
     target = config.model.target or ""
     constructor, args = _resolve(target), dict(config.model.args)
     signature = inspect.signature(constructor)
@@ -32,8 +32,8 @@ def custom_blueprint(config: Config, vocab_size: int) -> Blueprint:
     except TypeError as error:
         raise UsageError(f"model.args does not fit {target}: {error}.") from None
 
-    fresh = Fresh(partial(_construct, constructor, args), config.seed)
-    network = fresh.network
+    seeded_init = SeededInit(partial(_construct, constructor, args), config.seed)
+    network = seeded_init.network
     plan, name = plan_of(network), type(network).__name__
     for module in network.modules():
         if getattr(module, "track_running_stats", False):
@@ -43,10 +43,10 @@ def custom_blueprint(config: Config, vocab_size: int) -> Blueprint:
     takes_layout = "layout" in inspect.signature(network.forward).parameters
     tables = [module for module in network.modules() if isinstance(module, nn.Embedding)]
     width = tables[0].embedding_dim if tables else 0
-    return Blueprint(
+    return ModelSpec(
         network,
         plan,
-        fresh,
+        seeded_init,
         width,
         attention_width=width * len(plan.blocks_of(network)),
         forward=partial(_call, takes_layout, None if plan.head else vocab_size),
@@ -109,10 +109,10 @@ def _resolve(target: str) -> Callable[..., Any]:
 @cache
 def _import_file(path: Path) -> Any:
     _search(path.parent)  # for the files beside it
-    spec = importlib.util.spec_from_file_location(f"_custom_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    found = importlib.util.spec_from_file_location(f"_custom_{path.stem}", path)
+    assert found and found.loader
+    module = sys.modules[found.name] = importlib.util.module_from_spec(found)
+    found.loader.exec_module(module)
     return module
 
 

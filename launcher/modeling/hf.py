@@ -1,4 +1,4 @@
-"""The blueprint of one of transformers' causal language models."""
+"""The spec of one of transformers' causal language models."""
 
 import copy
 import re
@@ -15,16 +15,16 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.modeling import hf_forward
-from launcher.modeling.blueprint import Blueprint, Publication, Weights, find_blocks, stored_buffers
-from launcher.modeling.fresh import Fresh
 from launcher.modeling.hf_probe import find_own_mixing
 from launcher.modeling.pretrained import Pretrained, Rename
-from launcher.modeling.source import Source, rope_settings
+from launcher.modeling.seeded_init import SeededInit
+from launcher.modeling.source import ModelFolder, rope_settings
+from launcher.modeling.spec import ModelSpec, Publication, Weights, find_blocks, stored_buffers
 from launcher.parallel.plan import ParallelPlan
 
 
-def hf_blueprint(config: Config) -> Blueprint:
-    source, seq_len = Source(config.model), config.train.seq_len
+def hf_spec(config: Config) -> ModelSpec:
+    source, seq_len = ModelFolder(config.model), config.train.seq_len
     settings = source.config()
     _check_architecture(settings, config.model.trust_remote_code)
     _check_length(settings, seq_len)
@@ -35,13 +35,15 @@ def hf_blueprint(config: Config) -> Blueprint:
 
     own_mixing = find_own_mixing(settings, construct)
     with source.explained():
-        fresh = Fresh(partial(construct, settings, None if own_mixing else hf_forward.ATTENTION), config.seed)
-    network: Any = fresh.network
+        seeded_init = SeededInit(
+            partial(construct, settings, None if own_mixing else hf_forward.ATTENTION), config.seed
+        )
+    network: Any = seeded_init.network
     # torch's grouped product needs rows of a multiple of 16 bytes.
     stacks = [p for name, p in network.named_parameters() if p.ndim == 3 and "experts" in name]
     if any(side % 8 for stack in stacks for side in stack.shape[1:]):
         network.set_experts_implementation("batched_mm")
-    weights: Weights = _pretrained(source, network) if config.model.pretrained else fresh
+    weights: Weights = _pretrained(source, network) if config.model.pretrained else seeded_init
 
     names = {module: name for name, module in network.named_modules()}
     head = network.get_output_embeddings()
@@ -55,7 +57,7 @@ def hf_blueprint(config: Config) -> Blueprint:
     if rope_settings(settings):
         published["max_position_embeddings"] = max(settings.max_position_embeddings, seq_len)
     scale, softcap = hf_forward.logit_treatment(settings)
-    return Blueprint(
+    return ModelSpec(
         network,
         plan if own_mixing else _with_tensor_plan(plan, network),
         weights,
@@ -130,7 +132,7 @@ def _with_tensor_plan(plan: ParallelPlan, network: Any) -> ParallelPlan:
     return replace(plan, tensor=splits, tensor_units=units)
 
 
-def _pretrained(source: Source, network: nn.Module) -> Pretrained:
+def _pretrained(source: ModelFolder, network: nn.Module) -> Pretrained:
     weights = Pretrained(source, network, _renamer(network))
     for name, buffer in stored_buffers(network).items():  # such as a router's bias
         if name in weights.tensors:

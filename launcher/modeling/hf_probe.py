@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from launcher.errors import UsageError
 from launcher.modeling import hf_forward
-from launcher.modeling.blueprint import meta_parameters
 from launcher.modeling.hf_forward import ATTENTION, Inexact
+from launcher.modeling.spec import meta_parameters
 from launcher.parallel.context import Layout
 
 Construct = Callable[[Any, str | None], nn.Module]  # (config, attention implementation) -> model

@@ -1,4 +1,4 @@
-"""The blueprint of the built-in decoder: its shape from the config, its first weights, its parallel plan."""
+"""The spec of the built-in decoder: its shape from the config, its first weights, its parallel plan."""
 
 import copy
 from dataclasses import fields
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from launcher.config.model import ModelConfig
 from launcher.errors import UsageError
-from launcher.modeling.blueprint import Blueprint, Region, meta_parameters
 from launcher.modeling.decoder import Decoder, Shape
+from launcher.modeling.spec import ModelSpec, Region, meta_parameters
 from launcher.parallel.plan import ParallelPlan
 
 _ROWS_PER_DRAW = 64
@@ -42,7 +42,7 @@ def shape_from(config: ModelConfig, vocab_size: int) -> Shape:
     return shape
 
 
-def decoder_blueprint(shape: Shape, seed: int) -> Blueprint:
+def decoder_spec(shape: Shape, seed: int) -> ModelSpec:
     with meta_parameters():
         network = Decoder(shape)
     sizes = {name: parameter.shape for name, parameter in network.named_parameters()}
@@ -63,7 +63,7 @@ def decoder_blueprint(shape: Shape, seed: int) -> Blueprint:
         stage=_stage,
     )
     weights = partial(_first_weights, shape, sizes, seed)
-    return Blueprint(network, plan, weights, shape.dim, shape.layers * shape.heads * shape.head_dim)
+    return ModelSpec(network, plan, weights, shape.dim, shape.layers * shape.heads * shape.head_dim)
 
 
 def _stage(network: nn.Module, blocks: range, first: bool, last: bool) -> nn.Module:

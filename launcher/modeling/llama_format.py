@@ -8,12 +8,12 @@ from torch import Tensor
 
 from launcher.config.schema import Config
 from launcher.errors import UsageError
-from launcher.modeling.blueprint import Blueprint, Publication
 from launcher.modeling.decoder import Shape
-from launcher.modeling.llama import decoder_blueprint, shape_from
+from launcher.modeling.llama import decoder_spec, shape_from
 from launcher.modeling.pretrained import Pretrained
 from launcher.modeling.rope import complete_scaling
-from launcher.modeling.source import Source
+from launcher.modeling.source import ModelFolder
+from launcher.modeling.spec import ModelSpec, Publication
 
 _CLASSES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 _NAMES = {
@@ -30,14 +30,14 @@ _NAMES = {
 }
 
 
-def llama_blueprint(config: Config, vocab_size: int) -> Blueprint:
+def llama_spec(config: Config, vocab_size: int) -> ModelSpec:
     """In the shape of the config's keys, or of `model.path` and with its weights."""
     model, seq_len = config.model, config.train.seq_len
     if not model.path:
         shape = shape_from(model, vocab_size)
-        return replace(decoder_blueprint(shape, config.seed), publication=_publication(shape, seq_len, {}))
+        return replace(decoder_spec(shape, config.seed), publication=_publication(shape, seq_len, {}))
 
-    source = Source(model)
+    source = ModelFolder(model)
     settings = source.config()
     keys = _shape_keys(settings, seq_len)
     for key, value in keys.items():
@@ -47,12 +47,12 @@ def llama_blueprint(config: Config, vocab_size: int) -> Blueprint:
                 "which take their shape from model.path."
             )
     shape = shape_from(replace(model, **keys), vocab_size)
-    blueprint = decoder_blueprint(shape, config.seed)
+    spec = decoder_spec(shape, config.seed)
     if model.pretrained:
-        weights = Pretrained(source, blueprint.network, lambda key: (key.removeprefix("model."), None))
-        blueprint = replace(blueprint, weights=weights)
+        weights = Pretrained(source, spec.network, lambda key: (key.removeprefix("model."), None))
+        spec = replace(spec, weights=weights)
     publication = _publication(shape, seq_len, settings.to_diff_dict())
-    return replace(blueprint, identity=source.identity(), publication=publication)
+    return replace(spec, identity=source.identity(), publication=publication)
 
 
 def _shape_keys(settings: Any, seq_len: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""LoRA: peft's layers put into any blueprint, with first weights that do not depend on the mesh."""
+"""LoRA: peft's layers put into any spec, with first weights that do not depend on the mesh."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -14,21 +14,19 @@ from transformers.pytorch_utils import Conv1D
 from launcher.config.model import LoraConfig
 from launcher.config.schema import Config
 from launcher.errors import UsageError
-from launcher.modeling.blueprint import Blueprint, Region, Weights, meta_parameters, sample_region
+from launcher.modeling.spec import ModelSpec, Region, Weights, meta_parameters, sample_region
 
 _A, _B = ".lora_A.default.weight", ".lora_B.default.weight"
 
 
-def with_lora(blueprint: Blueprint, config: LoraConfig, seed: int) -> Blueprint:
-    """Changes the blueprint's network in place."""
-    network = blueprint.network.requires_grad_(False)
-    identity = {**blueprint.identity, "sample of the frozen weights": _fingerprint(blueprint)}
+def with_lora(spec: ModelSpec, config: LoraConfig, seed: int) -> ModelSpec:
+    """Changes the spec's network in place."""
+    network = spec.network.requires_grad_(False)
+    identity = {**spec.identity, "sample of the frozen weights": _fingerprint(spec)}
     with meta_parameters():
-        peft.inject_adapter_in_model(_peft_config(config, _targets(blueprint, config)), network)
+        peft.inject_adapter_in_model(_peft_config(config, _targets(spec, config)), network)
     shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
-    return replace(
-        blueprint, weights=partial(_first_weights, blueprint.weights, shapes, seed), identity=identity
-    )
+    return replace(spec, weights=partial(_first_weights, spec.weights, shapes, seed), identity=identity)
 
 
 def merged(
@@ -63,11 +61,11 @@ def adapter_of(
     return settings, {name: f"base_model.model.{published(name).replace('.default.', '.')}" for name in names}
 
 
-def _targets(blueprint: Blueprint, config: LoraConfig) -> dict[str, nn.Module]:
-    plan = blueprint.plan
+def _targets(spec: ModelSpec, config: LoraConfig) -> dict[str, nn.Module]:
+    plan = spec.plan
     linears = {
         name: module
-        for name, module in blueprint.network.named_modules()
+        for name, module in spec.network.named_modules()
         if type(module) in (nn.Linear, Conv1D)
         and name.startswith(f"{plan.blocks}." if plan.blocks else "")
         and name != plan.head
@@ -111,9 +109,9 @@ def _first_weights(
     return base(name.replace(".base_layer.", "."), region)
 
 
-def _fingerprint(blueprint: Blueprint) -> str:
+def _fingerprint(spec: ModelSpec) -> str:
     """Checkpoints leave the frozen weights out, so they must know them again. Some rows of each will do."""
     digest = xxhash.xxh64()
-    for name, parameter in blueprint.network.named_parameters():
-        digest.update(blueprint.weights(name, sample_region(parameter.shape)).numpy().tobytes())
+    for name, parameter in spec.network.named_parameters():
+        digest.update(spec.weights(name, sample_region(parameter.shape)).numpy().tobytes())
     return digest.hexdigest()

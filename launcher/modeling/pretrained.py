@@ -12,8 +12,8 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from launcher.errors import UsageError
-from launcher.modeling.blueprint import Region, canonical_names, sample_region
-from launcher.modeling.source import Source
+from launcher.modeling.source import ModelFolder
+from launcher.modeling.spec import Region, canonical_names, sample_region
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 
@@ -55,7 +55,7 @@ class _Stack:
 class Pretrained:
     """The files are opened on first use: a run that goes on from its own checkpoint needs none of them."""
 
-    def __init__(self, source: Source, network: nn.Module, rename: Rename) -> None:
+    def __init__(self, source: ModelFolder, network: nn.Module, rename: Rename) -> None:
         self.source, self.rename = source, rename
         self.first_names = canonical_names(network)
         self.shapes = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}

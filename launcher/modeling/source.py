@@ -14,7 +14,7 @@ from launcher.modeling.rope import complete_scaling
 _INCIDENTAL = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
 
 
-class Source:
+class ModelFolder:
     def __init__(self, model: ModelConfig) -> None:
         assert model.path
         self.model, self.name = model, model.path

@@ -28,14 +28,14 @@ from launcher.parallel.world import World
 
 
 @dataclass(frozen=True)
-class Residency:
+class ReshardPolicy:
     """What stays whole on a rank during a step, which trades memory for traffic."""
 
     reshard_after_forward: bool | int
     whole_gradients: bool  # accumulate them unsharded, and reduce once a step
 
     @classmethod
-    def choose(cls, config: Config, shape: MeshShape, parameters: int, memory: int) -> "Residency":
+    def choose(cls, config: Config, shape: MeshShape, parameters: int, memory: int) -> "ReshardPolicy":
         """`auto` keeps weights and gradients whole while they take under a fifth of the device's `memory`."""
         whole_bytes = parameters * (2 + 4) / (shape.tp * shape.pp)
         short_of_memory = config.offload.parameters or config.recompute.mode == "full"
@@ -75,13 +75,13 @@ def _check_reshard_size(size: int, shape: MeshShape) -> bool | int:
 
 
 def evenly_gathered(
-    network: nn.Module, config: Config, shards: int, residency: Residency
+    network: nn.Module, config: Config, shards: int, reshard_policy: ReshardPolicy
 ) -> set[nn.Parameter]:
     """The weights that FSDP can gather in a form of their own, as fp8 is.
 
     It does not pad such a weight, cut it by columns, fetch it from the host, or reshard it in part.
     """
-    if config.offload.parameters or not isinstance(residency.reshard_after_forward, bool):
+    if config.offload.parameters or not isinstance(reshard_policy.reshard_after_forward, bool):
         return set()
     placements = choose_placements(network, config.fsdp.shard_dim, shards)
     uses = count_uses(network)  # a new form would end a tie
@@ -92,17 +92,17 @@ def evenly_gathered(
     }
 
 
-def shard(
+def apply_fsdp(
     root: nn.Module,
     network: nn.Module,
     plan: ParallelPlan,
     mesh: Mesh,
     config: Config,
     dtype: torch.dtype,
-    residency: Residency,
+    reshard_policy: ReshardPolicy,
 ) -> None:
     """Shard `root`, which is `network` or calls it. Gradients are summed over ranks, never averaged."""
-    reshard = residency.reshard_after_forward
+    reshard = reshard_policy.reshard_after_forward
     placements = choose_placements(network, config.fsdp.shard_dim, mesh.shards, reshard)
     pinned = mesh.device.type != "cpu"
     options: dict[str, Any] = {
@@ -138,12 +138,12 @@ def _prefetch(chain: list[FSDPModule], forward: int, backward: int) -> None:
         module.set_modules_to_backward_prefetch(units[:index][::-1][:backward] or [module])
 
 
-def prepare_micro_batch(root: nn.Module, residency: Residency, *, last: bool) -> None:
+def prepare_micro_batch(root: nn.Module, reshard_policy: ReshardPolicy, *, last: bool) -> None:
     """Put off until the last micro-batch of a step whatever traffic can wait."""
     assert isinstance(root, FSDPModule)
-    root.set_requires_gradient_sync(last or not residency.whole_gradients)
+    root.set_requires_gradient_sync(last or not reshard_policy.whole_gradients)
     root.set_requires_all_reduce(last)
-    root.set_reshard_after_backward(last or residency.reshard_after_forward is not False)
+    root.set_reshard_after_backward(last or reshard_policy.reshard_after_forward is not False)
 
 
 def reshard(root: nn.Module) -> None:

@@ -29,7 +29,7 @@ class AllGather(_Direct):
 
 
 class ReduceScatter(_Direct):
-    """Always a sum, which is the only reduction that `fsdp.shard` asks for."""
+    """Always a sum, which is the only reduction that `apply_fsdp` asks for."""
 
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: Any

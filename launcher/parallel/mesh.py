@@ -52,7 +52,7 @@ class Mesh:
         return self.shape.shard * self.shape.cp
 
     @property
-    def speaks_for_tokens(self) -> bool:
+    def contributes_to_loss(self) -> bool:
         """True on one of the ranks that hold the same tokens, so that a sum over all counts them once."""
         return self.tp.get_local_rank() == 0 and self.pp.get_local_rank() == self.shape.pp - 1
 

@@ -15,12 +15,12 @@ from launcher.errors import UsageError
 from launcher.parallel import compat
 from launcher.parallel.compiler import Compiler
 
-_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+_MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
 
 def _is_keepable(op: Any) -> bool:
     ours = getattr(op, "namespace", None) == "meshlaunch"
-    return ours or op in (*_PRODUCTS, compat.all_gather, compat.reduce_scatter)
+    return ours or op in (*_MATMULS, compat.all_gather, compat.reduce_scatter)
 
 
 def _is_kept(op: Any, args: tuple[Any, ...]) -> bool:
@@ -29,7 +29,7 @@ def _is_kept(op: Any, args: tuple[Any, ...]) -> bool:
     That leaves the feed-forward layer's wide activations, which take most of the memory, to be recomputed.
     Widths are those on this rank, so under TP the unreduced output of a row-wise layer is not kept.
     """
-    if op in _PRODUCTS:
+    if op in _MATMULS:
         inputs, outputs = compat.local_shape(args[-1])
         return outputs <= inputs
     if str(op) == "meshlaunch.onednn_linear.default":  # whose weight is not transposed
@@ -45,7 +45,7 @@ def _selective_contexts() -> Any:
 
     def policy(ctx: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
         nonlocal gathering
-        if op in (compat.all_gather, *_PRODUCTS):
+        if op in (compat.all_gather, *_MATMULS):
             gathering = op == compat.all_gather
         if gathering and op != compat.all_gather and torch.compiler.is_compiling():
             return CheckpointPolicy.PREFER_SAVE  # which leaves the choice to the compiler

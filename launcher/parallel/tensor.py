@@ -32,7 +32,7 @@ def check_tensor_plan(plan: ParallelPlan, degree: int) -> None:
             raise UsageError(f"mesh.tp={degree} does not divide the model's {count} {name}; use a divisor.")
 
 
-def split_tensors(network: nn.Module, plan: ParallelPlan, mesh: DeviceMesh) -> None:
+def apply_tp(network: nn.Module, plan: ParallelPlan, mesh: DeviceMesh) -> None:
     embedding, head = find(network, plan.embedding), find(network, plan.head)
     tied = embedding is not None and head is not None and embedding.weight is head.weight
 

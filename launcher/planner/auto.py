@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import partial
 
-from launcher.checkpoint.rundir import Result
 from launcher.config.mesh import MeshShape
 from launcher.config.parse import schema_keys
 from launcher.config.schema import Config
@@ -11,6 +10,7 @@ from launcher.errors import UsageError
 from launcher.parallel.fsdp import device_memory
 from launcher.parallel.world import World
 from launcher.planner.cluster import GIB, Cluster
+from launcher.storage.rundir import Result
 from launcher.train import run as training
 
 

@@ -15,8 +15,8 @@ from launcher.parallel import compat
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.precision import DTYPES
 from launcher.parallel.world import World
+from launcher.planner.blocks import spec_without_data
 from launcher.planner.setting import Setting
-from launcher.planner.specimen import blueprint_without_data
 from launcher.train.model import shard_model
 from launcher.train.step import TrainStep
 
@@ -58,8 +58,8 @@ def dry_run(setting: Setting) -> list[int]:
 
 def _step(setting: Setting, rank: int) -> None:
     """On fake CPU tensors, and so without what only a GPU or a compiler can do."""
-    config, cluster, store = setting.config, setting.specimen.cluster, dist.HashStore()
-    dtype: Any = next(name for name, dtype in DTYPES.items() if dtype == setting.specimen.dtype)
+    config, cluster, store = setting.config, setting.traces.cluster, dist.HashStore()
+    dtype: Any = next(name for name, dtype in DTYPES.items() if dtype == setting.traces.dtype)
     config = replace(
         config,
         precision=replace(config.precision, param_dtype=dtype, fp8=False),
@@ -70,9 +70,9 @@ def _step(setting: Setting, rank: int) -> None:
     world = _FakeWorld(
         rank, setting.shape.size, cluster.per_node, torch.device("cpu"), dist.group.WORLD, store, store
     )
-    blueprint, mesh = blueprint_without_data(config), Mesh(setting.shape, world)
+    spec, mesh = spec_without_data(config), Mesh(setting.shape, world)
     with _WithoutValues() as mode:  # building reads the mesh's own tensors, which must stay real
-        model = shard_model(blueprint, config, mesh, cluster.memory)
+        model = shard_model(spec, config, mesh, cluster.memory)
     ones = np.ones((len(model.slicer.rows), config.train.seq_len), dtype=np.int64)
     batch = model.slicer.cut(Rows(ones, ones, ones.cumsum(1) - 1), None)
     if setting.shape.pp == 1:  # those between the first and the last would be more of the same

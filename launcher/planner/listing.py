@@ -14,7 +14,7 @@ from launcher.config.schema import Config
 from launcher.errors import RunError, UsageError
 from launcher.planner.cluster import GIB, Cluster
 from launcher.planner.dry_run import dry_run
-from launcher.planner.search import LARGEST_WORLD, OFFLOADS, Entry, Planner
+from launcher.planner.search import LARGEST_WORLD, OFFLOADS, Candidate, Planner
 
 _COLUMNS = (
     *("", "mesh", "recompute", "offload", "rows\n× times", "peak\nGiB", "= para-\nmeters", "gradi-\nents"),
@@ -47,7 +47,7 @@ def plan(config: Config, stated: Collection[str], given: Sequence[str]) -> None:
         print(f"\nThe training step of entry 1 ran on fake ranks {', '.join(map(str, ranks))} of {world}.")
 
 
-def overrides(entry: Entry) -> list[str]:
+def overrides(entry: Candidate) -> list[str]:
     setting, config = entry.setting, entry.setting.config
     lines = [f"mesh.{name}={degree}" for name, degree in asdict(setting.shape).items()]
     lines += [f"recompute={config.recompute.mode}", f"offload={_offload_name(config)}"]
@@ -55,8 +55,8 @@ def overrides(entry: Entry) -> list[str]:
     # Left at `auto`, the trainer would choose these two by the memory that it finds.
     if config.plan.memory_gib or config.fsdp.accumulate != "auto":
         lines += [
-            f"fsdp.reshard_after_forward={str(setting.residency.reshard_after_forward).lower()}",
-            f"fsdp.accumulate={'whole' if setting.residency.whole_gradients else 'sharded'}",
+            f"fsdp.reshard_after_forward={str(setting.reshard_policy.reshard_after_forward).lower()}",
+            f"fsdp.accumulate={'whole' if setting.reshard_policy.whole_gradients else 'sharded'}",
         ]
     return lines
 
@@ -69,14 +69,14 @@ def _introduction(planner: Planner, world: int) -> str:
     cluster, train = planner.cluster, planner.config.train
     return (
         f"Model:    {planner.shares.size:,} parameters, computing in "
-        f"{str(planner.specimen.dtype).removeprefix('torch.')}\n"
+        f"{str(planner.traces.dtype).removeprefix('torch.')}\n"
         f"Batch:    {train.global_batch:,} rows of {train.seq_len:,} tokens\n"
         f"Devices:  {world} × {cluster.figures.name}, {cluster.per_node} to a node; "
         f"tensors may take {_gib(planner.budget)} of each one's {_gib(cluster.memory)} GiB\n"
     )
 
 
-def _row(number: int, entry: Entry) -> list[object]:
+def _row(number: int, entry: Candidate) -> list[object]:
     setting, speed = entry.setting, entry.speed
     sizes = (entry.memory.peak, *asdict(entry.memory).values(), entry.host_bytes)
     return [
@@ -87,7 +87,7 @@ def _row(number: int, entry: Entry) -> list[object]:
     ]
 
 
-def _as_json(entry: Entry, given: Sequence[str]) -> dict[str, Any]:
+def _as_json(entry: Candidate, given: Sequence[str]) -> dict[str, Any]:
     chosen = overrides(entry)
     keys = {line.partition("=")[0] for line in chosen}
     return {

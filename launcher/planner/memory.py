@@ -10,7 +10,7 @@ from torch import nn
 
 from launcher.parallel.offload import LOOKAHEAD, MAX_IN_FLIGHT
 from launcher.planner.setting import Setting
-from launcher.planner.shares import Count, Layer, Share
+from launcher.planner.shares import Count, Layer, StageShare
 from launcher.planner.trace import Footprint
 from launcher.train.loss import tokens_at_once
 
@@ -58,11 +58,11 @@ class _Ledger:
 class _Fsdp:
     """The weights and gradients of one rank's units."""
 
-    def __init__(self, setting: Setting, share: Share, ledger: _Ledger) -> None:
+    def __init__(self, setting: Setting, share: StageShare, ledger: _Ledger) -> None:
         self.setting, self.ledger = setting, ledger
         self.units = {index: layer.unit for index, layer in enumerate(share.layers) if layer.unit.total}
         self.units[_ROOT] = share.root
-        self.offloaded = setting.config.offload.parameters and setting.specimen.cluster.is_gpu
+        self.offloaded = setting.config.offload.parameters and setting.traces.cluster.is_gpu
         self.arriving: set[int] = set()
         self.whole: Counter[int] = Counter()  # bytes of gathered weights
         self.accumulated: set[int] = set()
@@ -133,10 +133,10 @@ class _Fsdp:
 
 
 class _Replay:
-    def __init__(self, setting: Setting, share: Share) -> None:
+    def __init__(self, setting: Setting, share: StageShare) -> None:
         self.setting, self.share, self.ledger = setting, share, _Ledger()
         self.fsdp = _Fsdp(setting, share, self.ledger)
-        self.is_gpu = setting.specimen.cluster.is_gpu
+        self.is_gpu = setting.traces.cluster.is_gpu
         self.footprints = [self._footprint(layer) for layer in share.layers]
         # On a CPU the host is the device, and offload frees nothing.
         self.parked = [
@@ -154,8 +154,10 @@ class _Replay:
         else:
             for last in [False, True] if count > 1 else [True]:
                 self._forward()
-                keep = not last and setting.residency.reshard_after_forward is False
-                self._backward(keep=keep, reduce=last or not setting.residency.whole_gradients, last=last)
+                keep = not last and setting.reshard_policy.reshard_after_forward is False
+                self._backward(
+                    keep=keep, reduce=last or not setting.reshard_policy.whole_gradients, last=last
+                )
             self.on_host += sum(self.parked)
         if matrices := setting.shares.by_muon:
             # A whole matrix in fp32: the parts that are sent, it, its two iterates, the parts that return.
@@ -192,7 +194,7 @@ class _Replay:
 
     def _forward(self) -> None:
         setting, fsdp, ledger = self.setting, self.fsdp, self.ledger
-        ahead, reshard = setting.config.fsdp.forward_prefetch, setting.residency.reshard_after_forward
+        ahead, reshard = setting.config.fsdp.forward_prefetch, setting.reshard_policy.reshard_after_forward
         fsdp.gather(_ROOT, forward=True)
         for index, footprint in enumerate(self.footprints):
             fsdp.gather(index, forward=True)
@@ -252,7 +254,7 @@ class _Replay:
         return Footprint(setting.hidden_bytes, setting.hidden_bytes, gradient + setting.hidden_bytes)
 
     def _ends(self) -> Footprint:
-        return self.setting.specimen.ends().footprint(self.setting.tokens / self.setting.shape.tp)
+        return self.setting.traces.ends().footprint(self.setting.tokens / self.setting.shape.tp)
 
     def _loss(self) -> float:
         """At the height of `train.loss`, which has a chunk of logits and the head's gradient in fp32."""
@@ -260,10 +262,10 @@ class _Replay:
         if not isinstance(head, nn.Linear):
             return 0
         vocabulary, tp = -(-head.out_features // setting.shape.tp), setting.shape.tp
-        narrow, wide = setting.itemsize, setting.specimen.product_dtype.itemsize
+        narrow, wide = setting.itemsize, setting.traces.matmul_dtype.itemsize
         weight, hidden = vocabulary * head.in_features, setting.tokens * head.in_features
         gradient = weight * head.weight.requires_grad
-        at_once = tokens_at_once(vocabulary, setting.specimen.cluster.device_type)
+        at_once = tokens_at_once(vocabulary, setting.traces.cluster.device_type)
         logits = min(setting.tokens, at_once) * vocabulary
 
         held = hidden * (narrow * (2 if tp > 1 else 1) + wide) + gradient * 4
@@ -273,7 +275,7 @@ class _Replay:
 
     def _resharded(self, index: int) -> float:
         """What a number for `fsdp.reshard_after_forward` leaves of a unit between the passes."""
-        ways = self.setting.residency.reshard_after_forward
+        ways = self.setting.reshard_policy.reshard_after_forward
         if isinstance(ways, bool):
             return 0
         return self.share.layers[index].unit.total * self.setting.itemsize / ways

@@ -9,13 +9,13 @@ from itertools import islice, product
 from launcher.config.mesh import DIMENSIONS, MeshConfig, MeshShape
 from launcher.config.schema import Config, FsdpConfig, OffloadConfig, RecomputeConfig, TrainConfig
 from launcher.errors import UsageError
-from launcher.parallel.fsdp import Residency
+from launcher.parallel.fsdp import ReshardPolicy
 from launcher.parallel.placement import choose_placements
+from launcher.planner.blocks import BlockTraces, spec_without_data
 from launcher.planner.cluster import GIB, Cluster
 from launcher.planner.memory import Memory, peak_memory
 from launcher.planner.setting import Setting
 from launcher.planner.shares import Shares
-from launcher.planner.specimen import Specimen, blueprint_without_data
 from launcher.planner.speed import Speed, estimate_speed
 from launcher.train.batches import Slicing
 from launcher.train.model import check_techniques
@@ -31,7 +31,7 @@ LARGEST_WORLD = 2**14
 
 
 @dataclass(frozen=True)
-class Entry:
+class Candidate:
     setting: Setting
     speed: Speed
     memory: Memory
@@ -42,18 +42,18 @@ class Planner:
     def __init__(self, config: Config, cluster: Cluster, stated: Collection[str]) -> None:
         """It changes no key that is `stated`."""
         self.config, self.cluster, self.stated = config, cluster, stated
-        self.blueprint = blueprint_without_data(config)
-        check_techniques(self.blueprint, config, MeshShape())
-        self.specimen, self.shares = Specimen(self.blueprint, config, cluster), Shares(self.blueprint, config)
+        self.spec = spec_without_data(config)
+        check_techniques(self.spec, config, MeshShape())
+        self.traces, self.shares = BlockTraces(self.spec, config, cluster), Shares(self.spec, config)
         self.budget = int(cluster.memory * (1 - config.plan.reserve))
 
-    def best(self, world: int, count: int) -> list[Entry]:
-        """Of those that fit, quickest first. Each has the micro-batch and the residency that suit it."""
+    def best(self, world: int, count: int) -> list[Candidate]:
+        """Of those that fit, quickest first. Each has the micro-batch and the reshard_policy that suit it."""
         shapes = [shape for shape in self.shapes(world) if self.fits(self._leanest(shape))]
         timed = [(estimate_speed(setting), setting) for shape in shapes for setting in self._settings(shape)]
         return list(islice(self._fitting(sorted(timed, key=lambda pair: pair[0].seconds)), count))
 
-    def leanest(self, world: int) -> Entry:
+    def leanest(self, world: int) -> Candidate:
         """What comes nearest to fitting."""
         entries = (self._leanest(shape) for shape in self.shapes(world))
         return min(entries, key=lambda entry: (not self._host_holds(entry), entry.memory.peak))
@@ -95,10 +95,10 @@ class Planner:
 
     def setting(self, config: Config, shape: MeshShape) -> Setting:
         slicing = Slicing.choose(config, shape, self.cluster.device_type)
-        residency = Residency.choose(config, shape, self.shares.size, self.cluster.memory)
-        return Setting(config, shape, slicing, residency, self.specimen, self.shares)
+        reshard_policy = ReshardPolicy.choose(config, shape, self.shares.size, self.cluster.memory)
+        return Setting(config, shape, slicing, reshard_policy, self.traces, self.shares)
 
-    def fits(self, entry: Entry) -> bool:
+    def fits(self, entry: Candidate) -> bool:
         return entry.memory.peak <= self.budget and self._host_holds(entry)
 
     @cached_property
@@ -118,12 +118,10 @@ class Planner:
         config = self.config
         try:
             self.shares.of(1, shape.pp)
-            reshard = self.setting(config, shape).residency.reshard_after_forward
-            check_techniques(self.blueprint, config, shape)
+            reshard = self.setting(config, shape).reshard_policy.reshard_after_forward
+            check_techniques(self.spec, config, shape)
             if config.fsdp.shard_dim != "first":
-                choose_placements(
-                    self.blueprint.network, config.fsdp.shard_dim, shape.shard * shape.cp, reshard
-                )
+                choose_placements(self.spec.network, config.fsdp.shard_dim, shape.shard * shape.cp, reshard)
         except UsageError as refusal:
             return refusal
         return None
@@ -149,7 +147,7 @@ class Planner:
     def _residencies(self, config: Config, shape: MeshShape) -> list[FsdpConfig]:
         """`auto` is cautious. Where there is room, whole weights and gradients save most traffic."""
         fixed = {"fsdp.reshard_after_forward", "fsdp.accumulate"}.intersection(self.stated)
-        whole = self.setting(config, shape).residency.whole_gradients or shape.pp > 1
+        whole = self.setting(config, shape).reshard_policy.whole_gradients or shape.pp > 1
         if fixed or whole or config.offload != OFFLOADS["none"] or shape.shard * shape.cp == 1:
             return [config.fsdp]
         return [replace(config.fsdp, reshard_after_forward=False, accumulate="whole"), config.fsdp]
@@ -162,19 +160,19 @@ class Planner:
         most = usual.rows * min(4, usual.count // shape.pp)
         return [replace(train, micro_batch=most >> times) for times in range(most.bit_length())]
 
-    def _leanest(self, shape: MeshShape) -> Entry:
+    def _leanest(self, shape: MeshShape) -> Candidate:
         """The most offload that the host can take, with the most recomputation and the least micro-batch."""
         by_offload = {setting.config.offload: setting for setting in self._settings(shape)}
         for setting in reversed(by_offload.values()):
-            if self._host_holds(entry := Entry(setting, estimate_speed(setting), *peak_memory(setting))):
+            if self._host_holds(entry := Candidate(setting, estimate_speed(setting), *peak_memory(setting))):
                 break
         return entry
 
-    def _fitting(self, timed: list[tuple[Speed, Setting]]) -> Iterator[Entry]:
+    def _fitting(self, timed: list[tuple[Speed, Setting]]) -> Iterator[Candidate]:
         listed = set()
         for speed, setting in timed:
             key = (setting.shape, setting.config.recompute, setting.config.offload)
-            if key not in listed and self.fits(entry := Entry(setting, speed, *peak_memory(setting))):
+            if key not in listed and self.fits(entry := Candidate(setting, speed, *peak_memory(setting))):
                 listed.add(key)
                 yield entry
 
@@ -185,6 +183,6 @@ class Planner:
             return False
         return any(self.fits(self._leanest(shape)) for shape in shapes)
 
-    def _host_holds(self, entry: Entry) -> bool:
+    def _host_holds(self, entry: Candidate) -> bool:
         ranks = min(self.cluster.per_node, entry.setting.shape.size)
         return entry.host_bytes * ranks <= self.config.plan.host_memory_gib * GIB

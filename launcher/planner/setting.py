@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
-from launcher.parallel.fsdp import Residency
+from launcher.parallel.fsdp import ReshardPolicy
 from launcher.parallel.precision import DTYPES
+from launcher.planner.blocks import BlockTraces
 from launcher.planner.shares import Shares
-from launcher.planner.specimen import Specimen
 from launcher.planner.trace import Trace
 from launcher.train.batches import Slicing
 
@@ -17,8 +17,8 @@ class Setting:
     config: Config
     shape: MeshShape
     slicing: Slicing
-    residency: Residency
-    specimen: Specimen
+    reshard_policy: ReshardPolicy
+    traces: BlockTraces
     shares: Shares
 
     @property
@@ -32,7 +32,7 @@ class Setting:
 
     @property
     def itemsize(self) -> int:
-        return self.specimen.dtype.itemsize
+        return self.traces.dtype.itemsize
 
     @property
     def reduce_itemsize(self) -> int:
@@ -41,14 +41,14 @@ class Setting:
     @property
     def hidden_bytes(self) -> float:
         """Of what one block hands to the next."""
-        return self.tokens / self.shape.tp * self.specimen.blueprint.width * self.itemsize
+        return self.tokens / self.shape.tp * self.traces.spec.width * self.itemsize
 
     @property
     def stages_here(self) -> int:
         return self.config.mesh.stages(self.shape.pp) // self.shape.pp
 
     def block(self, index: int) -> Trace:
-        return self.specimen.block(index, self.shape, self.config.recompute.mode)
+        return self.traces.block(index, self.shape, self.config.recompute.mode)
 
     def parked_bytes(self, index: int) -> float:
         """What activation offload takes from a block. Recomputation hides all but the input from it."""

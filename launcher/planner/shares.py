@@ -7,7 +7,7 @@ from functools import cache
 from torch import nn
 
 from launcher.config.schema import Config
-from launcher.modeling.blueprint import Blueprint
+from launcher.modeling.spec import ModelSpec
 from launcher.parallel.plan import find
 from launcher.parallel.units import choose_units
 from launcher.train.muon import muon_names
@@ -33,7 +33,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Share:
+class StageShare:
     """The layers of one place in the pipeline, in the order of the forward pass."""
 
     place: int
@@ -49,8 +49,8 @@ class Share:
 
 
 class Shares:
-    def __init__(self, blueprint: Blueprint, config: Config) -> None:
-        self.network, self.plan, self.config = blueprint.network, blueprint.plan, config
+    def __init__(self, spec: ModelSpec, config: Config) -> None:
+        self.network, self.plan, self.config = spec.network, spec.plan, config
         self.blocks = self.plan.blocks_of(self.network)
         self.embedding = find(self.network, self.plan.embedding)
         self.head = find(self.network, self.plan.head)
@@ -62,21 +62,21 @@ class Shares:
         self.tied = bool(_parameters(self.embedding) & _parameters(self.head))
         self.of, self._block = cache(self._of), cache(self._count_block)
 
-    def _of(self, tp: int, pp: int) -> list[Share]:
+    def _of(self, tp: int, pp: int) -> list[StageShare]:
         """One for each place that differs from those before it, which hold more micro-batches."""
         spans = [range(len(self.blocks))]
         if pp > 1:
             from launcher.parallel.pipeline import stage_blocks  # slow to import
 
             spans = stage_blocks(self.network, self.plan, pp, self.config.mesh.stages(pp))
-        shares: dict[object, Share] = {}
+        shares: dict[object, StageShare] = {}
         for place in range(pp):
             blocks = [index for span in spans[place::pp] for index in span]
             if (kind := (len(blocks), place == 0, place == pp - 1)) not in shares:
                 shares[kind] = self._share(place, blocks, tp, pp)
         return list(shares.values())
 
-    def _share(self, place: int, blocks: list[int], tp: int, pp: int) -> Share:
+    def _share(self, place: int, blocks: list[int], tp: int, pp: int) -> StageShare:
         def vocabulary(module: nn.Module | None) -> Count:
             return self._count((p, 1 if len(p) % tp else tp) for p in _parameters(module))
 
@@ -95,7 +95,7 @@ class Shares:
             root += self._count((parameter, 1) for parameter in _parameters(self.network) - placed)
             root += Count() if self.tied and pp == 1 and self.blocks else head
         everything = sum((layer.unit for layer in layers), root)
-        return Share(place, tuple(layers), root, everything, head, is_last=place == pp - 1)
+        return StageShare(place, tuple(layers), root, everything, head, is_last=place == pp - 1)
 
     def _count_block(self, index: int, tp: int) -> Layer:
         block = self.blocks[index]

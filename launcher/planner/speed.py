@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from launcher.planner.setting import Setting
-from launcher.planner.shares import Share
+from launcher.planner.shares import StageShare
 
 # Assumptions, none of them measured.
 _EFFICIENCY = 0.6  # the share of the nominal rate that a step of large products reaches
@@ -45,9 +45,9 @@ def estimate_speed(setting: Setting) -> Speed:
     return max((_speed(setting, share) for share in shares), key=lambda speed: speed.seconds)
 
 
-def _speed(setting: Setting, share: Share) -> Speed:
-    cluster, shape, count = setting.specimen.cluster, setting.shape, setting.slicing.count
-    kinds = Counter(setting.specimen.kinds[block] for block in share.blocks)
+def _speed(setting: Setting, share: StageShare) -> Speed:
+    cluster, shape, count = setting.traces.cluster, setting.shape, setting.slicing.count
+    kinds = Counter(setting.traces.kinds[block] for block in share.blocks)
     compute = _compute_seconds(setting, share, kinds)
     inside = between = exposed = hidden = 0.0
     for flow in _flows(setting, share, kinds):
@@ -70,28 +70,28 @@ def _speed(setting: Setting, share: Share) -> Speed:
     return Speed(busy * (1 + bubble) + _offload_seconds(setting, share), round(inside), round(between))
 
 
-def _compute_seconds(setting: Setting, share: Share, kinds: Counter[int]) -> float:
-    specimen, head = setting.specimen, share.head
-    flops = 4 * head.total + 2 * head.trained + share.is_last * specimen.ends().flops / setting.shape.tp
+def _compute_seconds(setting: Setting, share: StageShare, kinds: Counter[int]) -> float:
+    traces, head = setting.traces, share.head
+    flops = 4 * head.total + 2 * head.trained + share.is_last * traces.ends().flops / setting.shape.tp
     for kind, blocks in kinds.items():
         trace = setting.block(kind)
         # Over the causal half of a row. The backward pass is five products to the forward's two.
         attention = 2 * trace.query_width * setting.slicing.length * (trace.attention_passes + 2.5)
         flops += blocks * (trace.flops + attention)
-    figures = specimen.cluster.figures
-    rate = 1e12 * _EFFICIENCY * (figures.fp32_tflops if specimen.dtype == torch.float32 else figures.tflops)
-    shortness = 1 / setting.tokens + setting.shape.tp / max(1, specimen.blueprint.width)
+    figures = traces.cluster.figures
+    rate = 1e12 * _EFFICIENCY * (figures.fp32_tflops if traces.dtype == torch.float32 else figures.tflops)
+    shortness = 1 / setting.tokens + setting.shape.tp / max(1, traces.spec.width)
     return flops * setting.tokens * setting.slicing.count / rate * (1 + _HALF_SPEED_SIDE * shortness)
 
 
 def _rounds(setting: Setting) -> tuple[int, int]:
     """How often in a step FSDP gathers the weights, and how often it reduces their gradients."""
-    count, residency, piped = setting.slicing.count, setting.residency, setting.shape.pp > 1
-    gathers = 1 if residency.reshard_after_forward is False else count + 1 if piped else 2 * count
-    return gathers, 1 if residency.whole_gradients or piped else count
+    count, reshard_policy, piped = setting.slicing.count, setting.reshard_policy, setting.shape.pp > 1
+    gathers = 1 if reshard_policy.reshard_after_forward is False else count + 1 if piped else 2 * count
+    return gathers, 1 if reshard_policy.whole_gradients or piped else count
 
 
-def _flows(setting: Setting, share: Share, kinds: Counter[int]) -> Iterator[_Flow]:
+def _flows(setting: Setting, share: StageShare, kinds: Counter[int]) -> Iterator[_Flow]:
     shape, shards, count, units = setting.shape, setting.shards, setting.slicing.count, len(share.layers) + 1
     weights = share.everything.total * setting.itemsize
     gradients = share.everything.trained * setting.reduce_itemsize
@@ -118,7 +118,7 @@ def _flows(setting: Setting, share: Share, kinds: Counter[int]) -> Iterator[_Flo
             yield _Flow(shape.cp, shape.tp, sent * (1 - 1 / shape.cp), count * blocks * passes * 4, False)
 
 
-def _offload_seconds(setting: Setting, share: Share) -> float:
+def _offload_seconds(setting: Setting, share: StageShare) -> float:
     if not setting.config.offload.parameters:
         return 0
     gathers, reductions = _rounds(setting)

@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from launcher.parallel import compat
 
 ROWS = 10_007
-_PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm)
+_MATMULS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm)
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Trace:
                 fixed, each = (size, 0) if size % ROWS else (0, size / self._tokens)
                 self._changes.append((fixed, each))
                 weakref.finalize(storage, self._changes.append, (-fixed, -each))
-        if operator.overloadpacket in _PRODUCTS:
+        if operator.overloadpacket in _MATMULS:
             self.flops += 2 * outputs[0].numel() * inputs[-1].shape[-2] / self._tokens
         elif operator.name() == "meshlaunch::attention":
             self.attention_passes += 1

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from launcher.parallel.precision import product_dtype
-from launcher.parallel.products import matmul
+from launcher.parallel.matmul import matmul
+from launcher.parallel.precision import matmul_dtype
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype, repeats: int = 5) -> fl
         return gpu.tflops * 1e12
     if gpu and torch.backends.cuda.matmul.fp32_precision != "tf32":
         return gpu.fp32_tflops * 1e12
-    return measure_flops(device, product_dtype(dtype, device), repeats)
+    return measure_flops(device, matmul_dtype(dtype, device), repeats)
 
 
 def measure_flops(

@@ -5,10 +5,10 @@ from typing import Self
 
 import torch
 
-from launcher.checkpoint.rundir import RunDirectory
 from launcher.config.schema import ProfileConfig
 from launcher.parallel import compat
 from launcher.parallel.world import World
+from launcher.storage.rundir import RunDirectory
 
 log = logging.getLogger(__name__)
 

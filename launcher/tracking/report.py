@@ -9,10 +9,10 @@ from typing import Any
 
 import jinja2
 
-from launcher.checkpoint.rundir import RunDirectory, locate, read_rows, read_stored_config, write_atomically
 from launcher.config.mesh import DIMENSIONS
 from launcher.config.parse import flatten
 from launcher.errors import UsageError
+from launcher.storage.rundir import RunDirectory, locate, read_rows, read_stored_config, write_atomically
 from launcher.tracking.report_charts import COLOURS, FADED, METRICS, Curve, against_key, over_steps
 from launcher.tracking.report_sweep import Manifest, brief, is_number, progress, rank_jobs
 

@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from launcher.checkpoint.rundir import FORMAT_VERSION, Result, RunDirectory, read_rows, write_atomically
 from launcher.errors import UsageError
+from launcher.storage.rundir import FORMAT_VERSION, Result, RunDirectory, read_rows, write_atomically
 
 
 @dataclass

@@ -5,8 +5,8 @@ import uuid
 from dataclasses import asdict
 from typing import Any, Protocol
 
-from launcher.checkpoint.rundir import RunDirectory, write_atomically
 from launcher.config.schema import Config
+from launcher.storage.rundir import RunDirectory, write_atomically
 
 Row = dict[str, Any]
 

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Self
 
-from launcher.checkpoint.rundir import RunDirectory, writing
 from launcher.checkpoint.state import Progress
 from launcher.config.schema import Config
+from launcher.storage.rundir import RunDirectory, writing
 from launcher.tracking.console import Console
 from launcher.tracking.meters import Meter
 from launcher.tracking.sinks import JsonLines, Row, Sink, TensorBoard, Wandb

@@ -4,16 +4,16 @@ import logging
 import shlex
 from dataclasses import replace
 
-from launcher.checkpoint.resume import Origin
-from launcher.checkpoint.rundir import Result
+from launcher.checkpoint.resume import StartingPoint
 from launcher.config.schema import Config
-from launcher.train.generate import generate_from_run
+from launcher.inference.generate import generate_from_run
+from launcher.storage.rundir import Result
 from launcher.train.model import ShardedModel
 
 log = logging.getLogger(__name__)
 
 
-def introduce(config: Config, model: ShardedModel, origin: Origin) -> None:
+def log_start(config: Config, model: ShardedModel, start: StartingPoint) -> None:
     world, train, slicer = model.mesh.world, config.train, model.slicer
     ranks = _counted(world.size, f"{world.device.type} rank") + ", chosen by mesh=auto" * config.mesh.planned
     trained = sum(parameter.numel() for parameter in model.trainable.values())
@@ -25,12 +25,12 @@ def introduce(config: Config, model: ShardedModel, origin: Origin) -> None:
         f"Mesh:   {model.mesh.shape.describe(config.mesh)} on {ranks}",
         f"Model:  {size} parameters, computing in {dtype}{', compiled' * (model.compiler is not None)}",
         f"Batch:  {_counted(train.global_batch, 'row')} of {train.seq_len} tokens; a rank takes {turns}",
-        *origin.notes,
+        *start.notes,
     ):
         log.info("%s", line)
 
 
-def say_farewell(config: Config, result: Result) -> None:
+def log_summary(config: Config, result: Result) -> None:
     path, completed = str(config.run.dir), result.status == "completed"
     if config.log.sample and completed:
         sample = generate_from_run(replace(config, resume=path), "", max_tokens=config.log.sample)

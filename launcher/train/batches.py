@@ -93,7 +93,7 @@ class Slicer:
         halves = [digest >> 32, digest & 0xFFFFFFFF]
         counts = [real.sum(), (labels != IGNORE).sum(), (positions[real] + 1).sum()]
         facts = torch.tensor([*map(int, counts), *halves])
-        facts = facts.numpy() * self.mesh.speaks_for_tokens
+        facts = facts.numpy() * self.mesh.contributes_to_loss
         if group is not None:
             dist.all_reduce(torch.from_numpy(facts), group=group)
         count, labelled, scores, high, low = facts.tolist()

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 
-from launcher.checkpoint.rundir import Result
 from launcher.checkpoint.state import TrainState
 from launcher.checkpoint.store import Checkpoints
 from launcher.config.schema import Config
 from launcher.data.rows import EvalRows
 from launcher.errors import RunError
+from launcher.storage.rundir import Result
 from launcher.tracking.tracker import Tracker
 from launcher.train.batches import Loader
 from launcher.train.evaluation import evaluate_rows

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from launcher.parallel.precision import product_dtype
-from launcher.parallel.products import add_product, linear, matmul
+from launcher.parallel.matmul import add_matmul, linear, matmul
+from launcher.parallel.precision import matmul_dtype
 from launcher.parallel.tensor import Vocabulary
 
 _LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**28}
@@ -52,7 +52,7 @@ class _Fused(torch.autograd.Function):
         options: LossOptions,
         wanted: list[bool],
     ) -> Tensor:
-        dtype, wide = hidden.dtype, product_dtype(hidden.dtype, hidden.device)
+        dtype, wide = hidden.dtype, matmul_dtype(hidden.dtype, hidden.device)
         hidden, weight = hidden.to(wide), weight.to(wide)
         dhidden = torch.empty_like(hidden) if wanted[0] else None
         dweight = torch.zeros_like(weight, dtype=torch.float32) if wanted[1] else None
@@ -73,7 +73,7 @@ class _Fused(torch.autograd.Function):
             if dhidden is not None:
                 dhidden[rows] = matmul(dlogits, weight)
             if dweight is not None:
-                add_product(dweight, dlogits.T, hidden[rows])
+                add_matmul(dweight, dlogits.T, hidden[rows])
             if dbias is not None:
                 dbias += dlogits.sum(0, dtype=torch.float32)
             del logits, dlogits

@@ -1,4 +1,4 @@
-"""A blueprint spread over a mesh."""
+"""A spec spread over a mesh."""
 
 import math
 from functools import partial
@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.errors import UsageError
-from launcher.modeling.blueprint import Blueprint, allocate, canonical_names
+from launcher.modeling.spec import ModelSpec, allocate, canonical_names
 from launcher.parallel import compat, fp8, fsdp
 from launcher.parallel.compiler import choose_compiler
+from launcher.parallel.matmul import route_matmuls
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.offload import offloaded_activations
 from launcher.parallel.precision import compute_dtype
-from launcher.parallel.products import route_products
 from launcher.parallel.recompute import check_blocks, transform_blocks
-from launcher.parallel.tensor import check_tensor_plan, split_tensors
+from launcher.parallel.tensor import apply_tp, check_tensor_plan
 from launcher.parallel.units import check_class_names
 from launcher.train.batches import Batch, Slicer
 from launcher.train.objective import Objective
@@ -27,17 +27,17 @@ from launcher.train.objective import Objective
 class ShardedModel:
     """This rank's part of a model. Its weights have memory but no values until they are filled or loaded."""
 
-    def __init__(self, blueprint: Blueprint, config: Config, slicer: Slicer, memory: int) -> None:
-        """Takes the blueprint's network apart. `memory` is a device's, in bytes. Collective."""
-        self.blueprint, self.config, self.slicer, self.mesh = blueprint, config, slicer, slicer.mesh
+    def __init__(self, spec: ModelSpec, config: Config, slicer: Slicer, memory: int) -> None:
+        """Takes the spec's network apart. `memory` is a device's, in bytes. Collective."""
+        self.spec, self.config, self.slicer, self.mesh = spec, config, slicer, slicer.mesh
         self.dtype = compute_dtype(config.precision, self.mesh.device)
         self.state_device = torch.device("cpu") if config.offload.parameters else self.mesh.device
-        self.size = sum(parameter.numel() for parameter in blueprint.network.parameters())
-        self.flops = blueprint.flops()
-        self.residency = fsdp.Residency.choose(config, self.mesh.shape, self.size, memory)
-        self.names = canonical_names(blueprint.network)
-        check_techniques(blueprint, config, self.mesh.shape)
-        self.compiler = choose_compiler(config, blueprint.plan.blocks_of(blueprint.network), self.mesh)
+        self.size = sum(parameter.numel() for parameter in spec.network.parameters())
+        self.flops = spec.flops()
+        self.reshard_policy = fsdp.ReshardPolicy.choose(config, self.mesh.shape, self.size, memory)
+        self.names = canonical_names(spec.network)
+        check_techniques(spec, config, self.mesh.shape)
+        self.compiler = choose_compiler(config, spec.plan.blocks_of(spec.network), self.mesh)
 
         self.stages = self._build_stages()
         self.parameters: dict[str, nn.Parameter] = {
@@ -47,7 +47,7 @@ class ShardedModel:
         }
         self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
 
-    def backward(self, batch: Batch, factor: float) -> Tensor:
+    def forward_backward(self, batch: Batch, factor: float) -> Tensor:
         """Leave the gradient of `factor` × the summed loss, and return this rank's share. Collective."""
         return self._pass(batch, factor)
 
@@ -81,45 +81,45 @@ class ShardedModel:
         (stage,) = self.stages.values()
         total = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
         for micro_batch in batch.micro_batches:
-            fsdp.prepare_micro_batch(stage, self.residency, last=micro_batch is batch.micro_batches[-1])
+            fsdp.prepare_micro_batch(stage, self.reshard_policy, last=micro_batch is batch.micro_batches[-1])
             inputs = micro_batch.to(self.mesh.device)
             loss = stage(inputs.tokens, inputs, factor)
             if torch.is_grad_enabled():
                 loss.backward()
             total += loss.detach()
-        return total * self.mesh.speaks_for_tokens
+        return total * self.mesh.contributes_to_loss
 
     def _build_stages(self) -> dict[int, Objective]:
-        return {0: self._spread(self.blueprint.network, is_last=True)}
+        return {0: self._spread(self.spec.network, is_last=True)}
 
     def _spread(self, network: nn.Module, *, is_last: bool) -> Objective:
         """Apply each technique, in the one order that works. CP needs no step: it comes with the layout."""
-        config, mesh, plan = self.config, self.mesh, self.blueprint.plan
+        config, mesh, plan = self.config, self.mesh, self.spec.plan
         if config.precision.fp8:
-            gathered = fsdp.evenly_gathered(network, config, mesh.shards, self.residency)
+            gathered = fsdp.evenly_gathered(network, config, mesh.shards, self.reshard_policy)
             fp8.convert_to_fp8(plan.blocks_of(network), gathered)
         if mesh.shape.tp > 1:
-            split_tensors(network, plan, mesh.tp)
-        route_products(network, self.dtype, mesh.device)
+            apply_tp(network, plan, mesh.tp)
+        route_matmuls(network, self.dtype, mesh.device)
         transform_blocks(plan.blocks_of(network), config, self.compiler)
 
-        stage = Objective(network, self.blueprint, is_last=is_last, compile=self.compiler is not None)
+        stage = Objective(network, self.spec, is_last=is_last, compile=self.compiler is not None)
         if config.offload.activations:
             stream = torch.cuda.Stream(mesh.device) if mesh.device.type == "cuda" else None
             stage.saving = partial(offloaded_activations, mesh.device, stream)
-        fsdp.shard(stage, network, plan, mesh, config, self.dtype, self.residency)
+        fsdp.apply_fsdp(stage, network, plan, mesh, config, self.dtype, self.reshard_policy)
         allocate(stage, self.state_device)
         return stage.train()
 
 
 class PipelinedModel(ShardedModel):
-    def __init__(self, blueprint: Blueprint, config: Config, slicer: Slicer, memory: int) -> None:
+    def __init__(self, spec: ModelSpec, config: Config, slicer: Slicer, memory: int) -> None:
         from launcher.parallel.pipeline import Pipeline  # slow to import
 
-        super().__init__(blueprint, config, slicer, memory)
+        super().__init__(spec, config, slicer, memory)
         rows, columns, tp = slicer.micro_rows, len(slicer.columns), self.mesh.shape.tp
         tokens = torch.empty(rows, columns, dtype=torch.int64, device="meta")
-        hidden = torch.empty(rows, columns // tp, blueprint.width, dtype=self.dtype, device="meta")
+        hidden = torch.empty(rows, columns // tp, spec.width, dtype=self.dtype, device="meta")
         # The first stage and the last each hold a tied embedding, and keep them equal by equal updates.
         self.tied = next((first for name, first in self.names.items() if name != first), "")
         stages: dict[int, nn.Module] = dict(self.stages)
@@ -134,34 +134,34 @@ class PipelinedModel(ShardedModel):
         feed: list[dict[str, Any]] = [{"batch": micro_batch, "factor": factor} for micro_batch in inputs]
         losses = self.pipeline.run([micro_batch.tokens for micro_batch in inputs], feed)
         total = sum(losses, torch.zeros((), dtype=torch.float64, device=self.mesh.device))
-        return total * self.mesh.speaks_for_tokens
+        return total * self.mesh.contributes_to_loss
 
     def _build_stages(self) -> dict[int, Objective]:
         from launcher.parallel.pipeline import split_stages
 
         count = self.config.mesh.stages(self.mesh.shape.pp)
-        networks = split_stages(self.blueprint.network, self.blueprint.plan, self.mesh, count)
+        networks = split_stages(self.spec.network, self.spec.plan, self.mesh, count)
         return {index: self._spread(part, is_last=index == count - 1) for index, part in networks.items()}
 
 
-def shard_model(blueprint: Blueprint, config: Config, mesh: Mesh, memory: int | None = None) -> ShardedModel:
+def shard_model(spec: ModelSpec, config: Config, mesh: Mesh, memory: int | None = None) -> ShardedModel:
     """Collective."""
     kind = PipelinedModel if mesh.shape.pp > 1 else ShardedModel
-    return kind(blueprint, config, Slicer(config, mesh), memory or fsdp.device_memory(mesh.world))
+    return kind(spec, config, Slicer(config, mesh), memory or fsdp.device_memory(mesh.world))
 
 
-def check_techniques(blueprint: Blueprint, config: Config, shape: MeshShape) -> None:
+def check_techniques(spec: ModelSpec, config: Config, shape: MeshShape) -> None:
     """Refuse those that this model cannot take, or that do not combine."""
-    check_class_names(blueprint.network, blueprint.plan, config.fsdp)
-    if blueprint.own_mixing and (shape.cp * shape.tp > 1 or config.data.packing != "none"):
+    check_class_names(spec.network, spec.plan, config.fsdp)
+    if spec.own_mixing and (shape.cp * shape.tp > 1 or config.data.packing != "none"):
         raise UsageError(
-            f"{blueprint.own_mixing}, so it is exact only where each row is one document on one rank; "
+            f"{spec.own_mixing}, so it is exact only where each row is one document on one rank; "
             "set data.packing=none, with mesh.cp=1 and mesh.tp=1."
         )
     if shape.tp > 1:
-        check_tensor_plan(blueprint.plan, shape.tp)
+        check_tensor_plan(spec.plan, shape.tp)
         if config.precision.fp8:
             raise UsageError("precision=fp8 does not combine with mesh.tp; use precision=bf16 or mesh.tp=1.")
     if config.precision.fp8:
-        fp8.check_fp8(blueprint.plan.blocks_of(blueprint.network))
-    check_blocks(blueprint.plan.blocks_of(blueprint.network), config)
+        fp8.check_fp8(spec.plan.blocks_of(spec.network))
+    check_blocks(spec.plan.blocks_of(spec.network), config)

@@ -11,7 +11,7 @@ from launcher.config.schema import OptimConfig
 from launcher.parallel import compat
 from launcher.parallel.mesh import Mesh, local
 from launcher.parallel.plan import ParallelPlan
-from launcher.parallel.precision import product_dtype
+from launcher.parallel.precision import matmul_dtype
 
 
 def muon_names(parameters: Mapping[str, Tensor], plan: ParallelPlan) -> list[str]:
@@ -45,7 +45,7 @@ class Muon(torch.optim.Optimizer):
         """Collective."""
         super().__init__([{"params": matrices}], {"lr": config.lr})
         self.config, self.device, self.group = config, mesh.device, mesh.stage_group()
-        self.dtype = torch.float32 if dtype == torch.float32 else product_dtype(torch.bfloat16, mesh.device)
+        self.dtype = torch.float32 if dtype == torch.float32 else matmul_dtype(torch.bfloat16, mesh.device)
         # By size, so that the ranks of a round finish together.
         self.matrices = sorted(matrices, key=lambda matrix: matrix.numel())
         everyone = mesh.world.gather([compat.local_region(matrix) for matrix in self.matrices])
@@ -76,17 +76,17 @@ class Muon(torch.optim.Optimizer):
         ]
         kept = [direction.numel() for direction in directions] + [0] * (len(ranks) - len(turn))
         if rank >= len(turn):
-            self._trade(sent, [0] * len(ranks))
-            return self._trade([nothing] * len(ranks), kept)
+            self._all_to_all(sent, [0] * len(ranks))
+            return self._all_to_all([nothing] * len(ranks), kept)
 
         whole = torch.empty(self.matrices[turn[rank]].shape, device=self.device)
         regions = [self.regions[other][turn[rank]] for other in ranks]
         sizes = [whole[regions[other]].numel() * (other in self.senders[turn[rank]]) for other in ranks]
-        for region, part in zip(regions, self._trade(sent, sizes), strict=True):
+        for region, part in zip(regions, self._all_to_all(sent, sizes), strict=True):
             if len(part):
                 whole[region] = part.view(whole[region].shape)
         whole = orthogonalise(whole, self.dtype)
-        return self._trade([whole[region] for region in regions], kept)
+        return self._all_to_all([whole[region] for region in regions], kept)
 
     def _direction(self, matrix: nn.Parameter) -> Tensor:
         """This rank's part of the Nesterov direction."""
@@ -102,7 +102,7 @@ class Muon(torch.optim.Optimizer):
         nearest_last = sorted(range(self.group.size()), key=lambda rank: -abs(rank - owner))
         return set({str(self.regions[rank][index]): rank for rank in nearest_last}.values())
 
-    def _trade(self, parts: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    def _all_to_all(self, parts: list[Tensor], sizes: list[int]) -> list[Tensor]:
         """Send parts[r] to rank r, and receive sizes[r] numbers from it. Collective."""
         received = torch.empty(sum(sizes), device=self.device)
         flat = torch.cat([part.flatten() for part in parts])

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from launcher.modeling.blueprint import Blueprint
+from launcher.modeling.spec import ModelSpec
 from launcher.parallel.plan import find
 from launcher.parallel.tensor import share_vocabulary
 from launcher.train.batches import MicroBatch
@@ -16,11 +16,11 @@ from launcher.train.loss import LossOptions, linear_cross_entropy
 class Objective(nn.Module):
     """The loss is inside FSDP's root because it uses the head's weight without calling the head."""
 
-    def __init__(self, network: nn.Module, blueprint: Blueprint, *, is_last: bool, compile: bool) -> None:
+    def __init__(self, network: nn.Module, spec: ModelSpec, *, is_last: bool, compile: bool) -> None:
         super().__init__()
         self.network, self.is_last = network, is_last
-        self.run_network, self.head = blueprint.forward, blueprint.plan.head
-        self.options = LossOptions(blueprint.logit_scale, blueprint.logit_softcap, compile)
+        self.run_network, self.head = spec.forward, spec.plan.head
+        self.options = LossOptions(spec.logit_scale, spec.logit_softcap, compile)
         self.saving: Callable[[], AbstractContextManager[None]] = nullcontext  # where activations are kept
 
     def forward(self, inputs: Tensor, batch: MicroBatch, factor: float) -> Tensor:

@@ -18,7 +18,7 @@ class Optimizer:
         self.parts: list[torch.optim.Optimizer] = []
         rest = dict(model.trainable)
         if config.name == "muon":
-            names = muon_names(rest, model.blueprint.plan)
+            names = muon_names(rest, model.spec.plan)
             self.parts.append(Muon([rest.pop(name) for name in names], config, model.mesh, model.dtype))
 
         groups = [

@@ -8,28 +8,29 @@ from functools import partial
 from typing import Any
 
 from launcher.checkpoint.changes import check_same_model
-from launcher.checkpoint.claim import Claim, choose_directory
-from launcher.checkpoint.resume import adopt, find_checkpoint, find_origin
-from launcher.checkpoint.rundir import Result, writing
+from launcher.checkpoint.resume import adopt, find_checkpoint, find_start
 from launcher.checkpoint.state import Progress, TrainState
 from launcher.checkpoint.store import Checkpoints
+from launcher.checkpoint.weights import start_weights
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.data.corpus import Corpus, open_corpus, open_held_out
 from launcher.errors import LauncherError, RankError, is_shared
-from launcher.modeling.blueprint import Blueprint
-from launcher.modeling.catalog import build_blueprint, fixed_vocab_size
+from launcher.modeling.catalog import build_spec, fixed_vocab_size
+from launcher.modeling.spec import ModelSpec
 from launcher.parallel.device import unused_gpu
 from launcher.parallel.fsdp import device_memory
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.precision import compute_dtype
 from launcher.parallel.world import World, join_world
+from launcher.storage.lock import RunLock, choose_directory
+from launcher.storage.rundir import Result, writing
 from launcher.tracking.console import logging_to
 from launcher.tracking.meters import Meter
 from launcher.tracking.profiler import Profiler
 from launcher.tracking.tracker import Tracker
 from launcher.train import faults
-from launcher.train.announce import introduce, say_farewell
+from launcher.train.announce import log_start, log_summary
 from launcher.train.batches import Loader
 from launcher.train.evaluation import evaluate_rows
 from launcher.train.loop import Callback, Loop, last_step
@@ -37,11 +38,10 @@ from launcher.train.model import ShardedModel, shard_model
 from launcher.train.step import TrainStep
 from launcher.train.stop import Stop
 from launcher.train.watchdog import Watchdog
-from launcher.train.weights import start_weights
 
 log = logging.getLogger(__name__)
 
-Build = Callable[[Config, int], Blueprint]  # from the config and the size of the vocabulary
+Build = Callable[[Config, int], ModelSpec]  # from the config and the size of the vocabulary
 
 
 def fit_mesh(config: Config, world: World) -> MeshShape:
@@ -52,7 +52,7 @@ def run(
     config: Config,
     callbacks: Sequence[Callback] = (),
     choose_mesh: Callable[[Config, World], MeshShape] = fit_mesh,
-    build: Build = build_blueprint,
+    build: Build = build_spec,
 ) -> Result:
     """Train as one rank of the job that started this process, or alone. Every rank must call it."""
     with join_world(config.run) as world:
@@ -66,7 +66,7 @@ def evaluate(config: Config) -> dict[str, Any]:
         check_same_model(checkpoint, config)
         held_out = open_held_out(config, world, checkpoint.vocab_size)
         model = _build_model(config, world, fit_mesh(config, world), checkpoint.vocab_size)
-        world.together(partial(start_weights, model.parameters, model.blueprint, checkpoint))
+        world.together(partial(start_weights, model.parameters, model.spec, checkpoint))
         return {"step": checkpoint.progress.step, **asdict(evaluate_rows(model, held_out))}
 
 
@@ -86,14 +86,14 @@ class _Run:
         config, world = self.config, self.world
         with (
             Stop(world, config.run.time_limit) as stop,
-            Claim(self.directory, world, config.run.timeout) as claim,
+            RunLock(self.directory, world, config.run.timeout) as lock,
             logging_to(world, self.directory.log_file),
             Watchdog(world, config.run.timeout, self._report_stall) as watchdog,
         ):
             try:
                 with ExitStack() as stack:
                     loop = self._build_loop(stack, stop, watchdog)
-                    stop.on_request = claim.announce_release
+                    stop.on_request = lock.announce_release
                     result = loop.run()
                     loop.loader.close()
                     self.corpus.close()
@@ -108,20 +108,20 @@ class _Run:
                 raise known from error
             watchdog.done.set()
             if world.is_main:
-                say_farewell(config, result)
+                log_summary(config, result)
         return result
 
     def _build_loop(self, stack: ExitStack, stop: Stop, watchdog: Watchdog) -> Loop:
         config, world = self.config, self.world
         if warning := unused_gpu(config.run.device):
             log.warning("%s", warning)
-        origin = find_origin(config, self.directory, world)
-        earlier = origin.checkpoint or origin.weights
+        start = find_start(config, self.directory, world)
+        earlier = start.checkpoint or start.weights
         fixed = world.together(partial(fixed_vocab_size, config))
         self.corpus: Corpus = open_corpus(config, world, fixed)
-        if origin.checkpoint:
-            self.progress = origin.checkpoint.progress
-            world.together(partial(self.corpus.train.seek, self.progress.step, origin.checkpoint.data))
+        if start.checkpoint:
+            self.progress = start.checkpoint.progress
+            world.together(partial(self.corpus.train.seek, self.progress.step, start.checkpoint.data))
 
         watchdog.tick()
         vocab_size = fixed or max(self.corpus.vocab_size, earlier.vocab_size if earlier else 0)
@@ -134,14 +134,14 @@ class _Run:
             self.corpus.train.position,
             vocab_size,
             self.corpus.chat,
-            model.blueprint.identity,
+            model.spec.identity,
         )
-        world.together(partial(start_weights, model.parameters, model.blueprint, earlier, watchdog.tick))
-        if origin.checkpoint:
-            world.together(partial(origin.checkpoint.load, {"optimizer": state.optimizer}))
-        introduce(config, model, origin)
+        world.together(partial(start_weights, model.parameters, model.spec, earlier, watchdog.tick))
+        if start.checkpoint:
+            world.together(partial(start.checkpoint.load, {"optimizer": state.optimizer}))
+        log_start(config, model, start)
 
-        world.on_main(partial(adopt, self.directory, origin, config, asdict(self.shape), world))
+        world.on_main(partial(adopt, self.directory, start, config, asdict(self.shape), world))
         self.begun = True
         meter = Meter(world, model.dtype, model.flops.per_token, model.flops.per_score)
         tracker = stack.enter_context(Tracker(config, self.directory, meter, self.progress.step))
@@ -192,8 +192,8 @@ class _Run:
 
 
 def _build_model(
-    config: Config, world: World, shape: MeshShape, vocab_size: int, build: Build = build_blueprint
+    config: Config, world: World, shape: MeshShape, vocab_size: int, build: Build = build_spec
 ) -> ShardedModel:
-    blueprint = world.together(partial(build, config, vocab_size))
+    spec = world.together(partial(build, config, vocab_size))
     mesh = Mesh(shape, world)
-    return world.together(partial(shard_model, blueprint, config, mesh, device_memory(world)))
+    return world.together(partial(shard_model, spec, config, mesh, device_memory(world)))

@@ -63,18 +63,18 @@ class TrainStep:
         progress.loss, progress.eval_loss = loss if math.isfinite(loss) else None, None
         return StepResult(step, loss, norm, lr, batch.id, batch.tokens, skipped=not finite)
 
-    def measure(self, batch: Batch, step: int, scale: float = 1.0) -> tuple[float, float]:
+    def forward_backward(self, batch: Batch, step: int, scale: float = 1.0) -> tuple[float, float]:
         """The loss and the gradient's norm, leaving `scale` × the gradient on the parameters. Collective."""
         loss, norm = self._forward_backward(batch, step, scale).tolist()
         return loss, norm
 
     def _forward_backward(self, batch: Batch, step: int, scale: float) -> Tensor:
-        """As `measure`, with the two numbers left on the device."""
+        """As `forward_backward`, with the two numbers left on the device."""
         # Dropout then needs no saved state to repeat itself after a resume.
         torch.manual_seed(
             xxhash.xxh64_intdigest(f"{self.config.seed}/{step}/{self.model.mesh.world.rank}".encode())
         )
-        loss = self.model.backward(batch, scale / max(1, batch.labelled))
+        loss = self.model.forward_backward(batch, scale / max(1, batch.labelled))
         squares = torch.zeros_like(loss)
         for copies, parameters in self.by_copies.items():
             if gradients := _local_gradients(parameters):

@@ -14,8 +14,8 @@ from torch import Tensor
 from launcher.checkpoint.resume import find_checkpoint
 from launcher.config.schema import Config
 from launcher.data.corpus import Opener
+from launcher.data.order.stream import ReaderGroup
 from launcher.data.rows import Rows
-from launcher.data.stream import Team
 from launcher.modeling.catalog import fixed_vocab_size
 from launcher.train.batches import batch_id
 from launcher.train.step import StepResult
@@ -49,7 +49,7 @@ _FLOOR = 1e-2
 def judge(config: Config, mesh: Recording, resumed: Recording) -> Verdict:
     config = shortened(config, str(mesh.folder))
     comparison = _Comparison(config, mesh)
-    with closing(Opener(config, fixed_vocab_size(config), Team()).corpus()) as corpus:
+    with closing(Opener(config, fixed_vocab_size(config), ReaderGroup()).corpus()) as corpus:
         for result in mesh.results:
             comparison.step(result, corpus.train.batch(result.step, range(config.train.global_batch)))
     comparison.resume(resumed)
@@ -62,8 +62,8 @@ class _Comparison:
         precision = "fp8" if config.precision.fp8 else str(mesh.dtype).removeprefix("torch.")
         self.tolerance = tolerance = TOLERANCES[precision]
         start = find_checkpoint(config.train.init_from) if config.train.init_from else None
-        blueprint = build_subject(mesh.layers, config, mesh.vocab_size)
-        self.plain = PlainTrainer(blueprint, config, torch.device(mesh.device), start)
+        spec = build_subject(mesh.layers, config, mesh.vocab_size)
+        self.plain = PlainTrainer(spec, config, torch.device(mesh.device), start)
 
         self.verdict = verdict = Verdict(
             [f"{_world(mesh)} in {precision}, against one plain process in float32."]

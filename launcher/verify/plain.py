@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from launcher.checkpoint.state import Checkpoint
+from launcher.checkpoint.weights import start_weights
 from launcher.config.schema import Config
 from launcher.data.rows import IGNORE, Rows
-from launcher.modeling.blueprint import Blueprint, allocate
+from launcher.modeling.spec import ModelSpec, allocate
 from launcher.parallel.context import Layout
 from launcher.parallel.plan import find
 from launcher.train.muon import muon_names, orthogonalise
-from launcher.train.weights import start_weights
 
 
 def dense_attention(
@@ -49,16 +49,16 @@ class _DenseLayout(Layout):
 
 class PlainTrainer:
     def __init__(
-        self, blueprint: Blueprint, config: Config, device: torch.device, start: Checkpoint | None
+        self, spec: ModelSpec, config: Config, device: torch.device, start: Checkpoint | None
     ) -> None:
-        self.blueprint, self.optim, self.device = blueprint, config.optim, device
-        allocate(blueprint.network, device)
-        self.network = blueprint.network.to(device).train()
+        self.spec, self.optim, self.device = spec, config.optim, device
+        allocate(spec.network, device)
+        self.network = spec.network.to(device).train()
         self.parameters = dict(self.network.named_parameters())
-        start_weights(self.parameters, blueprint, start)
+        start_weights(self.parameters, spec, start)
 
         self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
-        by_muon = muon_names(self.trainable, blueprint.plan) if self.optim.name == "muon" else []
+        by_muon = muon_names(self.trainable, spec.plan) if self.optim.name == "muon" else []
         self.momenta = {name: torch.zeros_like(self.trainable[name]) for name in by_muon}
         groups = [
             {"params": [p], "weight_decay": self.optim.weight_decay * (p.ndim > 1)}
@@ -95,9 +95,9 @@ class PlainTrainer:
             weight.sub_(lr * (self.optim.weight_decay * weight + size * direction))
 
     def _logits(self, tokens: Tensor, layout: Layout) -> Tensor:
-        blueprint = self.blueprint
-        output = blueprint.forward(self.network, tokens, layout)
-        if (head := find(self.network, blueprint.plan.head)) is None:
+        spec = self.spec
+        output = spec.forward(self.network, tokens, layout)
+        if (head := find(self.network, spec.plan.head)) is None:
             return output
-        logits, cap = head(output) * blueprint.logit_scale, blueprint.logit_softcap
+        logits, cap = head(output) * spec.logit_scale, spec.logit_softcap
         return cap * torch.tanh(logits / cap) if cap else logits

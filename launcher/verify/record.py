@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 
-from launcher.checkpoint.rundir import RunDirectory
 from launcher.checkpoint.tensors import flatten
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config, PrecisionConfig
@@ -19,7 +18,8 @@ from launcher.parallel.fsdp import own_memory
 from launcher.parallel.precision import compute_dtype
 from launcher.parallel.world import World, join_world
 from launcher.planner.auto import choose_mesh
-from launcher.planner.specimen import blueprint_without_data
+from launcher.planner.blocks import spec_without_data
+from launcher.storage.rundir import RunDirectory
 from launcher.train.loop import Callback, Loop
 from launcher.train.run import run
 from launcher.train.step import StepResult
@@ -72,9 +72,9 @@ def record_resume(config: Config, first: Recording) -> Recording:
 
 
 def _choose_layers(config: Config, shape: MeshShape, world: World) -> tuple[int, int]:
-    blueprint = blueprint_without_data(config)
+    spec = spec_without_data(config)
     memory = min(own_memory(world.device, 1), own_memory(torch.device("cpu"), 1))
-    return layers_to_keep(blueprint, config, shape, memory), len(blueprint.plan.blocks_of(blueprint.network))
+    return layers_to_keep(spec, config, shape, memory), len(spec.plan.blocks_of(spec.network))
 
 
 def _train(config: Config, recording: Recording) -> Recording:

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from launcher.checkpoint.rundir import writing
 from launcher.parallel import compat
 from launcher.parallel.mesh import local
+from launcher.storage.rundir import writing
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from torch import nn
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import CheckpointingConfig, Config, LogConfig, LoggerConfig, ProfileConfig
 from launcher.errors import UsageError
-from launcher.modeling.blueprint import Blueprint
-from launcher.modeling.catalog import build_blueprint
+from launcher.modeling.catalog import build_spec
+from launcher.modeling.spec import ModelSpec
 from launcher.parallel.plan import find
 
 # The plain process has weights, gradients and two moments in fp32, and the mesh's record of two of those.
@@ -33,30 +33,30 @@ def shortened(config: Config, directory: str) -> Config:
     )
 
 
-def layers_to_keep(blueprint: Blueprint, config: Config, shape: MeshShape, memory: int) -> int:
+def layers_to_keep(spec: ModelSpec, config: Config, shape: MeshShape, memory: int) -> int:
     """`verify.layers`, or as many as one process can hold in half of `memory`."""
-    blocks = blueprint.plan.blocks_of(blueprint.network)
+    blocks = spec.plan.blocks_of(spec.network)
     if config.verify.layers:
         if not blocks:
             raise UsageError("verify.layers cuts a list of blocks, and this model has none; leave it out.")
         return min(config.verify.layers, len(blocks))
-    size, keep = _size(blueprint.network), len(blocks)
+    size, keep = _size(spec.network), len(blocks)
     while size * _BYTES_PER_PARAMETER > memory / 2 and keep > max(2, config.mesh.stages(shape.pp)):
         keep -= 1
         size -= _size(blocks[keep])
     return keep
 
 
-def build_subject(layers: int, config: Config, vocab_size: int) -> Blueprint:
+def build_subject(layers: int, config: Config, vocab_size: int) -> ModelSpec:
     """The first `layers` blocks of the model, with its dropout modules turned off."""
-    blueprint = build_blueprint(config, vocab_size)
-    if (container := find(blueprint.network, blueprint.plan.blocks)) is not None:
+    spec = build_spec(config, vocab_size)
+    if (container := find(spec.network, spec.plan.blocks)) is not None:
         for name, _ in list(container.named_children())[layers:]:
             delattr(container, name)
-    for module in blueprint.network.modules():
+    for module in spec.network.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
-    return blueprint
+    return spec
 
 
 def _size(module: nn.Module) -> int:

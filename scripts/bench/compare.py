@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from launcher.checkpoint.rundir import RunDirectory, read_rows
-from launcher.cli.compose import load_config
+from launcher.config.hydra.compose import load_config
 from launcher.config.schema import Config
-from launcher.modeling.llama import decoder_blueprint, shape_from
+from launcher.modeling.llama import decoder_spec, shape_from
+from launcher.storage.rundir import RunDirectory, read_rows
 
 OURS = {
     "meshlaunch": ["train.compile=false"],
@@ -98,7 +98,7 @@ class Benchmark:
         return {
             **{key: getattr(train, key) for key in ("steps", "seq_len", "global_batch", "micro_batch")},
             "model": model,
-            "flops_per_token": decoder_blueprint(shape, 0).flops_per_token(train.seq_len),
+            "flops_per_token": decoder_spec(shape, 0).flops_per_token(train.seq_len),
             "precision": config.precision.param_dtype,
             "lr": config.optim.lr,
             "device": self.args.device,

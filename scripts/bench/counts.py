@@ -10,11 +10,11 @@ import torch
 from tabulate import tabulate
 
 from launcher.checkpoint.state import Progress
-from launcher.cli.compose import load_config
-from launcher.cli.ranks import on_ranks
+from launcher.config.hydra.compose import load_config
 from launcher.config.schema import Config
 from launcher.data.rows import Rows
-from launcher.modeling.catalog import build_blueprint
+from launcher.launch.ranks import on_ranks
+from launcher.modeling.catalog import build_spec
 from launcher.parallel.attention import ring
 from launcher.parallel.attention.choice import choose_kernel
 from launcher.parallel.context import Layout
@@ -93,7 +93,7 @@ def step(world: World, overrides: str) -> list[str]:
     """The events of a step of one micro-batch, with "backward" and "updated" where those end. Collective."""
     config = load_config([*STEP, *overrides.split(), "train.global_batch=2"])
     torch.compiler.reset()
-    model = shard_model(build_blueprint(config, 0), config, _mesh(config.mesh.fit(world.size), world))
+    model = shard_model(build_spec(config, 0), config, _mesh(config.mesh.fit(world.size), world))
     for parameter in model.parameters.values():
         local(parameter).zero_()
     ones = np.ones((len(model.slicer.rows), config.train.seq_len), dtype=np.int64)
@@ -104,7 +104,7 @@ def step(world: World, overrides: str) -> list[str]:
         real = getattr(owner, method)
         setattr(owner, method, lambda *args, **options: (real(*args, **options), note(event))[0])
 
-    noting(model, "backward", "backward")
+    noting(model, "forward_backward", "backward")
     noting(train_step.optimizer, "step", "updated")
     train_step(batch, Progress())  # which compiles, and tries the attention kernel
     with tracing() as trace:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from launcher.parallel.precision import DTYPES, product_dtype
+from launcher.parallel.precision import DTYPES, matmul_dtype
 from launcher.tracking.meters import peak_memory
 from launcher.tracking.peaks import measure_flops
 
@@ -99,7 +99,7 @@ def trainer_ddp(job: Job, device: torch.device) -> list[float]:
 def limit(job: Job, device: torch.device) -> list[float]:
     """The clock of a trainer that did nothing but matrix products, with all ranks multiplying at once."""
     dist.barrier()
-    side, dtype = 8192 if device.type == "cuda" else 1024, product_dtype(DTYPES[job["precision"]], device)
+    side, dtype = 8192 if device.type == "cuda" else 1024, matmul_dtype(DTYPES[job["precision"]], device)
     rate = measure_flops(device, dtype, repeats=50, side=side)
     total = torch.tensor(rate, device=device)
     dist.all_reduce(total)

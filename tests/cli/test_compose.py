@@ -6,12 +6,12 @@ from dataclasses import asdict, replace
 import pytest
 import yaml
 
-from launcher.checkpoint.rundir import RunDirectory, config_to_yaml
-from launcher.cli.compose import Composer, load_config, load_stored_config
+from launcher.config.hydra.compose import Composer, load_config, load_stored_config
 from launcher.config.mesh import MeshShape
 from launcher.config.parse import parse_config
 from launcher.config.schema import Config
 from launcher.errors import UsageError
+from launcher.storage.rundir import RunDirectory, config_to_yaml
 
 
 def write(folder, files):

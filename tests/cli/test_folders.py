@@ -1,8 +1,8 @@
 """Which folder a job gets when a sweep is run again with another command."""
 
-from launcher.checkpoint.rundir import Result
-from launcher.cli.compose import Composer
-from launcher.cli.jobs import Folders, settings
+from launcher.config.hydra.compose import Composer
+from launcher.storage.rundir import Result
+from launcher.sweep.jobs import Folders, settings
 from launcher.tracking.report_sweep import rank_jobs
 
 

@@ -6,9 +6,9 @@ from html.parser import HTMLParser
 
 import pytest
 
-from launcher.checkpoint.rundir import Result, RunDirectory
 from launcher.config.schema import Config
 from launcher.errors import UsageError
+from launcher.storage.rundir import Result, RunDirectory
 from launcher.tracking.report import write_report
 from launcher.tracking.report_sweep import Entry, Manifest, rank_jobs
 from tests.cli.support import summary

@@ -188,7 +188,8 @@ def test_submitit_runs_a_sweep_and_submits_only_what_is_not_done(tmp_path, corpu
 
 PRETEND_GPUS = """
 import os
-from launcher.cli import pool, processes
+from launcher.sweep import pool
+from launcher.launch import processes
 
 processes.has_gpu_driver = lambda: True
 pool._gpus = lambda: ["4", "6"]

@@ -9,7 +9,7 @@ from unittest.mock import patch
 from launcher.config.data import MixPart
 from launcher.config.schema import RunConfig
 from launcher.data.corpus import open_corpus
-from launcher.data.sources import Files
+from launcher.data.read.sources import Files
 from launcher.errors import UsageError
 from tests.data.support import configure
 

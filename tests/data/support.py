@@ -9,8 +9,8 @@ import numpy as np
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config, TrainConfig
 from launcher.data.corpus import Opener
+from launcher.data.order.stream import ReaderGroup
 from launcher.data.rows import IGNORE
-from launcher.data.stream import Team
 
 EOS = 256
 
@@ -21,7 +21,7 @@ def configure(path=None, *, seq_len=16, batch=4, seed=0, **data):
 
 
 def open_data(path=None, *, vocab_size=None, **keys):
-    return Opener(configure(path, **keys), vocab_size, Team()).corpus()
+    return Opener(configure(path, **keys), vocab_size, ReaderGroup()).corpus()
 
 
 def write_jsonl(file, rows):
@@ -61,7 +61,7 @@ def steps(corpus, numbers, batch=4):
 
 def texts_of(path, **keys):
     """The documents of a file, as the byte tokenizer reads them."""
-    held_out = Opener(configure(eval_path=str(path), seq_len=4096, **keys), None, Team()).held_out()
+    held_out = Opener(configure(eval_path=str(path), seq_len=4096, **keys), None, ReaderGroup()).held_out()
     tokens = all_rows(held_out).tokens.ravel().tolist()
     ends = [-1, *(at for at, token in enumerate(tokens) if token == EOS)]
     return [bytes(tokens[a + 1 : b]).decode() for a, b in pairwise(ends)]

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.data import packing
-from launcher.data.documents import Documents
-from launcher.data.order import Mixture, permute
-from launcher.data.packing import assemble, pack
+from launcher.data.encode.documents import Documents
+from launcher.data.order import packing
+from launcher.data.order.packing import assemble, pack
+from launcher.data.order.shuffle import Mixture, permute
 from tests.data.support import predictions
 
 lengths = st.lists(st.integers(1, 40), min_size=1, max_size=30)

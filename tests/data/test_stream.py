@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.data.sources import Files
+from launcher.data.read.sources import Files
 from launcher.errors import UsageError
 from tests.data import ranks
 from tests.data.support import EOS, numbered_documents, open_data, predictions, steps, write_ids

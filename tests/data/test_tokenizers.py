@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from launcher.data.chat import Conversation
+from launcher.data.encode.chat import Conversation
+from launcher.data.encode.tokenizer import load_tokenizer
 from launcher.data.preview import preview
-from launcher.data.tokenizer import load_tokenizer
 from launcher.errors import UsageError
 from tests.data.support import EOS, configure, open_data, write_jsonl
 

@@ -13,13 +13,13 @@ from transformers import AutoTokenizer, GenerationConfig
 import launcher
 from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.tensors import Reader
-from launcher.cli.compose import load_stored_config
-from launcher.modeling.blueprint import allocate
-from launcher.modeling.catalog import build_blueprint
-from launcher.train import export
-from launcher.train.generate import Predictor
+from launcher.checkpoint.weights import start_weights
+from launcher.config.hydra.compose import load_stored_config
+from launcher.inference import export
+from launcher.inference.generate import Predictor
+from launcher.modeling.catalog import build_spec
+from launcher.modeling.spec import allocate
 from launcher.train.run import run
-from launcher.train.weights import start_weights
 from tests.forked import run_forked
 from tests.models.zoo import EXACT, load, save_model
 from tests.ranks import on_ranks
@@ -72,11 +72,11 @@ def runs(zoo, corpus, tmp_path_factory):
 def logits_of_run(run_dir):
     """Token by token, as `generate` makes them."""
     config, checkpoint = load_stored_config(run_dir), find_checkpoint(run_dir)
-    blueprint = build_blueprint(config, checkpoint.vocab_size)
-    allocate(blueprint.network, torch.device("cpu"))
-    start_weights(dict(blueprint.network.named_parameters()), blueprint, checkpoint)
-    blueprint.network.eval()
-    predictor = Predictor(blueprint, 32, torch.device("cpu"))
+    spec = build_spec(config, checkpoint.vocab_size)
+    allocate(spec.network, torch.device("cpu"))
+    start_weights(dict(spec.network.named_parameters()), spec, checkpoint)
+    spec.network.eval()
+    predictor = Predictor(spec, 32, torch.device("cpu"))
     return torch.stack([predictor.next_logits(TOKENS[:end]) for end in range(1, len(TOKENS) + 1)])
 
 

@@ -4,9 +4,9 @@ import peft
 import pytest
 import torch
 
-from launcher.cli.compose import load_config
-from launcher.modeling.blueprint import fill
-from launcher.modeling.catalog import build_blueprint
+from launcher.config.hydra.compose import load_config
+from launcher.modeling.catalog import build_spec
+from launcher.modeling.spec import fill
 from launcher.parallel.mesh import local
 from launcher.train.step import TrainStep
 from tests.models.zoo import EXACT, VOCAB, load, loss_of_each_document_alone
@@ -75,7 +75,7 @@ def measure(world, config, true_loss, expected):
     if config.lora.rank:
         fill(model.trainable, lambda name, region: adapter_values(name, model.trainable[name].shape)[region])
     batch = model.slicer.cut(part_of(ROWS, model.slicer.rows), world.host_group)
-    loss, _ = TrainStep(model, config).measure(batch, 1)
+    loss, _ = TrainStep(model, config).forward_backward(batch, 1)
     found = {name.removeprefix("model."): p.grad for name, p in model.trainable.items()}
     assert config.mesh.pp != 1 or found.keys() == expected.keys()
     errors = {
@@ -86,7 +86,7 @@ def measure(world, config, true_loss, expected):
 
 def first_weights(world, config):
     model = build(world, config)
-    whole = dict(plain_network(build_blueprint(config, VOCAB)).named_parameters())
+    whole = dict(plain_network(build_spec(config, VOCAB)).named_parameters())
     errors = {name: relative_error(p, whole[name]) for name, p in model.parameters.items()}
     return {
         **errors,

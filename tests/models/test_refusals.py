@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from launcher.cli.compose import load_config
+from launcher.config.hydra.compose import load_config
 from launcher.config.mesh import MeshShape
 from launcher.errors import UsageError
 from launcher.modeling import hf_forward
-from launcher.modeling.catalog import build_blueprint
+from launcher.modeling.catalog import build_spec
 from launcher.parallel.context import Layout
 from launcher.train.model import check_techniques
 from tests.models.zoo import COMMON, EXACT, GATED, VOCAB, load, save_model
@@ -25,10 +25,10 @@ SMALL_EXPERTS = {**GATED, "head_dim": 8, "num_local_experts": 4}
 
 def prepare(path, overrides="", **degrees):
     config = load_config(["model=hf", f"model.path={path}", "train.seq_len=32", *overrides.split()])
-    blueprint = build_blueprint(config, VOCAB)
-    check_techniques(blueprint, config, MeshShape(**degrees))
-    plain_network(blueprint)
-    return blueprint
+    spec = build_spec(config, VOCAB)
+    check_techniques(spec, config, MeshShape(**degrees))
+    plain_network(spec)
+    return spec
 
 
 @pytest.mark.parametrize(
@@ -74,9 +74,9 @@ def test_a_tensor_plan_with_other_styles_is_refused(zoo, kind):
 
 @pytest.mark.parametrize("kind", ["bloom", "mamba"])
 def test_a_model_with_its_own_mixing_runs_on_whole_documents(tmp_path, kind):
-    blueprint = prepare(save_model(tmp_path, kind), "data.packing=none")
+    spec = prepare(save_model(tmp_path, kind), "data.packing=none")
     tokens = torch.arange(9)[None]
-    logits = blueprint.network.lm_head(blueprint.forward(blueprint.network, tokens, Layout.whole(tokens)))
+    logits = spec.network.lm_head(spec.forward(spec.network, tokens, Layout.whole(tokens)))
     torch.testing.assert_close(logits, load(tmp_path)(tokens).logits)
     with pytest.raises(UsageError, match=r"mesh\.cp=1"):
         prepare(tmp_path, "data.packing=none", cp=2)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from launcher.data.byte_tokenizer import ByteTokenizer
+from launcher.data.encode.byte_tokenizer import ByteTokenizer
 from launcher.data.rows import IGNORE
 
 transformers.logging.disable_progress_bar()

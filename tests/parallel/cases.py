@@ -6,9 +6,9 @@ from functools import cache
 import torch
 from torch.distributed.tensor import Shard
 
-from launcher.cli.compose import load_config
-from launcher.modeling.blueprint import fill
-from launcher.modeling.catalog import build_blueprint
+from launcher.config.hydra.compose import load_config
+from launcher.modeling.catalog import build_spec
+from launcher.modeling.spec import fill
 from launcher.parallel.mesh import Mesh, local
 from launcher.train.model import shard_model
 from launcher.train.step import TrainStep
@@ -44,8 +44,8 @@ def build(world, config):
     mesh = mesh_of(config.mesh.fit(world.size), world)
     if config.train.compile:
         torch.compiler.reset()  # past eight variants of one function, Dynamo would leave it uncompiled
-    model = shard_model(build_blueprint(config, 0), config, mesh)
-    fill(model.parameters, model.blueprint.weights)
+    model = shard_model(build_spec(config, 0), config, mesh)
+    fill(model.parameters, model.spec.weights)
     return model
 
 
@@ -63,7 +63,7 @@ def plain_step(config, rows):
     """The parameters, with their gradients, and the loss."""
     key = repr((config.model, config.train.global_batch, config.train.seq_len))
     if key not in _PLAIN:
-        network = plain_network(build_blueprint(config, 0))
+        network = plain_network(build_spec(config, 0))
         (loss := plain_loss(network, rows)).backward()
         _PLAIN[key] = dict(network.named_parameters()), loss.item()
     return _PLAIN[key]
@@ -83,7 +83,7 @@ def measure(world, config):
     for parameter in model.parameters.values():
         local(parameter).div_(2)
 
-    loss, norm = TrainStep(model, config).measure(batch, 1)
+    loss, norm = TrainStep(model, config).forward_backward(batch, 1)
     return found | {
         "loss": abs(loss / true_loss - 1),
         "norm": abs(norm / true_norm - 1),

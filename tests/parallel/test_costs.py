@@ -65,7 +65,7 @@ def traffic(world, config):
         noting(gloo.ReduceScatter, "__call__", "r"),
         noting(torch.distributed, "all_reduce", "a"),
     ):
-        model.backward(batch, 1.0)
+        model.forward_backward(batch, 1.0)
     return "".join(events)
 
 

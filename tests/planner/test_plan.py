@@ -5,8 +5,8 @@ from dataclasses import asdict
 import pytest
 import torch
 
-from launcher.cli.compose import load_config
 from launcher.cli.verbs import VERBS
+from launcher.config.hydra.compose import load_config
 from launcher.config.mesh import MeshShape
 from launcher.errors import RunError, UsageError
 from launcher.planner.auto import best_mesh

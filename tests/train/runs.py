@@ -5,7 +5,7 @@ import io
 from dataclasses import dataclass
 from functools import partial
 
-from launcher.cli.compose import load_config
+from launcher.config.hydra.compose import load_config
 from launcher.errors import LauncherError
 from launcher.train.run import run
 from tests.ranks import on_ranks

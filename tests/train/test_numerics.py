@@ -11,12 +11,12 @@ from torch import nn
 
 from launcher.config.schema import Config, OptimConfig, ScheduleConfig, TrainConfig
 from launcher.data.rows import Rows
-from launcher.modeling.catalog import build_blueprint
-from launcher.parallel import compat, products
+from launcher.inference.generate import Predictor
+from launcher.modeling.catalog import build_spec
+from launcher.parallel import compat, matmul
 from launcher.parallel.context import Layout
 from launcher.parallel.tensor import Vocabulary
 from launcher.train import loss as fused
-from launcher.train.generate import Predictor
 from launcher.train.schedule import learning_rate
 from tests.parallel.cases import batch_for, build, configure
 from tests.ranks import on_ranks
@@ -50,8 +50,8 @@ def test_rerouted_products_equal_torchs_own(dtype, tolerance):
         return out, torch.autograd.grad(out.square().sum(), [x, *linear.parameters()])
 
     expected = outputs()
-    with mock.patch.multiple(products, _PREFER_ONEDNN=True, product_dtype=lambda *_: torch.float32):
-        products.route_products(linear, dtype, x.device)
+    with mock.patch.multiple(matmul, _PREFER_ONEDNN=True, matmul_dtype=lambda *_: torch.float32):
+        matmul.route_matmuls(linear, dtype, x.device)
         assert "forward" in vars(linear)
         torch.testing.assert_close(outputs(), expected, rtol=tolerance, atol=tolerance)
 
@@ -66,10 +66,10 @@ def test_where_onednn_is_quicker_no_product_of_either_pass_goes_to_mkl():
     inputs, labels, used = [x, layer.weight, head.weight], torch.randint(300, (260,)), Counter()
     expected = torch.autograd.grad(F.cross_entropy(head(layer(x)), labels, reduction="sum"), inputs)
     with (
-        mock.patch.object(products, "_PREFER_ONEDNN", True),
+        mock.patch.object(matmul, "_PREFER_ONEDNN", True),
         compat.WatchOperators(lambda operator, *_: used.update([operator.name()])),
     ):
-        products.route_products(layer, torch.float32, x.device)
+        matmul.route_matmuls(layer, torch.float32, x.device)
         loss = fused.linear_cross_entropy(
             layer(x), Vocabulary(head.weight, None, 300), labels, 1, fused.LossOptions()
         )
@@ -94,9 +94,9 @@ def test_schedules(name, rates):
 
 
 def test_generation_with_remembered_keys_equals_a_full_pass():
-    blueprint = build_blueprint(configure(""), 0)
-    network, tokens = plain_network(blueprint), torch.randint(101, (14,)).tolist()
-    predictor = Predictor(blueprint, 10, torch.device("cpu"))
+    spec = build_spec(configure(""), 0)
+    network, tokens = plain_network(spec), torch.randint(101, (14,)).tolist()
+    predictor = Predictor(spec, 10, torch.device("cpu"))
     for end in range(3, 15):
         seen = torch.tensor([tokens[0 if end <= 10 else 6 : end]])  # past the context, the latter half of it
         expected = network.lm_head(network(seen, Layout.whole(torch.arange(seen.shape[1])[None])))[0, -1]
@@ -121,6 +121,6 @@ def test_batch_id_tells_any_two_batches_apart():
 
 def test_a_frequent_tokens_gradient_is_not_lost_in_16_bits():
     table = nn.Embedding(3, 4, padding_idx=2, dtype=torch.bfloat16)
-    products.route_products(table, torch.bfloat16, torch.device("cpu"))
+    matmul.route_matmuls(table, torch.bfloat16, torch.device("cpu"))
     table(torch.tensor([0] * 2048 + [1, 2])).sum().backward()
     assert table.weight.grad[:, 0].tolist() == [2048, 1, 0]

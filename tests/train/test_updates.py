@@ -8,7 +8,7 @@ import torch
 
 from launcher.checkpoint.state import Progress
 from launcher.checkpoint.tensors import flatten
-from launcher.modeling.catalog import build_blueprint
+from launcher.modeling.catalog import build_spec
 from launcher.parallel.mesh import local
 from launcher.train import muon
 from launcher.train.step import TrainStep
@@ -28,7 +28,7 @@ CASES = [
 
 
 def update_error(world, config):
-    model, network = build(world, config), plain_network(build_blueprint(config, 0))
+    model, network = build(world, config), plain_network(build_spec(config, 0))
     plain = dict(network.named_parameters())
     matrices = [p for name, p in plain.items() if "proj.weight" in name and config.optim.name == "muon"]
     momenta = [torch.zeros_like(matrix) for matrix in matrices]
@@ -55,7 +55,10 @@ def steps_with_a_fault_on_one_rank(world, config):
     """The second of three steps has an infinite gradient in one shard of one replica."""
     model = build(world, config)
     step, progress, seen = TrainStep(model, config), Progress(loss_scale=1024.0), []
-    backward, state = model.backward, [*model.parameters.values(), *flatten(step.optimizer.state()).values()]
+    backward, state = (
+        model.forward_backward,
+        [*model.parameters.values(), *flatten(step.optimizer.state()).values()],
+    )
 
     def faulty(*args):
         loss = backward(*args)
@@ -63,7 +66,7 @@ def steps_with_a_fault_on_one_rank(world, config):
             local(model.parameters["layers.0.mlp.up_proj.weight"].grad)[0] = torch.inf
         return loss
 
-    with mock.patch.object(model, "backward", faulty):
+    with mock.patch.object(model, "forward_backward", faulty):
         for seed in range(3):
             before = [local(tensor).clone() for tensor in state]
             result = step(batch_for(model, seed)[1], progress)

@@ -13,7 +13,7 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Block:
+class Rectangle:
     """Queries that see keys from an earlier chunk of their document. Every query sees at least one."""
 
     queries: slice
@@ -30,14 +30,14 @@ class Hop:
     """One exchange of a ring: keys come from the rank `shift` behind, and go to the one as far ahead."""
 
     shift: int
-    wanted: tuple[Block, ...]  # this rank's queries, with the keys of the rank behind
-    offered: tuple[Block, ...]  # this rank's keys, with the queries of the rank ahead
+    wanted: tuple[Rectangle, ...]  # this rank's queries, with the keys of the rank behind
+    offered: tuple[Rectangle, ...]  # this rank's keys, with the queries of the rank ahead
 
 
 @dataclass(frozen=True)
 class Schedule:
     bounds: tuple[int, ...]  # cuts the rank's own tokens into runs, each causal within itself
-    own: tuple[Block, ...]  # from the rank's early chunks to its late ones
+    own: tuple[Rectangle, ...]  # from the rank's early chunks to its late ones
     hops: tuple[Hop, ...]
 
 
@@ -61,7 +61,7 @@ def schedule(starts: bytes, rows: int, rank: int, ranks: int, window: int | None
         for chunk, base in _held(row, rank, ranks, length):
             bounds += [base, *(base + cut - chunk.start for cut in cuts if chunk.start < cut < chunk.stop)]
 
-    def blocks(queries: int, keys: int) -> tuple[Block, ...]:
+    def blocks(queries: int, keys: int) -> tuple[Rectangle, ...]:
         return tuple(_crossings(edges, queries % ranks, keys % ranks, ranks, window or length))
 
     # Neighbours first: with short documents or a window, only they have anything to exchange.
@@ -78,7 +78,7 @@ def _held(row: int, rank: int, ranks: int, length: int) -> list[tuple[range, int
 
 def _crossings(
     edges: list[list[int]], query_rank: int, key_rank: int, ranks: int, reach: int
-) -> Iterator[Block]:
+) -> Iterator[Rectangle]:
     for row, cuts in enumerate(edges):
         for chunk, base in _held(row, query_rank, ranks, cuts[-1]):
             # Only the document that is under way where the chunk begins has keys in earlier chunks.
@@ -89,4 +89,4 @@ def _crossings(
                 if first < keys.stop <= chunk.start:
                     count = min(end, keys.stop - 1 + reach) - chunk.start
                     seen = slice(key_base + first - keys.start, key_base + len(keys))
-                    yield Block(slice(base, base + count), seen, chunk.start - first)
+                    yield Rectangle(slice(base, base + count), seen, chunk.start - first)

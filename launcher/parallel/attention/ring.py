@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from launcher.parallel.attention.blocks import Block, Schedule
+from launcher.parallel.attention.blocks import Rectangle, Schedule
 from launcher.parallel.attention.kernels import Gradients, Pair, Tiled
 
 Arrival = Callable[[], list[Tensor]]  # waits, and gives (2, keys, kv_heads, dim) for each block
@@ -73,7 +73,7 @@ def backward(
     if ring.size == 1:
         return kernel.backward_packed(dout, q, k, v, out, lse, plan.bounds)
 
-    def differentiate(blocks: Sequence[Block], keys: Sequence[Any]) -> list[Tensor]:
+    def differentiate(blocks: Sequence[Rectangle], keys: Sequence[Any]) -> list[Tensor]:
         """Adds to `dq`, and gives the gradients of each block's keys and values in turn."""
         grads = []
         for block, kv in zip(blocks, keys, strict=True):
@@ -85,7 +85,7 @@ def backward(
             grads += dkv
         return grads
 
-    def collect(blocks: Sequence[Block], arrival: Arrival) -> None:
+    def collect(blocks: Sequence[Rectangle], arrival: Arrival) -> None:
         for block, grad in zip(blocks, arrival(), strict=True):
             dkv[:, block.keys].add_(grad)
 
@@ -94,7 +94,7 @@ def backward(
     dq, *grads = kernel.backward_packed(dout, q, k, v, out, lse, plan.bounds)
     dq, dkv = dq.float(), torch.stack(grads).float()
     grads = differentiate(*own)
-    returning: tuple[Sequence[Block], Arrival] = plan.own, lambda: _by_block(_joined(grads, k), plan.own)
+    returning: tuple[Sequence[Rectangle], Arrival] = plan.own, lambda: _by_block(_joined(grads, k), plan.own)
     for hop, visit in zip(plan.hops, visits, strict=True):
         found = differentiate(*visit)
         collect(*returning)
@@ -106,7 +106,7 @@ def backward(
 
 def _visits(
     ring: Ring, plan: Schedule, k: Tensor, v: Tensor
-) -> Iterator[tuple[Sequence[Block], Sequence[Any]]]:
+) -> Iterator[tuple[Sequence[Rectangle], Sequence[Any]]]:
     """Blocks with their keys and values: first this rank's own, then those of each hop."""
     blocks = plan.own
     keys: Sequence[Any] = [(k[block.keys], v[block.keys]) for block in blocks]
@@ -119,7 +119,7 @@ def _visits(
     yield blocks, keys
 
 
-def _send(ring: Ring, sent: Tensor, expected: Sequence[Block], shift: int) -> Arrival:
+def _send(ring: Ring, sent: Tensor, expected: Sequence[Rectangle], shift: int) -> Arrival:
     received = sent.new_empty(2 * sum(block.key_count for block in expected), *sent.shape[1:])
     wait = ring.exchange(sent, received, shift)
 
@@ -134,5 +134,5 @@ def _joined(parts: list[Tensor], like: Tensor) -> Tensor:
     return torch.cat(parts) if parts else like[:0]
 
 
-def _by_block(joined: Tensor, blocks: Sequence[Block]) -> list[Tensor]:
+def _by_block(joined: Tensor, blocks: Sequence[Rectangle]) -> list[Tensor]:
     return [part.unflatten(0, (2, -1)) for part in joined.split([2 * block.key_count for block in blocks])]

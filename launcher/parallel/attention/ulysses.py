@@ -10,8 +10,8 @@ from torch import Tensor
 from launcher.parallel import compat
 
 
-@torch.library.custom_op("meshlaunch::trade", mutates_args=())
-def trade(parts: Tensor, group: str) -> Tensor:
+@torch.library.custom_op("meshlaunch::all_to_all", mutates_args=())
+def all_to_all(parts: Tensor, group: str) -> Tensor:
     """Send parts[r] to rank r. Collective, and its own transpose."""
     received = parts.new_empty(parts.shape)
     dist.all_to_all_single(received, parts.contiguous(), group=compat.group_named(group))
@@ -22,8 +22,8 @@ def _save(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
     ctx.group = inputs[1]
 
 
-trade.register_fake(lambda parts, group: parts.new_empty(parts.shape))
-trade.register_autograd(lambda ctx, grad: (trade(grad, ctx.group), None), setup_context=_save)
+all_to_all.register_fake(lambda parts, group: parts.new_empty(parts.shape))
+all_to_all.register_autograd(lambda ctx, grad: (all_to_all(grad, ctx.group), None), setup_context=_save)
 
 
 def divisible_heads(q: Tensor, k: Tensor, v: Tensor, ranks: int) -> list[Tensor]:
@@ -38,9 +38,9 @@ def divisible_heads(q: Tensor, k: Tensor, v: Tensor, ranks: int) -> list[Tensor]
 
 def to_whole_rows(x: Tensor, group: str, ranks: int) -> Tensor:
     """(rows, length / ranks, heads, dim) -> (rows, length, heads / ranks, dim)"""
-    return trade(x.unflatten(2, (ranks, -1)).movedim(2, 0), group).movedim(0, 1).flatten(1, 2)
+    return all_to_all(x.unflatten(2, (ranks, -1)).movedim(2, 0), group).movedim(0, 1).flatten(1, 2)
 
 
 def to_all_heads(x: Tensor, group: str, ranks: int) -> Tensor:
     """The inverse of `to_whole_rows`."""
-    return trade(x.unflatten(1, (ranks, -1)).movedim(1, 0), group).movedim(0, 2).flatten(2, 3)
+    return all_to_all(x.unflatten(1, (ranks, -1)).movedim(1, 0), group).movedim(0, 2).flatten(2, 3)

@@ -1,0 +1,138 @@
+"""Where Hydra finds YAML: the user's --config-dir first, then the product's conf/, models/ and recipes/."""
+
+import codecs
+import io
+from pathlib import Path
+
+import yaml
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.object_type import ObjectType
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobRuntime, setup_globals
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from launcher.errors import UsageError
+
+# Our two primary configs go by names of their own, so that a user's config.yaml is never taken for one.
+NEW_RUN, OVERLAY = "_new_run_", "_overlay_"
+_PRIMARY_FILES = {NEW_RUN: "config", OVERLAY: "overlay"}
+_GROUP_FOLDERS = {"model": "models", "recipe": "recipes"}
+_SUFFIXES = (".yaml", ".yml")
+_FALSE_SPACES = {"\t": "a tab", "\xa0": "a no-break space"}
+
+_PACKAGE = Path(__file__).resolve().parents[2]
+_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # wheel, or checkout
+
+
+def config_loader(config_dir: str | Path | None) -> ConfigLoaderImpl:
+    version.setbase("1.3")
+    setup_globals()
+    JobRuntime().set("name", "meshlaunch")
+    Plugins.instance().register(YamlFolder)
+    search_path = create_config_search_path(f"yaml://{_CONF}")
+    if config_dir is not None:
+        folder = Path(config_dir).expanduser().absolute()
+        if not folder.is_dir():
+            raise UsageError(f"--config-dir {config_dir} is not a folder.")
+        search_path.prepend("command-line", f"yaml://{folder}", anchor=SearchPathQuery(provider="main"))
+    return ConfigLoaderImpl(search_path)
+
+
+class YamlFolder(ConfigSource):
+    """Hydra's file source, made to read files as editors save them and names as people type them."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "yaml"
+
+    def available(self) -> bool:
+        return Path(self.path).is_dir()
+
+    def is_group(self, config_path: str) -> bool:
+        return bool(self._folders(config_path))
+
+    def is_config(self, config_path: str) -> bool:
+        return self._file(config_path) is not None
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = self._file(config_path)
+        assert file is not None  # Hydra has asked is_config
+        text = _decode(file)
+        config = _parse(file, text)
+        # Hydra stops at the first comment, and would silently miss a header below it.
+        directives = [line for line in text.splitlines() if line.replace(" ", "").startswith("#@package")]
+        try:
+            header = self._get_header_dict("\n".join(directives))
+        except ValueError:
+            raise UsageError(f"{file}: write the header as `# @package NAME`, alone on its line.") from None
+        if config_path.startswith("recipe/"):
+            if not config:
+                raise UsageError(f"{file} is empty; a recipe sets keys or picks options.")
+            header["package"] = header["package"] or "_global_"
+        return ConfigResult(provider=self.provider, path=self.full_path(), config=config, header=header)
+
+    def _folders(self, group: str) -> list[Path]:
+        root, (first, _, rest) = Path(self.path), group.partition("/")
+        folders = [root / group]
+        if first in _GROUP_FOLDERS:
+            folders.append((root.parent if root == _CONF else root) / _GROUP_FOLDERS[first] / rest)
+        return [folder for folder in folders if folder.is_dir()]
+
+    def _files(self, group: str) -> list[Path]:
+        paths = (path for folder in self._folders(group) for path in sorted(folder.iterdir()))
+        return [path for path in paths if path.suffix.lower() in _SUFFIXES and path.is_file()]
+
+    def _file(self, config_path: str) -> Path | None:
+        if Path(self.path) == _CONF:
+            config_path = _PRIMARY_FILES.get(config_path, config_path)
+        group, _, name = config_path.rpartition("/")
+        name = Path(name).stem if name.lower().endswith(_SUFFIXES) else name
+        alike = [file for file in self._files(group) if file.stem.lower() == name.lower()]
+        return min(alike, key=lambda file: file.stem != name, default=None)
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        names = set()
+        if results_filter != ObjectType.GROUP:
+            names |= {file.stem for file in self._files(config_path)}
+        if results_filter != ObjectType.CONFIG:
+            groups = {folder: group for group, folder in _GROUP_FOLDERS.items() if not config_path}
+            inside = [path.name for folder in self._folders(config_path) for path in folder.iterdir()]
+            found = [groups.get(name, name) for name in [*inside, *groups]]
+            names |= {name for name in found if self._files(f"{config_path}/{name}".lstrip("/"))}
+        return sorted(names)
+
+
+def _decode(file: Path) -> str:
+    try:
+        raw = file.read_bytes()
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return raw.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"{file} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{file}, line {line}: this is not UTF-8; save the file as UTF-8.") from None
+
+
+def _parse(file: Path, text: str) -> DictConfig:
+    try:
+        config = OmegaConf.load(io.StringIO(text))
+    except yaml.MarkedYAMLError as error:
+        number = error.problem_mark.line if error.problem_mark else 0
+        lines = text.splitlines()
+        for suspect in (number, number - 1):  # the parser may stumble a line late
+            for letter, name in _FALSE_SPACES.items():
+                if letter in "".join(lines[suspect : suspect + 1]):
+                    cause = f"YAML does not allow {name} here; use spaces"
+                    raise UsageError(f"{file}, line {suspect + 1}: {cause}.") from None
+        raise UsageError(f"{file}, line {number + 1}: {error.problem}.") from None
+    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
+        raise UsageError(f"{file} is not a YAML config: {str(error).splitlines()[0]}.") from None
+    if not isinstance(config, DictConfig):
+        raise UsageError(f"{file} holds a list; a config is lines of `key: value`.")
+    return config

@@ -1,0 +1,61 @@
+"""What `resume=DIR` takes from a stored config, what it leaves, and what needs the user's consent."""
+
+import os
+from collections.abc import Collection
+from dataclasses import asdict, replace
+from typing import Any
+
+from launcher.config.keys import Trait, imports_code, traits
+from launcher.config.mesh import DIMENSIONS, MeshConfig
+from launcher.config.parse import flatten, schema_keys
+from launcher.config.schema import Config
+from launcher.errors import UsageError
+from launcher.messages import say
+from launcher.storage.rundir import read_stored_config
+
+
+def inherited(path: str) -> dict[str, Any]:
+    """The stored config of a run or checkpoint, less the keys that a resume starts afresh."""
+    config = read_stored_config(path)
+    dropped = [key for key in schema_keys() if Trait.PER_START in traits(key)]
+    if "WORLD_SIZE" in os.environ:  # torchrun has started the ranks
+        dropped.append("run.nproc")
+    for key in dropped:
+        section, _, name = key.rpartition(".")
+        holder = config.get(section) if section else config
+        if isinstance(holder, dict):
+            holder.pop(name, None)
+    return config
+
+
+def check_consent(config: Config, restated: Collection[str]) -> None:
+    for key, value in flatten(asdict(config)).items():
+        if imports_code(key, value) and key not in restated and not config.run.trust_code:
+            raise UsageError(
+                f"The stored config has {key}={value}, which imports code from outside meshlaunch. "
+                f"If you trust it, add run.trust_code=true; or set {key} yourself."
+            )
+
+
+def with_fitting_mesh(config: Config, restated: Collection[str]) -> Config:
+    """Let stored degrees that do not fit this world become `auto`. Restated ones stay strict."""
+    world = int(os.environ.get("WORLD_SIZE") or config.run.nproc or 1)
+    if _fits(config.mesh, world):
+        return config
+    free = [name for name in DIMENSIONS if f"mesh.{name}" not in restated]
+    loose: dict[str, Any] = {name: "auto" for name in free if getattr(config.mesh, name) not in (1, "auto")}
+    if "shard" in free and not loose:
+        loose["shard"] = "auto"
+    if not _fits(mesh := replace(config.mesh, **loose), world):
+        return config
+    was = ", ".join(f"mesh.{name}={getattr(config.mesh, name)}" for name in loose)
+    say(f"The stored {was} does not fit a world of {world}, and becomes auto.")
+    return replace(config, mesh=mesh)
+
+
+def _fits(mesh: MeshConfig, world: int) -> bool:
+    try:
+        mesh.fit(world)
+    except UsageError:
+        return False
+    return True

@@ -1,0 +1,60 @@
+"""What a change of each key means to a run that is resumed, to its weights, and to a sweep."""
+
+from enum import Flag, auto
+from fnmatch import fnmatchcase
+
+
+class Trait(Flag):
+    NONE = 0  # may change on a resume, which says so
+    FIXED = auto()  # a resume refuses a change
+    WEIGHTS = auto()  # so does any other use of the stored weights
+    QUIET = auto()  # a resume does not mention a change
+    PER_START = auto()  # a resume does not inherit it
+    INCIDENTAL = auto()  # where or how a run is computed, not what: a sweep's job stays the same job
+    CODE = auto()  # can import code, so a stored value needs the user's consent
+
+
+_OF_ONE_START = Trait.QUIET | Trait.PER_START | Trait.INCIDENTAL
+
+# The first match wins. The data are judged by their content instead, when the loader seeks: files may move.
+_TRAITS = {
+    "seed": Trait.FIXED,
+    "resume": _OF_ONE_START,
+    "model.path": Trait.NONE,  # a checkpoint knows its source by what that holds
+    "model.target": Trait.CODE,
+    "model.trust_remote_code": Trait.CODE,
+    "model.init_std": Trait.NONE,
+    "model.rope_*": Trait.FIXED,
+    "model.*": Trait.FIXED | Trait.WEIGHTS,
+    "lora.dropout": Trait.FIXED,
+    "lora.*": Trait.FIXED | Trait.WEIGHTS,
+    "train.seq_len": Trait.FIXED,
+    "train.global_batch": Trait.FIXED,
+    "train.stop_at": _OF_ONE_START,
+    "train.init_from": Trait.QUIET,
+    "train.micro_batch": Trait.INCIDENTAL,
+    "train.compile": Trait.INCIDENTAL,
+    "train.max_skipped": Trait.INCIDENTAL,
+    "optim.name": Trait.FIXED,
+    "fsdp.shard_dim": Trait.INCIDENTAL | Trait.CODE,
+    "run.dir": _OF_ONE_START,
+    "run.trust_code": _OF_ONE_START,
+    "eval.every": Trait.INCIDENTAL,
+    **dict.fromkeys(("run.*", "mesh.*", "fsdp.*", "offload.*", "recompute.*"), Trait.INCIDENTAL),
+    **dict.fromkeys(("checkpointing.*", "log.*", "logger.*", "profile.*"), Trait.INCIDENTAL),
+    **dict.fromkeys(("sweep.*", "plan.*", "verify.*"), Trait.QUIET | Trait.INCIDENTAL),
+}
+
+
+def traits(key: str) -> Trait:
+    """Of a dotted key, or of a whole group by its name."""
+    for pattern, found in _TRAITS.items():
+        if fnmatchcase(key, pattern) or pattern == f"{key}.*":
+            return found
+    return Trait.NONE
+
+
+def imports_code(key: str, value: object) -> bool:
+    if key == "fsdp.shard_dim":
+        return value not in ("first", "largest")
+    return Trait.CODE in traits(key) and bool(value)

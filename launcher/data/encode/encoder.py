@@ -1,0 +1,159 @@
+"""From records to documents: their tokens, and which of those are supervised."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from launcher.config.data import DataConfig
+from launcher.data.encode.chat import Conversation, Transcript
+from launcher.data.encode.documents import Documents, Ids
+from launcher.data.encode.examples import Labelled, Skip, Texts, parse
+from launcher.data.encode.tokenizer import Tokenizer
+from launcher.data.read.records import Record, RecordFormat, size_of
+from launcher.data.rows import IGNORE
+from launcher.errors import UsageError
+
+Encoded = tuple[Record, Ids, Ids | None]  # with its ids and, unless it is plain text, its labels
+
+
+@dataclass
+class Tally:
+    """What became of the records."""
+
+    notes: Counter[str] = field(default_factory=Counter)
+    labelled: int = 0  # tokens
+    top_id: int = -1
+    top_place: str = ""
+
+    def summary(self) -> str:
+        return "; ".join(f"{n:,} row{'s' * (n > 1)} {note}" for note, n in sorted(self.notes.items()))
+
+    def check_labelled(self, source: str) -> None:
+        if not self.labelled:
+            raise UsageError(
+                f"{source} has no token to predict ({self.summary() or 'no row has a label'}). "
+                "Check the file, the field names and train.seq_len."
+            )
+
+    def check_vocabulary(self, vocab_size: int | None) -> None:
+        if vocab_size is not None and self.top_id >= vocab_size:
+            raise UsageError(
+                f"{self.top_place}: the token id {self.top_id} is outside the model's vocabulary of "
+                f"{vocab_size}. Use the model's own tokenizer (data.tokenizer), or raise model.vocab_size."
+            )
+
+
+def take(records: Iterator[Record], size: int) -> list[Record]:
+    """The next records, until they hold `size` characters."""
+    batch = []
+    while size > 0 and (record := next(records, None)):
+        batch.append(record)
+        size -= max(size_of(record.value), 16)  # so that a batch of empty records ends too
+    return batch
+
+
+class Encoder:
+    def __init__(
+        self, layout: RecordFormat, tokenizer: Tokenizer | None, config: DataConfig, seq_len: int
+    ) -> None:
+        """`tokenizer` is None for input_ids rows."""
+        self.layout, self._config = layout, config
+        self._tokenizer: Any = tokenizer
+        wants_chat = bool(tokenizer and tokenizer.is_chat) if config.chat == "auto" else config.chat
+        self.chat = layout.kind == "messages" or (layout.kind == "pair" and wants_chat)
+        self.dtype = "uint16" if tokenizer and tokenizer.vocab_size <= 2**16 else "int32"
+        self._limit = None if config.overlong == "split" else seq_len
+
+    @property
+    def identity(self) -> list[Any]:
+        """All that the tokens of given records depend on."""
+        tokenizer = self._tokenizer and self._tokenizer.identity
+        return [
+            self.layout.kind,
+            self.layout.fields,
+            tokenizer,
+            self.chat,
+            self._config.overlong,
+            self._limit,
+        ]
+
+    def encode(self, records: Sequence[Record], tally: Tally) -> Documents:
+        encoded = list(self._shortened(self._tokenised(records, tally), tally))
+        if not encoded:
+            return Documents(np.empty(0, self.dtype), None, np.empty(0, np.int64))
+        kept, ids, labels = zip(*encoded, strict=True)
+        bounds = np.cumsum([0, *map(len, ids)])
+        documents = Documents(
+            np.concatenate(ids, dtype=self.dtype, casting="unsafe"),
+            None if self.layout.kind == "text" else np.concatenate(labels, dtype=np.int32),
+            bounds[:-1][[record.opens for record in kept]],
+        )
+
+        targets = documents.tokens if documents.labels is None else documents.labels
+        is_label = targets != IGNORE
+        tally.labelled += int(np.count_nonzero(is_label) - np.count_nonzero(is_label[documents.starts]))
+        for array in (documents.tokens, targets):
+            if array[top := array.argmax()] > tally.top_id:
+                record = kept[bounds.searchsorted(top, "right") - 1]
+                # Naming a line in the middle of a file would mean reading up to it.
+                tally.top_place = record.origin.name if record.origin.offset else record.place
+                tally.top_id = int(array[top])
+        return documents
+
+    def _tokenised(self, records: Sequence[Record], tally: Tally) -> Iterator[Encoded]:
+        examples = [(record, example) for record in records if (example := self._parse(record, tally))]
+        # All texts in one call, which the tokenizer spreads over the cores.
+        texts = [text for _, example in examples if isinstance(example, list) for text in example]
+        ids = iter(self._tokenizer.encode(texts) if texts else ())
+        transcripts = [example for _, example in examples if isinstance(example, Transcript)]
+        chats = self._tokenizer.encode_transcripts(transcripts) if transcripts else iter(())
+        for record, example in examples:
+            if isinstance(example, Labelled):
+                yield record, example.ids, example.labels
+            elif isinstance(example, Transcript):
+                tokens, supervised = next(chats)
+                yield record, tokens, np.where(supervised, tokens, IGNORE)
+            else:
+                yield self._framed(record, [next(ids) for _ in example])
+
+    def _parse(self, record: Record, tally: Tally) -> Texts | Transcript | Labelled | None:
+        try:
+            example = parse(record, self.layout, self.chat)
+            return self._tokenizer.transcribe(example) if isinstance(example, Conversation) else example
+        except Skip as reason:
+            tally.notes[f"skipped: {reason}"] += 1
+        except ValueError as error:
+            if not self._config.skip_bad_rows:
+                raise record.refusal(error) from None
+            tally.notes["skipped: malformed"] += 1
+        return None
+
+    def _framed(self, record: Record, parts: list[Ids]) -> Encoded:
+        """A text, or a prompt and its completion, between the tokens that begin and end a document."""
+        bos, eos = self._tokenizer.bos_ids if record.opens else [], self._tokenizer.eos_id
+        ends = record.closes and eos is not None and not (len(parts[-1]) and parts[-1][-1] == eos)
+        ids = np.concatenate([bos, *parts, [eos] * ends], dtype=np.int32, casting="unsafe")
+        if self.layout.kind == "text":
+            return record, ids, None
+        labels = ids.copy()
+        labels[: len(bos) + len(parts[0])] = IGNORE
+        return record, ids, labels
+
+    def _shortened(self, encoded: Iterator[Encoded], tally: Tally) -> Iterator[Encoded]:
+        limit, overlong = self._limit, self._config.overlong
+        for record, ids, labels in encoded:
+            if limit and not (record.opens and record.closes):
+                raise UsageError(
+                    f"data.overlong={overlong} would lose nearly all of {record.origin.name}, "
+                    "which is one document; set data.text_unit=paragraph or line."
+                )
+            if limit and len(ids) > limit:
+                fate = "skipped" if overlong == "drop" else "truncated"
+                tally.notes[f"{fate}: longer than train.seq_len"] += 1
+                if overlong == "truncate":
+                    yield record, ids[:limit], None if labels is None else labels[:limit]
+            elif len(ids):
+                yield record, ids, labels

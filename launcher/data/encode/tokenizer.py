@@ -1,0 +1,56 @@
+"""What a run needs of a tokenizer, and which one it gets."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from launcher.config.schema import Config
+from launcher.data.cache import Cache
+from launcher.data.encode.byte_tokenizer import ByteTokenizer
+from launcher.data.encode.chat import Conversation, Transcript
+from launcher.data.encode.documents import Ids
+from launcher.data.encode.hf_tokenizer import HfTokenizer
+
+
+class Tokenizer(Protocol):
+    vocab_size: int
+    bos_ids: list[int]  # what every document begins with
+    eos_id: int | None
+    stop_ids: list[int]  # every id that ends a generation
+    identity: str  # a hash of the content, not of the path
+    is_chat: bool  # whether it comes with a chat template
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        """The ids of each text, with no special token added."""
+
+    def transcribe(self, chat: Conversation) -> Transcript:
+        """Raises ValueError if the template refuses it."""
+
+    def encode_transcripts(
+        self, transcripts: Sequence[Transcript]
+    ) -> Iterator[tuple[Ids, NDArray[np.bool_]]]:
+        """The ids of each, and which of them are supervised."""
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """`text` as the start of a training document."""
+
+    def encode_chat_prompt(self, text: str) -> list[int]:
+        """`text` as a user's turn, up to where the assistant's answer begins."""
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Special tokens are spelt out, and ids beyond the vocabulary are left out."""
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        """Write files from which AutoTokenizer gives the same ids."""
+
+
+def tokenizer_name(config: Config) -> str:
+    return config.data.tokenizer or config.model.path or "bytes"
+
+
+def load_tokenizer(name: str, cache_dir: str | None = None) -> Tokenizer:
+    """`name` is `bytes`, a hub name or a folder."""
+    return ByteTokenizer() if name == "bytes" else HfTokenizer(name, Cache(cache_dir))

@@ -1,0 +1,118 @@
+"""Laying documents into rows. A row is a list of spans of the flat token array."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from launcher.data.cache import Cache
+from launcher.data.encode.documents import Documents, map_array
+from launcher.data.rows import IGNORE, Rows
+
+Span = tuple[int, int]
+
+# Documents packed at a time: enough to fill rows well, while memory stays flat.
+_POOL = 8192
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Documents in rows. With no `spans` (packing=concat), row n is the nth `seq_len` tokens."""
+
+    documents: Documents
+    seq_len: int
+    spans: NDArray[np.int64] | None = None  # (spans, 3): row, start, stop; sorted by row
+
+    def __len__(self) -> int:
+        if self.spans is None:
+            return -(-len(self.documents) // self.seq_len)
+        return int(self.spans[-1, 0]) + 1 if len(self.spans) else 0
+
+    def spans_of(self, row: int) -> list[Span]:
+        if self.spans is None:
+            return [(row * self.seq_len, min((row + 1) * self.seq_len, len(self.documents)))]
+        # np.searchsorted would copy the whole strided column.
+        first, last = (bisect_left(self.spans[:, 0], bound) for bound in (row, row + 1))
+        return self.spans[first:last, 1:].tolist()
+
+
+def pack(documents: Documents, seq_len: int, packing: str) -> Packed:
+    if packing == "concat":
+        return Packed(documents, seq_len)
+    return Packed(
+        documents, seq_len, np.concatenate([np.empty((0, 3), np.int64), *_plan(documents, seq_len, packing)])
+    )
+
+
+def pack_cached(documents: Documents, seq_len: int, packing: str, cache: Cache, key: Any) -> Packed:
+    """As `pack`, with the plan kept in the cache under `key`, which must identify the documents."""
+    if packing == "concat":
+        return Packed(documents, seq_len)
+
+    def build(folder: Path) -> None:
+        with (folder / "spans.bin").open("wb") as file:
+            file.writelines(spans.data for spans in _plan(documents, seq_len, packing))
+
+    folder = cache.folder("packing", [key, seq_len, packing], build)
+    return Packed(documents, seq_len, map_array(folder / "spans.bin", np.int64).reshape(-1, 3))
+
+
+def assemble(places: Sequence[tuple[Packed, int]], seq_len: int) -> Rows:
+    """The arrays of the given rows."""
+    shape = (len(places), seq_len)
+    rows = Rows(np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64), np.empty(shape, np.int64))
+    count, padding = np.arange(seq_len), []
+    for (packed, row), tokens, labels, positions in zip(
+        places, rows.tokens, rows.labels, rows.positions, strict=True
+    ):
+        documents = packed.documents
+        targets = documents.tokens if documents.labels is None else documents.labels
+        begins = np.zeros(seq_len + 1, np.int64)  # a document's first column holds its own index
+        column = 0
+        for start, stop in packed.spans_of(row):
+            tokens[column : column + stop - start] = documents.tokens[start:stop]
+            # A span's last token predicts the next span's first, so that a cut loses no label.
+            following = targets[start + 1 : stop + 1]
+            labels[column : column + len(following)] = following
+            first, last = documents.starts.searchsorted([start, stop], "right")
+            edges = documents.starts[first:last] - start + column
+            labels[edges - 1] = IGNORE
+            begins[edges] = edges
+            column += stop - start
+            begins[column] = column
+        positions[:] = count - np.maximum.accumulate(begins[:-1])
+        padding.append(seq_len - column)
+    return replace(rows, padding=np.array(padding, np.int64))
+
+
+def _plan(documents: Documents, seq_len: int, packing: str) -> Iterator[NDArray[np.int64]]:
+    done = 0
+    for first in range(0, len(documents.starts), _POOL):
+        bounds = [*documents.starts[first : first + _POOL + 1].tolist(), len(documents)][: _POOL + 1]
+        pieces = [
+            (start, min(start + seq_len, end))
+            for begin, end in pairwise(bounds)
+            for start in range(begin, end, seq_len)
+        ]
+        rows = _best_fit(pieces, seq_len) if packing == "fit" else [[piece] for piece in pieces]
+        yield np.array([(row, *span) for row, spans in enumerate(rows, done) for span in spans], np.int64)
+        done += len(rows)
+
+
+def _best_fit(pieces: list[Span], seq_len: int) -> list[list[Span]]:
+    """Longest first, each piece goes into the fullest row that has room for it."""
+    rows: list[list[Span]] = []
+    rooms: list[tuple[int, int]] = []  # (free columns, row), sorted
+    for start, stop in sorted(pieces, key=lambda piece: piece[0] - piece[1]):
+        at = bisect_left(rooms, (stop - start, 0))
+        room, row = rooms.pop(at) if at < len(rooms) else (seq_len, len(rows))
+        if row == len(rows):
+            rows.append([])
+        rows[row].append((start, stop))
+        insort(rooms, (room - (stop - start), row))
+    return sorted(map(sorted, rows))

@@ -1,0 +1,119 @@
+"""A record as it was read, and the fields in which its document lies."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+from launcher.config.data import DataConfig
+from launcher.errors import UsageError
+
+Kind = Literal["text", "messages", "pair", "ids"]
+
+
+class BadRecord(ValueError):
+    """Says what is wrong with one record; whoever catches it knows where that record is."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A file or a data set, from the place where the reading began."""
+
+    name: str
+    unit: str = "line"
+    offset: int = 0  # in bytes
+
+    def at(self, number: int) -> str:
+        # The lines before the offset are counted only now, for the sake of a message.
+        if self.offset:
+            with Path(self.name).open("rb") as file:
+                while (left := self.offset - file.tell()) and (block := file.read(min(left, 1 << 20))):
+                    number += block.count(b"\n")
+        return f"{self.name}, {self.unit} {number}"
+
+
+@dataclass(slots=True)
+class Record:
+    value: Any  # a dict of fields, bare text, or a BadRecord
+    origin: Origin
+    number: int
+    opens: bool = True  # a long text comes in parts, of which the first opens and the last closes
+    closes: bool = True
+
+    @property
+    def place(self) -> str:
+        return self.origin.at(self.number)
+
+    def refusal(self, fault: object) -> UsageError:
+        return UsageError(
+            f"{self.place}: {fault}. Mend it, or pass over such rows with data.skip_bad_rows=true."
+        )
+
+
+@dataclass(frozen=True)
+class RecordFormat:
+    kind: Kind
+    fields: list[str]
+
+
+def size_of(value: Any) -> int:
+    """Roughly the characters or ids in a value, whatever format it was read from."""
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(size_of, value.values()))
+    if isinstance(value, list) and value and not isinstance(value[0], int):
+        return sum(map(size_of, value))
+    return len(value) if isinstance(value, list) else 1
+
+
+@lru_cache(maxsize=1024)
+def plain_name(name: str) -> str:
+    """`Input IDs`, ` input-ids` and `input_ids` are one name."""
+    return re.sub(r"[\s_\-\ufeff]+", "", name).casefold()
+
+
+def find_field(fields: dict[str, Any], name: str) -> str | None:
+    if name in fields:
+        return name
+    matches = [key for key in fields if plain_name(key) == plain_name(name)]
+    if len(matches) > 1:
+        raise BadRecord(f"both {matches[0]!r} and {matches[1]!r} could be the field {name!r}")
+    return matches[0] if matches else None
+
+
+def candidate_formats(config: DataConfig) -> list[RecordFormat]:
+    """The layouts that the config allows, best first."""
+    if config.field:
+        return [RecordFormat("text", [config.field])]
+    pair = RecordFormat("pair", [config.prompt_field or "prompt", config.completion_field or "completion"])
+    if config.prompt_field or config.completion_field:
+        return [pair]
+    return [
+        RecordFormat("ids", ["input_ids"]),
+        RecordFormat("messages", ["messages"]),
+        pair,
+        RecordFormat("text", ["text"]),
+    ]
+
+
+def detect_format(record: Record, config: DataConfig) -> RecordFormat:
+    if isinstance(record.value, str):
+        return RecordFormat("text", [config.field or "text"])
+    layouts = candidate_formats(config)
+    for layout in layouts:
+        try:
+            keys = [key for name in layout.fields if (key := find_field(record.value, name))]
+        except BadRecord as error:
+            raise UsageError(f"{record.place}: {error}. Name one with data.field.") from None
+        if len(keys) == len(layout.fields):
+            value = record.value[keys[0]]
+            if config.field and isinstance(value, list) and value and not isinstance(value[0], str):
+                return RecordFormat("messages" if isinstance(value[0], dict) else "ids", layout.fields)
+            return layout
+    wanted = ", or ".join(" and ".join(map(repr, layout.fields)) for layout in layouts)
+    raise UsageError(
+        f"{record.place}: there is no field {wanted}; the fields are {', '.join(map(repr, record.value))}. "
+        "Name yours with data.field, or with data.prompt_field and data.completion_field."
+    )

@@ -1,0 +1,264 @@
+"""Where records come from. A source is a numbered set of shards, each of which is read on its own."""
+
+import glob
+import logging
+import re
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import xxhash
+
+from launcher.config.data import DataConfig
+from launcher.data.cache import Cache, digest, stamp
+from launcher.data.read import formats
+from launcher.data.read.decoding import (
+    COMPRESSED_SUFFIXES,
+    can_split,
+    open_text,
+    record_limit,
+    too_large,
+    unreadable,
+)
+from launcher.data.read.records import Origin, Record, size_of
+from launcher.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+_FORMATS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".rst", ".raw"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    ".arrow": "arrow",
+}
+_NOT_DATA = re.compile(r"(readme|licen[sc]e)\.(md|rst|txt)|(dataset_infos?|dataset_dict|state)\.json", re.I)
+_HEAD = 1 << 20  # bytes from which a file's form is judged
+_TABLE_BATCH = 64  # rows
+
+
+class Source(Protocol):
+    name: str
+
+    @property
+    def identity(self) -> str:
+        """Changes when the content does, and not when it moves."""
+
+    @property
+    def size(self) -> int | None:
+        """In bytes as stored, if that is known."""
+
+    @property
+    def shards(self) -> int: ...
+
+    def read(self, shard: int) -> Iterator[Record]: ...
+
+
+def read_all(source: Source) -> Iterator[Record]:
+    for shard in range(source.shards):
+        yield from source.read(shard)
+
+
+class Stdlib:
+    """The language reference behind Python's `help()`, a topic to a document."""
+
+    name = "Python's language reference"
+    shards = 1
+
+    def __init__(self) -> None:
+        from pydoc_data.topics import topics
+
+        # Topics quote one another at length, which would leak the held-out part into training.
+        seen: set[str] = set()
+        self._texts = []
+        for _, topic in sorted(topics.items()):
+            paragraphs = [text for text in topic.split("\n\n") if text.strip() not in seen]
+            seen.update(map(str.strip, paragraphs))
+            if paragraphs:
+                self._texts.append("\n\n".join(paragraphs))
+        self.identity = digest(self._texts)
+        self.size = sum(map(len, self._texts))
+
+    def read(self, shard: int) -> Iterator[Record]:
+        origin = Origin(self.name, "topic")
+        return (Record(text, origin, number) for number, text in enumerate(self._texts, 1))
+
+
+class Files:
+    """Local files. For a stream, those that can be read from the middle are cut into many shards."""
+
+    def __init__(self, name: str, files: Sequence[Path], config: DataConfig, cache: Cache) -> None:
+        self.name = name
+        self._files, self._config, self._cache = files, config, cache
+        self._span = 4 * config.stream_block  # bytes
+        self._part = max(config.stream_block // 64, 1) if config.streaming else 1 << 18  # characters
+
+    @cached_property
+    def identity(self) -> str:
+        return digest(list(map(format_of, self._files)), hash_files(self._files, self._config, self._cache))
+
+    @cached_property
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self._files)
+
+    @property
+    def shards(self) -> int:
+        return self._plan[-1][0]
+
+    def read(self, shard: int) -> Iterator[Record]:
+        at = bisect_right(self._plan, shard, key=lambda group: group[0])
+        (first_shard, first_file), (end_shard, end_file) = self._plan[at - 1 : at + 1]
+        for file in self._files[first_file:end_file]:
+            yield from self._read_file(file, shard - first_shard if end_shard - first_shard > 1 else None)
+
+    def _read_file(self, file: Path, piece: int | None) -> Iterator[Record]:
+        form = format_of(file)
+        if form in ("parquet", "arrow"):
+            yield from _read_table(file, piece, self._config)
+            return
+        span = None if piece is None else (piece * self._span, (piece + 1) * self._span)
+        with open_text(file, self._config, span) as text:
+            if form == "text":
+                yield from formats.read_text(text, self._part)
+            elif form == "csv":
+                yield from formats.read_csv(text)
+            elif span or self._is_json_lines(file):
+                yield from formats.read_json_lines(text)
+            else:
+                yield from formats.read_json_values(text)
+
+    @cached_property
+    def _plan(self) -> list[list[int]]:
+        """The first shard and the first file of each group of files, and then the totals."""
+        if not self._config.streaming:
+            return [[0, 0], [1, len(self._files)]]
+        key = [self.identity, self._span, self._config.text_unit, self._config.encoding]
+        return self._cache.value("plans", key, self._group_files)
+
+    def _group_files(self) -> list[list[int]]:
+        """A group is one file of many shards, or small files that share one so as to fill a window."""
+        plan, shards, room = [], 0, 0
+        for index, file in enumerate(self._files):
+            count, size = self._count_shards(file), file.stat().st_size
+            if count > 1 or size >= room:
+                plan.append([shards, index])
+                shards, room = shards + count, self._span if count == 1 else 0
+            room -= size
+        return [*plan, [shards, len(self._files)]]
+
+    def _count_shards(self, file: Path) -> int:
+        form, size = format_of(file), file.stat().st_size
+        if form == "parquet":
+            import pyarrow.parquet
+
+            try:
+                return max(pyarrow.parquet.read_metadata(file).num_row_groups, 1)
+            except (OSError, pyarrow.ArrowException) as error:
+                raise unreadable(file, error) from None
+        # A quoted cell or a paragraph can hold a line end, so those files are read from the top.
+        if size > self._span and (
+            self._is_json_lines(file)
+            if form == "json"
+            else form == "text" and self._config.text_unit != "paragraph"
+        ):
+            with file.open("rb") as handle:
+                if can_split(handle.read(_HEAD), self._config):
+                    return -(-size // self._span)
+        return 1
+
+    def _is_json_lines(self, file: Path) -> bool:
+        with open_text(file, self._config) as text:
+            return formats.is_json_lines(text.read(4096))
+
+
+def _read_table(file: Path, row_group: int | None, config: DataConfig) -> Iterator[Record]:
+    import pyarrow
+    import pyarrow.parquet
+
+    origin = Origin(str(file), "row" if row_group is None else f"row group {row_group}, row")
+    number = 0
+    try:
+        with file.open("rb") as handle:
+            if format_of(file) == "parquet":
+                table = pyarrow.parquet.ParquetFile(handle, buffer_size=1 << 20, pre_buffer=False)
+                groups = None if row_group is None else [row_group]
+                batches = table.iter_batches(_TABLE_BATCH, groups, use_threads=False)
+            elif handle.peek(6).startswith(b"ARROW1"):
+                table = pyarrow.ipc.open_file(handle)
+                batches = map(table.get_batch, range(table.num_record_batches))
+            else:
+                batches = pyarrow.ipc.open_stream(handle)
+            for batch in batches:
+                suspect = batch.nbytes > record_limit(config)
+                for fields in batch.to_pylist():
+                    number += 1
+                    if suspect and size_of(fields) > record_limit(config):
+                        raise too_large(origin.at(number), config)
+                    yield Record(fields, origin, number)
+    except (OSError, pyarrow.ArrowException) as error:
+        raise unreadable(file, error) from None
+
+
+def format_of(file: Path) -> str | None:
+    name = Path(file.stem) if file.suffix.lower() in COMPRESSED_SUFFIXES else file
+    return _FORMATS.get(name.suffix.lower())
+
+
+def find_files(path: str, key: str) -> list[Path]:
+    """The data files that a file name, a folder or a glob stands for, in a fixed order."""
+    root = Path(path).expanduser()
+    if root.is_dir():
+        found = visible_files(root)
+        files = [file for file in found if format_of(file) and not _NOT_DATA.fullmatch(file.name)]
+        if files and (others := sorted(set(found) - set(files))):
+            log.info(
+                "Passing over %d files in %s that are not data, such as %s", len(others), path, others[0].name
+            )
+    else:
+        # A name is taken as it stands before it is taken as a pattern: `[` is a letter in some.
+        matches = [root] if root.exists() else map(Path, glob.glob(str(root), recursive=True))  # noqa: PTH207
+        files = found = sorted(file for file in matches if file.is_file())
+        if not found:
+            raise UsageError(
+                f"{key}={path} matches no file (looking from {Path.cwd()}). "
+                "Name a file, a folder or a glob; a data set on the hub needs data=hub."
+            )
+    unknown = [file for file in files if not format_of(file)]
+    if unknown or not files:
+        raise UsageError(
+            f"{f'The format of {unknown[0]} is unknown' if unknown else f'{key}={path} holds no data file'}. "
+            f"A name must end in one of {' '.join(_FORMATS)}, perhaps followed by .gz, .zst, .bz2 or .xz."
+        )
+    return files
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """Without hidden files, and without the droppings of macOS and Office."""
+    names = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207 (Path.glob follows no link)
+    files = (folder / name for name in names if "__MACOSX" not in name)
+    return sorted(file for file in files if file.is_file() and not file.name.startswith("~$"))
+
+
+def hash_files(files: Sequence[Path], config: DataConfig, cache: Cache) -> Any:
+    """A hash of the content, which is read again only when a file's size or times change."""
+
+    def hash_file(file: Path) -> tuple[int, str]:
+        size, content = file.stat().st_size, xxhash.xxh3_128()
+        try:
+            with file.open("rb") as handle:
+                if config.streaming and size > 16 * _HEAD:  # too large to read first: 65 samples stand for it
+                    for sample in range(65):
+                        handle.seek((size - 4096) * sample // 64)
+                        content.update(handle.read(4096))
+                else:
+                    while block := handle.read(_HEAD):
+                        content.update(block)
+        except OSError as error:
+            raise unreadable(file, error) from None
+        return size, content.hexdigest()
+
+    return cache.value(
+        "hashes", [stamp(files), config.streaming], lambda: digest(list(map(hash_file, files)))
+    )

@@ -1,0 +1,102 @@
+"""Sampling text from a run, in one process."""
+
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from launcher.checkpoint.changes import check_same_model
+from launcher.checkpoint.resume import find_checkpoint
+from launcher.checkpoint.weights import start_weights
+from launcher.config.schema import Config
+from launcher.data.encode.tokenizer import load_tokenizer, tokenizer_name
+from launcher.errors import UsageError
+from launcher.modeling.catalog import build_spec
+from launcher.modeling.spec import ModelSpec, allocate
+from launcher.parallel.attention.kernels import Tiled
+from launcher.parallel.context import Layout
+from launcher.parallel.device import choose_device
+from launcher.parallel.plan import find
+
+
+@dataclass(frozen=True)
+class _Remembering(Layout):
+    """Keeps each layer's keys and values, telling the layers apart by the order of their calls."""
+
+    memory: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    calls: count = field(default_factory=count)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        layer = next(self.calls)
+        if layer not in self.memory:
+            self.memory[layer] = k, v
+            return super().attend(q, k, v, **options)
+        k, v = (torch.cat(pair, dim=1) for pair in zip(self.memory[layer], (k, v), strict=True))
+        self.memory[layer] = k, v
+        seen = slice(-(options.get("window") or k.shape[1]), None)
+        keys, values = k[0, seen], v[0, seen]
+        # For one query, plain products are a handful of launches, and need no compiling for each length.
+        kernel = Tiled(options.get("scale") or q.shape[-1] ** -0.5, None, options.get("softcap"))
+        return kernel.forward(q[0].contiguous(), keys, values, len(keys))[0][None].contiguous()
+
+
+def generate_from_run(
+    config: Config, prompt: str, *, max_tokens: int = 200, temperature: float = 0.8, seed: int = 0
+) -> str:
+    """What the run or checkpoint at `config.resume` writes after `prompt`. Temperature 0 is greedy."""
+    checkpoint = find_checkpoint(config.resume)
+    check_same_model(checkpoint, config)
+    tokenizer = load_tokenizer(tokenizer_name(config), config.data.cache_dir)
+    spec = build_spec(config, checkpoint.vocab_size)
+    device = choose_device(config.run.device)
+    allocate(spec.network, device)
+    start_weights(dict(spec.network.named_parameters()), spec, checkpoint)
+    spec.network.to(device).eval()
+
+    encode = tokenizer.encode_chat_prompt if checkpoint.chat else tokenizer.encode_prompt
+    tokens = encode(prompt) or list(tokenizer.stop_ids)[:1]
+    if not tokens or max(tokens) >= checkpoint.vocab_size:
+        raise UsageError(
+            "The prompt is empty or has tokens that the model lacks; set data.tokenizer to its own."
+        )
+    written: list[int] = []
+    generator = torch.Generator().manual_seed(seed)
+    predictor = Predictor(spec, config.train.seq_len, device)
+    while len(written) < max_tokens:
+        logits = predictor.next_logits(tokens + written)[: tokenizer.vocab_size].cpu()
+        if temperature:
+            logits = logits / temperature - torch.empty_like(logits).exponential_(generator=generator).log()
+        if (token := int(logits.argmax())) in tokenizer.stop_ids:
+            break
+        written.append(token)
+    return tokenizer.decode(written)
+
+
+class Predictor:
+    def __init__(self, spec: ModelSpec, context: int, device: torch.device) -> None:
+        self.spec, self.context, self.device = spec, context, device
+        self.memory: dict[int, tuple[Tensor, Tensor]] = {}
+        self.held = 0  # the tokens in `memory`
+
+    @torch.no_grad()
+    def next_logits(self, tokens: list[int]) -> Tensor:
+        """Each call's tokens are those of the call before, and one more."""
+        spec = self.spec
+        if self.memory and self.held < self.context and not spec.own_mixing:
+            fresh = tokens[-1:]
+        else:  # at the end of the length it was trained on, begin again with the latter half
+            keep = self.context if len(tokens) <= self.context or not self.held else max(1, self.context // 2)
+            fresh, self.memory, self.held = tokens[-keep:], {}, 0
+        positions = torch.arange(self.held, self.held + len(fresh), device=self.device)[None]
+        layout = _Remembering(positions, (positions == 0).cpu(), memory=self.memory)
+        self.held += len(fresh)
+
+        inputs = torch.tensor([fresh], device=self.device)
+        output = spec.forward(spec.network, inputs, layout)[0, -1]
+        head = find(spec.network, spec.plan.head)
+        logits = (output if head is None else head(output)).float() * spec.logit_scale
+        cap = spec.logit_softcap
+        return cap * F.tanh(logits / cap) if cap else logits

@@ -1,0 +1,1 @@
+"""Starting ranks, and passing signals on to them."""

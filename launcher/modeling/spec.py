@@ -1,0 +1,149 @@
+"""A model before it has weights: all that the trainer knows of any model."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from launcher.parallel import compat
+from launcher.parallel.context import Layout
+from launcher.parallel.mesh import local
+from launcher.parallel.plan import ParallelPlan, find
+
+Region = tuple[slice, ...]
+Weights = Callable[[str, Region], Tensor]
+
+
+def _call(network: nn.Module, inputs: Tensor, layout: Layout) -> Tensor:
+    return network(inputs, layout)
+
+
+@dataclass(frozen=True)
+class Publication:
+    """How an export writes the model for transformers."""
+
+    config: dict[str, Any]  # config.json
+    name: Callable[[str], str] = str  # of a module or a parameter, once transformers has loaded it
+    tensors: Callable[[str, Tensor], dict[str, Tensor]] = lambda name, tensor: {name: tensor}  # in the files
+
+
+@dataclass(frozen=True)
+class Flops:
+    """Of both passes, with no recomputation."""
+
+    per_token: int
+    per_score: int  # for each pair of a token and one that it attends to
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    network: nn.Module  # parameters on the meta device, buffers real; its names are the checkpoint's
+    plan: ParallelPlan
+    weights: Weights  # one region of a parameter's first value, the same whoever asks and in any order
+    width: int  # of the hidden states
+    attention_width: int = 0  # heads × head size, summed over the layers
+    experts_per_token: int | None = None  # of each stack of experts
+
+    # (network, token ids, layout) -> the hidden states that `plan.head` takes, or logits if there is none
+    forward: Callable[[nn.Module, Tensor, Layout], Tensor] = _call
+    logit_scale: float = 1.0
+    logit_softcap: float | None = None
+    # Why tokens meet outside `layout.attend`, if they do. Then a row must be one document, on one rank.
+    own_mixing: str | None = None
+
+    identity: dict[str, Any] = field(default_factory=dict)  # of what a checkpoint relies on and does not hold
+    publication: Publication | None = None
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """In rows that are one document each."""
+        flops = self.flops()
+        return flops.per_token + flops.per_score * seq_len // 2
+
+    def flops(self) -> Flops:
+        embedding = find(self.network, self.plan.embedding)
+        matrices = [
+            parameter
+            for module in self.network.modules()
+            for parameter in module.parameters(recurse=False)
+            if module is not embedding and parameter.ndim > 1
+        ]
+        products = sum(self._used(matrix) * (6 if matrix.requires_grad else 4) for matrix in matrices)
+        return Flops(products, 12 * self.attention_width)
+
+    def _used(self, matrix: Tensor) -> int:
+        if matrix.ndim == 3 and self.experts_per_token:
+            return matrix.numel() // len(matrix) * self.experts_per_token
+        return matrix.numel()
+
+
+@contextmanager
+def meta_parameters() -> Iterator[None]:
+    """Modules built in here get their parameters on the meta device, and real buffers."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        if parameter.is_meta:  # a tie
+            return parameter
+        return nn.Parameter(parameter.to("meta", torch.float32), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+        yield
+
+
+def allocate(network: nn.Module, device: torch.device) -> None:
+    """Give the parameters memory, keeping the ties and buffers that `to_empty` alone would lose."""
+    buffers = dict(network.named_buffers(remove_duplicate=False))
+    first_names = canonical_names(network)
+    network.to_empty(device=device)
+    for name, buffer in buffers.items():
+        _set(network, name, buffer)
+    for name, first in first_names.items():
+        if name != first:
+            _set(network, name, network.get_parameter(first))
+
+
+def fill(parameters: dict[str, nn.Parameter], weights: Weights) -> None:
+    """Write this rank's part of each parameter."""
+    for name, parameter in parameters.items():
+        if (part := local(parameter)).numel():
+            part.copy_(weights(name, compat.local_region(parameter)))
+
+
+def canonical_names(network: nn.Module) -> dict[str, str]:
+    """From each name of a parameter to its first, under which tied weights are stored."""
+    first = {parameter: name for name, parameter in network.named_parameters()}
+    return {name: first[parameter] for name, parameter in network.named_parameters(remove_duplicate=False)}
+
+
+def stored_buffers(network: nn.Module) -> dict[str, Tensor]:
+    """Those that belong with the weights, unlike rotary tables."""
+    stored = network.state_dict().keys()
+    return {name: buffer for name, buffer in network.named_buffers() if name in stored}
+
+
+def find_blocks(network: nn.Module) -> str | None:
+    """The name of the container of modules that holds the most parameters."""
+    sizes = {
+        name: sum(parameter.numel() for parameter in module.parameters())
+        for name, module in network.named_modules()
+        if name and isinstance(module, nn.ModuleList | nn.Sequential)
+    }
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def sample_region(shape: Sequence[int]) -> Region:
+    """About 65,536 values from the middle of a tensor."""
+    if not shape:
+        return ()
+    rows = min(shape[0], max(1, 2**16 // math.prod(shape[1:])))
+    first = (shape[0] - rows) // 2
+    return slice(first, first + rows), *(slice(0, size) for size in shape[1:])
+
+
+def _set(network: nn.Module, name: str, value: Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(network.get_submodule(owner), attribute, value)

@@ -1,0 +1,181 @@
+"""A trace of each kind of block in a model, and of what lies around the blocks."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from launcher.config.mesh import MeshShape
+from launcher.config.schema import Config
+from launcher.data.encode.tokenizer import load_tokenizer, tokenizer_name
+from launcher.errors import LauncherError, UsageError, first_line
+from launcher.modeling.catalog import build_spec, fixed_vocab_size
+from launcher.modeling.spec import ModelSpec
+from launcher.parallel import compat
+from launcher.parallel.context import ContextSplit, Layout
+from launcher.parallel.matmul import route_matmuls
+from launcher.parallel.plan import ParallelPlan, find
+from launcher.parallel.precision import matmul_dtype
+from launcher.parallel.recompute import recompute
+from launcher.planner.cluster import Cluster
+from launcher.planner.trace import ROWS, Trace
+from launcher.train.batches import MicroBatch
+from launcher.train.objective import Objective
+
+Mode = Literal["none", "selective", "full"]
+Call = tuple[tuple[Any, ...], dict[str, Any], Any]  # a block's arguments, and what it returned
+
+
+def spec_without_data(config: Config) -> ModelSpec:
+    """A model that takes the vocabulary of its data gets that of the tokenizer."""
+    tokenizer = partial(load_tokenizer, tokenizer_name(config), config.data.cache_dir)
+    return build_spec(config, fixed_vocab_size(config) or tokenizer().vocab_size)
+
+
+class BlockTraces:
+    def __init__(self, spec: ModelSpec, config: Config, cluster: Cluster) -> None:
+        self.spec, self.config, self.cluster = spec, config, cluster
+        self.dtype = cluster.dtype(config.precision)
+        self.matmul_dtype = self.dtype if cluster.is_gpu else matmul_dtype(self.dtype, torch.device("cpu"))
+        self.blocks = spec.plan.blocks_of(spec.network)
+        self.kinds = _first_of_its_kind(self.blocks)
+        self._fake = compat.fake_tensors()
+        self._network = self._materialised(spec.network)
+        self._ends, self._block = cache(self._trace_ends), cache(self._trace_block)
+
+    def block(self, index: int, shape: MeshShape, mode: Mode) -> Trace:
+        """Of one block, on a rank of that mesh."""
+        method = self.config.mesh.cp_method
+        ranks = min(shape.cp, 2) if method == "ring" else shape.cp  # a ring's size does not show in a trace
+        split = ContextSplit(method, 0, ranks, "fake") if ranks > 1 else ContextSplit()
+        return self._block(self.kinds[index], shape.tp, mode, split)
+
+    def ends(self) -> Trace:
+        """Of all that is outside the blocks, up to the head if the loss applies that."""
+        return self._ends(self.config.train.seq_len, ContextSplit())[0]
+
+    def _trace_ends(self, columns: int, split: ContextSplit) -> tuple[Trace, dict[int, Call]]:
+        """Each kind of block runs once. After that, what it returned stands in for it."""
+        calls: dict[int, Call] = {}
+
+        def stand_in(kind: int, *args: Any, **kwargs: Any) -> Any:
+            if kind not in calls:
+                block = self._materialised(self.blocks[kind])
+                with torch.no_grad():
+                    calls[kind] = args, kwargs, block(*args, **kwargs)
+                compat.tensors_in(calls[kind][2])[0].requires_grad_()
+            return calls[kind][2]
+
+        for kind, block in zip(self.kinds, self.spec.plan.blocks_of(self._network), strict=True):
+            block.forward = partial(stand_in, kind)
+        returns_logits = not isinstance(find(self._network, self.spec.plan.head), nn.Linear)
+        objective = Objective(self._network, self.spec, is_last=returns_logits, compile=False)
+        with self._tracing():
+            tokens = torch.zeros(ROWS, columns, dtype=torch.int64)
+            layout = Layout(tokens, tokens == 0, split)
+            run = partial(objective, tokens, MicroBatch(tokens, layout, tokens.ravel(), tokens.ravel()), 1.0)
+            run()
+            self._network.zero_grad()
+            return Trace(run, columns, ring=False), calls
+
+    def _trace_block(self, kind: int, tp: int, mode: Mode, split: ContextSplit) -> Trace:
+        columns = self.config.train.seq_len + -self.config.train.seq_len % tp
+        (hidden, *args), kwargs, _ = self._ends(columns, split)[1][kind]
+        block = copy.deepcopy(self.blocks[kind])
+        if tp > 1:
+            _imitate_tensor_parallelism(block, self.spec.plan, tp)
+        block = self._materialised(block)
+        if mode != "none":
+            recompute(block, mode)
+        with self._tracing():
+            own = hidden.new_empty(len(hidden), hidden.shape[1] // tp, *hidden.shape[2:]).requires_grad_()
+            ring = split.method == "ring" and split.ranks > 1
+            return Trace(partial(block, own, *args, **kwargs), columns, ring=ring)
+
+    def _materialised(self, module: nn.Module) -> nn.Module:
+        """A copy with fake weights, which computes as it would on the cluster's devices."""
+        module = copy.deepcopy(module).train()
+        for part in module.modules():
+            for name, weight in list(part.named_parameters(recurse=False)):
+                with self._fake:
+                    fake = nn.Parameter(torch.empty(weight.shape, dtype=self.dtype), weight.requires_grad)
+                setattr(part, name, fake)
+            if self.cluster.is_gpu and type(part) is nn.RMSNorm and part.weight is not None:
+                part.forward = partial(_FusedNorm.apply, part.weight)  # type: ignore[method-assign]
+        if self.matmul_dtype != self.dtype:
+            route_matmuls(module, self.dtype, torch.device("cpu"))
+        return module
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        try:
+            with self._fake:
+                yield
+        except LauncherError:
+            raise
+        except Exception as error:
+            cause = first_line(error)
+            raise UsageError(
+                f"This model does not run on tensors without values ({cause}), so its memory cannot be "
+                "predicted; choose a mesh yourself, such as mesh=fsdp."
+            ) from error
+
+
+def _first_of_its_kind(blocks: list[nn.Module]) -> list[int]:
+    """For each block, the first that has the same parameters."""
+    kinds = [[(name, p.shape, p.requires_grad) for name, p in block.named_parameters()] for block in blocks]
+    return [kinds.index(kind) for kind in kinds]
+
+
+def _resized(x: Tensor, times: int, over: int) -> Tensor:
+    """Only the shape of a gather or a scatter."""
+    return x.new_empty(x.shape[0], x.shape[1] * times // over, *x.shape[2:])
+
+
+# As an operator of ours, selective recomputation keeps it, as it does the real ones.
+_collective = torch.library.custom_op("meshlaunch::imitated_collective", _resized, mutates_args=())
+_collective.register_fake(_resized)
+_collective.register_autograd(
+    lambda ctx, grad: (_collective(grad, *ctx.inverse), None, None),
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "inverse", inputs[:0:-1]),
+)
+
+
+def _imitate_tensor_parallelism(block: nn.Module, plan: ParallelPlan, degree: int) -> None:
+    """Give a block the shapes that it has on one rank, with copies in place of the collectives."""
+
+    def gather(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if args:
+            return (_collective(args[0], degree, 1), *args[1:]), kwargs
+        return args, {**kwargs, "hidden_states": _collective(kwargs["hidden_states"], degree, 1)}
+
+    def scatter(module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
+        return _collective(output, 1, degree)
+
+    styles = plan.tensor or {}
+    for name, style in styles.items():
+        linear, dim = block.get_submodule(name), int(style == "rowwise")
+        for key, weight in list(linear.named_parameters(recurse=False)):
+            if weight.ndim > dim:
+                setattr(linear, key, nn.Parameter(weight.chunk(degree, dim)[0], weight.requires_grad))
+        if style == "rowwise":
+            linear.register_forward_hook(scatter)
+    for layer in {name.rpartition(".")[0] for name, style in styles.items() if style == "colwise"}:
+        block.get_submodule(layer).register_forward_pre_hook(gather, with_kwargs=True)
+
+
+class _FusedNorm(torch.autograd.Function):
+    """The allocations of CUDA's RMSNorm, which saves its input alone. The CPU's saves fp32 intermediates."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, x: Tensor) -> Tensor:
+        ctx.save_for_backward(weight, x)
+        return torch.empty_like(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(torch.empty_like, ctx.saved_tensors))

@@ -1,0 +1,168 @@
+"""A sweep: Hydra's sweeper proposes jobs, a pool runs those that are not done, and a ranking ends it."""
+
+import os
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Protocol
+
+from filelock import FileLock, Timeout
+
+from launcher.config.schema import Config
+from launcher.errors import EXIT_FAILED, EXIT_PREEMPTED, LauncherError, RunError, UsageError
+from launcher.launch.ranks import Placement
+from launcher.launch.training import record_failure
+from launcher.messages import say, speaks
+from launcher.storage.rundir import RunDirectory
+from launcher.sweep.jobs import Folders, Job, settings
+from launcher.sweep.nodes import TorchrunPool
+from launcher.sweep.pool import LocalPool
+from launcher.sweep.proposals import Proposals
+from launcher.sweep.slurm import SubmititPool
+from launcher.tracking.report_sweep import objective_of, rank_jobs
+
+_LOCK_PATIENCE = 3  # seconds: the jobs of a killed sweep hold its lock until they notice
+
+
+class Pool(Protocol):
+    def placement(self, config: Config) -> Placement: ...
+    def run(self, jobs: Sequence[Job]) -> bool: ...
+
+
+class _Ended(BaseException):
+    """Leaves a sweeper, which would count any Exception as one failed trial and go on."""
+
+
+def sweep(proposals: Proposals) -> int:
+    """Run the sweep and return its exit status."""
+    if "WORLD_SIZE" not in os.environ:
+        return _Sweep(proposals, None).run()
+    if proposals.submits:
+        raise UsageError("A job for Slurm starts its own ranks; use `python -m launcher`, not torchrun.")
+    if not speaks():
+        return 0
+    pool = TorchrunPool()
+    if pool.here.agent:
+        return pool.follow()
+    status = EXIT_FAILED
+    try:
+        status = _Sweep(proposals, pool).run()
+    finally:
+        pool.dismiss(status)
+    return status
+
+
+class _Sweep:
+    def __init__(self, proposals: Proposals, pool: Pool | None) -> None:
+        self.proposals, self.options = proposals, proposals.options
+        self.root = Path(proposals.run_dir or f"sweeps/{datetime.now():%Y-%m-%d_%H-%M-%S}_{os.getpid()}")
+        if proposals.submits:
+            pool = SubmititPool(*proposals.for_launcher(self.root))
+        self.pool = pool or LocalPool(self.options.parallel)
+        self.runs: dict[str, RunDirectory] = {}  # of this command's jobs, by name
+        self.waiting: list[Job] = []
+        self.refused: list[tuple[RunDirectory, UsageError]] = []
+
+    def run(self) -> int:
+        with self._lock():
+            self.folders = Folders(self.root, self.options.objective, settings(self.proposals.common))
+            if self.folders.manifest.jobs and self.proposals.common.get("resume") == "never":
+                raise UsageError(f"{self.root} holds a sweep, and resume=never; give a new run.dir.")
+            interrupted = False
+            try:
+                self.proposals.ask(self.root, self._add)
+                if len(self.refused) == len(self.runs) > 0:
+                    raise self.refused[0][1]  # a mistake in the command, rather than in one job
+                self._flush()
+            except (_Ended, KeyboardInterrupt) as end:
+                if isinstance(end.__cause__, LauncherError):
+                    raise end.__cause__ from None
+                interrupted = True
+            return self._conclude(interrupted)
+
+    def _lock(self) -> Any:
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            return FileLock(self.root / ".sweep.lock").acquire(timeout=_LOCK_PATIENCE)
+        except Timeout:
+            raise UsageError(
+                f"Another sweep is running in {self.root}; wait, or give a new run.dir."
+            ) from None
+        except OSError as error:
+            raise UsageError(
+                f"{self.root} cannot be written ({error.strerror}); give another run.dir."
+            ) from None
+
+    def _add(self, values: dict[str, Any], load: Callable[[], Config]) -> Callable[[], float]:
+        """Queue a job. Jobs run when an objective is first needed, so that a batch runs side by side."""
+        config = error = None
+        try:
+            config = load()
+            placement = self.pool.placement(config)
+            config.mesh.fit(placement.world, placement.per_node)
+        except UsageError as mistake:
+            error = mistake
+        run = self.folders.assign(values, config)
+        name = run.path.name
+        if name not in self.runs:
+            self.runs[name] = run
+            job = Job(run, self._placed(config, run)) if config else None
+            if job and job.finished():
+                say(f"{name}: finished already")
+            elif error:
+                self.refused.append((run, error))
+            elif job:
+                self.waiting.append(job)
+        return lambda: self._objective(run)
+
+    def _placed(self, config: Config, run: RunDirectory) -> Config:
+        logger = replace(config.logger, group=config.logger.group or self.root.resolve().name)
+        return replace(config, run=replace(config.run, dir=str(run.path.absolute())), logger=logger)
+
+    def _objective(self, run: RunDirectory) -> float:
+        try:
+            self._flush()
+        except LauncherError as error:
+            raise _Ended from error
+        result = run.read_result()
+        measured = result is not None and result.eval_loss is not None
+        if (value := objective_of(result, self.options.objective if measured else "loss")) is None:
+            raise RunError(f"{run.path.name} has no objective.")
+        return value
+
+    def _flush(self) -> None:
+        self.folders.manifest.write(self.root)
+        refused, self.refused, waiting, self.waiting = self.refused, [], self.waiting, []
+        for run, error in refused:
+            record_failure(run, error)
+            say(f"{run.path.name}: failed. {error}")
+        if waiting and not self.pool.run(waiting):
+            raise _Ended
+
+    def _conclude(self, interrupted: bool) -> int:
+        self.folders.manifest.write(self.root)
+        ranking = rank_jobs(self.root)
+        ranking.write_csv(self.root / "summary.csv")
+        results = [run.read_result() for run in self.runs.values()]
+        failed = sum(result is not None and result.status == "failed" for result in results)
+        unfinished = sum(result is None or result.preempted for result in results)
+
+        print(f"\n{ranking.table()}\n\nThe table is in {self.root / 'summary.csv'}")
+        print(f"Draw it:               {_command('report', str(self.root))}")
+        if best := ranking.best:
+            longer = [f"train.steps={2 * best.step}"] if best.status == "completed" else []
+            print(f"Continue the best job: {_command(f'resume={best.run.path}', *longer)}")
+        if failed or unfinished or interrupted:
+            again = "The same command" + ("" if self.proposals.run_dir else f" with run.dir={self.root}")
+            print(
+                f"Of {len(results)} jobs, {failed} failed and {unfinished} did not finish. {again} goes on."
+            )
+        return (
+            EXIT_PREEMPTED if interrupted else EXIT_FAILED if failed else EXIT_PREEMPTED if unfinished else 0
+        )
+
+
+def _command(*arguments: str) -> str:
+    return shlex.join(["python", "-m", "launcher", *arguments])
