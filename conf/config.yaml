@@ -2,6 +2,7 @@
 defaults:
   - model: tiny
   - data: stdlib
+  - objective: lm
   - optim: adamw
   - schedule: cosine
   - mesh: fsdp

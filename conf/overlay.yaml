@@ -2,6 +2,7 @@
 defaults:
   - model: null
   - data: null
+  - objective: null
   - optim: null
   - schedule: null
   - mesh: null

@@ -50,7 +50,7 @@ def check_same_source(checkpoint: Checkpoint, source: dict[str, Any]) -> None:
 def _differences(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any, Any]]:
     """A key that the checkpoint's release did not have counts as having had its default."""
     old, new = _flatten(asdict(Config())) | _flatten(checkpoint.config), _flatten(asdict(config))
-    return {key: (old[key], value) for key, value in new.items() if old[key] != value}
+    return {key: (old.get(key), value) for key, value in new.items() if old.get(key) != value}
 
 
 def _flatten(config: dict[str, Any]) -> dict[str, Any]:

@@ -35,7 +35,11 @@ _TRAITS = {
     "train.micro_batch": Trait.INCIDENTAL,
     "train.compile": Trait.INCIDENTAL,
     "train.max_skipped": Trait.INCIDENTAL,
+    "objective.target": Trait.CODE,
     "optim.name": Trait.FIXED,
+    "optim.target": Trait.CODE,  # a checkpoint knows its optimizer by the class's name
+    "callbacks": Trait.CODE,
+    "vars.*": Trait.QUIET | Trait.INCIDENTAL,  # the keys that use them show what changed
     "fsdp.shard_dim": Trait.INCIDENTAL | Trait.CODE,
     "run.dir": _OF_ONE_START,
     "run.trust_code": _OF_ONE_START,

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import Literal
+from typing import Any, Literal
 
 from launcher.config.data import DataConfig
 from launcher.config.mesh import MeshConfig
 from launcher.config.model import LoraConfig, ModelConfig
 from launcher.config.plan import PlanConfig, VerifyConfig
+from launcher.config.step import CallbackConfig, ObjectiveConfig, OptimConfig
 from launcher.config.sweep import SweepConfig
 from launcher.config.types import Count, Fraction, Natural, NonNegative, Positive
 from launcher.errors import UsageError
@@ -53,16 +54,6 @@ class FsdpConfig:
 
 
 @dataclass(frozen=True)
-class OptimConfig:
-    name: Literal["adamw", "muon"] = "adamw"
-    lr: NonNegative = 3e-3
-    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
-    eps: Positive = 1e-8
-    weight_decay: NonNegative = 0.1
-    momentum: Fraction = 0.95  # Muon's
-
-
-@dataclass(frozen=True)
 class ScheduleConfig:
     name: Literal["cosine", "wsd", "linear", "constant"] = "cosine"
     warmup: Natural = 20
@@ -98,6 +89,7 @@ class TrainConfig:
     clip: NonNegative | None = 1.0  # 0 or None: no clipping
     compile: bool | Literal["auto"] = "auto"  # auto: on a GPU, where the compiler works
     init_from: str | None = None  # a run or checkpoint whose weights start this new run
+    freeze: list[str] = field(default_factory=list)  # globs over the names of parameters that do not train
     max_skipped: Count = 10  # steps in a row with a non-finite loss or gradient that end the run
 
 
@@ -131,6 +123,7 @@ class Config:
     lora: LoraConfig = field(default_factory=LoraConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     mesh: MeshConfig = field(default_factory=MeshConfig)
@@ -144,6 +137,8 @@ class Config:
     logger: LoggerConfig = field(default_factory=LoggerConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)
+    callbacks: list[str | CallbackConfig] = field(default_factory=list)
+    vars: dict[str, Any] = field(default_factory=dict)  # the user's own keys, for interpolations
     sweep: SweepConfig = field(default_factory=SweepConfig)
     plan: PlanConfig = field(default_factory=PlanConfig)
     verify: VerifyConfig = field(default_factory=VerifyConfig)

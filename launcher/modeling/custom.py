@@ -1,17 +1,14 @@
 """The spec of a user's own module. docs/models.md has the contract."""
 
-import importlib.util
 import inspect
-import pkgutil
-import sys
 from collections.abc import Callable
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from launcher.config.schema import Config
+from launcher.config.targets import check_args, import_callable
 from launcher.errors import UsageError
 from launcher.modeling.seeded_init import SeededInit
 from launcher.modeling.spec import ModelSpec, find_blocks
@@ -20,17 +17,12 @@ from launcher.parallel.plan import ParallelPlan, find
 
 
 def custom_spec(config: Config, vocab_size: int) -> ModelSpec:
-    target = config.model.target or ""
-    constructor, args = _resolve(target), dict(config.model.args)
-    signature = inspect.signature(constructor)
+    constructor, args = import_callable("model.target", config.model.target), dict(config.model.args)
     if "vocab_size" in args:
         raise UsageError("Set model.vocab_size instead of model.args.vocab_size; the data are checked by it.")
-    if "vocab_size" in signature.parameters:
+    if "vocab_size" in inspect.signature(constructor).parameters:
         args["vocab_size"] = vocab_size
-    try:
-        signature.bind(**args)
-    except TypeError as error:
-        raise UsageError(f"model.args does not fit {target}: {error}.") from None
+    check_args("model.args", constructor, 0, args)
 
     seeded_init = SeededInit(partial(_construct, constructor, args), config.seed)
     network = seeded_init.network
@@ -87,35 +79,3 @@ def _call(
         )
         raise UsageError(f"{type(network).__name__}.forward returns {found}; return {wanted}.")
     return output
-
-
-def _resolve(target: str) -> Callable[..., Any]:
-    file, _, name = target.rpartition(":")
-    try:
-        if file.endswith(".py"):
-            found = getattr(_import_file(Path(file).expanduser().resolve()), name)
-        else:
-            _search(Path.cwd())  # where `python -m` looks and the console script does not
-            found = pkgutil.resolve_name(target)
-    except (ImportError, AttributeError, ValueError, OSError, SyntaxError) as error:
-        raise UsageError(
-            f"model.target={target} cannot be imported ({error}); give it as file.py:Name or module.Name."
-        ) from None
-    if not callable(found):
-        raise UsageError(f"model.target={target} is not a class or a function; give it as file.py:Name.")
-    return found
-
-
-@cache
-def _import_file(path: Path) -> Any:
-    _search(path.parent)  # for the files beside it
-    found = importlib.util.spec_from_file_location(f"_custom_{path.stem}", path)
-    assert found and found.loader
-    module = sys.modules[found.name] = importlib.util.module_from_spec(found)
-    found.loader.exec_module(module)
-    return module
-
-
-def _search(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from launcher.config.schema import OptimConfig
+from launcher.config.step import OptimConfig
 from launcher.parallel import compat
 from launcher.parallel.mesh import Mesh, local
 from launcher.parallel.plan import ParallelPlan

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from launcher.config.schema import OptimConfig
+from launcher.config.step import OptimConfig
 from launcher.train.model import ShardedModel
 from launcher.train.muon import Muon, muon_names
 
