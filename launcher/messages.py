@@ -32,3 +32,10 @@ def report_error(error: LauncherError) -> int:
         sys.stdout.flush()
         os._exit(error.exit_status)  # an orderly exit could wait in a collective that the others never reach
     return error.exit_status
+
+
+def counted(number: int, thing: str, plural: str | None = None) -> str:
+    """For example "1 row" and "1,200 rows". `plural` is for a thing that takes more than an s."""
+    if number == 1:
+        return f"1 {thing}"
+    return f"{number:,} {plural or thing + 's'}"
