@@ -3,10 +3,12 @@
 import json
 import logging
 import mmap
+import os
 import shutil
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -18,7 +20,15 @@ from launcher.checkpoint.store import PARTIAL
 from launcher.config.schema import Config
 from launcher.errors import RunError, UsageError
 from launcher.parallel.world import World
-from launcher.storage.rundir import RunDirectory, locate, read_rows, write_atomically, writing
+from launcher.storage.lock import RunLock
+from launcher.storage.rundir import (
+    RunDirectory,
+    choose_directory,
+    locate,
+    read_rows,
+    write_atomically,
+    writing,
+)
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +38,29 @@ class StartingPoint:
     checkpoint: Checkpoint | None = None  # to go on from
     weights: Checkpoint | None = None  # to start a new run from
     notes: list[str] = field(default_factory=list)
+
+
+def find_directory(config: Config, world: World) -> RunDirectory:
+    """Collective. The store remembers a new directory for the workers that torchrun starts again."""
+
+    def choose() -> RunDirectory:
+        store = world.lasting_store
+        if not store.check(["run_dir"]):
+            store.set("run_dir", os.fsencode(choose_directory(config.run.dir, config.resume).path))  # type: ignore[arg-type]
+        return RunDirectory(os.fsdecode(store.get("run_dir")))
+
+    return world.on_main(choose)
+
+
+@contextmanager
+def locked(directory: RunDirectory, world: World, patience: float) -> Iterator[RunLock]:
+    """Rank 0 holds the lock for all. Collective."""
+    lock = RunLock(directory)
+    world.on_main(partial(lock.acquire, patience))
+    try:
+        yield lock
+    finally:
+        lock.release()
 
 
 def find_start(config: Config, directory: RunDirectory, world: World) -> StartingPoint:

@@ -1,38 +1,34 @@
 """Running a function on N ranks, as torchrun does, but giving back its value or one cause of failure."""
 
+import math
 import os
 import signal
 import socket
 import sys
 import time
-import traceback
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 from launcher.config.schema import Config
-from launcher.errors import EXIT_PREEMPTED, LauncherError, RankError, RunError, UsageError
+from launcher.errors import (
+    EXIT_PREEMPTED,
+    Crashed,
+    Interrupted,
+    Killed,
+    LauncherError,
+    RankError,
+    RankLost,
+    RunError,
+    UsageError,
+)
 from launcher.launch import processes
 
-KILLED = "was killed by"
 _GRACE_AFTER_ERROR = 30  # seconds: all ranks raise a LauncherError alike, and rank 0 may still be writing
 _GRACE_AFTER_CRASH = 1  # seconds: enough to tell the rank that died from those that only lost it
-
-
-class RankDied(RunError):
-    """A rank was killed or crashed, so the run could not record its own failure."""
-
-
-class Interrupted(LauncherError):
-    """A stop signal came before there was anything to save."""
-
-    exit_status = EXIT_PREEMPTED
-
-    def __str__(self) -> str:
-        return "Stopped by a signal, with nothing new to save."
 
 
 @dataclass(frozen=True)
@@ -56,24 +52,43 @@ class Placement:
         return self.nproc * self.agents_per_node
 
 
+@dataclass(frozen=True)
+class _Report:
+    """A rank's last word."""
+
+    time: float
+    value: Any = None
+    error: LauncherError | None = None
+
+
 @dataclass
 class _Rank:
     number: int
     process: BaseProcess
     pipe: Connection
-    report: dict[str, Any] = field(default_factory=dict)  # a time, and one of value, error and crash
+    report: _Report | None = None
 
-    def poll(self) -> None:
+    @property
+    def report_time(self) -> float:
+        """One that vanished counts as the first, since the others may only have lost it."""
+        return self.report.time if self.report else 0
+
+    def failure(self) -> LauncherError | None:
+        """What this rank has reported, or how it ended without a word."""
+        code = self.process.exitcode  # first: once it is set, the report is in the pipe if there is one
         with suppress(EOFError, OSError):
             if self.pipe.poll():
                 self.report = self.pipe.recv()
-
-    @property
-    def vanished(self) -> bool:
-        if self.process.is_alive():
-            return False
-        self.poll()
-        return not self.report
+        if self.report:
+            return self.report.error
+        if code is None:
+            return None
+        if code >= 0:  # as the watchdog does, once it has told and recorded the cause
+            return RankLost(f"Rank {self.number} exited with status {code}.")
+        message = f"Rank {self.number} was killed by {signal.Signals(-code).name}"
+        if -code == signal.SIGKILL:
+            message += "; if nobody killed it, the node ran out of memory"
+        return Killed(f"{message}.")
 
 
 def on_ranks(function: str, config: Config, *args: Any) -> Any:
@@ -167,26 +182,29 @@ def _rank_main(function: str, args: tuple[Any, ...], environment: dict[str, str]
     os.environ.update(environment)
     if "torch" in sys.modules:  # imported before this rank's share of the cores was known
         sys.modules["torch"].set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))
-    report: dict[str, Any]
+    value = failure = None
     try:
-        report = {"value": processes.load(function)(*args)}
-    except LauncherError as error:
-        report = {"error": error}
+        value = processes.load(function)(*args)
     except BaseException as error:  # torch's CheckpointException is not an Exception
-        if isinstance(error, SystemExit) and error.code == EXIT_PREEMPTED:
-            report = {"error": Interrupted()}
-        else:
-            report = {"crash": traceback.format_exc()}
+        failure = _as_ours(error)
     sys.stdout.flush()
     sys.stderr.flush()
     with suppress(BrokenPipeError):
-        pipe.send({**report, "time": time.time()})
-    if "value" not in report:
+        pipe.send(_Report(time.time(), value, failure))
+    if failure:
         os._exit(1)  # a thread may be waiting in a collective for good
 
 
+def _as_ours(error: BaseException) -> LauncherError:
+    if isinstance(error, LauncherError):
+        return error
+    if isinstance(error, SystemExit) and error.code == EXIT_PREEMPTED:
+        return Interrupted()
+    return Crashed.of(error, int(os.environ["RANK"]))
+
+
 def _wait(ranks: list[_Rank], caught: list[int]) -> None:
-    deadline, forwarded = float("inf"), 0
+    deadline, forwarded = math.inf, 0
     while any(rank.process.is_alive() for rank in ranks):
         if time.monotonic() > deadline or processes.orphaned():
             return
@@ -194,33 +212,25 @@ def _wait(ranks: list[_Rank], caught: list[int]) -> None:
             processes.send((rank.process for rank in ranks), caught[forwarded])
             forwarded += 1
         for rank in ranks:
-            rank.poll()
-            alone = "crash" in rank.report or isinstance(rank.report.get("error"), RankError | Interrupted)
-            if rank.vanished or alone:
+            failure = rank.failure()
+            if isinstance(failure, RankError | Killed | Interrupted):
                 deadline = min(deadline, time.monotonic() + _GRACE_AFTER_CRASH)
-            elif "error" in rank.report:
+            elif failure:
                 deadline = min(deadline, time.monotonic() + _GRACE_AFTER_ERROR)
         time.sleep(processes.POLL_SECONDS)
 
 
 def _outcome(ranks: list[_Rank], caught: list[int]) -> Any:
-    vanished = sorted((rank.process.exitcode or 0, rank.number) for rank in ranks if rank.vanished)
-    if all("value" in rank.report for rank in ranks):
-        return ranks[0].report["value"]
-    if processes.orphaned() or (caught and any(-code in processes.STOP_SIGNALS for code, _ in vanished)):
+    """The first rank's value. Or the failure of the highest precedence is raised, and of those the first."""
+    failed = sorted((rank for rank in ranks if rank.failure()), key=lambda rank: rank.report_time)
+    failures = [failure for rank in failed if (failure := rank.failure())]
+    reports = [rank.report for rank in ranks if rank.report]
+    if not failures and len(reports) == len(ranks):
+        return reports[0].value
+    stopped = any(-(rank.process.exitcode or 0) in processes.STOP_SIGNALS for rank in ranks)
+    if processes.orphaned() or (caught and stopped):
         raise Interrupted
-    if vanished and (code := vanished[0][0]) < 0:
-        hint = "; if nobody killed it, the node ran out of memory" if -code == signal.SIGKILL else ""
-        raise RankDied(f"Rank {vanished[0][1]} {KILLED} {signal.Signals(-code).name}{hint}.")
-    if vanished:  # as the watchdog does, once it has told and recorded the cause
-        code, number = vanished[0]
-        raise RunError(f"Rank {number} exited with status {code}.")
-    failed = [rank for rank in ranks if rank.report and "value" not in rank.report]
-    # The later ones only lost their peer.
-    first = min(
-        failed, key=lambda rank: (getattr(rank.report.get("error"), "echo", False), rank.report["time"])
-    )
-    if "error" in first.report:
-        raise first.report["error"]
-    print(first.report["crash"], end="", file=sys.stderr, flush=True)
-    raise RankDied(f"Rank {first.number} crashed: {first.report['crash'].strip().splitlines()[-1]}")
+    cause = max(failures, key=lambda failure: failure.precedence)
+    if isinstance(cause, Crashed):
+        print(cause.trace, end="", file=sys.stderr, flush=True)
+    raise cause

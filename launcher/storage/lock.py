@@ -1,76 +1,33 @@
-"""Choosing a run's directory, and keeping a second live run out of it."""
+"""Keeping a second live run out of a run directory."""
 
-import time
 from contextlib import suppress
-from itertools import count
-from pathlib import Path
-from typing import Self
 
-import torch.distributed as dist
 from filelock import FileLock, Timeout
 
-from launcher.config.schema import Config
 from launcher.errors import UsageError
-from launcher.parallel.world import World
-from launcher.storage.rundir import RunDirectory, locate
+from launcher.storage.rundir import RunDirectory
 
 _GRACE = 2.0  # seconds for a killed run's processes to be gone
 
 
-def choose_directory(config: Config, store: dist.Store) -> RunDirectory:
-    """On rank 0. The store remembers a new directory for the workers that torchrun starts again."""
-    if config.run.dir is not None:
-        return RunDirectory(config.run.dir)
-    if config.resume not in ("auto", "never"):
-        return locate(config.resume)[0]
-    if not store.check(["run_dir"]):
-        store.set("run_dir", str(_make_new(Path("runs") / time.strftime("%Y-%m-%d_%H-%M-%S"))))
-    return RunDirectory(store.get("run_dir").decode())
-
-
-def _make_new(stem: Path) -> Path:
-    for attempt in count(1):
-        path = stem if attempt == 1 else stem.with_name(f"{stem.name}_{attempt}")
-        try:
-            path.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        except OSError as error:
-            raise UsageError(f"Cannot make {path}: {error.strerror}. Set run.dir.") from None
-        break
-    return path
-
-
 class RunLock:
-    """Rank 0's lock on a directory. The system frees it when its holder dies. Entering is collective."""
+    """The system frees it when its holder dies. In a process that never acquired it, it does nothing."""
 
-    def __init__(self, directory: RunDirectory, world: World, patience: float) -> None:
-        self.path, self.world, self.patience = directory.path, world, patience
+    def __init__(self, directory: RunDirectory) -> None:
+        self.path = directory.path
         self.leaving = self.path / ".leaving"
         self.lock = FileLock(self.path / ".lock")
 
-    def __enter__(self) -> Self:
-        self.world.on_main(self._acquire)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self.world.is_main:
-            self.leaving.unlink(missing_ok=True)
-            self.lock.release()
-
-    def announce_release(self) -> None:
-        """Tell a successor that this run is saving and about to leave, so that it waits."""
-        if self.world.is_main:
-            with suppress(OSError):
-                self.leaving.touch()
-
-    def _acquire(self) -> None:
+    def acquire(self, patience: float) -> None:
+        """`patience` is the seconds to wait for a holder that has announced its release."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             try:
                 self.lock.acquire(timeout=_GRACE)
             except Timeout:
-                self.lock.acquire(timeout=self.patience if self.leaving.exists() else 0)
+                if not self.leaving.exists():
+                    patience = 0
+                self.lock.acquire(timeout=patience)
             self.leaving.unlink(missing_ok=True)
         except Timeout:
             raise UsageError(
@@ -78,3 +35,14 @@ class RunLock:
             ) from None
         except OSError as error:
             raise UsageError(f"Cannot write to {self.path}: {error.strerror}. Set another run.dir.") from None
+
+    def announce_release(self) -> None:
+        """Tell a successor that this run is saving and about to leave, so that it waits."""
+        if self.lock.is_locked:
+            with suppress(OSError):
+                self.leaving.touch()
+
+    def release(self) -> None:
+        if self.lock.is_locked:
+            self.leaving.unlink(missing_ok=True)
+            self.lock.release()

@@ -3,9 +3,11 @@
 import json
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,6 +31,8 @@ class Result:
     reason: str | None = None  # why it stopped or failed
     preempted: bool = False  # stopped by a signal or the time limit, rather than by train.stop_at
     format_version: int = FORMAT_VERSION
+    precedence: int = 0  # of the reason for a failure; see failure.py
+    failed_at: float | None = None  # which also tells one start's failure from the next one's
 
     @property
     def exit_status(self) -> int:
@@ -68,6 +72,24 @@ class RunDirectory:
             return Result(**{f.name: stored[f.name] for f in fields(Result) if f.name in stored})
         except (OSError, ValueError, TypeError):
             return None
+
+
+def choose_directory(run_dir: str | None, resume: str) -> RunDirectory:
+    """From the keys `run.dir` and `resume`. If neither names one, a new directory is made."""
+    if run_dir is not None:
+        return RunDirectory(run_dir)
+    if resume not in ("auto", "never"):
+        return locate(resume)[0]
+    path = stem = Path("runs", time.strftime("%Y-%m-%d_%H-%M-%S"))
+    numbers = count(2)
+    while True:
+        try:
+            path.mkdir(parents=True)
+            return RunDirectory(path)
+        except FileExistsError:
+            path = Path(f"{stem}_{next(numbers)}")
+        except OSError as error:
+            raise UsageError(f"Cannot make {path}: {error.strerror}. Set run.dir.") from None
 
 
 def locate(path: str | Path) -> tuple[RunDirectory, Path | None]:

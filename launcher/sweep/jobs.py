@@ -3,7 +3,6 @@
 import json
 import re
 import sys
-import time
 from dataclasses import asdict, dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -12,10 +11,11 @@ from typing import Any
 from launcher.config.keys import Trait, traits
 from launcher.config.parse import flatten
 from launcher.config.schema import Config
-from launcher.errors import LauncherError, UsageError
+from launcher.errors import Interrupted, LauncherError, UsageError
 from launcher.launch import processes
-from launcher.launch.ranks import Interrupted, Placement, supervise
-from launcher.launch.training import RUN, record_failure
+from launcher.launch.ranks import Placement, supervise
+from launcher.launch.training import RUN
+from launcher.storage.failure import record_failure
 from launcher.storage.rundir import RunDirectory
 from launcher.tracking.report_sweep import Entry, Manifest, brief
 
@@ -42,14 +42,13 @@ def run_job(job: Job, placement: Placement) -> bool:
     """Run this agent's ranks of a job, and say whether a signal stopped it. The rest is in result.json."""
     # A job that was started from another run's checkpoint goes on from its own, once it has one.
     config = replace(job.config, resume="auto") if job.run.checkpoints() else job.config
-    began = time.time()
     with processes.catching() as caught:
         try:
             supervise(RUN, (config,), placement, caught)
         except Interrupted:
             return True
         except LauncherError as error:
-            record_failure(job.run, error, since=began)
+            record_failure(job.run, error)
             if placement.agent:  # the sweep tells of the failure, but not in this node's output
                 print(f"error: {error}", file=sys.stderr, flush=True)
     return bool(caught) and not job.finished()

@@ -12,11 +12,12 @@ from functools import cache
 from multiprocessing.process import BaseProcess
 
 from launcher.config.schema import Config
-from launcher.errors import RunError
+from launcher.errors import Killed
 from launcher.launch import processes
 from launcher.launch.ranks import Placement
-from launcher.launch.training import RUN, record_failure
+from launcher.launch.training import RUN
 from launcher.messages import say
+from launcher.storage.failure import record_failure
 from launcher.sweep.jobs import Job, run_job
 from launcher.tracking.report_sweep import brief
 
@@ -100,7 +101,7 @@ def wait_for_any(
 def conclude(job: Job, process: BaseProcess) -> None:
     code = process.exitcode or 0
     if code and -code not in processes.STOP_SIGNALS:
-        record_failure(job.run, RunError(f"The process that ran this job ended with status {code}."))
+        record_failure(job.run, Killed(f"The process that ran this job ended with status {code}."))
     announce(job)
 
 

@@ -13,8 +13,8 @@ from filelock import FileLock, Timeout
 from launcher.config.schema import Config
 from launcher.errors import EXIT_FAILED, EXIT_PREEMPTED, LauncherError, RunError, UsageError
 from launcher.launch.ranks import Placement
-from launcher.launch.training import record_failure
 from launcher.messages import say, speaks
+from launcher.storage.failure import record_failure
 from launcher.storage.rundir import RunDirectory
 from launcher.sweep.jobs import Folders, Job, settings
 from launcher.sweep.nodes import TorchrunPool
@@ -136,6 +136,7 @@ class _Sweep:
         self.folders.manifest.write(self.root)
         refused, self.refused, waiting, self.waiting = self.refused, [], self.waiting, []
         for run, error in refused:
+            run.result_file.unlink(missing_ok=True)
             record_failure(run, error)
             say(f"{run.path.name}: failed. {error}")
         if waiting and not self.pool.run(waiting):

@@ -1,12 +1,21 @@
-"""The failures of one rank that have a known cure, put into words."""
+"""A rank's side of a failure: putting it into words, with a cure where one is known, and recording it."""
 
+import logging
 import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self
 
 import torch
 import torch.distributed as dist
 
 from launcher.config.schema import Config
-from launcher.errors import RankError
+from launcher.errors import Crashed, LauncherError, RankError, RankLost, is_shared
+from launcher.parallel.world import World
+from launcher.storage.failure import record_failure
+from launcher.storage.rundir import Result, RunDirectory
+
+log = logging.getLogger(__name__)
 
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc", re.IGNORECASE)
 _PEER_GONE = re.compile(
@@ -14,23 +23,58 @@ _PEER_GONE = re.compile(
 )
 
 
-def explain(error: BaseException, config: Config, rank: int) -> RankError | None:
-    """None for anything else, which deserves its traceback."""
-    cause: BaseException | None = error
-    while cause is not None:  # a pipeline stage wraps what its module raised
-        ours = isinstance(cause, RuntimeError)
-        if isinstance(cause, MemoryError | torch.OutOfMemoryError) or (
-            ours and _NO_MEMORY.search(str(cause))
-        ):
+class FailureRecorder:
+    """Writes what ends its block to train.log and result.json. Make it once the directory is locked."""
+
+    def __init__(
+        self, config: Config, directory: RunDirectory, world: World, reached: Callable[[], Result]
+    ) -> None:
+        """`reached` gives a failed result with the step, loss and mesh of the moment."""
+        self.config, self.directory, self.world, self.reached = config, directory, world, reached
+        self.earlier = directory.read_result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, LauncherError):
+            self._record(error)
+        elif isinstance(error, Exception):
+            known = explain(error, self.config, self.world.rank)
+            self._record(known or Crashed.of(error, self.world.rank))
+            if known:
+                raise known from error
+
+    def report_stall(self, cause: str) -> None:
+        log.critical("%s", cause)
+        self._record(RankError(cause), logged=self.world.is_main)
+
+    def _record(self, error: LauncherError, *, logged: bool = False) -> None:
+        if is_shared(error) and not self.world.is_main:
+            return
+        if not logged:
+            with suppress(OSError), self.directory.log_file.open("a", encoding="utf-8") as file:
+                print(error, file=file)
+        record_failure(self.directory, error, self.earlier, self.reached())
+
+
+def explain(error: BaseException | None, config: Config, rank: int) -> RankError | None:
+    """None for a failure with no known cure, which deserves its traceback."""
+    while error is not None:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or _says(error, _NO_MEMORY):
             return RankError(f"Rank {rank} ran out of memory. Try, in this order: {_savings(config)}.")
-        if isinstance(cause, dist.DistNetworkError) or (ours and _PEER_GONE.search(str(cause))):
-            return RankError(
+        if isinstance(error, dist.DistNetworkError) or _says(error, _PEER_GONE):
+            return RankLost(
                 f"Rank {rank} lost its connection to another rank, which died or was cut off. "
-                "Start the run again to resume it.",
-                echo=True,
+                "Start the run again to resume it."
             )
-        cause = cause.__cause__
+        error = error.__cause__  # a pipeline stage wraps what its module raised
     return None
+
+
+def _says(error: BaseException, pattern: re.Pattern[str]) -> bool:
+    """torch's CPU allocator and gloo raise a plain RuntimeError, so only the text tells."""
+    return isinstance(error, RuntimeError) and pattern.search(str(error)) is not None
 
 
 def _savings(config: Config) -> str:

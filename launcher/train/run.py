@@ -2,20 +2,19 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 from launcher.checkpoint.changes import check_same_model
-from launcher.checkpoint.resume import adopt, find_checkpoint, find_start
+from launcher.checkpoint.resume import adopt, find_checkpoint, find_directory, find_start, locked
 from launcher.checkpoint.state import Progress, TrainState
 from launcher.checkpoint.store import Checkpoints
 from launcher.checkpoint.weights import start_weights
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.data.corpus import Corpus, open_corpus, open_held_out
-from launcher.errors import LauncherError, RankError, is_shared
 from launcher.modeling.catalog import build_spec, fixed_vocab_size
 from launcher.modeling.spec import ModelSpec
 from launcher.parallel.device import unused_gpu
@@ -23,16 +22,15 @@ from launcher.parallel.fsdp import device_memory
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.precision import compute_dtype
 from launcher.parallel.world import World, join_world
-from launcher.storage.lock import RunLock, choose_directory
 from launcher.storage.rundir import Result, writing
 from launcher.tracking.console import logging_to
 from launcher.tracking.meters import Meter
 from launcher.tracking.profiler import Profiler
 from launcher.tracking.tracker import Tracker
-from launcher.train import faults
 from launcher.train.announce import log_start, log_summary
 from launcher.train.batches import Loader
 from launcher.train.evaluation import evaluate_rows
+from launcher.train.faults import FailureRecorder
 from launcher.train.loop import Callback, Loop, last_step
 from launcher.train.model import ShardedModel, shard_model
 from launcher.train.step import TrainStep
@@ -76,21 +74,20 @@ class _Run:
     ) -> None:
         self.shape, self.build = shape, build
         compute_dtype(config.precision, world.device)  # refuse it before any data is read
-        self.directory = world.on_main(partial(choose_directory, config, world.lasting_store))
+        self.directory = find_directory(config, world)
         self.config = replace(config, run=replace(config.run, dir=str(self.directory.path)))
         self.world, self.callbacks = world, callbacks
         self.progress = Progress()
-        self.begun = False  # until then, whatever result.json says of an earlier start still holds
 
     def execute(self) -> Result:
         config, world = self.config, self.world
         with (
             Stop(world, config.run.time_limit) as stop,
-            RunLock(self.directory, world, config.run.timeout) as lock,
+            locked(self.directory, world, config.run.timeout) as lock,
             logging_to(world, self.directory.log_file),
-            Watchdog(world, config.run.timeout, self._report_stall) as watchdog,
         ):
-            try:
+            failures = FailureRecorder(config, self.directory, world, self._reached)
+            with Watchdog(world, config.run.timeout, failures.report_stall) as watchdog, failures:
                 with ExitStack() as stack:
                     loop = self._build_loop(stack, stop, watchdog)
                     stop.on_request = lock.announce_release
@@ -98,15 +95,6 @@ class _Run:
                     loop.loader.close()
                     self.corpus.close()
                 world.on_main(partial(self._record, result))
-            except Exception as error:
-                known = (
-                    error if isinstance(error, LauncherError) else faults.explain(error, config, world.rank)
-                )
-                self._record_failure(known or error)
-                if known is None or known is error:
-                    raise
-                raise known from error
-            watchdog.done.set()
             if world.is_main:
                 log_summary(config, result)
         return result
@@ -142,7 +130,6 @@ class _Run:
         log_start(config, model, start)
 
         world.on_main(partial(adopt, self.directory, start, config, asdict(self.shape), world))
-        self.begun = True
         meter = Meter(world, model.dtype, model.flops.per_token, model.flops.per_score)
         tracker = stack.enter_context(Tracker(config, self.directory, meter, self.progress.step))
         checkpoints = stack.enter_context(Checkpoints(config, self.directory, world))
@@ -170,25 +157,8 @@ class _Run:
         with writing(self.directory.result_file):
             self.directory.write_result(result)
 
-    def _report_stall(self, cause: str) -> None:
-        log.critical("%s", cause)
-        self._record_failure(RankError(cause), logged=True)
-
-    def _record_failure(self, error: Exception, *, logged: bool = False) -> None:
-        if is_shared(error) and not self.world.is_main:
-            return
-        reason = str(error) if isinstance(error, LauncherError) else f"Rank {self.world.rank}: {error!r}"
-        with suppress(OSError):  # the disk may be what failed
-            if not (logged and self.world.is_main):
-                with self.directory.log_file.open("a", encoding="utf-8") as file:
-                    print(reason, file=file)
-            superior = self.directory.result_file.exists() and (
-                not self.begun or getattr(error, "echo", False)
-            )
-            if not superior:
-                progress = self.progress
-                result = Result("failed", progress.step, progress.loss, None, asdict(self.shape), reason)
-                self.directory.write_result(result)
+    def _reached(self) -> Result:
+        return Result("failed", self.progress.step, self.progress.loss, mesh=asdict(self.shape))
 
 
 def _build_model(
