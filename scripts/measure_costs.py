@@ -90,7 +90,7 @@ def saving(folder: Path) -> None:
     shape = "model=small train.seq_len=256 train.global_batch=2 train.steps=15 run.nproc=2 log.every=100"
     for mode in ("sync", "async"):
         words = f"{BARE} {shape} checkpointing={mode} checkpointing.every=5 run.dir={folder / mode}".split()
-        seconds = on_ranks("scripts.measure_costs:timed_run", load_config(words))
+        seconds = on_ranks(timed_run, load_config(words))
         waiting = sum(seconds["batch"]) / sum(seconds["measure"])
         print(
             f"{mode}: saves stall {[round(s, 2) for s in seconds['save']]} s; waiting for data {waiting:.2%}"

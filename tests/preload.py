@@ -10,7 +10,7 @@ from tests.support import share_composer
 
 MODULES = [
     *("torch._dynamo", "peft", "pytest"),
-    *("launcher.cli.main", "launcher.sweep.run", "launcher.planner.auto", "launcher.train.run"),
+    *("launcher.cli.main", "launcher.sweep.run", "launcher.api"),
 ]
 _PR_SET_TIMERSLACK, _SLACK_NANOSECONDS = 29, 200_000_000
 _GROUPS_OF_A_RUN = 20  # these are left as they are, so a single run is the one that users get

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from launcher.config.schema import RunConfig
+from launcher.parallel.host import tune_host
 from launcher.parallel.world import join_world
 from tests.simulated_gpu import build
 
@@ -97,6 +98,8 @@ def _launch(count, function, args, timeout, device, inherited):
 def _rank(environment, device, function, args, pipe):
     os.environ.update(environment)
     torch.set_num_threads(1)
+    if device == "cpu":
+        tune_host()
     try:
         with join_world(RunConfig(device=device)) as world:
             outcome = None, function(world, *args)

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.cli.verify import verify
 from launcher.config.hydra.compose import Composer, load_config, load_stored_config
 from launcher.errors import UsageError
 from launcher.launch.ranks import on_ranks
+from launcher.launch.training import evaluate_as_rank
+from launcher.launch.verification import verify
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Verb:
 
 def _eval(args: argparse.Namespace) -> None:
     config = load_stored_config(args.run_dir, args.overrides, config_dir=args.config_dir)
-    scores = on_ranks("launcher.train.run:evaluate", config)
+    scores = on_ranks(evaluate_as_rank, config)
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps(scores))
 

@@ -4,11 +4,11 @@ import gc
 import importlib
 import multiprocessing
 import os
-import pkgutil
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -26,26 +26,25 @@ def forks() -> bool:
     return sys.platform == "linux" and not has_gpu_driver()
 
 
-def load(function: str) -> Callable[..., Any]:
-    """Import "module:name", and what FSDP imports on first use.
+@cache
+def import_trainer() -> None:
+    """Import it, and what FSDP imports on first use.
 
     The collector would spend a fifth of that time on objects that never die, and walk them ever after.
     """
-    if function.partition(":")[0] in sys.modules and "torch._dynamo" in sys.modules:
-        return pkgutil.resolve_name(function)
     gc.disable()
     try:
         importlib.import_module("torch._dynamo")
-        return pkgutil.resolve_name(function)
+        import launcher.api  # noqa: F401
     finally:
         gc.freeze()
         gc.enable()
 
 
-def preload(function: str) -> None:
-    """Import now what forked children would each import to call `function`."""
+def preload() -> None:
+    """Import now what forked children would each import."""
     if forks():
-        load(function)
+        import_trainer()
 
 
 def start(target: Callable[..., None], *args: Any) -> BaseProcess:

@@ -6,12 +6,13 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, TypeVar
 
 from launcher.config.schema import Config
 from launcher.errors import (
@@ -26,6 +27,9 @@ from launcher.errors import (
     UsageError,
 )
 from launcher.launch import processes
+from launcher.parallel.host import tune_host
+
+T = TypeVar("T")
 
 _GRACE_AFTER_ERROR = 30  # seconds: all ranks raise a LauncherError alike, and rank 0 may still be writing
 _GRACE_AFTER_CRASH = 1  # seconds: enough to tell the rank that died from those that only lost it
@@ -91,11 +95,11 @@ class _Rank:
         return Killed(f"{message}.")
 
 
-def on_ranks(function: str, config: Config, *args: Any) -> Any:
-    """Call `function` ("module:name") with `config` on every rank of the world that the command describes.
+def on_ranks(function: Callable[[Config], T], config: Config) -> T:
+    """Call `function` on every rank of the world that the command describes.
 
     That is torchrun's, or `run.nproc` new processes, or this process alone. The value is that of this node's
-    first rank. The function is named, not passed, so that a wrong mesh is refused before torch is imported.
+    first rank. A wrong mesh is refused before torch is imported.
     """
     if "WORLD_SIZE" in os.environ:
         placement = torchrun_placement(config.run.nproc)
@@ -103,9 +107,9 @@ def on_ranks(function: str, config: Config, *args: Any) -> Any:
         placement = Placement(config.run.nproc or 1)
     config.mesh.fit(placement.world, placement.per_node)
     if "WORLD_SIZE" in os.environ or placement.world == 1:
-        return processes.load(function)(config, *args)
+        return _call_as_rank(function, config)
     with processes.catching() as caught:
-        return supervise(function, (config, *args), placement, caught)
+        return supervise(function, config, placement, caught)
 
 
 def torchrun_placement(nproc: int | None) -> Placement:
@@ -120,18 +124,18 @@ def torchrun_placement(nproc: int | None) -> Placement:
     return Placement(per_node, node, world // per_node, host=os.environ.get("MASTER_ADDR", "127.0.0.1"))
 
 
-def supervise(function: str, args: tuple[Any, ...], placement: Placement, caught: list[int]) -> Any:
+def supervise(function: Callable[[Config], T], config: Config, placement: Placement, caught: list[int]) -> T:
     """Start this agent's ranks, pass on the signals that arrive in `caught`, and leave none behind."""
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, processes.cores() // placement.per_node)))
     ranks: list[_Rank] = []
     with _listen(placement) as listener:
         try:
-            processes.preload(function)
+            processes.preload()
             port = listener.getsockname()[1] if placement.agent == 0 else placement.port
             for index in range(placement.nproc):
                 receiver, sender = Pipe(duplex=False)
                 environment = _environment(placement, index, port)
-                process = processes.start(_rank_main, function, args, environment, sender)
+                process = processes.start(_rank_main, function, config, environment, sender)
                 sender.close()
                 ranks.append(_Rank(int(environment["RANK"]), process, receiver))
             # After the fork, since it starts a thread; here, so that it outlives any one rank.
@@ -178,13 +182,15 @@ def _environment(placement: Placement, index: int, port: int) -> dict[str, str]:
     return {name: str(value) for name, value in values.items()}
 
 
-def _rank_main(function: str, args: tuple[Any, ...], environment: dict[str, str], pipe: Connection) -> None:
+def _rank_main(
+    function: Callable[[Config], Any], config: Config, environment: dict[str, str], pipe: Connection
+) -> None:
     os.environ.update(environment)
     if "torch" in sys.modules:  # imported before this rank's share of the cores was known
         sys.modules["torch"].set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))
     value = failure = None
     try:
-        value = processes.load(function)(*args)
+        value = _call_as_rank(function, config)
     except BaseException as error:  # torch's CheckpointException is not an Exception
         failure = _as_ours(error)
     sys.stdout.flush()
@@ -193,6 +199,16 @@ def _rank_main(function: str, args: tuple[Any, ...], environment: dict[str, str]
         pipe.send(_Report(time.time(), value, failure))
     if failure:
         os._exit(1)  # a thread may be waiting in a collective for good
+
+
+def _call_as_rank(function: Callable[[Config], T], config: Config) -> T:
+    """The process is the command's own, so it is tuned here. The Python API leaves its host as it is."""
+    processes.import_trainer()
+    import torch
+
+    if config.run.device == "cpu" or not torch.cuda.is_available():
+        tune_host()
+    return function(config)
 
 
 def _as_ours(error: BaseException) -> LauncherError:

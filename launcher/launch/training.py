@@ -1,7 +1,11 @@
-"""One training run, from its config to its result."""
+"""Training and scoring on the ranks that the command describes.
+
+What runs on a rank imports the trainer only when it is called, so that a mistake need not wait for torch.
+"""
 
 import os
 from dataclasses import replace
+from typing import Any
 
 from launcher.config.schema import Config
 from launcher.errors import RunError
@@ -9,19 +13,33 @@ from launcher.launch.ranks import on_ranks
 from launcher.storage.failure import record_failure
 from launcher.storage.rundir import Result, choose_directory
 
-RUN = "launcher.planner.auto:run"
-
 
 def train(config: Config) -> Result:
-    if "WORLD_SIZE" in os.environ or (config.run.nproc or 1) == 1:
-        return on_ranks(RUN, config)
+    nproc = config.run.nproc or 1
+    if "WORLD_SIZE" in os.environ or nproc == 1:
+        return on_ranks(train_as_rank, config)
 
     # This process outlives the ranks, so it can record the death of one, if it knows the directory.
-    config.mesh.fit(config.run.nproc or 1)
+    config.mesh.fit(nproc)
     directory = choose_directory(config.run.dir, config.resume)
     earlier = directory.read_result()
     try:
-        return on_ranks(RUN, replace(config, run=replace(config.run, dir=str(directory.path))))
+        return on_ranks(train_as_rank, replace(config, run=replace(config.run, dir=str(directory.path))))
     except RunError as error:
         record_failure(directory, error, earlier)
         raise
+
+
+def train_as_rank(config: Config) -> Result:
+    from launcher.api import Trainer
+
+    # On several nodes run.nproc counted one node's ranks, and to the trainer it means all of them.
+    if config.run.nproc != int(os.environ.get("WORLD_SIZE", 1)):
+        config = replace(config, run=replace(config.run, nproc=None))
+    return Trainer(config).run()
+
+
+def evaluate_as_rank(config: Config) -> dict[str, Any]:
+    from launcher.train.run import evaluate
+
+    return evaluate(config)

@@ -15,7 +15,10 @@ def has_gpu_driver() -> bool:
 
 
 def tune_host() -> None:
-    """Call it before making process groups, whose threads inherit the scheduling policy."""
+    """For a process of our own that trains on the CPU, never for one that has us as a library.
+
+    Call it before making process groups, whose threads inherit the scheduling policy.
+    """
     # Have glibc keep freed memory, as torch's CUDA allocator does. Otherwise every large tensor is mapped
     # afresh, and the kernel faults in and zeroes each of its pages.
     if platform.libc_ver()[0] == "glibc":

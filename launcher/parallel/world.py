@@ -15,7 +15,6 @@ import torch.distributed as dist
 from launcher.config.schema import RunConfig
 from launcher.errors import LauncherError, RunError
 from launcher.parallel.device import choose_device
-from launcher.parallel.host import tune_host
 
 T = TypeVar("T")
 
@@ -75,8 +74,6 @@ class World:
 def join_world(config: RunConfig) -> Iterator[World]:
     """Join the ranks that torchrun's environment describes; with no such environment, be a world of one."""
     device = choose_device(config.device)
-    if device.type == "cpu":
-        tune_host()
     patience = 2 * config.timeout + 600  # past the watchdog, which has more to say than a collective
     timeout = timedelta(seconds=patience)
     owner = not dist.is_initialized()

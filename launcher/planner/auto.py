@@ -10,19 +10,12 @@ from launcher.errors import UsageError
 from launcher.parallel.fsdp import device_memory
 from launcher.parallel.world import World
 from launcher.planner.cluster import GIB, Cluster
-from launcher.storage.rundir import Result
-from launcher.train import run as training
-
-
-def run(config: Config) -> Result:
-    """`train.run.run`, for any mesh that a config can name. Every rank must call it."""
-    return training.run(config, choose_mesh=choose_mesh)
 
 
 def choose_mesh(config: Config, world: World) -> MeshShape:
     """Collective. Rank 0 chooses for all, from nominal figures, so the same devices get the same mesh."""
     if not config.mesh.planned or world.size == 1:
-        return training.fit_mesh(config, world)
+        return config.mesh.fit(world.size, world.per_node)
     cluster = replace(Cluster.like(world.device, world.per_node), memory=device_memory(world))
     return world.on_main(partial(best_mesh, config, cluster, world.size))
 

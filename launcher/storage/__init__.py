@@ -1,1 +1,1 @@
-"""The run directory: its files and its lock."""
+"""The folders of runs and sweeps: their files and their locks."""

@@ -14,10 +14,11 @@ from launcher.config.schema import Config
 from launcher.errors import Interrupted, LauncherError, UsageError
 from launcher.launch import processes
 from launcher.launch.ranks import Placement, supervise
-from launcher.launch.training import RUN
+from launcher.launch.training import train_as_rank
 from launcher.storage.failure import record_failure
 from launcher.storage.rundir import RunDirectory
-from launcher.tracking.report_sweep import Entry, Manifest, brief
+from launcher.storage.sweepdir import Entry, Manifest
+from launcher.tracking.report_sweep import brief
 
 _NAME_LENGTH = 100
 
@@ -44,7 +45,7 @@ def run_job(job: Job, placement: Placement) -> bool:
     config = replace(job.config, resume="auto") if job.run.checkpoints() else job.config
     with processes.catching() as caught:
         try:
-            supervise(RUN, (config,), placement, caught)
+            supervise(train_as_rank, config, placement, caught)
         except Interrupted:
             return True
         except LauncherError as error:

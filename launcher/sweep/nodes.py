@@ -21,7 +21,6 @@ from launcher.config.schema import Config
 from launcher.errors import EXIT_PREEMPTED
 from launcher.launch import processes
 from launcher.launch.ranks import Placement, torchrun_placement
-from launcher.launch.training import RUN
 from launcher.storage.rundir import RunDirectory
 from launcher.sweep.jobs import Job
 from launcher.sweep.pool import Start, begin, conclude, wait_for_any
@@ -40,7 +39,7 @@ class TorchrunPool:
     def run(self, jobs: Sequence[Job]) -> bool:
         """On the first node: run the jobs one by one. False if a signal ended the sweep."""
         with processes.catching() as caught:
-            processes.preload(RUN)
+            processes.preload()
             for job in jobs:
                 if caught:
                     break
@@ -52,7 +51,7 @@ class TorchrunPool:
     def follow(self) -> int:
         """On the other nodes: take part in each job, and return the exit status of the sweep."""
         with processes.catching() as caught:
-            processes.preload(RUN)
+            processes.preload()
             while message := self._hear(caught):
                 if "status" in message:
                     return message["status"]

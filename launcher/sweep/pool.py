@@ -15,7 +15,6 @@ from launcher.config.schema import Config
 from launcher.errors import Killed
 from launcher.launch import processes
 from launcher.launch.ranks import Placement
-from launcher.launch.training import RUN
 from launcher.messages import say
 from launcher.storage.failure import record_failure
 from launcher.sweep.jobs import Job, run_job
@@ -48,7 +47,7 @@ class LocalPool:
         waiting, free = deque(zip(jobs, sizes, strict=True)), list(gpus)
         running: dict[BaseProcess, tuple[Job, list[str]]] = {}
         with processes.catching() as caught:
-            processes.preload(RUN)
+            processes.preload()
             try:
                 while running or (waiting and not caught):
                     # A job that wants more GPUs than there are gets them all, and says what is missing.

@@ -13,8 +13,9 @@ from launcher.config.mesh import DIMENSIONS
 from launcher.config.parse import flatten
 from launcher.errors import UsageError
 from launcher.storage.rundir import RunDirectory, locate, read_rows, read_stored_config, write_atomically
+from launcher.storage.sweepdir import Manifest
 from launcher.tracking.report_charts import COLOURS, FADED, METRICS, Curve, against_key, over_steps
-from launcher.tracking.report_sweep import Manifest, brief, is_number, progress, rank_jobs
+from launcher.tracking.report_sweep import brief, is_number, progress, rank_jobs
 
 _SHOWN_PER_DIMENSION = 4
 

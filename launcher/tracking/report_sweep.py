@@ -1,52 +1,14 @@
-"""A sweep's folder: the list of its jobs, and their ranking as a table and as summary.csv."""
+"""The ranking of a sweep's jobs, as a table and as summary.csv."""
 
 import csv
 import io
-import json
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.errors import UsageError
-from launcher.storage.rundir import FORMAT_VERSION, Result, RunDirectory, read_rows, write_atomically
-
-
-@dataclass
-class Entry:
-    name: str  # of the job's folder
-    values: dict[str, Any]  # of the keys that vary
-    settings: dict[str, Any]  # the part of its config that tells it from other jobs
-
-
-@dataclass
-class Manifest:
-    """The content of sweep.json: every job that any command has put in this folder."""
-
-    objective: str
-    common: dict[str, Any]  # the first command's value of each key that it did not sweep
-    jobs: list[Entry] = field(default_factory=list)
-    format_version: int = FORMAT_VERSION
-
-    @staticmethod
-    def file(folder: Path) -> Path:
-        return folder / "sweep.json"
-
-    @classmethod
-    def read(cls, folder: Path) -> "Manifest":
-        try:
-            stored = json.loads(cls.file(folder).read_bytes())
-            manifest = cls(**{**stored, "jobs": [Entry(**entry) for entry in stored["jobs"]]})
-            if manifest.objective not in ("eval_loss", "loss"):
-                raise ValueError(f"no objective is called {manifest.objective!r}")
-            if any(Path(job.name).name != job.name or job.name == ".." for job in manifest.jobs):
-                raise ValueError("a job lies outside the folder")
-        except (OSError, ValueError, TypeError, KeyError) as error:
-            raise UsageError(f"{cls.file(folder)} is damaged ({error}); restore it from a copy.") from None
-        return manifest
-
-    def write(self, folder: Path) -> None:
-        write_atomically(self.file(folder), json.dumps(asdict(self), indent=1, ensure_ascii=False) + "\n")
+from launcher.storage.rundir import Result, RunDirectory, read_rows, write_atomically
+from launcher.storage.sweepdir import Manifest
 
 
 @dataclass(frozen=True)

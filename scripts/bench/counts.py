@@ -164,5 +164,5 @@ def on_each_rank(config: Config) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    counts = on_ranks("scripts.bench.counts:on_each_rank", load_config(["run.nproc=2"]))
+    counts = on_ranks(on_each_rank, load_config(["run.nproc=2"]))
     print(tabulate(counts.items(), ["on a simulated H100", "count"], "github"))

@@ -124,6 +124,27 @@ def test_a_run_is_stopped_resumed_from_elsewhere_killed_and_scored(tmp_path, cor
     assert scores["eval_tokens"] > 0
 
 
+POLICY = """
+import os, sys
+
+def note(parameter):
+    open(f"policy{os.sched_getscheduler(0)}", "w").close()
+
+if __name__ == "__main__":
+    import launcher
+    launcher.Trainer(launcher.load_config(sys.argv[1:])).run()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the policy is Linux's")
+@pytest.mark.parametrize(("module", "policy"), [("launcher", "SCHED_BATCH"), ("policy", "SCHED_OTHER")])
+def test_the_command_tunes_its_process_and_the_library_does_not(tmp_path, corpus, module, policy):
+    (tmp_path / "policy.py").write_text(POLICY)
+    settings = [*QUICK, *corpus, "train.steps=1", "run.device=cpu", "fsdp.shard_dim=policy.note"]
+    run_forked(*settings, module=module, cwd=tmp_path)
+    assert (tmp_path / f"policy{getattr(os, policy)}").exists()
+
+
 def test_preview_takes_flags_among_its_overrides(tmp_path):
     (tmp_path / "text.txt").write_text("a word to look for " * 20)
     arguments = ["data=files", "--count", "1", "data.path=text.txt", "train.seq_len=64"]

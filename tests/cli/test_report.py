@@ -9,8 +9,9 @@ import pytest
 from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.storage.rundir import Result, RunDirectory
+from launcher.storage.sweepdir import Entry, Manifest
 from launcher.tracking.report import write_report
-from launcher.tracking.report_sweep import Entry, Manifest, rank_jobs
+from launcher.tracking.report_sweep import rank_jobs
 from tests.cli.support import summary
 
 MARKUP = "<script>$x^$</script>"

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from launcher.cli.verify import with_default_world
 from launcher.config.hydra.compose import Composer, load_config
+from launcher.launch.verification import with_default_world
 from tests.forked import run_forked
 from tests.support import launch
 

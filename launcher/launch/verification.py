@@ -5,8 +5,9 @@ import os
 import shutil
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from launcher.config.mesh import DIMENSIONS, MeshConfig
 from launcher.config.schema import Config
@@ -15,7 +16,9 @@ from launcher.launch import processes
 from launcher.launch.ranks import Placement, on_ranks, supervise, torchrun_placement
 from launcher.messages import say
 
-_RECORD, _RESUME = "launcher.verify.record:record", "launcher.verify.record:record_resume"
+if TYPE_CHECKING:
+    from launcher.verify.record import Recording
+
 _MOST_RANKS = 8
 
 
@@ -38,7 +41,9 @@ def verify(config: Config) -> int:
         # A run on one GPU may have no second one to resume on.
         alone = recording.shape.size == 1
         other_world = replace(config.run, nproc=2, device="cpu") if alone else replace(config.run, nproc=1)
-        resumed = on_ranks(_RESUME, replace(config, mesh=MeshConfig(), run=other_world), recording)
+        resumed = on_ranks(
+            partial(_resume_as_rank, recording), replace(config, mesh=MeshConfig(), run=other_world)
+        )
         import torch
 
         from launcher.verify.judge import judge
@@ -67,11 +72,24 @@ def with_default_world(config: Config) -> Config:
     return replace(config, mesh=replace(config.mesh, **cut), run=replace(config.run, nproc=world))
 
 
-def _record(config: Config, folder: Path | None) -> Any:
+def _record(config: Config, folder: Path | None) -> "Recording":
+    function = partial(_record_as_rank, folder)
     if "WORLD_SIZE" in os.environ or config.run.nproc != 1:
-        return on_ranks(_RECORD, config, folder)
+        return on_ranks(function, config)
     with processes.catching() as caught:  # not in this process, which could not fork safely afterwards
-        return supervise(_RECORD, (config, folder), Placement(1), caught)
+        return supervise(function, config, Placement(1), caught)
+
+
+def _record_as_rank(folder: Path | None, config: Config) -> "Recording":
+    from launcher.verify.record import record
+
+    return record(config, folder)
+
+
+def _resume_as_rank(first: "Recording", config: Config) -> "Recording":
+    from launcher.verify.record import record_resume
+
+    return record_resume(config, first)
 
 
 def _leave_torchrun() -> None:
