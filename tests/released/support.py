@@ -1,0 +1,44 @@
+"""Working on a copy of what the release stored, and comparing with what the release made of it."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.ranks import on_ranks
+
+STORED = Path(__file__).parent / "stored"
+
+
+def expected(name):
+    return json.loads((STORED / "expected" / f"{name}.json").read_text())
+
+
+def copy_stored(tmp_path_factory):
+    return shutil.copytree(STORED, tmp_path_factory.mktemp("released"), dirs_exist_ok=True)
+
+
+def inside(folder, function, *args, ranks=1):
+    """What `function(*args)` returns on rank 0, run in `folder` and with the token cache there."""
+    return on_ranks(ranks, _inside, folder, function, args, device="cpu")[0]
+
+
+def _inside(world, folder, function, args):
+    os.chdir(folder)
+    os.environ["MESHLAUNCH_CACHE"] = str(folder / "cache")
+    return function(*args)
+
+
+def differences(now, then, tolerance=1e-5, place=""):
+    """Where `now` departs from the release's value. A dictionary may have gained keys."""
+    if isinstance(now, dict) and isinstance(then, dict):
+        pairs = {key: (now.get(key, "missing"), value) for key, value in then.items()}
+    elif isinstance(now, list) and isinstance(then, list) and len(now) == len(then):
+        pairs = dict(enumerate(zip(now, then, strict=True)))
+    elif now == then or (isinstance(then, float) and now == pytest.approx(then, tolerance, tolerance)):
+        return []
+    else:
+        return [f"{place} was {then!r} and is {now!r}"]
+    return [line for key, pair in pairs.items() for line in differences(*pair, tolerance, f"{place}/{key}")]

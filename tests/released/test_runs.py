@@ -1,0 +1,89 @@
+"""Runs that the release stored open, and go on as the release went on. store.py says how they were made."""
+
+import traceback
+
+import pytest
+
+from tests.forked import run_forked
+from tests.released import observe
+from tests.released.support import STORED, copy_stored, differences, expected, inside
+
+# Muon orthogonalises in bf16, so there as in fp16 the order of a sum shows.
+TOLERANCE = {"fp16": 5e-3, "muon": 2e-3, "norms_2d": 2e-3}
+
+
+def _observe_each(function, *args):
+    """A run that fails gives its traceback, so that it fails its own test alone."""
+    seen = {}
+    for name in observe.RUNS:
+        try:
+            seen[name] = function(name, *args)
+        except Exception:
+            seen[name] = traceback.format_exc()
+    return seen
+
+
+def _open_and_resume():
+    return {"opened": _observe_each(observe.opened), "resumed": _observe_each(observe.resumed)}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return copy_stored(tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def seen(folder):
+    return inside(folder, _open_and_resume)
+
+
+@pytest.fixture(scope="module")
+def seen_on_three_ranks(tmp_path_factory):
+    return inside(copy_stored(tmp_path_factory), _observe_each, observe.resumed, "mesh=fsdp", ranks=3)
+
+
+def check(now, name, part):
+    assert isinstance(now, dict), now
+    assert not differences(now, expected(name)[part], TOLERANCE.get(name, 1e-5))
+
+
+@pytest.mark.parametrize("name", observe.RUNS)
+def test_a_run_evaluates_samples_and_exports_as_it_did(seen, name):
+    check(seen["opened"][name], name, "opened")
+
+
+@pytest.mark.parametrize("name", observe.RUNS)
+def test_a_run_goes_on_as_it_did(seen, name):
+    check(seen["resumed"][name], name, "resumed")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", observe.RUNS)
+def test_a_run_goes_on_as_it_did_on_three_ranks(seen_on_three_ranks, name):
+    check(seen_on_three_ranks[name], name, "resumed")
+
+
+@pytest.mark.usefixtures("seen")
+def test_the_token_cache_is_used_as_it_is(folder):
+    def entries(root):
+        found = root.glob("cache/*/*/*/sizes.json")
+        return {file.relative_to(root) for file in found if "hashes" not in file.parts}
+
+    assert any(folder.glob("cache/*/hashes")), "the runs read another cache"
+    assert entries(folder) == entries(STORED)
+
+
+def test_a_sweep_knows_its_finished_job_finishes_the_other_and_reports(tmp_path_factory, monkeypatch):
+    folder = copy_stored(tmp_path_factory)
+    monkeypatch.chdir(folder)
+    manifest = folder / "sweep/sweep.json"  # a job is known by the absolute path of its data, among the rest
+    manifest.write_text(manifest.read_text().replace("/tmp/run/stored", str(folder)))
+
+    run_forked(*observe.SWEEP, "run.device=cpu")
+    assert not differences(observe.swept(), expected("sweep"))
+    starts = {job.name: (job / "starts.jsonl").read_text().count("\n") for job in folder.glob("sweep/*/")}
+    assert starts == {"lr-0.01": 2, "lr-0.03": 2}  # the release started the first twice, and the other once
+
+    run_forked("report", "sweep")
+    page = (folder / "sweep/report.html").read_text()
+    assert "lr-0.01" in page and "lr-0.03" in page
