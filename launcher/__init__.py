@@ -11,16 +11,22 @@ if TYPE_CHECKING:
     from launcher.api import Share, Trainer, evaluate, export, generate, sharded
     from launcher.config.hydra.compose import load_config
     from launcher.errors import RunError, UsageError
+    from launcher.modeling.decoder import Decoder, DecoderBlock, DecoderShape
     from launcher.parallel.context import Layout
     from launcher.parallel.plan import ParallelPlan
-    from launcher.train.loop import Callback
+    from launcher.train.callbacks import Callback
+    from launcher.train.custom_objective import Tokens
 
 __all__ = [
     "Callback",
+    "Decoder",
+    "DecoderBlock",
+    "DecoderShape",
     "Layout",
     "ParallelPlan",
     "RunError",
     "Share",
+    "Tokens",
     "Trainer",
     "UsageError",
     "evaluate",
@@ -36,7 +42,11 @@ _HOMES = {  # the rest are in `api`
     "UsageError": "errors",
     "Layout": "parallel.context",
     "ParallelPlan": "parallel.plan",
-    "Callback": "train.loop",
+    "Callback": "train.callbacks",
+    "Tokens": "train.custom_objective",
+    "Decoder": "modeling.decoder",
+    "DecoderBlock": "modeling.decoder",
+    "DecoderShape": "modeling.decoder",
 }
 
 

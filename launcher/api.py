@@ -28,7 +28,7 @@ from launcher.parallel.world import World, join_world
 from launcher.planner.auto import choose_mesh
 from launcher.storage.rundir import Result
 from launcher.train import run
-from launcher.train.loop import Callback
+from launcher.train.callbacks import Callback
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,11 @@ from typing import Any
 import yaml
 from torch import Tensor
 
-from launcher.checkpoint.tensors import Reader, Tree, map_tensors
+from launcher.checkpoint.buffers import Buffers, BufferState
+from launcher.checkpoint.optimizer import Form, OptimizerState, merge_forms
+from launcher.checkpoint.tensors import Tree, map_tensors
 from launcher.parallel.mesh import plain
+from launcher.parallel.world import World
 
 
 @dataclass
@@ -24,34 +27,46 @@ class Progress:
     skipped_in_a_row: int = 0
     loss_scale: float | None = None  # under fp16
     steps_at_scale: int = 0
+    rows: int = 0  # consumed
 
 
 @dataclass
 class TrainState:
-    """The live state of a run."""
+    """The live state of a run. Under a pipeline, a rank has the tensors of its own stages."""
 
-    weights: Mapping[str, Tensor]  # those that train; frozen ones are read from their source again
-    optimizer: dict[str, dict[str, Tensor]]
+    weights: Mapping[str, Tensor]  # those that train
+    frozen: Mapping[str, Tensor]  # by train.freeze; others that do not train are read from their source again
+    buffer_state: BufferState
+    optimizer_state: OptimizerState
     progress: Progress
     data_position: Callable[[int], dict[str, Any]]
     vocab_size: int
     chat: bool  # whether prompts go through the chat template
-    source: dict[str, Any]  # what identifies the model's config.json and frozen weights, which are not held
+    source: dict[str, Any]  # what identifies the model's config.json and the weights that are not held
 
-    def tensors(self) -> Tree:
-        return map_tensors(plain, {"model": dict(self.weights), "optimizer": self.optimizer})
+    @property
+    def optimizer(self) -> dict[str, dict[str, Any]]:
+        return self.optimizer_state.by_name()
 
-    def to_json(self) -> str:
-        position = self.data_position(self.progress.step)
-        return json.dumps(
-            {
-                "progress": asdict(self.progress),
-                "vocab_size": self.vocab_size,
-                "chat": self.chat,
-                "source": self.source,
-                "data": position,
-            }
-        )
+    @property
+    def buffers(self) -> Buffers:
+        return self.buffer_state.current()
+
+    def pack(self, world: World) -> tuple[Tree, str]:
+        """The live tensors, and state.json. Raises if the state is not one that can be saved. Collective."""
+        optimizer, form = world.together(self.optimizer_state.pack)
+        if self.optimizer_state.custom:
+            form = merge_forms(world.gather(form))
+        model = {**self.weights, **self.frozen, **self.buffer_state.changed(world)}
+        content = {
+            "progress": asdict(self.progress),
+            "vocab_size": self.vocab_size,
+            "chat": self.chat,
+            "source": self.source,
+            "data": self.data_position(self.progress.step),
+            "optimizer": form,
+        }
+        return map_tensors(plain, {"model": model, "optimizer": optimizer}), json.dumps(content)
 
 
 @dataclass(frozen=True)
@@ -65,13 +80,14 @@ class Checkpoint:
     data: dict[str, Any]
     config: dict[str, Any]
     source: dict[str, Any]
+    optimizer: Form
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         state = json.loads((path / "state.json").read_bytes())
         config = yaml.safe_load((path / "config.yaml").read_bytes())
-        progress, source = Progress(**state["progress"]), state.get("source", {})
-        return cls(path, progress, state["vocab_size"], state["chat"], state["data"], config, source)
-
-    def load(self, tensors: Tree) -> None:
-        Reader(self.path).load(tensors)
+        # A checkpoint that does not count its rows had the same batch at every step.
+        rows = state["progress"]["step"] * config["train"]["global_batch"]
+        progress = Progress(**{"rows": rows, **state["progress"]})
+        optional = state.get("source", {}), state.get("optimizer", {})
+        return cls(path, progress, state["vocab_size"], state["chat"], state["data"], config, *optional)

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Self
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
 
 from launcher.checkpoint import manifest, tensors
 from launcher.checkpoint.state import TrainState
@@ -36,7 +38,7 @@ class Checkpoints:
         self.writers = replace(world, host_group=world.new_host_group())
         self.thread = ThreadPoolExecutor(1, "checkpoint", world.use_device)
         self.pending: Future[None] | None = None
-        self.staged: Tree | None = None
+        self.staged: dict[str, Tensor] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -47,16 +49,31 @@ class Checkpoints:
                 self.wait()
         self.thread.shutdown(wait=False)
 
-    def save(self, state: TrainState) -> None:
-        """Under `async`, returns as soon as the state has been copied to the host. Collective."""
+    def save(self, state: TrainState) -> Path | None:
+        """Under `async`, returns the path as soon as the state has been copied to the host. Collective."""
         if self.config.checkpointing.mode == "none":
-            return
+            return None
         self.wait()
-        write = partial(self._write, state.progress.step, state.to_json())
+        tree, state_json = state.pack(self.world)
+        write = partial(self._write, state.progress.step, state_json)
         if self.config.checkpointing.mode == "sync":
-            write(state.tensors())
+            write(tree)
         else:
-            self.pending = self.thread.submit(write, self._stage(state.tensors()))
+            self.pending = self.thread.submit(write, self._stage(tree))
+        return self.directory.checkpoint(state.progress.step)
+
+    def check(self, state: TrainState) -> None:
+        """Refuse now a state that would be refused at the first save, hours later. Collective."""
+        if self.config.checkpointing.mode == "none":
+            state.buffer_state.changed(self.world)
+        else:
+            state.pack(self.world)
+
+    def is_written(self) -> bool:
+        """Whether `wait` would return at once on every rank. Collective."""
+        done = torch.tensor(int(self.pending is None or self.pending.done()))
+        dist.all_reduce(done, dist.ReduceOp.MIN, self.world.host_group)
+        return bool(done)
 
     def has_failed(self) -> bool:
         """Whether this rank has seen the save under way fail. Then all ranks must `wait`."""
@@ -70,14 +87,13 @@ class Checkpoints:
 
     def _stage(self, live: Tree) -> Tree:
         pinned = self.world.device.type == "cuda"
-        if self.staged is None:
-            self.staged = tensors.map_tensors(
-                partial(torch.empty_like, device="cpu", pin_memory=pinned), live
-            )
-        for copy, source in zip(
-            tensors.flatten(self.staged).values(), tensors.flatten(live).values(), strict=True
-        ):
+        earlier, self.staged = self.staged, {}
+        for key, source in tensors.flatten(live).items():
+            copy = earlier.pop(key, None)
+            if copy is None or _form(copy) != _form(source):  # a user's optimizer or buffer may change it
+                copy = torch.empty_like(source, device="cpu", pin_memory=pinned)
             local(copy).copy_(local(source), non_blocking=True)
+            self.staged[key] = copy
         if pinned:
             torch.cuda.synchronize()
         return self.staged
@@ -126,6 +142,10 @@ class Checkpoints:
                     shutil.rmtree(path.rename(path.with_name(f"{PARTIAL}{step}-old")))
                 except OSError as error:
                     log.warning("Could not remove %s: %s", path, error.strerror)
+
+
+def _form(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, getattr(tensor, "placements", None)
 
 
 def _check_finite(tree: Tree, step: int) -> None:

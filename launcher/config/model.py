@@ -8,7 +8,7 @@ from launcher.config.types import Count, Fraction, Positive
 from launcher.errors import UsageError
 
 _PUBLISHED = ("path", "pretrained", "overrides", "trust_remote_code")
-_KEYS = {  # what each kind takes; the built-in decoder takes all that is not the custom model's own
+_KEYS = {  # what each kind takes; the built-in decoder takes all
     "hf": (*_PUBLISHED, "rope_theta", "rope_scaling"),
     "custom": ("target", "args", "vocab_size"),
 }
@@ -23,10 +23,10 @@ class ModelConfig:
     overrides: dict[str, Any] = field(default_factory=dict)  # laid over its config.json
     trust_remote_code: bool = False
 
-    target: str | None = None  # of a custom model: file.py:Name or module.Name
+    target: str | None = None  # of a custom model, or a subclass of the decoder: file.py:Name or module.Name
     args: dict[str, Any] = field(default_factory=dict)  # for that constructor
 
-    # The shape of the built-in decoder. None takes it from `path`, else from `modeling.decoder.Shape`.
+    # The shape of the built-in decoder. None takes it from `path`, else from `modeling.decoder.DecoderShape`.
     vocab_size: Count | None = None  # None: the tokenizer's
     dim: Count | None = None
     layers: Count | None = None
@@ -44,7 +44,11 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         for key in (f.name for f in fields(self) if getattr(self, f.name) not in (f.default, {})):
-            if key in ("target", "args") and self.kind != "custom":
+            if (
+                key in ("target", "args")
+                and not (self.kind == "llama" and self.target)
+                and self.kind != "custom"
+            ):
                 raise UsageError(f"model.{key} is for a model of your own; add model=custom.")
             if key != "kind" and key not in _KEYS.get(self.kind, (key,)):
                 place = "model.overrides, by its name in config.json" if self.kind == "hf" else "model.args"

@@ -20,6 +20,11 @@ class Rows:
     padding: NDArray[np.int64] | None = None  # how many columns of it end each row; 0 is also a real token
 
     @property
+    def documents(self) -> NDArray[np.int64]:
+        """Each token's document, counted from 0 in each row."""
+        return (self.positions == 0).cumsum(axis=1) - 1
+
+    @property
     def is_text(self) -> NDArray[np.bool_]:
         rows, length = self.tokens.shape
         padding = np.zeros(rows) if self.padding is None else self.padding
@@ -38,8 +43,8 @@ class TrainRows(Protocol):
     def position(self, step: int) -> dict[str, Any]:
         """JSON that `seek` takes to go on after `step`, one of the last few served. Equal on all ranks."""
 
-    def seek(self, step: int, position: dict[str, Any]) -> None:
-        """Go on after `step`, on any number of ranks. Raises UsageError if these are other data."""
+    def seek(self, step: int, position: dict[str, Any], consumed: int | None = None) -> None:
+        """Go on after `step` and the `consumed` rows, on any number of ranks. Refuses other data."""
 
 
 class EvalRows(Protocol):

@@ -5,6 +5,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from launcher.checkpoint.buffers import load_buffers
 from launcher.checkpoint.changes import check_same_model, check_same_source
 from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.state import Checkpoint
@@ -40,7 +42,8 @@ def export_run(config: Config, folder: str | Path, *, dtype: str = "fp32", adapt
         raise UsageError("Only LoRA on a pretrained model.path makes an adapter; export the whole model.")
     checkpoint = find_checkpoint(config.resume)
     check_same_model(checkpoint, config)
-    spec = build_spec(config, checkpoint.vocab_size)
+    # What train.freeze names is in the checkpoint, like what trained.
+    spec = build_spec(replace(config, train=replace(config.train, freeze=[])), checkpoint.vocab_size)
     check_same_source(checkpoint, spec.identity)
     tokenizer = _tokenizer(config, checkpoint)
 
@@ -64,6 +67,7 @@ class _Weights:
         self.spec, self.network, self.lora, self.dtype = spec, spec.network, config.lora, dtype
         self.publication = spec.publication or Publication({})
         self.reader = Reader(checkpoint.path)
+        load_buffers(stored_buffers(self.network), self.reader)
 
     def read(self, name: str) -> Tensor:
         parameter = self.network.get_parameter(name)

@@ -3,6 +3,7 @@
 from launcher.config.schema import Config
 from launcher.modeling.custom import custom_spec
 from launcher.modeling.llama_format import llama_spec
+from launcher.modeling.parameters import apply_freeze
 from launcher.modeling.source import ModelFolder
 from launcher.modeling.spec import ModelSpec
 
@@ -19,10 +20,12 @@ def build_spec(config: Config, vocab_size: int) -> ModelSpec:
         from launcher.modeling.hf import hf_spec
 
         spec = hf_spec(config)
+    elif config.model.kind == "custom":
+        spec = custom_spec(config, vocab_size)
     else:
-        spec = (custom_spec if config.model.kind == "custom" else llama_spec)(config, vocab_size)
+        spec = llama_spec(config, vocab_size)
     if config.lora.rank:
         from launcher.modeling.lora import with_lora
 
-        return with_lora(spec, config.lora, config.seed)
-    return spec
+        spec = with_lora(spec, config.lora, config.seed)
+    return apply_freeze(spec, config)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from launcher.config.schema import Config
 from launcher.config.targets import check_args, import_callable
 from launcher.errors import UsageError
+from launcher.modeling.decoder import Decoder
 from launcher.modeling.seeded_init import SeededInit
 from launcher.modeling.spec import ModelSpec, find_blocks
 from launcher.parallel.context import Layout
@@ -18,6 +19,11 @@ from launcher.parallel.plan import ParallelPlan, find
 
 def custom_spec(config: Config, vocab_size: int) -> ModelSpec:
     constructor, args = import_callable("model.target", config.model.target), dict(config.model.args)
+    if isinstance(constructor, type) and issubclass(constructor, Decoder) and _needs_shape(constructor, args):
+        raise UsageError(
+            f"{constructor.__name__} is a launcher.Decoder, and takes its shape from the model keys; "
+            "in place of model=custom choose one that has them, such as model=tiny, and keep model.target."
+        )
     if "vocab_size" in args:
         raise UsageError("Set model.vocab_size instead of model.args.vocab_size; the data are checked by it.")
     if "vocab_size" in inspect.signature(constructor).parameters:
@@ -59,6 +65,10 @@ def plan_of(network: nn.Module) -> ParallelPlan:
     if plan.head and type(find(network, plan.head)) is not nn.Linear:
         raise UsageError(f"{where} has a head that is no nn.Linear; leave it out, and return logits.")
     return plan
+
+
+def _needs_shape(constructor: Callable[..., Any], args: dict[str, Any]) -> bool:
+    return "shape" in inspect.signature(constructor).parameters and "shape" not in args
 
 
 def _construct(constructor: Callable[..., Any], args: dict[str, Any]) -> nn.Module:

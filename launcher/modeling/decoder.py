@@ -12,7 +12,7 @@ from launcher.parallel.fusion import project
 
 
 @dataclass(frozen=True)
-class Shape:
+class DecoderShape:
     vocab_size: int
     dim: int
     layers: int
@@ -30,7 +30,7 @@ class Shape:
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: DecoderShape) -> None:
         super().__init__()
         self.head_dim = shape.head_dim
         self.q_proj = nn.Linear(shape.dim, shape.heads * shape.head_dim, bias=shape.qkv_bias)
@@ -49,7 +49,7 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: DecoderShape) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(shape.dim, shape.ffn_dim, bias=False)
         self.up_proj = nn.Linear(shape.dim, shape.ffn_dim, bias=False)
@@ -60,8 +60,8 @@ class FeedForward(nn.Module):
         return self.down_proj(F.silu(gate) * up)
 
 
-class Block(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+class DecoderBlock(nn.Module):
+    def __init__(self, shape: DecoderShape) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(shape.dim, shape.norm_eps)
         self.self_attn = Attention(shape)
@@ -74,16 +74,21 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    """A subclass, named by `model.target`, keeps the shape keys, the first weights and the parallel plans."""
+
+    def __init__(self, shape: DecoderShape) -> None:
         super().__init__()
         self.shape = shape
         self.embed_tokens: nn.Module = nn.Embedding(shape.vocab_size, shape.dim)
         self.rotary = Rotary(shape.head_dim, shape.rope_theta, shape.rope_scaling)
-        self.layers = nn.ModuleDict({str(index): Block(shape) for index in range(shape.layers)})
+        self.layers = nn.ModuleDict({str(index): self.make_block(index) for index in range(shape.layers)})
         self.norm: nn.Module = nn.RMSNorm(shape.dim, shape.norm_eps)
         self.lm_head = nn.Linear(shape.dim, shape.vocab_size, bias=False)
         if shape.tie_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
+
+    def make_block(self, index: int) -> nn.Module:
+        return DecoderBlock(self.shape)
 
     def forward(self, tokens: Tensor, layout: Layout) -> Tensor:
         """The hidden states, (rows, columns, dim). The loss applies `lm_head`, a few tokens at a time."""

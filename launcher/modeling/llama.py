@@ -11,15 +11,15 @@ from torch import Tensor, nn
 
 from launcher.config.model import ModelConfig
 from launcher.errors import UsageError
-from launcher.modeling.decoder import Decoder, Shape
+from launcher.modeling.decoder import Decoder, DecoderShape
 from launcher.modeling.spec import ModelSpec, Region, meta_parameters
 from launcher.parallel.plan import ParallelPlan
 
 _ROWS_PER_DRAW = 64
 
 
-def shape_from(config: ModelConfig, vocab_size: int) -> Shape:
-    given = {f.name: value for f in fields(Shape) if (value := getattr(config, f.name)) is not None}
+def shape_from(config: ModelConfig, vocab_size: int) -> DecoderShape:
+    given = {f.name: value for f in fields(DecoderShape) if (value := getattr(config, f.name)) is not None}
     if missing := [f"model.{key}" for key in ("dim", "layers", "heads", "ffn_dim") if key not in given]:
         raise UsageError(f"The decoder has no shape; set {', '.join(missing)}, or model.path.")
     if "head_dim" not in given and given["dim"] % given["heads"]:
@@ -32,7 +32,7 @@ def shape_from(config: ModelConfig, vocab_size: int) -> Shape:
         "kv_heads": given["heads"],
         "head_dim": given["dim"] // given["heads"],
     }
-    shape = Shape(**{**derived, **given})
+    shape = DecoderShape(**{**derived, **given})
     if shape.heads % shape.kv_heads:
         raise UsageError(f"model.kv_heads={shape.kv_heads} does not divide model.heads={shape.heads}.")
     if shape.head_dim % 2:
@@ -42,7 +42,7 @@ def shape_from(config: ModelConfig, vocab_size: int) -> Shape:
     return shape
 
 
-def decoder_spec(shape: Shape, seed: int) -> ModelSpec:
+def decoder_spec(shape: DecoderShape, seed: int) -> ModelSpec:
     with meta_parameters():
         network = Decoder(shape)
     sizes = {name: parameter.shape for name, parameter in network.named_parameters()}
@@ -63,11 +63,13 @@ def decoder_spec(shape: Shape, seed: int) -> ModelSpec:
         stage=_stage,
     )
     weights = partial(_first_weights, shape, sizes, seed)
-    return ModelSpec(network, plan, weights, shape.dim, shape.layers * shape.heads * shape.head_dim)
+    return ModelSpec(
+        network, plan, weights, shape.dim, shape.layers * shape.heads * shape.head_dim, branches=False
+    )
 
 
 def _stage(network: nn.Module, blocks: range, first: bool, last: bool) -> nn.Module:
-    stage = copy.deepcopy(network)
+    stage = copy.deepcopy(network, {id(buffer): buffer for buffer in network.buffers()})
     assert isinstance(stage, Decoder)
     stage.layers = nn.ModuleDict({str(index): stage.layers[str(index)] for index in blocks})
     if not first:
@@ -79,7 +81,7 @@ def _stage(network: nn.Module, blocks: range, first: bool, last: bool) -> nn.Mod
 
 
 def _first_weights(
-    shape: Shape, sizes: dict[str, torch.Size], seed: int, name: str, region: Region
+    shape: DecoderShape, sizes: dict[str, torch.Size], seed: int, name: str, region: Region
 ) -> Tensor:
     """Each run of rows has a generator of its own, so a rank draws little more than its part."""
     if len(region) == 1:

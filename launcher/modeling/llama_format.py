@@ -8,12 +8,13 @@ from torch import Tensor
 
 from launcher.config.schema import Config
 from launcher.errors import UsageError
-from launcher.modeling.decoder import Shape
+from launcher.modeling.decoder import DecoderShape
 from launcher.modeling.llama import decoder_spec, shape_from
 from launcher.modeling.pretrained import Pretrained
 from launcher.modeling.rope import complete_scaling
 from launcher.modeling.source import ModelFolder
 from launcher.modeling.spec import ModelSpec, Publication
+from launcher.modeling.subclass import subclass_spec
 
 _CLASSES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 _NAMES = {
@@ -32,11 +33,18 @@ _NAMES = {
 
 def llama_spec(config: Config, vocab_size: int) -> ModelSpec:
     """In the shape of the config's keys, or of `model.path` and with its weights."""
-    model, seq_len = config.model, config.train.seq_len
-    if not model.path:
-        shape = shape_from(model, vocab_size)
-        return replace(decoder_spec(shape, config.seed), publication=_publication(shape, seq_len, {}))
+    if config.model.path:
+        spec, shape = _published_spec(config, vocab_size)
+    else:
+        shape = shape_from(config.model, vocab_size)
+        spec = replace(
+            decoder_spec(shape, config.seed), publication=_publication(shape, config.train.seq_len, {})
+        )
+    return subclass_spec(spec, shape, config) if config.model.target else spec
 
+
+def _published_spec(config: Config, vocab_size: int) -> tuple[ModelSpec, DecoderShape]:
+    model, seq_len = config.model, config.train.seq_len
     source = ModelFolder(model)
     settings = source.config()
     keys = _shape_keys(settings, seq_len)
@@ -52,7 +60,7 @@ def llama_spec(config: Config, vocab_size: int) -> ModelSpec:
         weights = Pretrained(source, spec.network, lambda key: (key.removeprefix("model."), None))
         spec = replace(spec, weights=weights)
     publication = _publication(shape, seq_len, settings.to_diff_dict())
-    return replace(spec, identity=source.identity(), publication=publication)
+    return replace(spec, identity=source.identity(), publication=publication), shape
 
 
 def _shape_keys(settings: Any, seq_len: int) -> dict[str, Any]:
@@ -88,11 +96,9 @@ def _shape_keys(settings: Any, seq_len: int) -> dict[str, Any]:
     }
 
 
-def _publication(shape: Shape, seq_len: int, original: dict[str, Any]) -> Publication:
+def _publication(shape: DecoderShape, seq_len: int, original: dict[str, Any]) -> Publication:
     """Written without transformers, and with RoPE under the keys that both its versions 4 and 5 read."""
-    kind = original.get("model_type") or (
-        "qwen3" if shape.qk_norm else "qwen2" if shape.qkv_bias else "llama"
-    )
+    kind = original.get("model_type") or _model_type(shape)
     all_biased = shape.qk_norm and shape.qkv_bias
     config = {
         **{key: value for key, value in original.items() if key != "rope_parameters"},
@@ -106,6 +112,14 @@ def _publication(shape: Shape, seq_len: int, original: dict[str, Any]) -> Public
         "max_position_embeddings": max(original.get("max_position_embeddings", 0), seq_len),
     }
     return Publication(config, _published_name, partial(_as_published, all_biased))
+
+
+def _model_type(shape: DecoderShape) -> str:
+    if shape.qk_norm:
+        return "qwen3"
+    if shape.qkv_bias:
+        return "qwen2"
+    return "llama"
 
 
 def _published_name(name: str) -> str:

@@ -56,6 +56,11 @@ class ModelSpec:
     # Why tokens meet outside `layout.attend`, if they do. Then a row must be one document, on one rank.
     own_mixing: str | None = None
 
+    branches: bool = True  # whether the data may decide which parameters and blocks a pass uses
+
+    frozen: frozenset[str] = (
+        frozenset()
+    )  # the parameters of train.freeze, which checkpoints hold all the same
     identity: dict[str, Any] = field(default_factory=dict)  # of what a checkpoint relies on and does not hold
     publication: Publication | None = None
 

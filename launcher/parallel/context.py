@@ -1,6 +1,6 @@
 """Context parallelism, and the seam through which a model attends without knowing of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -47,11 +47,19 @@ class Layout:
     positions: Tensor  # (rows, this rank's columns): each token's place in its document
     starts: Tensor  # (rows, all columns) on the host: true at the first token of each document
     split: ContextSplit = ContextSplit()
+    terms: list[tuple[str, Tensor, float]] = field(default_factory=list, compare=False)  # of `add_loss`
 
     @classmethod
     def whole(cls, positions: Tensor) -> "Layout":
         """For rows that one process holds whole."""
         return cls(positions, (positions == 0).cpu())
+
+    def add_loss(self, name: str, values: Tensor, weight: float = 1.0) -> None:
+        """Add `weight` × the mean of `values` over the global batch's tokens to the loss, and log the mean.
+
+        `values` are (rows, columns), like the hidden states. Padding is left out.
+        """
+        self.terms.append((name, values, weight))
 
     def attend(
         self,

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
-from launcher.errors import UsageError
+from launcher.errors import LauncherError, UsageError
 from launcher.parallel.mesh import Mesh, local
 from launcher.parallel.plan import ParallelPlan, find
 
@@ -49,7 +49,12 @@ class _Stage(PipelineStage):
     feed: Sequence[dict[str, Any]] = ()
 
     def forward_one_chunk(self, chunk: int, args: Any, kwargs: Any = None, *rest: Any, **named: Any) -> Any:  # type: ignore[override]
-        return super().forward_one_chunk(chunk, args, self.feed[chunk], *rest, **named)
+        try:
+            return super().forward_one_chunk(chunk, args, self.feed[chunk], *rest, **named)
+        except RuntimeError as error:  # torch wraps what the module raised
+            if isinstance(error.__cause__, LauncherError):
+                raise error.__cause__ from None
+            raise
 
 
 class Pipeline:
@@ -92,8 +97,8 @@ class Pipeline:
             else ScheduleInterleaved1F1B(list(self.stages), self.micro_batches, **options)
         )
 
-    def run(self, tokens: Sequence[Tensor], feed: Sequence[dict[str, Any]]) -> list[Tensor]:
-        """The losses, on the last stage. Where gradients are enabled, also the backward pass. Collective."""
+    def run(self, tokens: Sequence[Tensor], feed: Sequence[dict[str, Any]]) -> None:
+        """The forward pass, and where gradients are enabled the backward pass. Collective."""
         training = torch.is_grad_enabled()
         # In torch 2.11, stages whose first use was an evaluation never send gradients.
         if not self.stages or (training and not self.has_trained):
@@ -102,12 +107,10 @@ class Pipeline:
         for stage in self.stages:
             stage.feed = feed
         inputs = (torch.cat(list(tokens)),) if self.stages[0].is_first else ()
-        losses: list[Tensor] = []
         step = self.schedule.step if training else self.schedule.eval
-        step(*inputs, target=torch.empty(len(feed)), losses=losses, return_outputs=False)
+        step(*inputs, target=torch.empty(len(feed)), return_outputs=False)
         if training:
             self._add_tied_gradients()
-        return [loss.detach() for loss in losses]
 
     def _add_tied_gradients(self) -> None:
         if self.tied is None or self.tied.grad is None or not (grad := local(self.tied.grad)).numel():

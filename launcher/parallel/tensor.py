@@ -35,6 +35,7 @@ def check_tensor_plan(plan: ParallelPlan, degree: int) -> None:
 def apply_tp(network: nn.Module, plan: ParallelPlan, mesh: DeviceMesh) -> None:
     embedding, head = find(network, plan.embedding), find(network, plan.head)
     tied = embedding is not None and head is not None and embedding.weight is head.weight
+    frozen = [name for name, parameter in network.named_parameters() if not parameter.requires_grad]
 
     def apply(module: nn.Module, style: ParallelStyle) -> None:
         parallelize_module(module, mesh, style, src_data_rank=None)
@@ -66,9 +67,34 @@ def apply_tp(network: nn.Module, plan: ParallelPlan, mesh: DeviceMesh) -> None:
     # What is left are norms. Each rank applies them to other tokens or heads, so their gradients add up.
     for name, module in network.named_modules():
         if any(not isinstance(parameter, DTensor) for parameter in module.parameters(recurse=False)):
-            if next(module.children(), None) is not None:
+            if next(module.children(), None) is None:
+                apply(module, SequenceParallel(use_local_output=True))
+            elif module in plan.blocks_of(network):
+                _replicate_own_parameters(module, mesh)
+            else:
                 raise UsageError(f"Tensor parallelism cannot split the parameters of {name}; set mesh.tp=1.")
-            apply(module, SequenceParallel(use_local_output=True))
+    for name in frozen:  # SequenceParallel makes new parameters, which all train
+        network.get_parameter(name).requires_grad_(False)
+
+
+def _replicate_own_parameters(block: nn.Module, mesh: DeviceMesh) -> None:
+    """The block works on plain tensors, so while it runs it finds those under its parameters' names."""
+    names, forward = [name for name, _ in block.named_parameters(recurse=False)], block.forward
+    for name in names:
+        parameter = getattr(block, name)
+        data = distribute_tensor(parameter.detach(), mesh, [Replicate()], src_data_rank=None)
+        setattr(block, name, nn.Parameter(data))
+
+    def with_plain_parameters(*args: Any, **kwargs: Any) -> Any:
+        for name in names:
+            vars(block)[name] = getattr(block, name).to_local(grad_placements=[Partial()])
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            for name in names:
+                del vars(block)[name]
+
+    block.forward = with_plain_parameters
 
 
 def _gather(

@@ -23,8 +23,10 @@ from launcher.parallel.precision import matmul_dtype
 from launcher.parallel.recompute import recompute
 from launcher.planner.cluster import Cluster
 from launcher.planner.trace import ROWS, Trace
-from launcher.train.batches import MicroBatch
-from launcher.train.objective import Objective
+from launcher.tracking.metrics import Metrics
+from launcher.train.batches import MicroBatch, Totals
+from launcher.train.objective import LanguageModeling
+from launcher.train.stage import Stage
 
 Mode = Literal["none", "selective", "full"]
 Call = tuple[tuple[Any, ...], dict[str, Any], Any]  # a block's arguments, and what it returned
@@ -73,11 +75,12 @@ class BlockTraces:
         for kind, block in zip(self.kinds, self.spec.plan.blocks_of(self._network), strict=True):
             block.forward = partial(stand_in, kind)
         returns_logits = not isinstance(find(self._network, self.spec.plan.head), nn.Linear)
-        objective = Objective(self._network, self.spec, is_last=returns_logits, compile=False)
+        stage = Stage(self._network, self.spec, LanguageModeling(), is_last=returns_logits, compile=False)
         with self._tracing():
             tokens = torch.zeros(ROWS, columns, dtype=torch.int64)
-            layout = Layout(tokens, tokens == 0, split)
-            run = partial(objective, tokens, MicroBatch(tokens, layout, tokens.ravel(), tokens.ravel()), 1.0)
+            flat, layout = tokens.ravel(), Layout(tokens, tokens == 0, split)
+            batch = MicroBatch(tokens, tokens == 0, flat, flat, flat, layout, Totals(1, 1, 1, 1, 1))
+            run = partial(stage, tokens, batch, 1.0, Metrics())
             run()
             self._network.zero_grad()
             return Trace(run, columns, ring=False), calls

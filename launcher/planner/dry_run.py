@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from launcher.checkpoint.state import Progress
+from launcher.config.step import ObjectiveConfig, OptimConfig
 from launcher.data.rows import Rows
 from launcher.parallel import compat
 from launcher.parallel.mesh import Mesh
@@ -57,7 +58,7 @@ def dry_run(setting: Setting) -> list[int]:
 
 
 def _step(setting: Setting, rank: int) -> None:
-    """On fake CPU tensors, and so without what only a GPU or a compiler can do."""
+    """On fake CPU tensors, and so without what only a GPU or a compiler can do, or a user's code."""
     config, cluster, store = setting.config, setting.traces.cluster, dist.HashStore()
     dtype: Any = next(name for name, dtype in DTYPES.items() if dtype == setting.traces.dtype)
     config = replace(
@@ -65,12 +66,14 @@ def _step(setting: Setting, rank: int) -> None:
         precision=replace(config.precision, param_dtype=dtype, fp8=False),
         offload=replace(config.offload, activations=False),
         train=replace(config.train, compile=False),
+        objective=ObjectiveConfig(),
+        optim=OptimConfig() if config.optim.name == "custom" else config.optim,
     )
     assert dist.group.WORLD is not None
     world = _FakeWorld(
         rank, setting.shape.size, cluster.per_node, torch.device("cpu"), dist.group.WORLD, store, store
     )
-    spec, mesh = spec_without_data(config), Mesh(setting.shape, world)
+    spec, mesh = replace(spec_without_data(config), branches=False), Mesh(setting.shape, world)
     with _WithoutValues() as mode:  # building reads the mesh's own tensors, which must stay real
         model = shard_model(spec, config, mesh, cluster.memory)
     ones = np.ones((len(model.slicer.rows), config.train.seq_len), dtype=np.int64)

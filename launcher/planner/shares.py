@@ -7,10 +7,10 @@ from functools import cache
 from torch import nn
 
 from launcher.config.schema import Config
+from launcher.modeling.parameters import choose_rates
 from launcher.modeling.spec import ModelSpec
 from launcher.parallel.plan import find
 from launcher.parallel.units import choose_units
-from launcher.train.muon import muon_names
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,10 @@ class Shares:
         self.embedding = find(self.network, self.plan.embedding)
         self.head = find(self.network, self.plan.head)
         named = dict(self.network.named_parameters())
-        trained = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
         self.size = sum(parameter.numel() for parameter in named.values())
-        self.by_muon = {named[n] for n in muon_names(trained, self.plan) if config.optim.name == "muon"}
+        self.by_muon = {
+            named[name] for name, rates in choose_rates(spec, config.optim).items() if rates.by_muon
+        }
         self.in_units = _parameters(*choose_units(self.network, self.plan, config.fsdp))
         self.tied = bool(_parameters(self.embedding) & _parameters(self.head))
         self.of, self._block = cache(self._of), cache(self._count_block)

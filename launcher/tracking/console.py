@@ -10,6 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from launcher.parallel.world import World
+from launcher.tracking.sinks import FIELDS
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class Console:
     """A progress bar on a terminal, and a line for each logged step anywhere else."""
 
     def __init__(self, first_step: int, steps: int) -> None:
-        self.steps = steps
+        self.steps, self.brief = steps, ""
         self.bar = tqdm(
             total=steps, initial=first_step, unit="step", file=sys.stdout, disable=None, dynamic_ncols=True
         )
@@ -56,25 +57,31 @@ class Console:
 
     def write(self, row: dict[str, Any]) -> None:
         place = f"step {row['step']:>{len(str(self.steps))}}/{self.steps}"
+        others = "".join(
+            f"  {name} {_number(value, '.4g')}" for name, value in row.items() if name not in FIELDS
+        )
         if "eval_loss" in row:
+            tokens = f"{row['eval_tokens']:,}"
             log.info(
-                "%s  held-out loss %s over %s tokens",
-                place,
-                _number(row["eval_loss"]),
-                f"{row['eval_tokens']:,}",
+                "%s  held-out loss %s over %s tokens%s", place, _number(row["eval_loss"]), tokens, others
             )
             return
-        brief = f"loss {_number(row['loss'])}  {row['tokens_per_s']:,.0f} tokens/s"
+        in_bar = {"in_bar": not self.bar.disable}
+        if "loss" not in row:
+            self.bar.set_postfix_str(self.brief + others, refresh=False)
+            log.info("%s%s", place, others, extra=in_bar)
+            return
+        self.brief = f"loss {_number(row['loss'])}  {row['tokens_per_s']:,.0f} tokens/s"
         detail = (
             f"grad norm {_number(row['grad_norm'])}  lr {row['lr']:.2e}  "
             f"mfu {row['mfu']:.0%}  memory {row['peak_memory_bytes'] / 2**30:.2f} GiB"
         )
-        self.bar.set_postfix_str(brief, refresh=False)
-        log.info("%s  %s  %s", place, brief, detail, extra={"in_bar": not self.bar.disable})
+        self.bar.set_postfix_str(self.brief + others, refresh=False)
+        log.info("%s  %s  %s%s", place, self.brief, detail, others, extra=in_bar)
 
     def close(self) -> None:
         self.bar.close()
 
 
-def _number(value: float | None) -> str:
-    return "not finite" if value is None else f"{value:.4f}"
+def _number(value: float | None, form: str = ".4f") -> str:
+    return "not finite" if value is None else format(value, form)

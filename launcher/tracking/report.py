@@ -14,8 +14,9 @@ from launcher.config.parse import flatten
 from launcher.errors import UsageError
 from launcher.storage.rundir import RunDirectory, locate, read_rows, read_stored_config, write_atomically
 from launcher.storage.sweepdir import Manifest
-from launcher.tracking.report_charts import COLOURS, FADED, METRICS, Curve, against_key, over_steps
+from launcher.tracking.report_charts import COLOURS, FADED, METRICS, Curve, Metric, against_key, over_steps
 from launcher.tracking.report_sweep import brief, is_number, progress, rank_jobs
+from launcher.tracking.sinks import FIELDS
 
 _SHOWN_PER_DIMENSION = 4
 
@@ -59,7 +60,7 @@ def _run_page(run: RunDirectory) -> dict[str, Any]:
         | {"held-out loss": latest.get("eval_loss"), "tokens": latest.get("tokens")},
         "reason": result and result.reason,
         "resumed": bool(curve.resumes),
-        "charts": [(metric.title, over_steps(metric, [curve])) for metric in METRICS],
+        "charts": _charts([curve]),
         "meshes": _meshes(starts),
         "config": config,
     }
@@ -83,9 +84,16 @@ def _sweep_page(folder: Path) -> dict[str, Any]:
         "jobs": jobs,
         "scatters": scatters,
         "resumed": any(curve.resumes for curve in curves),
-        "charts": [(metric.title, over_steps(metric, curves)) for metric in METRICS],
+        "charts": _charts(curves),
         "meshes": _meshes(used),
     }
+
+
+def _charts(curves: list[Curve]) -> list[tuple[str, str | None]]:
+    """The trainer's own metrics, and then each that a user's code logged."""
+    names = {name for curve in curves for row in curve.rows for name in row} - set(FIELDS)
+    metrics = [*METRICS, *(Metric(name, name) for name in sorted(names))]
+    return [(metric.title, over_steps(metric, curves)) for metric in metrics]
 
 
 def _curve(run: RunDirectory, colour: str) -> Curve:

@@ -10,6 +10,12 @@ from launcher.storage.rundir import RunDirectory, write_atomically
 
 Row = dict[str, Any]
 
+# The trainer's own fields in a row. Any other is a metric of the objective, the model or a callback.
+FIELDS = (
+    *("step", "loss", "grad_norm", "lr", "batch_id", "tokens", "skipped", "loss_scale"),
+    *("tokens_per_s", "mfu", "peak_memory_bytes", "eval_loss", "eval_tokens"),
+)
+
 
 class Sink(Protocol):
     def write(self, row: Row) -> None: ...

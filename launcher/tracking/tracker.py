@@ -2,16 +2,21 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Self
+from typing import Any, Self
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from launcher.checkpoint.state import Progress
 from launcher.config.schema import Config
+from launcher.errors import RankError, UsageError
 from launcher.storage.rundir import RunDirectory, writing
 from launcher.tracking.console import Console
 from launcher.tracking.meters import Meter
+from launcher.tracking.metrics import Metrics, check_name
 from launcher.tracking.sinks import JsonLines, Row, Sink, TensorBoard, Wandb
 
 log = logging.getLogger(__name__)
@@ -23,6 +28,8 @@ class Tracker:
     def __init__(self, config: Config, directory: RunDirectory, meter: Meter, first_step: int) -> None:
         self.config, self.directory, self.meter, self.world = config, directory, meter, meter.world
         self.service: Sink | None = None
+        self.logged = Metrics()  # by this rank's callbacks, since the last row
+        self.may_have_logged = False  # on any rank
         if self.world.is_main:
             if config.logger.name != "none":
                 with self._forgiving():
@@ -52,14 +59,43 @@ class Tracker:
             if not progress.skipped_in_a_row:
                 cause = f"fp16 overflowed, and the loss scale is now {progress.loss_scale:g}"
             log.warning("Step %d is skipped: %s.", step, cause)
-        if step == 1 or leaving or step % self.config.log.every == 0:
-            row = {**result, "tokens": progress.tokens, **self.meter.read()}
-            extras = {"skipped": skipped, "loss_scale": progress.loss_scale}
-            self._emit(row | {key: value for key, value in extras.items() if value})
+        if not (step == 1 or leaving or step % self.config.log.every == 0):
+            self.record_logged(step)
+            return
+        metrics = result.pop("metrics")
+        row = {**result, "tokens": progress.tokens, **self.meter.read()}
+        extras = {"skipped": skipped, "loss_scale": progress.loss_scale}
+        self._emit(
+            row | {key: value for key, value in extras.items() if value} | metrics | self._take_logged()
+        )
 
     def record_evaluation(self, row: Row) -> None:
         """Collective."""
-        self._emit(row)
+        self._emit(row | self._take_logged())
+
+    def record_logged(self, step: int) -> None:
+        """A row of its own for what callbacks logged, if they did. Collective."""
+        if logged := self._take_logged():
+            self._emit({"step": step, **logged})
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        for name, value in metrics.items():
+            try:
+                check_name(name, "A callback")
+                total, count = value if isinstance(value, tuple) else (value, 1)
+                self.logged.add(name, _number(total), _number(count))
+            except UsageError as error:  # perhaps no other rank logs it
+                raise RankError(str(error)) from None
+            except (TypeError, ValueError, RuntimeError):
+                raise RankError(
+                    f"A callback logs a {type(value).__name__} as {name}; log a number, or (sum, count)."
+                ) from None
+
+    def _take_logged(self) -> Row:
+        if not self.may_have_logged:
+            return {}
+        logged, self.logged, self.may_have_logged = self.logged, Metrics(), False
+        return logged.gathered(self.world).means()
 
     def _emit(self, row: Row) -> None:
         self.world.together(partial(self._write, row) if self.world.is_main else lambda: None)
@@ -82,3 +118,9 @@ class Tracker:
             log.warning(
                 "%s failed, and the run goes on with metrics.jsonl alone: %s", self.config.logger.name, error
             )
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, DTensor):  # the norm of a sharded tensor is still in parts
+        value = value.full_tensor()
+    return float(value.detach() if isinstance(value, Tensor) else value)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.data.rows import IGNORE, Rows
+from launcher.parallel import compat
 from launcher.parallel.context import ContextSplit, Layout
 from launcher.parallel.mesh import Mesh
 
@@ -21,18 +23,37 @@ _STEPS_AHEAD = 2
 
 
 @dataclass(frozen=True)
+class Totals:
+    """Of a global batch."""
+
+    rows: int
+    tokens: int  # padding left out
+    labelled: int
+    documents: int  # that have a label
+    scores: int  # pairs of a token and one that it attends to, itself among them
+
+
+@dataclass(frozen=True)
 class MicroBatch:
     tokens: Tensor  # (rows, this rank's columns)
-    layout: Layout
+    is_text: Tensor  # likewise; false for padding
     labelled: Tensor  # the indices, in the flattened tokens, of those that have a label
-    labels: Tensor  # and their labels
+    labels: Tensor  # their labels
+    documents: Tensor  # and their documents: the row in the global batch × its length + the count in the row
+    layout: Layout
+    totals: Totals
 
     def to(self, device: torch.device) -> "MicroBatch":
-        tokens, positions, labelled, labels = (
-            tensor.to(device, non_blocking=True)
-            for tensor in (self.tokens, self.layout.positions, self.labelled, self.labels)
+        tensors = self.tokens, self.is_text, self.labelled, self.labels, self.documents, self.layout.positions
+        tokens, is_text, labelled, labels, documents, positions = (
+            tensor.to(device, non_blocking=True) for tensor in tensors
         )
-        return MicroBatch(tokens, Layout(positions, self.layout.starts, self.layout.split), labelled, labels)
+        layout = Layout(positions, self.layout.starts, self.layout.split)
+        return MicroBatch(tokens, is_text, labelled, labels, documents, layout, self.totals)
+
+    def document_sum(self, values: Tensor) -> Tensor:
+        """For each labelled token, the sum of `values` over its document. Collective under CP."""
+        return sum_by_document(values, self.documents, self.layout.starts.numel(), self.layout.split.group)
 
 
 @dataclass(frozen=True)
@@ -40,10 +61,29 @@ class Batch:
     """This rank's micro-batches, on the host, and facts of the global batch."""
 
     micro_batches: list[MicroBatch]
-    tokens: int  # padding left out
-    labelled: int
-    scores: int  # pairs of a token and one that it attends to, itself among them
+    totals: Totals
     id: str
+
+
+def sum_by_document(values: Tensor, documents: Tensor, span: int, group: str | None) -> Tensor:
+    """`documents` lie within `span` of each other. The ranks of `group` hold other parts of them."""
+    slots = documents % span
+    sums = values.new_zeros(span, dtype=torch.float64).index_add(0, slots, values.double())
+    if group is not None:
+        sums = _AllReduce.apply(sums, compat.group_named(group))
+    return sums.index_select(0, slots).float()
+
+
+class _AllReduce(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group, total = group, tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _AllReduce.apply(gradient, ctx.group), None
 
 
 @dataclass(frozen=True)
@@ -81,39 +121,41 @@ class Slicer:
     def cut(self, rows: Rows, group: dist.ProcessGroup | None) -> Batch:
         """`rows` are this rank's `self.rows`, or the first few of them. Collective over `group`."""
         padding = ((0, self.count * self.micro_rows - len(rows.tokens)), (0, self.length - self.seq_len))
+
+        def own(array: NDArray, filler: int = 0) -> NDArray:
+            return np.pad(array, padding, constant_values=filler)[:, self.columns]
+
         starts = np.pad(rows.positions == 0, padding)
         starts[:, 0] = True
-        tokens, positions = (np.pad(x, padding)[:, self.columns] for x in (rows.tokens, rows.positions))
-        real = np.pad(rows.is_text, padding)[:, self.columns]
-        labels = np.pad(rows.labels, padding, constant_values=IGNORE)[:, self.columns]
+        tokens, positions, is_text = own(rows.tokens), own(rows.positions), own(rows.is_text)
+        labels = own(rows.labels, IGNORE)
+        row_starts = (self.rows.start + np.arange(len(tokens)))[:, None] * self.seq_len
+        documents = row_starts + own(rows.documents)
 
         # Hash what the model will be fed, with each token's place in the global batch. A sum has no order.
-        places = (self.rows.start + np.arange(len(tokens)))[:, None] * self.seq_len + self.columns
-        digest = _hash(places[real], tokens[real], labels[real], positions[real])
-        halves = [digest >> 32, digest & 0xFFFFFFFF]
-        counts = [real.sum(), (labels != IGNORE).sum(), (positions[real] + 1).sum()]
-        facts = torch.tensor([*map(int, counts), *halves])
-        facts = facts.numpy() * self.mesh.contributes_to_loss
+        digest = _hash(*(array[is_text] for array in (row_starts + self.columns, tokens, labels, positions)))
+        counts = is_text, labels != IGNORE, own(_first_labels(rows)), positions[is_text] + 1
+        facts = torch.tensor([*(int(array.sum()) for array in counts), digest >> 32, digest & 0xFFFFFFFF])
+        if not self.mesh.contributes_to_loss:
+            facts.zero_()
         if group is not None:
-            dist.all_reduce(torch.from_numpy(facts), group=group)
-        count, labelled, scores, high, low = facts.tolist()
+            dist.all_reduce(facts, group=group)
+        *sums, high, low = facts.tolist()
+        totals = Totals(self.global_batch, *sums)
 
-        parts = zip(
-            *(np.split(array, self.count) for array in (tokens, positions, starts, labels)), strict=True
-        )
-        micro_batches = [self._micro_batch(*part) for part in parts]
-        return Batch(micro_batches, count, labelled, scores, f"{((high << 32) + low) % 2**64:016x}")
+        micro_batches = []
+        for first in range(0, len(tokens), self.micro_rows):
+            part = slice(first, first + self.micro_rows)
+            labelled = np.flatnonzero(labels[part] != IGNORE)
+            layout = Layout(self._staged(positions[part]), torch.from_numpy(starts[part]), self.split)
+            arrays = tokens[part], is_text[part], labelled, labels[part].flat[labelled]
+            staged = [self._staged(array) for array in (*arrays, documents[part].flat[labelled])]
+            micro_batches.append(MicroBatch(*staged, layout, totals))  # type: ignore[arg-type, call-arg]
+        return Batch(micro_batches, totals, f"{((high << 32) + low) % 2**64:016x}")
 
-    def _micro_batch(
-        self, tokens: NDArray, positions: NDArray, starts: NDArray, labels: NDArray
-    ) -> MicroBatch:
-        def staged(array: NDArray) -> Tensor:
-            tensor = torch.from_numpy(np.ascontiguousarray(array, dtype=np.int64))
-            return tensor.pin_memory() if self.mesh.device.type == "cuda" else tensor
-
-        labelled = np.flatnonzero(labels != IGNORE)
-        layout = Layout(staged(positions), torch.from_numpy(starts), self.split)
-        return MicroBatch(staged(tokens), layout, staged(labelled), staged(labels.ravel()[labelled]))
+    def _staged(self, array: NDArray) -> Tensor:
+        tensor = torch.from_numpy(np.ascontiguousarray(array))
+        return tensor.pin_memory() if self.mesh.device.type == "cuda" else tensor
 
 
 class Loader:
@@ -144,6 +186,15 @@ def batch_id(rows: Rows) -> str:
     """What `Batch.id` must come to for this global batch, however it was shared out."""
     real, places = rows.is_text, np.arange(rows.tokens.size).reshape(rows.tokens.shape)
     return f"{_hash(places[real], rows.tokens[real], rows.labels[real], rows.positions[real]):016x}"
+
+
+def _first_labels(rows: Rows) -> NDArray[np.bool_]:
+    """True at the first labelled token of each document."""
+    row, column = np.nonzero(rows.labels != IGNORE)
+    is_first = np.diff(row * rows.labels.shape[1] + rows.documents[row, column], prepend=-1) != 0
+    marks = np.zeros(rows.labels.shape, dtype=bool)
+    marks[row[is_first], column[is_first]] = True
+    return marks
 
 
 def _round_up(value: int, multiple: int) -> int:

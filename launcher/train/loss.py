@@ -1,22 +1,31 @@
-"""Cross-entropy fused with the output projection, so that the logits of a whole batch never exist.
+"""Scores of tokens, fused with the output projection so that the logits of a whole batch never exist.
 
-A few tokens at a time, the forward pass makes their logits, turns those into their own gradient in
-place, and multiplies that out. The backward pass has nothing left to do but hand the results over.
+A few tokens at a time, a pass makes their logits, turns those into their own gradient in place, and
+multiplies that out. Cross-entropy knows its gradient ahead, and needs one such pass. Any other loss takes
+one for the scores and a second for the gradient.
 """
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from launcher.parallel.matmul import add_matmul, linear, matmul
 from launcher.parallel.precision import matmul_dtype
 from launcher.parallel.tensor import Vocabulary
 
 _LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**28}
+
+
+class Scores(NamedTuple):
+    """One fp32 value for each labelled token."""
+
+    logprob: Tensor  # of the label
+    logsumexp: Tensor
 
 
 @dataclass(frozen=True)
@@ -26,76 +35,133 @@ class LossOptions:
     compile: bool = False
 
 
+@dataclass(frozen=True)
+class Logits:
+    """Those of a micro-batch's labelled tokens. Its methods are collective over a split vocabulary."""
+
+    hidden: Tensor  # (tokens, dim); with no vocabulary, the logits themselves
+    vocabulary: Vocabulary | None
+    labels: Tensor
+    options: LossOptions = LossOptions()
+
+    def scores(self) -> Scores:
+        """Differentiable, for any loss."""
+        if self.vocabulary is None:
+            logits = self.hidden.float()
+            logsumexp = logits.logsumexp(1)
+            return Scores(logits.gather(1, self.labels[:, None])[:, 0] - logsumexp, logsumexp)
+        return Scores(*_Scores.apply(self.hidden, self.vocabulary.weight, self.vocabulary.bias, self))
+
+    def cross_entropy(self, factor: float, z_loss: float = 0) -> tuple[Tensor, Scores]:
+        """`factor` × the sum of cross-entropy and `z_loss` × logsumexp², and scores that are only to read."""
+        if self.vocabulary is None or not torch.is_grad_enabled():
+            scores = self.scores()
+            return _summed_loss(scores, factor, z_loss), scores
+        weight, bias = self.vocabulary.weight, self.vocabulary.bias
+        loss, *scores = _CrossEntropy.apply(self.hidden, weight, bias, self, factor, z_loss)
+        return loss, Scores(*scores)
+
+
 def tokens_at_once(vocab_size: int, device_type: str) -> int:
     return max(1, _LOGITS_AT_ONCE[device_type] // vocab_size // 128) * 128
 
 
-def linear_cross_entropy(
-    hidden: Tensor, vocabulary: Vocabulary, labels: Tensor, factor: float, options: LossOptions
-) -> Tensor:
-    """`factor` × the summed loss of (tokens, dim) hidden states. Collective over a split vocabulary."""
-    inputs = (hidden, vocabulary.weight, vocabulary.bias)
-    wanted = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in inputs]
-    return _Fused.apply(*inputs, labels - vocabulary.first, vocabulary, factor, options, wanted)
+def _summed_loss(scores: Scores, factor: float, z_loss: float) -> Tensor:
+    losses = z_loss * scores.logsumexp.square() - scores.logprob
+    return (losses.sum(dtype=torch.float64) * factor).float()
 
 
-class _Fused(torch.autograd.Function):
+class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        labels: Tensor,
-        vocabulary: Vocabulary,
-        factor: float,
-        options: LossOptions,
-        wanted: list[bool],
-    ) -> Tensor:
-        dtype, wide = hidden.dtype, matmul_dtype(hidden.dtype, hidden.device)
-        hidden, weight = hidden.to(wide), weight.to(wide)
-        dhidden = torch.empty_like(hidden) if wanted[0] else None
-        dweight = torch.zeros_like(weight, dtype=torch.float32) if wanted[1] else None
-        dbias = weight.new_zeros(len(weight), dtype=torch.float32) if wanted[2] else None
-        total = hidden.new_zeros((), dtype=torch.float64)
-        gain = hidden.new_full((), factor, dtype=torch.float32)
-        group = vocabulary.group
-        to_gradient = _compiled() if options.compile else _loss_and_gradient
-
-        step = tokens_at_once(vocabulary.widest, hidden.device.type)
-        for start in range(0, len(hidden), step):
-            rows = slice(start, start + step)
-            logits = linear(hidden[rows], weight, None if bias is None else bias.to(wide))
-            loss, dlogits = to_gradient(
-                logits, labels[rows], gain, group, options.logit_scale, options.softcap
-            )
-            total += loss
-            if dhidden is not None:
-                dhidden[rows] = matmul(dlogits, weight)
-            if dweight is not None:
-                add_matmul(dweight, dlogits.T, hidden[rows])
-            if dbias is not None:
-                dbias += dlogits.sum(0, dtype=torch.float32)
-            del logits, dlogits
-        ctx.gradients = [None if grad is None else grad.to(dtype) for grad in (dhidden, dweight, dbias)]
-        return (total * factor).float()
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, logits: Logits, factor: float, z_loss: float
+    ) -> tuple[Tensor, ...]:
+        gains = hidden.new_zeros(len(hidden), 3, dtype=torch.float32)
+        gains[:, 0].fill_(-factor)
+        gains[:, 2].fill_(2 * z_loss * factor)
+        scores, ctx.gradients = _project(logits, gains, ctx.needs_input_grad)
+        ctx.mark_non_differentiable(*scores)
+        return _summed_loss(scores, factor, z_loss), *scores
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if grad is None else grad.mul_(upstream) for grad in gradients), *[None] * 5
+        for gradient in gradients:
+            if gradient is not None:
+                gradient.mul_(upstream)
+        return *gradients, None, None, None
 
 
-def _loss_and_gradient(
+class _Scores(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, logits: Logits) -> tuple[Tensor, ...]:
+        ctx.logits = logits
+        scores, _ = _project(logits, None, (False, False, False))
+        return tuple(scores)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dlogprob: Tensor, dlogsumexp: Tensor) -> tuple[Tensor | None, ...]:
+        logits, ctx.logits = ctx.logits, None
+        gains = torch.stack([dlogprob, dlogsumexp, torch.zeros_like(dlogprob)], dim=1)
+        _, gradients = _project(logits, gains, ctx.needs_input_grad)
+        return *gradients, None
+
+
+def _project(
+    logits: Logits, gains: Tensor | None, wanted: tuple[bool, ...]
+) -> tuple[Scores, list[Tensor | None]]:
+    """The scores, and the `wanted` gradients of the hidden states, the weight and the bias.
+
+    `gains` is (tokens, 3): the gradient of logprob, and that of logsumexp as a + b × logsumexp.
+    """
+    vocabulary, options, dtype = logits.vocabulary, logits.options, logits.hidden.dtype
+    assert vocabulary is not None
+    wide = matmul_dtype(dtype, logits.hidden.device)
+    hidden, weight = logits.hidden.detach().to(wide), vocabulary.weight.detach().to(wide)
+    bias = None if vocabulary.bias is None else vocabulary.bias.detach().to(wide)
+    labels = logits.labels - vocabulary.first
+    scores = Scores(*(hidden.new_empty(len(hidden), dtype=torch.float32) for _ in Scores._fields))
+    dhidden = dweight = dbias = None
+    if wanted[0]:
+        dhidden = torch.empty_like(hidden)
+    if wanted[1]:
+        dweight = torch.zeros_like(weight, dtype=torch.float32)
+    if wanted[2]:
+        dbias = weight.new_zeros(len(weight), dtype=torch.float32)
+    softmax: Any = _compiled() if options.compile else _softmax
+
+    step = tokens_at_once(vocabulary.widest, hidden.device.type)
+    for start in range(0, len(hidden), step):
+        rows = slice(start, start + step)
+        scores.logprob[rows], scores.logsumexp[rows], dlogits = softmax(
+            linear(hidden[rows], weight, bias),
+            labels[rows],
+            None if gains is None else gains[rows],
+            vocabulary.group,
+            options.logit_scale,
+            options.softcap,
+        )
+        if dhidden is not None:
+            dhidden[rows] = matmul(dlogits, weight)
+        if dweight is not None:
+            add_matmul(dweight, dlogits.T, hidden[rows])
+        if dbias is not None:
+            dbias += dlogits.sum(0, dtype=torch.float32)
+        del dlogits
+    return scores, [None if grad is None else grad.to(dtype) for grad in (dhidden, dweight, dbias)]
+
+
+def _softmax(
     logits: Tensor,
     labels: Tensor,
-    gain: Tensor,
+    gains: Tensor | None,
     group: dist.ProcessGroup | None,
     scale: float,
     softcap: float | None,
-) -> tuple[Tensor, Tensor]:
-    """The summed loss, and `gain` × its gradient. `labels` may fall in another rank's part."""
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """logprob, logsumexp and the logits' gradient. `labels` may fall in another rank's part."""
     x = logits.float()
     if scale != 1:
         x.mul_(scale)
@@ -113,16 +179,21 @@ def _loss_and_gradient(
     if group is not None:
         dist.all_reduce(sums, group=group)
     mass, chosen = sums[:, :1], sums[:, 1:]
+    logprob, logsumexp = chosen - mass.log(), top + mass.log()
+    if gains is None:
+        return logprob[:, 0], logsumexp[:, 0], None
 
+    dlogprob, constant, slope_of_sum = (gains * scale).split(1, dim=1)
+    spread = (constant + slope_of_sum * logsumexp - dlogprob) / mass
     if torch.compiler.is_compiling():  # a comparison fuses with its neighbours, where a scatter would not
-        x = (x / mass - (torch.arange(x.shape[1], device=x.device) == labels[:, None]).float()) * gain * scale
+        x = x * spread + dlogprob * (torch.arange(x.shape[1], device=x.device) == labels[:, None])
     else:
-        x.mul_(gain * scale / mass).scatter_add_(1, index, here * (-gain * scale))
+        x.mul_(spread).scatter_add_(1, index, here * dlogprob)
     if softcap:
         x.mul_(slope)
-    return (mass.log() - chosen).sum(dtype=torch.float64), x.to(logits.dtype)
+    return logprob[:, 0], logsumexp[:, 0], x.to(logits.dtype)
 
 
 @cache
 def _compiled() -> Any:
-    return torch.compile(_loss_and_gradient, dynamic=True)
+    return torch.compile(_softmax, dynamic=True)

@@ -1,17 +1,20 @@
 """A spec spread over a mesh."""
 
 import math
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.errors import UsageError
-from launcher.modeling.spec import ModelSpec, allocate, canonical_names
+from launcher.modeling.parameters import choose_rates
+from launcher.modeling.spec import ModelSpec, allocate, canonical_names, stored_buffers
 from launcher.parallel import compat, fp8, fsdp
+from launcher.parallel.branches import Branches
 from launcher.parallel.compiler import choose_compiler
 from launcher.parallel.matmul import route_matmuls
 from launcher.parallel.mesh import Mesh
@@ -20,8 +23,10 @@ from launcher.parallel.precision import compute_dtype
 from launcher.parallel.recompute import check_blocks, transform_blocks
 from launcher.parallel.tensor import apply_tp, check_tensor_plan
 from launcher.parallel.units import check_class_names
+from launcher.tracking.metrics import Metrics
 from launcher.train.batches import Batch, Slicer
-from launcher.train.objective import Objective
+from launcher.train.objective import build_objective
+from launcher.train.stage import Stage
 
 
 class ShardedModel:
@@ -33,12 +38,17 @@ class ShardedModel:
         self.dtype = compute_dtype(config.precision, self.mesh.device)
         self.state_device = torch.device("cpu") if config.offload.parameters else self.mesh.device
         self.size = sum(parameter.numel() for parameter in spec.network.parameters())
+        self.trained_size = sum(p.numel() for p in spec.network.parameters() if p.requires_grad)
         self.flops = spec.flops()
         self.reshard_policy = fsdp.ReshardPolicy.choose(config, self.mesh.shape, self.size, memory)
         self.names = canonical_names(spec.network)
         check_techniques(spec, config, self.mesh.shape)
         self.compiler = choose_compiler(config, spec.plan.blocks_of(spec.network), self.mesh)
+        self.objective = build_objective(config, self.mesh)
+        self.rates = choose_rates(spec, config.optim)
+        self.buffer_names = set(stored_buffers(spec.network))
 
+        self.communicating: dict[nn.Module, str] = {}  # the modules whose call is a collective, by name
         self.stages = self._build_stages()
         self.parameters: dict[str, nn.Parameter] = {
             self.names[name]: parameter
@@ -46,20 +56,37 @@ class ShardedModel:
             for name, parameter in stage.network.named_parameters()
         }
         self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
+        self.branches = None
+        if spec.branches:
+            self.branches = Branches(
+                self.mesh, list(self.stages.values()), self.communicating, self.trainable
+            )
 
-    def forward_backward(self, batch: Batch, factor: float) -> Tensor:
-        """Leave the gradient of `factor` × the summed loss, and return this rank's share. Collective."""
-        return self._pass(batch, factor)
+    def forward_backward(self, batch: Batch, scale: float) -> Metrics:
+        """Leave `scale` × the gradient of the loss, and return this rank's metrics. Collective."""
+        metrics = Metrics()
+        self._pass(batch, scale, metrics)
+        if self.branches:
+            self.branches.drop_unused_gradients(list(self.rates))
+        return metrics
 
     @torch.no_grad()
-    def score(self, batch: Batch) -> Tensor:
-        """This rank's share of the summed loss. Collective."""
+    def score(self, batch: Batch, metrics: Metrics) -> None:
+        """Add this rank's share of the loss and the other metrics. Collective."""
         for stage in self.stages.values():
             stage.eval()
-        loss = self._pass(batch, 1.0)
+        self._pass(batch, 1.0, metrics)
         for stage in self.stages.values():
             fsdp.reshard(stage.train())
-        return loss
+
+    def buffers(self) -> dict[str, Tensor]:
+        """Those that belong with the weights."""
+        return {
+            name: buffer
+            for stage in self.stages.values()
+            for name, buffer in stage.network.named_buffers()
+            if name in self.buffer_names
+        }
 
     def copies(self, name: str) -> int:
         """The number of ranks that hold the same part of a parameter."""
@@ -69,30 +96,29 @@ class ShardedModel:
             mesh.size(dim) for dim, placement in enumerate(placements) if placement.is_replicate()
         )
 
-    def _pass(self, batch: Batch, factor: float) -> Tensor:
+    def _pass(self, batch: Batch, scale: float, metrics: Metrics) -> None:
         if self.config.precision.fp8:
             fp8.compute_weight_scales(list(self.stages.values()))
-        if self.compiler is None or self.compiler.required:
-            return self._run(batch, factor)
-        with compat.uncompiled_on_failure():
-            return self._run(batch, factor)
+        with ExitStack() as stack:
+            if self.compiler and not self.compiler.required:
+                stack.enter_context(compat.uncompiled_on_failure())
+            if self.branches:
+                stack.enter_context(self.branches.checking_calls())
+            self._run(batch, scale, metrics)
 
-    def _run(self, batch: Batch, factor: float) -> Tensor:
+    def _run(self, batch: Batch, scale: float, metrics: Metrics) -> None:
         (stage,) = self.stages.values()
-        total = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
         for micro_batch in batch.micro_batches:
             fsdp.prepare_micro_batch(stage, self.reshard_policy, last=micro_batch is batch.micro_batches[-1])
             inputs = micro_batch.to(self.mesh.device)
-            loss = stage(inputs.tokens, inputs, factor)
+            loss = stage(inputs.tokens, inputs, scale, metrics)
             if torch.is_grad_enabled():
                 loss.backward()
-            total += loss.detach()
-        return total * self.mesh.contributes_to_loss
 
-    def _build_stages(self) -> dict[int, Objective]:
-        return {0: self._spread(self.spec.network, is_last=True)}
+    def _build_stages(self) -> dict[int, Stage]:
+        return {0: self._parallelize(self.spec.network, is_last=True)}
 
-    def _spread(self, network: nn.Module, *, is_last: bool) -> Objective:
+    def _parallelize(self, network: nn.Module, *, is_last: bool) -> Stage:
         """Apply each technique, in the one order that works. CP needs no step: it comes with the layout."""
         config, mesh, plan = self.config, self.mesh, self.spec.plan
         if config.precision.fp8:
@@ -103,13 +129,24 @@ class ShardedModel:
         route_matmuls(network, self.dtype, mesh.device)
         transform_blocks(plan.blocks_of(network), config, self.compiler)
 
-        stage = Objective(network, self.spec, is_last=is_last, compile=self.compiler is not None)
+        stage = Stage(network, self.spec, self.objective, is_last=is_last, compile=self.compiler is not None)
+        stage.tp_rank, stage.tp_size = mesh.tp.get_local_rank(), mesh.shape.tp
         if config.offload.activations:
             stream = torch.cuda.Stream(mesh.device) if mesh.device.type == "cuda" else None
             stage.saving = partial(offloaded_activations, mesh.device, stream)
         fsdp.apply_fsdp(stage, network, plan, mesh, config, self.dtype, self.reshard_policy)
         allocate(stage, self.state_device)
+        self._watch_blocks(stage)
         return stage.train()
+
+    def _watch_blocks(self, stage: Stage) -> None:
+        blocks, shape = self.spec.plan.blocks_of(stage.network), self.mesh.shape
+        self.communicating[stage] = "the model"
+        for name, module in stage.network.named_modules():
+            if isinstance(module, FSDPModule) or module in blocks:
+                module.register_forward_hook(stage.attach_terms, prepend=True)  # before FSDP's own
+            if isinstance(module, FSDPModule) or (module in blocks and shape.cp * shape.tp > 1):
+                self.communicating[module] = name
 
 
 class PipelinedModel(ShardedModel):
@@ -129,19 +166,19 @@ class PipelinedModel(ShardedModel):
     def copies(self, name: str) -> int:
         return super().copies(name) * (2 if name == self.tied else 1)
 
-    def _run(self, batch: Batch, factor: float) -> Tensor:
+    def _run(self, batch: Batch, scale: float, metrics: Metrics) -> None:
         inputs = [micro_batch.to(self.mesh.device) for micro_batch in batch.micro_batches]
-        feed: list[dict[str, Any]] = [{"batch": micro_batch, "factor": factor} for micro_batch in inputs]
-        losses = self.pipeline.run([micro_batch.tokens for micro_batch in inputs], feed)
-        total = sum(losses, torch.zeros((), dtype=torch.float64, device=self.mesh.device))
-        return total * self.mesh.contributes_to_loss
+        feed = [{"batch": micro_batch, "scale": scale, "metrics": metrics} for micro_batch in inputs]
+        self.pipeline.run([micro_batch.tokens for micro_batch in inputs], feed)
 
-    def _build_stages(self) -> dict[int, Objective]:
+    def _build_stages(self) -> dict[int, Stage]:
         from launcher.parallel.pipeline import split_stages
 
         count = self.config.mesh.stages(self.mesh.shape.pp)
         networks = split_stages(self.spec.network, self.spec.plan, self.mesh, count)
-        return {index: self._spread(part, is_last=index == count - 1) for index, part in networks.items()}
+        return {
+            index: self._parallelize(part, is_last=index == count - 1) for index, part in networks.items()
+        }
 
 
 def shard_model(spec: ModelSpec, config: Config, mesh: Mesh, memory: int | None = None) -> ShardedModel:

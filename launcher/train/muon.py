@@ -1,7 +1,7 @@
 """Muon, with the orthogonalisation shared out: a matrix goes whole to one rank, and comes back in parts."""
 
 import math
-from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,17 +10,7 @@ from torch import Tensor, nn
 from launcher.config.step import OptimConfig
 from launcher.parallel import compat
 from launcher.parallel.mesh import Mesh, local
-from launcher.parallel.plan import ParallelPlan
 from launcher.parallel.precision import matmul_dtype
-
-
-def muon_names(parameters: Mapping[str, Tensor], plan: ParallelPlan) -> list[str]:
-    """The blocks' matrices. AdamW takes the rest."""
-    ends = tuple(f"{name}." for name in (plan.embedding, plan.head) if name)
-    inside = f"{plan.blocks}." if plan.blocks else ""
-    return [
-        n for n, p in parameters.items() if p.ndim == 2 and n.startswith(inside) and not n.startswith(ends)
-    ]
 
 
 def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
@@ -40,10 +30,12 @@ class Muon(torch.optim.Optimizer):
     found_inf: Tensor  # 1 to skip the step and 0 to take it, as for torch's fused optimizers
 
     def __init__(
-        self, matrices: list[nn.Parameter], config: OptimConfig, mesh: Mesh, dtype: torch.dtype
+        self, groups: list[dict[str, Any]], config: OptimConfig, mesh: Mesh, dtype: torch.dtype
     ) -> None:
         """Collective."""
-        super().__init__([{"params": matrices}], {"lr": config.lr})
+        super().__init__(groups, {"lr": config.lr})
+        self.groups = {matrix: group for group in self.param_groups for matrix in group["params"]}
+        matrices = list(self.groups)
         self.config, self.device, self.group = config, mesh.device, mesh.stage_group()
         self.dtype = torch.float32 if dtype == torch.float32 else matmul_dtype(torch.bfloat16, mesh.device)
         # By size, so that the ranks of a round finish together.
@@ -56,13 +48,15 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        lr, ranks = self.param_groups[0]["lr"] * (1 - self.found_inf), self.group.size()
-        decay = 1 - lr * self.config.weight_decay
+        ranks, taken = self.group.size(), 1 - self.found_inf
         for first in range(0, len(self.matrices), ranks):
             turn = range(first, min(first + ranks, len(self.matrices)))  # rank r takes matrix first + r
             for index, update in zip(turn, self._updates(turn), strict=False):
                 matrix = self.matrices[index]
-                weights = local(matrix).mul_(decay)
+                if matrix.grad is None:  # no rank used it
+                    continue
+                lr = self.groups[matrix]["lr"] * taken
+                weights = local(matrix).mul_(1 - lr * self.groups[matrix]["weight_decay"])
                 size = 0.2 * math.sqrt(max(matrix.shape))
                 weights.addcmul_(update.view(weights.shape).to(weights.device), lr, value=-size)
 
@@ -91,8 +85,9 @@ class Muon(torch.optim.Optimizer):
     def _direction(self, matrix: nn.Parameter) -> Tensor:
         """This rank's part of the Nesterov direction."""
         momentum = local(self.state[matrix]["momentum"])
-        grad = torch.zeros_like(momentum) if matrix.grad is None else local(matrix.grad)
-        grad = torch.where(self.found_inf > 0, momentum, grad)  # which leaves the momentum as it is
+        if matrix.grad is None:
+            return momentum.to(self.device)
+        grad = torch.where(self.found_inf > 0, momentum, local(matrix.grad))  # a skip keeps the momentum
         momentum.lerp_(grad, 1 - self.config.momentum)
         return grad.lerp(momentum, self.config.momentum).to(self.device)
 

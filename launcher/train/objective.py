@@ -1,41 +1,49 @@
-"""The module that FSDP and the pipeline call: a network, then the loss."""
+"""What a run minimises. The step knows an objective by this protocol alone."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Protocol
 
-import torch.nn.functional as F
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-from launcher.modeling.spec import ModelSpec
-from launcher.parallel.plan import find
-from launcher.parallel.tensor import share_vocabulary
-from launcher.train.batches import MicroBatch
-from launcher.train.loss import LossOptions, linear_cross_entropy
-
-
-class Objective(nn.Module):
-    """The loss is inside FSDP's root because it uses the head's weight without calling the head."""
-
-    def __init__(self, network: nn.Module, spec: ModelSpec, *, is_last: bool, compile: bool) -> None:
-        super().__init__()
-        self.network, self.is_last = network, is_last
-        self.run_network, self.head = spec.forward, spec.plan.head
-        self.options = LossOptions(spec.logit_scale, spec.logit_softcap, compile)
-        self.saving: Callable[[], AbstractContextManager[None]] = nullcontext  # where activations are kept
-
-    def forward(self, inputs: Tensor, batch: MicroBatch, factor: float) -> Tensor:
-        """`factor` × the summed loss; on an earlier pipeline stage, the input of the next."""
-        with self.saving():
-            output = self.run_network(self.network, inputs, batch.layout)
-        if not self.is_last:
-            return output
-        head = find(self.network, self.head)
-        if not isinstance(head, nn.Linear):
-            logits = _labelled(output, batch).float()
-            return factor * F.cross_entropy(logits, batch.labels, reduction="sum")
-        hidden, vocabulary = share_vocabulary(output, head)
-        return linear_cross_entropy(_labelled(hidden, batch), vocabulary, batch.labels, factor, self.options)
+from launcher.config.schema import Config
+from launcher.parallel.mesh import Mesh
+from launcher.tracking.metrics import Metrics
+from launcher.train.batches import MicroBatch, Totals
+from launcher.train.custom_objective import CustomObjective
+from launcher.train.loss import Logits
 
 
-def _labelled(output: Tensor, batch: MicroBatch) -> Tensor:
-    return output.flatten(0, 1).index_select(0, batch.labelled)
+class Objective(Protocol):
+    def count(self, totals: Totals) -> int:
+        """How many things of a global batch the loss is a mean over."""
+
+    def __call__(self, logits: Logits, batch: MicroBatch, factor: float, metrics: Metrics) -> Tensor:
+        """`factor` × the loss, summed over this micro-batch. Adds `loss` and its own names to `metrics`."""
+
+
+@dataclass(frozen=True)
+class LanguageModeling:
+    z_loss: float = 0
+
+    def count(self, totals: Totals) -> int:
+        return totals.labelled
+
+    def __call__(self, logits: Logits, batch: MicroBatch, factor: float, metrics: Metrics) -> Tensor:
+        loss, scores = logits.cross_entropy(factor, self.z_loss)
+        losses = -scores.logprob
+        if self.z_loss and torch.is_grad_enabled():  # the held-out loss stays the cross-entropy
+            penalties = self.z_loss * scores.logsumexp.square()
+            metrics.add_mean("cross_entropy", losses)
+            metrics.add_mean("z_loss", penalties)
+            losses = losses + penalties
+        metrics.add_mean("loss", losses)
+        return loss
+
+
+def build_objective(config: Config, mesh: Mesh) -> Objective:
+    if config.objective.name == "custom":
+        objective = CustomObjective(config.objective)
+        objective.check(mesh.device, cuts_documents=mesh.shape.cp > 1)
+        return objective
+    return LanguageModeling(config.objective.z_loss)

@@ -1,61 +1,74 @@
-"""The optimizer of a run, with its state addressed by parameter name."""
+"""The optimizer of a run: fused AdamW, with Muon for the blocks' matrices when asked, or a user's own."""
+
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor.experimental import implicit_replication
 
 from launcher.config.step import OptimConfig
+from launcher.modeling.parameters import Rates
+from launcher.train.custom_optim import check_exact, construct
 from launcher.train.model import ShardedModel
-from launcher.train.muon import Muon, muon_names
+from launcher.train.muon import Muon
 
 
 class Optimizer:
-    """Fused AdamW, with Muon for the blocks' matrices when asked. Weight decay spares norms and biases."""
-
     def __init__(self, model: ShardedModel, config: OptimConfig) -> None:
         """Collective."""
-        self.parameters = model.trainable
-        self.device = model.state_device
-        self.parts: list[torch.optim.Optimizer] = []
-        rest = dict(model.trainable)
-        if config.name == "muon":
-            names = muon_names(rest, model.spec.plan)
-            self.parts.append(Muon([rest.pop(name) for name in names], config, model.mesh, model.dtype))
+        self.parameters, self.device = model.trainable, model.state_device
+        self.skips_on_device = config.name != "custom"
+        matrices = {name: p for name, p in model.trainable.items() if model.rates[name].by_muon}
+        rest = {name: p for name, p in model.trainable.items() if name not in matrices}
+        groups = parameter_groups(rest, model.rates)
 
-        groups = [
-            {"params": [p for p in rest.values() if p.ndim > 1], "weight_decay": config.weight_decay},
-            {"params": [p for p in rest.values() if p.ndim <= 1], "weight_decay": 0.0},
-        ]
-        adamw = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
-        # Made now rather than by a first step, so that a checkpoint always has somewhere to load into.
-        for parameter in rest.values():
-            adamw.state[parameter] = {
-                "step": torch.zeros((), device=self.device),
-                "exp_avg": torch.zeros_like(parameter),
-                "exp_avg_sq": torch.zeros_like(parameter),
-            }
-        self.parts.append(adamw)
-        self.skip_if(torch.tensor(False, device=self.device))
+        self.parts: list[torch.optim.Optimizer] = []
+        if config.name == "muon":
+            self.parts.append(Muon(parameter_groups(matrices, model.rates), config, model.mesh, model.dtype))
+        if config.name != "custom":
+            self.parts.append(self._adamw(groups, config))
+            self.skip_if(torch.tensor(False, device=self.device))
+            return
+        model.mesh.world.together(lambda: check_exact(config, model.trainable, model.mesh))
+        if rest:  # a pipeline stage may be all frozen
+            self.parts.append(construct(config, groups))
 
     def skip_if(self, skip: Tensor) -> None:
-        """While `skip` is true, a step leaves weights and state as they are, whatever the gradients hold."""
+        """While `skip` is true, a step leaves weights and state as they are. Only if `skips_on_device`."""
         for part in self.parts:
             part.found_inf = skip.float()  # type: ignore[attr-defined]  # as a GradScaler tells it
 
     def step(self, lr: float) -> None:
         for part in self.parts:
             for group in part.param_groups:
-                group["lr"] = lr
-            part.step()
+                group["lr"] = lr * group["lr_scale"]
+            with implicit_replication():  # a user's optimizer may mix plain tensors with the sharded ones
+                part.step()
 
     def zero_grad(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None
 
-    def state(self) -> dict[str, dict[str, Tensor]]:
-        """The live tensors: loading into them restores the optimizer."""
-        return {
-            name: part.state[parameter]
-            for name, parameter in self.parameters.items()
-            for part in self.parts
-            if parameter in part.state
-        }
+    def _adamw(self, groups: list[dict[str, Any]], config: OptimConfig) -> torch.optim.AdamW:
+        adamw = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
+        # Made now rather than by a first step, so that a checkpoint always has somewhere to load into.
+        for group in groups:
+            for parameter in group["params"]:
+                adamw.state[parameter] = {
+                    "step": torch.zeros((), device=self.device),
+                    "exp_avg": torch.zeros_like(parameter),
+                    "exp_avg_sq": torch.zeros_like(parameter),
+                }
+        return adamw
+
+
+def parameter_groups(parameters: Mapping[str, Tensor], rates: Mapping[str, Rates]) -> list[dict[str, Any]]:
+    """As torch's optimizers take them: one for each rate and decay, and at least one."""
+    members: dict[Rates, list[Tensor]] = {}
+    for name, parameter in parameters.items():
+        members.setdefault(rates[name], []).append(parameter)
+    return [
+        {"params": found, "lr_scale": rate.lr_scale, "weight_decay": rate.weight_decay}
+        for rate, found in members.items()
+    ] or [{"params": [], "lr_scale": 1.0}]

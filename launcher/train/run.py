@@ -7,13 +7,24 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+from launcher.checkpoint.buffers import BufferState
 from launcher.checkpoint.changes import check_same_model
-from launcher.checkpoint.resume import adopt, find_checkpoint, find_directory, find_start, locked
+from launcher.checkpoint.optimizer import OptimizerState
+from launcher.checkpoint.resume import (
+    StartingPoint,
+    adopt,
+    find_checkpoint,
+    find_directory,
+    find_start,
+    locked,
+)
 from launcher.checkpoint.state import Progress, TrainState
 from launcher.checkpoint.store import Checkpoints
+from launcher.checkpoint.tensors import Reader
 from launcher.checkpoint.weights import start_weights
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
+from launcher.config.targets import import_callable
 from launcher.data.corpus import Corpus, open_corpus, open_held_out
 from launcher.modeling.catalog import build_spec, fixed_vocab_size
 from launcher.modeling.spec import ModelSpec
@@ -29,9 +40,10 @@ from launcher.tracking.profiler import Profiler
 from launcher.tracking.tracker import Tracker
 from launcher.train.announce import log_start, log_summary
 from launcher.train.batches import Loader
+from launcher.train.callbacks import Callback, as_callback, load_callback
 from launcher.train.evaluation import evaluate_rows
 from launcher.train.faults import FailureRecorder
-from launcher.train.loop import Callback, Loop, last_step
+from launcher.train.loop import Loop, last_step
 from launcher.train.model import ShardedModel, shard_model
 from launcher.train.step import TrainStep
 from launcher.train.stop import Stop
@@ -64,8 +76,10 @@ def evaluate(config: Config) -> dict[str, Any]:
         check_same_model(checkpoint, config)
         held_out = open_held_out(config, world, checkpoint.vocab_size)
         model = _build_model(config, world, fit_mesh(config, world), checkpoint.vocab_size)
-        world.together(partial(start_weights, model.parameters, model.spec, checkpoint))
-        return {"step": checkpoint.progress.step, **asdict(evaluate_rows(model, held_out))}
+        world.together(
+            partial(start_weights, model.parameters, model.spec, checkpoint, buffers=model.buffers())
+        )
+        return {"step": checkpoint.progress.step, **evaluate_rows(model, held_out)}
 
 
 class _Run:
@@ -103,37 +117,29 @@ class _Run:
         config, world = self.config, self.world
         if warning := unused_gpu(config.run.device):
             log.warning("%s", warning)
+        callbacks = world.together(self._import_user_code)
         start = find_start(config, self.directory, world)
-        earlier = start.checkpoint or start.weights
         fixed = world.together(partial(fixed_vocab_size, config))
         self.corpus: Corpus = open_corpus(config, world, fixed)
         if start.checkpoint:
-            self.progress = start.checkpoint.progress
-            world.together(partial(self.corpus.train.seek, self.progress.step, start.checkpoint.data))
+            self.progress = progress = start.checkpoint.progress
+            world.together(
+                partial(self.corpus.train.seek, progress.step, start.checkpoint.data, progress.rows)
+            )
 
         watchdog.tick()
-        vocab_size = fixed or max(self.corpus.vocab_size, earlier.vocab_size if earlier else 0)
+        vocab_size = fixed or self.corpus.vocab_size
+        if not fixed and (earlier := start.checkpoint or start.weights):
+            vocab_size = max(vocab_size, earlier.vocab_size)
         model = _build_model(config, world, self.shape, vocab_size, self.build)
         train_step = TrainStep(model, config)
-        state = TrainState(
-            model.trainable,
-            train_step.optimizer.state(),
-            self.progress,
-            self.corpus.train.position,
-            vocab_size,
-            self.corpus.chat,
-            model.spec.identity,
-        )
-        world.together(partial(start_weights, model.parameters, model.spec, earlier, watchdog.tick))
-        if start.checkpoint:
-            world.together(partial(start.checkpoint.load, {"optimizer": state.optimizer}))
+        state = world.together(partial(self._load_state, train_step, start, vocab_size, watchdog))
         log_start(config, model, start)
 
         world.on_main(partial(adopt, self.directory, start, config, asdict(self.shape), world))
         meter = Meter(world, model.dtype, model.flops.per_token, model.flops.per_score)
         tracker = stack.enter_context(Tracker(config, self.directory, meter, self.progress.step))
         checkpoints = stack.enter_context(Checkpoints(config, self.directory, world))
-        callbacks = list(self.callbacks)
         if config.profile.start:
             profiler = stack.enter_context(
                 Profiler(config.profile, self.directory, world, self.progress.step)
@@ -152,6 +158,38 @@ class _Run:
             watchdog,
             callbacks,
         )
+
+    def _import_user_code(self) -> list[Callback]:
+        """Before the data are tokenised, which may take hours. Returns the callbacks."""
+        config = self.config
+        for group in ("model", "objective", "optim"):
+            if target := getattr(config, group).target:
+                import_callable(f"{group}.target", target)
+        return [*map(load_callback, config.callbacks), *map(as_callback, self.callbacks)]
+
+    def _load_state(
+        self, train_step: TrainStep, start: StartingPoint, vocab_size: int, watchdog: Watchdog
+    ) -> TrainState:
+        model, spec = train_step.model, train_step.model.spec
+        state = TrainState(
+            weights=model.trainable,
+            frozen={name: p for name, p in model.parameters.items() if name in spec.frozen},
+            buffer_state=BufferState(model.buffers),
+            optimizer_state=OptimizerState(
+                train_step.optimizer.parts, model.trainable, self.config.optim.name == "custom"
+            ),
+            progress=self.progress,
+            data_position=self.corpus.train.position,
+            vocab_size=vocab_size,
+            chat=self.corpus.chat,
+            source=spec.identity,
+        )
+        start_weights(
+            model.parameters, spec, start.checkpoint or start.weights, watchdog.tick, model.buffers()
+        )
+        if start.checkpoint:
+            state.optimizer_state.load(Reader(start.checkpoint.path), start.checkpoint.optimizer)
+        return state
 
     def _record(self, result: Result) -> None:
         with writing(self.directory.result_file):

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
-import torch.distributed as dist
 import xxhash
 from torch import Tensor
 
@@ -13,6 +12,7 @@ from launcher.checkpoint.state import Progress
 from launcher.config.schema import Config
 from launcher.parallel import compat
 from launcher.parallel.mesh import local
+from launcher.tracking.metrics import Metrics, Reducer
 from launcher.train.batches import Batch
 from launcher.train.model import ShardedModel
 from launcher.train.optim import Optimizer
@@ -20,17 +20,19 @@ from launcher.train.schedule import learning_rate
 
 _FIRST_LOSS_SCALE = 2.0**16
 _STEPS_TO_DOUBLE = 2000
+_SQUARES = "grad_norm"  # the sum of the gradient's squares travels with the metrics
 
 
 @dataclass(frozen=True)
 class StepResult:
     step: int
-    loss: float  # the mean over the labelled tokens of the global batch, before the update
+    loss: float  # the mean over the global batch, before the update
     grad_norm: float  # before clipping
     lr: float
     batch_id: str
     tokens: int
     skipped: bool  # something was not finite, and the weights are as they were
+    metrics: dict[str, float] = field(default_factory=dict, hash=False)  # of the objective and the model
 
 
 class TrainStep:
@@ -40,85 +42,89 @@ class TrainStep:
         """Collective."""
         self.model, self.config = model, config
         self.optimizer = Optimizer(model, config.optim)
+        self.reducer = Reducer(model.mesh.world, ["loss", _SQUARES])
         self.by_copies: dict[int, list[Tensor]] = {}
         for name, parameter in model.trainable.items():
             self.by_copies.setdefault(model.copies(name), []).append(parameter)
 
-    def __call__(self, batch: Batch, progress: Progress) -> StepResult:
+    def __call__(
+        self, batch: Batch, progress: Progress, before_update: Callable[[], None] = lambda: None
+    ) -> StepResult:
         """Take the step after `progress`, and advance it. Collective."""
         step, scale = progress.step + 1, self._loss_scale(progress)
         lr = learning_rate(self.config, step)
-        totals = self._forward_backward(batch, step, scale)
-        read_totals = _start_reading(totals)
-        self._update(totals, scale, lr)
-        loss, norm = read_totals()  # the one time in a step that the host waits, with the update under way
+        sums, read = self.reducer.start(self._forward_backward(batch, step, scale))
+        before_update()
+        self._update(sums["loss"], sums[_SQUARES], lr)
+        # The one time in a step that the host waits, with the update under way.
+        loss, norm, metrics = _unpack(read())
         finite = math.isfinite(loss) and math.isfinite(norm)
 
         if self.model.dtype == torch.float16:
             _adjust_loss_scale(progress, scale, finite)
         # A scaled gradient that overflows is how the scaler finds its level, and no sign of trouble.
-        if finite or not (scale > 1 and math.isfinite(loss)):
-            progress.skipped_in_a_row = 0 if finite else progress.skipped_in_a_row + 1
-        progress.step, progress.tokens = step, progress.tokens + batch.tokens
-        progress.loss, progress.eval_loss = loss if math.isfinite(loss) else None, None
-        return StepResult(step, loss, norm, lr, batch.id, batch.tokens, skipped=not finite)
+        overflowed = scale > 1 and math.isfinite(loss)
+        if finite:
+            progress.skipped_in_a_row = 0
+        elif not overflowed:
+            progress.skipped_in_a_row += 1
+        progress.step = step
+        progress.rows += batch.totals.rows
+        progress.tokens += batch.totals.tokens
+        progress.loss = loss if math.isfinite(loss) else None
+        progress.eval_loss = None
+        return StepResult(step, loss, norm, lr, batch.id, batch.totals.tokens, not finite, metrics)
 
-    def forward_backward(self, batch: Batch, step: int, scale: float = 1.0) -> tuple[float, float]:
-        """The loss and the gradient's norm, leaving `scale` × the gradient on the parameters. Collective."""
-        loss, norm = self._forward_backward(batch, step, scale).tolist()
-        return loss, norm
+    def forward_backward(self, batch: Batch, step: int) -> tuple[float, float, dict[str, float]]:
+        """The loss, the gradient's norm and the other metrics, leaving the gradient in place. Collective."""
+        _, read = self.reducer.start(self._forward_backward(batch, step, scale=1))
+        return _unpack(read())
 
-    def _forward_backward(self, batch: Batch, step: int, scale: float) -> Tensor:
-        """As `forward_backward`, with the two numbers left on the device."""
+    def _forward_backward(self, batch: Batch, step: int, scale: float) -> Metrics:
+        """This rank's metrics, left on the device."""
+        world = self.model.mesh.world
         # Dropout then needs no saved state to repeat itself after a resume.
-        torch.manual_seed(
-            xxhash.xxh64_intdigest(f"{self.config.seed}/{step}/{self.model.mesh.world.rank}".encode())
-        )
-        loss = self.model.forward_backward(batch, scale / max(1, batch.labelled))
-        squares = torch.zeros_like(loss)
+        torch.manual_seed(xxhash.xxh64_intdigest(f"{self.config.seed}/{step}/{world.rank}".encode()))
+        metrics = self.model.forward_backward(batch, scale)
         for copies, parameters in self.by_copies.items():
             if gradients := _local_gradients(parameters):
-                squares += _sum_of_squares(gradients).to(loss.device) / copies
-        totals = torch.stack([loss, squares])
-        dist.all_reduce(totals)
-        totals[1].sqrt_()
-        return totals / scale
+                if scale != 1:
+                    compat.scale_in_place(gradients, gradients[0].new_full((), 1 / scale))
+                metrics.add(_SQUARES, _sum_of_squares(gradients).to(world.device) / copies, 0)
+        return metrics
 
-    def _update(self, totals: Tensor, scale: float, lr: float) -> None:
-        """Unscale, clip, and step or skip, all without asking the device for a number."""
-        totals = totals.to(self.optimizer.device)  # under offload that is the host, which must wait
-        norm, clip = totals[1], self.config.train.clip
-        if clip or scale != 1:
-            factor = (clip / (norm + 1e-6)).clamp(max=1) if clip else torch.ones_like(norm)
-            gradients = _local_gradients(list(self.model.trainable.values()))
-            compat.scale_in_place(gradients, (factor / scale).float())
-        self.optimizer.skip_if(~totals.isfinite().all())
-        self.optimizer.step(lr)
-        self.optimizer.zero_grad()
+    def _update(self, loss: Tensor, squares: Tensor, lr: float) -> None:
+        """Clip, and step or skip. Our optimizers do so without asking the device for a number."""
+        optimizer, clip = self.optimizer, self.config.train.clip
+        totals = torch.stack([loss, squares]).to(optimizer.device)  # under offload the host, which must wait
+        if clip:
+            factor = (clip / (totals[1].sqrt() + 1e-6)).clamp(max=1)
+            compat.scale_in_place(_local_gradients(list(self.model.trainable.values())), factor.float())
+        finite = totals.isfinite().all()
+        if optimizer.skips_on_device:
+            optimizer.skip_if(~finite)
+        if optimizer.skips_on_device or finite:
+            optimizer.step(lr)
+        optimizer.zero_grad()
 
     def _loss_scale(self, progress: Progress) -> float:
-        return (progress.loss_scale or _FIRST_LOSS_SCALE) if self.model.dtype == torch.float16 else 1.0
+        if self.model.dtype != torch.float16:
+            return 1.0
+        return progress.loss_scale or _FIRST_LOSS_SCALE
 
 
-def _start_reading(tensor: Tensor) -> Callable[[], list[float]]:
-    """The result waits for the work that is queued now, and not for what comes after it."""
-    if not tensor.is_cuda:
-        return tensor.tolist
-    copy = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor, non_blocking=True)
-    copied = torch.cuda.current_stream(tensor.device).record_event()
-
-    def read() -> list[float]:
-        copied.synchronize()
-        return copy.tolist()
-
-    return read
+def _unpack(metrics: Metrics) -> tuple[float, float, dict[str, float]]:
+    means = dict(sorted(metrics.means().items()))
+    return means.pop("loss", 0.0), math.sqrt(means.pop(_SQUARES, 0.0)), means
 
 
 def _adjust_loss_scale(progress: Progress, scale: float, finite: bool) -> None:
-    progress.steps_at_scale += 1
-    progress.loss_scale = scale
-    if not finite or progress.steps_at_scale >= _STEPS_TO_DOUBLE:
-        progress.loss_scale, progress.steps_at_scale = scale * 2 if finite else max(1.0, scale / 2), 0
+    if not finite:
+        progress.loss_scale, progress.steps_at_scale = max(1.0, scale / 2), 0
+    elif progress.steps_at_scale + 1 >= _STEPS_TO_DOUBLE:
+        progress.loss_scale, progress.steps_at_scale = scale * 2, 0
+    else:
+        progress.loss_scale, progress.steps_at_scale = scale, progress.steps_at_scale + 1
 
 
 def _local_gradients(parameters: list[Tensor]) -> list[Tensor]:

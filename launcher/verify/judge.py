@@ -18,6 +18,7 @@ from launcher.data.order.stream import ReaderGroup
 from launcher.data.rows import Rows
 from launcher.modeling.catalog import fixed_vocab_size
 from launcher.train.batches import batch_id
+from launcher.train.custom_objective import random_state
 from launcher.train.step import StepResult
 from launcher.verify.plain import PlainTrainer
 from launcher.verify.record import Recording
@@ -92,9 +93,9 @@ class _Comparison:
     def step(self, result: StepResult, rows: Rows) -> None:
         step, plain = result.step, self.plain
         self.batches.note(float(result.batch_id != batch_id(rows)), f"step {step}")
-        generator = _random_state(plain.device)
-        self.loss.note(_ratio(result.loss, plain.backward(rows)), f"step {step}")
-        if step == 1 and not torch.equal(generator, _random_state(plain.device)):
+        generator = random_state(plain.device)
+        self.loss.note(_ratio(result.loss, plain.forward_backward(rows)), f"step {step}")
+        if step == 1 and not torch.equal(generator, random_state(plain.device)):
             self.verdict.notes.append(
                 "The model draws random numbers, which differ by mesh; turn its dropout off."
             )
@@ -166,10 +167,6 @@ def _world(recording: Recording) -> str:
     return (
         f"{size} {recording.device} ranks as {recording.shape}" if size > 1 else f"1 {recording.device} rank"
     )
-
-
-def _random_state(device: torch.device) -> Tensor:
-    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
 
 
 def _norm(tensor: Tensor) -> float:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,10 +13,14 @@ from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.weights import start_weights
 from launcher.config.schema import Config
 from launcher.data.rows import IGNORE, Rows
+from launcher.modeling.parameters import choose_rates
 from launcher.modeling.spec import ModelSpec, allocate
 from launcher.parallel.context import Layout
 from launcher.parallel.plan import find
-from launcher.train.muon import muon_names, orthogonalise
+from launcher.train.custom_objective import CustomObjective, Tokens
+from launcher.train.custom_optim import construct
+from launcher.train.muon import orthogonalise
+from launcher.train.optim import parameter_groups
 
 
 def dense_attention(
@@ -58,41 +63,67 @@ class PlainTrainer:
         start_weights(self.parameters, spec, start)
 
         self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
-        by_muon = muon_names(self.trainable, spec.plan) if self.optim.name == "muon" else []
-        self.momenta = {name: torch.zeros_like(self.trainable[name]) for name in by_muon}
-        groups = [
-            {"params": [p], "weight_decay": self.optim.weight_decay * (p.ndim > 1)}
-            for name, p in self.trainable.items()
-            if name not in by_muon
-        ]
-        self.adamw = torch.optim.AdamW(
-            groups or [{"params": []}], betas=self.optim.betas, eps=self.optim.eps, foreach=False
-        )
+        self.rates = choose_rates(spec, self.optim)
+        self.momenta = {n: torch.zeros_like(p) for n, p in self.trainable.items() if self.rates[n].by_muon}
+        rest = {name: p for name, p in self.trainable.items() if name not in self.momenta}
+        groups = parameter_groups(rest, self.rates)
+        if self.optim.name == "custom":
+            self.optimizer = construct(self.optim, groups)
+        else:
+            self.optimizer = torch.optim.AdamW(
+                groups, betas=self.optim.betas, eps=self.optim.eps, foreach=False
+            )
+        self.z_loss, self.custom = config.objective.z_loss, None
+        if config.objective.name == "custom":
+            self.custom = CustomObjective(config.objective)
 
-    def backward(self, rows: Rows) -> float:
+    def forward_backward(self, rows: Rows) -> float:
         """The mean loss, leaving its gradient. A row at a time, so that any batch fits."""
         self.network.zero_grad()
-        total, labelled = 0.0, max(1, int((rows.labels != IGNORE).sum()))
-        for row in zip(rows.tokens, rows.labels, rows.positions, strict=True):
-            tokens, labels, positions = (torch.tensor(array[None], device=self.device) for array in row)
-            logits = self._logits(tokens, _DenseLayout.whole(positions))
-            loss = F.cross_entropy(logits[0], labels[0], reduction="sum") / labelled
+        is_label = rows.labels != IGNORE
+        documents = rows.documents + np.arange(len(rows.tokens))[:, None] * rows.tokens.shape[1]
+        totals = int(is_label.sum()), len(np.unique(documents[is_label]))
+        total = 0.0
+        for row in zip(rows.tokens, rows.labels, rows.positions, documents, rows.is_text, strict=True):
+            tokens, labels, positions, numbers, is_text = (
+                torch.tensor(x[None], device=self.device) for x in row
+            )
+            layout, chosen = _DenseLayout.whole(positions), labels != IGNORE
+            logits = self._logits(tokens, layout)[chosen]
+            losses = self._losses(logits, labels[chosen], positions[chosen], numbers[chosen], totals)
+            loss = losses.sum() / max(1, totals[0])
+            for _, values, weight in layout.terms:
+                loss = loss + weight * values[is_text].sum() / int(rows.is_text.sum())
             loss.backward()
             total += loss.item()
         return total
 
     @torch.no_grad()
     def update(self, lr: float) -> None:
-        for group in self.adamw.param_groups:
-            group["lr"] = lr
-        self.adamw.step()
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr * group["lr_scale"]
+        self.optimizer.step()
         for name, momentum in self.momenta.items():
-            weight = self.trainable[name]
-            gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            momentum.lerp_(gradient, 1 - self.optim.momentum)
-            direction = orthogonalise(gradient.lerp(momentum, self.optim.momentum), torch.float32)
+            weight, rates = self.trainable[name], self.rates[name]
+            if weight.grad is None:
+                continue
+            momentum.lerp_(weight.grad, 1 - self.optim.momentum)
+            direction = orthogonalise(weight.grad.lerp(momentum, self.optim.momentum), torch.float32)
             size = 0.2 * math.sqrt(max(weight.shape))
-            weight.sub_(lr * (self.optim.weight_decay * weight + size * direction))
+            weight.sub_(lr * rates.lr_scale * (rates.weight_decay * weight + size * direction))
+
+    def _losses(
+        self, logits: Tensor, labels: Tensor, positions: Tensor, documents: Tensor, totals: tuple[int, int]
+    ) -> Tensor:
+        logprob, logsumexp = -F.cross_entropy(logits, labels, reduction="none"), logits.logsumexp(-1)
+        if self.custom is None:
+            return self.z_loss * logsumexp.square() - logprob
+
+        def document_sum(values: Tensor) -> Tensor:
+            return (documents[:, None] == documents).float() @ values.float()
+
+        tokens = Tokens(logprob, logsumexp, labels, positions, documents, *totals, document_sum)
+        return self.custom.entries(tokens)["loss"]
 
     def _logits(self, tokens: Tensor, layout: Layout) -> Tensor:
         spec = self.spec

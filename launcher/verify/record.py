@@ -20,7 +20,8 @@ from launcher.parallel.world import World, join_world
 from launcher.planner.auto import choose_mesh
 from launcher.planner.blocks import spec_without_data
 from launcher.storage.rundir import RunDirectory
-from launcher.train.loop import Callback, Loop
+from launcher.train.callbacks import Callback
+from launcher.train.loop import Loop
 from launcher.train.run import run
 from launcher.train.step import StepResult
 from launcher.verify.snapshots import Snapshot
@@ -86,7 +87,7 @@ def _train(config: Config, recording: Recording) -> Recording:
         step = loop.state.progress.step
         write(loop, "weights", step, loop.train_step.model.parameters)
         if step == config.verify.steps - 1:
-            write(loop, "optimizer", step, flatten(loop.state.optimizer))
+            write(loop, "optimizer", step, flatten(loop.state.optimizer_state.pack()[0]))
 
     def write_gradients(loop: Loop, *_: object) -> None:
         found = {name: p.grad for name, p in loop.train_step.model.trainable.items() if p.grad is not None}
@@ -97,7 +98,8 @@ def _train(config: Config, recording: Recording) -> Recording:
         loop.held_out = None
         if recording.dtype == torch.float16 and not loop.state.progress.step:
             loop.state.progress.loss_scale = _LOSS_SCALE
-        loop.train_step.optimizer.parts[0].register_step_pre_hook(partial(write_gradients, loop))
+        for part in loop.train_step.optimizer.parts[:1]:  # a frozen stage has none
+            part.register_step_pre_hook(partial(write_gradients, loop))
         write_state(loop)
 
     def after_step(loop: Loop, result: StepResult) -> None:

@@ -30,6 +30,7 @@ def shortened(config: Config, directory: str) -> Config:
         log=LogConfig(every=1),
         logger=LoggerConfig(),
         profile=ProfileConfig(),
+        callbacks=[],
     )
 
 

@@ -26,7 +26,9 @@ CASES = [(SMOL, "model=hf"), (SMOL, "model=llama"), (GPT2, "model=hf model.overr
 
 def _held_out_losses(world, configs):
     return [
-        evaluate_rows(build(world, config), open_held_out(config, world, fixed_vocab_size(config))).eval_loss
+        evaluate_rows(build(world, config), open_held_out(config, world, fixed_vocab_size(config)))[
+            "eval_loss"
+        ]
         for config in configs
     ]
 

@@ -75,7 +75,7 @@ def measure(world, config, true_loss, expected):
     if config.lora.rank:
         fill(model.trainable, lambda name, region: adapter_values(name, model.trainable[name].shape)[region])
     batch = model.slicer.cut(part_of(ROWS, model.slicer.rows), world.host_group)
-    loss, _ = TrainStep(model, config).forward_backward(batch, 1)
+    loss, *_ = TrainStep(model, config).forward_backward(batch, 1)
     found = {name.removeprefix("model."): p.grad for name, p in model.trainable.items()}
     assert config.mesh.pp != 1 or found.keys() == expected.keys()
     errors = {

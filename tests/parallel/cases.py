@@ -10,6 +10,7 @@ from launcher.config.hydra.compose import load_config
 from launcher.modeling.catalog import build_spec
 from launcher.modeling.spec import fill
 from launcher.parallel.mesh import Mesh, local
+from launcher.tracking.metrics import Metrics
 from launcher.train.model import shard_model
 from launcher.train.step import TrainStep
 from tests.reference import part_of, plain_loss, plain_network, random_rows, relative_error
@@ -79,11 +80,13 @@ def measure(world, config):
 
     for parameter in model.parameters.values():
         local(parameter).mul_(2)
-    model.score(batch if config.mesh.pp != 1 else replace(batch, micro_batches=batch.micro_batches[:1]))
+    model.score(
+        batch if config.mesh.pp != 1 else replace(batch, micro_batches=batch.micro_batches[:1]), Metrics()
+    )
     for parameter in model.parameters.values():
         local(parameter).div_(2)
 
-    loss, norm = TrainStep(model, config).forward_backward(batch, 1)
+    loss, norm, _ = TrainStep(model, config).forward_backward(batch, 1)
     return found | {
         "loss": abs(loss / true_loss - 1),
         "norm": abs(norm / true_norm - 1),

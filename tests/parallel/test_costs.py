@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from launcher.errors import UsageError
 from launcher.parallel import gloo, offload
 from launcher.parallel.mesh import local
+from launcher.tracking.metrics import Metrics
 from tests.parallel.cases import batch_for, build, configure
 from tests.ranks import on_ranks
 
@@ -89,9 +90,9 @@ def activation_bytes(world, config):
     model = build(world, config)
     stage, (micro_batch,) = model.stages[0], batch_for(model)[1].micro_batches
     with torch.no_grad():
-        stage(micro_batch.tokens, micro_batch, 1.0)  # which leaves the weights gathered
+        stage(micro_batch.tokens, micro_batch, 1.0, Metrics())  # which leaves the weights gathered
     with Made() as made:
-        loss = stage(micro_batch.tokens, micro_batch, 1.0)
+        loss = stage(micro_batch.tokens, micro_batch, 1.0, Metrics())
     weights = {id(local(parameter).untyped_storage()) for parameter in stage.parameters()}
     held = sum(size for storage, size in made.alive.items() if id(storage) not in weights)
     loss.backward()

@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from launcher.checkpoint import manifest, tensors
 from launcher.checkpoint.resume import find_checkpoint
+from launcher.checkpoint.tensors import Reader
 from launcher.errors import RunError, UsageError
 from launcher.train.loop import Callback
 from launcher.train.run import run
@@ -109,7 +110,9 @@ def test_a_newer_format_is_refused_rather_than_passed_over(copy):
 
 def test_another_dtype_is_not_converted(finished):
     with pytest.raises(UsageError, match="bfloat16"):
-        find_checkpoint(finished).load({"model": {"norm.weight": torch.empty(32, dtype=torch.bfloat16)}})
+        Reader(find_checkpoint(finished).path).load(
+            {"model": {"norm.weight": torch.empty(32, dtype=torch.bfloat16)}}
+        )
 
 
 def train_with_a_slow_disk(world, config):

@@ -25,19 +25,27 @@ from tests.reference import plain_network
 
 @pytest.mark.parametrize("tokens", [0, 1, 300])
 @pytest.mark.parametrize(("scale", "softcap", "bias"), [(1.0, None, False), (0.5, 3.0, True)])
-def test_the_fused_loss_equals_cross_entropy(tokens, scale, softcap, bias):
+def test_the_fused_loss_and_scores_equal_those_of_all_the_logits(tokens, scale, softcap, bias):
     torch.manual_seed(0)
     hidden, head = torch.randn(tokens, 16, requires_grad=True), nn.Linear(16, 50, bias)
     labels, inputs = torch.randint(50, (tokens,)), [hidden, *head.parameters()]
     logits = head(hidden) * scale
-    expected = 0.3 * F.cross_entropy(
-        softcap * (logits / softcap).tanh() if softcap else logits, labels, reduction="sum"
-    )
+    logits = softcap * (logits / softcap).tanh() if softcap else logits
+    losses, logsumexp = F.cross_entropy(logits, labels, reduction="none"), logits.logsumexp(1)
     with mock.patch.dict(fused._LOGITS_AT_ONCE, cpu=1):
-        vocabulary = Vocabulary(head.weight, head.bias, 50)
-        found = fused.linear_cross_entropy(hidden, vocabulary, labels, 0.3, fused.LossOptions(scale, softcap))
-    torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(2 * loss, inputs) for loss in (found, expected)))
+        ours = fused.Logits(
+            hidden, Vocabulary(head.weight, head.bias, 50), labels, fused.LossOptions(scale, softcap)
+        )
+        scores = ours.scores()
+        pairs = [
+            (ours.cross_entropy(0.3)[0], 0.3 * losses.sum()),
+            (ours.cross_entropy(0.3, z_loss=0.1)[0], 0.3 * (losses + 0.1 * logsumexp**2).sum()),
+            ((scores.logprob.sin() * scores.logsumexp).sum(), (-losses.sin() * logsumexp).sum()),
+        ]
+        for pair in pairs:
+            torch.testing.assert_close(*pair, rtol=1e-5, atol=1e-4)
+            gradients = [torch.autograd.grad(2 * loss, inputs, retain_graph=True) for loss in pair]
+            torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.02), (torch.float32, 1e-5)])
@@ -70,9 +78,7 @@ def test_where_onednn_is_quicker_no_product_of_either_pass_goes_to_mkl():
         compat.WatchOperators(lambda operator, *_: used.update([operator.name()])),
     ):
         matmul.route_matmuls(layer, torch.float32, x.device)
-        loss = fused.linear_cross_entropy(
-            layer(x), Vocabulary(head.weight, None, 300), labels, 1, fused.LossOptions()
-        )
+        loss = fused.Logits(layer(x), Vocabulary(head.weight, None, 300), labels).cross_entropy(1)[0]
         found = torch.autograd.grad(loss, inputs)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     assert used["meshlaunch::onednn_linear"] == 6

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from launcher.checkpoint.state import Progress
-from launcher.checkpoint.tensors import flatten
 from launcher.modeling.catalog import build_spec
 from launcher.parallel.mesh import local
 from launcher.train import muon
@@ -55,10 +54,8 @@ def steps_with_a_fault_on_one_rank(world, config):
     """The second of three steps has an infinite gradient in one shard of one replica."""
     model = build(world, config)
     step, progress, seen = TrainStep(model, config), Progress(loss_scale=1024.0), []
-    backward, state = (
-        model.forward_backward,
-        [*model.parameters.values(), *flatten(step.optimizer.state()).values()],
-    )
+    moments = [tensor for state in step.optimizer.parts[0].state.values() for tensor in state.values()]
+    backward, state = model.forward_backward, [*model.parameters.values(), *moments]
 
     def faulty(*args):
         loss = backward(*args)

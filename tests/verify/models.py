@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import nn
 
-from launcher.checkpoint.state import Checkpoint
+from launcher.checkpoint.optimizer import OptimizerState
 from launcher.parallel.mesh import local
 from launcher.train.model import ShardedModel
 from launcher.train.optim import Optimizer
@@ -39,7 +39,7 @@ class Model(nn.Module):
 
 
 def _average_gradients_once_more():
-    backward = ShardedModel.backward
+    backward = ShardedModel.forward_backward
 
     def halved(self, batch, factor):
         loss = backward(self, batch, factor)
@@ -47,12 +47,11 @@ def _average_gradients_once_more():
             local(parameter.grad).div_(self.mesh.world.size)
         return loss
 
-    ShardedModel.backward = halved
+    ShardedModel.forward_backward = halved
 
 
 def _drop_optimizer_state():
-    load = Checkpoint.load
-    Checkpoint.load = lambda self, tensors: None if "optimizer" in tensors else load(self, tensors)
+    OptimizerState.load = lambda *_: None
 
 
 def _update_replicas_differently():

@@ -64,13 +64,15 @@ class Batches:
         self._mixture = Mixture([weight for _, weight in config.data.parts()])
         self._tokenizer = tokenizer and {"name": tokenizer_name(config), "identity": tokenizer.identity}
         self._cursors: dict[int, list[Any]] = {}
+        self._start = 0, 0  # a step, and the rows consumed by its end
         self._remember(0)
 
     def batch(self, step: int, rows: range) -> Rows:
         size, streaming = self._config.train.global_batch, self._config.data.streaming
-        places = {}
+        start, consumed = self._start
+        first, places = consumed + (step - start - 1) * size, {}
         for row in range(size) if streaming else rows:  # every rank follows a stream past every row
-            source, index = self._mixture.deal((step - 1) * size + row)
+            source, index = self._mixture.deal(first + row)
             places[row] = self._feeds[source].locate(index)
         self._remember(step)
         return assemble([places[row] for row in rows], self._config.train.seq_len)
@@ -87,7 +89,7 @@ class Batches:
             ],
         }
 
-    def seek(self, step: int, position: dict[str, Any]) -> None:
+    def seek(self, step: int, position: dict[str, Any], consumed: int | None = None) -> None:
         if position.get("version") != POSITION_VERSION:
             raise _refusal("The format of the data position", position.get("version"), POSITION_VERSION)
         old, new = position["tokenizer"], self._tokenizer
@@ -108,6 +110,8 @@ class Batches:
                     _with_hash(now["path"] or now["source"], feed.content),
                 )
             feed.restore(saved["cursor"])
+        if consumed is not None:
+            self._start = step, consumed
         self._remember(step)
 
     def close(self) -> None:
@@ -117,7 +121,9 @@ class Batches:
     def _settings(self) -> dict[str, Any]:
         """What decides the order of given tokens."""
         data = self._config.data
-        keys = ["packing", "shuffle", "streaming", *(["stream_lanes", "stream_block"] * data.streaming)]
+        keys = ["packing", "shuffle", "streaming"]
+        if data.streaming:
+            keys += ["stream_lanes", "stream_block"]
         return {key: getattr(data, key) for key in keys} | {"mix weights": self._mixture.fractions}
 
     def _remember(self, step: int) -> None:

@@ -1,0 +1,97 @@
+"""Which parameters train, and at what rate and decay: `train.freeze` and `optim.groups`."""
+
+import logging
+import re
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from launcher.config.parse import closest
+from launcher.config.schema import Config
+from launcher.config.step import OptimConfig, ParameterGroup
+from launcher.errors import UsageError
+from launcher.modeling.spec import ModelSpec, canonical_names
+
+log = logging.getLogger(__name__)
+
+_NORM_CLASS = re.compile(r"Norm(Gated|\d[dD])?$")
+_NORM_OR_BIAS = re.compile(r"(^|[._])bias(es)?$|norm[._](weight|gain|scale)$")
+
+
+@dataclass(frozen=True)
+class Rates:
+    """How the optimizer treats one parameter."""
+
+    lr_scale: float
+    weight_decay: float
+    by_muon: bool
+
+
+def apply_freeze(spec: ModelSpec, config: Config) -> ModelSpec:
+    """Changes the spec's network in place. Refuses a pattern of either key that matches nothing."""
+    network = spec.network
+    for group in config.optim.groups:
+        _matching(network, "optim.groups", group.match)
+    matched = {name for glob in config.train.freeze for name in _matching(network, "train.freeze", glob)}
+    frozen = frozenset(name for name in matched if network.get_parameter(name).requires_grad)
+    for name in frozen:
+        network.get_parameter(name).requires_grad_(False)
+    if frozen and not any(parameter.requires_grad for parameter in network.parameters()):
+        raise UsageError("train.freeze leaves no parameter to train; narrow its patterns.")
+    return replace(spec, frozen=frozen)
+
+
+def choose_rates(spec: ModelSpec, config: OptimConfig) -> dict[str, Rates]:
+    """Of each parameter that trains. The network must not have been sharded or cut into stages."""
+    trainable = [name for name, parameter in spec.network.named_parameters() if parameter.requires_grad]
+    aliases, chosen = canonical_names(spec.network), dict[str, ParameterGroup]()
+    for group in config.groups:
+        names = {first for name, first in aliases.items() if fnmatchcase(name, group.match)}
+        if names and not names.intersection(trainable) - chosen.keys():
+            log.warning("optim.groups: all that %s matches is frozen, or in an earlier group.", group.match)
+        chosen = dict.fromkeys(names, group) | chosen
+
+    rates = {}
+    for name in trainable:
+        group, is_spared = chosen.get(name, ParameterGroup("*")), is_norm_or_bias(spec.network, name)
+        decay = group.weight_decay
+        if decay is None:
+            decay = 0.0 if is_spared else config.weight_decay
+        by_muon = config.name == "muon" and not is_spared and _is_block_matrix(spec, name)
+        rates[name] = Rates(group.lr_scale, decay, by_muon)
+    return rates
+
+
+def is_norm_or_bias(network: nn.Module, name: str) -> bool:
+    """Whatever its shape: some norms have a row for each head, and experts a bias each."""
+    owner = network.get_submodule(name.rpartition(".")[0])
+    if network.get_parameter(name).ndim <= 1:  # a vector can only scale or shift
+        return True
+    if isinstance(owner, nn.Linear | nn.Embedding):
+        return False
+    is_leaf = next(owner.children(), None) is None
+    is_norm = is_leaf and any(_NORM_CLASS.search(kind.__name__) for kind in type(owner).__mro__)
+    return is_norm or bool(_NORM_OR_BIAS.search(name))
+
+
+def _is_block_matrix(spec: ModelSpec, name: str) -> bool:
+    plan = spec.plan
+    if any(end and name.startswith(f"{end}.") for end in (plan.embedding, plan.head)):
+        return False
+    in_blocks = not plan.blocks or name.startswith(f"{plan.blocks}.")
+    return in_blocks and spec.network.get_parameter(name).ndim == 2
+
+
+def _matching(network: nn.Module, key: str, glob: str) -> set[str]:
+    """A tied parameter matches by any of its names, and is given by its first."""
+    aliases = canonical_names(network)
+    if found := {first for name, first in aliases.items() if fnmatchcase(name, glob)}:
+        return found
+    for wider in (f"{glob}.*", f"{glob}*", f"*{glob}", f"*.{glob}.*", f"*{glob}*"):
+        if any(fnmatchcase(name, wider) for name in aliases):
+            raise UsageError(f"{key} has {glob}, which matches no parameter's whole name; use {wider}.")
+    examples = closest(glob, aliases) or [*aliases][:: max(1, len(aliases) // 3)]
+    raise UsageError(
+        f"{key} has {glob}, which matches no parameter; they are named like {', '.join(examples)}."
+    )

@@ -1,0 +1,157 @@
+"""Models that branch on their data, so that ranks use different parameters or skip a block.
+
+FSDP reduces whichever gradients a rank has, in one buffer, and gathers a unit when it is called. Left alone,
+it would add one parameter's gradient to another's, or wait for a rank that never calls.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, Partial
+
+from launcher.errors import RankError
+from launcher.parallel import compat
+from launcher.parallel.mesh import Mesh
+
+_PATIENCE = 15  # seconds for the other ranks to take a new path too
+_MODELS = count()
+
+
+class Branches:
+    """A parameter that a rank did not use adds zeros. If no rank used it, it has no gradient, as in torch."""
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        roots: list[nn.Module],
+        communicating: Mapping[nn.Module, str],
+        parameters: Mapping[str, nn.Parameter],
+    ) -> None:
+        self.world, self.parameters, self.used = mesh.world, parameters, set[nn.Parameter]()
+        for root in roots:
+            reduce_unused_parameters(root, self.used.add)
+        self.checking_calls: Callable[[], AbstractContextManager[None]] = nullcontext
+        if mesh.shape.size > mesh.shape.pp:
+            self.checking_calls = _CallOrder(mesh, communicating).checking
+
+    def drop_unused_gradients(self, names: list[str]) -> None:
+        """After a step's last backward pass. `names` are of all the stages. Collective, on the host."""
+        used = torch.tensor([self.parameters.get(name) in self.used for name in names], dtype=torch.uint8)
+        dist.all_reduce(used, dist.ReduceOp.MAX, self.world.host_group)
+        for name, is_used in zip(names, used.tolist(), strict=True):
+            if name in self.parameters and not is_used:
+                self.parameters[name].grad = None
+        self.used.clear()
+
+
+class _CallOrder:
+    """Holds the ranks of a pipeline stage to the same calls of the modules that communicate.
+
+    A pass like the last one costs nothing. A rank that leaves that path asks the others, through the store,
+    before each call, since a collective could meet another one that they are waiting in.
+    """
+
+    def __init__(self, mesh: Mesh, modules: Mapping[nn.Module, str]) -> None:
+        world, stage = mesh.world, mesh.pp.get_local_rank()
+        self.world, self.ranks = world, world.size // mesh.shape.pp
+        self.store = dist.PrefixStore(f"calls/{next(_MODELS)}/{stage}", world.store)
+        self.agreed: dict[bool, list[str]] = {}  # of the last pass, with gradients and without
+        self.passes = 0
+        for module, name in modules.items():
+            module.register_forward_pre_hook(partial(self._before, name), prepend=True)
+            module.register_forward_hook(partial(self._after, name), prepend=True)
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        training = torch.is_grad_enabled()
+        self.expected, self.calls = self.agreed.get(training, []), list[str]()
+        self.on_path, self.passes = True, self.passes + 1
+        yield
+        self._note("the end of the pass")
+        self.agreed[training] = self.calls
+
+    @torch.compiler.disable
+    def _before(self, name: str, *_: Any) -> None:
+        self._note(name)
+
+    @torch.compiler.disable
+    def _after(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        for tensor in compat.tensors_in(output):
+            if tensor.requires_grad:
+                tensor.register_hook(lambda _: self._note(f"the backward pass of {name}"))
+
+    def _note(self, call: str) -> None:
+        place = len(self.calls)
+        self.calls.append(call)
+        self.on_path = self.on_path and self.expected[place : place + 1] == [call]
+        if self.on_path:
+            return
+        key = f"{self.passes}/{place}"
+        first = self.store.compare_set(key, "", call).decode()
+        if first != call or self.store.add(f"{key}/ranks", 1) == self.ranks:
+            self.store.compare_set(f"{key}/last", "", call)
+        # In the first pass every rank asks, and one may be minutes late for compiling.
+        patience = _PATIENCE if self.expected else self.world.patience
+        try:
+            self.store.wait([f"{key}/last"], timedelta(seconds=patience))
+        except dist.DistStoreError:  # the others have kept to the old path
+            raise self._parted(call, "".join(self.expected[place : place + 1])) from None
+        if others := {first, self.store.get(f"{key}/last").decode()} - {call}:
+            raise self._parted(call, min(others))
+
+    def _parted(self, call: str, other: str) -> RankError:
+        return RankError(
+            f"Rank {self.world.rank} came to {call} where another came to {other}: the model skips a block, "
+            "or drops its output, on some ranks only, and they must take part in its collectives together. "
+            "Call every block and branch inside it, or set fsdp.wrap=root with mesh.cp=1 and mesh.tp=1."
+        )
+
+
+def reduce_unused_parameters(root: nn.Module, on_use: Callable[[nn.Parameter], None]) -> None:
+    """Have FSDP reduce zeros for a gradient that a backward pass left out, and tell of those that it made.
+
+    torch's own switch for the first is missing from 2.11, mixes dtypes as it accumulates, and tells nothing.
+    """
+    watched: set[Tensor] = set()
+
+    def post_forward(group: Any, original: Callable[..., Any], *args: Any) -> Any:
+        for held in group.fsdp_params:
+            whole = held._unsharded_param
+            if whole.requires_grad and whole not in watched:
+                watched.add(whole)
+                whole.register_post_accumulate_grad_hook(lambda _, held=held: on_use(held.sharded_param))
+        return original(*args)
+
+    def post_backward(group: Any, original: Callable[..., Any], *args: Any) -> Any:
+        for held in group.fsdp_params:
+            whole = getattr(held, "_unsharded_param", None)
+            if whole in watched and whole.grad is None and held.unsharded_accumulated_grad is None:
+                whole.grad = _zero_gradient(whole)
+        return original(*args)
+
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            state: Any = module._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            for group in filter(None, groups):
+                group.post_forward = partial(post_forward, group, group.post_forward)
+                group.post_backward = partial(post_backward, group, group.post_backward)
+
+
+def _zero_gradient(parameter: Any) -> Tensor:
+    """Under TP, that of a replicated parameter is a partial sum, which all ranks must reduce alike."""
+    zeros = torch.zeros(compat.local_shape(parameter), dtype=parameter.dtype, device=parameter.device)
+    if not isinstance(parameter, DTensor):
+        return zeros
+    placements = [Partial() if place.is_replicate() else place for place in parameter.placements]
+    return DTensor.from_local(
+        zeros, parameter.device_mesh, placements, shape=parameter.shape, stride=parameter.stride()
+    )

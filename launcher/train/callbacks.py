@@ -1,0 +1,75 @@
+"""A user's functions, called at the loop's turns. docs/extending.md has the contract."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from launcher.config.step import CallbackConfig
+from launcher.config.targets import check_args, import_target
+from launcher.errors import UsageError
+from launcher.train.step import StepResult
+
+if TYPE_CHECKING:
+    from launcher.train.loop import Loop
+
+_HOOKS = ("on_start", "before_update", "after_eval", "after_save")
+
+
+@dataclass(frozen=True)
+class Callback:
+    """Its functions are called on every rank; `function` and `before_update`, at each `every`th step."""
+
+    function: Callable[["Loop", StepResult], None] | None = None  # after the update
+    every: int = 1
+    on_start: Callable[["Loop"], None] | None = None  # once, with the state loaded
+    _: KW_ONLY
+    before_update: Callable[["Loop"], None] | None = None  # with the gradients complete and not yet clipped
+    after_eval: Callable[["Loop", dict[str, Any]], None] | None = None
+    after_save: Callable[["Loop", Path], None] | None = None  # once the checkpoint is whole on disk
+
+
+def as_callback(given: Any) -> Callback:
+    """From a Callback, a function of the loop and the result, or an object with such methods."""
+    if type(given) is Callback:
+        return given
+    hooks = {name: _method(given, name) for name in _HOOKS}
+    function = _method(given, "after_step") or _method(given, "function")
+    if function is None and callable(given):
+        function = given
+    if inspect.isclass(given) or not (function or any(hooks.values())):
+        raise UsageError(
+            f"{given!r} is not a callback; give a launcher.Callback, a function of (loop, result), "
+            f"or an object with some of the methods after_step, {', '.join(_HOOKS)}."
+        )
+    return Callback(function, getattr(given, "every", 1), **hooks)
+
+
+def load_callback(entry: str | CallbackConfig) -> Callback:
+    """A class, or a function that takes no loop and result, is called with `args` to give the callback."""
+    if isinstance(entry, str):
+        entry = CallbackConfig(entry)
+    found = import_target("callbacks", entry.target)
+    if inspect.isfunction(found) and len(_required(found) - entry.args.keys()) == 2:
+        check_args("callbacks' args", found, 2, entry.args)
+        found = partial(found, **entry.args)
+    elif inspect.isfunction(found) or inspect.isclass(found):
+        check_args("callbacks' args", found, 0, entry.args)
+        found = found(**entry.args)
+    elif entry.args:
+        raise UsageError(f"callbacks has args for {entry.target}, which is already built; remove them.")
+    callback = as_callback(found)
+    return replace(callback, every=entry.every or callback.every)
+
+
+def _method(given: Any, name: str) -> Any:
+    """In a subclass of Callback, a field that was left at None hides the method of its name."""
+    method = getattr(type(given), name, None)
+    return getattr(given, name, None) or (method and partial(method, given))
+
+
+def _required(function: Callable[..., Any]) -> set[str]:
+    taken = inspect.signature(function).parameters.values()
+    return {p.name for p in taken if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD}

@@ -1,0 +1,105 @@
+"""`objective=custom`: a user's function of the tokens' scores. docs/extending.md has the contract."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from launcher.config.step import ObjectiveConfig
+from launcher.config.targets import check_args, import_callable
+from launcher.errors import RankError, UsageError
+from launcher.tracking.metrics import Metrics, check_name
+from launcher.train.batches import MicroBatch, Totals, sum_by_document
+from launcher.train.loss import Logits
+
+_TRIAL_TOKENS = 12  # in documents of 4
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Some of the labelled tokens of a global batch. Each tensor has one value for each of them."""
+
+    logprob: Tensor  # of the label
+    logsumexp: Tensor  # of all the logits
+    labels: Tensor
+    positions: Tensor  # the place, in its document, of the token that predicts the label
+    documents: Tensor  # a number for that document, which no other in the global batch has
+    batch_tokens: int  # the labelled tokens of the global batch
+    batch_documents: int  # and the documents that they are in
+    # For each token, the sum of the given values over its whole document, on whichever ranks that lies.
+    document_sum: Callable[[Tensor], Tensor]
+
+
+class CustomObjective:
+    def __init__(self, config: ObjectiveConfig) -> None:
+        function = import_callable("objective.target", config.target)
+        check_args("objective.args", function, 1, config.args)
+        self.function, self.name = partial(function, **config.args), f"objective.target={config.target}"
+
+    def count(self, totals: Totals) -> int:
+        return totals.labelled
+
+    def __call__(self, logits: Logits, batch: MicroBatch, factor: float, metrics: Metrics) -> Tensor:
+        scores, totals = logits.scores(), batch.totals
+        places = batch.labels, batch.layout.positions.flatten()[batch.labelled], batch.documents
+        tokens = Tokens(*scores, *places, totals.labelled, totals.documents, batch.document_sum)
+        try:
+            entries = self.entries(tokens)
+        except UsageError as error:  # the trial passed, so it depends on this rank's tokens
+            raise RankError(str(error)) from None
+        for name, values in {"cross_entropy": -scores.logprob, **entries}.items():
+            metrics.add_mean(name, values)
+        return factor * entries["loss"].sum()
+
+    def entries(self, tokens: Tokens) -> Mapping[str, Tensor]:
+        entries = self.function(tokens)
+        if isinstance(entries, Tensor):
+            entries = {"loss": entries}
+        if not isinstance(entries, Mapping) or "loss" not in entries:
+            raise UsageError(f'{self.name} returns no loss; return {{"loss": one value for each token}}.')
+        for name, values in entries.items():
+            if name != "loss":
+                check_name(name, self.name)
+            if getattr(values, "shape", None) != tokens.logprob.shape:
+                raise UsageError(
+                    f"{self.name} returns a {name!r} that is not one value for each token; leave the mean "
+                    "to the trainer, which takes it over the global batch."
+                )
+        if tokens.logprob.requires_grad and not entries["loss"].requires_grad:
+            raise UsageError(f"The loss of {self.name} has no gradient; compute it from tokens.logprob.")
+        return entries
+
+    def check(self, device: torch.device, *, cuts_documents: bool) -> None:
+        """Try the function on made-up tokens, whole and in two parts, as ranks would have them."""
+        before, summed = random_state(device), []
+
+        def entries_of(part: slice) -> Mapping[str, Tensor]:
+            def document_sum(values: Tensor) -> Tensor:
+                summed.append(values)
+                return sum_by_document(values, documents, _TRIAL_TOKENS, None)
+
+            index = torch.arange(_TRIAL_TOKENS, device=device)[part]
+            documents, positions = index // 4, index % 4
+            scores = (-0.3 - index * 0.37 % 2.1).requires_grad_(), (1 + index * 0.53 % 1.7).requires_grad_()
+            sizes = _TRIAL_TOKENS, _TRIAL_TOKENS // 4
+            return self.entries(Tokens(*scores, index % 5, positions, documents, *sizes, document_sum))
+
+        whole = entries_of(slice(None))
+        if not torch.equal(before, random_state(device)):
+            return  # like dropout, it is not the same twice
+        cut = 6 if cuts_documents and not summed else 4
+        parts = entries_of(slice(cut)), entries_of(slice(cut, None))
+        for name, values in whole.items():
+            joined = torch.cat([part.get(name, values[:0]) for part in parts]).float()
+            if joined.shape != values.shape or not joined.allclose(values.float(), 1e-4, 1e-6, True):
+                raise UsageError(
+                    f"The {name!r} of {self.name} depends on which tokens it is given together, and so on "
+                    "the mesh. Compute each token's value from that token, tokens.document_sum(values), "
+                    "tokens.batch_tokens and tokens.batch_documents."
+                )
+
+
+def random_state(device: torch.device) -> Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()

@@ -1,0 +1,95 @@
+"""`optim=custom`: any torch optimizer, on DTensors, after a trial that sharding does not change it."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.experimental import implicit_replication
+
+from launcher.config.step import OptimConfig
+from launcher.config.targets import check_args, import_callable
+from launcher.errors import UsageError, first_line
+from launcher.parallel import compat
+from launcher.parallel.mesh import Mesh, local
+
+_TRIAL_STEPS = 3
+
+
+def construct(config: OptimConfig, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    constructor, name = import_callable("optim.target", config.target), f"optim.target={config.target}"
+    args = {"lr": config.lr, "weight_decay": config.weight_decay, **config.args}
+    taken = inspect.signature(constructor).parameters
+    if "weight_decay" not in taken and all(p.kind != p.VAR_KEYWORD for p in taken.values()):
+        del args["weight_decay"]
+        if config.weight_decay or any(group.weight_decay for group in config.groups):
+            raise UsageError(f"{name} takes no weight_decay; set optim.weight_decay=0, in optim.groups too.")
+    check_args("optim.args", constructor, 1, args)
+    try:
+        optimizer = constructor([{**group, "lr": config.lr * group["lr_scale"]} for group in groups], **args)
+    except (ValueError, RuntimeError, TypeError) as error:
+        raise UsageError(f"{name} refuses its arguments ({first_line(error)}); mend optim.args.") from None
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UsageError(f"{name} gives a {type(optimizer).__name__}; give a torch.optim.Optimizer.")
+    try:
+        inspect.signature(optimizer.step).bind()
+    except TypeError:
+        raise UsageError(
+            f"{name} computes the loss again in its step; use one that needs no closure."
+        ) from None
+    for group in optimizer.param_groups:  # a constructor may make groups of its own
+        group.setdefault("lr_scale", 1.0)
+    return optimizer
+
+
+def check_exact(config: OptimConfig, parameters: Mapping[str, Tensor], mesh: Mesh) -> None:
+    """Take steps with other instances, on made-up tensors: whole, and sharded like these. Collective."""
+    if mesh.world.size == 1 or not parameters:
+        return
+    kinds: dict[object, Any] = {}
+    for parameter in sorted(parameters.values(), key=Tensor.numel):
+        kinds.setdefault((parameter.ndim, getattr(parameter, "placements", None)), parameter)
+    models = list(kinds.values())
+    generator = torch.Generator().manual_seed(0)
+
+    def drawn(model: Tensor) -> tuple[Tensor, Tensor]:
+        whole = torch.randn(model.shape, generator=generator).to(local(model).device)
+        return whole, compat.with_local(model, whole[compat.local_region(model)].clone())  # type: ignore[arg-type]
+
+    wholes, shards = ([nn.Parameter(x) for x in xs] for xs in zip(*map(drawn, models), strict=True))
+    if mesh.shape.pp > 1:  # it stands for the other stages' parameters, which this rank's optimizer lacks
+        wholes.append(nn.Parameter(drawn(models[-1])[0]))
+    first = [whole.detach().clone() for whole in wholes]
+    plain, sharded = (construct(config, [{"params": own, "lr_scale": 1.0}]) for own in (wholes, shards))
+    try:
+        for _ in range(_TRIAL_STEPS):
+            wholes[-1].grad = 10 * drawn(models[-1])[0]
+            for model, whole, shard in zip(models, wholes, shards, strict=False):
+                whole.grad, shard.grad = drawn(model)
+            plain.step()
+            with implicit_replication():
+                sharded.step()
+    except Exception as error:
+        raise _refusal(config, f"fails in a trial on sharded tensors ({first_line(error)})") from None
+
+    for before, whole, shard in zip(first, wholes, shards, strict=False):
+        difference = (local(shard) - whole.detach()[compat.local_region(shard)]).norm()
+        if not difference <= 1e-3 * (whole.detach() - before).norm() + 1e-6 * before.norm():
+            raise _refusal(config, "updates a shard otherwise than the same part of a whole tensor")
+        if not _same_unsharded_state(plain.state[whole], sharded.state[shard]):
+            raise _refusal(config, "keeps state of one rank's shard in a plain tensor, which cannot be saved")
+
+
+def _same_unsharded_state(plain: Any, sharded: Any) -> bool:
+    pairs = zip(compat.tensors_in(plain), compat.tensors_in(sharded), strict=False)
+    return all(isinstance(found, DTensor) or found.shape == expected.shape for expected, found in pairs)
+
+
+def _refusal(config: OptimConfig, fault: str) -> UsageError:
+    return UsageError(
+        f"optim.target={config.target} {fault}, so its result would depend on the mesh. Write it with "
+        "operations on whole parameters that DTensor has, with no random numbers and, under mesh.pp, "
+        "nothing shared between parameters; or train on one rank."
+    )
