@@ -137,10 +137,10 @@ def _decode(form: Any, weight: Tensor, reader: Reader, tensors: dict[str, Tensor
     shape, dtype = reader.tensors[key].size, reader.tensors[key].properties.dtype
     if form["place"] == "host":
         tensors[key] = torch.empty(shape, dtype=dtype)
-    elif form["place"] == "device":
-        tensors[key] = local(weight).new_empty(shape, dtype=dtype)
     elif shape == weight.shape:
         tensors[key] = torch.empty_like(plain(weight), dtype=dtype)
+    elif form["place"] == "device":
+        tensors[key] = local(weight).new_empty(shape, dtype=dtype)
     else:  # which DTensor replicates
         tensors[key] = plain(weight).new_empty(shape, dtype=dtype)
     return tensors[key]

@@ -1,4 +1,4 @@
-"""`optim=custom`: any torch optimizer, on DTensors, after a trial that sharding does not change it."""
+"""`optim=custom`: any torch optimizer, after a trial that sharding does not change it."""
 
 import inspect
 from collections.abc import Mapping
@@ -56,7 +56,8 @@ def check_exact(config: OptimConfig, parameters: Mapping[str, Tensor], mesh: Mes
 
     def drawn(model: Tensor) -> tuple[Tensor, Tensor]:
         whole = torch.randn(model.shape, generator=generator).to(local(model).device)
-        return whole, compat.with_local(model, whole[compat.local_region(model)].clone())  # type: ignore[arg-type]
+        part = whole[compat.local_region(model)].clone()
+        return whole, compat.with_local(model, part) if isinstance(model, DTensor) else part
 
     wholes, shards = ([nn.Parameter(x) for x in xs] for xs in zip(*map(drawn, models), strict=True))
     if mesh.shape.pp > 1:  # it stands for the other stages' parameters, which this rank's optimizer lacks
@@ -89,7 +90,7 @@ def _same_unsharded_state(plain: Any, sharded: Any) -> bool:
 
 def _refusal(config: OptimConfig, fault: str) -> UsageError:
     return UsageError(
-        f"optim.target={config.target} {fault}, so its result would depend on the mesh. Write it with "
-        "operations on whole parameters that DTensor has, with no random numbers and, under mesh.pp, "
-        "nothing shared between parameters; or train on one rank."
+        f"optim.target={config.target} {fault}, so its result would depend on the mesh. Use mesh=ddp, "
+        "where every rank has whole tensors; if it draws random numbers, use one rank. To be sharded it "
+        "must keep to DTensor's operations and, under mesh.pp, have nothing shared between parameters."
     )

@@ -170,14 +170,12 @@ class _Run:
     def _load_state(
         self, train_step: TrainStep, start: StartingPoint, vocab_size: int, watchdog: Watchdog
     ) -> TrainState:
-        model, spec = train_step.model, train_step.model.spec
+        model, spec, optimizer = train_step.model, train_step.model.spec, train_step.optimizer
         state = TrainState(
             weights=model.trainable,
             frozen={name: p for name, p in model.parameters.items() if name in spec.frozen},
             buffer_state=BufferState(model.buffers),
-            optimizer_state=OptimizerState(
-                train_step.optimizer.parts, model.trainable, self.config.optim.name == "custom"
-            ),
+            optimizer_state=OptimizerState(optimizer.parts, optimizer.given, optimizer.is_custom),
             progress=self.progress,
             data_position=self.corpus.train.position,
             vocab_size=vocab_size,

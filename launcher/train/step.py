@@ -101,9 +101,10 @@ class TrainStep:
             factor = (clip / (totals[1].sqrt() + 1e-6)).clamp(max=1)
             compat.scale_in_place(_local_gradients(list(self.model.trainable.values())), factor.float())
         finite = totals.isfinite().all()
-        if optimizer.skips_on_device:
+        if not optimizer.is_custom:
             optimizer.skip_if(~finite)
-        if optimizer.skips_on_device or finite:
+            optimizer.step(lr)
+        elif finite:
             optimizer.step(lr)
         optimizer.zero_grad()
 
