@@ -29,6 +29,14 @@ class UsageError(LauncherError):
     exit_status = EXIT_USAGE
 
 
+class Unfinished(UsageError):
+    """A config lacks the value of `key`, and may be right in all else. `--cfg job` still shows it."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
 class RunError(LauncherError):
     """A run that was set up correctly could not go on."""
 

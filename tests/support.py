@@ -86,7 +86,7 @@ def share_composer():
     """
     new = compose.Composer
     shared = new()
-    compose.Composer = lambda folder=None, name=None: shared if folder is name is None else new(folder, name)
+    compose.Composer = lambda *sources: new(*sources) if any(sources) else shared
     return shared
 
 

@@ -7,25 +7,20 @@ import pytest
 
 from tests.support import ROOT
 
+# Each may import those before it.
 LAYERS = [
-    {"errors"},
-    {"messages"},
-    {"config", "storage", "parallel"},
-    {"checkpoint", "data", "modeling", "tracking"},
-    {"inference"},
-    {"train"},
-    {"planner", "verify"},
-    {"api"},
-    {"launch"},
-    {"sweep"},
-    {"cli"},
+    *("errors", "messages", "storage", "config", "parallel", "data", "modeling", "checkpoint", "tracking"),
+    *("inference", "train", "planner", "verify", "api", "launch", "sweep", "cli", "__main__", "__init__"),
 ]
-HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
-SOURCES = sorted(ROOT.glob("launcher/*/**/*.py"))
+KNOW_HYDRA = ("config/hydra/", "sweep/proposals.py", "sweep/slurm.py")
+SOURCES = {
+    path.relative_to(ROOT / "launcher").as_posix(): ast.parse(path.read_text())
+    for path in sorted(ROOT.glob("launcher/**/*.py"))
+}
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports(tree):
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -33,33 +28,53 @@ def imports(path):
 
 
 def faults(is_wrong):
-    packages = {path: path.relative_to(ROOT).parts[1] for path in SOURCES}
+    """`is_wrong` gets a file's path in the package, and the parts of a name that it imports."""
     return [
-        f"{path.name}: {name}"
-        for path in SOURCES
-        for name in imports(path)
-        if is_wrong(path, packages[path], name.split("."))
+        f"{path}: {name}"
+        for path, tree in SOURCES.items()
+        for name in imports(tree)
+        if is_wrong(path, name.split("."))
     ]
 
 
+def is_private(name):
+    return any(part.startswith("_") for part in name)
+
+
 def test_imports_point_one_way():
-    assert not faults(lambda _, package, name: name[0] == "launcher" and HEIGHT[name[1]] > HEIGHT[package])
+    def points_up(path, name):
+        own = re.split("[/.]", path)[0]
+        return name[0] == "launcher" and LAYERS.index(name[1]) > LAYERS.index(own)
+
+    assert not faults(points_up)
 
 
-def test_only_the_command_line_knows_hydra_and_the_config_needs_no_torch():
+def test_few_files_know_hydra():
     assert not faults(
-        lambda _, package, name: (
-            name[0] in ("hydra", "omegaconf") and package not in ("cli", "config", "sweep")
-        )
+        lambda path, name: name[0] in ("hydra", "omegaconf") and not path.startswith(KNOW_HYDRA)
     )
-    assert not faults(lambda _, package, name: name[0] == "torch" and package == "config")
+
+
+def test_private_parts_of_hydra_are_in_one_file():
+    others = [path for path in SOURCES if path.startswith(KNOW_HYDRA) and path != "config/hydra/compat.py"]
+    assert not faults(lambda path, name: path in others and is_private(name))
+    for path in others:
+        nodes = list(ast.walk(SOURCES[path]))
+        attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+        own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        own |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+        used = {node.attr for node in attributes if re.fullmatch(r"_\w*[^_]", node.attr)}
+        assert used <= own, path
+
+
+def test_the_config_and_the_run_directory_need_no_torch():
+    assert not faults(lambda path, name: name[0] == "torch" and path.startswith(("config/", "storage/")))
 
 
 def test_private_torch_imports_are_in_one_file():
-    def is_private(path, _, name):
-        return name[0] == "torch" and any(part.startswith("_") for part in name) and path.name != "compat.py"
-
-    assert not faults(is_private)
+    assert not faults(
+        lambda path, name: name[0] == "torch" and is_private(name) and path != "parallel/compat.py"
+    )
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda page: page.name)

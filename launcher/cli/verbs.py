@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.config.hydra.compose import Composer, load_config, load_stored_config
+from launcher.config.hydra.overrides import split_file
 from launcher.errors import UsageError
 from launcher.launch.ranks import on_ranks
 from launcher.launch.training import evaluate_as_rank
@@ -27,6 +28,12 @@ class Verb:
     def usage(self, name: str) -> str:
         return " ".join([name, *map(str.upper, self.positionals), "[overrides]" * self.overrides]).strip()
 
+    def flags(self) -> list[str]:
+        flags = ["--help", *(flag for flag, _, _ in self.options)]
+        if self.overrides:
+            flags.append("--config-dir")
+        return flags
+
     def __call__(self, name: str, arguments: list[str]) -> int:
         parser = argparse.ArgumentParser(f"python -m launcher {name}", description=self.summary)
         for positional in self.positionals:
@@ -37,7 +44,9 @@ class Verb:
                 continue
             parser.add_argument(flag, type=type(default), default=default, help=f"{meaning} (%(default)s)")
         if self.overrides:
-            parser.add_argument("overrides", nargs="*", default=[], help="key=value, as for training")
+            parser.add_argument(
+                "overrides", nargs="*", default=[], help="key=value or a YAML file, as for training"
+            )
             parser.add_argument("--config-dir", "-cd", help="a folder of your own options and recipes")
         parsed = parser.parse_intermixed_args(arguments)
         for flag, _, _ in self.options:
@@ -70,8 +79,9 @@ def _export(args: argparse.Namespace) -> None:
 
 
 def _plan(args: argparse.Namespace) -> None:
-    composer = Composer(args.config_dir)
-    config, stated = composer.load(args.overrides), composer.stated(args.overrides)
+    file, overrides = split_file(args.overrides)
+    composer = Composer(args.config_dir, None, file)
+    config, stated = composer.load(overrides), composer.stated(overrides)
     from launcher.planner.listing import plan
 
     plan(config, stated, [line for line in args.overrides if not line.lstrip("+").startswith("plan.")])

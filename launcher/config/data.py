@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from launcher.config.types import Count, Fraction, Positive
-from launcher.errors import UsageError
+from launcher.errors import Unfinished, UsageError
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class DataConfig:
             )
         if self.source != "stdlib" and not (self.path or self.mix or self.eval_path):
             example = "corpus.jsonl (a file, folder or glob)" if self.source == "files" else "OWNER/NAME"
-            raise UsageError(f"data={self.source} needs data.path, such as data.path={example}.")
+            raise Unfinished(f"data={self.source} needs data.path, such as data.path={example}.", "data.path")
         if self.field and (self.prompt_field or self.completion_field):
             raise UsageError(
                 "data.field names a whole document, data.prompt_field and data.completion_field "

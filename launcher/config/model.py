@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import Any, Literal
 
 from launcher.config.types import Count, Fraction, Positive
-from launcher.errors import UsageError
+from launcher.errors import Unfinished, UsageError
 
 _PUBLISHED = ("path", "pretrained", "overrides", "trust_remote_code")
 _KEYS = {  # what each kind takes; the built-in decoder takes all
@@ -54,9 +54,13 @@ class ModelConfig:
                 place = "model.overrides, by its name in config.json" if self.kind == "hf" else "model.args"
                 raise UsageError(f"model={self.kind} takes no model.{key}; set that in {place}.")
         if self.kind == "custom" and not self.target:
-            raise UsageError("model=custom needs model.target, such as model.target=my_model.py:MyModel.")
+            raise Unfinished(
+                "model=custom needs model.target, such as model.target=my_model.py:MyModel.", "model.target"
+            )
         if not self.path and (self.kind == "hf" or self.overrides or self.trust_remote_code):
-            raise UsageError("This model needs model.path, a hub name or a folder with a config.json.")
+            raise Unfinished(
+                "This model needs model.path, a hub name or a folder with a config.json.", "model.path"
+            )
         if self.path and find_spec("transformers") is None:
             raise UsageError("model.path needs transformers; run `pip install transformers`.")
 

@@ -70,6 +70,14 @@ def takes_text(key: str) -> bool:
     return str in _alternatives(schema_keys().get(key))
 
 
+def literal_values(key: str) -> list[str]:
+    """The words among the values that a key takes."""
+    kinds = _alternatives(schema_keys().get(key))
+    if bool in kinds:
+        return [*_literals(kinds), "true", "false"]
+    return _literals(kinds)
+
+
 def unknown_key(key: str) -> UsageError:
     keys = schema_keys()
     if key in keys:
@@ -99,9 +107,8 @@ def either(words: Iterable[str]) -> str:
 
 def _parse_value(key: str, hint: Any, value: Any) -> Any:
     kinds = _alternatives(hint)
-    if isinstance(value, str):
-        choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
-        value = next((choice for choice in choices if choice == value.lower()), value)
+    if isinstance(value, str) and value.lower() in _literals(kinds):
+        value = value.lower()
     elif type(value) is int and str in kinds and int not in kinds:
         value = str(value)  # YAML reads `dir: 2024` as a number
     wrong = f"{key}={value!r} is not valid; it takes {either(_describe(hint))}."
@@ -140,6 +147,10 @@ def _alternatives(hint: Any) -> list[Any]:
     if get_origin(hint) in (Union, UnionType):
         return [kind for argument in get_args(hint) for kind in _alternatives(argument)]
     return _alternatives(get_args(hint)[0]) if get_origin(hint) is Annotated else [hint]
+
+
+def _literals(kinds: list[Any]) -> list[str]:
+    return [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
 
 
 def _hints(section: type) -> dict[str, Any]:

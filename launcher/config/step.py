@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from launcher.config.types import Count, Fraction, NonNegative, Positive
-from launcher.errors import UsageError
+from launcher.errors import Unfinished, UsageError
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,8 @@ class CallbackConfig:
 
 def _check_target(group: str, config: ObjectiveConfig | OptimConfig, example: str) -> None:
     if config.name == "custom" and not config.target:
-        raise UsageError(f"{group}=custom needs {group}.target, such as {group}.target={example}.")
+        key = f"{group}.target"
+        raise Unfinished(f"{group}=custom needs {key}, such as {key}={example}.", key)
     if config.name != "custom" and (config.target or config.args):
         raise UsageError(
             f"{group}.target and {group}.args are for code of your own; "

@@ -74,6 +74,7 @@ class Folders:
         self.manifest.objective = objective
         if all(map(self._empty, self.manifest.jobs)):
             self.manifest.common = common
+        self.manifest.common = _with_defaults(self.manifest.common)
         # A key changed since the first command varies too, and must show in names and tables.
         self._changed = {
             key: value for key, value in common.items() if self.manifest.common.get(key) != value
@@ -104,7 +105,8 @@ class Folders:
         # An incidental key that is swept only now: the old job does not say which value it had.
         if any(_is_incidental(key) and key not in entry.values for key in values):
             return False
-        return all(entry.settings.get(key) == value for key, value in wanted.items())
+        stored = _with_defaults(entry.settings)
+        return all(stored.get(key) == wanted.get(key) for key in {*wanted, *settings(stored)})
 
     def _replaceable(self, entry: Entry, values: dict[str, Any]) -> bool:
         """Whether this job had the same values, and got nowhere with a config that has since been mended."""
@@ -127,6 +129,13 @@ class Folders:
         used = {entry.name.lower() for entry in self.manifest.jobs}
         names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
         return next(name for name in names if name.lower() not in used and not (self.root / name).exists())
+
+
+def _with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
+    """A key that the release which wrote these settings did not have counts as having had its default."""
+    defaults = json.loads(json.dumps(flatten(asdict(Config()))))
+    mappings = {".".join(key.split(".")[:depth]) for key in stored for depth in (1, 2)}
+    return {key: value for key, value in defaults.items() if key not in mappings} | stored
 
 
 def _is_incidental(key: str) -> bool:

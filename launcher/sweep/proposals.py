@@ -8,18 +8,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.callbacks import Callbacks
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins.basic_launcher import BasicLauncherConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from launcher.config.hydra.compose import Composer, escaped, expanded, explained, plain
+from launcher.config.hydra import compat
+from launcher.config.hydra.compose import Composer
+from launcher.config.hydra.interpolation import escaped, explained, plain
 from launcher.config.hydra.overrides import parse_override
 from launcher.config.parse import parse_section
+from launcher.config.paths import expanded
 from launcher.config.schema import Config
 from launcher.config.sweep import SweepConfig
 from launcher.errors import UsageError
@@ -53,12 +53,12 @@ class Proposals:
         space = [parse_override(text, sweeping=True) for text in in_yaml]
         composer.choices(space)  # a misspelt key would fail every job
 
-        self.common = plain(copy.deepcopy(self.tree), resolve=False)
+        self.common = plain(self.tree, resolve=False)
         with explained():
             self.run_dir = self.tree.run.dir and expanded(str(self.tree.run.dir))
             self.options = parse_section(SweepConfig, OmegaConf.to_object(self.tree.sweep), "sweep.")
         self.submits = "submitit" in hydra.launcher._target_
-        if not self.submits and hydra.launcher._target_ != BasicLauncherConf._target_:
+        if not self.submits and hydra.launcher._target_ != compat.basic_launcher()._target_:
             raise UsageError("Of Hydra's launchers only submitit's are supported; see sweep.parallel.")
         self._check_size([*space, *self._own])
         self._set_plugin_defaults({override.key_or_group for override in overrides})
@@ -66,11 +66,12 @@ class Proposals:
     def ask(self, root: Path, submit: Submit) -> None:
         """Run the sweeper, which hands each job to `submit`."""
         tree, context = self.for_launcher(root)
-        tree.hydra.launcher = OmegaConf.structured(BasicLauncherConf)
+        tree.hydra.launcher = compat.basic_launcher()
         objectives: list[_Objective] = []
 
         def task(_: DictConfig) -> _Objective:
-            objectives.append(_Objective(submit(*self._job(HydraConfig.get().overrides.task))))
+            hydra = HydraConfig.get()
+            objectives.append(_Objective(submit(*self._job(hydra.overrides.task, hydra.job.num))))
             return objectives[-1]
 
         with explained():
@@ -91,14 +92,13 @@ class Proposals:
         tree.hydra.sweep.dir, tree.hydra.sweep.subdir = escaped(str(root.absolute())), "."
         tree.hydra.output_subdir, tree.hydra.job.chdir = None, False
         tree.hydra.hydra_logging = tree.hydra.job_logging = {"version": 1, "root": None}
-        return tree, HydraContext(_Echo(self.composer.loader.get_search_path()), Callbacks(tree))
+        return tree, compat.sweep_context(self.composer.loader, tree)
 
-    def _job(self, lines: Sequence[str]) -> tuple[dict[str, Any], Callable[[], Config]]:
+    def _job(self, lines: Sequence[str], number: int) -> tuple[dict[str, Any], Callable[[], Config]]:
         fixed = {override.key_or_group for override in self._fixed}
         varied = [override for line in lines if (override := parse_override(line)).key_or_group not in fixed]
-        arguments = [str(override.input_line) for override in (*self._fixed, *varied)]
         values = {override.key_or_group: override.value() for override in varied}
-        return values, lambda: self.composer.load(arguments)
+        return values, lambda: self.composer.load([*self._fixed, *varied], number)
 
     def _check_size(self, overrides: list[Override]) -> None:
         limit = self.options.max_jobs
@@ -144,12 +144,3 @@ class _Objective:
     def __float__(self) -> float:
         value, self.known = self.compute(), True
         return value
-
-
-class _Echo(ConfigLoaderImpl):
-    """Hands a job its overrides uncomposed. Hydra would end the whole sweep at one job's mistake."""
-
-    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
-        tree = copy.deepcopy(master_config)
-        tree.hydra.overrides.task = escaped(list(sweep_overrides))
-        return tree

@@ -67,7 +67,8 @@ class _Sweep:
 
     def run(self) -> int:
         with self._lock():
-            self.folders = Folders(self.root, self.options.objective, settings(self.proposals.common))
+            common = settings(self.proposals.common, ("vars",))  # the keys that use them are not resolved yet
+            self.folders = Folders(self.root, self.options.objective, common)
             if self.folders.manifest.jobs and self.proposals.common.get("resume") == "never":
                 raise UsageError(f"{self.root} holds a sweep, and resume=never; give a new run.dir.")
             interrupted = False

@@ -4,6 +4,8 @@ import csv
 import time
 from pathlib import Path
 
+from launcher.config.hydra.compose import load_config
+from launcher.storage.rundir import RunDirectory
 from tests.support import QUICK
 
 # More steps than any test waits for.
@@ -24,6 +26,19 @@ def raise_on_rank_1(parameter):
     if os.environ["RANK"] == "1" and not os.path.exists("mended"):
         raise ZeroDivisionError("the user's bug")
 """
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def store(folder, *overrides):
+    folder.mkdir(exist_ok=True)
+    RunDirectory(folder).write_config(load_config(overrides))
+    return f"resume={folder}"
 
 
 def wait_until(condition, process, timeout=200):

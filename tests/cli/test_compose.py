@@ -11,20 +11,8 @@ from launcher.config.mesh import MeshShape
 from launcher.config.parse import parse_config
 from launcher.config.schema import Config
 from launcher.errors import UsageError
-from launcher.storage.rundir import RunDirectory, config_to_yaml
-
-
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return folder
-
-
-def store(folder, *overrides):
-    folder.mkdir(exist_ok=True)
-    RunDirectory(folder).write_config(load_config(overrides))
-    return f"resume={folder}"
+from launcher.storage.rundir import config_to_yaml
+from tests.cli.support import store, write
 
 
 def test_the_default_options_agree_with_the_schema():
@@ -35,7 +23,10 @@ def test_the_default_options_agree_with_the_schema():
 def test_every_option_that_needs_no_path_composes_and_reads_back():
     composer = Composer()
     for group in composer.options.keys() - {"data", "recipe", "model"}:
-        configs = [composer.load([f"{group}={option}"]) for option in composer.options[group]]
+        target = {"custom": [f"{group}.target=my.code"]}
+        configs = [
+            composer.load([f"{group}={name}", *target.get(name, ())]) for name in composer.options[group]
+        ]
         assert len({config_to_yaml(config) for config in configs}) == len(configs) > 1
         assert all(parse_config(yaml.safe_load(config_to_yaml(config))) == config for config in configs)
 
@@ -192,9 +183,18 @@ def test_a_stored_config_is_never_interpolated(tmp_path, monkeypatch):
         assert logger.project == logger.group == text
 
 
-def test_a_stored_import_path_needs_consent(tmp_path):
-    resume = store(tmp_path, "fsdp.shard_dim=theirs.place", "run.trust_code=true")
+@pytest.mark.parametrize(
+    "code",
+    [
+        ["fsdp.shard_dim=theirs.place"],
+        ["callbacks=[theirs.Watch]"],
+        ["optim=custom", "optim.target=theirs.Lion"],
+    ],
+)
+def test_a_stored_import_path_needs_consent(tmp_path, code):
+    resume = store(tmp_path, *code, "run.trust_code=true")
     with pytest.raises(UsageError, match=r"run\.trust_code=true"):
         load_config([resume])
-    for consent in ("run.trust_code=true", "fsdp.shard_dim=theirs.place"):
-        assert load_config([resume, consent]).fsdp.shard_dim == "theirs.place"
+    expected = replace(load_config(code), resume=str(tmp_path))
+    assert load_config([resume, code[-1]]) == expected
+    assert replace(load_config([resume, "run.trust_code=true"]), run=expected.run) == expected

@@ -2,6 +2,7 @@
 
 from launcher.config.hydra.compose import Composer
 from launcher.storage.rundir import Result
+from launcher.storage.sweepdir import Manifest
 from launcher.sweep.jobs import Folders, settings
 from launcher.tracking.report_sweep import rank_jobs
 
@@ -36,6 +37,24 @@ def test_a_mended_command_takes_over_the_folders_of_jobs_that_saved_nothing(tmp_
     sweep(tmp_path, ["model.heads=5"], {"optim.lr": 0.1}, status="failed")
     assert sweep(tmp_path, [], {"optim.lr": 0.1}) == ["lr-0.1"]
     assert rank_jobs(tmp_path).keys == ["optim.lr"]
+
+
+def test_a_key_that_an_older_release_lacked_counts_as_its_default(tmp_path):
+    sweep(tmp_path, [], {"optim.lr": 0.1})
+    manifest = Manifest.read(tmp_path)
+    for stored in (manifest.common, manifest.jobs[0].settings):
+        del stored["objective.name"], stored["objective.args"], stored["callbacks"]
+    manifest.write(tmp_path)
+    assert sweep(tmp_path, [], {"optim.lr": 0.1}, {"optim.lr": 0.2}) == ["lr-0.1", "lr-0.2"]
+    assert sweep(tmp_path, ["objective.z_loss=0.5"], {"optim.lr": 0.1}) == ["lr-0.1_z_loss-0.5"]
+
+
+def test_a_job_with_fewer_args_is_another_job(tmp_path):
+    custom = ["objective=custom", "objective.target=my.focal", "objective.args.alpha=1"]
+    first = sweep(tmp_path, [*custom, "objective.args.gamma=2"], {"seed": 1})
+    assert (
+        len({*first, *sweep(tmp_path, custom, {"seed": 1}), *sweep(tmp_path, custom[:2], {"seed": 1})}) == 3
+    )
 
 
 def test_names_are_plain_and_distinct(tmp_path):

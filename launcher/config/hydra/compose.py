@@ -1,130 +1,169 @@
 """From a command line to a `Config`.
 
-Four layers, each over the last: the schema's defaults or a stored config; Hydra's composition of the groups
-and the recipe; the options chosen on the command line; the values given there.
+Four layers, each over the last: the schema's defaults or a stored config; Hydra's composition of the groups,
+the recipe and the user's file; the options chosen on the command line; the values given there.
 """
 
-import glob
-import os
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override
-from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import MISSING, DictConfig, OmegaConf
 
-from launcher.config.hydra import stored
-from launcher.config.hydra.overrides import check_key, check_option, parse_override, quoted
-from launcher.config.hydra.sources import NEW_RUN, OVERLAY, config_loader
+from launcher.config.hydra import compat, stored
+from launcher.config.hydra.interpolation import escaped, explained, plain, unset
+from launcher.config.hydra.overrides import (
+    check_key,
+    check_option,
+    from_mapping,
+    override_dirname,
+    parse_override,
+    split_file,
+)
+from launcher.config.hydra.sources import LISTED_GROUPS, NEW_RUN, OVERLAY, SECTIONS, config_loader, with_file
 from launcher.config.parse import flatten, parse_config, schema_keys
+from launcher.config.paths import expanded, with_absolute_paths
 from launcher.config.schema import Config
 from launcher.errors import UsageError
 
-_SECTIONS = {field.name for field in fields(Config)}
 _HYDRA_DIRS = {"hydra.run.dir", "hydra.sweep.dir"}
-_PATH_NAMES = {"path", "eval_path", "tokenizer", "init_from", "cache_dir"}
+
+Arguments = Sequence[str | Override]
 
 
 def load_config(
-    overrides: Sequence[str] = (),
+    overrides: Sequence[str] | Mapping[Any, Any] = (),
     *,
     config_dir: str | Path | None = None,
     config_name: str | None = None,
 ) -> Config:
-    """The config that `python -m launcher OVERRIDES` would train with. Mistakes raise UsageError."""
-    return Composer(config_dir, config_name).load(overrides)
+    """The config that `python -m launcher OVERRIDES` would train with. Mistakes raise UsageError.
+
+    A mapping has nested or dotted keys, and its values are taken as they are.
+    """
+    if isinstance(overrides, Mapping):
+        return Composer(config_dir, config_name).load(from_mapping(overrides))
+    file, arguments = split_file(overrides)
+    return Composer(config_dir, config_name, file).load(arguments)
 
 
 def load_stored_config(
     run_dir: str | Path, overrides: Sequence[str] = (), *, config_dir: str | Path | None = None
 ) -> Config:
     """The config of a run or checkpoint, for work on it in one process unless `run.nproc` says more."""
-    resume = f"resume={quoted(escaped(str(Path(expanded(str(run_dir))).absolute())))}"
-    return load_config([resume, "run.nproc=null", *overrides], config_dir=config_dir)
+    file, arguments = split_file(overrides)
+    ours = from_mapping({"resume": Path(expanded(str(run_dir))).absolute(), "run.nproc": None})
+    return Composer(config_dir, None, file).load([*ours, *arguments])
 
 
 class Composer:
-    def __init__(self, config_dir: str | Path | None = None, config_name: str | None = None) -> None:
-        self.config_name = config_name
-        self.loader = config_loader(config_dir)
+    """The user's folder and file with ours, from which any number of configs can be composed."""
+
+    def __init__(
+        self, config_dir: str | Path | None = None, config_name: str | None = None, file: Path | None = None
+    ) -> None:
+        if file and config_name:
+            raise UsageError(f"{file} and --config-name both name the config; leave one out.")
+        self.config_name, self.file = config_name, file
+        self.loader = config_loader(config_dir, file)
         groups = [group for group in self.loader.list_groups("") if group != "hydra"]
-        self.options = {
-            group: self.loader.repository.get_group_options(group, ObjectType.CONFIG) for group in groups
-        }
+        self.options = {group: compat.group_options(self.loader, group) for group in groups}
         self._composed: dict[tuple[str, ...], DictConfig] = {}
 
-    def load(self, arguments: Sequence[str]) -> Config:
-        overrides = [parse_override(argument) for argument in arguments]
-        stated = plain(self.compose(overrides))
-        resume = expanded(str(stated.get("resume", "auto")))
-        if resume in ("auto", "never"):
-            return parse_config(_with_absolute_paths(stated))
-
+    def load(self, arguments: Arguments, job_number: int | None = None) -> Config:
+        tree, resumed = self._tree(arguments)
+        if job_number is not None:
+            tree.hydra.job.num = tree.hydra.job.id = job_number
+        config = parse_config(with_absolute_paths(plain(tree)))
+        if resumed is None:
+            return config
         restated = self.stated(arguments)
-        inherited = stored.inherited(resume)
-        layers = self._layers(overrides, escaped(inherited), OVERLAY)
-        config = parse_config(_with_absolute_paths(plain(layers)))
         stored.check_consent(config, restated)
-        config = replace(config, resume=str(Path(resume).absolute()))
-        return stored.with_fitting_mesh(config, restated)
+        return stored.with_fitting_mesh(replace(config, resume=str(resumed.absolute())), restated)
 
-    def stated(self, arguments: Sequence[str]) -> set[str]:
-        """The keys that the command line sets, itself or through its options and its recipe."""
-        overrides = [parse_override(argument) for argument in arguments]
-        return set(flatten(plain(self._layers(overrides, {}, OVERLAY), resolve=False)))
+    def draft(self, arguments: Arguments, lacking: str) -> dict[str, Any]:
+        """Every key of a config that cannot be loaded, because the key `lacking` has no value yet."""
+        tree, _ = self._tree(arguments)
+        OmegaConf.update(tree, lacking, MISSING, merge=False)
+        return plain(tree, resolve=False)
+
+    def stated(self, arguments: Arguments) -> set[str]:
+        """The keys that the command line sets, itself or through its options, its recipe and its file."""
+        tree = self._layers(list(map(parse_override, arguments)), {}, OVERLAY)
+        return {key for key, value in flatten(plain(tree, resolve=False)).items() if value != MISSING}
 
     def compose(self, overrides: Sequence[Override]) -> DictConfig:
         """The whole tree of a new run, unchecked, with Hydra's own node and without the swept keys."""
         return self._layers(overrides, asdict(Config()), NEW_RUN)
 
+    def primary(self, ours: str = NEW_RUN) -> str:
+        """The name of the config that Hydra starts from."""
+        if self.file:
+            return with_file(ours)
+        return self.config_name or ours
+
     def choices(self, overrides: Sequence[Override]) -> list[str]:
         """The overrides that Hydra itself handles: its own keys, and the options of groups."""
         lines = []
         for override in overrides:
-            key, line = override.key_or_group, str(override.input_line)
+            key = override.key_or_group
             if self._is_value(override):
                 check_key(key, self.options)
             elif override.is_sweep_override() and not override.is_hydra_override():
                 continue
             elif key in self.options and not override.is_delete() and not self.config_name:
-                if not isinstance(override.value(), list):
-                    check_option(key, str(override.value()), self.options)
-                listed = key in _SECTIONS or key == "recipe"
-                lines.append(line.lstrip("+") if listed and not override.package else f"+{line.lstrip('+')}")
+                lines.append(self._choice(override))
             else:
-                lines.append(line)
+                lines.append(str(override.input_line))
         return lines
+
+    def _choice(self, override: Override) -> str:
+        """With a `+` exactly where Hydra wants one, whether or not the user wrote it."""
+        group, line = override.key_or_group, str(override.input_line).lstrip("+")
+        if not isinstance(override.value(), list):
+            check_option(group, str(override.value()), self.options)
+        if group in LISTED_GROUPS and not override.package:
+            return line
+        return f"+{line}"
 
     def _is_value(self, override: Override) -> bool:
         is_group = override.key_or_group.partition("/")[0] in self.options
         return not override.is_hydra_override() and (not is_group or isinstance(override.value(), dict))
 
+    def _tree(self, arguments: Arguments) -> tuple[DictConfig, Path | None]:
+        """And the run or checkpoint whose stored config is its lowest layer, if any."""
+        overrides = list(map(parse_override, arguments))
+        tree = self.compose(overrides)
+        with explained():
+            resume = expanded(str(tree.resume))
+        if resume in ("auto", "never"):
+            return tree, None
+        return self._layers(overrides, escaped(stored.inherited(resume)), OVERLAY), Path(resume)
+
     def _layers(self, overrides: Sequence[Override], base: dict[str, Any], primary: str) -> DictConfig:
         choices = self.choices(overrides)
         with explained():
-            layers: list[Any] = [self._hydra(self.config_name or primary, choices)]
-            # Hydra would let the values of a recipe beat an option chosen on the command line.
-            sections = [line for line in choices if line.partition("=")[0] in _SECTIONS]
-            if sections and len(sections) < len(choices):
-                layers.append(
-                    {k: v for k, v in self._hydra(OVERLAY, sections).items_ex(False) if k != "hydra"}
-                )
-            tree = OmegaConf.merge(base, *layers)
+            composed = self._hydra(self.primary(primary), choices)
+            tree = OmegaConf.merge(base, composed)
             assert isinstance(tree, DictConfig)
-            OmegaConf.set_struct(tree, False)
+            if primary == NEW_RUN:  # a merge lets our default stand in for the user's ???
+                for key in unset(plain(composed, resolve=False)):
+                    OmegaConf.update(tree, key, MISSING, merge=False)
+            # Hydra would let the values of a recipe or a file beat an option chosen on the command line.
+            sections = [line for line in choices if line.partition("=")[0] in SECTIONS]
+            if sections and (self.file or len(sections) < len(choices)):
+                tree.merge_with(plain(self._hydra(OVERLAY, sections), resolve=False))
             for override in overrides:
                 if self._is_value(override) and not override.is_sweep_override():
                     _apply(override, tree)
             for override in overrides:  # Hydra's names for the same folder
                 if override.key_or_group in _HYDRA_DIRS and not OmegaConf.select(tree, "run.dir"):
                     OmegaConf.update(tree, "run.dir", override.value())
+            job = tree.hydra.job
+            job.override_dirname = escaped(override_dirname(overrides, job.config.override_dirname))
         return tree
 
     def _hydra(self, primary: str, choices: list[str]) -> DictConfig:
@@ -144,62 +183,13 @@ class Composer:
 
 def _apply(override: Override, tree: DictConfig) -> None:
     key = override.key_or_group
-    value = flatten(asdict(Config())).get(key) if override.is_delete() else override.value()
-    # A key's value is replaced whole, so that a new mapping keeps nothing of the old one.
-    OmegaConf.update(tree, key, value, merge=key not in schema_keys())
-
-
-def plain(tree: DictConfig, *, resolve: bool = True) -> dict[str, Any]:
-    with explained():
-        tree.pop("hydra", None)
-        data = OmegaConf.to_container(tree, resolve=resolve, throw_on_missing=resolve)
-    assert isinstance(data, dict)
-    return {str(key): value for key, value in data.items()}
-
-
-@contextmanager
-def explained() -> Iterator[None]:
-    """Turn what Hydra and OmegaConf raise into one short message."""
-    try:
-        yield
-    except MissingConfigException as error:
-        message = str(error).partition("\nConfig search path")[0].replace(NEW_RUN, "config")
-        raise UsageError(" ".join(message.split())) from None
-    except OmegaConfBaseException as error:
-        raise UsageError(f"{error.full_key or 'The config'}: {str(error).splitlines()[0]}") from None
-    except (HydraException, ValueError) as error:
-        cause = str(error.__cause__ or "").partition("\n")[0]
-        raise UsageError(f"{error} {cause}".strip().replace(NEW_RUN, "config")) from None
-
-
-def escaped(value: Any) -> Any:
-    """The same data, with nothing in it that OmegaConf would interpolate."""
-    if isinstance(value, dict):
-        return {key: escaped(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [escaped(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
-
-def expanded(path: str) -> str:
-    """With `~` replaced, as a shell would. pathlib raises at a `~name` that is no user's."""
-    return os.path.abspath(os.path.expanduser(path)) if path.startswith("~") else path  # noqa: PTH100, PTH111
-
-
-def _with_absolute_paths(value: Any, name: str = "") -> Any:
-    """Anchor the paths that exist, so that a stored config works from any folder. The rest are hub names."""
-    if isinstance(value, dict):
-        return {key: _with_absolute_paths(item, key) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_absolute_paths(item, name) for item in value]
-    if name == "target" and isinstance(value, str) and ".py:" in value:
-        file, _, symbol = value.rpartition(":")
-        return f"{_with_absolute_paths(file, 'path')}:{symbol}"
-    if name == "dir" and isinstance(value, str):
-        return expanded(value)
-    if name not in _PATH_NAMES or not isinstance(value, str) or value in ("", "bytes"):
-        return value
-    path = Path(expanded(value))
-    if name == "cache_dir" or os.path.exists(path) or any(glob.iglob(str(path), recursive=True)):  # noqa: PTH110, PTH207
-        return str(path.absolute())
-    return value
+    if not override.is_delete():
+        # A key's value is replaced whole, so that a new mapping keeps nothing of the old one.
+        OmegaConf.update(tree, key, override.value(), merge=key not in schema_keys())
+        return
+    section, _, name = key.rpartition(".")
+    holder = OmegaConf.select(tree, section)
+    if key in schema_keys() or holder is tree:
+        OmegaConf.update(tree, key, flatten(asdict(Config())).get(key), merge=False)
+    elif isinstance(holder, DictConfig) and name in holder.keys():  # noqa: SIM118  # `in` overlooks a ???
+        del holder[name]

@@ -1,26 +1,57 @@
-"""Reading `key=value` arguments: Hydra's grammar, except that text needs no second layer of quotes."""
+"""Reading arguments: Hydra's grammar for `key=value`, except that text needs no second layer of quotes."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
+from omegaconf import DictConfig
 
+from launcher.config.hydra import compat
+from launcher.config.hydra.interpolation import escaped, explained
 from launcher.config.parse import closest, either, schema_keys, takes_text, unknown_key
+from launcher.config.paths import expanded
 from launcher.errors import UsageError
 
+YAML_SUFFIXES = (".yaml", ".yml")
 
-def parse_override(argument: str, *, sweeping: bool = False) -> Override:
+
+def split_file(arguments: Sequence[str]) -> tuple[Path | None, list[str]]:
+    """The YAML file among the arguments, if there is one, and the others."""
+    if isinstance(arguments, str | Path):
+        raise UsageError(f"Give the overrides as a list, such as [{str(arguments)!r}], or as a dictionary.")
+    files = [text for text in arguments if _names_a_file(text)]
+    if not files:
+        return None, list(arguments)
+    if len(files) > 1:
+        raise UsageError(f"Give one YAML file; {files[1]} can list another beside it under `defaults:`.")
+    file = Path(expanded(files[0]))
+    if not file.is_file():
+        raise UsageError(f"{file} is not a file; give its path, or choose one of ours with recipe=NAME.")
+    return file, [text for text in arguments if text not in files]
+
+
+def _names_a_file(argument: str) -> bool:
+    return argument.lower().endswith(YAML_SUFFIXES) and ("=" not in argument or Path(argument).is_file())
+
+
+def parse_override(argument: str | Override, *, sweeping: bool = False) -> Override:
+    if isinstance(argument, Override):
+        return argument
     key, equals, value = argument.partition("=")
     if not equals and not key.startswith("~"):
-        raise UsageError(f"{argument!r} is neither a verb nor key=value; see --help.")
+        raise UsageError(f"{argument!r} is not a verb, a YAML file or key=value; see --help.")
     if equals and takes_text(key.lstrip("+")) and not _is_syntax(value, sweeping):
         texts = value.split(",") if sweeping else [value]
-        argument = f"{key}={','.join(text if text == 'null' else quoted(text) for text in texts)}"
+        argument = f"{key}={','.join(map(_quoted, texts))}"
     try:
         override = OverridesParser.create().parse_override(argument)
     except Exception as error:  # the lexer's errors share no base with the parser's
+        if "${" in value and not value.startswith(("[", "{", "'", '"')):  # Hydra's grammar cannot nest them
+            return parse_override(f"{key}={_quoted(value)}")
         cause = str(error).splitlines()[0]
         raise UsageError(
             f"{argument} cannot be read ({cause}); put text that holds signs in inner quotes: "
@@ -31,7 +62,38 @@ def parse_override(argument: str, *, sweeping: bool = False) -> Override:
     return override
 
 
-def quoted(text: str) -> str:
+def from_mapping(settings: Mapping[Any, Any]) -> list[Override]:
+    """A DictConfig gives the values of its own interpolations. After that, nothing is read into a value."""
+
+    def walk(section: Mapping[Any, Any], prefix: str) -> Iterator[Override]:
+        for name, value in section.items():
+            key = f"{prefix}{name}"
+            if isinstance(value, Mapping) and any(known.startswith(f"{key}.") for known in schema_keys()):
+                yield from walk(value, f"{key}.")
+            else:
+                yield compat.new_override(key, escaped(value))
+
+    with explained():
+        return list(walk(settings, ""))
+
+
+def override_dirname(overrides: Sequence[Override], style: DictConfig) -> str:
+    """`hydra.job.override_dirname`. Hydra's own would hold only the options, since it sees no values."""
+    lines = []
+    for override in overrides:
+        key, line = override.key_or_group, str(override.input_line)
+        if override.is_hydra_override() or override.is_sweep_override() or "override_dirname" in line:
+            continue
+        if isinstance(override.value(), str):
+            line = f"{key}={override.value()}"  # without the quotes that we may have added
+        if key not in ("run.dir", *style.exclude_keys):
+            lines.append(line.replace("=", style.kv_sep))
+    return style.item_sep.join(sorted(lines))
+
+
+def _quoted(text: str) -> str:
+    if text == "null":
+        return text
     return QuotedString(text, Quote.single).with_quotes()
 
 

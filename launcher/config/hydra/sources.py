@@ -1,14 +1,14 @@
-"""Where Hydra finds YAML: the user's --config-dir first, then the product's conf/, models/ and recipes/."""
+"""Where Hydra finds YAML: the user's file and --config-dir first, then our conf/, models/ and recipes/."""
 
 import codecs
 import io
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobRuntime, setup_globals
@@ -16,31 +16,46 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from launcher.config.hydra import compat, stored
+from launcher.config.hydra.interpolation import escaped
+from launcher.config.hydra.overrides import YAML_SUFFIXES
+from launcher.config.schema import Config
 from launcher.errors import UsageError
 
 # Our two primary configs go by names of their own, so that a user's config.yaml is never taken for one.
 NEW_RUN, OVERLAY = "_new_run_", "_overlay_"
 _PRIMARY_FILES = {NEW_RUN: "config", OVERLAY: "overlay"}
 _GROUP_FOLDERS = {"model": "models", "recipe": "recipes"}
-_SUFFIXES = (".yaml", ".yml")
 _FALSE_SPACES = {"\t": "a tab", "\xa0": "a no-break space"}
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 _CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # wheel, or checkout
 
+# The groups in the defaults list of our primary configs, and those of them that are one section of a Config.
+LISTED_GROUPS = {"model", "recipe", *(folder.name for folder in _CONF.iterdir() if folder.is_dir())}
+SECTIONS = LISTED_GROUPS & {field.name for field in fields(Config)}
 
-def config_loader(config_dir: str | Path | None) -> ConfigLoaderImpl:
+
+def config_loader(config_dir: str | Path | None, file: Path | None) -> ConfigLoader:
     version.setbase("1.3")
     setup_globals()
-    JobRuntime().set("name", "meshlaunch")
+    JobRuntime().set("name", compat.APP_NAME)
     Plugins.instance().register(YamlFolder)
-    search_path = create_config_search_path(f"yaml://{_CONF}")
+    Plugins.instance().register(YamlFile)
+    users = []
+    if file is not None:
+        users.append(f"yamlfile://{file.absolute()}")
     if config_dir is not None:
         folder = Path(config_dir).expanduser().absolute()
         if not folder.is_dir():
             raise UsageError(f"--config-dir {config_dir} is not a folder.")
-        search_path.prepend("command-line", f"yaml://{folder}", anchor=SearchPathQuery(provider="main"))
-    return ConfigLoaderImpl(search_path)
+        users.append(f"yaml://{folder}")
+    return compat.new_loader(f"yaml://{_CONF}", users)
+
+
+def with_file(primary: str) -> str:
+    """The name of the primary config that is the user's file laid over that one of ours."""
+    return f"{primary} file"
 
 
 class YamlFolder(ConfigSource):
@@ -67,7 +82,7 @@ class YamlFolder(ConfigSource):
         # Hydra stops at the first comment, and would silently miss a header below it.
         directives = [line for line in text.splitlines() if line.replace(" ", "").startswith("#@package")]
         try:
-            header = self._get_header_dict("\n".join(directives))
+            header = compat.read_header("\n".join(directives))
         except ValueError:
             raise UsageError(f"{file}: write the header as `# @package NAME`, alone on its line.") from None
         if config_path.startswith("recipe/"):
@@ -85,13 +100,14 @@ class YamlFolder(ConfigSource):
 
     def _files(self, group: str) -> list[Path]:
         paths = (path for folder in self._folders(group) for path in sorted(folder.iterdir()))
-        return [path for path in paths if path.suffix.lower() in _SUFFIXES and path.is_file()]
+        return [path for path in paths if path.suffix.lower() in YAML_SUFFIXES and path.is_file()]
 
     def _file(self, config_path: str) -> Path | None:
         if Path(self.path) == _CONF:
             config_path = _PRIMARY_FILES.get(config_path, config_path)
         group, _, name = config_path.rpartition("/")
-        name = Path(name).stem if name.lower().endswith(_SUFFIXES) else name
+        if name.lower().endswith(YAML_SUFFIXES):
+            name = Path(name).stem
         alike = [file for file in self._files(group) if file.stem.lower() == name.lower()]
         return min(alike, key=lambda file: file.stem != name, default=None)
 
@@ -105,6 +121,62 @@ class YamlFolder(ConfigSource):
             found = [groups.get(name, name) for name in [*inside, *groups]]
             names |= {name for name in found if self._files(f"{config_path}/{name}".lstrip("/"))}
         return sorted(names)
+
+
+class YamlFile(YamlFolder):
+    """The file named on the command line, and those beside it that its `defaults` name."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "yamlfile"
+
+    def available(self) -> bool:
+        return True
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        result = super().load_config(config_path)
+        file, content = self._file(config_path), OmegaConf.to_container(result.config)
+        assert file and isinstance(content, dict)
+        if not content:
+            raise UsageError(f"{file} is empty; a config sets keys or picks options.")
+        if stored.is_of_a_run(file):
+            content = escaped(stored.inherited(str(file.parent)))
+        ours = [primary for primary in _PRIMARY_FILES if config_path == with_file(primary)]
+        content["defaults"] = [*ours, *_take_defaults(file, content), "_self_"]
+        result.config, result.header["package"] = OmegaConf.create(content), "_global_"
+        return result
+
+    def _folders(self, group: str) -> list[Path]:
+        return [] if group else [Path(self.path).parent]
+
+    def _file(self, config_path: str) -> Path | None:
+        if config_path in map(with_file, _PRIMARY_FILES):
+            return Path(self.path)
+        return super()._file(config_path)
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        return []
+
+
+def _take_defaults(file: Path, content: dict[Any, Any]) -> list[Any]:
+    """Remove the choices from `content`, and spell them as Hydra needs them after our own defaults list."""
+    entries = content.pop("defaults", None) or []
+    if not isinstance(entries, list):
+        raise UsageError(f"{file}: `defaults` is a list, with lines such as `- mesh: hsdp`.")
+    for group in sorted(LISTED_GROUPS):
+        if isinstance(content.get(group), str):
+            entries.append({group: content.pop(group)})
+    included, chosen = [], []
+    for entry in entries:
+        if isinstance(entry, dict) and len(entry) == 1:
+            [(key, option)] = entry.items()
+            group = str(key).removeprefix("override ").lstrip("/")
+            if group in LISTED_GROUPS or group.startswith("hydra/"):
+                chosen.append({f"override /{group}": option})
+                continue
+        if entry != "_self_":
+            included.append(entry)
+    return [*included, *chosen]
 
 
 def _decode(file: Path) -> str:

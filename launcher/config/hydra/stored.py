@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from launcher.config.keys import Trait, imports_code, traits
@@ -11,7 +12,13 @@ from launcher.config.parse import flatten, schema_keys
 from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.messages import say
-from launcher.storage.rundir import read_stored_config
+from launcher.storage.rundir import RunDirectory, read_stored_config
+
+
+def is_of_a_run(file: Path) -> bool:
+    """Whether a run wrote this file, and it still lies in that run's directory or checkpoint."""
+    run = RunDirectory(file.parent)
+    return file == run.config_file and (run.starts_file.exists() or (run.path / "manifest.json").exists())
 
 
 def inherited(path: str) -> dict[str, Any]:
