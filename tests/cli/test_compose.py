@@ -134,6 +134,7 @@ def test_a_users_option_wins_over_ours_and_a_users_group_needs_no_plus(tmp_path)
         ("seed: 1\nseed: 2\n", "duplicate key seed"),
         ("# caf\xe9\n".encode("cp1252"), "line 1: this is not UTF-8"),
         ("optim:\n  lr:\xa01\n  eps: 1\n", "line 2: YAML does not allow a no-break space"),
+        ("defaults:\n  - mesh:\xa0hsdp\n", "line 2: YAML does not allow a no-break space"),
         ("", "is empty"),
         ("- seed\n", "holds a list"),
         ("optim.lr: 1\n", "nest it"),

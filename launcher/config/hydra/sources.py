@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -192,6 +193,9 @@ def _decode(file: Path) -> str:
 
 
 def _parse(file: Path, text: str) -> DictConfig:
+    if hidden := re.search(r"^[ -]*[\w./ ]+:\xa0", text, re.MULTILINE):  # YAML would take the line for text
+        number = text.count("\n", 0, hidden.end()) + 1
+        raise UsageError(f"{file}, line {number}: YAML does not allow a no-break space here; use spaces.")
     try:
         config = OmegaConf.load(io.StringIO(text))
     except yaml.MarkedYAMLError as error:
