@@ -12,9 +12,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from launcher.checkpoint import manifest
 from launcher.checkpoint.changes import check_same_model, describe_changes
+from launcher.checkpoint.provenance import describe_drift, provenance
 from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.store import PARTIAL
 from launcher.config.schema import Config
@@ -38,6 +40,7 @@ class StartingPoint:
     checkpoint: Checkpoint | None = None  # to go on from
     weights: Checkpoint | None = None  # to start a new run from
     notes: list[str] = field(default_factory=list)
+    provenance: dict[str, Any] = field(default_factory=dict)  # of this start, taken before any long wait
 
 
 def find_directory(config: Config, world: World) -> RunDirectory:
@@ -66,12 +69,15 @@ def locked(directory: RunDirectory, world: World, patience: float) -> Iterator[R
 def find_start(config: Config, directory: RunDirectory, world: World) -> StartingPoint:
     """Collective."""
     source = world.on_main(partial(_source, config, directory, world))
+    now = world.on_main(partial(provenance, config))
     if source is None:
         if config.train.init_from is None:
-            return StartingPoint()
+            return StartingPoint(provenance=now)
         weights = find_checkpoint(config.train.init_from, world)
         check_same_model(weights, config)
-        return StartingPoint(weights=weights, notes=[f"Starting from the weights of {weights.path}"])
+        return StartingPoint(
+            weights=weights, notes=[f"Starting from the weights of {weights.path}"], provenance=now
+        )
 
     checkpoint = find_checkpoint(source, world)
     changes, step = describe_changes(checkpoint, config), checkpoint.progress.step
@@ -79,11 +85,18 @@ def find_start(config: Config, directory: RunDirectory, world: World) -> Startin
         raise UsageError(
             f"train.steps is {config.train.steps}, and {checkpoint.path} is at step {step}; raise it."
         )
+    changes += describe_drift(_start_that_saved(checkpoint), now)
     notes = [
         f"Resuming after step {step}, from {checkpoint.path}",
         *(f"  changed {line}" for line in changes),
     ]
-    return StartingPoint(checkpoint, notes=notes)
+    return StartingPoint(checkpoint, notes=notes, provenance=now)
+
+
+def _start_that_saved(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Its row of starts.jsonl, which is empty for a checkpoint that was taken out of its run."""
+    starts = read_rows(locate(checkpoint.path)[0].starts_file)
+    return next((row for row in reversed(starts) if row.get("step", 0) < checkpoint.progress.step), {})
 
 
 def _source(config: Config, directory: RunDirectory, world: World) -> Path | None:
@@ -155,7 +168,7 @@ def adopt(
             shutil.copyfile(history.metrics_file, directory.metrics_file)
         _cut_after(directory.metrics_file, step)
         starts = [row for row in read_rows(history.starts_file) if step and row.get("step", 0) <= step]
-        starts.append({"step": step, "time": time.time(), "mesh": mesh})
+        starts.append({"step": step, "time": time.time(), "mesh": mesh, **start.provenance})
         write_atomically(directory.starts_file, "".join(json.dumps(row) + "\n" for row in starts))
         directory.result_file.unlink(missing_ok=True)
         directory.write_config(config)

@@ -47,7 +47,7 @@ class RunDirectory:
         self.config_file = self.path / "config.yaml"
         self.log_file = self.path / "train.log"
         self.metrics_file = self.path / "metrics.jsonl"
-        self.starts_file = self.path / "starts.jsonl"  # a row for each start: step, time, mesh
+        self.starts_file = self.path / "starts.jsonl"  # a row for each start: step, time, mesh, software
         self.result_file = self.path / "result.json"
         self.checkpoints_dir = self.path / "checkpoints"
 
