@@ -1,9 +1,10 @@
-"""Saying a thing once, however many copies of the command torchrun started."""
+"""Wording a thing, and saying it once, however many copies of the command torchrun started."""
 
 import os
 import signal
 import sys
 import time
+from collections.abc import Iterable
 
 from launcher.errors import LauncherError, is_shared
 
@@ -32,6 +33,14 @@ def report_error(error: LauncherError) -> int:
         sys.stdout.flush()
         os._exit(error.exit_status)  # an orderly exit could wait in a collective that the others never reach
     return error.exit_status
+
+
+def either(words: Iterable[object]) -> str:
+    """For example "a, b or c"."""
+    *most, last = map(str, words)
+    if not most:
+        return last
+    return f"{', '.join(most)} or {last}"
 
 
 def counted(number: int, thing: str, plural: str | None = None) -> str:

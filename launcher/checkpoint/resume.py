@@ -126,40 +126,52 @@ def _source(config: Config, directory: RunDirectory, world: World) -> Path | Non
 
 def find_checkpoint(path: str | Path, world: World | None = None) -> Checkpoint:
     """The checkpoint that `path` names, or the newest good one of that run. Collective over `world`."""
-
-    def candidates() -> list[Path]:
-        run, named = locate(path)
-        if not named and not run.checkpoints():
-            raise UsageError(f"{path} holds no checkpoint; restore one, or train it again.")
-        return [named] if named else list(reversed(run.checkpoints().values()))
-
-    def damage(folder: Path) -> str | None:
-        try:
-            manifest.verify(folder, *((world.rank, world.size) if world else ()))
-        except manifest.Damaged as found:
-            return str(found)
-        return None
-
+    folders = world.on_main(partial(_candidates, path)) if world else _candidates(path)
     faults: list[str] = []
-    for folder in world.on_main(candidates) if world else candidates():
-        found = world.gather(world.together(partial(damage, folder))) if world else [damage(folder)]
-        if not any(found):
+    for folder in folders:
+        damage = _damage(folder, world)
+        if damage is None:
             for fault in faults:
                 log.warning("Passing over a damaged checkpoint. %s", fault)
             return Checkpoint.read(folder)
-        faults.append(f"{folder}: {next(filter(None, found))}.")
+        faults.append(f"{folder}: {damage}.")
     raise RunError(
         f"No whole checkpoint is in {path}. {' '.join(faults)} "
         "Restore one from a copy, resume from another, or start over in another run.dir."
     )
 
 
+def _candidates(path: str | Path) -> list[Path]:
+    run, named = locate(path)
+    if named:
+        return [named]
+    if not run.checkpoints():
+        raise UsageError(f"{path} holds no checkpoint; restore one, or train it again.")
+    return list(reversed(run.checkpoints().values()))
+
+
+def _damage(folder: Path, world: World | None) -> str | None:
+    """Each rank checks a share of the files. Collective over `world`."""
+
+    def check(rank: int, ranks: int) -> str | None:
+        try:
+            manifest.verify(folder, rank, ranks)
+        except manifest.Damaged as found:
+            return str(found)
+        return None
+
+    if world is None:
+        return check(0, 1)
+    return next(filter(None, world.gather(world.together(partial(check, world.rank, world.size)))), None)
+
+
 def adopt(
     directory: RunDirectory, start: StartingPoint, config: Config, mesh: dict[str, int], world: World
 ) -> None:
     """Make the directory that of a run which stands at `start`. On rank 0, once nothing can be refused."""
-    step = start.checkpoint.progress.step if start.checkpoint else 0
-    history = locate(start.checkpoint.path)[0] if start.checkpoint else directory
+    step, history = 0, directory
+    if start.checkpoint:
+        step, history = start.checkpoint.progress.step, locate(start.checkpoint.path)[0]
     with writing(directory.path):
         for leftover in directory.checkpoints_dir.glob(f"{PARTIAL}*"):
             shutil.rmtree(leftover, ignore_errors=True)

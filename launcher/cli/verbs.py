@@ -26,7 +26,10 @@ class Verb:
     overrides: bool = True
 
     def usage(self, name: str) -> str:
-        return " ".join([name, *map(str.upper, self.positionals), "[overrides]" * self.overrides]).strip()
+        words = [name, *map(str.upper, self.positionals)]
+        if self.overrides:
+            words.append("[overrides]")
+        return " ".join(words)
 
     def flags(self) -> list[str]:
         flags = ["--help", *(flag for flag, _, _ in self.options)]

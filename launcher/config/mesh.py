@@ -6,6 +6,7 @@ from typing import Literal
 
 from launcher.config.types import Count
 from launcher.errors import UsageError
+from launcher.messages import counted, either
 
 Degree = Count | Literal["auto"]
 DIMENSIONS = ("pp", "replicate", "shard", "cp", "tp")
@@ -45,7 +46,9 @@ class MeshConfig:
     planned: bool = False  # the planner chooses the `auto` degrees of a training run
 
     def stages(self, pp: int) -> int:
-        return pp * (2 if pp > 1 and self.pp_schedule == "interleaved" else 1)
+        if pp > 1 and self.pp_schedule == "interleaved":
+            return 2 * pp
+        return pp
 
     def fit(self, world: int, per_node: int | None = None) -> MeshShape:
         """Keep every number as it is, and share the remaining processes among the `auto` degrees."""
@@ -60,13 +63,15 @@ class MeshConfig:
         # Splitting the model or the row costs traffic in every layer, so these take two ways and no more.
         for name in ("tp", "cp", "pp"):
             if name in free:
-                degrees[name] = 2 if left % 2 == 0 else 1
+                degrees[name] = math.gcd(left, 2)
                 left //= degrees[name]
         if "replicate" in free and "shard" in free:
             if per_node and per_node < world:  # shard inside a node, replicate across nodes
                 degrees["shard"] = math.gcd(left, max(1, per_node // (degrees["cp"] * degrees["tp"])))
-            else:  # one node: two replicas, once each has something to shard over
-                degrees["shard"] = left // 2 if left % 2 == 0 and left > 2 else left
+            elif left % 2 == 0 and left > 2:  # one node: two replicas, once each has something to shard over
+                degrees["shard"] = left // 2
+            else:
+                degrees["shard"] = left
             degrees["replicate"] = left // degrees["shard"]
         elif plainest:
             degrees[plainest] = degrees.get(plainest, 1) * left
@@ -74,11 +79,12 @@ class MeshConfig:
 
 
 def _check_fixed(degrees: dict[str, int], world: int, *, exact: bool) -> None:
-    processes = f"{world} process{'es' if world > 1 else ''}"
+    processes = counted(world, "process", "processes")
     for name, degree in degrees.items():
         if world % degree:
-            *smaller, largest = (str(n) for n in range(1, world + 1) if world % n == 0)
-            cure = f"{', '.join(smaller)} or {largest}" if smaller else f"1, or start {degree} with run.nproc"
+            cure = either(n for n in range(1, world + 1) if world % n == 0)
+            if world == 1:
+                cure += f", or start {degree} with run.nproc"
             raise UsageError(f"mesh.{name}={degree} does not divide {processes}; use {cure}.")
     product = math.prod(degrees.values())
     if world % product or (exact and product != world):

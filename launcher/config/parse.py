@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from launcher.config.schema import Config
 from launcher.errors import UsageError
+from launcher.messages import either
 
 T = TypeVar("T")
 
@@ -34,6 +35,8 @@ def parse_config(data: Mapping[str, Any]) -> Config:
 
 def parse_section(section: type[T], data: Any, prefix: str = "") -> T:
     hints = _hints(section)
+    if data is None:  # a section with nothing under it
+        return section()
     if not isinstance(data, Mapping):
         name = prefix.rstrip(".")
         raise UsageError(f"{name} is a section, not a value ({data!r}); its keys are {', '.join(hints)}.")
@@ -41,8 +44,8 @@ def parse_section(section: type[T], data: Any, prefix: str = "") -> T:
     for name, value in data.items():
         if name not in hints:
             raise unknown_key(next(iter(flatten({f"{prefix}{name}": value}))))
-        if isinstance(hint := hints[name], type) and is_dataclass(hint):
-            values[name] = parse_section(hint, {} if value is None else value, f"{prefix}{name}.")
+        if _is_section(hint := hints[name]):
+            values[name] = parse_section(hint, value, f"{prefix}{name}.")
         else:
             values[name] = _parse_value(f"{prefix}{name}", hint, value)
     return section(**values)
@@ -53,16 +56,20 @@ def schema_keys(section: type = Config, prefix: str = "") -> dict[str, Any]:
     """The type of every dotted key that holds a value."""
     keys = {}
     for name, hint in _hints(section).items():
-        nested = isinstance(hint, type) and is_dataclass(hint)
-        keys.update(schema_keys(hint, f"{prefix}{name}.") if nested else {prefix + name: hint})
+        if _is_section(hint):
+            keys.update(schema_keys(hint, f"{prefix}{name}."))
+        else:
+            keys[prefix + name] = hint
     return keys
 
 
 def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
     for name, value in data.items():
-        nested = isinstance(value, Mapping) and value
-        flat.update(flatten(value, f"{prefix}{name}.") if nested else {f"{prefix}{name}": value})
+        if isinstance(value, Mapping) and value:
+            flat.update(flatten(value, f"{prefix}{name}."))
+        else:
+            flat[f"{prefix}{name}"] = value
     return flat
 
 
@@ -84,25 +91,17 @@ def unknown_key(key: str) -> UsageError:
         return UsageError(f"YAML does not split {key} at its dots; nest it, one level of indent to a dot.")
     section, _, name = key.rpartition(".")
     siblings = [other.rpartition(".")[2] for other in keys if other.rpartition(".")[0] == section]
-    guesses = (
-        [other for other in keys if other.endswith(f".{name}")]
-        or [f"{section}.{other}".lstrip(".") for other in closest(name, siblings)]
-        or ([] if section and siblings else closest(key, keys))
-    )
-    if guesses:
-        return UsageError(f"{key} is not a config key; did you mean {either(guesses)}?")
-    if section and siblings:
+    guesses = [other for other in keys if other.endswith(f".{name}")]
+    guesses = guesses or [f"{section}.{other}".lstrip(".") for other in closest(name, siblings)]
+    if not guesses and section and siblings:
         return UsageError(f"{key} is not a config key; {section} has {', '.join(siblings)}.")
+    if guesses := guesses or closest(key, keys):
+        return UsageError(f"{key} is not a config key; did you mean {either(guesses)}?")
     return UsageError(f"{key} is not a config key; `--cfg job` lists them all.")
 
 
 def closest(word: str, known: Iterable[str]) -> list[str]:
     return difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.65)
-
-
-def either(words: Iterable[str]) -> str:
-    *most, last = words
-    return f"{', '.join(most)} or {last}" if most else last
 
 
 def _parse_value(key: str, hint: Any, value: Any) -> Any:
@@ -138,7 +137,7 @@ def _describe(hint: Any) -> Iterator[str]:
             for name, words in _BOUNDS.items()
             if (limit := getattr(bound, name, None)) not in (None, float("inf"))
         ]
-        yield either(_describe(arguments[0])) + (f" ({' and '.join(bounds)})" if bounds else "")
+        yield f"{either(_describe(arguments[0]))} ({' and '.join(bounds)})".removesuffix(" ()")
     else:
         yield _KINDS.get(origin or hint, _KINDS[dict])
 
@@ -146,7 +145,13 @@ def _describe(hint: Any) -> Iterator[str]:
 def _alternatives(hint: Any) -> list[Any]:
     if get_origin(hint) in (Union, UnionType):
         return [kind for argument in get_args(hint) for kind in _alternatives(argument)]
-    return _alternatives(get_args(hint)[0]) if get_origin(hint) is Annotated else [hint]
+    if get_origin(hint) is Annotated:
+        return _alternatives(get_args(hint)[0])
+    return [hint]
+
+
+def _is_section(hint: Any) -> bool:
+    return isinstance(hint, type) and is_dataclass(hint)
 
 
 def _literals(kinds: list[Any]) -> list[str]:

@@ -100,4 +100,20 @@ def orphaned() -> bool:
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def stated_threads() -> int | None:
+    """What OMP_NUM_THREADS gives a process. It may list a number for each level of nesting."""
+    return int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or 0) or None
+
+
+def threads_for_each(ranks: int) -> int:
+    return stated_threads() or max(1, cores() // ranks)
+
+
+def was_stopped(process: BaseProcess) -> bool:
+    """Whether a stop signal ended it, as it does before there is anything to save."""
+    return -(process.exitcode or 0) in STOP_SIGNALS

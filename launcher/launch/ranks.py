@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -101,15 +101,18 @@ def on_ranks(function: Callable[[Config], T], config: Config) -> T:
     That is torchrun's, or `run.nproc` new processes, or this process alone. The value is that of this node's
     first rank. A wrong mesh is refused before torch is imported.
     """
-    if "WORLD_SIZE" in os.environ:
-        placement = torchrun_placement(config.run.nproc)
-    else:
-        placement = Placement(config.run.nproc or 1)
+    placement = placement_of(config)
     config.mesh.fit(placement.world, placement.per_node)
     if "WORLD_SIZE" in os.environ or placement.world == 1:
         return _call_as_rank(function, config)
     with processes.catching() as caught:
         return supervise(function, config, placement, caught)
+
+
+def placement_of(config: Config) -> Placement:
+    if "WORLD_SIZE" in os.environ:
+        return torchrun_placement(config.run.nproc)
+    return Placement(config.run.nproc or 1)
 
 
 def torchrun_placement(nproc: int | None) -> Placement:
@@ -126,20 +129,22 @@ def torchrun_placement(nproc: int | None) -> Placement:
 
 def supervise(function: Callable[[Config], T], config: Config, placement: Placement, caught: list[int]) -> T:
     """Start this agent's ranks, pass on the signals that arrive in `caught`, and leave none behind."""
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, processes.cores() // placement.per_node)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(processes.threads_for_each(placement.per_node)))
     ranks: list[_Rank] = []
     with _listen(placement) as listener:
+        serves = placement.agent == 0
+        if serves:
+            placement = replace(placement, port=listener.getsockname()[1])
         try:
             processes.preload()
-            port = listener.getsockname()[1] if placement.agent == 0 else placement.port
             for index in range(placement.nproc):
                 receiver, sender = Pipe(duplex=False)
-                environment = _environment(placement, index, port)
+                environment = _environment(placement, index)
                 process = processes.start(_rank_main, function, config, environment, sender)
                 sender.close()
                 ranks.append(_Rank(int(environment["RANK"]), process, receiver))
             # After the fork, since it starts a thread; here, so that it outlives any one rank.
-            store = _serve_store(listener, port) if placement.agent == 0 else None
+            store = _serve_store(listener, placement.port) if serves else None
             _wait(ranks, caught)
             outcome = _outcome(ranks, caught)
             del store
@@ -154,9 +159,9 @@ def _listen(placement: Placement) -> socket.socket:
     try:
         if placement.agents == 1:
             return socket.create_server(("127.0.0.1", 0))
-        both = socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if both else socket.AF_INET
-        return socket.create_server(("", placement.port), family=family, dualstack_ipv6=both)
+        if socket.has_dualstack_ipv6():
+            return socket.create_server(("", placement.port), family=socket.AF_INET6, dualstack_ipv6=True)
+        return socket.create_server(("", placement.port))
     except OSError as error:
         raise RunError(f"The ranks cannot meet on port {placement.port} ({error}); start again.") from None
 
@@ -168,7 +173,7 @@ def _serve_store(listener: socket.socket, port: int) -> object:
     return TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor)
 
 
-def _environment(placement: Placement, index: int, port: int) -> dict[str, str]:
+def _environment(placement: Placement, index: int) -> dict[str, str]:
     values = {
         "RANK": placement.agent * placement.nproc + index,
         "WORLD_SIZE": placement.world,
@@ -176,7 +181,7 @@ def _environment(placement: Placement, index: int, port: int) -> dict[str, str]:
         "LOCAL_WORLD_SIZE": placement.per_node,
         "GROUP_RANK": placement.agent // placement.agents_per_node,
         "MASTER_ADDR": placement.host,
-        "MASTER_PORT": port,
+        "MASTER_PORT": placement.port,
         "TORCHELASTIC_USE_AGENT_STORE": True,  # rank 0 is a client of the store like the others
     }
     return {name: str(value) for name, value in values.items()}
@@ -187,7 +192,7 @@ def _rank_main(
 ) -> None:
     os.environ.update(environment)
     if "torch" in sys.modules:  # imported before this rank's share of the cores was known
-        sys.modules["torch"].set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))
+        sys.modules["torch"].set_num_threads(processes.threads_for_each(1))
     value = failure = None
     try:
         value = _call_as_rank(function, config)
@@ -243,7 +248,7 @@ def _outcome(ranks: list[_Rank], caught: list[int]) -> Any:
     reports = [rank.report for rank in ranks if rank.report]
     if not failures and len(reports) == len(ranks):
         return reports[0].value
-    stopped = any(-(rank.process.exitcode or 0) in processes.STOP_SIGNALS for rank in ranks)
+    stopped = any(processes.was_stopped(rank.process) for rank in ranks)
     if processes.orphaned() or (caught and stopped):
         raise Interrupted
     cause = max(failures, key=lambda failure: failure.precedence)

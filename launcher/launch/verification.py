@@ -13,8 +13,8 @@ from launcher.config.mesh import DIMENSIONS, MeshConfig
 from launcher.config.schema import Config
 from launcher.errors import EXIT_FAILED
 from launcher.launch import processes
-from launcher.launch.ranks import Placement, on_ranks, supervise, torchrun_placement
-from launcher.messages import say
+from launcher.launch.ranks import Placement, on_ranks, placement_of, supervise
+from launcher.messages import counted, say
 
 if TYPE_CHECKING:
     from launcher.verify.record import Recording
@@ -25,22 +25,17 @@ _MOST_RANKS = 8
 def verify(config: Config) -> int:
     if os.environ.get("WORLD_SIZE") == "1":  # one rank verifies no mesh, so start as many as it takes
         _leave_torchrun()
-    on_several_nodes = "WORLD_SIZE" in os.environ and torchrun_placement(config.run.nproc).agents > 1
     if "WORLD_SIZE" not in os.environ and config.run.nproc is None:
         config = with_default_world(config)
-    # Nodes share the working directory more often than they share /tmp.
-    parent = Path.cwd() if on_several_nodes else Path(tempfile.gettempdir())
-    threads = int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or processes.cores())
-    is_main = os.environ.get("RANK", "0") == "0"
-    folder = Path(tempfile.mkdtemp(prefix="meshlaunch-verify-", dir=parent)) if is_main else None
+    threads, folder = processes.threads_for_each(1), _make_folder(config)
     try:
         recording = _record(config, folder)
         if folder is None:
             return 0
         _leave_torchrun()
-        # A run on one GPU may have no second one to resume on.
-        alone = recording.shape.size == 1
-        other_world = replace(config.run, nproc=2, device="cpu") if alone else replace(config.run, nproc=1)
+        other_world = replace(config.run, nproc=1)
+        if recording.shape.size == 1:  # a run on one GPU may have no second one to resume on
+            other_world = replace(config.run, nproc=2, device="cpu")
         resumed = on_ranks(
             partial(_resume_as_rank, recording), replace(config, mesh=MeshConfig(), run=other_world)
         )
@@ -60,16 +55,29 @@ def verify(config: Config) -> int:
 def with_default_world(config: Config) -> Config:
     """The fewest ranks on which every technique that the mesh names is at work."""
     asked = {name: getattr(config.mesh, name) for name in DIMENSIONS}
-    opened = 1 if config.mesh.planned else 2
-    degrees = {name: opened if degree == "auto" else degree for name, degree in asked.items()}
+    degrees = {name: degree for name, degree in asked.items() if degree != "auto"}
+    if not config.mesh.planned:
+        degrees = {name: degrees.get(name, 2) for name in asked}
     for name in sorted(degrees, key=degrees.__getitem__, reverse=True):
         if math.prod(degrees.values()) > _MOST_RANKS and degrees[name] > 2:  # a divisor suits the model too
             degrees[name] = next(n for n in range(2, degrees[name] + 1) if degrees[name] % n == 0)
     cut: dict[str, Any] = {name: n for name, n in degrees.items() if asked[name] not in ("auto", n)}
-    world = math.prod(degrees.values()) * (2 if config.mesh.planned and "auto" in asked.values() else 1)
+    world = math.prod(degrees.values())
+    if config.mesh.planned and "auto" in asked.values():  # two ranks for the planner to place
+        world *= 2
     changes = "".join(f", with mesh.{name}={degree} for {asked[name]}" for name, degree in cut.items())
-    say(f"Verifying on {world} rank{'s' * (world > 1)}{changes}; run.nproc sets another number.")
+    say(f"Verifying on {counted(world, 'rank')}{changes}; run.nproc sets another number.")
     return replace(config, mesh=replace(config.mesh, **cut), run=replace(config.run, nproc=world))
+
+
+def _make_folder(config: Config) -> Path | None:
+    """On rank 0."""
+    several_nodes = placement_of(config).agents > 1
+    if os.environ.get("RANK", "0") != "0":
+        return None
+    if several_nodes:  # they share the working directory more often than they share /tmp
+        return Path(tempfile.mkdtemp(prefix="meshlaunch-verify-", dir=Path.cwd()))
+    return Path(tempfile.mkdtemp(prefix="meshlaunch-verify-"))
 
 
 def _record(config: Config, folder: Path | None) -> "Recording":

@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields
 from itertools import count
 from pathlib import Path
@@ -38,7 +38,9 @@ class Result:
     def exit_status(self) -> int:
         if self.status == "failed":
             return EXIT_FAILED
-        return EXIT_PREEMPTED if self.preempted else 0
+        if self.preempted:
+            return EXIT_PREEMPTED
+        return 0
 
 
 class RunDirectory:
@@ -56,7 +58,9 @@ class RunDirectory:
 
     def checkpoints(self) -> dict[int, Path]:
         """The published checkpoints by step, oldest first, whether or not they are whole."""
-        paths = self.checkpoints_dir.iterdir() if self.checkpoints_dir.is_dir() else ()
+        if not self.checkpoints_dir.is_dir():
+            return {}
+        paths = self.checkpoints_dir.iterdir()
         return dict(sorted((int(m[1]), p) for p in paths if (m := _CHECKPOINT_NAME.fullmatch(p.name))))
 
     def write_config(self, config: Any) -> None:
@@ -98,12 +102,17 @@ def locate(path: str | Path) -> tuple[RunDirectory, Path | None]:
     if not path.is_dir():
         raise UsageError(f"{path} is not a folder; give a run directory or one checkpoint in it.")
     if _CHECKPOINT_NAME.fullmatch(path.resolve().name) or (path / "manifest.json").exists():
-        parent = path.resolve().parent
-        return RunDirectory(parent.parent if parent.name == "checkpoints" else parent), path
-    run = RunDirectory(path.resolve().parent if path.name == "checkpoints" else path)
+        return _run_around(path.resolve().parent), path
+    run = _run_around(path)
     if not run.config_file.exists() and not run.checkpoints():
         raise UsageError(f"{path} holds no run: it has neither config.yaml nor a checkpoint.")
     return run, None
+
+
+def _run_around(folder: Path) -> RunDirectory:
+    if folder.name == "checkpoints":
+        return RunDirectory(folder.resolve().parent)
+    return RunDirectory(folder)
 
 
 def read_stored_config(path: str | Path) -> dict[str, Any]:
@@ -122,12 +131,12 @@ def read_stored_config(path: str | Path) -> dict[str, Any]:
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
     """The rows of a JSON-lines file, less any that a kill cut short."""
+    if not path.exists():
+        return []
     rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
-        try:
+    for line in path.read_bytes().splitlines():
+        with suppress(ValueError):
             rows.append(json.loads(line))
-        except ValueError:
-            continue
     return [row for row in rows if isinstance(row, dict)]
 
 

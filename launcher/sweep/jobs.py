@@ -4,7 +4,7 @@ import json
 import re
 import sys
 from dataclasses import asdict, dataclass, replace
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +41,9 @@ class Job:
 
 def run_job(job: Job, placement: Placement) -> bool:
     """Run this agent's ranks of a job, and say whether a signal stopped it. The rest is in result.json."""
-    # A job that was started from another run's checkpoint goes on from its own, once it has one.
-    config = replace(job.config, resume="auto") if job.run.checkpoints() else job.config
+    config = job.config
+    if job.run.checkpoints():  # a job that was started from another run's checkpoint goes on from its own
+        config = replace(config, resume="auto")
     with processes.catching() as caught:
         try:
             supervise(train_as_rank, config, placement, caught)
@@ -57,7 +58,9 @@ def run_job(job: Job, placement: Placement) -> bool:
 
 def settings(config: Config | dict[str, Any], swept: tuple[str, ...] = ()) -> dict[str, Any]:
     """The keys that make a job what it is, with values as they read back from JSON."""
-    flat = flatten(asdict(config) if isinstance(config, Config) else config)
+    if isinstance(config, Config):
+        config = asdict(config)
+    flat = flatten(config)
     kept = {key: value for key, value in flat.items() if _under(key, swept) or not _is_incidental(key)}
     return json.loads(json.dumps(kept))
 
@@ -69,8 +72,7 @@ class Folders:
         self.root = root
         if RunDirectory(root).config_file.exists():
             raise UsageError(f"{root} holds a single run; give the sweep a run.dir of its own.")
-        known = Manifest.file(root).exists()
-        self.manifest = Manifest.read(root) if known else Manifest(objective, common)
+        self.manifest = Manifest.read(root) if Manifest.file(root).exists() else Manifest(objective, common)
         self.manifest.objective = objective
         if all(map(self._empty, self.manifest.jobs)):
             self.manifest.common = common
@@ -120,14 +122,13 @@ class Folders:
 
     def _new_name(self, values: dict[str, Any]) -> str:
         """A name that needs no quotes in a shell, an override or a job script."""
-        short = [key.rpartition(".")[2] for key in values]
-        keys = short if len(set(short)) == len(short) else list(values)
-        parts = [
-            f"{key}-{brief(_last_part(value))}" for key, value in zip(keys, values.values(), strict=True)
-        ]
+        keys = [key.rpartition(".")[2] for key in values]
+        if len(set(keys)) < len(keys):
+            keys = list(values)
+        parts = [f"{key}-{_in_a_name(value)}" for key, value in zip(keys, values.values(), strict=True)]
         stem = re.sub(r"[^A-Za-z0-9._-]+", "_", "_".join(parts))[:_NAME_LENGTH].strip("._") or "run"
         used = {entry.name.lower() for entry in self.manifest.jobs}
-        names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
+        names = chain([stem], (f"{stem}_{number}" for number in count(2)))
         return next(name for name in names if name.lower() not in used and not (self.root / name).exists())
 
 
@@ -147,5 +148,9 @@ def _under(key: str, prefixes: tuple[str, ...]) -> bool:
     return any(key == prefix or key.startswith(f"{prefix}.") for prefix in prefixes)
 
 
-def _last_part(value: Any) -> Any:
-    return Path(value).name if isinstance(value, str) else "null" if value is None else value
+def _in_a_name(value: Any) -> str:
+    if value is None:
+        return "null"
+    if isinstance(value, str):
+        return brief(Path(value).name)
+    return brief(value)

@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import timedelta
 from functools import cached_property
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from launcher.config.parse import parse_config
@@ -25,7 +26,7 @@ from launcher.storage.rundir import RunDirectory
 from launcher.sweep.jobs import Job
 from launcher.sweep.pool import Start, begin, conclude, wait_for_any
 
-_FAREWELL = timedelta(seconds=20)
+_DISMISSAL_TIMEOUT = timedelta(seconds=20)
 
 
 class TorchrunPool:
@@ -63,9 +64,11 @@ class TorchrunPool:
         """Tell the other nodes that the sweep is over, and keep the store up until they have heard."""
         with suppress(RuntimeError):  # a node that is gone needs no telling
             if number := self._tell({"status": status}):
-                self._store.wait([f"heard/{number}/{node}" for node in range(1, self.here.agents)], _FAREWELL)
+                self._store.wait(
+                    [f"heard/{number}/{node}" for node in range(1, self.here.agents)], _DISMISSAL_TIMEOUT
+                )
 
-    def _run(self, job: Job, port: int, caught: list[int]) -> Any:
+    def _run(self, job: Job, port: int, caught: list[int]) -> BaseProcess:
         placement = replace(self.here, port=port) if self.here.agents > 1 else Placement(self.here.nproc)
         process = begin(Start(job, placement, {}))
         try:

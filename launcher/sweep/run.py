@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from launcher.config.schema import Config
 from launcher.errors import EXIT_FAILED, EXIT_PREEMPTED, LauncherError, RunError, UsageError
 from launcher.launch.ranks import Placement
-from launcher.messages import say, speaks
+from launcher.messages import counted, say, speaks
 from launcher.storage.failure import record_failure
 from launcher.storage.rundir import RunDirectory
 from launcher.sweep.jobs import Folders, Job, settings
@@ -127,9 +127,10 @@ class _Sweep:
             self._flush()
         except LauncherError as error:
             raise _Ended from error
-        result = run.read_result()
-        measured = result is not None and result.eval_loss is not None
-        if (value := objective_of(result, self.options.objective if measured else "loss")) is None:
+        result, objective = run.read_result(), self.options.objective
+        if result and result.eval_loss is None:
+            objective = "loss"
+        if (value := objective_of(result, objective)) is None:
             raise RunError(f"{run.path.name} has no objective.")
         return value
 
@@ -145,25 +146,34 @@ class _Sweep:
 
     def _conclude(self, interrupted: bool) -> int:
         self.folders.manifest.write(self.root)
-        ranking = rank_jobs(self.root)
-        ranking.write_csv(self.root / "summary.csv")
+        _print_ranking(self.root)
         results = [run.read_result() for run in self.runs.values()]
-        failed = sum(result is not None and result.status == "failed" for result in results)
-        unfinished = sum(result is None or result.preempted for result in results)
-
-        print(f"\n{ranking.table()}\n\nThe table is in {self.root / 'summary.csv'}")
-        print(f"Draw it:               {_command('report', str(self.root))}")
-        if best := ranking.best:
-            longer = [f"train.steps={2 * best.step}"] if best.status == "completed" else []
-            print(f"Continue the best job: {_command(f'resume={best.run.path}', *longer)}")
-        if failed or unfinished or interrupted:
-            again = "The same command" + ("" if self.proposals.run_dir else f" with run.dir={self.root}")
-            print(
-                f"Of {len(results)} jobs, {failed} failed and {unfinished} did not finish. {again} goes on."
-            )
-        return (
-            EXIT_PREEMPTED if interrupted else EXIT_FAILED if failed else EXIT_PREEMPTED if unfinished else 0
+        failed = [result for result in results if result and result.status == "failed"]
+        unfinished = [result for result in results if result is None or result.preempted]
+        if not (failed or unfinished or interrupted):
+            return 0
+        again = "The same command"
+        if not self.proposals.run_dir:
+            again += f" with run.dir={self.root}"
+        print(
+            f"Of {counted(len(results), 'job')}, {len(failed)} failed and {len(unfinished)} did not finish. "
+            f"{again} goes on."
         )
+        if failed and not interrupted:
+            return EXIT_FAILED
+        return EXIT_PREEMPTED
+
+
+def _print_ranking(root: Path) -> None:
+    ranking = rank_jobs(root)
+    ranking.write_csv(root / "summary.csv")
+    print(f"\n{ranking.table()}\n\nThe table is in {root / 'summary.csv'}")
+    print(f"Draw it:               {_command('report', str(root))}")
+    if best := ranking.best:
+        overrides = [f"resume={best.run.path}"]
+        if best.status == "completed":
+            overrides.append(f"train.steps={2 * best.step}")
+        print(f"Continue the best job: {_command(*overrides)}")
 
 
 def _command(*arguments: str) -> str:

@@ -79,9 +79,9 @@ class _Task:
         attempt = f"{where.job_id}/{os.environ.get('SLURM_RESTART_COUNT', 0)}"
         placement = replace(placement, agent=where.global_rank, local_agent=where.local_rank)
         if placement.agents > 1:
-            port = _PORTS[zlib.crc32(attempt.encode()) % len(_PORTS)]
-            host = where.hostnames[0] if where.num_nodes > 1 else placement.host
-            placement = replace(placement, host=host, port=port)
+            placement = replace(placement, port=_PORTS[zlib.crc32(attempt.encode()) % len(_PORTS)])
+        if where.num_nodes > 1:
+            placement = replace(placement, host=where.hostnames[0])
 
         # submitit would requeue the moment that Slurm warns of the time limit. Let the ranks save first.
         warning = signal.Signals[f"SIG{where.USR_SIG}"]

@@ -3,7 +3,8 @@
 import csv
 import io
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -66,28 +67,26 @@ def rank_jobs(folder: Path) -> Ranking:
     runs = [RunDirectory(folder / job.name) for job in manifest.jobs]
     results = [run.read_result() for run in runs]
     ended = [result for result in results if result and result.exit_status == 0]
-    unmeasured = ended and all(result.eval_loss is None for result in ended)
-    objective = "loss" if unmeasured else manifest.objective
-    scores = [objective_of(result, objective) for result in results]
+    objective = manifest.objective
+    if ended and all(result.eval_loss is None for result in ended):
+        objective = "loss"
     keys = list(dict.fromkeys(key for job in manifest.jobs for key in job.values))
 
-    standings: list[Standing] = []
-    for index in sorted(range(len(runs)), key=lambda i: (scores[i] is None, scores[i] or 0)):
-        job, run, result, score = manifest.jobs[index], runs[index], results[index], scores[index]
+    standings = []
+    for job, run, result in zip(manifest.jobs, runs, results, strict=True):
         known = {**manifest.common, **job.settings, **job.values}
-        status, step = progress(run)
-        place = None if score is None else len(standings) + 1
-        reason = (result and result.reason) or ""
-        standings.append(
-            Standing(place, run, {key: known.get(key) for key in keys}, status, step, score, reason)
-        )
-    return Ranking(objective, keys, standings)
+        values, reason = {key: known.get(key) for key in keys}, (result and result.reason) or ""
+        standings.append(Standing(None, run, values, *progress(run), objective_of(result, objective), reason))
+    ranked = sorted((job for job in standings if job.objective is not None), key=attrgetter("objective"))
+    placed = [replace(job, place=place) for place, job in enumerate(ranked, 1)]
+    return Ranking(objective, keys, [*placed, *(job for job in standings if job.objective is None)])
 
 
 def objective_of(result: Result | None, objective: str) -> float | None:
     """None unless the job reached its end: a loss from half-way does not compare."""
-    value = getattr(result, objective) if result and result.exit_status == 0 else None
-    return value if is_number(value) else None
+    if result and result.exit_status == 0 and is_number(value := getattr(result, objective)):
+        return value
+    return None
 
 
 def progress(run: RunDirectory) -> tuple[str, int]:
@@ -103,11 +102,15 @@ def is_number(value: Any) -> bool:
 
 
 def brief(value: Any) -> str:
-    text = "" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
-    return "".join(letter if letter.isprintable() else " " for letter in text)
+    if value is None:
+        return ""
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    return "".join(letter if letter.isprintable() else " " for letter in str(value))
 
 
 def _inert(cell: Any) -> Any:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
-    formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if formula else cell
+    if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{cell}"
+    return cell

@@ -1,5 +1,6 @@
 """Signals and the time limit: reasons to save and leave, which all ranks must act on at the same step."""
 
+import math
 import signal
 import threading
 import time
@@ -23,15 +24,16 @@ class Stop:
         self.world = world
         self.requested = 0
         self.on_request: Callable[[], None] | None = None  # set once there is something to save
-        self.deadline = None
+        self.deadline = math.inf
         if time_limit and world.is_main:
             # The clock goes on through torchrun's restarts, as a queue's does.
             began = world.lasting_store.compare_set("began", "", str(time.time()))
             self.deadline = float(began) + time_limit
 
     def __enter__(self) -> Self:
-        ours = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        self.previous = {number: signal.signal(number, self._handle) for number in ours}
+        self.previous = {}
+        if threading.current_thread() is threading.main_thread():  # no other may set a handler
+            self.previous = {number: signal.signal(number, self._handle) for number in _SIGNALS}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -40,12 +42,20 @@ class Stop:
 
     def agreed(self, save_failed: bool) -> str | None:
         """Why to stop now, if any rank has a reason. Collective."""
-        late = self.deadline is not None and time.time() >= self.deadline
-        reason = torch.tensor(self.requested or _TIME_LIMIT * late or _SAVE_FAILED * save_failed)
+        reason = torch.tensor(self._own_reason(save_failed))
         dist.all_reduce(reason, dist.ReduceOp.MAX, self.world.host_group)
         if not (number := int(reason)):
             return None
         return _REASONS.get(number) or signal.Signals(number).name
+
+    def _own_reason(self, save_failed: bool) -> int:
+        if self.requested:
+            return self.requested
+        if time.time() >= self.deadline:
+            return _TIME_LIMIT
+        if save_failed:
+            return _SAVE_FAILED
+        return 0
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self.on_request is None:

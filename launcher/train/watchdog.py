@@ -13,7 +13,7 @@ from typing import Self
 from launcher.errors import EXIT_FAILED
 from launcher.parallel.world import World
 
-_ROLL_CALL = 3.0  # seconds for the other ranks to say where they are
+_ANSWER_TIME = 3.0  # seconds for the other ranks to say where they are
 _SILENT = "gave no answer (frozen, dead or cut off)"
 
 
@@ -25,8 +25,9 @@ class Watchdog:
         self.last_tick: float | None = None
         self.watched = threading.get_ident()
         self.done = threading.Event()
-        # A connection of its own, since the main thread may be stuck in the middle of a request.
-        self.store = world.store.clone() if world.size > 1 else world.store  # type: ignore[attr-defined]
+        self.store = world.store
+        if world.size > 1:  # a connection of its own: the main thread may be stuck in the middle of a request
+            self.store = world.store.clone()  # type: ignore[attr-defined]
         # A worker must not outlive its launcher. A lone process may outlive its shell.
         self.parent = os.getppid() if "LOCAL_RANK" in os.environ else None
 
@@ -51,28 +52,28 @@ class Watchdog:
                 os.kill(os.getpid(), signal.SIGTERM)
             if self.last_tick is not None and awake - self.last_tick > self.timeout:
                 # On a thread of its own, since the store may be on a node that is gone.
-                inquest = threading.Thread(target=self._hold_inquest, daemon=True)
-                inquest.start()
-                inquest.join(5 * _ROLL_CALL)
+                reporter = threading.Thread(target=self._report_stall, daemon=True)
+                reporter.start()
+                reporter.join(5 * _ANSWER_TIME)
                 os._exit(EXIT_FAILED)
 
-    def _hold_inquest(self) -> None:
+    def _report_stall(self) -> None:
         stack = traceback.extract_stack(sys._current_frames()[self.watched])
         place = f"{stack[-1].name} ({stack[-1].filename}:{stack[-1].lineno})"
         places: dict[str, list[int]] = defaultdict(list)
         try:
             self.store.set(f"stalled/{self.world.rank}", place)
-            if self.store.add("inquests", 1) > 1:
-                time.sleep(2 * _ROLL_CALL)  # leaving now would have the launcher end the one that reports
+            if self.store.add("reporters", 1) > 1:
+                time.sleep(2 * _ANSWER_TIME)  # leaving now would have the launcher end the one that reports
                 return
-            time.sleep(_ROLL_CALL)
+            time.sleep(_ANSWER_TIME)
             for rank in range(self.world.size):
                 key = f"stalled/{rank}"
                 where = f"in {self.store.get(key).decode()}" if self.store.check([key]) else _SILENT
                 places[where].append(rank)
         except RuntimeError:
             places[f"in {place}, and cannot reach the node that began the job"] = [self.world.rank]
-        odd_ones_first = sorted(places.items(), key=lambda item: (item[0].startswith("in "), len(item[1])))
+        odd_ones_first = sorted(places.items(), key=lambda item: (item[0] != _SILENT, len(item[1])))
         found = "; ".join(f"{_name(ranks)} {where}" for where, ranks in odd_ones_first)
         self.report(
             f"The run is stuck, with no progress for run.timeout={self.timeout:g} seconds: {found}. "
@@ -83,4 +84,6 @@ class Watchdog:
 def _name(ranks: list[int]) -> str:
     if len(ranks) == 1:
         return f"rank {ranks[0]}"
-    return f"ranks {', '.join(map(str, ranks))}" if len(ranks) <= 8 else f"{len(ranks)} ranks"
+    if len(ranks) <= 8:
+        return f"ranks {', '.join(map(str, ranks))}"
+    return f"{len(ranks)} ranks"

@@ -12,9 +12,10 @@ from omegaconf import DictConfig
 
 from launcher.config.hydra import compat
 from launcher.config.hydra.interpolation import escaped, explained
-from launcher.config.parse import closest, either, schema_keys, takes_text, unknown_key
+from launcher.config.parse import closest, schema_keys, takes_text, unknown_key
 from launcher.config.paths import expanded
 from launcher.errors import UsageError
+from launcher.messages import either
 
 YAML_SUFFIXES = (".yaml", ".yml")
 
@@ -102,7 +103,7 @@ def check_key(key: str, groups: Collection[str]) -> None:
     dotted = key.replace("[", ".") + "."
     if any(dotted.startswith(f"{known}.") or known.startswith(dotted) for known in schema_keys()):
         return
-    if guess := closest(key, groups) if "." not in key else None:
+    if "." not in key and (guess := closest(key, groups)):
         raise UsageError(f"{key} is not a config key or group; did you mean {guess[0]}?")
     raise unknown_key(key)
 
@@ -114,7 +115,9 @@ def check_option(group: str, option: str, options: dict[str, list[str]]) -> None
         return
     guesses = [f"{other}={name}" for other, names in options.items() if name in names]
     guesses = guesses or [f"{group}={guess}" for guess in closest(name, options[group])]
-    cure = f"Did you mean {either(guesses)}?" if guesses else "Add your own with --config-dir."
+    cure = "Add your own with --config-dir."
+    if guesses:
+        cure = f"Did you mean {either(guesses)}?"
     raise UsageError(f"{group} has no option {option!r}; it has {', '.join(options[group])}. {cure}")
 
 

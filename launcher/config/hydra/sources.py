@@ -1,7 +1,7 @@
 """Where Hydra finds YAML: the user's file and --config-dir first, then our conf/, models/ and recipes/."""
 
-import codecs
 import io
+import json
 import re
 from dataclasses import fields
 from pathlib import Path
@@ -95,8 +95,10 @@ class YamlFolder(ConfigSource):
     def _folders(self, group: str) -> list[Path]:
         root, (first, _, rest) = Path(self.path), group.partition("/")
         folders = [root / group]
+        if root == _CONF:  # our models/ and recipes/ lie beside conf/, and a user's inside the folder
+            root = root.parent
         if first in _GROUP_FOLDERS:
-            folders.append((root.parent if root == _CONF else root) / _GROUP_FOLDERS[first] / rest)
+            folders.append(root / _GROUP_FOLDERS[first] / rest)
         return [folder for folder in folders if folder.is_dir()]
 
     def _files(self, group: str) -> list[Path]:
@@ -183,8 +185,7 @@ def _take_defaults(file: Path, content: dict[Any, Any]) -> list[Any]:
 def _decode(file: Path) -> str:
     try:
         raw = file.read_bytes()
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return raw.decode("utf-16" if wide else "utf-8-sig")
+        return raw.decode(json.detect_encoding(raw))  # YAML tells the forms of UTF apart as JSON does
     except OSError as error:
         raise UsageError(f"{file} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError as error:

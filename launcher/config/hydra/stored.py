@@ -29,9 +29,10 @@ def inherited(path: str) -> dict[str, Any]:
         dropped.append("run.nproc")
     for key in dropped:
         section, _, name = key.rpartition(".")
-        holder = config.get(section) if section else config
-        if isinstance(holder, dict):
-            holder.pop(name, None)
+        if not section:
+            config.pop(name, None)
+        elif isinstance(config.get(section), dict):
+            config[section].pop(name, None)
     return config
 
 
