@@ -76,7 +76,7 @@ class Folders:
         self.manifest.objective = objective
         if all(map(self._empty, self.manifest.jobs)):
             self.manifest.common = common
-        self.manifest.common = _with_defaults(self.manifest.common)
+        self.manifest.common = _with_defaults(self.manifest.common, ("vars",))
         # A key changed since the first command varies too, and must show in names and tables.
         self._changed = {
             key: value for key, value in common.items() if self.manifest.common.get(key) != value
@@ -107,7 +107,7 @@ class Folders:
         # An incidental key that is swept only now: the old job does not say which value it had.
         if any(_is_incidental(key) and key not in entry.values for key in values):
             return False
-        stored = _with_defaults(entry.settings)
+        stored = _with_defaults(entry.settings, tuple(values))
         return all(stored.get(key) == wanted.get(key) for key in {*wanted, *settings(stored)})
 
     def _replaceable(self, entry: Entry, values: dict[str, Any]) -> bool:
@@ -132,9 +132,9 @@ class Folders:
         return next(name for name in names if name.lower() not in used and not (self.root / name).exists())
 
 
-def _with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
+def _with_defaults(stored: dict[str, Any], swept: tuple[str, ...]) -> dict[str, Any]:
     """A key that the release which wrote these settings did not have counts as having had its default."""
-    defaults = json.loads(json.dumps(flatten(asdict(Config()))))
+    defaults = settings(Config(), swept)
     mappings = {".".join(key.split(".")[:depth]) for key in stored for depth in (1, 2)}
     return {key: value for key, value in defaults.items() if key not in mappings} | stored
 
