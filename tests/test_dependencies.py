@@ -1,0 +1,47 @@
+"""What the package needs of others is stated: packages in pyproject.toml, torch's insides in compat.py."""
+
+import ast
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from tests.support import ROOT
+
+TREES = {
+    path.relative_to(ROOT).as_posix(): ast.parse(path.read_text()) for path in ROOT.glob("launcher/**/*.py")
+}
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXTRAS = PROJECT["optional-dependencies"]
+
+
+def names_of(requirements):
+    return {canonicalize_name(Requirement(line).name) for line in requirements}
+
+
+def imported_packages(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module.partition(".")[0]
+
+
+def test_every_imported_package_is_declared():
+    for_users = [line for extra, lines in EXTRAS.items() if extra != "dev" for line in lines]
+    declared, providers = names_of([*PROJECT["dependencies"], *for_users]), packages_distributions()
+    assert not {
+        f"{path}: {package}"
+        for path, tree in TREES.items()
+        for package in set(imported_packages(tree)) - {"launcher", *sys.stdlib_module_names}
+        if not declared & names_of(providers.get(package, [package]))
+    }
+
+
+def test_every_declared_package_is_pinned():
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    pinned = names_of(line for line in lines if not line.startswith("#"))
+    declared = names_of(line for lines in [PROJECT["dependencies"], *EXTRAS.values()] for line in lines)
+    assert declared - pinned == {PROJECT["name"]}
