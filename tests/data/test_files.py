@@ -6,12 +6,12 @@ import gzip
 import io
 import json
 import lzma
+import zipfile
 
 import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
-import zstandard
 
 from launcher.errors import UsageError
 from tests.data.support import open_data, steps, texts_of, write_jsonl
@@ -25,6 +25,16 @@ def as_csv(delimiter=",", header=("id", "text")):
     buffer = io.StringIO()
     rows = [list(row.values())[-len(header) :] for row in ROWS]
     csv.writer(buffer, delimiter=delimiter, lineterminator="\n").writerows([header, *rows])
+    return buffer.getvalue()
+
+
+def zstd(content):
+    return pyarrow.compress(content, "zstd", asbytes=True)
+
+
+def zipped(content):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(zipfile.ZipInfo("sheet.xml"), content)
     return buffer.getvalue()
 
 
@@ -44,7 +54,11 @@ SAME = {
     "indented.json": "\n".join(json.dumps(row, indent=1) for row in ROWS).encode(),
     "packed.jsonl.gz": gzip.compress(JSONL.encode("utf-16")),
     "unpacked.jsonl.gz": JSONL.encode(),
-    "frames.jsonl.zst": zstandard.compress(JSONL[:40].encode()) + zstandard.compress(JSONL[40:].encode()),
+    "frames.jsonl.zst": zstd(JSONL[:40].encode()) + zstd(JSONL[40:].encode()),
+    "pzstd.jsonl.zst": b"P*M\x18\x04\0\0\0size" + zstd(JSONL.encode()),
+    "zstd-unnamed.jsonl": zstd(JSONL.encode()),
+    "xz-misnamed.jsonl.gz": lzma.compress(JSONL.encode()),
+    "utf32.jsonl": JSONL.encode("utf-32"),
     "packed.jsonl.bz2": bz2.compress(JSONL.encode()),
     "packed.csv.xz": lzma.compress(as_csv().encode()),
     "clean.csv": as_csv().encode(),
@@ -98,6 +112,13 @@ def test_a_named_encoding(tmp_path):
     assert texts_of(tmp_path / "a.csv", encoding="cp1252") == ["Café €"]
 
 
+def test_a_named_encoding_yields_to_a_mark_and_not_to_a_guess(tmp_path):
+    (tmp_path / "marked.txt").write_bytes("Café".encode("utf-16"))
+    assert texts_of(tmp_path / "marked.txt", encoding="cp1252") == ["Café"]
+    (tmp_path / "bare.txt").write_bytes("一二".encode("utf-16-le"))  # begins with a zero, as big-endian does
+    assert texts_of(tmp_path / "bare.txt", encoding="utf-16-le") == ["一二"]
+
+
 def test_folders_and_globs(tmp_path):
     (tmp_path / "sub").mkdir()
     for name in ("b.txt", "a.txt", "sub/c.txt", ".hidden.txt", "README.md", "picture.png"):
@@ -121,9 +142,11 @@ REFUSED = {
     "comma.csv": (b'id,text\n1,"a\nb"\n2,c, d\n', r"comma.csv, line 4: it has 3 cells and the header 2"),
     "quote.csv": (b'id,text\n1,a\n2,"b\n3,c\n', r"quote.csv, line 3: a quote is not closed"),
     "cut.jsonl.gz": (gzip.compress(GOOD * 99)[:-12], r"Cannot read .*cut.jsonl.gz"),
-    "cut.jsonl.zst": (zstandard.compress(GOOD * 99)[:-4], r"Cannot read .*end too early"),
+    "cut.jsonl.zst": (zstd(GOOD * 99)[:-4], r"Cannot read .*ended before"),
+    "garbled.jsonl.gz": (gzip.compress(GOOD)[:10] + b"\xff" * 30, r"Cannot read .*garbled.jsonl.gz"),
+    "plain.jsonl.zst": (GOOD, r"Cannot read .*plain.jsonl.zst.*rightly named"),
     "fake.parquet": (b"not parquet", r"Cannot read .*fake.parquet"),
-    "book.csv": (b"PK\x03\x04rest", r"zip archive or a workbook"),
+    "book.csv": (zipped(GOOD), r"zip archive or a workbook"),
     "empty.jsonl": (b"", r"empty.jsonl is empty"),
     "blank.jsonl": (b'{"text": ""}\n', r"no token to predict \(1 row skipped: empty\)"),
     "a.docx": (b"", r"format of .*a.docx is unknown"),

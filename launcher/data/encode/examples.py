@@ -78,7 +78,7 @@ def _text(value: Any, name: str) -> str:
     if not isinstance(value, str):
         raise BadRecord(f"{name!r} is {_sample(value)}, not text")
     if "\0" in value[:256] and value.count("\0") > len(value) / 8:
-        raise BadRecord("it is binary data, or UTF-16 that needs data.encoding=utf-16-le")
+        raise BadRecord("it is binary data, or UTF-16 that needs data.encoding=utf-16-le or utf-16-be")
     if not value.isascii():
         try:
             value.encode()

@@ -35,7 +35,7 @@ _FORMATS = {
     ".arrow": "arrow",
 }
 _NOT_DATA = re.compile(r"(readme|licen[sc]e)\.(md|rst|txt)|(dataset_infos?|dataset_dict|state)\.json", re.I)
-_HEAD = 1 << 20  # bytes from which a file's form is judged
+_MIB = 1 << 20
 _TABLE_BATCH = 64  # rows
 
 
@@ -157,16 +157,15 @@ class Files:
                 return max(pyarrow.parquet.read_metadata(file).num_row_groups, 1)
             except (OSError, pyarrow.ArrowException) as error:
                 raise unreadable(file, error) from None
-        # A quoted cell or a paragraph can hold a line end, so those files are read from the top.
-        if size > self._span and (
-            self._is_json_lines(file)
-            if form == "json"
-            else form == "text" and self._config.text_unit != "paragraph"
-        ):
-            with file.open("rb") as handle:
-                if can_split(handle.read(_HEAD), self._config):
-                    return -(-size // self._span)
+        if size > self._span and self._is_in_lines(file) and can_split(file, self._config):
+            return -(-size // self._span)
         return 1
+
+    def _is_in_lines(self, file: Path) -> bool:
+        """A quoted cell or a paragraph can hold a line end, so those files are read from the top."""
+        if format_of(file) == "json":
+            return self._is_json_lines(file)
+        return format_of(file) == "text" and self._config.text_unit != "paragraph"
 
     def _is_json_lines(self, file: Path) -> bool:
         with open_text(file, self._config) as text:
@@ -248,12 +247,12 @@ def hash_files(files: Sequence[Path], config: DataConfig, cache: Cache) -> Any:
         size, content = file.stat().st_size, xxhash.xxh3_128()
         try:
             with file.open("rb") as handle:
-                if config.streaming and size > 16 * _HEAD:  # too large to read first: 65 samples stand for it
+                if config.streaming and size > 16 * _MIB:  # too large to read first: 65 samples stand for it
                     for sample in range(65):
                         handle.seek((size - 4096) * sample // 64)
                         content.update(handle.read(4096))
                 else:
-                    while block := handle.read(_HEAD):
+                    while block := handle.read(_MIB):
                         content.update(block)
         except OSError as error:
             raise unreadable(file, error) from None
