@@ -17,6 +17,7 @@ from launcher.data.order.batches import Batches, Feed, HeldOut
 from launcher.data.order.cached import CachedFeed, held_out_start, tokenise
 from launcher.data.order.packing import Packed, pack, pack_cached
 from launcher.data.order.stream import ReaderGroup, StreamedFeed, hold_out
+from launcher.data.read import given
 from launcher.data.read.hub import Hub
 from launcher.data.read.records import BadRecord, RecordFormat, detect_format
 from launcher.data.read.sources import Files, Source, Stdlib, find_files, read_all
@@ -24,6 +25,8 @@ from launcher.data.rows import EvalRows, TrainRows
 from launcher.errors import UsageError
 
 if TYPE_CHECKING:  # reading data needs no torch
+    from datasets import Dataset
+
     from launcher.parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -44,30 +47,52 @@ class Corpus:
     close: Callable[[], None]
 
 
-def open_corpus(config: Config, world: "World", vocab_size: int | None) -> Corpus:
-    """`vocab_size` is the model's, if it has one of its own. Collective."""
+def open_corpus(
+    config: Config,
+    world: "World",
+    vocab_size: int | None,
+    dataset: "Dataset | None" = None,
+    eval_dataset: "Dataset | None" = None,
+    position: dict[str, Any] | None = None,
+) -> Corpus:
+    """`vocab_size` is the model's, if it has one. `position` is the checkpoint's, on a resume. Collective."""
     readers = _readers(world) if config.data.streaming and world.size > 1 else ReaderGroup()
-    corpus = _main_first(world, lambda: Opener(config, vocab_size, readers).corpus())
-    # Each node may have its own copy of the files, and a stale one would go unnoticed.
-    contents = world.gather([source["content"] for source in corpus.train.position(0)["sources"]])
-    if others := [rank for rank, content in enumerate(contents) if content != contents[0]]:
-        raise UsageError(
-            f"Rank {others[0]} reads other training data than rank 0. "
-            "Give every node the same files and the same tokenizer."
-        )
-    return corpus
+    opener = world.together(lambda: Opener(config, vocab_size, readers, dataset, eval_dataset))
+    return _on_every_rank(world, opener, lambda: opener.corpus(position))
 
 
-def open_held_out(config: Config, world: "World", vocab_size: int | None) -> EvalRows:
-    """The held-out rows alone, which need no training data when data.eval_path is set. Collective."""
-    return _main_first(world, lambda: Opener(config, vocab_size, ReaderGroup()).held_out())
+def open_held_out(
+    config: Config,
+    world: "World",
+    vocab_size: int | None,
+    dataset: "Dataset | None" = None,
+    eval_dataset: "Dataset | None" = None,
+    position: dict[str, Any] | None = None,
+) -> EvalRows:
+    """The held-out rows alone, which need no training data when they are named. Collective."""
+    opener = world.together(lambda: Opener(config, vocab_size, ReaderGroup(), dataset, eval_dataset))
+    return _on_every_rank(world, opener, lambda: opener.held_out(position))
 
 
-def _main_first(world: "World", work: Callable[[], T]) -> T:
+def _on_every_rank(world: "World", opener: "Opener", work: Callable[[], T]) -> T:
     """Rank 0 fills the cache, since its progress is shown and a fault in the data is then met only once."""
     done: list[T] = []
-    for my_turn in (world.is_main, not world.is_main):
-        world.together((lambda: done.append(work())) if my_turn else lambda: None)
+
+    def take_turn(is_mine: bool) -> None:
+        if is_mine:
+            done.append(work())
+
+    world.together(lambda: take_turn(world.is_main))
+    world.together(lambda: take_turn(not world.is_main))
+    # Each node may have its own copy of the files, and each rank has its own Dataset.
+    contents = world.gather(opener.contents)
+    for rank, theirs in enumerate(contents):
+        for part in theirs:
+            if theirs[part] != contents[0].get(part):
+                raise UsageError(
+                    f"Rank {rank} reads other {part} data than rank 0. Give every node the same files and "
+                    "the same tokenizer, and shuffle or split a Dataset with a fixed seed."
+                )
     return done[0]
 
 
@@ -79,15 +104,30 @@ def _readers(world: "World") -> ReaderGroup:
 class Opener:
     """Does the opening in one process."""
 
-    def __init__(self, config: Config, vocab_size: int | None, readers: ReaderGroup) -> None:
-        self._config, self._data, self._vocab_size, self._readers = config, config.data, vocab_size, readers
+    def __init__(
+        self,
+        config: Config,
+        vocab_size: int | None,
+        readers: ReaderGroup,
+        dataset: "Dataset | None" = None,
+        eval_dataset: "Dataset | None" = None,
+    ) -> None:
+        self._data = given.naming_given(config.data, dataset, eval_dataset)
+        self._config, self._vocab_size, self._readers = replace(config, data=self._data), vocab_size, readers
+        named = {given.TRAIN_NAME: dataset, given.EVAL_NAME: eval_dataset}
+        self._given = {
+            name: given.GivenDataset(name, rows) for name, rows in named.items() if rows is not None
+        }
         self._seq_len = config.train.seq_len
         self._cache = Cache(config.data.cache_dir)
         self._encoders: list[Encoder] = []
         self._top_id = 0
+        self.contents: dict[str, list[str]] = {"training": [], "held-out": []}  # hashes of what was opened
 
-    def corpus(self) -> Corpus:
+    def corpus(self, position: dict[str, Any] | None = None) -> Corpus:
         data = self._data
+        if position:
+            given.check_resume(position, data)
         if data.source != "stdlib" and not (data.path or data.mix):
             raise UsageError(f"data={data.source} needs data.path; data.eval_path is only scored.")
         opened = [self._open_part(part, number) for number, (part, _) in enumerate(data.parts())]
@@ -101,7 +141,9 @@ class Opener:
         vocab_size = self._needed_vocab(tokenizer)
         return Corpus(batches, held_out or None, tokenizer, vocab_size, chat, batches.close)
 
-    def held_out(self) -> EvalRows:
+    def held_out(self, position: dict[str, Any] | None = None) -> EvalRows:
+        if position:
+            given.check_evaluation(position, self._data)
         if self._data.eval_path:
             return HeldOut([self._named_held_out(self._data)], self._seq_len)
         corpus = self.corpus()
@@ -119,6 +161,7 @@ class Opener:
         if data.eval_path or data.eval_split:
             data = replace(data, eval_fraction=0)
         feed, held_out = (self._stream if data.streaming else self._cached)(source, encoder, data, key)
+        self.contents["training"].append(feed.content)
         return feed, self._named_held_out(data) if data.eval_split and not data.eval_path else held_out
 
     def _cached(self, source: Source, encoder: Encoder, data: DataConfig, key: str | None) -> Opened:
@@ -147,21 +190,26 @@ class Opener:
         """data.eval_path or data.eval_split, which is cached even beside a stream."""
         path = data.eval_path or data.path or ""
         source: Source
-        if _is_on_hub(data):  # with data.streaming left on, `datasets` does not download the other splits
+        if path in self._given:
+            source = self._given[path]
+        elif _is_on_hub(data):  # with data.streaming left on, `datasets` does not download the other splits
             source = Hub(path, replace(data, split=data.eval_split or data.split), self._cache)
         else:
             files = find_files(path, "data.eval_path")
             source = Files(path, files, replace(data, streaming=False), self._cache)
         documents, content = self._tokenise(source, self._encoder(source, data), data)
+        self.contents["held-out"].append(content)
         return pack_cached(documents, self._seq_len, data.packing, self._cache, [content, len(documents)])
 
     def _training_source(self, data: DataConfig) -> Source:
         if data.path is None:
             return Stdlib()
+        if data.path in self._given:
+            return self._given[data.path]
         if data.source == "hub":
             return Hub(data.path, data, self._cache)
         files = find_files(data.path, "data.path")
-        if data.eval_path and not _is_on_hub(self._data):
+        if data.eval_path and data.eval_path not in self._given and not _is_on_hub(self._data):
             held_out = {file.resolve() for file in find_files(data.eval_path, "data.eval_path")}
             rest = [file for file in files if file.resolve() not in held_out]
             if not rest:
