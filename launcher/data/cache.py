@@ -43,15 +43,13 @@ class Cache:
             folder.parent.mkdir(parents=True, exist_ok=True)
             lock = FileLock(folder.with_suffix(".lock"))
             try:
-                lock.acquire(timeout=5)
+                held = lock.acquire(timeout=5)
             except Timeout:
                 log.info("Waiting for another process, which is building %s", folder)
-                lock.acquire()
-            try:
+                held = lock.acquire()
+            with held:
                 if not _is_whole(folder):
                     _publish(folder, build)
-            finally:
-                lock.release()
         except OSError as error:
             raise UsageError(
                 f"Cannot write the data cache in {self.root}: {error.strerror or error}. "

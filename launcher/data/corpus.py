@@ -19,10 +19,11 @@ from launcher.data.order.packing import Packed, pack, pack_cached
 from launcher.data.order.stream import ReaderGroup, StreamedFeed, hold_out
 from launcher.data.read import given
 from launcher.data.read.hub import Hub
-from launcher.data.read.records import BadRecord, RecordFormat, detect_format
-from launcher.data.read.sources import Files, Source, Stdlib, find_files, read_all
+from launcher.data.read.records import RecordFormat
+from launcher.data.read.sources import Files, Source, Stdlib, find_files, format_of_rows
 from launcher.data.rows import EvalRows, TrainRows
 from launcher.errors import UsageError
+from launcher.messages import counted
 
 if TYPE_CHECKING:  # reading data needs no torch
     from datasets import Dataset
@@ -56,7 +57,7 @@ def open_corpus(
     position: dict[str, Any] | None = None,
 ) -> Corpus:
     """`vocab_size` is the model's, if it has one. `position` is the checkpoint's, on a resume. Collective."""
-    readers = _readers(world) if config.data.streaming and world.size > 1 else ReaderGroup()
+    readers = _readers(config.data, world)
     opener = world.together(lambda: Opener(config, vocab_size, readers, dataset, eval_dataset))
     return _on_every_rank(world, opener, lambda: opener.corpus(position))
 
@@ -96,7 +97,9 @@ def _on_every_rank(world: "World", opener: "Opener", work: Callable[[], T]) -> T
     return done[0]
 
 
-def _readers(world: "World") -> ReaderGroup:
+def _readers(data: DataConfig, world: "World") -> ReaderGroup:
+    if not data.streaming or world.size == 1:
+        return ReaderGroup()
     own = replace(world, host_group=world.new_host_group())  # the loader's thread does the exchange
     return ReaderGroup(world.rank, world.size, own.gather)
 
@@ -132,10 +135,12 @@ class Opener:
             raise UsageError(f"data={data.source} needs data.path; data.eval_path is only scored.")
         opened = [self._open_part(part, number) for number, (part, _) in enumerate(data.parts())]
         chat = any(encoder.chat for encoder in self._encoders)
-        parts = [self._named_held_out(data)] if data.eval_path else [held_out for _, held_out in opened]
+        parts = [held_out for _, held_out in opened]
+        if data.eval_path:
+            parts = [self._named_held_out(data)]
         held_out = HeldOut([part for part in parts if part], self._seq_len)
 
-        is_text = any(encoder.layout.kind != "ids" for encoder in self._encoders)
+        is_text = any(encoder.format.kind != "ids" for encoder in self._encoders)
         tokenizer = self._tokenizer if is_text or data.tokenizer else None
         batches = Batches(self._config, [feed for feed, _ in opened], tokenizer)
         vocab_size = self._needed_vocab(tokenizer)
@@ -155,14 +160,19 @@ class Opener:
     def _open_part(self, data: DataConfig, number: int) -> Opened:
         source = self._training_source(data)
         encoder = self._encoder(source, data)
-        if data.packing == "concat" and encoder.layout.kind in ("messages", "pair"):
+        if data.packing == "concat" and encoder.format.kind in ("messages", "pair"):
             log.warning("data.packing=concat cuts answers off from their prompts; data.packing=fit does not")
         key = f"{self._config.seed}/{number}" if data.shuffle else None
         if data.eval_path or data.eval_split:
             data = replace(data, eval_fraction=0)
-        feed, held_out = (self._stream if data.streaming else self._cached)(source, encoder, data, key)
+        if data.streaming:
+            feed, held_out = self._stream(source, encoder, data, key)
+        else:
+            feed, held_out = self._cached(source, encoder, data, key)
         self.contents["training"].append(feed.content)
-        return feed, self._named_held_out(data) if data.eval_split and not data.eval_path else held_out
+        if data.eval_split and not data.eval_path:
+            held_out = self._named_held_out(data)
+        return feed, held_out
 
     def _cached(self, source: Source, encoder: Encoder, data: DataConfig, key: str | None) -> Opened:
         documents, content = self._tokenise(source, encoder, data)
@@ -173,13 +183,13 @@ class Opener:
         return CachedFeed(train, f"{content}/{cut}", key), held_out
 
     def _stream(self, source: Source, encoder: Encoder, data: DataConfig, key: str | None) -> Opened:
-        records, start = hold_out(source, data) if data.eval_fraction else ([], (0, 0))
+        records, start = hold_out(source, data)
         tally = Tally()
         held_out = pack(encoder.encode(records, tally), self._seq_len, data.packing)
         tally.check_vocabulary(self._vocab_size)
         _announce(source, encoder, f"a stream of {source.shards:,} shards", held_out)
         vocab_size = self._vocab_size
-        if vocab_size is None and encoder.layout.kind == "ids":
+        if vocab_size is None and encoder.format.kind == "ids":
             if not data.tokenizer:
                 raise UsageError("The largest id of a stream is not known ahead; set model.vocab_size.")
             vocab_size = self._tokenizer.vocab_size
@@ -188,18 +198,18 @@ class Opener:
 
     def _named_held_out(self, data: DataConfig) -> Packed:
         """data.eval_path or data.eval_split, which is cached even beside a stream."""
-        path = data.eval_path or data.path or ""
-        source: Source
-        if path in self._given:
-            source = self._given[path]
-        elif _is_on_hub(data):  # with data.streaming left on, `datasets` does not download the other splits
-            source = Hub(path, replace(data, split=data.eval_split or data.split), self._cache)
-        else:
-            files = find_files(path, "data.eval_path")
-            source = Files(path, files, replace(data, streaming=False), self._cache)
+        source = self._held_out_source(data)
         documents, content = self._tokenise(source, self._encoder(source, data), data)
         self.contents["held-out"].append(content)
         return pack_cached(documents, self._seq_len, data.packing, self._cache, [content, len(documents)])
+
+    def _held_out_source(self, data: DataConfig) -> Source:
+        path = data.eval_path or data.path or ""
+        if path in self._given:
+            return self._given[path]
+        if _is_on_hub(data):  # with data.streaming left on, `datasets` does not download the other splits
+            return Hub(path, replace(data, split=data.eval_split or data.split), self._cache)
+        return Files(path, find_files(path, "data.eval_path"), replace(data, streaming=False), self._cache)
 
     def _training_source(self, data: DataConfig) -> Source:
         if data.path is None:
@@ -218,19 +228,11 @@ class Opener:
         return Files(data.path, files, data, self._cache)
 
     def _encoder(self, source: Source, data: DataConfig) -> Encoder:
-        def detect() -> dict[str, Any]:
-            for record in read_all(source):
-                if isinstance(record.value, dict | str):
-                    return vars(detect_format(record, data))
-                if not data.skip_bad_rows:
-                    is_bad = isinstance(record.value, BadRecord)
-                    raise record.refusal(record.value if is_bad else "this is not a row of named fields")
-            raise UsageError(f"{source.name} is empty; name data that has at least one row.")
-
         key = [source.identity, data.field, data.prompt_field, data.completion_field]
-        layout = RecordFormat(**self._cache.value("layouts", key, detect))
-        tokenizer = None if layout.kind == "ids" else self._tokenizer
-        self._encoders.append(Encoder(layout, tokenizer, data, self._seq_len))
+        detected = self._cache.value("layouts", key, lambda: vars(format_of_rows(source, data)))
+        record_format = RecordFormat(**detected)
+        tokenizer = None if record_format.kind == "ids" else self._tokenizer
+        self._encoders.append(Encoder(record_format, tokenizer, data, self._seq_len))
         return self._encoders[-1]
 
     def _tokenise(self, source: Source, encoder: Encoder, data: DataConfig) -> tuple[Documents, str]:
@@ -242,7 +244,7 @@ class Opener:
             key = [content, self._seq_len]
             if count := self._cache.value("overlong", key, lambda: documents.count_longer(self._seq_len)):
                 fate = f"longer than train.seq_len={self._seq_len}, split over rows (see data.overlong)"
-                log.warning("%s: %s document%s %s", source.name, f"{count:,}", "s" * (count > 1), fate)
+                log.warning("%s: %s %s", source.name, counted(count, "document"), fate)
         return documents, content
 
     def _needed_vocab(self, tokenizer: Tokenizer | None) -> int:
@@ -256,8 +258,9 @@ class Opener:
 
 
 def _announce(source: Source, encoder: Encoder, size: str, held_out: Packed) -> None:
-    rest = f", and {len(held_out.documents):,} tokens held out" if held_out else ""
-    log.info("%s (%s): %s%s", source.name, ", ".join(encoder.layout.fields), size, rest)
+    if held_out:
+        size += f", and {len(held_out.documents):,} tokens held out"
+    log.info("%s (%s): %s", source.name, ", ".join(encoder.format.fields), size)
 
 
 def _is_on_hub(data: DataConfig) -> bool:

@@ -23,16 +23,14 @@ def preview(config: Config, count: int) -> str:
         rows = corpus.train.batch(1, range(count))
     lines = [f"The loss is on the tokens between {_OPEN} and {_CLOSE}."]
     for row in range(count):
-        starts = np.flatnonzero(rows.positions[row] == 0)[1:]
-        documents = list(
-            zip(np.split(rows.tokens[row], starts), np.split(rows.labels[row], starts), strict=True)
-        )
-        tokens, labels = documents[-1]
-        padding = len(documents.pop()[0]) if not tokens.any() and (labels == IGNORE).all() else 0
-        supervised = np.count_nonzero(rows.labels[row] != IGNORE)
+        is_text = rows.is_text[row]
+        tokens, labels, padding = rows.tokens[row, is_text], rows.labels[row, is_text], np.sum(~is_text)
+        starts = np.flatnonzero(rows.positions[row, is_text] == 0)[1:]
+        documents = zip(np.split(tokens, starts), np.split(labels, starts), strict=True)
+        supervised = np.count_nonzero(labels != IGNORE)
         lines.append(f"\n=== row {row + 1}: {supervised} supervised tokens, {padding} of padding")
-        for number, (tokens, labels) in enumerate(documents, 1):
-            lines += [f"--- document {number}", _mark(tokens, labels, corpus.tokenizer)]
+        for number, document in enumerate(documents, 1):
+            lines += [f"--- document {number}", _mark(*document, corpus.tokenizer)]
     return "\n".join(lines)
 
 
@@ -42,5 +40,7 @@ def _mark(tokens: NDArray[np.int64], labels: NDArray[np.int64], tokenizer: Token
     for marked, run in groupby(zip(predicted, tokens.tolist(), strict=True), key=lambda pair: pair[0]):
         ids = [token for _, token in run]
         text = tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids))
-        runs.append(f"{_OPEN}{text}{_CLOSE}" if marked else text)
+        if marked:
+            text = f"{_OPEN}{text}{_CLOSE}"
+        runs.append(text)
     return ("" if tokenizer else " ").join(runs)

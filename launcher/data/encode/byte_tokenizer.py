@@ -18,6 +18,7 @@ class ByteTokenizer:
     """UTF-8 bytes as ids 0 to 255, and 256 for the end of a document or of an assistant's turn."""
 
     _EOS, _EOS_TEXT = 256, "<|endoftext|>"
+    _PIECES = (*(bytes([byte]) for byte in range(256)), _EOS_TEXT.encode())
     _TEMPLATE = (
         "{% for m in messages %}{{ m.role + ': ' + m.content }}"
         "{{ eos_token if m.role == 'assistant' else '\\n' }}{% endfor %}"
@@ -62,9 +63,7 @@ class ByteTokenizer:
         return list(f"user: {text}\nassistant: ".encode())
 
     def decode(self, ids: Sequence[int]) -> str:
-        pieces = (
-            bytes([i]) if i < self._EOS else self._EOS_TEXT.encode() for i in ids if 0 <= i <= self._EOS
-        )
+        pieces = (self._PIECES[i] for i in ids if 0 <= i <= self._EOS)
         return b"".join(pieces).decode(errors="replace")
 
     def save_pretrained(self, folder: str | Path) -> None:

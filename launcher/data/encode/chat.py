@@ -52,11 +52,14 @@ def transcribe(
             raise ValueError("the chat template leaves out an assistant turn")
         start = _shared(text, before)
         end = len(text) - _shared(text[start:][::-1], after[::-1])
-        ending = stop.match(text, end)
-        spans.append((start, ending.end() if ending else end))
+        if ending := stop.match(text, end):
+            end = ending.end()
+        spans.append((start, end))
     return Transcript(text, spans)
 
 
 def _shared(text: str, prefix: str) -> int:
     """How many characters the two begin with in common."""
-    return len(prefix if text.startswith(prefix) else commonprefix([text, prefix]))  # noqa: RUF071
+    if text.startswith(prefix):  # the usual case, and far quicker
+        return len(prefix)
+    return len(commonprefix([text, prefix]))  # noqa: RUF071

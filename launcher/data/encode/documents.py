@@ -23,6 +23,10 @@ class Documents:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @property
+    def targets(self) -> Ids:
+        return self.tokens if self.labels is None else self.labels
+
     @staticmethod
     def join(parts: Sequence["Documents"]) -> "Documents":
         offsets = np.cumsum([0, *map(len, parts)])
@@ -40,16 +44,19 @@ class Documents:
         return sum(int(np.count_nonzero(lengths > length)) for lengths in chain(inner, [last]))
 
     def head(self, cut: int) -> "Documents":
-        labels = None if self.labels is None else self.labels[:cut]
-        return Documents(self.tokens[:cut], labels, self.starts[: self.starts.searchsorted(cut)])
+        return self._part(slice(cut), self.starts[: self.starts.searchsorted(cut)])
 
     def tail(self, cut: int) -> "Documents":
         """The tokens from `cut` on, the first of which begins a document."""
-        labels = None if self.labels is None else self.labels[cut:]
-        later = self.starts[self.starts.searchsorted(cut, "right") :] - cut
-        return Documents(
-            self.tokens[cut:], labels, np.concatenate([[0], later]) if cut < len(self) else later
-        )
+        starts = self.starts[self.starts.searchsorted(cut, "right") :] - cut
+        if cut < len(self):
+            starts = np.concatenate([[0], starts])
+        return self._part(slice(cut, None), starts)
+
+    def _part(self, span: slice, starts: NDArray[np.int64]) -> "Documents":
+        if self.labels is None:
+            return Documents(self.tokens[span], None, starts)
+        return Documents(self.tokens[span], self.labels[span], starts)
 
 
 def write_documents(folder: Path, batches: Iterable[Documents], dtype: DTypeLike) -> str:
@@ -78,5 +85,6 @@ def read_documents(folder: Path, dtype: DTypeLike) -> Documents:
 
 
 def map_array(file: Path, dtype: DTypeLike) -> NDArray[Any]:
-    # An empty file cannot be mapped, and a plain array is sliced several times faster than np.memmap.
-    return np.asarray(np.memmap(file, dtype, "r")) if file.stat().st_size else np.empty(0, dtype)
+    if not file.stat().st_size:  # it cannot be mapped
+        return np.empty(0, dtype)
+    return np.asarray(np.memmap(file, dtype, "r"))  # a plain array is sliced several times faster

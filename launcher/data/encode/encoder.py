@@ -15,8 +15,9 @@ from launcher.data.encode.tokenizer import Tokenizer
 from launcher.data.read.records import Record, RecordFormat, size_of
 from launcher.data.rows import IGNORE
 from launcher.errors import UsageError
+from launcher.messages import counted
 
-Encoded = tuple[Record, Ids, Ids | None]  # with its ids and, unless it is plain text, its labels
+Encoded = tuple[Record, Ids, Ids]  # with its ids and its labels
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Tally:
     top_place: str = ""
 
     def summary(self) -> str:
-        return "; ".join(f"{n:,} row{'s' * (n > 1)} {note}" for note, n in sorted(self.notes.items()))
+        return "; ".join(f"{counted(n, 'row')} {note}" for note, n in sorted(self.notes.items()))
 
     def check_labelled(self, source: str) -> None:
         if not self.labelled:
@@ -57,28 +58,21 @@ def take(records: Iterator[Record], size: int) -> list[Record]:
 
 class Encoder:
     def __init__(
-        self, layout: RecordFormat, tokenizer: Tokenizer | None, config: DataConfig, seq_len: int
+        self, record_format: RecordFormat, tokenizer: Tokenizer | None, config: DataConfig, seq_len: int
     ) -> None:
         """`tokenizer` is None for input_ids rows."""
-        self.layout, self._config = layout, config
+        self.format, self._config = record_format, config
         self._tokenizer: Any = tokenizer
-        wants_chat = bool(tokenizer and tokenizer.is_chat) if config.chat == "auto" else config.chat
-        self.chat = layout.kind == "messages" or (layout.kind == "pair" and wants_chat)
+        wants_chat = config.chat is True or (config.chat == "auto" and bool(tokenizer and tokenizer.is_chat))
+        self.chat = record_format.kind == "messages" or (record_format.kind == "pair" and wants_chat)
         self.dtype = "uint16" if tokenizer and tokenizer.vocab_size <= 2**16 else "int32"
         self._limit = None if config.overlong == "split" else seq_len
 
     @property
     def identity(self) -> list[Any]:
         """All that the tokens of given records depend on."""
-        tokenizer = self._tokenizer and self._tokenizer.identity
-        return [
-            self.layout.kind,
-            self.layout.fields,
-            tokenizer,
-            self.chat,
-            self._config.overlong,
-            self._limit,
-        ]
+        tokenizer, overlong = self._tokenizer and self._tokenizer.identity, self._config.overlong
+        return [self.format.kind, self.format.fields, tokenizer, self.chat, overlong, self._limit]
 
     def encode(self, records: Sequence[Record], tally: Tally) -> Documents:
         encoded = list(self._shortened(self._tokenised(records, tally), tally))
@@ -88,18 +82,15 @@ class Encoder:
         bounds = np.cumsum([0, *map(len, ids)])
         documents = Documents(
             np.concatenate(ids, dtype=self.dtype, casting="unsafe"),
-            None if self.layout.kind == "text" else np.concatenate(labels, dtype=np.int32),
+            None if self.format.kind == "text" else np.concatenate(labels, dtype=np.int32),
             bounds[:-1][[record.opens for record in kept]],
         )
 
-        targets = documents.tokens if documents.labels is None else documents.labels
-        is_label = targets != IGNORE
+        is_label = documents.targets != IGNORE
         tally.labelled += int(np.count_nonzero(is_label) - np.count_nonzero(is_label[documents.starts]))
-        for array in (documents.tokens, targets):
+        for array in (documents.tokens, documents.targets):
             if array[top := array.argmax()] > tally.top_id:
-                record = kept[bounds.searchsorted(top, "right") - 1]
-                # Naming a line in the middle of a file would mean reading up to it.
-                tally.top_place = record.origin.name if record.origin.offset else record.place
+                tally.top_place = kept[bounds.searchsorted(top, "right") - 1].rough_place
                 tally.top_id = int(array[top])
         return documents
 
@@ -107,9 +98,11 @@ class Encoder:
         examples = [(record, example) for record in records if (example := self._parse(record, tally))]
         # All texts in one call, which the tokenizer spreads over the cores.
         texts = [text for _, example in examples if isinstance(example, list) for text in example]
-        ids = iter(self._tokenizer.encode(texts) if texts else ())
         transcripts = [example for _, example in examples if isinstance(example, Transcript)]
-        chats = self._tokenizer.encode_transcripts(transcripts) if transcripts else iter(())
+        if texts:
+            ids = iter(self._tokenizer.encode(texts))
+        if transcripts:
+            chats = self._tokenizer.encode_transcripts(transcripts)
         for record, example in examples:
             if isinstance(example, Labelled):
                 yield record, example.ids, example.labels
@@ -121,8 +114,10 @@ class Encoder:
 
     def _parse(self, record: Record, tally: Tally) -> Texts | Transcript | Labelled | None:
         try:
-            example = parse(record, self.layout, self.chat)
-            return self._tokenizer.transcribe(example) if isinstance(example, Conversation) else example
+            example = parse(record, self.format, self.chat)
+            if isinstance(example, Conversation):
+                return self._tokenizer.transcribe(example)
+            return example
         except Skip as reason:
             tally.notes[f"skipped: {reason}"] += 1
         except ValueError as error:
@@ -133,11 +128,14 @@ class Encoder:
 
     def _framed(self, record: Record, parts: list[Ids]) -> Encoded:
         """A text, or a prompt and its completion, between the tokens that begin and end a document."""
-        bos, eos = self._tokenizer.bos_ids if record.opens else [], self._tokenizer.eos_id
-        ends = record.closes and eos is not None and not (len(parts[-1]) and parts[-1][-1] == eos)
-        ids = np.concatenate([bos, *parts, [eos] * ends], dtype=np.int32, casting="unsafe")
-        if self.layout.kind == "text":
-            return record, ids, None
+        bos, eos = [], []
+        if record.opens:
+            bos = self._tokenizer.bos_ids
+        if record.closes and (eos_id := self._tokenizer.eos_id) not in (None, *parts[-1][-1:].tolist()):
+            eos = [eos_id]
+        ids = np.concatenate([bos, *parts, eos], dtype=np.int32, casting="unsafe")
+        if self.format.kind == "text":
+            return record, ids, ids
         labels = ids.copy()
         labels[: len(bos) + len(parts[0])] = IGNORE
         return record, ids, labels
@@ -150,10 +148,11 @@ class Encoder:
                     f"data.overlong={overlong} would lose nearly all of {record.origin.name}, "
                     "which is one document; set data.text_unit=paragraph or line."
                 )
-            if limit and len(ids) > limit:
-                fate = "skipped" if overlong == "drop" else "truncated"
-                tally.notes[f"{fate}: longer than train.seq_len"] += 1
-                if overlong == "truncate":
-                    yield record, ids[:limit], None if labels is None else labels[:limit]
-            elif len(ids):
-                yield record, ids, labels
+            if not limit or len(ids) <= limit:
+                if len(ids):
+                    yield record, ids, labels
+            elif overlong == "drop":
+                tally.notes["skipped: longer than train.seq_len"] += 1
+            else:
+                tally.notes["truncated: longer than train.seq_len"] += 1
+                yield record, ids[:limit], labels[:limit]

@@ -1,6 +1,7 @@
 """The four kinds of row, checked and brought to three forms: texts, a conversation, or ids."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,35 +33,32 @@ class Labelled:
 Texts = list[str]
 
 
-def parse(record: Record, layout: RecordFormat, chat: bool) -> Texts | Conversation | Labelled:
+def parse(record: Record, record_format: RecordFormat, chat: bool) -> Texts | Conversation | Labelled:
     """Raises BadRecord or Skip."""
-    values = _fields(record.value, layout)
+    values = _fields(record.value, record_format)
     last = values[-1]
     is_blank = isinstance(last, str) and not last.strip() and record.opens and record.closes
     if last is None or last == [] or is_blank:
         raise Skip("empty")
-    if layout.kind == "ids":
-        return _labelled(_integers(last, layout.fields[0]), record.value)
-    if layout.kind == "messages":
+    if record_format.kind == "ids":
+        return _labelled(_integers(last, record_format.fields[0]), record.value)
+    if record_format.kind == "messages":
         return _conversation([], _messages(last), record.value)
-    if layout.kind == "pair" and (chat or isinstance(last, list)):
-        prompt, completion = (
-            _messages(value) if isinstance(value, list) else [{"role": role, "content": _text(value, name)}]
-            for role, value, name in zip(("user", "assistant"), values, layout.fields, strict=True)
-        )
+    if record_format.kind == "pair" and (chat or isinstance(last, list)):
+        prompt, completion = map(_turns, values, record_format.fields, ("user", "assistant"))
         return _conversation(prompt, completion, record.value)
-    return list(map(_text, values, layout.fields))
+    return list(map(_text, values, record_format.fields))
 
 
-def _fields(value: Any, layout: RecordFormat) -> list[Any]:
+def _fields(value: Any, record_format: RecordFormat) -> list[Any]:
     if isinstance(value, BadRecord):
         raise value
-    if isinstance(value, str) and layout.kind == "text":
+    if isinstance(value, str) and record_format.kind == "text":
         return [value]
     if not isinstance(value, dict):
-        raise BadRecord(f"it is {_sample(value)}, not a row with the field {layout.fields[0]!r}")
+        raise BadRecord(f"it is {_sample(value)}, not a row with the field {record_format.fields[0]!r}")
     values = []
-    for name in layout.fields:
+    for name in record_format.fields:
         if (key := find_field(value, name)) is None:
             raise BadRecord(f"there is no field {name!r}; the fields are {', '.join(map(repr, value))}")
         values.append(value[key])
@@ -69,7 +67,9 @@ def _fields(value: Any, layout: RecordFormat) -> list[Any]:
 
 def _optional(fields: dict[str, Any], name: str) -> Any:
     key = find_field(fields, name)
-    return None if key is None or fields[key] == "" else fields[key]
+    if key is None or fields[key] == "":
+        return None
+    return fields[key]
 
 
 def _text(value: Any, name: str) -> str:
@@ -88,10 +88,10 @@ def _text(value: Any, name: str) -> str:
 
 
 def _list(value: Any, name: str) -> list[Any]:
-    try:
-        items = json.loads(value) if isinstance(value, str) else value  # as a CSV cell holds it
-    except ValueError:
-        items = None
+    items = value
+    if isinstance(value, str):  # as a CSV cell holds it
+        with suppress(ValueError):
+            items = json.loads(value)
     if not isinstance(items, list):
         raise BadRecord(f"{name!r} is {_sample(value)}, not a list")
     return items
@@ -105,27 +105,47 @@ def _conversation(context: list[Message], messages: list[Message], fields: dict[
     return Conversation(context + messages, turns, _list(tools, "tools") if tools else None)
 
 
+def _turns(value: Any, name: str, role: str) -> list[Message]:
+    """A prompt or a completion, which is either messages or the text of one."""
+    if isinstance(value, list):
+        return _messages(value)
+    return [{"role": role, "content": _text(value, name)}]
+
+
 def _messages(value: Any) -> list[Message]:
-    """Messages with a role and text, also from ShareGPT's `from` and `value` or from a list of parts."""
-    messages = []
-    for item in _list(value, "messages"):
-        # Arrow fills in None for every key that any other message has.
-        message = {k.lower(): v for k, v in item.items() if v is not None} if isinstance(item, dict) else {}
-        role = message.pop("from", message.get("role"))
-        content = message.pop("value", message.get("content", "" if "tool_calls" in message else None))
-        if not isinstance(role, str) or content is None:
-            raise BadRecord(f"the message {_sample(item)} needs a 'role' and a 'content'")
-        parts = content if isinstance(content, list) else [content]
-        text = "".join(_text(p.get("text", p) if isinstance(p, dict) else p, "content") for p in parts)
-        if (known := _ROLES.get(role.strip().lower())) is None:
-            raise BadRecord(f"the role {role!r} is none of {', '.join(_ROLES)}")
-        messages.append({**message, "role": known, "content": text})
-    return messages
+    return list(map(_message, _list(value, "messages")))
+
+
+def _message(item: Any) -> Message:
+    """With a role and text, also from ShareGPT's `from` and `value`."""
+    message = {}
+    if isinstance(item, dict):  # Arrow fills in None for every key that any other message has
+        message = {key.lower(): value for key, value in item.items() if value is not None}
+    if "tool_calls" in message:
+        message.setdefault("content", "")
+    role = message.pop("from", message.get("role"))
+    content = message.pop("value", message.get("content"))
+    if not isinstance(role, str) or content is None:
+        raise BadRecord(f"the message {_sample(item)} needs a 'role' and a 'content'")
+    if not isinstance(content, list):
+        content = [content]
+    text = "".join(map(_text_of_part, content))
+    if (known := _ROLES.get(role.strip().lower())) is None:
+        raise BadRecord(f"the role {role!r} is none of {', '.join(_ROLES)}")
+    return {**message, "role": known, "content": text}
+
+
+def _text_of_part(part: Any) -> str:
+    if isinstance(part, dict):
+        part = part.get("text", part)
+    return _text(part, "content")
 
 
 def _labelled(ids: Ids, fields: dict[str, Any]) -> Labelled:
     def column(name: str, default: Ids) -> Ids:
-        array = default if (value := _optional(fields, name)) is None else _integers(value, name)
+        if (value := _optional(fields, name)) is None:
+            return default
+        array = _integers(value, name)
         if len(array) != len(ids):
             raise BadRecord(f"it has {len(ids)} input_ids and {len(array)} {name}")
         return array
@@ -143,9 +163,10 @@ def _labelled(ids: Ids, fields: dict[str, Any]) -> Labelled:
 def _integers(value: Any, name: str) -> Ids:
     items = _list(value, name)
     if not set(map(type, items)) <= {int}:
-        items = [int(item) if isinstance(item, float) and item.is_integer() else item for item in items]
-        if wrong := [item for item in items if type(item) is not int]:
-            raise BadRecord(f"{name!r} holds {_sample(wrong[0])}, not a whole number")
+        for item in items:
+            if not (type(item) is int or (isinstance(item, float) and item.is_integer())):
+                raise BadRecord(f"{name!r} holds {_sample(item)}, not a whole number")
+        items = list(map(int, items))
     try:
         return np.array(items, np.int64)
     except OverflowError:
@@ -153,5 +174,7 @@ def _integers(value: Any, name: str) -> Ids:
 
 
 def _sample(value: Any) -> str:
-    text = "null" if value is None else repr(value)
+    if value is None:
+        return "null"
+    text = repr(value)
     return text if len(text) <= 60 else f"{text[:57]}..."

@@ -55,7 +55,9 @@ class HfTokenizer:
             yield np.array(encoding.ids, np.int32), transcript.supervised(begins, ends)
 
     def encode_prompt(self, text: str) -> list[int]:
-        return self.bos_ids + self.encode([text if text or self.bos_ids else "\n"])[0].tolist()
+        if not (text or self.bos_ids):
+            text = "\n"
+        return self.bos_ids + self.encode([text])[0].tolist()
 
     def encode_chat_prompt(self, text: str) -> list[int]:
         return self.encode([self._render([{"role": "user", "content": text}], prompt=True)])[0].tolist()

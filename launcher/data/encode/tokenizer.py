@@ -53,4 +53,6 @@ def tokenizer_name(config: Config) -> str:
 
 def load_tokenizer(name: str, cache_dir: str | None = None) -> Tokenizer:
     """`name` is `bytes`, a hub name or a folder."""
-    return ByteTokenizer() if name == "bytes" else HfTokenizer(name, Cache(cache_dir))
+    if name == "bytes":
+        return ByteTokenizer()
+    return HfTokenizer(name, Cache(cache_dir))

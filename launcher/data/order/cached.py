@@ -16,7 +16,7 @@ from launcher.data.cache import Cache
 from launcher.data.encode.documents import Documents, read_documents, write_documents
 from launcher.data.encode.encoder import Encoder, Tally, take
 from launcher.data.order.packing import Packed
-from launcher.data.order.shuffle import permute
+from launcher.data.order.shuffle import shuffled
 from launcher.data.read.sources import Source, read_all
 
 log = logging.getLogger(__name__)
@@ -70,10 +70,12 @@ def held_out_start(documents: Documents, config: DataConfig) -> int:
     """Where the held-out tail begins: with a document, unless it must be cut from one long text."""
     wanted = min(int(len(documents) * config.eval_fraction), config.eval_max_tokens)
     cut = len(documents) - wanted
-    first = documents.starts.searchsorted(cut)
-    whole = int(documents.starts[first]) if first < len(documents.starts) else len(documents)
+    later = documents.starts[documents.starts.searchsorted(cut) :]
+    whole = int(next(iter(later), len(documents)))
     is_text = documents.labels is None
-    return cut if is_text and wanted >= _SHORTEST_CUT and len(documents) - whole < wanted / 2 else whole
+    if is_text and wanted >= _SHORTEST_CUT and len(documents) - whole < wanted / 2:
+        return cut
+    return whole
 
 
 class CachedFeed:
@@ -85,7 +87,7 @@ class CachedFeed:
 
     def locate(self, index: int) -> tuple[Packed, int]:
         epoch, row = divmod(index, self._rows)
-        return self._packed, permute(row, self._rows, f"{self._key}/{epoch}") if self._key else row
+        return self._packed, shuffled(row, self._rows, self._key, epoch)
 
     def cursor(self) -> None:
         """The index is all there is to know."""

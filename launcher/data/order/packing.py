@@ -31,7 +31,9 @@ class Packed:
     def __len__(self) -> int:
         if self.spans is None:
             return -(-len(self.documents) // self.seq_len)
-        return int(self.spans[-1, 0]) + 1 if len(self.spans) else 0
+        if not len(self.spans):
+            return 0
+        return int(self.spans[-1, 0]) + 1
 
     def spans_of(self, row: int) -> list[Span]:
         if self.spans is None:
@@ -71,13 +73,12 @@ def assemble(places: Sequence[tuple[Packed, int]], seq_len: int) -> Rows:
         places, rows.tokens, rows.labels, rows.positions, strict=True
     ):
         documents = packed.documents
-        targets = documents.tokens if documents.labels is None else documents.labels
         begins = np.zeros(seq_len + 1, np.int64)  # a document's first column holds its own index
         column = 0
         for start, stop in packed.spans_of(row):
             tokens[column : column + stop - start] = documents.tokens[start:stop]
             # A span's last token predicts the next span's first, so that a cut loses no label.
-            following = targets[start + 1 : stop + 1]
+            following = documents.targets[start + 1 : stop + 1]
             labels[column : column + len(following)] = following
             first, last = documents.starts.searchsorted([start, stop], "right")
             edges = documents.starts[first:last] - start + column
@@ -99,7 +100,7 @@ def _plan(documents: Documents, seq_len: int, packing: str) -> Iterator[NDArray[
             for begin, end in pairwise(bounds)
             for start in range(begin, end, seq_len)
         ]
-        rows = _best_fit(pieces, seq_len) if packing == "fit" else [[piece] for piece in pieces]
+        rows = _PACKERS[packing](pieces, seq_len)
         yield np.array([(row, *span) for row, spans in enumerate(rows, done) for span in spans], np.int64)
         done += len(rows)
 
@@ -110,9 +111,14 @@ def _best_fit(pieces: list[Span], seq_len: int) -> list[list[Span]]:
     rooms: list[tuple[int, int]] = []  # (free columns, row), sorted
     for start, stop in sorted(pieces, key=lambda piece: piece[0] - piece[1]):
         at = bisect_left(rooms, (stop - start, 0))
-        room, row = rooms.pop(at) if at < len(rooms) else (seq_len, len(rows))
-        if row == len(rows):
+        if at < len(rooms):
+            room, row = rooms.pop(at)
+        else:
+            room, row = seq_len, len(rows)
             rows.append([])
         rows[row].append((start, stop))
         insort(rooms, (room - (stop - start), row))
     return sorted(map(sorted, rows))
+
+
+_PACKERS = {"fit": _best_fit, "none": lambda pieces, seq_len: [[piece] for piece in pieces]}

@@ -27,6 +27,13 @@ def permute(index: int, size: int, key: str) -> int:
             return index
 
 
+def shuffled(index: int, size: int, key: str | None, turn: object) -> int:
+    """As `permute`, in a new order for each `turn`. With no key, nothing moves."""
+    if key is None:
+        return index
+    return permute(index, size, f"{key}/{turn}")
+
+
 class Mixture:
     """Deals the rows of a run out to weighted sources, evenly as Bresenham's algorithm draws a line."""
 

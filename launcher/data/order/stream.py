@@ -19,7 +19,7 @@ from launcher.data.cache import digest
 from launcher.data.encode.documents import Documents
 from launcher.data.encode.encoder import Encoder, Tally, take
 from launcher.data.order.packing import Packed, pack
-from launcher.data.order.shuffle import permute
+from launcher.data.order.shuffle import shuffled
 from launcher.data.read.records import Record, size_of
 from launcher.data.read.sources import Source
 from launcher.errors import UsageError
@@ -57,6 +57,8 @@ class ShuffleBlock:
 
 def hold_out(source: Source, config: DataConfig) -> tuple[list[Record], Place]:
     """The leading records, which are held out, and the place where training begins."""
+    if not config.eval_fraction:
+        return [], (0, 0)
     seen: list[tuple[Place, Record]] = []
     size, total = 0, None
     records = (((s, n), record) for s in range(source.shards) for n, record in enumerate(source.read(s)))
@@ -98,21 +100,21 @@ class StreamedFeed:
         """Collective: every rank locates every row, in order."""
         while self._window is None or index >= self._next.first_row:
             self._advance()
-        row = index - self._cursor.first_row
-        key = f"{self._key}/window/{self._cursor.first_row}"
-        return self._window, permute(row, len(self._window), key) if self._key else row
+        first = self._cursor.first_row
+        return self._window, shuffled(index - first, len(self._window), self._key, f"window/{first}")
 
     def cursor(self) -> dict[str, Any]:
         lanes = [lane and list(lane) for lane in self._cursor.lanes]
         return {**vars(self._cursor), "lanes": lanes, "check": self._check}
 
     def restore(self, cursor: dict[str, Any] | None) -> None:
+        self._check: str | None = None
         if cursor is None:
             self._cursor = self._deal(Cursor(lanes=[None] * self._config.stream_lanes))
         else:
-            lanes = [tuple(lane) if lane else None for lane in cursor["lanes"]]
+            lanes = [lane and tuple(lane) for lane in cursor["lanes"]]
             self._cursor = Cursor(cursor["first_row"], cursor["epoch"], cursor["dealt"], lanes)
-        self._check: str | None = cursor["check"] if cursor else None
+            self._check = cursor["check"]
         self._resumed = self._check is not None
         self._next = self._cursor
         self._window: Packed | None = None
@@ -142,7 +144,7 @@ class StreamedFeed:
         self._window = pack(documents, self._seq_len, self._config.packing)
         self._cursor, self._check = cursor, check
 
-        lanes = [blocks[lane].next if lane in blocks else None for lane in range(len(cursor.lanes))]
+        lanes = [place and blocks[lane].next for lane, place in enumerate(cursor.lanes)]
         self._next = self._deal(replace(cursor, first_row=cursor.first_row + len(self._window), lanes=lanes))
         self._ahead = self._reader.submit(self._read, self._next)
         if self._next.epoch > cursor.epoch:
@@ -166,8 +168,8 @@ class StreamedFeed:
         lanes, dealt = list(cursor.lanes), cursor.dealt
         for lane, place in enumerate(lanes):
             if place is None and dealt < self._shards:
-                shard = permute(dealt, self._shards, f"{self._key}/{cursor.epoch}") if self._key else dealt
-                lanes[lane] = (self._start[0] + shard, 0) if shard else self._start
+                shard = self._start[0] + shuffled(dealt, self._shards, self._key, cursor.epoch)
+                lanes[lane] = max((shard, 0), self._start)  # the first shard may begin with held-out records
                 dealt += 1
         return replace(cursor, dealt=dealt, lanes=lanes)
 

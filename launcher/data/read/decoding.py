@@ -13,7 +13,7 @@ from typing import IO, Any
 from xopen import xopen
 
 from launcher.config.data import DataConfig
-from launcher.data.read.records import Origin
+from launcher.data.read.records import RecordOrigin
 from launcher.errors import UsageError
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
@@ -24,7 +24,7 @@ _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # the encodings that a byte-order m
 class Text:
     """Decoded text with \\n for every line end, which knows the line it has reached."""
 
-    def __init__(self, stream: IO[str], origin: Origin, config: DataConfig, ends_file: bool) -> None:
+    def __init__(self, stream: IO[str], origin: RecordOrigin, config: DataConfig, ends_file: bool) -> None:
         self._stream = stream
         self.origin = origin
         self.config = config
@@ -85,7 +85,7 @@ def open_text(path: Path, config: DataConfig, span: tuple[int, int] | None = Non
             ends_file = stop >= path.stat().st_size
         encoding = "utf-8" if start else _encoding(binary.peek(4), config)
         with io.TextIOWrapper(binary, encoding, errors="surrogateescape") as stream:
-            yield Text(stream, Origin(str(path), offset=start), config, ends_file)
+            yield Text(stream, RecordOrigin(str(path), offset=start), config, ends_file)
 
 
 def unreadable(path: object, error: Exception) -> UsageError:
@@ -125,7 +125,7 @@ def _next_line(file: IO[bytes], path: Path, offset: int, config: DataConfig) -> 
         return 0
     file.seek(offset - 1)
     if len(file.readline(record_limit(config) + 1)) > record_limit(config):
-        raise too_large(Origin(str(path), offset=offset).at(1), config)
+        raise too_large(RecordOrigin(str(path), offset=offset).at(1), config)
     return file.tell()
 
 

@@ -16,7 +16,7 @@ from launcher.errors import UsageError
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30  # lines
-_LAST_WORD = re.compile(r".*\S(?=\s)", re.DOTALL)
+_TO_LAST_WORD = re.compile(r".*\S(?=\s)|.*", re.DOTALL)  # or all of a text that has no end of a word
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 _JSON = json.JSONDecoder(strict=False)  # lets a raw tab stand in a string
 
@@ -46,7 +46,7 @@ def _parts(text: Text, size: int) -> Iterator[Record]:
     """One document, in parts that end with a word, where a tokenizer would cut it too."""
     part, opens = text.read(size), text.origin.offset == 0
     while more := text.read(size):
-        cut = word.end() if (word := _LAST_WORD.match(part)) else len(part)
+        cut = _TO_LAST_WORD.match(part).end()  # type: ignore[union-attr]
         yield Record(part[:cut], text.origin, text.line, opens, closes=False)
         part, opens = part[cut:] + more, False
     if part:
@@ -92,7 +92,9 @@ def read_json_values(text: Text) -> Iterator[Record]:
             if at == len(buffer) and not in_array:
                 return
             place = text.origin.at(line + buffer.count("\n", at, error.pos))
-            reason = "the array is never closed" if at == len(buffer) else error.msg
+            reason = error.msg
+            if at == len(buffer):
+                reason = "the array is never closed"
             raise UsageError(f"{place}: this is not JSON ({reason}). Mend the file.") from None
         text.check_size(end - at, line)
         yield Record(value, text.origin, line)
@@ -135,7 +137,7 @@ def _csv_fields(header: list[str], cells: list[str], delimiter: str) -> dict[str
 
 def _find_header(head: list[str], text: Text) -> tuple[int, str, list[str]]:
     """The first line that names the fields we want: its number, its delimiter and its cells."""
-    wanted = [set(map(plain_name, layout.fields)) for layout in candidate_formats(text.config)]
+    wanted = [set(map(plain_name, record_format.fields)) for record_format in candidate_formats(text.config)]
     splits = [
         (number, delimiter, next(csv.reader([line[:65536]], delimiter=delimiter)))
         for number, line in enumerate(head, 1)
@@ -149,9 +151,9 @@ def _find_header(head: list[str], text: Text) -> tuple[int, str, list[str]]:
                     raise UsageError(
                         f"{text.origin.at(number)}: two columns are named {twice[0]!r}. Rename one."
                     )
-                # A single column has no delimiter, so a comma in it is text.
-                cells = [cell.replace('"', "") for cell in cells]
-                return number, delimiter if len(cells) > 1 else "\x1f", cells
+                if len(cells) == 1:
+                    delimiter = "\x1f"  # a single column has no delimiter, so a comma in it is text
+                return number, delimiter, [cell.replace('"', "") for cell in cells]
     # The first line stands in, so that the message about a missing field can list its cells.
     first = next(number for number, line in enumerate(head, 1) if line.strip())
     return max((split for split in splits if split[0] == first), key=lambda split: len(split[2]))

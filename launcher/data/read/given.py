@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from launcher.config.data import DataConfig
-from launcher.data.read.records import Origin, Record
+from launcher.data.read.records import Record, RecordOrigin
 from launcher.errors import UsageError
 
 if TYPE_CHECKING:  # it takes seconds to import
@@ -46,7 +46,7 @@ class GivenDataset:
         return content.hexdigest()
 
     def read(self, shard: int) -> Iterator[Record]:
-        origin = Origin(self.name, "row")
+        origin = RecordOrigin(self.name, "row")
         for index, fields in enumerate(self._dataset.with_format(None)):
             yield Record(fields, origin, index)  # from 0, so that a message's row is dataset[row]
 
@@ -62,7 +62,8 @@ def naming_given(data: DataConfig, dataset: "Dataset | None", eval_dataset: "Dat
             raise UsageError("A `dataset` is tokenised once into the cache; set data.streaming=false.")
         if data.eval_split and not data.eval_path:
             raise UsageError("A `dataset` has no splits; pass the held-out split as `eval_dataset`.")
-        data = replace(data, source="hub" if data.source == "hub" else "files", path=TRAIN_NAME)
+        source = "files" if data.source == "stdlib" else data.source  # stdlib takes no path
+        data = replace(data, source=source, path=TRAIN_NAME)
     if eval_dataset is not None:
         if data.eval_path or data.eval_split:
             raise UsageError(

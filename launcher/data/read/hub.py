@@ -8,7 +8,7 @@ from typing import Any
 
 from launcher.config.data import DataConfig
 from launcher.data.cache import Cache, digest
-from launcher.data.read.records import Origin, Record
+from launcher.data.read.records import Record, RecordOrigin
 from launcher.data.read.sources import hash_files, visible_files
 from launcher.errors import UsageError
 
@@ -19,17 +19,19 @@ class Hub:
     def __init__(self, path: str, config: DataConfig, cache: Cache) -> None:
         self.name = f"{path} ({config.split})"
         self._path, self._config, self._cache = path, config, cache
-        self._folder = folder if (folder := Path(path).expanduser()).is_dir() else None
+        self._folder = Path(path).expanduser()
+        self._is_local = self._folder.is_dir()
 
     @cached_property
     def identity(self) -> str:
-        config = self._config
-        content = hash_files(visible_files(self._folder), config, self._cache) if self._folder else self._path
+        config, content = self._config, self._path
+        if self._is_local:
+            content = hash_files(visible_files(self._folder), config, self._cache)
         return digest(content, config.subset, config.split, config.revision)
 
     @property
     def size(self) -> int | None:
-        if self._folder:
+        if self._is_local:
             return sum(file.stat().st_size for file in visible_files(self._folder))
         split = (self._dataset.info.splits or {}).get(self._config.split)
         return (split and split.num_bytes) or None
@@ -39,9 +41,10 @@ class Hub:
         return self._dataset.num_shards if self._config.streaming else 1
 
     def read(self, shard: int) -> Iterator[Record]:
-        dataset, origin = self._dataset, Origin(self.name, "row")
+        dataset, origin = self._dataset, RecordOrigin(self.name, "row")
         if self.shards > 1:
-            dataset, origin = dataset.shard(self.shards, shard), Origin(self.name, f"shard {shard}, row")
+            dataset = dataset.shard(self.shards, shard)
+            origin = RecordOrigin(self.name, f"shard {shard}, row")
         with self._explained():
             for number, fields in enumerate(dataset, 1):
                 yield Record(fields, origin, number)
@@ -52,20 +55,25 @@ class Hub:
 
         config, folder = self._config, self._folder
         with self._explained():
-            if not (folder and any((folder / name).exists() for name in ("state.json", "dataset_dict.json"))):
-                return datasets.load_dataset(
-                    str(folder or self._path),
-                    config.subset,
-                    split=config.split,
-                    revision=config.revision,
-                    streaming=config.streaming,
-                )
-            saved = datasets.load_from_disk(str(folder))
-            splits = saved if isinstance(saved, dict) else {"train": saved}
-            if config.split not in splits:
-                raise ValueError(f"its splits are {', '.join(splits)}")
-            dataset = splits[config.split].with_format(None)
-            return dataset.to_iterable_dataset(len(dataset.cache_files)) if config.streaming else dataset
+            if any((folder / name).exists() for name in ("state.json", "dataset_dict.json")):
+                return self._split_of(datasets.load_from_disk(str(folder)))
+            return datasets.load_dataset(
+                str(folder) if self._is_local else self._path,
+                config.subset,
+                split=config.split,
+                revision=config.revision,
+                streaming=config.streaming,
+            )
+
+    def _split_of(self, saved: Any) -> Any:
+        if not isinstance(saved, dict):
+            saved = {"train": saved}
+        if self._config.split not in saved:
+            raise ValueError(f"its splits are {', '.join(saved)}")
+        dataset = saved[self._config.split].with_format(None)
+        if self._config.streaming:
+            return dataset.to_iterable_dataset(len(dataset.cache_files))
+        return dataset
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -17,7 +17,7 @@ class BadRecord(ValueError):
 
 
 @dataclass(frozen=True)
-class Origin:
+class RecordOrigin:
     """A file or a data set, from the place where the reading began."""
 
     name: str
@@ -36,7 +36,7 @@ class Origin:
 @dataclass(slots=True)
 class Record:
     value: Any  # a dict of fields, bare text, or a BadRecord
-    origin: Origin
+    origin: RecordOrigin
     number: int
     opens: bool = True  # a long text comes in parts, of which the first opens and the last closes
     closes: bool = True
@@ -44,6 +44,11 @@ class Record:
     @property
     def place(self) -> str:
         return self.origin.at(self.number)
+
+    @property
+    def rough_place(self) -> str:
+        """With no line in the middle of a file, since counting would mean reading up to it."""
+        return self.origin.name if self.origin.offset else self.place
 
     def refusal(self, fault: object) -> UsageError:
         return UsageError(
@@ -59,13 +64,13 @@ class RecordFormat:
 
 def size_of(value: Any) -> int:
     """Roughly the characters or ids in a value, whatever format it was read from."""
-    if isinstance(value, str):
-        return len(value)
     if isinstance(value, dict):
         return sum(map(size_of, value.values()))
     if isinstance(value, list) and value and not isinstance(value[0], int):
         return sum(map(size_of, value))
-    return len(value) if isinstance(value, list) else 1
+    if isinstance(value, str | list):
+        return len(value)
+    return 1
 
 
 @lru_cache(maxsize=1024)
@@ -80,11 +85,11 @@ def find_field(fields: dict[str, Any], name: str) -> str | None:
     matches = [key for key in fields if plain_name(key) == plain_name(name)]
     if len(matches) > 1:
         raise BadRecord(f"both {matches[0]!r} and {matches[1]!r} could be the field {name!r}")
-    return matches[0] if matches else None
+    return next(iter(matches), None)
 
 
 def candidate_formats(config: DataConfig) -> list[RecordFormat]:
-    """The layouts that the config allows, best first."""
+    """The formats that the config allows, best first."""
     if config.field:
         return [RecordFormat("text", [config.field])]
     pair = RecordFormat("pair", [config.prompt_field or "prompt", config.completion_field or "completion"])
@@ -101,18 +106,20 @@ def candidate_formats(config: DataConfig) -> list[RecordFormat]:
 def detect_format(record: Record, config: DataConfig) -> RecordFormat:
     if isinstance(record.value, str):
         return RecordFormat("text", [config.field or "text"])
-    layouts = candidate_formats(config)
-    for layout in layouts:
+    candidates = candidate_formats(config)
+    for record_format in candidates:
         try:
-            keys = [key for name in layout.fields if (key := find_field(record.value, name))]
+            keys = [key for name in record_format.fields if (key := find_field(record.value, name))]
         except BadRecord as error:
             raise UsageError(f"{record.place}: {error}. Name one with data.field.") from None
-        if len(keys) == len(layout.fields):
+        if len(keys) == len(record_format.fields):
             value = record.value[keys[0]]
-            if config.field and isinstance(value, list) and value and not isinstance(value[0], str):
-                return RecordFormat("messages" if isinstance(value[0], dict) else "ids", layout.fields)
-            return layout
-    wanted = ", or ".join(" and ".join(map(repr, layout.fields)) for layout in layouts)
+            if not (config.field and isinstance(value, list) and value) or isinstance(value[0], str):
+                return record_format
+            if isinstance(value[0], dict):
+                return RecordFormat("messages", record_format.fields)
+            return RecordFormat("ids", record_format.fields)
+    wanted = ", or ".join(" and ".join(map(repr, record_format.fields)) for record_format in candidates)
     raise UsageError(
         f"{record.place}: there is no field {wanted}; the fields are {', '.join(map(repr, record.value))}. "
         "Name yours with data.field, or with data.prompt_field and data.completion_field."

@@ -1,11 +1,14 @@
 """Where records come from. A source is a numbered set of shards, each of which is read on its own."""
 
 import glob
+import hashlib
 import logging
+import os
 import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from io import BufferedReader
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -22,8 +25,9 @@ from launcher.data.read.decoding import (
     too_large,
     unreadable,
 )
-from launcher.data.read.records import Origin, Record, size_of
+from launcher.data.read.records import BadRecord, Record, RecordFormat, RecordOrigin, detect_format, size_of
 from launcher.errors import UsageError
+from launcher.messages import counted
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +65,19 @@ def read_all(source: Source) -> Iterator[Record]:
         yield from source.read(shard)
 
 
+def format_of_rows(source: Source, config: DataConfig) -> RecordFormat:
+    """The first sound record decides."""
+    for record in read_all(source):
+        if isinstance(record.value, dict | str):
+            return detect_format(record, config)
+        if config.skip_bad_rows:
+            continue
+        if isinstance(record.value, BadRecord):
+            raise record.refusal(record.value)
+        raise record.refusal("this is not a row of named fields")
+    raise UsageError(f"{source.name} is empty; name data that has at least one row.")
+
+
 class Stdlib:
     """The language reference behind Python's `help()`, a topic to a document."""
 
@@ -82,7 +99,7 @@ class Stdlib:
         self.size = sum(map(len, self._texts))
 
     def read(self, shard: int) -> Iterator[Record]:
-        origin = Origin(self.name, "topic")
+        origin = RecordOrigin(self.name, "topic")
         return (Record(text, origin, number) for number, text in enumerate(self._texts, 1))
 
 
@@ -110,8 +127,11 @@ class Files:
     def read(self, shard: int) -> Iterator[Record]:
         at = bisect_right(self._plan, shard, key=lambda group: group[0])
         (first_shard, first_file), (end_shard, end_file) = self._plan[at - 1 : at + 1]
+        if end_shard - first_shard > 1:
+            yield from self._read_file(self._files[first_file], shard - first_shard)
+            return
         for file in self._files[first_file:end_file]:
-            yield from self._read_file(file, shard - first_shard if end_shard - first_shard > 1 else None)
+            yield from self._read_file(file, None)
 
     def _read_file(self, file: Path, piece: int | None) -> Iterator[Record]:
         form = format_of(file)
@@ -144,7 +164,8 @@ class Files:
             count, size = self._count_shards(file), file.stat().st_size
             if count > 1 or size >= room:
                 plan.append([shards, index])
-                shards, room = shards + count, self._span if count == 1 else 0
+                shards += count
+                room = self._span if count == 1 else 0
             room -= size
         return [*plan, [shards, len(self._files)]]
 
@@ -174,22 +195,12 @@ class Files:
 
 def _read_table(file: Path, row_group: int | None, config: DataConfig) -> Iterator[Record]:
     import pyarrow
-    import pyarrow.parquet
 
-    origin = Origin(str(file), "row" if row_group is None else f"row group {row_group}, row")
+    origin = RecordOrigin(str(file), "row" if row_group is None else f"row group {row_group}, row")
     number = 0
     try:
         with file.open("rb") as handle:
-            if format_of(file) == "parquet":
-                table = pyarrow.parquet.ParquetFile(handle, buffer_size=1 << 20, pre_buffer=False)
-                groups = None if row_group is None else [row_group]
-                batches = table.iter_batches(_TABLE_BATCH, groups, use_threads=False)
-            elif handle.peek(6).startswith(b"ARROW1"):
-                table = pyarrow.ipc.open_file(handle)
-                batches = map(table.get_batch, range(table.num_record_batches))
-            else:
-                batches = pyarrow.ipc.open_stream(handle)
-            for batch in batches:
+            for batch in _table_batches(file, handle, row_group):
                 suspect = batch.nbytes > record_limit(config)
                 for fields in batch.to_pylist():
                     number += 1
@@ -200,36 +211,47 @@ def _read_table(file: Path, row_group: int | None, config: DataConfig) -> Iterat
         raise unreadable(file, error) from None
 
 
+def _table_batches(file: Path, handle: BufferedReader, row_group: int | None) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    if format_of(file) == "parquet":
+        table = pyarrow.parquet.ParquetFile(handle, buffer_size=_MIB, pre_buffer=False)
+        groups = None if row_group is None else [row_group]
+        return table.iter_batches(_TABLE_BATCH, groups, use_threads=False)
+    if handle.peek(6).startswith(b"ARROW1"):
+        table = pyarrow.ipc.open_file(handle)
+        return map(table.get_batch, range(table.num_record_batches))
+    return pyarrow.ipc.open_stream(handle)
+
+
 def format_of(file: Path) -> str | None:
-    name = Path(file.stem) if file.suffix.lower() in COMPRESSED_SUFFIXES else file
-    return _FORMATS.get(name.suffix.lower())
+    if file.suffix.lower() in COMPRESSED_SUFFIXES:
+        file = file.with_suffix("")
+    return _FORMATS.get(file.suffix.lower())
 
 
 def find_files(path: str, key: str) -> list[Path]:
     """The data files that a file name, a folder or a glob stands for, in a fixed order."""
     root = Path(path).expanduser()
+    cure = f"A name must end in one of {' '.join(_FORMATS)}, perhaps followed by .gz, .zst, .bz2 or .xz."
     if root.is_dir():
         found = visible_files(root)
         files = [file for file in found if format_of(file) and not _NOT_DATA.fullmatch(file.name)]
-        if files and (others := sorted(set(found) - set(files))):
-            log.info(
-                "Passing over %d files in %s that are not data, such as %s", len(others), path, others[0].name
-            )
-    else:
-        # A name is taken as it stands before it is taken as a pattern: `[` is a letter in some.
-        matches = [root] if root.exists() else map(Path, glob.glob(str(root), recursive=True))  # noqa: PTH207
-        files = found = sorted(file for file in matches if file.is_file())
-        if not found:
-            raise UsageError(
-                f"{key}={path} matches no file (looking from {Path.cwd()}). "
-                "Name a file, a folder or a glob; a data set on the hub needs data=hub."
-            )
-    unknown = [file for file in files if not format_of(file)]
-    if unknown or not files:
+        if not files:
+            raise UsageError(f"{key}={path} holds no data file. {cure}")
+        if others := sorted(set(found) - set(files)):
+            log.info("Not data in %s: %s, such as %s", path, counted(len(others), "file"), others[0].name)
+        return files
+    matches = [root]  # a name is taken as it stands before it is taken as a pattern: `[` is a letter in some
+    if not root.exists():
+        matches = sorted(map(Path, glob.glob(str(root), recursive=True)))  # noqa: PTH207
+    if not (files := [file for file in matches if file.is_file()]):
         raise UsageError(
-            f"{f'The format of {unknown[0]} is unknown' if unknown else f'{key}={path} holds no data file'}. "
-            f"A name must end in one of {' '.join(_FORMATS)}, perhaps followed by .gz, .zst, .bz2 or .xz."
+            f"{key}={path} matches no file (looking from {Path.cwd()}). "
+            "Name a file, a folder or a glob; a data set on the hub needs data=hub."
         )
+    if unknown := [file for file in files if not format_of(file)]:
+        raise UsageError(f"The format of {unknown[0]} is unknown. {cure}")
     return files
 
 
@@ -244,19 +266,16 @@ def hash_files(files: Sequence[Path], config: DataConfig, cache: Cache) -> Any:
     """A hash of the content, which is read again only when a file's size or times change."""
 
     def hash_file(file: Path) -> tuple[int, str]:
-        size, content = file.stat().st_size, xxhash.xxh3_128()
+        size = file.stat().st_size
         try:
             with file.open("rb") as handle:
-                if config.streaming and size > 16 * _MIB:  # too large to read first: 65 samples stand for it
-                    for sample in range(65):
-                        handle.seek((size - 4096) * sample // 64)
-                        content.update(handle.read(4096))
-                else:
-                    while block := handle.read(_MIB):
-                        content.update(block)
+                if not config.streaming or size <= 16 * _MIB:
+                    return size, hashlib.file_digest(handle, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+                # Too large to read first: 65 samples stand for it.
+                samples = (os.pread(handle.fileno(), 4096, (size - 4096) * n // 64) for n in range(65))
+                return size, xxhash.xxh3_128_hexdigest(b"".join(samples))
         except OSError as error:
             raise unreadable(file, error) from None
-        return size, content.hexdigest()
 
     return cache.value(
         "hashes", [stamp(files), config.streaming], lambda: digest(list(map(hash_file, files)))
