@@ -27,7 +27,7 @@ class Cluster:
     @classmethod
     def described(cls, plan: PlanConfig, world: int | None, present: torch.device) -> "Cluster":
         """The devices that the `plan` keys name, or else those like the one `present`."""
-        name = plan.device.lower() if plan.device else present.type
+        name = (plan.device or present.type).lower()
         if name == "cpu":
             per_node = plan.per_node or world or 1
             cluster = cls.like(torch.device("cpu"), min(per_node, world or per_node))
@@ -40,7 +40,9 @@ class Cluster:
                 f"plan.device={plan.device} is not known; use one of cpu, {', '.join(_NAMED)}. "
                 "For another, name the nearest and set plan.memory_gib."
             )
-        return replace(cluster, memory=int(plan.memory_gib * GIB)) if plan.memory_gib else cluster
+        if plan.memory_gib:
+            return replace(cluster, memory=int(plan.memory_gib * GIB))
+        return cluster
 
     @classmethod
     def like(cls, device: torch.device, per_node: int) -> "Cluster":

@@ -26,11 +26,13 @@ _COLUMNS = (
 def plan(config: Config, stated: Collection[str], given: Sequence[str]) -> None:
     """`given` are the user's own overrides, which each entry's begin with."""
     world = config.plan.world or config.run.nproc
-    on_gpu = config.run.device != "cpu" and torch.cuda.is_available()
-    cluster = Cluster.described(config.plan, world, torch.device("cuda" if on_gpu else "cpu"))
+    present = torch.device("cpu")
+    if config.run.device != "cpu" and torch.cuda.is_available():
+        present = torch.device("cuda")
+    cluster = Cluster.described(config.plan, world, present)
     world = world or cluster.per_node
     planner = Planner(config, cluster, stated)
-    print(_introduction(planner, world), flush=True)
+    print(_heading(planner, world), flush=True)
 
     entries = planner.best(world, config.plan.top)
     if config.plan.json:
@@ -65,7 +67,7 @@ def _offload_name(config: Config) -> str:
     return next(name for name, offload in OFFLOADS.items() if offload == config.offload)
 
 
-def _introduction(planner: Planner, world: int) -> str:
+def _heading(planner: Planner, world: int) -> str:
     cluster, train = planner.cluster, planner.config.train
     return (
         f"Model:    {planner.shares.size:,} parameters, computing in "
@@ -113,15 +115,20 @@ def _write(path: Path, entries: list[dict[str, Any]]) -> None:
 def _nothing_fits(planner: Planner, world: int) -> str:
     nearest, smallest = planner.leanest(world), planner.smallest_world(above=world)
     needs = f"{_gib(nearest.memory.peak)} GiB a device"
-    needs += f" and {_gib(nearest.host_bytes)} a rank on the host" * bool(nearest.host_bytes)
-    cure = (
-        f"The smallest world that would fit is {smallest}: plan.world={smallest}."
-        if smallest
-        else f"No world up to {LARGEST_WORLD:,} would fit either; fix fewer keys, or use a larger device."
-    )
+    if nearest.host_bytes:
+        needs += f" and {_gib(nearest.host_bytes)} a rank on the host"
+    cure = f"No world up to {LARGEST_WORLD:,} would fit either; fix fewer keys, or use a larger device."
+    if smallest:
+        cure = f"The smallest world that would fit is {smallest}: plan.world={smallest}."
     return f"Nothing fits a world of {world}: the leanest, {nearest.setting.shape}, needs {needs}. {cure}"
 
 
 def _gib(size: int) -> str:
     gib = size / GIB
-    return f"{gib:,.1f}" if gib >= 1 else f"{gib:.3f}" if gib >= 0.001 else "<0.001" if size else "0"
+    if size == 0:
+        return "0"
+    if gib < 0.001:
+        return "<0.001"
+    if gib < 1:
+        return f"{gib:.3f}"
+    return f"{gib:,.1f}"

@@ -66,11 +66,13 @@ class _Fsdp:
         self.arriving: set[int] = set()
         self.whole: Counter[int] = Counter()  # bytes of gathered weights
         self.accumulated: set[int] = set()
-        self.reduced: set[int] = set()
+        self.reduced: dict[int, float] = {}  # bytes of sharded gradients
         self.last_gather = self.last_reduction = 0.0  # each buffer lives until the next unit needs one
 
     def prefetch(self, indices: range) -> None:
-        for index in indices if self.setting.shards > 1 else ():
+        if self.setting.shards == 1:
+            return
+        for index in indices:
             if index in self.units and index not in self.arriving and not self.whole[index]:
                 self.arriving.add(index)
                 self.ledger.add("buffers", self._bytes(index))
@@ -109,16 +111,18 @@ class _Fsdp:
         self.release_reduction()
         self.last_reduction = trained * setting.reduce_itemsize
         ledger.add("buffers", self.last_reduction)
-        ledger.add(
-            "gradients", -self.last_reduction if index in self.accumulated else -trained * setting.itemsize
-        )
-        self.accumulated.discard(index)
+        if index in self.accumulated:
+            self.accumulated.remove(index)
+            ledger.add("gradients", -self.last_reduction)
+        else:
+            ledger.add("gradients", -trained * setting.itemsize)
         shard = trained * 4 / setting.shards
         ledger.borrow("buffers", shard * (2 if setting.shards == 1 else 1))  # a lone rank divides into a copy
+        ledger.add("gradients", -self.reduced.pop(index, 0))
         # Even under offload, a replica keeps its sum on the device until the all-reduce.
-        stays = not self.offloaded or (setting.shape.replicate > 1 and not last)
-        ledger.add("gradients", shard * (stays - (index in self.reduced)))
-        self.reduced = self.reduced | {index} if stays else self.reduced - {index}
+        if not self.offloaded or (setting.shape.replicate > 1 and not last):
+            self.reduced[index] = shard
+            ledger.add("gradients", shard)
 
     def release_gather(self) -> None:
         self.ledger.add("buffers", -self.last_gather)
@@ -138,26 +142,22 @@ class _Replay:
         self.fsdp = _Fsdp(setting, share, self.ledger)
         self.is_gpu = setting.traces.cluster.is_gpu
         self.footprints = [self._footprint(layer) for layer in share.layers]
-        # On a CPU the host is the device, and offload frees nothing.
-        self.parked = [
-            setting.parked_bytes(layer.block) if layer.block is not None and self.is_gpu else 0
-            for layer in share.layers
-        ]
+        self.parked = [self._parked(layer) for layer in share.layers]
         self.on_host = 0.0
 
     def step(self) -> Memory:
         """Two micro-batches stand for all: the first, and one that finds gradients already there."""
-        setting, count = self.setting, self.setting.slicing.count
+        setting = self.setting
         self._hold_state()
         if setting.shape.pp > 1:
             self._pipeline()
         else:
-            for last in [False, True] if count > 1 else [True]:
+            if setting.slicing.count > 1:
+                policy = setting.reshard_policy
                 self._forward()
-                keep = not last and setting.reshard_policy.reshard_after_forward is False
-                self._backward(
-                    keep=keep, reduce=last or not setting.reshard_policy.whole_gradients, last=last
-                )
+                self._backward(keep=policy.reshard_after_forward is False, reduce=not policy.whole_gradients)
+            self._forward()
+            self._backward(keep=False, reduce=True, last=True)
             self.on_host += sum(self.parked)
         if matrices := setting.shares.by_muon:
             # A whole matrix in fp32: the parts that are sent, it, its two iterates, the parts that return.
@@ -178,14 +178,15 @@ class _Replay:
         """torch keeps a stage's weights and gradients whole, and a buffer for each transfer of a step."""
         setting, place, pp = self.setting, self.share.place, self.setting.shape.pp
         count, stages = setting.slicing.count, setting.stages_here
-        links = 2 * stages - (place == 0) - self.share.is_last
-        self.ledger.add("buffers", links * count * setting.hidden_bytes)
-        ahead = pp - place if stages == 1 else (pp + 2 * (pp - 1 - place) + 1) / stages
+        self.ledger.add("buffers", setting.transfers(self.share) * setting.hidden_bytes)
+        ahead: float = pp - place  # micro-batches under way before the first backward pass
+        if stages > 1:
+            ahead = (pp + 2 * (pp - 1 - place) + 1) / stages
         kept = sum(footprint.kept for footprint in self.footprints) - sum(self.parked)
         for under_way in (min(ahead, count), min(ahead, count - 1)):
             self.ledger.add("activations", (under_way - 1) * kept)
             self._forward()
-            self._backward(keep=True, reduce=False, last=False)
+            self._backward(keep=True, reduce=False)
             self.ledger.add("activations", -(under_way - 1) * kept)
         for index in sorted(self.fsdp.units):
             self.fsdp.free(index)
@@ -210,7 +211,7 @@ class _Replay:
             ledger.borrow("activations", ends.kept + self._loss())
         fsdp.release_gather()
 
-    def _backward(self, *, keep: bool, reduce: bool, last: bool) -> None:
+    def _backward(self, *, keep: bool, reduce: bool, last: bool = False) -> None:
         setting, share, fsdp, ledger = self.setting, self.share, self.fsdp, self.ledger
         behind, itemsize = setting.config.fsdp.backward_prefetch, setting.itemsize
 
@@ -249,9 +250,17 @@ class _Replay:
             return setting.block(layer.block).footprint(setting.tokens)
         # Under tensor parallelism, the embedding's gradient is made whole and then cut.
         embedding, table = setting.shares.embedding, (layer.unit + layer.loose).trained
-        whole = sum(p.numel() for p in embedding.parameters()) if embedding and table else 0
-        gradient = (table if whole == table else whole + table) * setting.itemsize
-        return Footprint(setting.hidden_bytes, setting.hidden_bytes, gradient + setting.hidden_bytes)
+        hidden, gradient = setting.hidden_bytes, table
+        if embedding and table and (whole := sum(p.numel() for p in embedding.parameters())) != table:
+            gradient += whole
+        return Footprint(hidden, hidden, gradient * setting.itemsize + hidden)
+
+    def _parked(self, layer: Layer) -> float:
+        if (
+            layer.block is None or not self.is_gpu
+        ):  # on a CPU the host is the device, and offload frees nothing
+            return 0
+        return self.setting.parked_bytes(layer.block)
 
     def _ends(self) -> Footprint:
         return self.setting.traces.ends().footprint(self.setting.tokens / self.setting.shape.tp)
@@ -264,14 +273,21 @@ class _Replay:
         vocabulary, tp = -(-head.out_features // setting.shape.tp), setting.shape.tp
         narrow, wide = setting.itemsize, setting.traces.matmul_dtype.itemsize
         weight, hidden = vocabulary * head.in_features, setting.tokens * head.in_features
-        gradient = weight * head.weight.requires_grad
+        gradient = weight if head.weight.requires_grad else 0
         at_once = tokens_at_once(vocabulary, setting.traces.cluster.device_type)
         logits = min(setting.tokens, at_once) * vocabulary
 
-        held = hidden * (narrow * (2 if tp > 1 else 1) + wide) + gradient * 4
-        held += (hidden + weight) * wide if wide != narrow else 0
-        in_a_chunk = logits * 4 if wide == 4 else logits * (2 * wide + 4)
-        return held + max(in_a_chunk, gradient * narrow if narrow != 4 else 0)
+        held = hidden * (narrow + wide) + gradient * 4
+        if tp > 1:
+            held += hidden * narrow  # gathered from the group
+        if wide != narrow:
+            held += (hidden + weight) * wide
+        briefly = logits * 4
+        if wide != 4:
+            briefly += logits * 2 * wide
+        if narrow != 4:
+            briefly = max(briefly, gradient * narrow)
+        return held + briefly
 
     def _resharded(self, index: int) -> float:
         """What a number for `fsdp.reshard_after_forward` leaves of a unit between the passes."""

@@ -26,7 +26,7 @@ OFFLOADS = {
     "cpu": OffloadConfig(parameters=True),
     "all": OffloadConfig(parameters=True, activations=True),
 }
-_RECOMPUTES = (RecomputeConfig("none"), RecomputeConfig("selective"), RecomputeConfig("full"))
+_RECOMPUTES = [RecomputeConfig("none"), RecomputeConfig("selective"), RecomputeConfig("full")]
 LARGEST_WORLD = 2**14
 
 
@@ -48,7 +48,7 @@ class Planner:
         self.budget = int(cluster.memory * (1 - config.plan.reserve))
 
     def best(self, world: int, count: int) -> list[Candidate]:
-        """Of those that fit, quickest first. Each has the micro-batch and the reshard_policy that suit it."""
+        """Of those that fit, quickest first. Each has the micro-batch and the reshard policy that suit it."""
         shapes = [shape for shape in self.shapes(world) if self.fits(self._leanest(shape))]
         timed = [(estimate_speed(setting), setting) for shape in shapes for setting in self._settings(shape)]
         return list(islice(self._fitting(sorted(timed, key=lambda pair: pair[0].seconds)), count))
@@ -81,7 +81,9 @@ class Planner:
                 return [asked]
             # A preset's `auto` asks for the technique, and leaves only its degree open.
             wanted = f"mesh.{name}" in self.stated and not self.config.mesh.planned
-            return divisors[1:] if wanted and getattr(self._preset(world), name) > 1 else divisors
+            if wanted and getattr(self._preset(world), name) > 1:
+                return divisors[1:]
+            return divisors
 
         shapes, shards = [], degrees("shard")
         for pp, tp, cp, replicate in product(*map(degrees, ("pp", "tp", "cp", "replicate"))):
@@ -128,8 +130,9 @@ class Planner:
 
     def _settings(self, shape: MeshShape) -> Iterator[Setting]:
         """The last is the leanest."""
-        config = self.config
-        recomputes = _RECOMPUTES if "recompute.mode" not in self.stated and self.shares.blocks else None
+        config, recomputes = self.config, _RECOMPUTES
+        if "recompute.mode" in self.stated or not self.shares.blocks:
+            recomputes = [config.recompute]
         offloads = [
             offload
             for offload in OFFLOADS.values()
@@ -139,12 +142,12 @@ class Planner:
                 if f"offload.{key}" in self.stated or not self.cluster.is_gpu
             )
         ]
-        for recompute, offload in product(recomputes or [config.recompute], offloads):
+        for recompute, offload in product(recomputes, offloads):
             base = replace(config, recompute=recompute, offload=offload)
-            for fsdp, train in product(self._residencies(base, shape), self._micro_batches(shape)):
+            for fsdp, train in product(self._reshard_choices(base, shape), self._micro_batches(shape)):
                 yield self.setting(replace(base, fsdp=fsdp, train=train), shape)
 
-    def _residencies(self, config: Config, shape: MeshShape) -> list[FsdpConfig]:
+    def _reshard_choices(self, config: Config, shape: MeshShape) -> list[FsdpConfig]:
         """`auto` is cautious. Where there is room, whole weights and gradients save most traffic."""
         fixed = {"fsdp.reshard_after_forward", "fsdp.accumulate"}.intersection(self.stated)
         whole = self.setting(config, shape).reshard_policy.whole_gradients or shape.pp > 1

@@ -7,7 +7,7 @@ from launcher.config.schema import Config
 from launcher.parallel.fsdp import ReshardPolicy
 from launcher.parallel.precision import DTYPES
 from launcher.planner.blocks import BlockTraces
-from launcher.planner.shares import Shares
+from launcher.planner.shares import Shares, StageShare
 from launcher.planner.trace import Trace
 from launcher.train.batches import Slicing
 
@@ -47,6 +47,11 @@ class Setting:
     def stages_here(self) -> int:
         return self.config.mesh.stages(self.shape.pp) // self.shape.pp
 
+    def transfers(self, share: StageShare) -> int:
+        """Of a step. A stage sends each micro-batch on and its gradient back, except at the two ends."""
+        ends = [share.place == 0, share.is_last].count(True)
+        return (2 * self.stages_here - ends) * self.slicing.count
+
     def block(self, index: int) -> Trace:
         return self.traces.block(index, self.shape, self.config.recompute.mode)
 
@@ -54,5 +59,6 @@ class Setting:
         """What activation offload takes from a block. Recomputation hides all but the input from it."""
         if not self.config.offload.activations:
             return 0
-        whole = self.config.recompute.mode == "none"
-        return self.block(index).footprint(self.tokens).kept if whole else self.hidden_bytes
+        if self.config.recompute.mode != "none":
+            return self.hidden_bytes
+        return self.block(index).footprint(self.tokens).kept

@@ -88,13 +88,19 @@ class Shares:
             alone = _parameters(self.embedding) & self.in_units or (
                 self.tied and pp > 1 and self.config.fsdp.wrap == "block"
             )
-            layers.insert(0, Layer(None, table, Count()) if alone else Layer(None, Count(), table))
+            if alone:
+                layers.insert(0, Layer(None, unit=table, loose=Count()))
+            else:
+                layers.insert(0, Layer(None, unit=Count(), loose=table))
         root, head = sum((layer.loose for layer in layers), Count()), Count()
         if place == pp - 1:
             head = vocabulary(self.head)
-            placed = _parameters(self.head, self.embedding if self.blocks else None, *self.blocks)
+            placed = _parameters(self.head)
+            if self.blocks:
+                placed |= _parameters(self.embedding, *self.blocks)
             root += self._count((parameter, 1) for parameter in _parameters(self.network) - placed)
-            root += Count() if self.tied and pp == 1 and self.blocks else head
+            if not (self.tied and pp == 1 and self.blocks):  # or it is counted as the embedding
+                root += head
         everything = sum((layer.unit for layer in layers), root)
         return StageShare(place, tuple(layers), root, everything, head, is_last=place == pp - 1)
 
@@ -106,11 +112,12 @@ class Shares:
         return Layer(index, unit, self._count(part for part in parts if part[0] not in self.in_units))
 
     def _count(self, parts: Iterable[tuple[nn.Parameter, int]]) -> Count:
-        total = Count()
-        for parameter, ways in parts:
-            size = parameter.numel() / ways
-            total += Count(size, size * parameter.requires_grad, size * (parameter in self.by_muon))
-        return total
+        sizes = [(parameter, parameter.numel() / ways) for parameter, ways in parts]
+        return Count(
+            sum(size for _, size in sizes),
+            sum(size for parameter, size in sizes if parameter.requires_grad),
+            sum(size for parameter, size in sizes if parameter in self.by_muon),
+        )
 
 
 def _parameters(*modules: nn.Module | None) -> set[nn.Parameter]:

@@ -54,9 +54,11 @@ def _speed(setting: Setting, share: StageShare) -> Speed:
         if flow.size == 1:
             continue
         at_home = shape.size <= cluster.per_node or cluster.per_node % (flow.size * flow.stride) == 0
-        leaving = 0 if at_home else flow.sent / max(1, min(flow.size, cluster.per_node // flow.stride))
+        leaving = on_network = 0.0
+        if not at_home:
+            leaving = flow.sent / max(1, min(flow.size, cluster.per_node // flow.stride))
+            on_network = leaving if flow.collective else flow.sent
         inside, between = inside + flow.sent - leaving, between + leaving
-        on_network = leaving if flow.collective or at_home else flow.sent
         seconds = max((flow.sent - leaving) / cluster.figures.link, on_network / cluster.figures.network)
         seconds = seconds / (1e9 * _BANDWIDTH) + flow.calls * (flow.size - 1) * _HOP_SECONDS
         if flow.overlaps and cluster.is_gpu:
@@ -72,7 +74,9 @@ def _speed(setting: Setting, share: StageShare) -> Speed:
 
 def _compute_seconds(setting: Setting, share: StageShare, kinds: Counter[int]) -> float:
     traces, head = setting.traces, share.head
-    flops = 4 * head.total + 2 * head.trained + share.is_last * traces.ends().flops / setting.shape.tp
+    flops = 4 * head.total + 2 * head.trained
+    if share.is_last:
+        flops += traces.ends().flops / setting.shape.tp
     for kind, blocks in kinds.items():
         trace = setting.block(kind)
         # Over the causal half of a row. The backward pass is five products to the forward's two.
@@ -86,9 +90,15 @@ def _compute_seconds(setting: Setting, share: StageShare, kinds: Counter[int]) -
 
 def _rounds(setting: Setting) -> tuple[int, int]:
     """How often in a step FSDP gathers the weights, and how often it reduces their gradients."""
-    count, reshard_policy, piped = setting.slicing.count, setting.reshard_policy, setting.shape.pp > 1
-    gathers = 1 if reshard_policy.reshard_after_forward is False else count + 1 if piped else 2 * count
-    return gathers, 1 if reshard_policy.whole_gradients or piped else count
+    count, policy = setting.slicing.count, setting.reshard_policy
+    gathers, reductions = 2 * count, count
+    if setting.shape.pp > 1:
+        gathers, reductions = count + 1, 1
+    if policy.reshard_after_forward is False:
+        gathers = 1
+    if policy.whole_gradients:
+        reductions = 1
+    return gathers, reductions
 
 
 def _flows(setting: Setting, share: StageShare, kinds: Counter[int]) -> Iterator[_Flow]:
@@ -100,8 +110,8 @@ def _flows(setting: Setting, share: StageShare, kinds: Counter[int]) -> Iterator
     yield _Flow(shards, shape.tp, sharded, units * (gathers + reductions), overlaps=True)
     replicated = 2 * gradients / shards * (1 - 1 / shape.replicate)
     yield _Flow(shape.replicate, shards * shape.tp, replicated, 2 * units, overlaps=True)
-    transfers = count * (2 * setting.stages_here - (share.place == 0) - share.is_last)
-    yield _Flow(shape.pp, shape.size // shape.pp, transfers * setting.hidden_bytes, 0, True, collective=False)
+    piped = setting.transfers(share) * setting.hidden_bytes
+    yield _Flow(shape.pp, shape.size // shape.pp, piped, 0, overlaps=True, collective=False)
 
     # A block gathers its input twice and scatters its output twice, in each pass.
     calls = count * len(share.blocks) * 4 * (2 if setting.config.recompute.mode != "full" else 3)

@@ -100,7 +100,7 @@ def _plan(documents: Documents, seq_len: int, packing: str) -> Iterator[NDArray[
             for begin, end in pairwise(bounds)
             for start in range(begin, end, seq_len)
         ]
-        rows = _PACKERS[packing](pieces, seq_len)
+        rows = _best_fit(pieces, seq_len) if packing == "fit" else [[piece] for piece in pieces]
         yield np.array([(row, *span) for row, spans in enumerate(rows, done) for span in spans], np.int64)
         done += len(rows)
 
@@ -119,6 +119,3 @@ def _best_fit(pieces: list[Span], seq_len: int) -> list[list[Span]]:
         rows[row].append((start, stop))
         insort(rooms, (room - (stop - start), row))
     return sorted(map(sorted, rows))
-
-
-_PACKERS = {"fit": _best_fit, "none": lambda pieces, seq_len: [[piece] for piece in pieces]}

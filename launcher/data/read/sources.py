@@ -270,7 +270,7 @@ def hash_files(files: Sequence[Path], config: DataConfig, cache: Cache) -> Any:
         try:
             with file.open("rb") as handle:
                 if not config.streaming or size <= 16 * _MIB:
-                    return size, hashlib.file_digest(handle, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+                    return size, hashlib.file_digest(handle, xxhash.xxh3_128).hexdigest()
                 # Too large to read first: 65 samples stand for it.
                 samples = (os.pread(handle.fileno(), 4096, (size - 4096) * n // 64) for n in range(65))
                 return size, xxhash.xxh3_128_hexdigest(b"".join(samples))
