@@ -5,7 +5,6 @@ from itertools import count
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from launcher.checkpoint.changes import check_same_model
@@ -16,26 +15,26 @@ from launcher.data.encode.tokenizer import load_tokenizer, tokenizer_name
 from launcher.errors import UsageError
 from launcher.modeling.catalog import build_spec
 from launcher.modeling.spec import ModelSpec, allocate
-from launcher.parallel.attention.kernels import Tiled
+from launcher.parallel.attention.kernels import Tiled, soft_cap
 from launcher.parallel.context import Layout
 from launcher.parallel.device import choose_device
 from launcher.parallel.plan import find
 
 
 @dataclass(frozen=True)
-class _Remembering(Layout):
+class _KvCached(Layout):
     """Keeps each layer's keys and values, telling the layers apart by the order of their calls."""
 
-    memory: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    kv_cache: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     calls: count = field(default_factory=count)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         layer = next(self.calls)
-        if layer not in self.memory:
-            self.memory[layer] = k, v
+        if layer not in self.kv_cache:
+            self.kv_cache[layer] = k, v
             return super().attend(q, k, v, **options)
-        k, v = (torch.cat(pair, dim=1) for pair in zip(self.memory[layer], (k, v), strict=True))
-        self.memory[layer] = k, v
+        k, v = (torch.cat(pair, dim=1) for pair in zip(self.kv_cache[layer], (k, v), strict=True))
+        self.kv_cache[layer] = k, v
         seen = slice(-(options.get("window") or k.shape[1]), None)
         keys, values = k[0, seen], v[0, seen]
         # For one query, plain products are a handful of launches, and need no compiling for each length.
@@ -78,25 +77,26 @@ def generate_from_run(
 class Predictor:
     def __init__(self, spec: ModelSpec, context: int, device: torch.device) -> None:
         self.spec, self.context, self.device = spec, context, device
-        self.memory: dict[int, tuple[Tensor, Tensor]] = {}
-        self.held = 0  # the tokens in `memory`
+        self.kv_cache: dict[int, tuple[Tensor, Tensor]] = {}
+        self.held = 0  # the tokens in `kv_cache`
 
     @torch.no_grad()
     def next_logits(self, tokens: list[int]) -> Tensor:
         """Each call's tokens are those of the call before, and one more."""
         spec = self.spec
-        if self.memory and self.held < self.context and not spec.own_mixing:
+        if self.kv_cache and self.held < self.context and not spec.own_mixing:
             fresh = tokens[-1:]
-        else:  # at the end of the length it was trained on, begin again with the latter half
-            keep = self.context if len(tokens) <= self.context or not self.held else max(1, self.context // 2)
-            fresh, self.memory, self.held = tokens[-keep:], {}, 0
+        else:
+            keep = self.context
+            if self.held and len(tokens) > keep:  # past the trained length, begin again with the latter half
+                keep = max(1, keep // 2)
+            fresh, self.kv_cache, self.held = tokens[-keep:], {}, 0
         positions = torch.arange(self.held, self.held + len(fresh), device=self.device)[None]
-        layout = _Remembering(positions, (positions == 0).cpu(), memory=self.memory)
+        layout = _KvCached(positions, (positions == 0).cpu(), kv_cache=self.kv_cache)
         self.held += len(fresh)
 
         inputs = torch.tensor([fresh], device=self.device)
         output = spec.forward(spec.network, inputs, layout)[0, -1]
-        head = find(spec.network, spec.plan.head)
-        logits = (output if head is None else head(output)).float() * spec.logit_scale
-        cap = spec.logit_softcap
-        return cap * F.tanh(logits / cap) if cap else logits
+        if (head := find(spec.network, spec.plan.head)) is not None:
+            output = head(output)
+        return soft_cap(output.float() * spec.logit_scale, spec.logit_softcap)

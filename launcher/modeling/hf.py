@@ -43,13 +43,18 @@ def hf_spec(config: Config) -> ModelSpec:
     stacks = [p for name, p in network.named_parameters() if p.ndim == 3 and "experts" in name]
     if any(side % 8 for stack in stacks for side in stack.shape[1:]):
         network.set_experts_implementation("batched_mm")
-    weights: Weights = _pretrained(source, network) if config.model.pretrained else seeded_init
+    weights: Weights = seeded_init
+    if config.model.pretrained:
+        weights = _pretrained(source, network)
 
     names = {module: name for name, module in network.named_modules()}
     head = network.get_output_embeddings()
     if type(head) is not nn.Linear:
         raise UsageError(f"The {settings.model_type} model is not supported: its head is not one Linear.")
     plan = ParallelPlan(find_blocks(network), names[network.get_input_embeddings()], names[head])
+    forward = hf_forward.hidden_states_by_own_attention
+    if not own_mixing:
+        plan, forward = _with_tensor_plan(plan, network), hf_forward.hidden_states
 
     heads = getattr(settings, "num_attention_heads", 0)
     head_dim = getattr(settings, "head_dim", None) or settings.hidden_size // max(1, heads)
@@ -59,12 +64,12 @@ def hf_spec(config: Config) -> ModelSpec:
     scale, softcap = hf_forward.logit_treatment(settings)
     return ModelSpec(
         network,
-        plan if own_mixing else _with_tensor_plan(plan, network),
+        plan,
         weights,
         width=head.in_features,
         attention_width=settings.num_hidden_layers * heads * head_dim,
         experts_per_token=getattr(settings, "num_experts_per_tok", None),
-        forward=hf_forward.hidden_states_by_own_attention if own_mixing else hf_forward.hidden_states,
+        forward=forward,
         logit_scale=scale,
         logit_softcap=softcap,
         own_mixing=own_mixing,
@@ -98,7 +103,9 @@ def _check_length(settings: Any, seq_len: int) -> None:
         raise UsageError(f"{name} has {longest} positions; set train.seq_len={longest} or less.")
     for rope in ropes.values():
         kind = rope.get("rope_type", "default")
-        steady = rope.get("original_max_position_embeddings", longest) if kind == "longrope" else longest
+        steady = longest
+        if kind == "longrope":
+            steady = rope.get("original_max_position_embeddings", longest)
         if (kind == "longrope" or "dynamic" in kind) and steady < seq_len:
             raise UsageError(
                 f"{name} has {kind} RoPE, which changes with the longest document that a rank holds beyond "
@@ -149,8 +156,10 @@ def _renamer(network: Any) -> Rename:
 
     def rename(key: str) -> tuple[str, tuple[int, int] | None]:
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, present)
-        if pattern is None or name not in present:
-            return (key if name not in present else name), None
+        if name not in present:
+            return key, None
+        if pattern is None:
+            return name, None
         converter = next(entry for entry in converters if pattern in entry.source_patterns)
         steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
         if steps not in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):

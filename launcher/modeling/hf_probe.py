@@ -18,6 +18,7 @@ from launcher.errors import UsageError
 from launcher.modeling import hf_forward
 from launcher.modeling.hf_forward import ATTENTION, Inexact
 from launcher.modeling.spec import meta_parameters
+from launcher.parallel.attention.kernels import soft_cap
 from launcher.parallel.context import Layout
 
 Construct = Callable[[Any, str | None], nn.Module]  # (config, attention implementation) -> model
@@ -67,7 +68,7 @@ def find_own_mixing(config: Any, construct: Construct) -> str | None:
         try:
             _check_packed(model, construct, torch.cat(documents, dim=1), expected)
         except Inexact as error:
-            return f"{name} {error}{_dropout_cure(config) if 'dropout' in str(error) else ''}"
+            return f"{name} {error}{_cure(error, config)}"
         except Exception:
             return f"{name} does not work through transformers' attention interface"
     return None
@@ -142,8 +143,7 @@ def _narrowed(small: Any) -> Any:
 
 def _logits(model: Any, hidden: Tensor) -> Tensor:
     scale, cap = hf_forward.logit_treatment(model.config)
-    logits = model.get_output_embeddings()(hidden) * scale
-    return cap * torch.tanh(logits / cap) if cap else logits
+    return soft_cap(model.get_output_embeddings()(hidden) * scale, cap)
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:
@@ -151,6 +151,8 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
     return found.shape == expected.shape and bool((found - expected).abs().max() <= limit)
 
 
-def _dropout_cure(config: Any) -> str:
+def _cure(error: Inexact, config: Any) -> str:
     keys = [key for key, value in vars(config).items() if re.search("att.*drop", key) and value]
-    return f" (model.overrides.{keys[0]}=0.0 turns it off)" if keys else ""
+    if keys and "dropout" in str(error):
+        return f" (model.overrides.{keys[0]}=0.0 turns it off)"
+    return ""

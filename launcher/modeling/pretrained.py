@@ -29,8 +29,9 @@ class _Stored:
 
     def read(self, region: Region) -> Tensor:
         with safe_open(self.file, "pt") as file:
-            part = file.get_slice(self.key)[region] if region else file.get_tensor(self.key)
-            return part.to(torch.float32, copy=True)
+            if not region:
+                return file.get_tensor(self.key).to(torch.float32, copy=True)
+            return file.get_slice(self.key)[region].to(torch.float32, copy=True)
 
 
 @dataclass(frozen=True)
@@ -98,8 +99,9 @@ class Pretrained:
     def _list(self) -> list[_Stored]:
         source, entries = self.source, []
         with source.explained():
-            index = None if source.file(_SINGLE) else source.file(_INDEX)
-            names = set(json.loads(index.read_bytes())["weight_map"].values()) if index else {_SINGLE}
+            names = {_SINGLE}
+            if not source.file(_SINGLE) and (index := source.file(_INDEX)):
+                names = set(json.loads(index.read_bytes())["weight_map"].values())
             for name in sorted(names):
                 if not (path := source.file(name)):
                     raise UsageError(

@@ -15,6 +15,7 @@ _KEYS = {  # what each type needs, and what else it takes
     "llama3": (("factor", _ORIGINAL), ("low_freq_factor", "high_freq_factor")),
     "yarn": (("factor", _ORIGINAL), ("beta_fast", "beta_slow", "attention_factor")),
 }
+_DEFAULTS = {"llama3": {"low_freq_factor": 1.0, "high_freq_factor": 4.0}}
 
 
 class Rotary(nn.Module):
@@ -75,6 +76,6 @@ def complete_scaling(scaling: dict[str, Any]) -> dict[str, Any]:
             raise UsageError(f"model.rope_scaling of type {kind} takes no {key}; remove it.")
         if not isinstance(value, int | float) or value <= 0:
             raise UsageError(f"model.rope_scaling.{key} is {value!r}; give a positive number.")
-    defaults = {"low_freq_factor": 1.0, "high_freq_factor": 4.0} if kind == "llama3" else {}
-    numbers = {key: value if key == _ORIGINAL else float(value) for key, value in given.items()}
-    return {"rope_type": kind, **defaults, **numbers}
+        if key != _ORIGINAL:
+            given[key] = float(value)
+    return {"rope_type": kind, **_DEFAULTS.get(kind, {}), **given}

@@ -18,9 +18,11 @@ class ModelFolder:
     def __init__(self, model: ModelConfig) -> None:
         assert model.path
         self.model, self.name = model, model.path
-        self.is_local = Path(self.name).expanduser().is_dir()
+        self.folder = Path(self.name).expanduser()
+        self.is_local = self.folder.is_dir()
         with self.explained():
-            self.folder = Path(self.name).expanduser() if self.is_local else _snapshot(self.name)
+            if not self.is_local:
+                self.folder = _snapshot(self.name)
             if (self.folder / "adapter_config.json").exists() and not (self.folder / "config.json").exists():
                 raise UsageError(f"{self.name} is a LoRA adapter; export it merged, and name that folder.")
             self.stated = dict(json.loads((self.folder / "config.json").read_bytes()))
@@ -83,16 +85,16 @@ class ModelFolder:
 def rope_settings(config: Any) -> dict[str, dict[str, Any]]:
     """By type of layer, since some models turn their windowed layers differently. Empty without RoPE."""
     rope = getattr(config, "rope_parameters", None) or {}
+    if not rope:
+        return {}
     by_type = {kind: settings for kind, settings in rope.items() if isinstance(settings, dict)}
-    return by_type or ({"full_attention": rope} if rope else {})
+    return by_type or {"full_attention": rope}
 
 
 def _with_layers(stated: dict[str, Any], layers: int | None) -> dict[str, Any]:
     """Cut the lists that have an entry for each layer."""
-    return {
-        key: value[:layers] if "layer" in key and isinstance(value, list) else value
-        for key, value in stated.items()
-    }
+    lists = {key: value for key, value in stated.items() if "layer" in key and isinstance(value, list)}
+    return stated | {key: value[:layers] for key, value in lists.items()}
 
 
 def _stretch(config: Any, model: ModelConfig) -> None:

@@ -80,8 +80,9 @@ def with_local(tensor: DTensor, part: Tensor) -> DTensor:
 
 def unwrap_fp8(tensor: Tensor) -> Tensor:
     """torchao keeps the fp32 values of a weight that is gathered in fp8 inside a subclass."""
-    is_wrapped = type(tensor).__name__ == "WeightWithDynamicFloat8CastTensor"
-    return tensor._tensor if is_wrapped else tensor  # type: ignore[attr-defined]
+    if type(tensor).__name__ == "WeightWithDynamicFloat8CastTensor":
+        return tensor._tensor  # type: ignore[attr-defined]
+    return tensor
 
 
 def cpu_multiplies_natively(dtype: torch.dtype) -> bool:

@@ -69,18 +69,23 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+        if bias is not None:
+            bias = bias.float()
+        return linear(x.float(), weight.float(), bias).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         wide = grad.flatten(0, -2).float()
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad
-        return (
-            matmul(wide, weight.float()).to(x.dtype).view(x.shape) if needs_x else None,
-            matmul(wide.T, x.flatten(0, -2).float()).to(x.dtype) if needs_weight else None,
-            wide.sum(0).to(x.dtype) if needs_bias else None,
-        )
+        dx = dweight = dbias = None
+        if needs_x:
+            dx = matmul(wide, weight.float()).to(x.dtype).view(x.shape)
+        if needs_weight:
+            dweight = matmul(wide.T, x.flatten(0, -2).float()).to(x.dtype)
+        if needs_bias:
+            dbias = wide.sum(0).to(x.dtype)
+        return dx, dweight, dbias
 
 
 class _Lookup(torch.autograd.Function):

@@ -19,9 +19,9 @@ MAX_IN_FLIGHT = 16  # copies out that the host may run ahead of, each still hold
 class _Parked:
     """One storage in host memory, however many saved tensors are views of it."""
 
-    def __init__(self, tensor: Tensor, stream: torch.cuda.Stream | None, before: "_Parked | None") -> None:
+    def __init__(self, tensor: Tensor, stream: torch.cuda.Stream | None, before: list["_Parked"]) -> None:
         self.device, self.stream, self.version = tensor.device, stream, compat.version_of(tensor)
-        self.before = weakref.ref(before) if before else lambda: None
+        self.before = [weakref.ref(earlier) for earlier in reversed(before)]
         self.fetched: Tensor | None = None
         source = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
         self.host = torch.empty(len(source), dtype=torch.uint8, pin_memory=stream is not None)
@@ -56,7 +56,7 @@ def offloaded_activations(device: torch.device, stream: torch.cuda.Stream | None
             return tensor.detach()
         storage = tensor.untyped_storage()
         if storage not in parked or parked[storage].version != compat.version_of(tensor):
-            parked[storage] = _Parked(tensor, stream, order[-1] if order else None)
+            parked[storage] = _Parked(tensor, stream, order[-LOOKAHEAD:])
             order.append(parked[storage])
             if stream is not None and len(order) > MAX_IN_FLIGHT:
                 order[-MAX_IN_FLIGHT].copied.synchronize()
@@ -76,9 +76,8 @@ def _unpack(packed: Any) -> Tensor:
         return packed
     parked, dtype, view = packed
     data = parked.fetch()
-    upcoming = parked
-    for _ in range(LOOKAHEAD):
-        if (upcoming := upcoming.before()) is None:
+    for reference in parked.before:
+        if (upcoming := reference()) is None:
             break
         upcoming.fetch()
     if parked.stream is not None:

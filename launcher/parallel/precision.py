@@ -34,5 +34,6 @@ def dtype_on(config: PrecisionConfig, capability: tuple[int, int] | None, name: 
 @cache
 def matmul_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """A CPU without 16-bit products is 15 to 35 times quicker to multiply in fp32 and round the result."""
-    native = device.type != "cpu" or dtype == torch.float32 or compat.cpu_multiplies_natively(dtype)
-    return dtype if native else torch.float32
+    if device.type == "cpu" and dtype != torch.float32 and not compat.cpu_multiplies_natively(dtype):
+        return torch.float32
+    return dtype

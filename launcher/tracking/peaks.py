@@ -49,11 +49,11 @@ def find_gpu(device_name: str) -> Gpu | None:
 
 def peak_flops(device: torch.device, dtype: torch.dtype, repeats: int = 5) -> float:
     """From the table for a listed GPU, where an fp8 run goes by the 16-bit figure; otherwise measured."""
-    gpu = find_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
-    if gpu and dtype != torch.float32:
-        return gpu.tflops * 1e12
-    if gpu and torch.backends.cuda.matmul.fp32_precision != "tf32":
-        return gpu.fp32_tflops * 1e12
+    if device.type == "cuda" and (gpu := find_gpu(torch.cuda.get_device_name(device))):
+        if dtype != torch.float32:
+            return gpu.tflops * 1e12
+        if torch.backends.cuda.matmul.fp32_precision != "tf32":
+            return gpu.fp32_tflops * 1e12
     return measure_flops(device, matmul_dtype(dtype, device), repeats)
 
 

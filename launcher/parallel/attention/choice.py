@@ -21,8 +21,9 @@ _TOKENS, _WINDOW = 384, 130  # of the trial
 def choose_kernel(q: Tensor, k: Tensor, scale: float, window: int | None, softcap: float | None) -> Tiled:
     if q.is_cuda:
         return for_gpu(Tiled(scale, window, softcap), q.device, q.dtype, q.shape[1], k.shape[1], q.shape[2])
-    kind = Tiled if softcap else CpuFlash
-    return kind(scale, window, softcap)
+    if softcap:
+        return Tiled(scale, window, softcap)
+    return CpuFlash(scale, window)
 
 
 @cache
@@ -66,8 +67,9 @@ def for_gpu(
 def _by_speed(plain: Tiled) -> list[type[CudaKernel]]:
     from launcher.parallel.attention.flex import CudaFlex  # slow to import
 
-    last = [CudaFlex, CudaEfficient] if plain.window else [CudaEfficient, CudaFlex]
-    return [CudaFlash3, CudaCudnn, CudaFlash, *last]
+    if plain.window:  # the memory-efficient kernel has none
+        return [CudaFlash3, CudaCudnn, CudaFlash, CudaFlex, CudaEfficient]
+    return [CudaFlash3, CudaCudnn, CudaFlash, CudaEfficient, CudaFlex]
 
 
 def _error(kernel: CudaKernel, inputs: list[Tensor]) -> float:

@@ -72,7 +72,9 @@ class CudaFlash(CudaKernel):
 
         So the queries that are too many go first, on their own. The window hides nothing from them.
         """
-        return max(0, len(q) - len(k)) if self._window_cuts(q, offset) else 0
+        if not self._window_cuts(q, offset):
+            return 0
+        return max(0, len(q) - len(k))
 
     def _window(self, q: Tensor, k: Tensor, offset: int) -> Window:
         ahead = 0 if offset == 0 else -1
@@ -218,7 +220,9 @@ class CudaEfficient(CudaKernel):
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Without making the host wait."""
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def _training(q: Tensor, k: Tensor) -> cuda.SDPAParams:

@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 
 from launcher.parallel import compat
 from launcher.parallel.attention.cuda import CudaKernel, to_device
-from launcher.parallel.attention.kernels import Gradients, Pair, as_batch, from_batch
+from launcher.parallel.attention.kernels import Gradients, Pair, as_batch, from_batch, soft_cap
 from launcher.parallel.compiler import why_not_compile
 
 _SIDE = 128  # of a tile of the mask
@@ -68,7 +68,7 @@ class CudaFlex(CudaKernel):
 @cache
 def _compiled(scale: float, softcap: float | None) -> Callable[..., Pair]:
     def capped(score: Tensor, *_: Tensor) -> Tensor:
-        return softcap * torch.tanh(score / softcap) if softcap else score
+        return soft_cap(score, softcap)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask) -> Pair:
         q, k, v = as_batch(q, k, v)

@@ -85,12 +85,14 @@ class Tiled:
     def _tiles(self, queries: int, keys: int, offset: int) -> Iterator[tuple[slice, slice]]:
         for start in range(0, queries, self.TILE):
             stop = min(start + self.TILE, queries)
-            first = max(0, offset + start - self.window + 1) if self.window else 0
+            first = max(0, offset + start + 1 - (self.window or offset + queries))
             yield slice(start, stop), slice(first, min(keys, offset + stop))
 
     def _scores(self, queries: Tensor, keys: Tensor) -> Tensor:
         scores = queries.bmm(keys.mT)
-        return scores.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else scores
+        if self.softcap:
+            scores.div_(self.softcap).tanh_().mul_(self.softcap)
+        return scores
 
     def _hide(self, scores: Tensor, rows: slice, seen: slice, offset: int) -> None:
         """Mask the two edges of a tile: keys after a query, and keys that its window has left behind."""
@@ -141,6 +143,12 @@ class CpuFlash(Tiled):
     def _fused_backward(self, *tensors: Tensor, causal: bool) -> list[Tensor]:
         grads = compat.cpu_flash_backward(*as_batch(*tensors), 0.0, causal, scale=self.scale)
         return [from_batch(grad) for grad in grads]
+
+
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    if not cap:
+        return x
+    return cap * torch.tanh(x / cap)
 
 
 def _join(parts: tuple[Tensor, ...]) -> Tensor:

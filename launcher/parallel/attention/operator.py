@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.parallel import compat
 from launcher.parallel.attention import ring
 from launcher.parallel.attention.blocks import Schedule, schedule
 from launcher.parallel.attention.choice import choose_kernel
@@ -25,7 +24,7 @@ def _prepare(
     window: int | None,
     softcap: float | None,
 ) -> tuple[ring.Ring, Tiled, Schedule]:
-    ranks = ring.Ring(compat.group_named(group) if group else None)
+    ranks = ring.Ring(group)
     plan = schedule(starts.cpu().numpy().tobytes(), len(starts), ranks.rank, ranks.size, window)
     return ranks, choose_kernel(q, k, scale, window, softcap), plan
 

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from launcher.parallel import compat
 from launcher.parallel.attention.blocks import Rectangle, Schedule
 from launcher.parallel.attention.kernels import Gradients, Pair, Tiled
 
@@ -19,9 +20,11 @@ Arrival = Callable[[], list[Tensor]]  # waits, and gives (2, keys, kv_heads, dim
 
 
 class Ring:
-    def __init__(self, group: dist.ProcessGroup | None) -> None:
-        self.group = group
-        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+    def __init__(self, group_name: str | None) -> None:
+        self.group, self.rank, self.size = None, 0, 1
+        if group_name:
+            self.group = compat.group_named(group_name)
+            self.rank, self.size = self.group.rank(), self.group.size()
 
     def exchange(self, sent: Tensor, received: Tensor, shift: int) -> Callable[[], None]:
         """Start sending to the rank `shift` ahead and receiving from the one behind. The result waits.
@@ -34,7 +37,9 @@ class Ring:
             for move, tensor, peer in moves
             if len(tensor)
         ]
-        transfers = dist.batch_isend_irecv(operations) if operations else []
+        if not operations:
+            return lambda: None
+        transfers = dist.batch_isend_irecv(operations)
 
         def wait() -> None:
             for transfer in transfers:
@@ -58,18 +63,9 @@ def forward(ring: Ring, kernel: Tiled, plan: Schedule, q: Tensor, k: Tensor, v: 
     return out.to(q.dtype), lse
 
 
-def backward(
-    ring: Ring,
-    kernel: Tiled,
-    plan: Schedule,
-    dout: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-) -> Gradients:
+def backward(ring: Ring, kernel: Tiled, plan: Schedule, *tensors: Tensor) -> Gradients:
     """Gradients travel as the kernel gave them, and are summed in fp32 by the rank that holds the keys."""
+    dout, q, k, v, out, lse = tensors
     if ring.size == 1:
         return kernel.backward_packed(dout, q, k, v, out, lse, plan.bounds)
 
@@ -131,7 +127,7 @@ def _send(ring: Ring, sent: Tensor, expected: Sequence[Rectangle], shift: int) -
 
 
 def _joined(parts: list[Tensor], like: Tensor) -> Tensor:
-    return torch.cat(parts) if parts else like[:0]
+    return torch.cat(parts or [like[:0]])
 
 
 def _by_block(joined: Tensor, blocks: Sequence[Rectangle]) -> list[Tensor]:

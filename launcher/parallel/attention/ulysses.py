@@ -1,4 +1,4 @@
-"""Ulysses: ranks trade parts of the row for parts of the heads, attend over whole rows, and trade back."""
+"""Ulysses: an all-to-all gives each rank whole rows of some heads to attend over, and another undoes it."""
 
 from typing import Any
 
@@ -33,7 +33,9 @@ def divisible_heads(q: Tensor, k: Tensor, v: Tensor, ranks: int) -> list[Tensor]
     repeats = next((n for n in range(1, group) if group % n == 0 and kv_heads * n % ranks == 0), group)
     if repeats > 1:
         k, v = k.repeat_interleave(repeats, dim=2), v.repeat_interleave(repeats, dim=2)
-    return [F.pad(x, (0, 0, 0, -heads % ranks)) if heads % ranks else x for x in (q, k, v)]
+    if missing := -heads % ranks:
+        return [F.pad(x, (0, 0, 0, missing)) for x in (q, k, v)]
+    return [q, k, v]
 
 
 def to_whole_rows(x: Tensor, group: str, ranks: int) -> Tensor:
