@@ -1,6 +1,7 @@
 """What the package needs of others is stated: packages in pyproject.toml, torch's insides in compat.py."""
 
 import ast
+import re
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
@@ -45,3 +46,34 @@ def test_every_declared_package_is_pinned():
     pinned = names_of(line for line in lines if not line.startswith("#"))
     declared = names_of(line for lines in [PROJECT["dependencies"], *EXTRAS.values()] for line in lines)
     assert declared - pinned == {PROJECT["name"]}
+
+
+# Names with an underscore that are not torch's, in files that import torch.
+NOT_TORCH = {"_exit", "_current_frames", "_fields", "_asdict", "_replace", "_experts_implementation"}
+# branches.py patches FSDP's parameter groups, and wrapped.py stands in for torchao's tensor class.
+ALSO_ALLOWED = ("launcher/parallel/branches.py", "launcher/checkpoint/wrapped.py")
+
+
+def names_taken_from_others(node):
+    """Of attributes, operators and torch's modules, also where a string names them."""
+    match node:
+        case ast.Attribute(value=ast.Name(id="self" | "cls") | ast.Call(func=ast.Name(id="super"))):
+            return []
+        case ast.Attribute(attr=name):
+            return [name]
+        case ast.Call(func=ast.Name(id="getattr" | "setattr" | "hasattr"), args=[_, ast.Constant(name), *_]):
+            return [name]
+        case ast.Import() | ast.ImportFrom() if "torch" in imported_packages(node):
+            return re.findall(r"\w+", ast.unparse(node))
+    return []
+
+
+def private_names(tree):
+    names = {name for node in ast.walk(tree) for name in names_taken_from_others(node)}
+    return {name for name in names - NOT_TORCH if re.match("_(?!_)", name)}
+
+
+def test_the_private_parts_of_torch_are_used_in_one_file():
+    found = {path: private_names(tree) for path, tree in TREES.items() if "torch" in imported_packages(tree)}
+    assert {"_foreach_mul_", "_pytree"} <= found.pop("launcher/parallel/compat.py")
+    assert not {path: names for path, names in found.items() if names and path not in ALSO_ALLOWED}
