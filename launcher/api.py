@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from launcher.config.hydra.compose import load_stored_config
 from launcher.config.schema import Config
@@ -19,6 +20,7 @@ from launcher.inference.export import export_run
 from launcher.inference.generate import generate_from_run
 from launcher.modeling.custom import plan_of
 from launcher.parallel import fsdp
+from launcher.parallel.branches import UnusedParameters
 from launcher.parallel.compiler import Compiler
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.precision import compute_dtype
@@ -30,23 +32,36 @@ from launcher.storage.rundir import Result
 from launcher.train import run
 from launcher.train.callbacks import Callback
 
+if TYPE_CHECKING:  # it takes seconds to import
+    from datasets import Dataset
+
 
 @dataclass(frozen=True)
 class Trainer:
+    """`dataset` and `eval_dataset` take the place of `data.path` and `data.eval_path`."""
+
     config: Config
     callbacks: Sequence[Callback] = ()
+    dataset: "Dataset | None" = None
+    eval_dataset: "Dataset | None" = None
 
     def run(self) -> Result:
         """Train in this process: alone, or as one of torchrun's ranks, all of which must call it."""
         _check_ranks(self.config)
-        return run.run(self.config, self.callbacks, choose_mesh)
+        if hasattr(self.callbacks, "features"):
+            raise UsageError(
+                "Trainer's second argument is its callbacks; write Trainer(config, dataset=...)."
+            )
+        return run.run(self.config, self.callbacks, choose_mesh, datasets=(self.dataset, self.eval_dataset))
 
 
-def evaluate(run_dir: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """`step`, `eval_loss` and `eval_tokens` of a run or checkpoint. Every rank must call it."""
+def evaluate(
+    run_dir: str | Path, overrides: Sequence[str] = (), *, eval_dataset: "Dataset | None" = None
+) -> dict[str, Any]:
+    """`step`, `eval_loss`, `eval_tokens` and other metrics of a run or checkpoint. Every rank must call it."""
     config = load_stored_config(run_dir, overrides)
     _check_ranks(config)
-    return run.evaluate(config)
+    return run.evaluate(config, eval_dataset)
 
 
 def generate(run_dir: str | Path, prompt: str, overrides: Sequence[str] = (), **sampling: Any) -> str:
@@ -103,7 +118,10 @@ def sharded(model: nn.Module, config: Config) -> Iterator[Share]:
             if isinstance(module, FSDPModule):  # torch's own divide factor goes wrong on some meshes
                 module.set_all_reduce_hook(lambda gradient: gradient.div_(world.size))  # type: ignore[arg-type]
         model.register_forward_hook(_release_after_inference)
-        yield Share(world.rank, world.size, world.device)
+        trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        unused = UnusedParameters(world, [model], trainable)
+        with register_optimizer_step_pre_hook(unused.before_step):
+            yield Share(world.rank, world.size, world.device)
 
 
 def _release_after_inference(model: nn.Module, args: Any, output: Any) -> None:

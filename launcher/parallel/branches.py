@@ -5,7 +5,7 @@ it would add one parameter's gradient to another's, or wait for a rank that neve
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from itertools import count
@@ -20,39 +20,38 @@ from torch.distributed.tensor import DTensor, Partial
 from launcher.errors import RankError
 from launcher.parallel import compat
 from launcher.parallel.mesh import Mesh
+from launcher.parallel.world import World
 
 _PATIENCE = 15  # seconds for the other ranks to take a new path too
 _MODELS = count()
 
 
-class Branches:
+class UnusedParameters:
     """A parameter that a rank did not use adds zeros. If no rank used it, it has no gradient, as in torch."""
 
-    def __init__(
-        self,
-        mesh: Mesh,
-        roots: list[nn.Module],
-        communicating: Mapping[nn.Module, str],
-        parameters: Mapping[str, nn.Parameter],
-    ) -> None:
-        self.world, self.parameters, self.used = mesh.world, parameters, set[nn.Parameter]()
+    def __init__(self, world: World, roots: list[nn.Module], parameters: Mapping[str, nn.Parameter]) -> None:
+        self.world, self.parameters, self.used = world, parameters, set[Any]()
         for root in roots:
             reduce_unused_parameters(root, self.used.add)
-        self.checking_calls: Callable[[], AbstractContextManager[None]] = nullcontext
-        if mesh.shape.size > mesh.shape.pp:
-            self.checking_calls = _CallOrder(mesh, communicating).checking
 
-    def drop_unused_gradients(self, names: list[str]) -> None:
-        """After a step's last backward pass. `names` are of all the stages. Collective, on the host."""
-        used = torch.tensor([self.parameters.get(name) in self.used for name in names], dtype=torch.uint8)
+    def drop_gradients(self, names: list[str]) -> None:
+        """After a step's last backward pass. `names` may be of other stages too. Collective, on the host."""
+        parameters = [self.parameters.get(name) for name in names]
+        used = torch.tensor([parameter in self.used for parameter in parameters], dtype=torch.uint8)
         dist.all_reduce(used, dist.ReduceOp.MAX, self.world.host_group)
-        for name, is_used in zip(names, used.tolist(), strict=True):
-            if name in self.parameters and not is_used:
-                self.parameters[name].grad = None
-        self.used.clear()
+        for parameter, is_used in zip(parameters, used.tolist(), strict=True):
+            if parameter is not None and not is_used:
+                parameter.grad = None
+        self.used.difference_update(parameters)
+
+    def before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        """A hook for a user's own loop."""
+        own = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        if self.used and (names := [name for name, p in self.parameters.items() if p in own]):
+            self.drop_gradients(names)
 
 
-class _CallOrder:
+class CallOrder:
     """Holds the ranks of a pipeline stage to the same calls of the modules that communicate.
 
     A pass like the last one costs nothing. A rank that leaves that path asks the others, through the store,

@@ -14,7 +14,7 @@ from launcher.errors import UsageError
 from launcher.modeling.parameters import choose_rates
 from launcher.modeling.spec import ModelSpec, allocate, canonical_names, stored_buffers
 from launcher.parallel import compat, fp8, fsdp
-from launcher.parallel.branches import Branches
+from launcher.parallel.branches import CallOrder, UnusedParameters
 from launcher.parallel.compiler import choose_compiler
 from launcher.parallel.matmul import route_matmuls
 from launcher.parallel.mesh import Mesh
@@ -56,18 +56,18 @@ class ShardedModel:
             for name, parameter in stage.network.named_parameters()
         }
         self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
-        self.branches = None
+        self.unused, self.call_order = None, None
         if spec.branches:
-            self.branches = Branches(
-                self.mesh, list(self.stages.values()), self.communicating, self.trainable
-            )
+            self.unused = UnusedParameters(self.mesh.world, list(self.stages.values()), self.trainable)
+        if spec.branches and self.mesh.shape.size > self.mesh.shape.pp:
+            self.call_order = CallOrder(self.mesh, self.communicating)
 
     def forward_backward(self, batch: Batch, scale: float) -> Metrics:
         """Leave `scale` × the gradient of the loss, and return this rank's metrics. Collective."""
         metrics = Metrics()
         self._pass(batch, scale, metrics)
-        if self.branches:
-            self.branches.drop_unused_gradients(list(self.rates))
+        if self.unused:
+            self.unused.drop_gradients(list(self.rates))
         return metrics
 
     @torch.no_grad()
@@ -102,8 +102,8 @@ class ShardedModel:
         with ExitStack() as stack:
             if self.compiler and not self.compiler.required:
                 stack.enter_context(compat.uncompiled_on_failure())
-            if self.branches:
-                stack.enter_context(self.branches.checking_calls())
+            if self.call_order:
+                stack.enter_context(self.call_order.checking())
             self._run(batch, scale, metrics)
 
     def _run(self, batch: Batch, scale: float, metrics: Metrics) -> None:

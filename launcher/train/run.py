@@ -52,6 +52,7 @@ from launcher.train.watchdog import Watchdog
 log = logging.getLogger(__name__)
 
 Build = Callable[[Config, int], ModelSpec]  # from the config and the size of the vocabulary
+Datasets = tuple[Any, Any]  # a caller's own to train on and to score, or None for the config's
 
 
 def fit_mesh(config: Config, world: World) -> MeshShape:
@@ -63,18 +64,19 @@ def run(
     callbacks: Sequence[Callback] = (),
     choose_mesh: Callable[[Config, World], MeshShape] = fit_mesh,
     build: Build = build_spec,
+    datasets: Datasets = (None, None),
 ) -> Result:
     """Train as one rank of the job that started this process, or alone. Every rank must call it."""
     with join_world(config.run) as world:
-        return _Run(config, world, choose_mesh(config, world), build, callbacks).execute()
+        return _Run(config, world, choose_mesh(config, world), build, callbacks, datasets).execute()
 
 
-def evaluate(config: Config) -> dict[str, Any]:
+def evaluate(config: Config, eval_dataset: Any = None) -> dict[str, Any]:
     """Score the run or checkpoint at `config.resume` on the held-out data. Every rank must call it."""
     with join_world(config.run) as world, logging_to(world):
         checkpoint = find_checkpoint(config.resume, world)
         check_same_model(checkpoint, config)
-        held_out = open_held_out(config, world, checkpoint.vocab_size)
+        held_out = open_held_out(config, world, checkpoint.vocab_size, None, eval_dataset, checkpoint.data)
         model = _build_model(config, world, fit_mesh(config, world), checkpoint.vocab_size)
         world.together(
             partial(start_weights, model.parameters, model.spec, checkpoint, buffers=model.buffers())
@@ -84,9 +86,15 @@ def evaluate(config: Config) -> dict[str, Any]:
 
 class _Run:
     def __init__(
-        self, config: Config, world: World, shape: MeshShape, build: Build, callbacks: Sequence[Callback]
+        self,
+        config: Config,
+        world: World,
+        shape: MeshShape,
+        build: Build,
+        callbacks: Sequence[Callback],
+        datasets: Datasets,
     ) -> None:
-        self.shape, self.build = shape, build
+        self.shape, self.build, self.datasets = shape, build, datasets
         compute_dtype(config.precision, world.device)  # refuse it before any data is read
         self.directory = find_directory(config, world)
         self.config = replace(config, run=replace(config.run, dir=str(self.directory.path)))
@@ -120,12 +128,11 @@ class _Run:
         callbacks = world.together(self._import_user_code)
         start = find_start(config, self.directory, world)
         fixed = world.together(partial(fixed_vocab_size, config))
-        self.corpus: Corpus = open_corpus(config, world, fixed)
-        if start.checkpoint:
-            self.progress = progress = start.checkpoint.progress
-            world.together(
-                partial(self.corpus.train.seek, progress.step, start.checkpoint.data, progress.rows)
-            )
+        position = start.checkpoint.data if start.checkpoint else None
+        self.corpus: Corpus = open_corpus(config, world, fixed, *self.datasets, position)
+        if start.checkpoint and position:
+            self.progress = start.checkpoint.progress
+            world.together(partial(self.corpus.train.seek, self.progress.step, position, self.progress.rows))
 
         watchdog.tick()
         vocab_size = fixed or self.corpus.vocab_size
