@@ -162,6 +162,7 @@ class Composer:
             for override in overrides:  # Hydra's names for the same folder
                 if override.key_or_group in _HYDRA_DIRS and not OmegaConf.select(tree, "run.dir"):
                     OmegaConf.update(tree, "run.dir", override.value())
+            tree.hydra.runtime.cwd = escaped(Path.cwd())  # the composition may be a remembered one
             job = tree.hydra.job
             job.override_dirname = escaped(override_dirname(overrides, job.config.override_dirname))
         return tree
