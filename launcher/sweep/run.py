@@ -10,12 +10,14 @@ from typing import Any, Protocol
 
 from filelock import FileLock, Timeout
 
+from launcher.config.keys import imports_code
+from launcher.config.parse import flatten
 from launcher.config.schema import Config
 from launcher.errors import EXIT_FAILED, EXIT_PREEMPTED, LauncherError, RunError, UsageError
 from launcher.launch.ranks import Placement
 from launcher.messages import counted, say, speaks
 from launcher.storage.failure import record_failure
-from launcher.storage.rundir import RunDirectory
+from launcher.storage.rundir import RunDirectory, read_stored_config
 from launcher.sweep.jobs import Folders, Job, settings
 from launcher.sweep.nodes import TorchrunPool
 from launcher.sweep.pool import LocalPool
@@ -173,6 +175,9 @@ def _print_ranking(root: Path) -> None:
         overrides = [f"resume={best.run.path}"]
         if best.status == "completed":
             overrides.append(f"train.steps={2 * best.step}")
+        stored = flatten(read_stored_config(best.run.path))
+        if any(imports_code(key, value) for key, value in stored.items()):
+            overrides.append("run.trust_code=true")
         print(f"Continue the best job: {_command(*overrides)}")
 
 

@@ -126,13 +126,16 @@ def test_cfg_shows_an_unfinished_config_and_still_refuses_a_wrong_one():
 @pytest.mark.usefixtures("no_gpus")
 def test_a_file_is_swept_over_its_vars(tmp_path, corpus):
     text = "logger:\n  project: ${hydra:job.num} ${hydra:job.override_dirname}\nvars: {width: 8}\n"
-    write(tmp_path, {"my.yaml": text})
+    write(tmp_path, {"my.yaml": text, "my.py": "def watch(loop, result): pass"})
     sweep = ["-m", "my.yaml", *QUICK, *corpus, "model.dim=${eval:'2 * ${vars.width}'}", "run.dir=sweep"]
-    run_forked(*sweep, "vars.width=16,24", "train.steps=1", cwd=tmp_path)
+    output = run_forked(*sweep, "vars.width=16,24", "train.steps=1", "callbacks=[my.py:watch]", cwd=tmp_path)
+    assert output.endswith("train.steps=2 run.trust_code=true\n")  # or the advice would be refused
     assert sorted(row["job"] for row in summary(tmp_path / "sweep")) == ["width-16", "width-24"]
     second = yaml.safe_load((tmp_path / "sweep/width-24/config.yaml").read_text())
     assert second["model"]["dim"] == 48
-    assert re.fullmatch(r"1 data\..*,train\.steps=1,vars\.width=24", second["logger"]["project"])
+    assert re.fullmatch(
+        r"1 callbacks=\[my\.py:watch\],data\..*,train\.steps=1,vars\.width=24", second["logger"]["project"]
+    )
 
 
 @pytest.mark.parametrize(
