@@ -58,7 +58,7 @@ class Trainer:
 def evaluate(
     run_dir: str | Path, overrides: Sequence[str] = (), *, eval_dataset: "Dataset | None" = None
 ) -> dict[str, Any]:
-    """`step`, `eval_loss`, `eval_tokens` and other metrics of a run or checkpoint. Every rank must call it."""
+    """`step`, `eval_loss` and the other metrics of a run or checkpoint. Every rank must call it."""
     config = load_stored_config(run_dir, overrides)
     _check_ranks(config)
     return run.evaluate(config, eval_dataset)

@@ -24,7 +24,7 @@ class Callback:
 
     function: Callable[["Loop", StepResult], None] | None = None  # after the update
     every: int = 1
-    on_start: Callable[["Loop"], None] | None = None  # once, with the state loaded
+    on_start: Callable[["Loop"], None] | None = lambda loop: None  # once, with the state loaded
     _: KW_ONLY
     before_update: Callable[["Loop"], None] | None = None  # with the gradients complete and not yet clipped
     after_eval: Callable[["Loop", dict[str, Any]], None] | None = None
@@ -65,9 +65,11 @@ def load_callback(entry: str | CallbackConfig) -> Callback:
 
 
 def _method(given: Any, name: str) -> Any:
-    """In a subclass of Callback, a field that was left at None hides the method of its name."""
+    """In a subclass of Callback, the field of the same name would hide it."""
     method = getattr(type(given), name, None)
-    return getattr(given, name, None) or (method and partial(method, given))
+    if isinstance(given, Callback) and method is not getattr(Callback, name, None):
+        return partial(method, given)  # type: ignore[arg-type, misc]
+    return getattr(given, name, None)
 
 
 def _required(function: Callable[..., Any]) -> set[str]:

@@ -5,14 +5,15 @@ import json
 import pytest
 import torch
 
+import launcher
 from launcher.errors import RunError
 from launcher.modeling.catalog import build_spec
 from launcher.parallel import branches
 from launcher.train.run import run
 from tests.extending.plain import documents_of, train_plainly
-from tests.extending.user import TARGET
+from tests.extending.user import TARGET, Branching
 from tests.ranks import on_ranks
-from tests.reference import plain_network
+from tests.reference import plain_network, relative_error
 from tests.support import training_rows
 from tests.train.runs import config_of, train
 
@@ -74,6 +75,31 @@ def test_a_block_that_one_rank_skips_ends_the_run_with_the_cause(letters, tmp_pa
     config.model.args["habit"] = habit
     with pytest.raises(AssertionError, match=f"came to {words}.*skips a block.*fsdp.wrap=root"):
         on_ranks(2, run_impatiently, config, device="cpu", timeout=60)
+
+
+def own_loop_error(world):
+    """Each rank's row uses another expert, and then none does."""
+    networks = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        networks.append(Branching(128))
+    steps = [torch.tensor([list(text.encode()) for text in TEXTS[n : n + 2]]) for n in (0, 4, 2)]
+
+    def fit(network, own):
+        optimizer = torch.optim.SGD(network.parameters(), 0.1, momentum=0.9, weight_decay=0.1)
+        for tokens in steps:
+            network(own(tokens), None).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    fit(networks[0], lambda tokens: tokens)
+    with launcher.sharded(networks[1], launcher.load_config(["run.device=cpu"])) as share:
+        fit(networks[1], share.rows)
+    return max(map(relative_error, networks[1].parameters(), networks[0].parameters()))
+
+
+def test_a_users_own_loop_may_leave_parameters_unused_too():
+    assert max(on_ranks(2, own_loop_error, device="cpu")) < 1e-5
 
 
 def run_impatiently(world, config):
