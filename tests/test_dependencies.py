@@ -50,8 +50,8 @@ def test_every_declared_package_is_pinned():
 
 # Names with an underscore that are not torch's, in files that import torch.
 NOT_TORCH = {"_exit", "_current_frames", "_fields", "_asdict", "_replace", "_experts_implementation"}
-# branches.py patches FSDP's parameter groups, and wrapped.py stands in for torchao's tensor class.
-ALSO_ALLOWED = ("launcher/parallel/branches.py", "launcher/checkpoint/wrapped.py")
+# It stands in for torchao's tensor class.
+ALSO_ALLOWED = ("launcher/checkpoint/wrapped.py",)
 
 
 def names_taken_from_others(node):

@@ -4,7 +4,7 @@ FSDP reduces whichever gradients a rank has, in one buffer, and gathers a unit w
 it would add one parameter's gradient to another's, or wait for a rank that never calls.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
@@ -13,9 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, Partial
+from torch import nn
 
 from launcher.errors import RankError
 from launcher.parallel import compat
@@ -32,7 +30,7 @@ class UnusedParameters:
     def __init__(self, world: World, roots: list[nn.Module], parameters: Mapping[str, nn.Parameter]) -> None:
         self.world, self.parameters, self.used = world, parameters, set[Any]()
         for root in roots:
-            reduce_unused_parameters(root, self.used.add)
+            compat.reduce_unused_parameters(root, self.used.add)
 
     def drop_gradients(self, names: list[str]) -> None:
         """After a step's last backward pass. `names` may be of other stages too. Collective, on the host."""
@@ -112,45 +110,3 @@ class CallOrder:
             "or drops its output, on some ranks only, and they must take part in its collectives together. "
             "Call every block and branch inside it, or set fsdp.wrap=root with mesh.cp=1 and mesh.tp=1."
         )
-
-
-def reduce_unused_parameters(root: nn.Module, on_use: Callable[[nn.Parameter], None]) -> None:
-    """Have FSDP reduce zeros for a gradient that a backward pass left out, and tell of those that it made.
-
-    torch's own switch for the first is missing from 2.11, mixes dtypes as it accumulates, and tells nothing.
-    """
-    watched: set[Tensor] = set()
-
-    def post_forward(group: Any, original: Callable[..., Any], *args: Any) -> Any:
-        for held in group.fsdp_params:
-            whole = held._unsharded_param
-            if whole.requires_grad and whole not in watched:
-                watched.add(whole)
-                whole.register_post_accumulate_grad_hook(lambda _, held=held: on_use(held.sharded_param))
-        return original(*args)
-
-    def post_backward(group: Any, original: Callable[..., Any], *args: Any) -> Any:
-        for held in group.fsdp_params:
-            whole = getattr(held, "_unsharded_param", None)
-            if whole in watched and whole.grad is None and held.unsharded_accumulated_grad is None:
-                whole.grad = _zero_gradient(whole)
-        return original(*args)
-
-    for module in root.modules():
-        if isinstance(module, FSDPModule):
-            state: Any = module._get_fsdp_state()
-            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-            for group in filter(None, groups):
-                group.post_forward = partial(post_forward, group, group.post_forward)
-                group.post_backward = partial(post_backward, group, group.post_backward)
-
-
-def _zero_gradient(parameter: Any) -> Tensor:
-    """Under TP, that of a replicated parameter is a partial sum, which all ranks must reduce alike."""
-    zeros = torch.zeros(compat.local_shape(parameter), dtype=parameter.dtype, device=parameter.device)
-    if not isinstance(parameter, DTensor):
-        return zeros
-    placements = [Partial() if place.is_replicate() else place for place in parameter.placements]
-    return DTensor.from_local(
-        zeros, parameter.device_mesh, placements, shape=parameter.shape, stride=parameter.stride()
-    )

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.distributed_c10d import _resolve_process_group
-from torch.distributed.tensor import DTensor
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, Partial
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -45,6 +47,13 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def reshape_mesh(world: DeviceMesh, sizes: dict[str, int]) -> DeviceMesh:
     """DeviceMesh has no public reshape."""
     return world._unflatten(0, tuple(sizes.values()), tuple(sizes))
+
+
+def forget_meshes() -> None:
+    """DTensor's cache would hand out an earlier mesh of the same shape, whose process groups are others."""
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+    _clear_sharding_prop_cache()
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
@@ -146,10 +155,8 @@ def fake_tensors() -> AbstractContextManager[Any]:
 
 def join_fake_world(rank: int, size: int) -> None:
     """A process group whose collectives return at once. It ships with torch's test helpers."""
-    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    _clear_sharding_prop_cache()  # it would hand out the meshes of an earlier world of this size
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
 
 
@@ -225,3 +232,45 @@ def enable_symmetric_memory(group: dist.ProcessGroup) -> None:
 
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         enable_symm_mem_for_group(group.group_name)
+
+
+def reduce_unused_parameters(root: torch.nn.Module, on_use: Callable[[torch.nn.Parameter], None]) -> None:
+    """Have FSDP reduce zeros for a gradient that a backward pass left out, and tell of those that it made.
+
+    torch's own switch for the first is missing from 2.11, mixes dtypes as it accumulates, and tells nothing.
+    """
+    watched: set[Tensor] = set()
+
+    def post_forward(group: Any, original: Callable[..., Any], *args: Any) -> Any:
+        for held in group.fsdp_params:
+            whole = held._unsharded_param
+            if whole.requires_grad and whole not in watched:
+                watched.add(whole)
+                whole.register_post_accumulate_grad_hook(lambda _, held=held: on_use(held.sharded_param))
+        return original(*args)
+
+    def post_backward(group: Any, original: Callable[..., Any], *args: Any) -> Any:
+        for held in group.fsdp_params:
+            whole = getattr(held, "_unsharded_param", None)
+            if whole in watched and whole.grad is None and held.unsharded_accumulated_grad is None:
+                whole.grad = _zero_gradient(whole)
+        return original(*args)
+
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            state: Any = module._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            for group in filter(None, groups):
+                group.post_forward = partial(post_forward, group, group.post_forward)
+                group.post_backward = partial(post_backward, group, group.post_backward)
+
+
+def _zero_gradient(parameter: Any) -> Tensor:
+    """Under TP, that of a replicated parameter is a partial sum, which all ranks must reduce alike."""
+    zeros = torch.zeros(local_shape(parameter), dtype=parameter.dtype, device=parameter.device)
+    if not isinstance(parameter, DTensor):
+        return zeros
+    placements = [Partial() if place.is_replicate() else place for place in parameter.placements]
+    return DTensor.from_local(
+        zeros, parameter.device_mesh, placements, shape=parameter.shape, stride=parameter.stride()
+    )

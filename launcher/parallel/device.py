@@ -56,3 +56,7 @@ def _why_no_gpu() -> str:
     except RuntimeError as error:  # as for a driver that is too old
         return f"{first_line(error)}. Update the driver, install a build of torch that suits it"
     return "none is visible. Look at CUDA_VISIBLE_DEVICES"
+
+
+def random_state(device: torch.device) -> torch.Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()

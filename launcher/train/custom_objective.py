@@ -10,6 +10,7 @@ from torch import Tensor
 from launcher.config.step import ObjectiveConfig
 from launcher.config.targets import check_args, import_callable
 from launcher.errors import RankError, UsageError
+from launcher.parallel.device import random_state
 from launcher.tracking.metrics import Metrics, check_name
 from launcher.train.batches import MicroBatch, Totals, sum_by_document
 from launcher.train.loss import Logits
@@ -99,7 +100,3 @@ class CustomObjective:
                     "the mesh. Compute each token's value from that token, tokens.document_sum(values), "
                     "tokens.batch_tokens and tokens.batch_documents."
                 )
-
-
-def random_state(device: torch.device) -> Tensor:
-    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()

@@ -17,8 +17,8 @@ from launcher.data.corpus import Opener
 from launcher.data.order.stream import ReaderGroup
 from launcher.data.rows import Rows
 from launcher.modeling.catalog import fixed_vocab_size
+from launcher.parallel.device import random_state
 from launcher.train.batches import batch_id
-from launcher.train.custom_objective import random_state
 from launcher.train.step import StepResult
 from launcher.verify.plain import PlainTrainer
 from launcher.verify.record import Recording

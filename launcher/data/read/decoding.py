@@ -19,6 +19,7 @@ from launcher.errors import UsageError
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # the encodings that a byte-order mark names
+_PZSTD = b"\x50\x2a\x4d\x18"  # a zstd frame to skip, which xopen does not know as the start of a file
 
 
 class Text:
@@ -106,14 +107,12 @@ def can_split(path: Path, config: DataConfig) -> bool:
 @contextmanager
 def _unpacked(path: Path) -> Iterator[Any]:
     # A download is often unpacked, or packed, under the name it had, so xopen gets a file with no name and
-    # goes by the content. It needs the name for zstd, since pzstd's files begin with a frame to skip.
-    named: Any = {".zst": "zst", ".zstd": "zst"}.get(path.suffix.lower())
+    # goes by the content.
     try:
-        with (
-            os.fdopen(os.open(path, os.O_RDONLY), "rb") as nameless,
-            xopen(nameless, "rb", threads=0, format=named) as binary,
-        ):
-            yield binary
+        with os.fdopen(os.open(path, os.O_RDONLY), "rb") as nameless:
+            form: Any = "zst" if nameless.peek().startswith(_PZSTD) else None
+            with xopen(nameless, "rb", threads=0, format=form) as binary:
+                yield binary
     except UsageError:
         raise
     except Exception as error:  # each of xopen's decompressors has its own
