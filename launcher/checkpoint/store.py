@@ -136,7 +136,9 @@ class Checkpoints:
     def _retire(self) -> None:
         """Only ever follows a checkpoint that was just checksummed, so a good one remains."""
         keep, milestone = self.config.checkpointing.keep, self.config.checkpointing.milestone
-        for step, path in list(self.directory.checkpoints().items())[:-keep] if keep else ():
+        if not keep:
+            return
+        for step, path in list(self.directory.checkpoints().items())[:-keep]:
             if not (milestone and step % milestone == 0):
                 try:  # renamed first, so that a kill leaves no half checkpoint under a real name
                     shutil.rmtree(path.rename(path.with_name(f"{PARTIAL}{step}-old")))

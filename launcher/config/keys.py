@@ -1,5 +1,6 @@
 """What a change of each key means to a run that is resumed, to its weights, and to a sweep."""
 
+import re
 from enum import Flag, auto
 from fnmatch import fnmatchcase
 
@@ -61,4 +62,6 @@ def traits(key: str) -> Trait:
 def imports_code(key: str, value: object) -> bool:
     if key == "fsdp.shard_dim":
         return value not in ("first", "largest")
+    if key == "optim.target" and re.fullmatch(r"torch\.optim\.[A-Z]\w+", str(value)):
+        return False
     return Trait.CODE in traits(key) and bool(value)

@@ -43,12 +43,9 @@ class ModelConfig:
     init_std: Positive | None = None
 
     def __post_init__(self) -> None:
+        takes_code = self.kind == "custom" or (self.kind == "llama" and self.target)
         for key in (f.name for f in fields(self) if getattr(self, f.name) not in (f.default, {})):
-            if (
-                key in ("target", "args")
-                and not (self.kind == "llama" and self.target)
-                and self.kind != "custom"
-            ):
+            if key in ("target", "args") and not takes_code:
                 raise UsageError(f"model.{key} is for a model of your own; add model=custom.")
             if key != "kind" and key not in _KEYS.get(self.kind, (key,)):
                 place = "model.overrides, by its name in config.json" if self.kind == "hf" else "model.args"

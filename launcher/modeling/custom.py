@@ -82,10 +82,10 @@ def _call(
     takes_layout: bool, logits: int | None, network: nn.Module, tokens: Tensor, layout: Layout
 ) -> Tensor:
     output = network(tokens, layout=layout) if takes_layout else network(tokens)
-    if not isinstance(output, Tensor) or output.ndim != 3 or output.shape[-1] < (logits or 0):
-        found = tuple(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
-        wanted = (
-            f"logits as (rows, columns, {logits})" if logits else "hidden states as (rows, columns, width)"
-        )
-        raise UsageError(f"{type(network).__name__}.forward returns {found}; return {wanted}.")
-    return output
+    if isinstance(output, Tensor) and output.ndim == 3 and output.shape[-1] >= (logits or 0):
+        return output
+    found = tuple(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
+    wanted = "hidden states as (rows, columns, width)"
+    if logits:
+        wanted = f"logits as (rows, columns, {logits})"
+    raise UsageError(f"{type(network).__name__}.forward returns {found}; return {wanted}.")

@@ -61,6 +61,7 @@ class CallOrder:
         self.world, self.ranks = world, world.size // mesh.shape.pp
         self.store = dist.PrefixStore(f"calls/{next(_MODELS)}/{stage}", world.store)
         self.agreed: dict[bool, list[str]] = {}  # of the last pass, with gradients and without
+        self.calls: list[str] | None = None  # so far in this pass
         self.passes = 0
         for module, name in modules.items():
             module.register_forward_pre_hook(partial(self._before, name), prepend=True)
@@ -69,11 +70,12 @@ class CallOrder:
     @contextmanager
     def checking(self) -> Iterator[None]:
         training = torch.is_grad_enabled()
-        self.expected, self.calls = self.agreed.get(training, []), list[str]()
+        self.expected = self.agreed.get(training, [])
+        self.calls = calls = list[str]()
         self.on_path, self.passes = True, self.passes + 1
         yield
         self._note("the end of the pass")
-        self.agreed[training] = self.calls
+        self.agreed[training], self.calls = calls, None
 
     @torch.compiler.disable
     def _before(self, name: str, *_: Any) -> None:
@@ -86,6 +88,8 @@ class CallOrder:
                 tensor.register_hook(lambda _: self._note(f"the backward pass of {name}"))
 
     def _note(self, call: str) -> None:
+        if self.calls is None:
+            return
         place = len(self.calls)
         self.calls.append(call)
         self.on_path = self.on_path and self.expected[place : place + 1] == [call]

@@ -45,7 +45,7 @@ class ReshardPolicy:
             reshard = not roomy and (shape.pp == 1 or config.offload.parameters)
         elif not isinstance(reshard, bool):
             reshard = _check_reshard_size(reshard, shape)
-        return cls(reshard, roomy if accumulate == "auto" else accumulate == "whole")
+        return cls(reshard, accumulate == "whole" or (accumulate == "auto" and roomy))
 
 
 def device_memory(world: World) -> int:

@@ -23,6 +23,8 @@ from launcher.train.step import TrainStep
 
 T = TypeVar("T")
 
+_READS = {torch.Tensor.item: 1, torch.Tensor.__float__: 1.0}
+
 
 class _FakeWorld(World):
     def gather(self, value: T) -> list[T]:
@@ -37,8 +39,10 @@ class _WithoutValues(TorchFunctionMode):
         self.fake = compat.fake_tensors()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.item and args[0].untyped_storage().device.type == "meta":
-            return 1  # as a loss, a norm, or the vote of the pipeline's stages that their shapes are known
+        if func in _READS and args[0].untyped_storage().device.type == "meta":
+            return _READS[
+                func
+            ]  # as a metric, or the vote of the pipeline's stages that their shapes are known
         with self.fake if func is torch.empty_like else nullcontext():
             return func(*args, **(kwargs or {}))
 

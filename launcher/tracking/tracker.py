@@ -98,9 +98,11 @@ class Tracker:
         return logged.gathered(self.world).means()
 
     def _emit(self, row: Row) -> None:
-        self.world.together(partial(self._write, row) if self.world.is_main else lambda: None)
+        self.world.together(partial(self._write, row))
 
     def _write(self, row: Row) -> None:
+        if not self.world.is_main:
+            return
         row = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
         with writing(self.directory.metrics_file):
             self.file.write(row)

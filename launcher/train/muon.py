@@ -15,13 +15,13 @@ from launcher.parallel.precision import matmul_dtype
 
 def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     """Five Newton-Schulz steps, with the coefficients of Jordan et al. (2024)."""
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if tall else matrix
-    x = (x / x.square().sum().sqrt().clamp(min=1e-7)).to(dtype)
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalise(matrix.T, dtype).T
+    x = (matrix / matrix.square().sum().sqrt().clamp(min=1e-7)).to(dtype)
     for _ in range(5):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return (x.T if tall else x).float()
+    return x.float()
 
 
 class Muon(torch.optim.Optimizer):
@@ -64,10 +64,10 @@ class Muon(torch.optim.Optimizer):
         rank, ranks = self.group.rank(), range(self.group.size())
         nothing = torch.empty(0, device=self.device)
         directions = [self._direction(self.matrices[index]) for index in turn]
-        sent = [
-            directions[owner] if owner < len(turn) and rank in self.senders[turn[owner]] else nothing
-            for owner in ranks
-        ]
+        sent = [nothing] * len(ranks)
+        for owner, index in enumerate(turn):
+            if rank in self.senders[index]:
+                sent[owner] = directions[owner]
         kept = [direction.numel() for direction in directions] + [0] * (len(ranks) - len(turn))
         if rank >= len(turn):
             self._all_to_all(sent, [0] * len(ranks))
@@ -75,7 +75,9 @@ class Muon(torch.optim.Optimizer):
 
         whole = torch.empty(self.matrices[turn[rank]].shape, device=self.device)
         regions = [self.regions[other][turn[rank]] for other in ranks]
-        sizes = [whole[regions[other]].numel() * (other in self.senders[turn[rank]]) for other in ranks]
+        sizes = [0] * len(ranks)
+        for sender in self.senders[turn[rank]]:
+            sizes[sender] = whole[regions[sender]].numel()
         for region, part in zip(regions, self._all_to_all(sent, sizes), strict=True):
             if len(part):
                 whole[region] = part.view(whole[region].shape)

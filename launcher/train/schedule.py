@@ -16,5 +16,7 @@ def learning_rate(config: Config, step: int) -> float:
     if schedule.name == "constant" or step <= begin:
         return peak
     progress = (step - begin) / (steps - begin)
-    left = (1 + math.cos(math.pi * progress)) / 2 if schedule.name == "cosine" else 1 - progress
+    left = 1 - progress
+    if schedule.name == "cosine":
+        left = (1 + math.cos(math.pi * progress)) / 2
     return peak * (schedule.final_ratio + (1 - schedule.final_ratio) * left)

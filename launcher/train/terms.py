@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from launcher.errors import RankError
 from launcher.tracking.metrics import Metrics
@@ -50,7 +51,7 @@ class LossTerms:
             raise RankError(
                 f"layout.add_loss is given the name {name!r}, which is the trainer's; use another."
             )
-        if type(values) is not Tensor or values.shape != is_text.shape:
+        if isinstance(values, DTensor) or values.shape != is_text.shape:
             raise RankError(
                 f"layout.add_loss({name!r}) is given a {type(values).__name__} of {tuple(values.shape)}, and "
                 f"takes a value for each token, {tuple(is_text.shape)}. Leave the mean to the trainer; with "

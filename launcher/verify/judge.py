@@ -130,11 +130,15 @@ class _Comparison:
         clipped = min(1.0, clip / (result.grad_norm + 1e-6)) if clip else 1.0
         recorded = self.mesh.snapshot("gradients", step)
         for name, parameter in trainable.items():
-            found = recorded.whole(name) if name in recorded else torch.zeros(parameter.shape)
-            expected = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            expected, parameter.grad = parameter.grad, None
+            if expected is None:
+                expected = torch.zeros_like(parameter)
+            found = torch.zeros(parameter.shape)
+            if name in recorded:
+                found = recorded.whole(name)
+                parameter.grad = found.to(parameter.device)
             error = _error(found / clipped, expected, floor=_FLOOR * typical * math.sqrt(parameter.numel()))
             self._note(self.gradients[name], error, name, f"in the gradient of step {step}", f"step {step}")
-            parameter.grad = found.to(parameter.device) if name in recorded else None
 
     @torch.no_grad()
     def _compare_update(self, result: StepResult) -> None:

@@ -67,4 +67,8 @@ def _limit(check: Check) -> str:
 
 
 def _result(check: Check) -> str:
-    return "DIFFERS" if not check.passed else "ok" if check.count else "none to compare"
+    if not check.passed:
+        return "DIFFERS"
+    if not check.count:
+        return "none to compare"
+    return "ok"

@@ -17,7 +17,7 @@ RESUMED = {
     "Adagrad": ("torch.optim.Adagrad", "mesh=fsdp", "fsdp.shard_dim=largest"),
     "NAdam": ("torch.optim.NAdam", "mesh=fsdp", "mesh=ddp"),
     "Adafactor": ("torch.optim.Adafactor", "mesh=ddp", "mesh=fsdp_pp offload=cpu"),
-    "Lamb": (f"{TARGET}.Lamb", "mesh=ddp", "mesh=fsdp_tp"),
+    "Lamb": (f"{TARGET}.Lamb", "mesh=ddp", "mesh=fsdp_tp run.trust_code=true"),
 }
 REFUSED = {
     f"optim.target={TARGET}.ByLocalNorm": "updates a shard otherwise",
@@ -40,7 +40,7 @@ def runs(corpus, tmp_path_factory):
     train(corpus, *(f"{line} run.dir={folder}/{name}-whole" for name, line in custom.items()))
     for name, (_, first, second) in RESUMED.items():
         two[f"{name} first"] = f"{custom[name]} {first} train.stop_at=2 run.dir={folder}/{name}"
-        two[name] = f"resume={folder}/{name} run.trust_code=true {second}"
+        two[name] = f"resume={folder}/{name} {second}"
     two["other class"] = f"resume={folder}/NAdam optim.target=torch.optim.RAdam train.steps=6"
     two["frozen"] = f"{SHORT} train.freeze=[layers.0.*] train.stop_at=2 run.dir={folder}/thawed"
     two["thawed"] = f"resume={folder}/thawed train.freeze=[layers.1.*]"
