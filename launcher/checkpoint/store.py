@@ -38,7 +38,7 @@ class Checkpoints:
         self.writers = replace(world, host_group=world.new_host_group())
         self.thread = ThreadPoolExecutor(1, "checkpoint", world.use_device)
         self.pending: Future[None] | None = None
-        self.staged: dict[str, Tensor] = {}
+        self.staged: Tree = {}
 
     def __enter__(self) -> Self:
         return self
@@ -87,13 +87,7 @@ class Checkpoints:
 
     def _stage(self, live: Tree) -> Tree:
         pinned = self.world.device.type == "cuda"
-        earlier, self.staged = self.staged, {}
-        for key, source in tensors.flatten(live).items():
-            copy = earlier.pop(key, None)
-            if copy is None or _form(copy) != _form(source):  # a user's optimizer or buffer may change it
-                copy = torch.empty_like(source, device="cpu", pin_memory=pinned)
-            local(copy).copy_(local(source), non_blocking=True)
-            self.staged[key] = copy
+        self.staged = _copy_to_host(live, self.staged, pinned)
         if pinned:
             torch.cuda.synchronize()
         return self.staged
@@ -144,6 +138,21 @@ class Checkpoints:
                     shutil.rmtree(path.rename(path.with_name(f"{PARTIAL}{step}-old")))
                 except OSError as error:
                     log.warning("Could not remove %s: %s", path, error.strerror)
+
+
+def _copy_to_host(live: Tree, earlier: Tree, pinned: bool) -> Tree:
+    """Into the tensors of the `earlier` copy, unless a user's optimizer or buffer has changed their form."""
+    copies: Tree = {}
+    for key, source in live.items():
+        if isinstance(source, dict):
+            copies[key] = _copy_to_host(source, earlier.get(key, {}), pinned)
+            continue
+        copy = earlier.get(key)
+        if copy is None or _form(copy) != _form(source):
+            copy = torch.empty_like(source, device="cpu", pin_memory=pinned)
+        local(copy).copy_(local(source), non_blocking=True)
+        copies[key] = copy
+    return copies
 
 
 def _form(tensor: Tensor) -> tuple[object, ...]:

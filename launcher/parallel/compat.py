@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -47,13 +48,6 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def reshape_mesh(world: DeviceMesh, sizes: dict[str, int]) -> DeviceMesh:
     """DeviceMesh has no public reshape."""
     return world._unflatten(0, tuple(sizes.values()), tuple(sizes))
-
-
-def forget_meshes() -> None:
-    """DTensor's cache would hand out an earlier mesh of the same shape, whose process groups are others."""
-    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
-
-    _clear_sharding_prop_cache()
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
@@ -155,8 +149,10 @@ def fake_tensors() -> AbstractContextManager[Any]:
 
 def join_fake_world(rank: int, size: int) -> None:
     """A process group whose collectives return at once. It ships with torch's test helpers."""
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
+    _clear_sharding_prop_cache()  # it would hand out the meshes of an earlier world of this size
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
 
 
@@ -251,9 +247,15 @@ def reduce_unused_parameters(root: torch.nn.Module, on_use: Callable[[torch.nn.P
 
     def post_backward(group: Any, original: Callable[..., Any], *args: Any) -> Any:
         for held in group.fsdp_params:
-            whole = getattr(held, "_unsharded_param", None)
-            if whole in watched and whole.grad is None and held.unsharded_accumulated_grad is None:
+            whole: Any = getattr(held, "_unsharded_param", None)
+            if whole not in watched:
+                continue
+            if whole.grad is None and held.unsharded_accumulated_grad is None:
                 whole.grad = _zero_gradient(whole)
+            for gradient in (whole.grad, held.unsharded_accumulated_grad):
+                # DTensor's cache may have given it an earlier run's equal mesh, whose groups are others.
+                if isinstance(gradient, DTensor):
+                    gradient._spec = replace(gradient._spec, mesh=whole.device_mesh)
         return original(*args)
 
     for module in root.modules():

@@ -18,7 +18,6 @@ class Mesh:
         """Collective."""
         self.shape, self.world, self.device = shape, world, world.device
         pp, replicate, shard, cp, tp = shape.pp, shape.replicate, shape.shard, shape.cp, shape.tp
-        compat.forget_meshes()
         self.ranks = init_device_mesh(world.device.type, (shape.size,), mesh_dim_names=("world",))
         weights = self._view({"pp": pp, "replicate": replicate, "fsdp": shard * cp, "tp": tp})
         tokens = self._view({"stage": pp, "batch": replicate * shard, "cp": cp, "twins": tp})

@@ -173,19 +173,32 @@ def check_case(corpus, recipe, folder, outcomes):
     assert json.loads((folder / "checkpoints/step_00000004/state.json").read_text())["progress"]["rows"] == 20
 
 
+QUICK_CASES = ["focal tp, pipeline", "routed hsdp_cp, pipeline"]
+
+
 @pytest.fixture(scope="module")
-def runs(corpus, tmp_path_factory):
-    return run_cases(corpus, tmp_path_factory.mktemp("runs"), CASES, 4)
+def run_of(corpus, tmp_path_factory):
+    """The quick cases share a launch, and the others a second."""
+
+    @cache
+    def launch(quick):
+        cases = {name: case for name, case in CASES.items() if (name in QUICK_CASES) == quick}
+        return run_cases(corpus, tmp_path_factory.mktemp("runs"), cases, 4)
+
+    return lambda case: launch(case in QUICK_CASES)[case]
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_metrics_and_weights_equal_a_plain_loop(corpus, runs, case):
-    check_case(corpus, CASES[case][0], *runs[case])
+@pytest.mark.parametrize(
+    "case", [case if case in QUICK_CASES else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
+)
+def test_metrics_and_weights_equal_a_plain_loop(corpus, run_of, case):
+    check_case(corpus, CASES[case][0], *run_of(case))
 
 
-def test_held_out_metrics_are_the_same_on_every_mesh(runs):
+@pytest.mark.slow
+def test_held_out_metrics_are_the_same_on_every_mesh(run_of):
     for recipe, names in ((FOCAL, {"eval_confidence", "eval_cross_entropy"}), (ROUTED, {"eval_probe"})):
-        folders = [runs[case][0] for case in CASES if CASES[case][0] == recipe]
+        folders = [run_of(case)[0] for case in CASES if CASES[case][0] == recipe]
         first, *others = (json.loads((f / "metrics.jsonl").read_text().splitlines()[-1]) for f in folders)
         assert first.keys() == {"step", "eval_loss", "eval_tokens", *names}
         assert others == [pytest.approx(first, rel=1e-5)] * len(others)

@@ -85,7 +85,7 @@ class Tiled:
     def _tiles(self, queries: int, keys: int, offset: int) -> Iterator[tuple[slice, slice]]:
         for start in range(0, queries, self.TILE):
             stop = min(start + self.TILE, queries)
-            first = max(0, offset + start + 1 - (self.window or offset + queries))
+            first = max(0, offset + start - self.window + 1) if self.window else 0
             yield slice(start, stop), slice(first, min(keys, offset + stop))
 
     def _scores(self, queries: Tensor, keys: Tensor) -> Tensor:

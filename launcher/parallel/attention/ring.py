@@ -63,9 +63,18 @@ def forward(ring: Ring, kernel: Tiled, plan: Schedule, q: Tensor, k: Tensor, v: 
     return out.to(q.dtype), lse
 
 
-def backward(ring: Ring, kernel: Tiled, plan: Schedule, *tensors: Tensor) -> Gradients:
+def backward(
+    ring: Ring,
+    kernel: Tiled,
+    plan: Schedule,
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+) -> Gradients:
     """Gradients travel as the kernel gave them, and are summed in fp32 by the rank that holds the keys."""
-    dout, q, k, v, out, lse = tensors
     if ring.size == 1:
         return kernel.backward_packed(dout, q, k, v, out, lse, plan.bounds)
 
@@ -127,7 +136,7 @@ def _send(ring: Ring, sent: Tensor, expected: Sequence[Rectangle], shift: int) -
 
 
 def _joined(parts: list[Tensor], like: Tensor) -> Tensor:
-    return torch.cat(parts or [like[:0]])
+    return torch.cat(parts) if parts else like[:0]
 
 
 def _by_block(joined: Tensor, blocks: Sequence[Rectangle]) -> list[Tensor]:
