@@ -3,7 +3,7 @@
 import codecs
 import dataclasses
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from launcher.config.types import Count, Fraction, Positive
 from launcher.errors import Unfinished, UsageError
@@ -46,9 +46,15 @@ class DataConfig:
     encoding: str = "utf-8"  # of files that have no byte-order mark
     max_record_mb: Positive = 32
     skip_bad_rows: bool = False
+    rules: Literal[1, 2] | None = None  # by which files become tokens. None: the newest, or a resumed run's
 
     tokenizer: str | None = None  # None: the model's own if it has one, else bytes
     chat: bool | Literal["auto"] = "auto"  # whether prompt and completion go through the chat template
+    chat_template: str | None = None  # a Jinja file, or chatml. None: the tokenizer's own
+    template_args: dict[str, Any] = dataclasses.field(default_factory=dict)  # such as enable_thinking
+    special_tokens: list[str] = dataclasses.field(
+        default_factory=list
+    )  # the embedding grows for them
     packing: Literal["concat", "fit", "none"] = "concat"
     overlong: Literal["split", "truncate", "drop"] = "split"  # a document longer than a row
     shuffle: bool = True
@@ -90,6 +96,11 @@ class DataConfig:
         except LookupError:
             raise UsageError(f"data.encoding={self.encoding} is unknown; try utf-8 or cp1252.") from None
         self.parts()  # each is checked as it is made
+
+    @property
+    def first_rules(self) -> bool:
+        """Whether to read and tokenise as version 1 did, faults and all, so that its runs can go on."""
+        return self.rules == 1
 
     def parts(self) -> list[tuple["DataConfig", float]]:
         """The config of each training source on its own, and its weight."""

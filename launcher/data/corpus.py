@@ -12,8 +12,8 @@ from launcher.config.schema import Config
 from launcher.data.cache import Cache
 from launcher.data.encode.documents import Documents
 from launcher.data.encode.encoder import Encoder, Tally
-from launcher.data.encode.tokenizer import Tokenizer, load_tokenizer, tokenizer_name
-from launcher.data.order.batches import Batches, Feed, HeldOut
+from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer
+from launcher.data.order.batches import Batches, Feed, HeldOut, rules_of
 from launcher.data.order.cached import CachedFeed, held_out_start, tokenise
 from launcher.data.order.packing import Packed, pack, pack_cached
 from launcher.data.order.stream import ReaderGroup, StreamedFeed, hold_out
@@ -128,9 +128,10 @@ class Opener:
         self.contents: dict[str, list[str]] = {"training": [], "held-out": []}  # hashes of what was opened
 
     def corpus(self, position: dict[str, Any] | None = None) -> Corpus:
-        data = self._data
         if position:
-            given.check_resume(position, data)
+            given.check_resume(position, self._data)
+            self._follow_rules_of(position)
+        data = self._data
         if data.source != "stdlib" and not (data.path or data.mix):
             raise UsageError(f"data={data.source} needs data.path; data.eval_path is only scored.")
         opened = [self._open_part(part, number) for number, (part, _) in enumerate(data.parts())]
@@ -149,6 +150,7 @@ class Opener:
     def held_out(self, position: dict[str, Any] | None = None) -> EvalRows:
         if position:
             given.check_evaluation(position, self._data)
+            self._follow_rules_of(position)
         if self._data.eval_path:
             return HeldOut([self._named_held_out(self._data)], self._seq_len)
         corpus = self.corpus()
@@ -156,6 +158,11 @@ class Opener:
         if corpus.held_out is None:
             raise UsageError("These data have no held-out part; name one with data.eval_path.")
         return corpus.held_out
+
+    def _follow_rules_of(self, position: dict[str, Any]) -> None:
+        if self._data.rules is None:
+            self._data = replace(self._data, rules=rules_of(position))
+            self._config = replace(self._config, data=self._data)
 
     def _open_part(self, data: DataConfig, number: int) -> Opened:
         source = self._training_source(data)
@@ -254,7 +261,7 @@ class Opener:
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        return load_tokenizer(tokenizer_name(self._config), self._data.cache_dir)
+        return open_tokenizer(self._config)
 
 
 def _announce(source: Source, encoder: Encoder, size: str, held_out: Packed) -> None:

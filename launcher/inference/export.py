@@ -20,7 +20,7 @@ from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.tensors import Reader
 from launcher.config.schema import Config
-from launcher.data.encode.tokenizer import Tokenizer, load_tokenizer, tokenizer_name
+from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
 from launcher.errors import RunError, UsageError
 from launcher.modeling.catalog import build_spec
 from launcher.modeling.source import ModelFolder
@@ -166,7 +166,7 @@ def _tokenizer(config: Config, checkpoint: Checkpoint) -> Tokenizer | None:
     used, model = checkpoint.data["tokenizer"], config.model
     if not (used or config.data.tokenizer or (model.path and ModelFolder(model).file("tokenizer.json"))):
         return None
-    tokenizer = load_tokenizer(tokenizer_name(config), config.data.cache_dir)
+    tokenizer = open_tokenizer(config)
     if used and used["identity"] != tokenizer.identity:
         raise UsageError(
             f"{tokenizer_name(config)} is not the tokenizer that the run had from {used['name']}; "

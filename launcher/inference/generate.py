@@ -11,7 +11,7 @@ from launcher.checkpoint.changes import check_same_model
 from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.weights import start_weights
 from launcher.config.schema import Config
-from launcher.data.encode.tokenizer import load_tokenizer, tokenizer_name
+from launcher.data.encode.tokenizer import open_tokenizer
 from launcher.errors import UsageError
 from launcher.modeling.catalog import build_spec
 from launcher.modeling.spec import ModelSpec, allocate
@@ -48,7 +48,7 @@ def generate_from_run(
     """What the run or checkpoint at `config.resume` writes after `prompt`. Temperature 0 is greedy."""
     checkpoint = find_checkpoint(config.resume)
     check_same_model(checkpoint, config)
-    tokenizer = load_tokenizer(tokenizer_name(config), config.data.cache_dir)
+    tokenizer = open_tokenizer(config)
     spec = build_spec(config, checkpoint.vocab_size)
     device = choose_device(config.run.device)
     allocate(spec.network, device)

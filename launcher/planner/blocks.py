@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
-from launcher.data.encode.tokenizer import load_tokenizer, tokenizer_name
+from launcher.data.encode.tokenizer import open_tokenizer
 from launcher.errors import LauncherError, UsageError, first_line
 from launcher.modeling.catalog import build_spec, fixed_vocab_size
 from launcher.modeling.spec import ModelSpec
@@ -34,8 +34,7 @@ Call = tuple[tuple[Any, ...], dict[str, Any], Any]  # a block's arguments, and w
 
 def spec_without_data(config: Config) -> ModelSpec:
     """A model that takes the vocabulary of its data gets that of the tokenizer."""
-    tokenizer = partial(load_tokenizer, tokenizer_name(config), config.data.cache_dir)
-    return build_spec(config, fixed_vocab_size(config) or tokenizer().vocab_size)
+    return build_spec(config, fixed_vocab_size(config) or open_tokenizer(config).vocab_size)
 
 
 class BlockTraces:

@@ -32,6 +32,7 @@ class ByteTokenizer:
         self.stop_ids = [self._EOS]
         self.identity = "bytes"
         self.is_chat = False
+        self.added_ids: list[int] = []
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]

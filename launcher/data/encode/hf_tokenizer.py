@@ -25,18 +25,20 @@ _TODAY = datetime(2024, 7, 26)
 class HfTokenizer:
     """transformers takes seconds to import, so a run whose tokens are cached reads only a few kept facts."""
 
-    def __init__(self, name: str, cache: Cache) -> None:
-        self._name = name
+    def __init__(self, name: str, cache: Cache, special_tokens: Sequence[str] = ()) -> None:
+        self._name, self._special_tokens = name, list(special_tokens)
         if not (files := _local_files(name)):
             _ = self._inner  # downloads them
             files = _local_files(name)
-        facts = cache.value("tokenizers", stamp(files), self._facts) if files else self._facts()
+        key = [stamp(files), self._special_tokens]
+        facts = cache.value("tokenizers", key, self._facts) if files else self._facts()
         self.vocab_size: int = facts["vocab_size"]
         self.bos_ids: list[int] = facts["bos_ids"]
         self.eos_id: int | None = facts["eos_id"]
         self.stop_ids: list[int] = facts["stop_ids"]
         self.identity: str = facts["identity"]
         self.is_chat: bool = facts["is_chat"]
+        self.added_ids: list[int] = facts["added_ids"]
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)  # on all cores
@@ -92,6 +94,10 @@ class HfTokenizer:
             raise UsageError(
                 f"The tokenizer {self._name} has no tokenizer.json form. Train on input_ids rows."
             )
+        if self._special_tokens:
+            inner.add_special_tokens(
+                {"extra_special_tokens": self._special_tokens}, replace_extra_special_tokens=False
+            )
         return inner
 
     @cached_property
@@ -146,6 +152,7 @@ class HfTokenizer:
             "stop_ids": sorted(stops - {None}),
             "identity": digest(json.loads(backend.to_str()), inner.chat_template, inner.eos_token_id)[:16],
             "is_chat": bool(inner.chat_template),
+            "added_ids": inner.convert_tokens_to_ids(self._special_tokens),
         }
 
 

@@ -22,6 +22,7 @@ class Tokenizer(Protocol):
     stop_ids: list[int]  # every id that ends a generation
     identity: str  # a hash of the content, not of the path
     is_chat: bool  # whether it comes with a chat template
+    added_ids: list[int]  # of the special tokens that the config asks for, new to the tokenizer or not
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         """The ids of each text, with no special token added."""
@@ -51,8 +52,14 @@ def tokenizer_name(config: Config) -> str:
     return config.data.tokenizer or config.model.path or "bytes"
 
 
-def load_tokenizer(name: str, cache_dir: str | None = None) -> Tokenizer:
+def open_tokenizer(config: Config) -> Tokenizer:
+    """The run's tokenizer, with the chat template and the special tokens that the config gives it."""
+    data = config.data
+    return load_tokenizer(tokenizer_name(config), data.cache_dir, data.special_tokens)
+
+
+def load_tokenizer(name: str, cache_dir: str | None = None, special_tokens: Sequence[str] = ()) -> Tokenizer:
     """`name` is `bytes`, a hub name or a folder."""
     if name == "bytes":
         return ByteTokenizer()
-    return HfTokenizer(name, Cache(cache_dir))
+    return HfTokenizer(name, Cache(cache_dir), special_tokens)

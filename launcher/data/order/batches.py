@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config
@@ -12,7 +12,8 @@ from launcher.data.order.shuffle import Mixture
 from launcher.data.rows import Rows
 from launcher.errors import UsageError
 
-POSITION_VERSION = 1
+POSITION_VERSION = 2  # version 1 has no "rules", and followed the first
+NEWEST_RULES = 2
 
 _REMEMBERED = 256  # steps: far more than a loader runs ahead
 # These act through the tokens, so a change is refused only when the tokens differ, and then it is the cause.
@@ -60,6 +61,7 @@ class HeldOut:
 class Batches:
     def __init__(self, config: Config, feeds: Sequence[Feed], tokenizer: Tokenizer | None) -> None:
         self._config, self._feeds = config, feeds
+        self._rules = config.data.rules or NEWEST_RULES
         self._parts = [part for part, _ in config.data.parts()]
         self._mixture = Mixture([weight for _, weight in config.data.parts()])
         self._tokenizer = tokenizer and {"name": tokenizer_name(config), "identity": tokenizer.identity}
@@ -81,6 +83,7 @@ class Batches:
         cursors = self._cursors[step] if self._config.data.streaming else [None] * len(self._feeds)
         return {
             "version": POSITION_VERSION,
+            "rules": self._rules,
             "tokenizer": self._tokenizer,
             "settings": self._settings(),
             "sources": [
@@ -90,8 +93,10 @@ class Batches:
         }
 
     def seek(self, step: int, position: dict[str, Any], consumed: int | None = None) -> None:
-        if position.get("version") != POSITION_VERSION:
+        if position.get("version") not in (1, POSITION_VERSION):
             raise _refusal("The format of the data position", position.get("version"), POSITION_VERSION)
+        if rules_of(position) != self._rules:
+            raise _refusal("data.rules", rules_of(position), self._rules)
         old, new = position["tokenizer"], self._tokenizer
         if old and new and old["identity"] != new["identity"]:
             raise _refusal("data.tokenizer", *(_with_hash(t["name"], t["identity"]) for t in (old, new)))
@@ -129,6 +134,10 @@ class Batches:
     def _remember(self, step: int) -> None:
         self._cursors[step] = [feed.cursor() for feed in self._feeds]
         self._cursors.pop(step - _REMEMBERED, None)
+
+
+def rules_of(position: dict[str, Any]) -> Literal[1, 2]:
+    return position.get("rules", 1)
 
 
 def _reading_keys(config: DataConfig) -> dict[str, Any]:
