@@ -52,9 +52,7 @@ class DataConfig:
     chat: bool | Literal["auto"] = "auto"  # whether prompt and completion go through the chat template
     chat_template: str | None = None  # a Jinja file, or chatml. None: the tokenizer's own
     template_args: dict[str, Any] = dataclasses.field(default_factory=dict)  # such as enable_thinking
-    special_tokens: list[str] = dataclasses.field(
-        default_factory=list
-    )  # the embedding grows for them
+    special_tokens: list[str] = dataclasses.field(default_factory=list)  # the embedding grows for them
     packing: Literal["concat", "fit", "none"] = "concat"
     overlong: Literal["split", "truncate", "drop"] = "split"  # a document longer than a row
     shuffle: bool = True

@@ -11,7 +11,8 @@ from launcher.config.data import DataConfig
 from launcher.config.schema import Config
 from launcher.data.cache import Cache
 from launcher.data.encode.documents import Documents
-from launcher.data.encode.encoder import Encoder, Tally
+from launcher.data.encode.encoder import Encoder, make_encoder
+from launcher.data.encode.tally import Tally
 from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer
 from launcher.data.order.batches import Batches, Feed, HeldOut, rules_of
 from launcher.data.order.cached import CachedFeed, held_out_start, tokenise
@@ -239,7 +240,7 @@ class Opener:
         detected = self._cache.value("layouts", key, lambda: vars(format_of_rows(source, data)))
         record_format = RecordFormat(**detected)
         tokenizer = None if record_format.kind == "ids" else self._tokenizer
-        self._encoders.append(Encoder(record_format, tokenizer, data, self._seq_len))
+        self._encoders.append(make_encoder(record_format, tokenizer, data, self._seq_len))
         return self._encoders[-1]
 
     def _tokenise(self, source: Source, encoder: Encoder, data: DataConfig) -> tuple[Documents, str]:

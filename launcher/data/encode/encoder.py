@@ -1,8 +1,6 @@
 """From records to documents: their tokens, and which of those are supervised."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,40 +9,13 @@ from launcher.config.data import DataConfig
 from launcher.data.encode.chat import Conversation, Transcript
 from launcher.data.encode.documents import Documents, Ids
 from launcher.data.encode.examples import Labelled, Skip, Texts, parse
+from launcher.data.encode.tally import Tally
 from launcher.data.encode.tokenizer import Tokenizer
 from launcher.data.read.records import Record, RecordFormat, size_of
 from launcher.data.rows import IGNORE
 from launcher.errors import UsageError
-from launcher.messages import counted
 
 Encoded = tuple[Record, Ids, Ids]  # with its ids and its labels
-
-
-@dataclass
-class Tally:
-    """What became of the records."""
-
-    notes: Counter[str] = field(default_factory=Counter)
-    labelled: int = 0  # tokens
-    top_id: int = -1
-    top_place: str = ""
-
-    def summary(self) -> str:
-        return "; ".join(f"{counted(n, 'row')} {note}" for note, n in sorted(self.notes.items()))
-
-    def check_labelled(self, source: str) -> None:
-        if not self.labelled:
-            raise UsageError(
-                f"{source} has no token to predict ({self.summary() or 'no row has a label'}). "
-                "Check the file, the field names and train.seq_len."
-            )
-
-    def check_vocabulary(self, vocab_size: int | None) -> None:
-        if vocab_size is not None and self.top_id >= vocab_size:
-            raise UsageError(
-                f"{self.top_place}: the token id {self.top_id} is outside the model's vocabulary of "
-                f"{vocab_size}. Use the model's own tokenizer (data.tokenizer), or raise model.vocab_size."
-            )
 
 
 def take(records: Iterator[Record], size: int) -> list[Record]:
@@ -54,6 +25,12 @@ def take(records: Iterator[Record], size: int) -> list[Record]:
         batch.append(record)
         size -= max(size_of(record.value), 16)  # so that a batch of empty records ends too
     return batch
+
+
+def make_encoder(
+    record_format: RecordFormat, tokenizer: Tokenizer | None, config: DataConfig, seq_len: int
+) -> "Encoder":
+    return Encoder(record_format, tokenizer, config, seq_len)
 
 
 class Encoder:
@@ -75,9 +52,13 @@ class Encoder:
         return [self.format.kind, self.format.fields, tokenizer, self.chat, overlong, self._limit]
 
     def encode(self, records: Sequence[Record], tally: Tally) -> Documents:
+        return self.encode_traced(records, tally)[0]
+
+    def encode_traced(self, records: Sequence[Record], tally: Tally) -> tuple[Documents, list[Record]]:
+        """The documents, and for each of their `starts` the record that it came from."""
         encoded = list(self._shortened(self._tokenised(records, tally), tally))
         if not encoded:
-            return Documents(np.empty(0, self.dtype), None, np.empty(0, np.int64))
+            return Documents(np.empty(0, self.dtype), None, np.empty(0, np.int64)), []
         kept, ids, labels = zip(*encoded, strict=True)
         bounds = np.cumsum([0, *map(len, ids)])
         documents = Documents(
@@ -92,7 +73,7 @@ class Encoder:
             if array[top := array.argmax()] > tally.top_id:
                 tally.top_place = kept[bounds.searchsorted(top, "right") - 1].rough_place
                 tally.top_id = int(array[top])
-        return documents
+        return documents, [record for record in kept if record.opens]
 
     def _tokenised(self, records: Sequence[Record], tally: Tally) -> Iterator[Encoded]:
         examples = [(record, example) for record in records if (example := self._parse(record, tally))]

@@ -14,7 +14,8 @@ from tqdm import tqdm
 from launcher.config.data import DataConfig
 from launcher.data.cache import Cache
 from launcher.data.encode.documents import Documents, read_documents, write_documents
-from launcher.data.encode.encoder import Encoder, Tally, take
+from launcher.data.encode.encoder import Encoder, take
+from launcher.data.encode.tally import Tally
 from launcher.data.order.packing import Packed
 from launcher.data.order.shuffle import shuffled
 from launcher.data.read.sources import Source, read_all

@@ -17,7 +17,8 @@ import xxhash
 from launcher.config.data import DataConfig
 from launcher.data.cache import digest
 from launcher.data.encode.documents import Documents
-from launcher.data.encode.encoder import Encoder, Tally, take
+from launcher.data.encode.encoder import Encoder, take
+from launcher.data.encode.tally import Tally
 from launcher.data.order.packing import Packed, pack
 from launcher.data.order.shuffle import shuffled
 from launcher.data.read.records import Record, size_of
