@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-_PATH_NAMES = {"path", "eval_path", "tokenizer", "init_from"}
+_PATH_NAMES = {"path", "eval_path", "tokenizer", "chat_template", "init_from"}
 _CODE_NAMES = {"target", "callbacks"}
 
 
@@ -17,7 +17,7 @@ def with_absolute_paths(value: Any, name: str = "") -> Any:
         return {key: with_absolute_paths(item, key) for key, item in value.items()}
     if isinstance(value, list):
         return [with_absolute_paths(item, name) for item in value]
-    if not isinstance(value, str) or value in ("", "bytes"):
+    if not isinstance(value, str) or value in ("", "bytes", "chatml"):
         return value
     if name in _CODE_NAMES and ".py:" in value:
         file, _, symbol = value.rpartition(":")

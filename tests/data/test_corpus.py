@@ -47,12 +47,11 @@ def test_input_ids_are_used_as_they_are(tmp_path, packing):
     ]
     file = write_jsonl(tmp_path / "a.jsonl", rows)
     corpus = open_data(file, seq_len=4, packing=packing, shuffle=False, eval_fraction=0.01)
-    batch = corpus.train.batch(1, range(4))
-    assert batch.tokens.tolist() == [[5, 0, 7, 8], [1, 2, 3, 4], [4, 3, 2, 1], [6, 6, 6, 6]]
+    batch = corpus.train.batch(1, range(3))
+    assert batch.tokens.tolist() == [[5, 0, 7, 8], [1, 2, 3, 4], [6, 6, 6, 6]]
     assert batch.labels.tolist() == [
         [IGNORE, 7, 9, IGNORE],
         [2, 3, 4, IGNORE],
-        [IGNORE] * 4,
         [6, 6, 6, IGNORE],
     ]
     assert (corpus.tokenizer, corpus.held_out, corpus.vocab_size) == (None, None, 64)
@@ -257,7 +256,7 @@ def test_a_warm_cache_imports_no_heavy_library(tmp_path, text, hub_folder):
         "print({'datasets', 'transformers', 'pandas', 'pyarrow', 'torch'} & sys.modules.keys())"
     )
     with started([sys.executable, "-c", script]) as process:
-        assert process.communicate(timeout=60)[0] == "set()\n"
+        assert process.communicate(timeout=60)[0].endswith("\nset()\n")
 
 
 @pytest.mark.parametrize(

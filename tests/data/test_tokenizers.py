@@ -47,7 +47,9 @@ def chat_ids(tokenizer):
 
 def shown(tmp_path, row, **keys):
     """The one document of a file, with its supervised tokens marked."""
-    config = configure(write_jsonl(tmp_path / "a.jsonl", [row]), seq_len=256, packing="none", **keys)
+    config = configure(
+        write_jsonl(tmp_path / "a.jsonl", [row]), **{"seq_len": 256, "packing": "none", **keys}
+    )
     return preview(config, 1).partition("--- document 1\n")[2]
 
 
@@ -64,7 +66,7 @@ def shown(tmp_path, row, **keys):
         # As reasoning models do, this renders a turn differently once it is not the last.
         (
             "<go>{{ m.role }}\n{{ '(hm)\n' if loop.last else '' }}{{ m.content }}<stop>",
-            ["yes <stop>", "Say no<stop>"],
+            ["yes <stop>", "(hm)\nSay no<stop>"],
         ),
     ],
 )

@@ -12,6 +12,7 @@ from launcher.data.encode.chat import Conversation, Transcript
 from launcher.data.encode.documents import Ids
 
 _STOP = "\udcff"  # in a transcript; it encodes as the byte 0xFF, which UTF-8 never has
+_CHATML = "name a template in data.chat_template, such as chatml"
 
 
 class ByteTokenizer:
@@ -29,6 +30,7 @@ class ByteTokenizer:
         self.vocab_size = self._EOS + 1
         self.bos_ids: list[int] = []
         self.eos_id: int | None = self._EOS
+        self.eos_text = ""
         self.stop_ids = [self._EOS]
         self.identity = "bytes"
         self.is_chat = False
@@ -38,16 +40,26 @@ class ByteTokenizer:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
     def transcribe(self, chat: Conversation) -> Transcript:
-        text, spans = "", []
+        parts, spans, length, learnt = [], [], 0, set(chat.turns)
         for turn, message in enumerate(chat.messages):
             if chat.tools or message.get("tool_calls"):
-                raise ValueError("the byte tokenizer has no form for tools")
-            text += f"{message['role']}: "
-            body = message["content"] + (_STOP if message["role"] == "assistant" else "\n")
-            if turn in chat.turns:
-                spans.append((len(text), len(text) + len(body)))
-            text += body
-        return Transcript(text, spans)
+                raise ValueError(f"the byte tokenizer has no form for tools ({_CHATML})")
+            if "content" not in message:
+                raise ValueError(f"the byte tokenizer has no form for reasoning ({_CHATML})")
+            header = f"{message['role']}: "
+            parts.append(header + message["content"] + (_STOP if message["role"] == "assistant" else "\n"))
+            if turn in learnt:
+                spans.append((length + len(header), length + len(parts[-1])))
+            length += len(parts[-1])
+        unused = {key for message in chat.messages for key in message} - {"role", "content"} | set(chat.args)
+        notes = (f"with {key!r}, which the byte tokenizer leaves out ({_CHATML})" for key in unused)
+        return Transcript("".join(parts), spans, frozenset(notes))
+
+    def stop_after(self, prompt: str) -> str:
+        return ""
+
+    def added_token(self, token: int) -> str | None:
+        return None
 
     def encode_transcripts(
         self, transcripts: Sequence[Transcript]

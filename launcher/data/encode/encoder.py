@@ -1,6 +1,7 @@
 """From records to documents: their tokens, and which of those are supervised."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,26 @@ import numpy as np
 from launcher.config.data import DataConfig
 from launcher.data.encode.chat import Conversation, Transcript
 from launcher.data.encode.documents import Documents, Ids
-from launcher.data.encode.examples import Labelled, Skip, Texts, parse
+from launcher.data.encode.examples import Labelled, Row, documents_of
+from launcher.data.encode.fields import Skip
 from launcher.data.encode.tally import Tally
 from launcher.data.encode.tokenizer import Tokenizer
-from launcher.data.read.records import Record, RecordFormat, size_of
+from launcher.data.read.records import ALPACA, Record, RecordFormat, size_of
 from launcher.data.rows import IGNORE
 from launcher.errors import UsageError
 
 Encoded = tuple[Record, Ids, Ids]  # with its ids and its labels
+
+_NO_LABEL = "skipped: no token has a label"
+_ANSWER_CUT_OFF = "skipped: cut off before the answer begins (raise train.seq_len)"
+
+
+@dataclass(frozen=True)
+class Joined:
+    """A prompt and its completion as one text, with no template."""
+
+    transcript: Transcript
+    has_stop: bool  # the chat's own, so that it needs no end token
 
 
 def take(records: Iterator[Record], size: int) -> list[Record]:
@@ -30,6 +43,10 @@ def take(records: Iterator[Record], size: int) -> list[Record]:
 def make_encoder(
     record_format: RecordFormat, tokenizer: Tokenizer | None, config: DataConfig, seq_len: int
 ) -> "Encoder":
+    if config.first_rules:
+        from launcher.data.encode.first_rules import FirstEncoder
+
+        return FirstEncoder(record_format, tokenizer, config, seq_len)
     return Encoder(record_format, tokenizer, config, seq_len)
 
 
@@ -44,10 +61,19 @@ class Encoder:
         self.chat = record_format.kind == "messages" or (record_format.kind == "pair" and wants_chat)
         self.dtype = "uint16" if tokenizer and tokenizer.vocab_size <= 2**16 else "int32"
         self._limit = None if config.overlong == "split" else seq_len
+        self._gap = ""  # between a prompt and its completion
+        if record_format == ALPACA and not (config.prompt_field or config.completion_field):
+            self._gap = "\n\n"
 
     @property
     def identity(self) -> list[Any]:
         """All that the tokens of given records depend on."""
+        if self.format.kind == "text" and not self._tokenizer.eos_text and not self._tokenizer.bos_ids:
+            return self._first_identity  # both rules give the same tokens, so they share the cache
+        return [*self._first_identity, {"rules": 2, "args": self._config.template_args, "gap": self._gap}]
+
+    @property
+    def _first_identity(self) -> list[Any]:
         tokenizer, overlong = self._tokenizer and self._tokenizer.identity, self._config.overlong
         return [self.format.kind, self.format.fields, tokenizer, self.chat, overlong, self._limit]
 
@@ -73,53 +99,89 @@ class Encoder:
             if array[top := array.argmax()] > tally.top_id:
                 tally.top_place = kept[bounds.searchsorted(top, "right") - 1].rough_place
                 tally.top_id = int(array[top])
+                tally.top_token = self._tokenizer and self._tokenizer.added_token(tally.top_id)
         return documents, [record for record in kept if record.opens]
 
     def _tokenised(self, records: Sequence[Record], tally: Tally) -> Iterator[Encoded]:
-        examples = [(record, example) for record in records if (example := self._parse(record, tally))]
+        examples = self._examples(records, tally)
         # All texts in one call, which the tokenizer spreads over the cores.
-        texts = [text for _, example in examples if isinstance(example, list) for text in example]
-        transcripts = [example for _, example in examples if isinstance(example, Transcript)]
+        texts = [example for _, example in examples if isinstance(example, str)]
+        transcripts = [
+            getattr(example, "transcript", example)
+            for _, example in examples
+            if isinstance(example, Transcript | Joined)
+        ]
         if texts:
             ids = iter(self._tokenizer.encode(texts))
         if transcripts:
             chats = self._tokenizer.encode_transcripts(transcripts)
         for record, example in examples:
             if isinstance(example, Labelled):
-                yield record, example.ids, example.labels
-            elif isinstance(example, Transcript):
-                tokens, supervised = next(chats)
-                yield record, tokens, np.where(supervised, tokens, IGNORE)
+                yield from ((record, *document) for document in documents_of(example))
+            elif isinstance(example, str):
+                before, after = self._frame(record, tokens := next(ids), example)
+                tokens = _join(before, tokens, after)
+                yield record, tokens, tokens
             else:
-                yield self._framed(record, [next(ids) for _ in example])
+                tokens, supervised = next(chats)
+                labels = np.where(supervised, tokens, IGNORE)
+                if isinstance(example, Joined):
+                    open_ended = replace(record, closes=not example.has_stop)
+                    before, after = self._frame(open_ended, tokens, example.transcript.text)
+                    tokens, labels = (
+                        _join(before, tokens, after),
+                        _join([IGNORE] * len(before), labels, after),
+                    )
+                yield record, tokens, labels
 
-    def _parse(self, record: Record, tally: Tally) -> Texts | Transcript | Labelled | None:
-        try:
-            example = parse(record, self.format, self.chat)
-            if isinstance(example, Conversation):
-                return self._tokenizer.transcribe(example)
-            return example
-        except Skip as reason:
-            tally.notes[f"skipped: {reason}"] += 1
-        except ValueError as error:
-            if not self._config.skip_bad_rows:
-                raise record.refusal(error) from None
-            tally.notes["skipped: malformed"] += 1
-        return None
+    def _examples(self, records: Sequence[Record], tally: Tally) -> list[tuple[Record, Any]]:
+        examples = []
+        for record in records:
+            try:
+                examples.append((record, self._example(record, tally)))
+            except Skip as reason:
+                tally.notes[f"skipped: {reason}"] += 1
+            except ValueError as error:
+                if not self._config.skip_bad_rows:
+                    raise record.refusal(error) from None
+                tally.notes["skipped: malformed"] += 1
+        return examples
 
-    def _framed(self, record: Record, parts: list[Ids]) -> Encoded:
-        """A text, or a prompt and its completion, between the tokens that begin and end a document."""
-        bos, eos = [], []
-        if record.opens:
-            bos = self._tokenizer.bos_ids
-        if record.closes and (eos_id := self._tokenizer.eos_id) not in (None, *parts[-1][-1:].tolist()):
-            eos = [eos_id]
-        ids = np.concatenate([bos, *parts, eos], dtype=np.int32, casting="unsafe")
-        if self.format.kind == "text":
-            return record, ids, ids
-        labels = ids.copy()
-        labels[: len(bos) + len(parts[0])] = IGNORE
-        return record, ids, labels
+    def _example(self, record: Record, tally: Tally) -> Any:
+        row = Row(record, self.format)
+        stop = ""
+        if self.chat and self.format.kind == "pair" and isinstance(row.prompt, str):
+            stop = self._tokenizer.stop_after(row.prompt)  # if the prompt has been through the template
+        example: Any = row.example(self.chat and not stop)
+        if isinstance(example, Conversation):
+            example = self._tokenizer.transcribe(example)
+            row.notes |= example.notes
+        elif isinstance(example, list):
+            example = self._plain(example, stop)
+        tally.notes.update(row.notes)
+        tally.count_unused(row.unused)
+        return example
+
+    def _plain(self, texts: list[str], stop: str) -> str | Joined:
+        if len(texts) == 1:
+            return texts[0]
+        prompt, completion = texts
+        if not stop:
+            prompt += self._gap
+        elif not completion.rstrip().endswith(stop):
+            completion += stop
+        text = prompt + completion
+        return Joined(Transcript(text, [(len(prompt), len(text))]), bool(stop))
+
+    def _frame(self, record: Record, ids: Ids, text: str) -> tuple[list[int], list[int]]:
+        """The tokens that begin and end a document, unless its text has them."""
+        tokenizer, before, after = self._tokenizer, [], []
+        if record.opens and ids[: len(tokenizer.bos_ids)].tolist() != tokenizer.bos_ids:
+            before = tokenizer.bos_ids
+        has_eos = tokenizer.eos_text and text.rstrip().endswith(tokenizer.eos_text)
+        if record.closes and tokenizer.eos_id is not None and not has_eos:
+            after = [tokenizer.eos_id]
+        return before, after
 
     def _shortened(self, encoded: Iterator[Encoded], tally: Tally) -> Iterator[Encoded]:
         limit, overlong = self._limit, self._config.overlong
@@ -129,11 +191,23 @@ class Encoder:
                     f"data.overlong={overlong} would lose nearly all of {record.origin.name}, "
                     "which is one document; set data.text_unit=paragraph or line."
                 )
-            if not limit or len(ids) <= limit:
+            if self._lacks_labels(labels):
+                tally.notes[_NO_LABEL] += 1
+            elif not limit or len(ids) <= limit:
                 if len(ids):
                     yield record, ids, labels
             elif overlong == "drop":
                 tally.notes["skipped: longer than train.seq_len"] += 1
+            elif self._lacks_labels(labels[:limit]):
+                tally.notes[_ANSWER_CUT_OFF] += 1
             else:
                 tally.notes["truncated: longer than train.seq_len"] += 1
                 yield record, ids[:limit], labels[:limit]
+
+    def _lacks_labels(self, labels: Ids) -> bool:
+        """Nothing predicts a document's first token."""
+        return self.format.kind != "text" and not np.any(labels[1:] != IGNORE)
+
+
+def _join(*parts: Ids | list[int]) -> Ids:
+    return np.concatenate(parts, dtype=np.int32, casting="unsafe")

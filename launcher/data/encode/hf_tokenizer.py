@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from datetime import datetime
-from functools import cached_property, partial
+from dataclasses import asdict, dataclass, field
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +13,43 @@ import numpy as np
 from numpy.typing import NDArray
 
 from launcher.data.cache import Cache, digest, stamp
-from launcher.data.encode.chat import Conversation, Message, Transcript, transcribe
+from launcher.data.encode.chat import Conversation, Transcript
 from launcher.data.encode.documents import Ids
+from launcher.data.encode.template import ChatTemplate, Refused, is_free_argument
+from launcher.data.encode.transcribe import transcribe
 from launcher.errors import UsageError
 
-# Some templates print today's date, which would make a run's tokens depend on the day.
-_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
-_TODAY = datetime(2024, 7, 26)
+_FACTS_VERSION = 2
+_NO_CHAT = Conversation([], [])
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What a config makes of a tokenizer."""
+
+    template: str | None = None  # its text
+    args: dict[str, Any] = field(default_factory=dict)  # for the template
+    special_tokens: list[str] = field(default_factory=list)
+
+
+UNCHANGED = Changes()
 
 
 class HfTokenizer:
     """transformers takes seconds to import, so a run whose tokens are cached reads only a few kept facts."""
 
-    def __init__(self, name: str, cache: Cache, special_tokens: Sequence[str] = ()) -> None:
-        self._name, self._special_tokens = name, list(special_tokens)
+    def __init__(self, name: str, cache: Cache, changes: Changes = UNCHANGED) -> None:
+        self._name, self._changes = name, changes
+        self._template = lru_cache(maxsize=64)(self._make_template)
         if not (files := _local_files(name)):
             _ = self._inner  # downloads them
             files = _local_files(name)
-        key = [stamp(files), self._special_tokens]
+        key = [_FACTS_VERSION, stamp(files), asdict(changes)]
         facts = cache.value("tokenizers", key, self._facts) if files else self._facts()
         self.vocab_size: int = facts["vocab_size"]
         self.bos_ids: list[int] = facts["bos_ids"]
         self.eos_id: int | None = facts["eos_id"]
+        self.eos_text: str = facts["eos_text"]
         self.stop_ids: list[int] = facts["stop_ids"]
         self.identity: str = facts["identity"]
         self.is_chat: bool = facts["is_chat"]
@@ -45,7 +60,30 @@ class HfTokenizer:
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
     def transcribe(self, chat: Conversation) -> Transcript:
-        return transcribe(partial(self._render, tools=chat.tools), chat, self._stop_pattern)
+        return transcribe(self.template_for(chat), chat)
+
+    def template_for(self, chat: Conversation) -> ChatTemplate:
+        """A row's own arguments win over the config's."""
+        if not self._inner.chat_template:
+            raise UsageError(
+                f"The tokenizer {self._name} has no chat template. Add data.chat_template=chatml, or name a "
+                "Jinja file there."
+            )
+        source = self._inner.get_chat_template(tools=chat.tools)
+        return self._template(source, json.dumps(self._changes.args | chat.args, default=str))
+
+    def _make_template(self, source: str, args: str) -> ChatTemplate:
+        return ChatTemplate(self._inner, source, json.loads(args))
+
+    def stop_after(self, prompt: str) -> str:
+        template = self.template_for(_NO_CHAT)
+        ending = template.generation_prompt.strip()
+        if template.marker.search(ending) and prompt.rstrip().endswith(ending):
+            return template.endings.last or self.eos_text
+        return ""
+
+    def added_token(self, token: int) -> str | None:
+        return self._added.get(token)
 
     def encode_transcripts(
         self, transcripts: Sequence[Transcript]
@@ -59,10 +97,14 @@ class HfTokenizer:
     def encode_prompt(self, text: str) -> list[int]:
         if not (text or self.bos_ids):
             text = "\n"
-        return self.bos_ids + self.encode([text])[0].tolist()
+        ids = self.encode([text])[0].tolist()
+        if ids[: len(self.bos_ids)] == self.bos_ids:
+            return ids
+        return self.bos_ids + ids
 
     def encode_chat_prompt(self, text: str) -> list[int]:
-        return self.encode([self._render([{"role": "user", "content": text}], prompt=True)])[0].tolist()
+        prompt = self.template_for(_NO_CHAT).render([{"role": "user", "content": text}], prompt=True)
+        return self.encode([prompt])[0].tolist()
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode([i for i in ids if 0 <= i < self.vocab_size], skip_special_tokens=False)
@@ -94,10 +136,10 @@ class HfTokenizer:
             raise UsageError(
                 f"The tokenizer {self._name} has no tokenizer.json form. Train on input_ids rows."
             )
-        if self._special_tokens:
-            inner.add_special_tokens(
-                {"extra_special_tokens": self._special_tokens}, replace_extra_special_tokens=False
-            )
+        if tokens := self._changes.special_tokens:
+            inner.add_special_tokens({"extra_special_tokens": tokens}, replace_extra_special_tokens=False)
+        if self._changes.template is not None:
+            inner.chat_template = self._changes.template
         return inner
 
     @cached_property
@@ -108,51 +150,42 @@ class HfTokenizer:
         return backend
 
     @cached_property
-    def _stop_pattern(self) -> re.Pattern[str]:
-        """Matches the added token that closes a turn, such as <|im_end|>."""
-        added = sorted(
-            (text for text in self._inner.get_added_vocab() if text.strip()), key=len, reverse=True
-        )
+    def added_pattern(self) -> re.Pattern[str]:
+        """Matches any added token, after any white space."""
+        added = sorted(filter(str.strip, self._inner.get_added_vocab()), key=len, reverse=True)
         return re.compile(rf"\s*({'|'.join(map(re.escape, added)) or '(?!)'})")
 
-    def _render(
-        self, messages: Sequence[Message], tools: list[Any] | None = None, prompt: bool = False
-    ) -> str:
-        from jinja2 import TemplateError
+    @cached_property
+    def _added(self) -> dict[int, str]:
+        return {token: text for text, token in self._inner.get_added_vocab().items()}
 
-        if not self._inner.chat_template:
-            raise UsageError(
-                f"The tokenizer {self._name} has no chat template. Set data.tokenizer to the model's "
-                "instruct variant, or to a copy of its folder with a chat_template.jinja added."
-            )
-        template = self._inner.get_chat_template(tools=tools)
-        template = _CLOCK.sub(lambda call: repr(_TODAY.strftime(call["format"])), template)
-        try:
-            return self._inner.apply_chat_template(
-                list(messages), tools, chat_template=template, add_generation_prompt=prompt, tokenize=False
-            )
-        except (TemplateError, TypeError) as error:
-            raise ValueError(f"the chat template refuses it ({error})") from None
+    def _check_args(self) -> None:
+        template = self._inner.chat_template or ""
+        words = re.findall(r"\w+", json.dumps(template).replace("\\n", " "))
+        for name in self._changes.args:
+            if name not in words or not is_free_argument(self._inner, name):
+                raise UsageError(
+                    f"data.template_args.{name} is no argument of the chat template. Correct the name, "
+                    "leave it out, or name a template that reads it in data.chat_template."
+                )
 
     def _facts(self) -> dict[str, Any]:
         inner, backend = self._inner, self._backend
+        self._check_args()
         framed = backend.encode("a")
         stops = {inner.eos_token_id}
         if inner.chat_template:
-            exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-            with suppress(ValueError):  # a template that wants more must not bar training on plain text
-                ids, supervised = next(
-                    self.encode_transcripts([self.transcribe(Conversation(exchange, [1]))])
-                )
-                stops |= set(ids[supervised][-1:].tolist()) & set(inner.get_added_vocab().values())
+            with suppress(Refused):  # a template that wants more must not bar training on plain text
+                stops.add(inner.get_added_vocab().get(self.template_for(_NO_CHAT).endings.last))
         return {
             "vocab_size": max(inner.get_vocab().values()) + 1,
             "bos_ids": framed.ids[: [*framed.special_tokens_mask, 0].index(0)],
             "eos_id": inner.eos_token_id,
+            "eos_text": inner.eos_token or "",
             "stop_ids": sorted(stops - {None}),
             "identity": digest(json.loads(backend.to_str()), inner.chat_template, inner.eos_token_id)[:16],
             "is_chat": bool(inner.chat_template),
-            "added_ids": inner.convert_tokens_to_ids(self._special_tokens),
+            "added_ids": inner.convert_tokens_to_ids(self._changes.special_tokens),
         }
 
 

@@ -1,10 +1,15 @@
 """What became of the records of a source."""
 
+import json
+import shlex
 from collections import Counter
 from dataclasses import dataclass, field
 
 from launcher.errors import UsageError
 from launcher.messages import counted
+
+_MOST = 8  # columns named in a note
+_NAME_IT = "name it in data.field, data.prompt_field or data.completion_field"
 
 
 @dataclass
@@ -15,9 +20,22 @@ class Tally:
     labelled: int = 0  # tokens
     top_id: int = -1
     top_place: str = ""
+    top_token: str | None = None  # its text, if it is one of the tokenizer's added tokens
+
+    def count_unused(self, columns: list[str]) -> None:
+        if columns:
+            names = ", ".join(map(repr, columns[:_MOST]))
+            if len(columns) > _MOST:
+                names += f" and {len(columns) - _MOST} more"
+            self.notes[f"with unused columns: {names} (to learn from one, {_NAME_IT})"] += 1
 
     def summary(self) -> str:
-        return "; ".join(f"{counted(n, 'row')} {note}" for note, n in sorted(self.notes.items()))
+        """One line. Unused columns come last, since rows can differ in them without end."""
+        notes = sorted(self.notes.items(), key=lambda item: (_NAME_IT in item[0], -item[1], item[0]))
+        parts = [f"{counted(count, 'row')} {note}" for note, count in notes[: 2 * _MOST]]
+        if len(notes) > len(parts):
+            parts.append(f"and {counted(len(notes) - len(parts), 'other note')}")
+        return "; ".join(parts)
 
     def check_labelled(self, source: str) -> None:
         if not self.labelled:
@@ -27,8 +45,20 @@ class Tally:
             )
 
     def check_vocabulary(self, vocab_size: int | None) -> None:
-        if vocab_size is not None and self.top_id >= vocab_size:
-            raise UsageError(
-                f"{self.top_place}: the token id {self.top_id} is outside the model's vocabulary of "
-                f"{vocab_size}. Use the model's own tokenizer (data.tokenizer), or raise model.vocab_size."
-            )
+        if vocab_size is None or self.top_id < vocab_size:
+            return
+        cure = (
+            "Use the model's own tokenizer (data.tokenizer), or raise model.vocab_size if the model has no "
+            "model.path."
+        )
+        if self.top_token:
+            cure = f"It is {self.top_token}; to grow the model for it, add {adding_token(self.top_token)}."
+        raise UsageError(
+            f"{self.top_place}: the token id {self.top_id} is outside the model's vocabulary of "
+            f"{vocab_size}. {cure}"
+        )
+
+
+def adding_token(token: str) -> str:
+    """The override, quoted for Hydra and for a shell."""
+    return shlex.quote(f"data.special_tokens=[{json.dumps(token, ensure_ascii=False)}]")

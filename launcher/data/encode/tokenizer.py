@@ -12,13 +12,15 @@ from launcher.data.cache import Cache
 from launcher.data.encode.byte_tokenizer import ByteTokenizer
 from launcher.data.encode.chat import Conversation, Transcript
 from launcher.data.encode.documents import Ids
-from launcher.data.encode.hf_tokenizer import HfTokenizer
+from launcher.data.encode.hf_tokenizer import UNCHANGED, Changes, HfTokenizer
+from launcher.data.encode.template import CHATML, CHATML_TOKENS, read_template
 
 
 class Tokenizer(Protocol):
     vocab_size: int
     bos_ids: list[int]  # what every document begins with
     eos_id: int | None
+    eos_text: str  # how a text spells it; "" if none can
     stop_ids: list[int]  # every id that ends a generation
     identity: str  # a hash of the content, not of the path
     is_chat: bool  # whether it comes with a chat template
@@ -29,6 +31,12 @@ class Tokenizer(Protocol):
 
     def transcribe(self, chat: Conversation) -> Transcript:
         """Raises ValueError if the template refuses it."""
+
+    def stop_after(self, prompt: str) -> str:
+        """The token that ends the answer, if the prompt has been through the chat template. Else ""."""
+
+    def added_token(self, token: int) -> str | None:
+        """Its text, if it is one of those that were added to the learnt vocabulary."""
 
     def encode_transcripts(
         self, transcripts: Sequence[Transcript]
@@ -54,12 +62,21 @@ def tokenizer_name(config: Config) -> str:
 
 def open_tokenizer(config: Config) -> Tokenizer:
     """The run's tokenizer, with the chat template and the special tokens that the config gives it."""
-    data = config.data
-    return load_tokenizer(tokenizer_name(config), data.cache_dir, data.special_tokens)
+    data, template = config.data, None
+    tokens = data.special_tokens
+    if data.chat_template:
+        template = read_template(data.chat_template)
+    if data.chat_template == CHATML:
+        tokens = [*CHATML_TOKENS, *tokens]
+    changes = Changes(template, data.template_args, list(dict.fromkeys(tokens)))
+    return load_tokenizer(tokenizer_name(config), data.cache_dir, changes)
 
 
-def load_tokenizer(name: str, cache_dir: str | None = None, special_tokens: Sequence[str] = ()) -> Tokenizer:
+def load_tokenizer(name: str, cache_dir: str | None = None, changes: Changes = UNCHANGED) -> Tokenizer:
     """`name` is `bytes`, a hub name or a folder."""
+    cache = Cache(cache_dir)
     if name == "bytes":
-        return ByteTokenizer()
-    return HfTokenizer(name, Cache(cache_dir), special_tokens)
+        if changes == UNCHANGED:
+            return ByteTokenizer()
+        name = str(cache.folder("tokenizers", "bytes", ByteTokenizer().save_pretrained))
+    return HfTokenizer(name, cache, changes)

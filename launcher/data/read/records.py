@@ -24,6 +24,11 @@ class RecordOrigin:
     unit: str = "line"
     offset: int = 0  # in bytes
 
+    @property
+    def is_table(self) -> bool:
+        """Whether Arrow holds the rows, which gives an object a null for each key of any other."""
+        return self.unit.endswith("row")
+
     def at(self, number: int) -> str:
         # The lines before the offset are counted only now, for the sake of a message.
         if self.offset:
@@ -62,6 +67,10 @@ class RecordFormat:
     fields: list[str]
 
 
+SHAREGPT = RecordFormat("messages", ["conversations"])
+ALPACA = RecordFormat("pair", ["instruction", "output"])
+
+
 def size_of(value: Any) -> int:
     """Roughly the characters or ids in a value, whatever format it was read from."""
     if isinstance(value, dict):
@@ -95,12 +104,15 @@ def candidate_formats(config: DataConfig) -> list[RecordFormat]:
     pair = RecordFormat("pair", [config.prompt_field or "prompt", config.completion_field or "completion"])
     if config.prompt_field or config.completion_field:
         return [pair]
-    return [
+    formats = [
         RecordFormat("ids", ["input_ids"]),
         RecordFormat("messages", ["messages"]),
         pair,
         RecordFormat("text", ["text"]),
     ]
+    if config.first_rules:
+        return formats
+    return [*formats, SHAREGPT, ALPACA]
 
 
 def detect_format(record: Record, config: DataConfig) -> RecordFormat:

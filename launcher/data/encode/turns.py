@@ -1,0 +1,149 @@
+"""Which part of a rendered conversation the model itself must write.
+
+A turn runs from where the generation prompt ends through its stop token. The prompt is rendered from the few
+messages before the turn, so a conversation's cost is in line with its length.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+
+from launcher.data.encode.chat import Message
+from launcher.data.encode.tags import Tag, TaggedChat
+from launcher.data.encode.template import Refused
+
+
+@dataclass(frozen=True)
+class Turn:
+    number: int  # of its message
+    start: int
+    end: int
+    limit: int  # nothing from here on can be the turn's
+    prefill: str  # the end of the generation prompt, if the text lacks it
+    stop: str  # the stop token, if the text lacks it
+
+
+class TurnFinder:
+    def __init__(self, chat: TaggedChat) -> None:
+        self._chat, self._template, self._text = chat, chat.template, chat.text
+        self._supplied = sorted(at for (number, _), at in chat.places.items() if not chat.is_answer(number))
+        questions = [number for number, message in enumerate(chat.messages) if message["role"] == "user"]
+        self._last_question, self._last = max(questions, default=-1), len(chat.messages) - 1
+
+    def turns(self) -> Iterator[Turn]:
+        """Every assistant turn, in order."""
+        chat = self._chat
+        system = [message for message in chat.tagged[:1] if message["role"] in ("system", "developer")]
+        question: list[Message] = []
+        since: list[Message] = []  # what has followed it, from the previous turn on
+        anchor = done = 0  # where the last supplied words end, and where the previous turn does
+        for number, message in enumerate(chat.tagged):
+            if not chat.is_answer(number):
+                anchor = max(anchor, chat.places.get((number, Tag.END), 0))
+                since.append(message)
+                if message["role"] == "user":
+                    question, since = [message], []
+                continue
+            prompt = self._template.generation_prompt
+            if question and anchor >= done:
+                with suppress(Refused):  # it may not take so few messages for a conversation
+                    prompt = chat.prompt_after([*system, *question, *since])
+            turn = self._turn(number, max(anchor, done), prompt)
+            yield turn
+            done, since = turn.end, [message]
+            if "tool_calls" in message and message.get("content"):
+                since = [{**message, "content": ""}]  # Gemma 4 would put it after the tools' results
+
+    def _turn(self, number: int, anchor: int, prompt: str) -> Turn:
+        limit = self._limit(number, anchor)
+        start, prefill = self._start(number, anchor, limit, prompt)
+        if number < self._last_question or self._chat.is_answer(max(number - 1, 0)):
+            prefill = ""  # a template may shorten its history, and the model sees that too
+
+        end, stop = self._stop_after(number, start, limit), ""
+        if number == self._last:
+            end, stop = self._last_end(start, end)
+        elif end is None:
+            end = self._open_end(number, start, limit)
+        if self._is_followed_by_answer(number):
+            limit -= len(self._text[end:limit].lstrip())
+        return Turn(number, start, end, limit, prefill, stop)
+
+    def _limit(self, number: int, anchor: int) -> int:
+        """Where the next message's words begin."""
+        at = bisect_right(self._supplied, anchor)
+        limits = [len(self._text), *self._supplied[at : at + 1]]
+        if (following := self._next_shown(number)) is not None:
+            limits += self._chat.words(following, anchor)
+        return min(limits)
+
+    def _start(self, number: int, anchor: int, limit: int, prompt: str) -> tuple[int, str]:
+        """Where the prompt ends, and the rest of it that the text lacks."""
+        words = min([limit, *self._chat.words(number, anchor)])
+        start, missing = self._match(prompt, anchor, words)
+        if prompt and missing == prompt and words < limit:  # no header, as a greeting may have none
+            return words, missing
+        thought = self._template.thought_marker
+        if thought and self._text.endswith(f"{thought}\n", 0, start) and self._text.startswith("\n<", start):
+            start += 1  # in an empty thought the two line ends are one token, which the prompt has begun
+        return start, missing
+
+    def _match(self, prompt: str, begin: int, end: int) -> tuple[int, str]:
+        if self._text.startswith(prompt, begin, end):
+            return begin + len(prompt), ""
+        wanted, found = self._template.pieces(prompt), self._template.pieces(self._text[begin:end])
+        first, at, size = SequenceMatcher(None, wanted, found, autojunk=False).find_longest_match()
+        shared, thought = wanted[first : first + size], self._template.thought_marker
+        if first + size < len(wanted) and thought in shared:  # a thought that goes another way is the model's
+            size = shared.index(thought)
+        return begin + len("".join(found[: at + size])), "".join(wanted[first + size :])
+
+    def _stop_after(self, number: int, start: int, limit: int) -> int | None:
+        words = self._words_end(number, start, limit)
+        if "tool_calls" not in self._chat.messages[number]:
+            match = self._chat.answer_stop.search(self._text, words, limit)
+            return match and match.end()
+        ends = [match.end() for match in self._chat.any_stop.finditer(self._text, words, limit)]
+        if self._is_followed_by_answer(number):
+            return min(ends, default=None)
+        return max(ends, default=None)  # each of several calls may be closed as a turn is
+
+    def _last_end(self, start: int, end: int | None) -> tuple[int, str]:
+        """Where the conversation's last turn ends, and the stop token that it lacks."""
+        endings, eos, close = self._template.endings, self._template.eos, len(self._text.rstrip())
+        if end is None:
+            if "tool_calls" in self._chat.messages[-1] and endings.call:
+                return max(start, close), endings.call
+            return max(start, close), endings.last or eos
+        if eos and self._text[end:].strip() == eos:  # Phi adds it, and generation may wait for either
+            return close, ""
+        return end, ""
+
+    def _open_end(self, number: int, start: int, limit: int) -> int:
+        """Where a turn ends that the next speaker's header follows, with no stop token between."""
+        words = self._words_end(number, start, limit)
+        # Such a header begins as the assistant's does, or else on a line of its own.
+        opener = next(filter(str.strip, self._template.pieces(self._template.generation_prompt)), "")
+        if self._template.marker.fullmatch(opener) and (at := self._text.rfind(opener, words, limit)) >= 0:
+            return at
+        message = self._chat.messages[number]
+        if "tool_calls" in message:
+            return max(words, self._text.rfind("\n", words, limit))
+        content = message.get("content", "").strip()
+        if (at := self._text.find(content, start, limit)) >= 0:
+            return max(words, at + len(content))
+        return words
+
+    def _words_end(self, number: int, start: int, limit: int) -> int:
+        return max([start, *(at for at in self._chat.words(number, start) if at <= limit)])
+
+    def _next_shown(self, number: int) -> int | None:
+        """The next message that the template does not leave out."""
+        chat, later = self._chat, range(number + 1, self._last + 1)
+        return next((n for n in later if chat.is_answer(n) or not chat.loses_content(n)), None)
+
+    def _is_followed_by_answer(self, number: int) -> bool:
+        following = self._next_shown(number)
+        return following is not None and self._chat.is_answer(following)
