@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import nn
 
 from launcher.checkpoint.buffers import Buffers, load_buffers
 from launcher.checkpoint.changes import check_same_source
 from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.tensors import Reader
+from launcher.modeling.growth import Grown, grown_dim
 from launcher.modeling.spec import ModelSpec, fill, stored_buffers
 
 
@@ -29,5 +31,18 @@ def start_weights(
             on_parameter()
     if checkpoint:
         reader = Reader(checkpoint.path)
-        reader.load({"model": saved})
+        grown = [name for name in saved if _load_grown(name, saved[name], reader, checkpoint.vocab_size)]
+        reader.load({"model": {name: p for name, p in saved.items() if name not in grown}})
         load_buffers(stored_buffers(spec.network) if buffers is None else buffers, reader)
+
+
+def _load_grown(name: str, parameter: nn.Parameter, reader: Reader, old_vocab_size: int) -> bool:
+    """Load it if it has more tokens than the checkpoint, and say whether it has."""
+    stored = reader.tensors.get(f"model.{name}")
+    if stored is None or (dim := grown_dim(stored.size, parameter.shape, old_vocab_size)) is None:
+        return False
+    whole = torch.empty(stored.size)
+    reader.load({"model": {name: whole}})
+    grown = Grown(whole.__getitem__, tuple(parameter.shape), dim, old_vocab_size)
+    fill({name: parameter}, lambda _, region: grown.read(region))
+    return True

@@ -47,6 +47,8 @@ class ModelConfig:
         for key in (f.name for f in fields(self) if getattr(self, f.name) not in (f.default, {})):
             if key in ("target", "args") and not takes_code:
                 raise UsageError(f"model.{key} is for a model of your own; add model=custom.")
+            if key == "vocab_size" and self.kind == "hf":
+                raise UsageError(f"model=hf takes no model.vocab_size. {self.vocabulary_cure}")
             if key != "kind" and key not in _KEYS.get(self.kind, (key,)):
                 place = "model.overrides, by its name in config.json" if self.kind == "hf" else "model.args"
                 raise UsageError(f"model={self.kind} takes no model.{key}; set that in {place}.")
@@ -61,6 +63,13 @@ class ModelConfig:
         if self.path and find_spec("transformers") is None:
             raise UsageError("model.path needs transformers; run `pip install transformers`.")
 
+    @property
+    def vocabulary_cure(self) -> str:
+        """For a key that asks for another vocabulary than that of `path`."""
+        if self.pretrained:
+            return "Remove it, and name new tokens in data.special_tokens=[TOKEN]; the model grows for them."
+        return "Set model.overrides.vocab_size instead."
+
 
 @dataclass(frozen=True)
 class LoraConfig:
@@ -68,9 +77,10 @@ class LoraConfig:
     alpha: Positive | None = None  # None: twice the rank
     dropout: Fraction = 0.0
     targets: list[str] = field(default_factory=list)  # how their names end; none: every linear of the blocks
+    modules_to_save: list[str] = field(default_factory=list)  # likewise; these train whole
 
     def __post_init__(self) -> None:
-        if not self.rank and (self.alpha or self.dropout or self.targets):
+        if not self.rank and (self.alpha or self.dropout or self.targets or self.modules_to_save):
             raise UsageError("The lora keys have no effect without a rank; add lora.rank=16, for example.")
         if self.rank and find_spec("peft") is None:
             raise UsageError("lora.rank needs peft; run `pip install peft`.")

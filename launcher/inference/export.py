@@ -1,13 +1,12 @@
 """A run as a Hugging Face folder, written in one process and one shard at a time."""
 
-import json
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -20,10 +19,17 @@ from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.tensors import Reader
 from launcher.config.schema import Config
-from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
 from launcher.errors import RunError, UsageError
+from launcher.inference.configs import write_config, write_generation_config
+from launcher.inference.files import write_json
+from launcher.inference.tokenizer_files import (
+    is_qwen2_tokenizer,
+    tokenizer_of_run,
+    warn_if_read_differently,
+    write_tokenizer,
+)
 from launcher.modeling.catalog import build_spec
-from launcher.modeling.source import ModelFolder
+from launcher.modeling.llama_format import qwen2_as_llama
 from launcher.modeling.spec import ModelSpec, Publication, stored_buffers
 from launcher.parallel.precision import DTYPES
 
@@ -45,19 +51,36 @@ def export_run(config: Config, folder: str | Path, *, dtype: str = "fp32", adapt
     # What train.freeze names is in the checkpoint, like what trained.
     spec = build_spec(replace(config, train=replace(config.train, freeze=[])), checkpoint.vocab_size)
     check_same_source(checkpoint, spec.identity)
-    tokenizer = _tokenizer(config, checkpoint)
+    tokenizer = tokenizer_of_run(config, checkpoint)
 
-    weights = _Weights(spec, checkpoint, config, DTYPES[dtype])
-    with _appearing_whole(folder) as aside:
-        if tokenizer:
-            tokenizer.save_pretrained(aside)
+    with _appearing_whole(folder) as aside:  # first the small files, which may need the network
+        write_tokenizer(aside, tokenizer, config)
+        if spec.publication:
+            write_generation_config(aside, spec.publication.config, config, tokenizer)
         if adapter:
-            _write_adapter(aside, weights, config)
-        else:
-            _write_shards(aside, weights)
-            if spec.publication:
-                _write_configs(aside, spec.publication, config, tokenizer, DTYPES[dtype])
+            _write_adapter(aside, _Weights(spec, checkpoint, config, DTYPES[dtype]), config)
+            return folder
+        if spec.publication:
+            publication = _publication(spec, config)
+            if tokenizer and not is_qwen2_tokenizer(aside):
+                publication = qwen2_as_llama(publication)
+            write_config(aside, publication.config, config, tokenizer, DTYPES[dtype])
+            spec = replace(spec, publication=publication)
+        _write_shards(aside, _Weights(spec, checkpoint, config, DTYPES[dtype]))
+        if spec.publication and tokenizer and find_spec("transformers"):
+            warn_if_read_differently(aside)
     return folder
+
+
+def _publication(spec: ModelSpec, config: Config) -> Publication:
+    assert spec.publication
+    publication = spec.publication
+    if config.lora.rank:
+        from launcher.inference.lora import is_tied_when_merged
+
+        if not is_tied_when_merged(spec):
+            publication = replace(publication, config=publication.config | {"tie_word_embeddings": False})
+    return publication
 
 
 class _Weights:
@@ -90,7 +113,7 @@ class _Weights:
 
     def _merged(self) -> Iterator[tuple[str, Tensor]]:
         if self.lora.rank:
-            from launcher.modeling.lora import merged
+            from launcher.inference.lora import merged
 
             tensors = merged(self.network, self.read, self.lora)
         else:
@@ -122,57 +145,23 @@ def _write_shards(folder: Path, weights: _Weights) -> None:
         (folder / f"{number}.shard").rename(folder / name)
         places |= dict.fromkeys(keys, name)
     size = sum(sum(sizes.values()) for sizes in written)
-    _write_json(
+    write_json(
         folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": places}
     )
 
 
 def _write_adapter(folder: Path, weights: _Weights, config: Config) -> None:
-    from launcher.modeling.lora import adapter_of
+    from launcher.inference.lora import adapter_of
 
-    settings, names = adapter_of(weights.network, config, weights.publication.name)
-    tensors = {key: weights.cast(name, weights.read(name)) for name, key in names.items()}
+    settings, names = adapter_of(weights.spec, config)
+    buffers, tensors = stored_buffers(weights.network), {}
+    for key, name in names.items():
+        if name in buffers:
+            tensors[key] = buffers[name].clone()
+        else:
+            tensors[key] = weights.cast(name, weights.read(name)).contiguous()
     save_file(tensors, folder / "adapter_model.safetensors", _METADATA)
     settings.save_pretrained(str(folder))
-
-
-def _write_configs(
-    folder: Path, publication: Publication, config: Config, tokenizer: Tokenizer | None, dtype: torch.dtype
-) -> None:
-    settings = {**publication.config, "dtype": str(dtype).removeprefix("torch.")}
-    generation: dict[str, Any] = {}
-    source = ModelFolder(config.model) if config.model.path else None
-    if source and not config.data.tokenizer:  # then its token ids still hold
-        generation = {key: settings[key] for key in ("bos_token_id", "eos_token_id") if key in settings}
-        if file := source.file("generation_config.json"):
-            generation |= json.loads(file.read_bytes())
-        generation.pop("_from_model_config", None)  # or transformers would derive it anew from config.json
-    elif tokenizer:
-        generation = {"bos_token_id": next(iter(tokenizer.bos_ids), None), "eos_token_id": tokenizer.eos_id}
-        settings |= generation
-    if tokenizer:
-        stated = generation.get("eos_token_id")
-        stops = {*tokenizer.stop_ids, *(stated if isinstance(stated, list) else [stated])} - {None}
-        generation["eos_token_id"] = sorted(stops) or None
-    if source and config.model.trust_remote_code:
-        for file in source.folder.glob("*.py"):
-            shutil.copyfile(file, folder / file.name)
-    _write_json(folder / "config.json", settings)
-    _write_json(folder / "generation_config.json", generation)
-
-
-def _tokenizer(config: Config, checkpoint: Checkpoint) -> Tokenizer | None:
-    """A run on `input_ids` has none, unless it is given one or its model comes with one."""
-    used, model = checkpoint.data["tokenizer"], config.model
-    if not (used or config.data.tokenizer or (model.path and ModelFolder(model).file("tokenizer.json"))):
-        return None
-    tokenizer = open_tokenizer(config)
-    if used and used["identity"] != tokenizer.identity:
-        raise UsageError(
-            f"{tokenizer_name(config)} is not the tokenizer that the run had from {used['name']}; "
-            "set data.tokenizer to a copy of that one."
-        )
-    return tokenizer
 
 
 @contextmanager
@@ -190,7 +179,3 @@ def _appearing_whole(folder: Path) -> Iterator[Path]:
         ) from None
     finally:
         shutil.rmtree(aside, ignore_errors=True)
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

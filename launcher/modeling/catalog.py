@@ -1,6 +1,9 @@
 """From the `model` group to a spec. transformers and peft are imported only by runs that need them."""
 
+from dataclasses import replace
+
 from launcher.config.schema import Config
+from launcher.errors import UsageError
 from launcher.modeling.custom import custom_spec
 from launcher.modeling.llama_format import llama_spec
 from launcher.modeling.parameters import apply_freeze
@@ -8,22 +11,32 @@ from launcher.modeling.source import ModelFolder
 from launcher.modeling.spec import ModelSpec
 
 
-def fixed_vocab_size(config: Config) -> int | None:
-    """The vocabulary that the model fixes, or None if it takes that of the data."""
-    if config.model.path:
-        return getattr(ModelFolder(config.model).config().get_text_config(), "vocab_size", None)
-    return config.model.vocab_size
+def stated_vocab_size(config: Config) -> int | None:
+    """The model's vocabulary before any token is added, or None if it takes that of the data."""
+    model = config.model
+    if not model.path:
+        return model.vocab_size
+    stated = getattr(ModelFolder(model).config().get_text_config(), "vocab_size", None)
+    if model.vocab_size not in (None, stated):
+        raise UsageError(
+            f"model.vocab_size is {model.vocab_size}, and {stated} in {model.path}. {model.vocabulary_cure}"
+        )
+    return stated
 
 
 def build_spec(config: Config, vocab_size: int) -> ModelSpec:
+    """A model that states a smaller vocabulary than `vocab_size` grows to it."""
+    stated = stated_vocab_size(config) or vocab_size
+    vocab_size = max(stated, vocab_size)
     if config.model.kind == "hf":
         from launcher.modeling.hf import hf_spec
 
-        spec = hf_spec(config)
+        spec = hf_spec(config, vocab_size)
     elif config.model.kind == "custom":
         spec = custom_spec(config, vocab_size)
     else:
         spec = llama_spec(config, vocab_size)
+    spec = replace(spec, added_rows=range(stated, vocab_size))
     if config.lora.rank:
         from launcher.modeling.lora import with_lora
 

@@ -28,6 +28,11 @@ def custom_spec(config: Config, vocab_size: int) -> ModelSpec:
         raise UsageError("Set model.vocab_size instead of model.args.vocab_size; the data are checked by it.")
     if "vocab_size" in inspect.signature(constructor).parameters:
         args["vocab_size"] = vocab_size
+    elif vocab_size > (config.model.vocab_size or vocab_size):
+        raise UsageError(
+            f"The added tokens need a vocabulary of {vocab_size}, and {config.model.target} cannot grow; "
+            "give its constructor a vocab_size parameter."
+        )
     check_args("model.args", constructor, 0, args)
 
     seeded_init = SeededInit(partial(_construct, constructor, args), config.seed)

@@ -27,6 +27,9 @@ class DecoderShape:
     qkv_bias: bool = False
     qk_norm: bool = False
     init_std: float = 0.02
+    # These two come only from a published model's config.
+    out_bias: bool = False  # on the attention's output
+    padding_id: int | None = None  # a token whose row gets no gradient from being looked up
 
 
 class Attention(nn.Module):
@@ -36,7 +39,7 @@ class Attention(nn.Module):
         self.q_proj = nn.Linear(shape.dim, shape.heads * shape.head_dim, bias=shape.qkv_bias)
         self.k_proj = nn.Linear(shape.dim, shape.kv_heads * shape.head_dim, bias=shape.qkv_bias)
         self.v_proj = nn.Linear(shape.dim, shape.kv_heads * shape.head_dim, bias=shape.qkv_bias)
-        self.o_proj = nn.Linear(shape.heads * shape.head_dim, shape.dim, bias=False)
+        self.o_proj = nn.Linear(shape.heads * shape.head_dim, shape.dim, bias=shape.out_bias)
         self.q_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
         self.k_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
 
@@ -79,7 +82,7 @@ class Decoder(nn.Module):
     def __init__(self, shape: DecoderShape) -> None:
         super().__init__()
         self.shape = shape
-        self.embed_tokens: nn.Module = nn.Embedding(shape.vocab_size, shape.dim)
+        self.embed_tokens: nn.Module = nn.Embedding(shape.vocab_size, shape.dim, shape.padding_id)
         self.rotary = Rotary(shape.head_dim, shape.rope_theta, shape.rope_scaling)
         self.layers = nn.ModuleDict({str(index): self.make_block(index) for index in range(shape.layers)})
         self.norm: nn.Module = nn.RMSNorm(shape.dim, shape.norm_eps)

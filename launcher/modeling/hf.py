@@ -15,6 +15,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.modeling import hf_forward
+from launcher.modeling.hf_config import published_config
 from launcher.modeling.hf_probe import find_own_mixing
 from launcher.modeling.pretrained import Pretrained, Rename
 from launcher.modeling.seeded_init import SeededInit
@@ -23,9 +24,9 @@ from launcher.modeling.spec import ModelSpec, Publication, Weights, find_blocks,
 from launcher.parallel.plan import ParallelPlan
 
 
-def hf_spec(config: Config) -> ModelSpec:
+def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
     source, seq_len = ModelFolder(config.model), config.train.seq_len
-    settings = source.config()
+    settings = source.config(vocab_size)
     _check_architecture(settings, config.model.trust_remote_code)
     _check_length(settings, seq_len)
 
@@ -58,9 +59,7 @@ def hf_spec(config: Config) -> ModelSpec:
 
     heads = getattr(settings, "num_attention_heads", 0)
     head_dim = getattr(settings, "head_dim", None) or settings.hidden_size // max(1, heads)
-    published = settings.to_diff_dict() | {"architectures": [type(network).__name__]}
-    if rope_settings(settings):
-        published["max_position_embeddings"] = max(settings.max_position_embeddings, seq_len)
+    published = published_config(source, settings, seq_len) | {"architectures": [type(network).__name__]}
     scale, softcap = hf_forward.logit_treatment(settings)
     return ModelSpec(
         network,

@@ -3,6 +3,7 @@
 import copy
 from dataclasses import fields
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +20,8 @@ _ROWS_PER_DRAW = 64
 
 
 def shape_from(config: ModelConfig, vocab_size: int) -> DecoderShape:
-    given = {f.name: value for f in fields(DecoderShape) if (value := getattr(config, f.name)) is not None}
+    keys = {f.name: getattr(config, f.name, None) for f in fields(DecoderShape)} | {"vocab_size": vocab_size}
+    given: dict[str, Any] = {key: value for key, value in keys.items() if value is not None}
     if missing := [f"model.{key}" for key in ("dim", "layers", "heads", "ffn_dim") if key not in given]:
         raise UsageError(f"The decoder has no shape; set {', '.join(missing)}, or model.path.")
     if "head_dim" not in given and given["dim"] % given["heads"]:
@@ -27,11 +29,7 @@ def shape_from(config: ModelConfig, vocab_size: int) -> DecoderShape:
             f"model.heads={given['heads']} does not divide model.dim={given['dim']}; "
             "change one, or set model.head_dim."
         )
-    derived = {
-        "vocab_size": vocab_size,
-        "kv_heads": given["heads"],
-        "head_dim": given["dim"] // given["heads"],
-    }
+    derived = {"kv_heads": given["heads"], "head_dim": given["dim"] // given["heads"]}
     shape = DecoderShape(**{**derived, **given})
     if shape.heads % shape.kv_heads:
         raise UsageError(f"model.kv_heads={shape.kv_heads} does not divide model.heads={shape.heads}.")

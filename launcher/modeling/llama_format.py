@@ -1,7 +1,6 @@
 """The built-in decoder as transformers knows it: a Llama, Mistral, Qwen2 or Qwen3."""
 
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch import Tensor
 from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.modeling.decoder import DecoderShape
+from launcher.modeling.hf_config import published_config
 from launcher.modeling.llama import decoder_spec, shape_from
 from launcher.modeling.pretrained import Pretrained
 from launcher.modeling.rope import complete_scaling
@@ -38,7 +38,7 @@ def llama_spec(config: Config, vocab_size: int) -> ModelSpec:
     else:
         shape = shape_from(config.model, vocab_size)
         spec = replace(
-            decoder_spec(shape, config.seed), publication=_publication(shape, config.train.seq_len, {})
+            decoder_spec(shape, config.seed), publication=_publication(shape, config.train.seq_len)
         )
     return subclass_spec(spec, shape, config) if config.model.target else spec
 
@@ -46,20 +46,22 @@ def llama_spec(config: Config, vocab_size: int) -> ModelSpec:
 def _published_spec(config: Config, vocab_size: int) -> tuple[ModelSpec, DecoderShape]:
     model, seq_len = config.model, config.train.seq_len
     source = ModelFolder(model)
-    settings = source.config()
+    settings = source.config(vocab_size)
     keys = _shape_keys(settings, seq_len)
     for key, value in keys.items():
-        if (given := getattr(model, key)) not in (None, value) and not key.startswith("rope_"):
+        if (given := getattr(model, key)) not in (None, value) and not key.startswith(("rope_", "vocab_")):
             raise UsageError(
                 f"model.{key} is {given}, and {value} in {source.name}; choose model=llama or model=hf, "
                 "which take their shape from model.path."
             )
     shape = shape_from(replace(model, **keys), vocab_size)
+    shape = replace(shape, out_bias=_has_all_biases(settings), padding_id=settings.pad_token_id)
     spec = decoder_spec(shape, config.seed)
     if model.pretrained:
         weights = Pretrained(source, spec.network, lambda key: (key.removeprefix("model."), None))
         spec = replace(spec, weights=weights)
-    publication = _publication(shape, seq_len, settings.to_diff_dict())
+    architectures = {"architectures": [f"{_CLASSES[settings.model_type]}ForCausalLM"]}
+    publication = Publication(published_config(source, settings, seq_len) | architectures, _published_name)
     return replace(spec, identity=source.identity(), publication=publication), shape
 
 
@@ -72,9 +74,7 @@ def _shape_keys(settings: Any, seq_len: int) -> dict[str, Any]:
     rope = {key: value for key, value in settings.rope_parameters.items() if key != "type"}
     lacking = {
         f"the activation {settings.hidden_act}": settings.hidden_act != "silu",
-        "biases on every projection": any(
-            getattr(settings, k, False) for k in ("attention_bias", "mlp_bias")
-        ),
+        "biases in its feed-forward layers": getattr(settings, "mlp_bias", False),
         "attention dropout": settings.attention_dropout,
         f"a sliding window of {window}": window and window < seq_len,
         "attention that is not causal": not getattr(settings, "is_causal", True),
@@ -91,17 +91,21 @@ def _shape_keys(settings: Any, seq_len: int) -> dict[str, Any]:
         },
         "rope_theta": theta,
         "rope_scaling": None if rope["rope_type"] == "default" else rope,
-        "qkv_bias": kind == "qwen2",
+        "qkv_bias": kind == "qwen2" or _has_all_biases(settings),
         "qk_norm": kind == "qwen3",
     }
 
 
-def _publication(shape: DecoderShape, seq_len: int, original: dict[str, Any]) -> Publication:
+def _has_all_biases(settings: Any) -> bool:
+    """On the four projections of attention. Mistral and Qwen2 pass over the key."""
+    return settings.model_type in ("llama", "qwen3") and settings.attention_bias
+
+
+def _publication(shape: DecoderShape, seq_len: int) -> Publication:
     """Written without transformers, and with RoPE under the keys that both its versions 4 and 5 read."""
-    kind = original.get("model_type") or _model_type(shape)
+    kind = _model_type(shape)
     all_biased = shape.qk_norm and shape.qkv_bias
     config = {
-        **{key: value for key, value in original.items() if key != "rope_parameters"},
         **{_NAMES[key]: value for key, value in asdict(shape).items() if key in _NAMES},
         "model_type": kind,
         "architectures": [f"{_CLASSES[kind]}ForCausalLM"],
@@ -109,9 +113,27 @@ def _publication(shape: DecoderShape, seq_len: int, original: dict[str, Any]) ->
         "attention_bias": all_biased,
         "rope_theta": float(shape.rope_theta),
         "rope_scaling": shape.rope_scaling and complete_scaling(shape.rope_scaling),
-        "max_position_embeddings": max(original.get("max_position_embeddings", 0), seq_len),
+        "max_position_embeddings": seq_len,
     }
-    return Publication(config, _published_name, partial(_as_published, all_biased))
+    if kind == "mistral":
+        config["sliding_window"] = None
+    publication = Publication(config, _published_name)
+    return _with_zero_out_bias(publication) if all_biased else publication
+
+
+def qwen2_as_llama(publication: Publication) -> Publication:
+    """The same model for a tokenizer that is not Qwen2's, which transformers would take for one.
+
+    Any other model stays as it is, and so does one that Llama cannot express.
+    """
+    config = publication.config
+    if config["model_type"] != "qwen2" or config.get("use_sliding_window"):
+        return publication
+    if config["hidden_size"] % config["num_attention_heads"]:
+        return publication
+    llama = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "attention_bias": True}
+    kept = {key: value for key, value in config.items() if "window" not in key and key != "layer_types"}
+    return _with_zero_out_bias(replace(publication, config=kept | llama))
 
 
 def _model_type(shape: DecoderShape) -> str:
@@ -119,6 +141,8 @@ def _model_type(shape: DecoderShape) -> str:
         return "qwen3"
     if shape.qkv_bias:
         return "qwen2"
+    if shape.dim % shape.heads:  # which transformers refuses in a Llama
+        return "mistral"
     return "llama"
 
 
@@ -126,7 +150,13 @@ def _published_name(name: str) -> str:
     return name if name.startswith("lm_head") else f"model.{name}"
 
 
-def _as_published(all_biased: bool, name: str, tensor: Tensor) -> dict[str, Tensor]:
-    if all_biased and name.endswith("o_proj.weight"):  # Qwen3 has a bias on all four projections, or on none
-        return {name: tensor, f"{name.removesuffix('weight')}bias": tensor.new_zeros(len(tensor))}
-    return {name: tensor}
+def _with_zero_out_bias(publication: Publication) -> Publication:
+    """Llama and Qwen3 have a bias on all four projections of attention, or on none."""
+
+    def tensors(name: str, tensor: Tensor) -> dict[str, Tensor]:
+        stored = publication.tensors(name, tensor)
+        if name.endswith("o_proj.weight"):
+            stored[f"{name.removesuffix('weight')}bias"] = tensor.new_zeros(len(tensor))
+        return stored
+
+    return replace(publication, tensors=tensors)

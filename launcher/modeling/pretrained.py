@@ -12,6 +12,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from launcher.errors import UsageError
+from launcher.modeling.growth import Grown, grown_dim
 from launcher.modeling.source import ModelFolder
 from launcher.modeling.spec import Region, canonical_names, sample_region
 
@@ -65,7 +66,7 @@ class Pretrained:
         return self.tensors[name].read(region)
 
     @cached_property
-    def tensors(self) -> dict[str, _Stored | _Stack]:
+    def tensors(self) -> dict[str, _Stored | _Stack | Grown]:
         found: dict[str, _Stored | _Stack] = {}
         pieces: dict[str, dict[int, list[_Stored]]] = defaultdict(lambda: defaultdict(list))
         named = [(*self.rename(stored.key), stored) for stored in self._list()]
@@ -79,14 +80,27 @@ class Pretrained:
         for name, first in self.first_names.items():
             if name != first and name in found:
                 self._check_tie(name, found.setdefault(first, found[name]), found[name])
-        for name in self.first_names.values():
-            if name not in found or found[name].shape != self.shapes[name]:
-                has = f"has it as {found[name].shape}" if name in found else "lacks it"
-                raise UsageError(
-                    f"The model needs {name} as {self.shapes[name]}, and {self.source.name} {has}; "
-                    "use the config that the weights were saved with, or model.pretrained=false."
-                )
-        return found
+        return {**found, **{name: self._fitted(name, found.get(name)) for name in self.first_names.values()}}
+
+    def _fitted(self, name: str, stored: _Stored | _Stack | None) -> _Stored | _Stack | Grown:
+        source, shape = self.source, self.shapes[name]
+        has, cure = "lacks it", "Use the config that the weights were saved with, or model.pretrained=false."
+        if stored is not None:
+            if stored.shape == shape:
+                return stored
+            if grown_dim(stored.shape, shape, self.stated_vocab_size) == 0:
+                return Grown(stored.read, shape, 0, self.stated_vocab_size)
+            has = f"has it as {stored.shape}"
+            if (
+                "vocab_size" in source.model.overrides
+                and stored.shape[0] != self.stated_vocab_size <= shape[0]
+            ):
+                cure = f"model.overrides.vocab_size resizes nothing. {source.model.vocabulary_cure}"
+        raise UsageError(f"The model needs {name} as {shape}, and {source.name} {has}. {cure}")
+
+    @cached_property
+    def stated_vocab_size(self) -> int:
+        return getattr(self.source.config(), "vocab_size", 0)
 
     def _check_tie(self, name: str, first: _Stored | _Stack, second: _Stored | _Stack) -> None:
         region = sample_region(first.shape)
@@ -100,7 +114,9 @@ class Pretrained:
         source, entries = self.source, []
         with source.explained():
             names = {_SINGLE}
-            if not source.file(_SINGLE) and (index := source.file(_INDEX)):
+            # Without a network, the hub cannot say that it has no single file.
+            is_sharded = (source.folder / _INDEX).exists() and not (source.folder / _SINGLE).exists()
+            if (is_sharded or not source.file(_SINGLE)) and (index := source.file(_INDEX)):
                 names = set(json.loads(index.read_bytes())["weight_map"].values())
             for name in sorted(names):
                 if not (path := source.file(name)):

@@ -3,12 +3,12 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from launcher.config.model import ModelConfig
 from launcher.errors import LauncherError, UsageError
+from launcher.modeling.repository import Repository
 from launcher.modeling.rope import complete_scaling
 
 _INCIDENTAL = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
@@ -18,11 +18,9 @@ class ModelFolder:
     def __init__(self, model: ModelConfig) -> None:
         assert model.path
         self.model, self.name = model, model.path
-        self.folder = Path(self.name).expanduser()
-        self.is_local = self.folder.is_dir()
         with self.explained():
-            if not self.is_local:
-                self.folder = _snapshot(self.name)
+            self.repository = Repository(self.name, "model.path", "config.json")
+            self.folder = self.repository.folder
             if (self.folder / "adapter_config.json").exists() and not (self.folder / "config.json").exists():
                 raise UsageError(f"{self.name} is a LoRA adapter; export it merged, and name that folder.")
             self.stated = dict(json.loads((self.folder / "config.json").read_bytes()))
@@ -31,22 +29,13 @@ class ModelFolder:
 
     def file(self, name: str) -> Path | None:
         """Downloaded if need be, from the same revision as the config."""
-        path = self.folder / name
-        if not self.is_local and not path.exists():
-            from huggingface_hub import errors, hf_hub_download
-
-            with self.explained():
-                try:
-                    hf_hub_download(self.name, name, revision=self.folder.name)
-                except errors.EntryNotFoundError:
-                    return None
-        return path if path.exists() else None
+        return self.repository.file(name)
 
     def identity(self) -> dict[str, Any]:
         return {key: value for key, value in self.stated.items() if key not in _INCIDENTAL}
 
-    def config(self) -> Any:
-        """transformers' config, with the run's overrides and rotary settings."""
+    def config(self, vocab_size: int = 0) -> Any:
+        """transformers' config, with the run's overrides and rotary settings, and grown to `vocab_size`."""
         from transformers import CONFIG_MAPPING, AutoConfig
 
         model, kind = self.model, self.stated.get("model_type")
@@ -56,7 +45,7 @@ class ModelFolder:
                 cure = "it brings code of its own, so read that and add model.trust_remote_code=true"
             raise UsageError(f"transformers has no model of the type {kind}, which {self.name} is; {cure}.")
         with self.explained():
-            place = self.folder if self.is_local else self.name
+            place = self.folder if self.repository.is_local else self.name
             config = AutoConfig.from_pretrained(place, trust_remote_code=model.trust_remote_code)
             if unknown := [key for key in model.overrides if not hasattr(config, key)]:
                 raise UsageError(f"model.overrides.{unknown[0]} is not in the config of {kind}; remove it.")
@@ -66,6 +55,8 @@ class ModelFolder:
                 config = type(config).from_dict({**stated, **named, "name_or_path": str(place)})
         if model.rope_theta or model.rope_scaling:
             _stretch(config, model)
+        if vocab_size > getattr(config, "vocab_size", vocab_size):
+            _grow(config, vocab_size)
         return config
 
     @contextmanager
@@ -108,10 +99,7 @@ def _stretch(config: Any, model: ModelConfig) -> None:
         rope["rope_theta"] = model.rope_theta
 
 
-@cache
-def _snapshot(name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    if name.startswith(("/", ".", "~")) or Path(name).exists():
-        raise FileNotFoundError("there is no such folder")
-    return Path(hf_hub_download(name, "config.json")).parent
+def _grow(config: Any, vocab_size: int) -> None:
+    if (getattr(config, "pad_token_id", None) or 0) < 0:  # counted from the end, it would be a new token
+        config.pad_token_id += config.vocab_size
+    config.vocab_size = vocab_size

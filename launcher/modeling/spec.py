@@ -61,8 +61,17 @@ class ModelSpec:
     frozen: frozenset[str] = (
         frozenset()
     )  # the parameters of train.freeze, which checkpoints hold all the same
+    # The base model's under LoRA. Nothing updates or saves them, so they are held in the compute dtype.
+    lora_base: frozenset[str] = frozenset()
     identity: dict[str, Any] = field(default_factory=dict)  # of what a checkpoint relies on and does not hold
     publication: Publication | None = None
+    added_rows: range = range(0)  # the token ids by which the embedding and the head have grown
+
+    def has_added_rows(self, name: str) -> bool:
+        """Whether that parameter has a row for each token, and more of them than its source."""
+        in_ends = name.startswith((f"{self.plan.embedding}.", f"{self.plan.head}."))
+        rows = self.network.get_parameter(name).shape[:1]
+        return bool(self.added_rows) and in_ends and rows == (self.added_rows.stop,)
 
     def flops_per_token(self, seq_len: int) -> int:
         """In rows that are one document each."""
@@ -71,11 +80,12 @@ class ModelSpec:
 
     def flops(self) -> Flops:
         embedding = find(self.network, self.plan.embedding)
+        lookups = set() if embedding is None else set(embedding.modules())
         matrices = [
             parameter
             for module in self.network.modules()
             for parameter in module.parameters(recurse=False)
-            if module is not embedding and parameter.ndim > 1
+            if module not in lookups and parameter.ndim > 1
         ]
         products = sum(self._used(matrix) * (6 if matrix.requires_grad else 4) for matrix in matrices)
         return Flops(products, 12 * self.attention_width)

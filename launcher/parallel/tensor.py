@@ -122,6 +122,7 @@ class Vocabulary:
     widest: int  # the rows of the largest part, the same number on every rank
     first: int = 0  # the token id of the weight's first row
     group: dist.ProcessGroup | None = None  # the ranks that hold the other parts
+    update: Tensor | None = None  # LoRA's B. Its inputs are then the last columns of the hidden states
 
 
 def share_vocabulary(hidden: Tensor, head: nn.Linear) -> tuple[Tensor, Vocabulary]:

@@ -13,7 +13,8 @@ from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.data.encode.tokenizer import open_tokenizer
 from launcher.errors import LauncherError, UsageError, first_line
-from launcher.modeling.catalog import build_spec, fixed_vocab_size
+from launcher.modeling.catalog import build_spec
+from launcher.modeling.head import base_linear
 from launcher.modeling.spec import ModelSpec
 from launcher.parallel import compat
 from launcher.parallel.context import ContextSplit, Layout
@@ -27,6 +28,7 @@ from launcher.tracking.metrics import Metrics
 from launcher.train.batches import MicroBatch, Totals
 from launcher.train.objective import LanguageModeling
 from launcher.train.stage import Stage
+from launcher.train.vocabulary import fixed_vocab_size
 
 Mode = Literal["none", "selective", "full"]
 Call = tuple[tuple[Any, ...], dict[str, Any], Any]  # a block's arguments, and what it returned
@@ -73,7 +75,7 @@ class BlockTraces:
 
         for kind, block in zip(self.kinds, self.spec.plan.blocks_of(self._network), strict=True):
             block.forward = partial(stand_in, kind)
-        returns_logits = not isinstance(find(self._network, self.spec.plan.head), nn.Linear)
+        returns_logits = base_linear(find(self._network, self.spec.plan.head)) is None
         stage = Stage(self._network, self.spec, LanguageModeling(), is_last=returns_logits, compile=False)
         with self._tracing():
             tokens = torch.zeros(ROWS, columns, dtype=torch.int64)

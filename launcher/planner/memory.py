@@ -6,8 +6,7 @@ The replay follows FSDP2: what it gathers ahead, when it frees, and the buffers 
 from collections import Counter
 from dataclasses import astuple, dataclass
 
-from torch import nn
-
+from launcher.modeling.head import base_linear
 from launcher.parallel.offload import LOOKAHEAD, MAX_IN_FLIGHT
 from launcher.planner.setting import Setting
 from launcher.planner.shares import Count, Layer, StageShare
@@ -167,10 +166,11 @@ class _Replay:
     def _hold_state(self) -> None:
         count, shards = self.share.everything, self.setting.shards
         moments = 2 * count.trained - count.by_muon
+        weights = 4 * (count.total - count.lora_base) + self.setting.itemsize * count.lora_base
         if self.fsdp.offloaded:
-            self.on_host += 4 * (count.total + count.trained + moments) / shards
+            self.on_host += (weights + 4 * (count.trained + moments)) / shards
         else:
-            self.ledger.add("parameters", 4 * count.total / shards)
+            self.ledger.add("parameters", weights / shards)
             self.ledger.add("optimizer", 4 * moments / shards)
         self.ledger.add("buffers", self._offload_traffic())
 
@@ -267,8 +267,8 @@ class _Replay:
 
     def _loss(self) -> float:
         """At the height of `train.loss`, which has a chunk of logits and the head's gradient in fp32."""
-        setting, head = self.setting, self.setting.shares.head
-        if not isinstance(head, nn.Linear):
+        setting, head = self.setting, base_linear(self.setting.shares.head)
+        if head is None:
             return 0
         vocabulary, tp = -(-head.out_features // setting.shape.tp), setting.shape.tp
         narrow, wide = setting.itemsize, setting.traces.matmul_dtype.itemsize

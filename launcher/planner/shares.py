@@ -20,9 +20,15 @@ class Count:
     total: float = 0
     trained: float = 0
     by_muon: float = 0
+    lora_base: float = 0  # held in the compute dtype
 
     def __add__(self, other: "Count") -> "Count":
-        return Count(self.total + other.total, self.trained + other.trained, self.by_muon + other.by_muon)
+        return Count(
+            self.total + other.total,
+            self.trained + other.trained,
+            self.by_muon + other.by_muon,
+            self.lora_base + other.lora_base,
+        )
 
 
 @dataclass(frozen=True)
@@ -59,8 +65,9 @@ class Shares:
         self.by_muon = {
             named[name] for name, rates in choose_rates(spec, config.optim).items() if rates.by_muon
         }
+        self.lora_base = {named[name] for name in spec.lora_base}
         self.in_units = _parameters(*choose_units(self.network, self.plan, config.fsdp))
-        self.tied = bool(_parameters(self.embedding) & _parameters(self.head))
+        self.tied = _parameters(self.embedding) & _parameters(self.head)
         self.of, self._block = cache(self._of), cache(self._count_block)
 
     def _of(self, tp: int, pp: int) -> list[StageShare]:
@@ -78,12 +85,12 @@ class Shares:
         return list(shares.values())
 
     def _share(self, place: int, blocks: list[int], tp: int, pp: int) -> StageShare:
-        def vocabulary(module: nn.Module | None) -> Count:
-            return self._count((p, 1 if len(p) % tp else tp) for p in _parameters(module))
+        def vocabulary(parameters: set[nn.Parameter]) -> Count:
+            return self._count((p, 1 if len(p) % tp else tp) for p in parameters)
 
         layers = [self._block(index, tp) for index in blocks]
         if place == 0 and self.blocks:
-            table = vocabulary(self.embedding)
+            table = vocabulary(_parameters(self.embedding))
             # A tie keeps the embedding in the root, unless a pipeline parts it from the head.
             alone = _parameters(self.embedding) & self.in_units or (
                 self.tied and pp > 1 and self.config.fsdp.wrap == "block"
@@ -94,13 +101,13 @@ class Shares:
                 layers.insert(0, Layer(None, unit=Count(), loose=table))
         root, head = sum((layer.loose for layer in layers), Count()), Count()
         if place == pp - 1:
-            head = vocabulary(self.head)
+            head = vocabulary(_parameters(self.head))
             placed = _parameters(self.head)
             if self.blocks:
                 placed |= _parameters(self.embedding, *self.blocks)
             root += self._count((parameter, 1) for parameter in _parameters(self.network) - placed)
-            if not (self.tied and pp == 1 and self.blocks):  # or it is counted as the embedding
-                root += head
+            counted = self.tied if pp == 1 and self.blocks else set()  # as the embedding
+            root += vocabulary(_parameters(self.head) - counted)
         everything = sum((layer.unit for layer in layers), root)
         return StageShare(place, tuple(layers), root, everything, head, is_last=place == pp - 1)
 
@@ -117,6 +124,7 @@ class Shares:
             sum(size for _, size in sizes),
             sum(size for parameter, size in sizes if parameter.requires_grad),
             sum(size for parameter, size in sizes if parameter in self.by_muon),
+            sum(size for parameter, size in sizes if parameter in self.lora_base),
         )
 
 

@@ -50,16 +50,20 @@ class Logits:
             logits = self.hidden.float()
             logsumexp = logits.logsumexp(1)
             return Scores(logits.gather(1, self.labels[:, None])[:, 0] - logsumexp, logsumexp)
-        return Scores(*_Scores.apply(self.hidden, self.vocabulary.weight, self.vocabulary.bias, self))
+        return Scores(*_Scores.apply(self, *self._operands()))
 
     def cross_entropy(self, factor: float, z_loss: float = 0) -> tuple[Tensor, Scores]:
         """`factor` × the sum of cross-entropy and `z_loss` × logsumexp², and scores that are only to read."""
         if self.vocabulary is None or not torch.is_grad_enabled():
             scores = self.scores()
             return _summed_loss(scores, factor, z_loss), scores
-        weight, bias = self.vocabulary.weight, self.vocabulary.bias
-        loss, *scores = _CrossEntropy.apply(self.hidden, weight, bias, self, factor, z_loss)
+        loss, *scores = _CrossEntropy.apply(self, factor, z_loss, *self._operands())
         return loss, Scores(*scores)
+
+    def _operands(self) -> tuple[Tensor | None, ...]:
+        """What autograd must be shown, in the order of the gradients that `_project` gives."""
+        assert self.vocabulary is not None
+        return self.hidden, self.vocabulary.weight, self.vocabulary.bias, self.vocabulary.update
 
 
 def tokens_at_once(vocab_size: int, device_type: str) -> int:
@@ -73,13 +77,11 @@ def _summed_loss(scores: Scores, factor: float, z_loss: float) -> Tensor:
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, logits: Logits, factor: float, z_loss: float
-    ) -> tuple[Tensor, ...]:
-        gains = hidden.new_zeros(len(hidden), 3, dtype=torch.float32)
+    def forward(ctx: Any, logits: Logits, factor: float, z_loss: float, *operands: Any) -> tuple[Tensor, ...]:
+        gains = logits.hidden.new_zeros(len(logits.hidden), 3, dtype=torch.float32)
         gains[:, 0].fill_(-factor)
         gains[:, 2].fill_(2 * z_loss * factor)
-        scores, ctx.gradients = _project(logits, gains, ctx.needs_input_grad)
+        scores, ctx.gradients = _project(logits, gains, ctx.needs_input_grad[3:])
         ctx.mark_non_differentiable(*scores)
         return _summed_loss(scores, factor, z_loss), *scores
 
@@ -90,14 +92,14 @@ class _CrossEntropy(torch.autograd.Function):
         for gradient in gradients:
             if gradient is not None:
                 gradient.mul_(upstream)
-        return *gradients, None, None, None
+        return None, None, None, *gradients
 
 
 class _Scores(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, logits: Logits) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, logits: Logits, *operands: Any) -> tuple[Tensor, ...]:
         ctx.logits = logits
-        scores, _ = _project(logits, None, (False, False, False))
+        scores, _ = _project(logits, None, (False,) * 4)
         return tuple(scores)
 
     @staticmethod
@@ -105,14 +107,14 @@ class _Scores(torch.autograd.Function):
     def backward(ctx: Any, dlogprob: Tensor, dlogsumexp: Tensor) -> tuple[Tensor | None, ...]:
         logits, ctx.logits = ctx.logits, None
         gains = torch.stack([dlogprob, dlogsumexp, torch.zeros_like(dlogprob)], dim=1)
-        _, gradients = _project(logits, gains, ctx.needs_input_grad)
-        return *gradients, None
+        _, gradients = _project(logits, gains, ctx.needs_input_grad[1:])
+        return None, *gradients
 
 
 def _project(
     logits: Logits, gains: Tensor | None, wanted: tuple[bool, ...]
 ) -> tuple[Scores, list[Tensor | None]]:
-    """The scores, and the `wanted` gradients of the hidden states, the weight and the bias.
+    """The scores, and the `wanted` gradients of the hidden states, the weight, the bias and the update.
 
     `gains` is (tokens, 3): the gradient of logprob, and that of logsumexp as a + b × logsumexp.
     """
@@ -121,22 +123,26 @@ def _project(
     wide = matmul_dtype(dtype, logits.hidden.device)
     hidden, weight = logits.hidden.detach().to(wide), vocabulary.weight.detach().to(wide)
     bias = None if vocabulary.bias is None else vocabulary.bias.detach().to(wide)
+    update = None if vocabulary.update is None else vocabulary.update.detach().to(wide)
+    own, low_rank = slice(0, weight.shape[1]), slice(weight.shape[1], None)  # columns of the hidden states
     labels = logits.labels - vocabulary.first
     scores = Scores(*(hidden.new_empty(len(hidden), dtype=torch.float32) for _ in Scores._fields))
-    dhidden = dweight = dbias = None
+    dhidden = dweight = dbias = dupdate = None
     if wanted[0]:
         dhidden = torch.empty_like(hidden)
     if wanted[1]:
         dweight = torch.zeros_like(weight, dtype=torch.float32)
     if wanted[2]:
         dbias = weight.new_zeros(len(weight), dtype=torch.float32)
+    if wanted[3] and update is not None:
+        dupdate = torch.zeros_like(update, dtype=torch.float32)
     softmax: Any = _compiled() if options.compile else _softmax
 
     step = tokens_at_once(vocabulary.widest, hidden.device.type)
     for start in range(0, len(hidden), step):
         rows = slice(start, start + step)
         scores.logprob[rows], scores.logsumexp[rows], dlogits = softmax(
-            linear(hidden[rows], weight, bias),
+            _multiply(hidden[rows], weight, bias, update),
             labels[rows],
             None if gains is None else gains[rows],
             vocabulary.group,
@@ -144,13 +150,24 @@ def _project(
             options.softcap,
         )
         if dhidden is not None:
-            dhidden[rows] = matmul(dlogits, weight)
+            dhidden[rows, own] = matmul(dlogits, weight)
+            if update is not None:
+                dhidden[rows, low_rank] = matmul(dlogits, update)
         if dweight is not None:
-            add_matmul(dweight, dlogits.T, hidden[rows])
+            add_matmul(dweight, dlogits.T, hidden[rows, own])
         if dbias is not None:
             dbias += dlogits.sum(0, dtype=torch.float32)
+        if dupdate is not None:
+            add_matmul(dupdate, dlogits.T, hidden[rows, low_rank].contiguous())
         del dlogits
-    return scores, [None if grad is None else grad.to(dtype) for grad in (dhidden, dweight, dbias)]
+    return scores, [None if grad is None else grad.to(dtype) for grad in (dhidden, dweight, dbias, dupdate)]
+
+
+def _multiply(hidden: Tensor, weight: Tensor, bias: Tensor | None, update: Tensor | None) -> Tensor:
+    if update is None:
+        return linear(hidden, weight, bias)
+    own, low_rank = (part.contiguous() for part in hidden.split([weight.shape[1], update.shape[1]], dim=1))
+    return linear(own, weight, bias).addmm_(low_rank, update.T)
 
 
 def _softmax(

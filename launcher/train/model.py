@@ -121,6 +121,9 @@ class ShardedModel:
     def _parallelize(self, network: nn.Module, *, is_last: bool) -> Stage:
         """Apply each technique, in the one order that works. CP needs no step: it comes with the layout."""
         config, mesh, plan = self.config, self.mesh, self.spec.plan
+        for name, parameter in network.named_parameters():
+            if name in self.spec.lora_base:
+                parameter.data = parameter.data.to(self.dtype)
         if config.precision.fp8:
             gathered = fsdp.evenly_gathered(network, config, mesh.shards, self.reshard_policy)
             fp8.convert_to_fp8(plan.blocks_of(network), gathered)

@@ -26,7 +26,7 @@ from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.config.targets import import_callable
 from launcher.data.corpus import Corpus, open_corpus, open_held_out
-from launcher.modeling.catalog import build_spec, fixed_vocab_size
+from launcher.modeling.catalog import build_spec
 from launcher.modeling.spec import ModelSpec
 from launcher.parallel.device import unused_gpu
 from launcher.parallel.fsdp import device_memory
@@ -47,6 +47,7 @@ from launcher.train.loop import Loop, last_step
 from launcher.train.model import ShardedModel, shard_model
 from launcher.train.step import TrainStep
 from launcher.train.stop import Stop
+from launcher.train.vocabulary import choose_vocab_size, fixed_vocab_size, warn_of_added_tokens
 from launcher.train.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -135,13 +136,14 @@ class _Run:
             world.together(partial(self.corpus.train.seek, self.progress.step, position, self.progress.rows))
 
         watchdog.tick()
-        vocab_size = fixed or self.corpus.vocab_size
-        if not fixed and (earlier := start.checkpoint or start.weights):
-            vocab_size = max(vocab_size, earlier.vocab_size)
+        vocab_size = world.together(
+            partial(choose_vocab_size, config, fixed or self.corpus.vocab_size, start)
+        )
         model = _build_model(config, world, self.shape, vocab_size, self.build)
         train_step = TrainStep(model, config)
         state = world.together(partial(self._load_state, train_step, start, vocab_size, watchdog))
         log_start(config, model, start)
+        world.on_main(partial(warn_of_added_tokens, config, model.spec, start))
 
         world.on_main(partial(adopt, self.directory, start, config, asdict(self.shape), world))
         meter = Meter(world, model.dtype, model.flops.per_token, model.flops.per_score)

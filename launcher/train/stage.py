@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from launcher.modeling.head import base_linear, update_inputs, update_weight
 from launcher.modeling.spec import ModelSpec
 from launcher.parallel.plan import find
 from launcher.parallel.tensor import share_vocabulary
@@ -53,7 +55,10 @@ class Stage(nn.Module):
 
     def _logits(self, output: Tensor, batch: MicroBatch) -> Logits:
         head, vocabulary = find(self.network, self.head), None
-        if isinstance(head, nn.Linear):
-            output, vocabulary = share_vocabulary(output, head)
+        if (linear := base_linear(head)) is not None:
+            output, vocabulary = share_vocabulary(output, linear)
         labelled = output.flatten(0, 1).index_select(0, batch.labelled)
+        if vocabulary and (update := update_weight(head)) is not None:
+            vocabulary = replace(vocabulary, update=update)
+            labelled = torch.cat([labelled, update_inputs(head, labelled)], dim=1)
         return Logits(labelled, vocabulary, batch.labels, self.options)

@@ -16,10 +16,10 @@ from launcher.config.schema import Config
 from launcher.data.corpus import Opener
 from launcher.data.order.stream import ReaderGroup
 from launcher.data.rows import Rows
-from launcher.modeling.catalog import fixed_vocab_size
 from launcher.parallel.device import random_state
 from launcher.train.batches import batch_id
 from launcher.train.step import StepResult
+from launcher.train.vocabulary import fixed_vocab_size
 from launcher.verify.plain import PlainTrainer
 from launcher.verify.record import Recording
 from launcher.verify.snapshots import Snapshot
@@ -87,7 +87,9 @@ class _Comparison:
 
         weights = mesh.snapshot("weights", 0)
         for name, parameter in self.plain.parameters.items():
-            self._note(initial, _error(weights.whole(name), parameter), name, "before step 1")
+            self._note(
+                initial, _error(weights.whole(name), self._as_held(name, parameter)), name, "before step 1"
+            )
         self._compare_replicas(weights, "before step 1")
 
     def step(self, result: StepResult, rows: Rows) -> None:
@@ -111,7 +113,8 @@ class _Comparison:
             check = verdict.add(f"resume: {title}")
             held, loaded = self.mesh.snapshot(kind, step), resumed.snapshot(kind, step)
             for name in held.names:
-                self._note(check, _error(loaded.whole(name), held.whole(name)), name, "after the resume")
+                found = self._as_held(name, loaded.whole(name))  # that world may compute in fp32
+                self._note(check, _error(found, held.whole(name)), name, "after the resume")
         self._compare_replicas(self.mesh.snapshot("optimizer", step), f"after step {step}")
         first, again = self.mesh.results[-1], resumed.results[-1]
         same = (again.step, again.batch_id, again.lr) == (first.step, first.batch_id, first.lr)
@@ -119,6 +122,11 @@ class _Comparison:
         verdict.add("resume: next loss", self.tolerance.loss).note(
             _ratio(again.loss, first.loss), f"step {first.step}"
         )
+
+    def _as_held(self, name: str, tensor: Tensor) -> Tensor:
+        if name in self.plain.spec.lora_base:
+            return tensor.to(self.mesh.dtype).float()
+        return tensor
 
     def _compare_gradients(self, result: StepResult) -> None:
         """Leaves the mesh's on the plain parameters."""
@@ -146,7 +154,7 @@ class _Comparison:
         before, after = (self.mesh.snapshot("weights", step) for step in (result.step - 1, result.step))
         self.plain.update(result.lr)
         for name, parameter in self.plain.parameters.items():
-            found, expected = after.whole(name), parameter.cpu()
+            found, expected = after.whole(name), self._as_held(name, parameter.cpu())
             # Weights can be so much larger than their update that their own rounding hides it.
             rounding = torch.finfo(torch.float32).eps * _norm(expected)
             change = max(_norm(expected - before.whole(name)), rounding / self.updates.tolerance, 1e-30)

@@ -7,4 +7,5 @@ from tests.models.zoo import EXACT, save_model
 def zoo(tmp_path_factory):
     """The folder of each architecture."""
     root = tmp_path_factory.mktemp("zoo")
-    return {kind: save_model(root / kind, kind) for kind in EXACT}
+    folders = {kind: save_model(root / kind, kind) for kind in EXACT}
+    return folders | {"biased": save_model(root / "biased", "llama", attention_bias=True)}

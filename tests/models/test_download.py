@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import launcher
 from launcher.data.corpus import open_held_out
-from launcher.modeling.catalog import fixed_vocab_size
 from launcher.train.evaluation import evaluate_rows
+from launcher.train.vocabulary import fixed_vocab_size
 from tests.parallel.cases import build
 from tests.ranks import on_ranks
 

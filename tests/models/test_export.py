@@ -29,6 +29,7 @@ from tests.train.runs import attempt
 BASE = "train.seq_len=32 train.global_batch=4 train.steps=2 schedule.warmup=0 log.every=1 precision=fp32"
 TINY = "model.dim=32 model.layers=2 model.ffn_dim=64 model.init_std=0.2"
 STRETCH = "factor:4,original_max_position_embeddings:8"
+LORA, ADDED = "lora.rank=4 optim.lr=0.03", "data.special_tokens=[mesh,ring,shard]"
 RUNS = {
     **{kind: f"model=hf model.path=<{kind}>" for kind in EXACT},
     "hf-yarn": f"model=hf model.path=<gemma3_text> model.rope_scaling={{rope_type:yarn,{STRETCH}}}",
@@ -41,9 +42,26 @@ RUNS = {
     "lora": "model=hf model.path=<llama> lora.rank=4 lora.alpha=12 optim.lr=0.03",
     "lora-gpt2": "model=hf model.path=<gpt2> lora.rank=4 optim.lr=0.03 mesh=fsdp_cp",
     "lora-built-in": "model=llama model.path=<qwen2> lora.rank=4 lora.targets=[v_proj] optim.lr=0.03",
+    "lora-ends": f"model=hf model.path=<gemma2> {LORA} lora.targets=[q_proj,embed_tokens,lm_head]",
+    "lora-head": f"model=hf model.path=<gpt2> {LORA} lora.targets=[c_fc,lm_head] lora.modules_to_save=[ln_f]",
+    "lora-saved": f"model=llama model.path=<qwen2> {LORA} lora.modules_to_save=[embed_tokens,norm] {ADDED}",
+    "lora-grown": f"model=hf model.path=<llama> {LORA} lora.targets=[embed_tokens,lm_head] {ADDED}",
+    "lora-router": f"model=hf model.path=<deepseek_v3> {LORA} lora.targets=[o_proj] lora.modules_to_save=[gate]",
+    "grown": f"model=hf model.path=<qwen2> {ADDED}",
+    "built-in-narrow-heads": f"{TINY} model.heads=3 model.kv_heads=3 model.head_dim=8",
 }
 # A checkpoint holds whole tensors, so two ranks are for each kind of weight and of mesh, not for each family.
-SHARDED = {"qwen2", "gpt2", "mixtral", "built-in", "built-in-bias", "lora", "lora-gpt2", "halted"}
+SHARDED = {
+    "qwen2",
+    "gpt2",
+    "mixtral",
+    "built-in",
+    "built-in-bias",
+    "lora",
+    "lora-gpt2",
+    "lora-saved",
+    "halted",
+}
 RUNS_PER_LAUNCH = 5  # a run's gloo groups last as long as the launch, and their threads wake every 10 ms
 TOKENS = list(b"a mesh of ranks")
 
@@ -102,15 +120,36 @@ def test_exported_logits_equal_the_runs(runs, zoo, tmp_path, name):
         assert not torch.allclose(found, logits_of(load(zoo[name])), atol=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("name", "base"), [("lora", "llama"), ("lora-gpt2", "gpt2"), ("lora-built-in", "qwen2")]
-)
-def test_peft_loads_the_adapter(runs, zoo, tmp_path, name, base):
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|fan_in_fan_out)")
+@pytest.mark.parametrize("name", [name for name in RUNS if name.startswith("lora")])
+def test_peft_loads_the_adapter(runs, tmp_path, name):
     folder = launcher.export(runs / name, tmp_path / "out", adapter=True)
-    expected = logits_of_run(runs / name)
-    assert not torch.allclose(expected, logits_of(load(zoo[base])), atol=1e-2)
-    assert_same(logits_of(peft.PeftModel.from_pretrained(load(zoo[base]), folder)), expected)
-    assert all("lora_" in key for key in Reader(find_checkpoint(runs / name).path).tensors)
+    expected, config = logits_of_run(runs / name), load_stored_config(runs / name)
+    assert not torch.allclose(expected[:, :256], logits_of(load(config.model.path))[:, :256], atol=1e-2)
+    assert_same(
+        logits_of(peft.AutoPeftModelForCausalLM.from_pretrained(folder, attn_implementation="eager")),
+        expected,
+    )
+    held = Reader(find_checkpoint(runs / name).path).tensors
+    assert all(any(part in key for part in ["lora_", *config.lora.modules_to_save]) for key in held)
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize("name", ["lora-grown", "lora-saved"])
+def test_merged_weights_equal_pefts(runs, tmp_path, name):
+    adapter = launcher.export(runs / name, tmp_path / "adapter", adapter=True)
+    expected = peft.AutoPeftModelForCausalLM.from_pretrained(adapter).merge_and_unload().state_dict()
+    found = load(launcher.export(runs / name, tmp_path / "merged")).state_dict()
+    torch.testing.assert_close({key: found[key] for key in expected}, dict(expected))
+
+
+@pytest.mark.parametrize(
+    ("name", "is_tied"), [("lora-built-in", True), ("lora-ends", False), ("grown", True)]
+)
+def test_a_tie_ends_only_where_lora_parts_the_two(runs, tmp_path, name, is_tied):
+    folder = launcher.export(runs / name, tmp_path / "out")
+    assert load(folder).config.tie_word_embeddings == is_tied
+    assert ("lm_head.weight" not in index_of(folder)) == is_tied
 
 
 def test_lora_resumes_on_another_mesh_from_a_moved_base(runs):

@@ -9,16 +9,21 @@ from launcher.modeling.catalog import build_spec
 from launcher.modeling.spec import fill
 from launcher.parallel.mesh import local
 from launcher.train.step import TrainStep
-from tests.models.zoo import EXACT, VOCAB, load, loss_of_each_document_alone
+from launcher.train.vocabulary import fixed_vocab_size
+from tests.models.zoo import EXACT, VOCAB, load, loss_of_each_document_alone, resized
 from tests.parallel.cases import build
 from tests.ranks import on_ranks
 from tests.reference import part_of, plain_network, random_rows, relative_error
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|fan_in_fan_out)")  # peft's
+
 BASE = "train.seq_len=37 train.global_batch=5 train.micro_batch=2 precision=fp32"
-ROWS = random_rows(5, 37, VOCAB)
 RING = "mesh=hsdp_cp mesh.replicate=2 mesh.cp=2"
 ULYSSES = f"{RING} mesh.cp_method=ulysses"
 TP = "mesh.tp=2 mesh.cp=2"
+PADDED = f"model.overrides.pad_token_id={random_rows(5, 37, VOCAB).tokens[0, 3]}"
+ADD_3, ADD_4 = "data.special_tokens=[xx,yy,zz]", "data.special_tokens=[ww,xx,yy,zz]"
+ENDS = "lora.rank=3 lora.targets=[q_proj,embed_tokens,lm_head]"
 
 # Every family takes the ring. The other ways to attend see only heads, scales, windows and soft caps.
 ATTENTIONS = ("llama", "gemma2", "gpt2", "deepseek_v3")
@@ -36,6 +41,22 @@ CASES = [
     f"qwen2 model=hf {ULYSSES} lora.rank=3 lora.targets=[q_proj,mlp.up_proj] recompute=full",
     "gpt2 model=hf mesh=hsdp lora.rank=3 lora.alpha=5",
     f"qwen3 model=llama {RING} lora.rank=3 recompute=selective",
+    # A padding token's row gets no gradient from its lookups.
+    *(f"llama model=llama {PADDED} {mesh}" for mesh in ("mesh=fsdp", "mesh=fsdp_tp")),
+    f"qwen2 model=llama {PADDED} mesh.pp=2",
+    *(f"biased model=llama {mesh}" for mesh in (RING, TP)),
+    # Qwen2's embedding is tied. Tensor parallelism divides a vocabulary of 260, and not one of 261.
+    *(f"{kind} model=hf {ADD_3} {mesh}" for kind in ("llama", "qwen2") for mesh in (RING, TP)),
+    *(f"{kind} model=llama {ADD_4} {mesh}" for kind in ("llama", "qwen2") for mesh in (TP, "mesh.pp=2")),
+    f"gpt2 model=hf {ADD_4} mesh=fsdp fsdp.shard_dim=largest",
+    f"llama model=hf {RING} {ENDS} {PADDED}",
+    f"qwen2 model=llama mesh=fsdp {ENDS} {ADD_3}",
+    f"gemma2 model=hf {ULYSSES} {ENDS} recompute=full",
+    f"llama model=hf mesh=fsdp {ENDS} fsdp.wrap=size fsdp.wrap_min_params=1",
+    "gpt2 model=hf mesh=hsdp lora.rank=3 lora.targets=[c_attn,wte,wpe,lm_head]",
+    f"qwen2 model=hf {RING} lora.rank=3 lora.modules_to_save=[embed_tokens,lm_head] {ADD_3}",
+    "qwen2 model=llama mesh=fsdp lora.rank=3 lora.targets=[v_proj,embed_tokens] lora.modules_to_save=[lm_head]",
+    "qwen3 model=hf mesh=hsdp lora.rank=3 lora.modules_to_save=[norm,layers.1.mlp]",
 ]
 OTHER_FAMILIES = [
     f"{kind} model=hf {mesh}" for kind in EXACT if kind not in ATTENTIONS for mesh in ("mesh=fsdp", ULYSSES)
@@ -53,28 +74,45 @@ def adapter_values(name, shape):
     return torch.randn(shape, generator=generator) * 0.1
 
 
+def rows_for(config):
+    """With every added token among the inputs and the labels."""
+    rows = random_rows(5, 37, VOCAB)
+    added = range(VOCAB - 1, VOCAB - 1 + len(config.data.special_tokens))
+    rows.tokens[0, 10 : 10 + len(added)] = rows.labels[0, 9 : 9 + len(added)] = added
+    return rows
+
+
 def plain_step(config):
-    model, lora = load(config.model.path), config.lora
+    model, lora = load(config.model.path, **config.model.overrides), config.lora
+    if config.data.special_tokens:
+        model = resized(model, VOCAB - 1 + len(config.data.special_tokens))
     if lora.rank:
         targets = lora.targets or "all-linear"
         transposed = model.config.model_type == "gpt2"
         settings = peft.LoraConfig(
-            r=lora.rank, lora_alpha=lora.alpha or 6, target_modules=targets, fan_in_fan_out=transposed
+            r=lora.rank,
+            lora_alpha=lora.alpha or 6,
+            target_modules=targets,
+            fan_in_fan_out=transposed,
+            modules_to_save=lora.modules_to_save,
         )
         model = peft.get_peft_model(model, settings).base_model.model
         for name, parameter in model.named_parameters():
-            if parameter.requires_grad:
+            if "lora_" in name:
                 parameter.data = adapter_values(name, parameter.shape)
-    (loss := loss_of_each_document_alone(model, ROWS)).backward()
+    (loss := loss_of_each_document_alone(model, rows_for(config))).backward()
     gradients = {name: p.grad.numpy() for name, p in model.named_parameters() if p.requires_grad}
-    return loss.item(), {name.removeprefix("model."): gradient for name, gradient in gradients.items()}
+    return loss.item(), {
+        name.removeprefix("model.").replace(".modules_to_save.default", ""): gradient
+        for name, gradient in gradients.items()
+    }
 
 
 def measure(world, config, true_loss, expected):
     model = build(world, config)
-    if config.lora.rank:
-        fill(model.trainable, lambda name, region: adapter_values(name, model.trainable[name].shape)[region])
-    batch = model.slicer.cut(part_of(ROWS, model.slicer.rows), world.host_group)
+    adapters = {name: parameter for name, parameter in model.trainable.items() if "lora_" in name}
+    fill(adapters, lambda name, region: adapter_values(name, adapters[name].shape)[region])
+    batch = model.slicer.cut(part_of(rows_for(config), model.slicer.rows), world.host_group)
     loss, *_ = TrainStep(model, config).forward_backward(batch, 1)
     found = {name.removeprefix("model."): p.grad for name, p in model.trainable.items()}
     assert config.mesh.pp != 1 or found.keys() == expected.keys()
@@ -86,7 +124,7 @@ def measure(world, config, true_loss, expected):
 
 def first_weights(world, config):
     model = build(world, config)
-    whole = dict(plain_network(build_spec(config, VOCAB)).named_parameters())
+    whole = dict(plain_network(build_spec(config, fixed_vocab_size(config))).named_parameters())
     errors = {name: relative_error(p, whole[name]) for name, p in model.parameters.items()}
     return {
         **errors,
@@ -105,6 +143,8 @@ def measure_all(world, jobs):
 
 
 RANDOM = [
+    f"qwen2 model=hf mesh=fsdp {ENDS} {ADD_4}",
+    f"llama model=llama {TP} {ADD_3}",
     "gpt2 model=hf model.pretrained=false mesh=hsdp lora.rank=2",
     "qwen2 model=hf model.pretrained=false mesh=fsdp_tp",
 ]
@@ -114,7 +154,9 @@ def comparisons(zoo, cases):
     jobs, plain = {}, {}
     for case in cases:
         config = configure(zoo, case)
-        if (key := repr((config.model.path, config.lora))) not in plain:
+        if (
+            key := repr((config.model.path, config.model.overrides, config.lora, config.data.special_tokens))
+        ) not in plain:
             plain[key] = plain_step(config)
         jobs[case] = measure, config, *plain[key]
     return jobs
@@ -147,5 +189,5 @@ def test_the_other_families_equal_it_without_the_ring_too(other_errors, case):
 
 
 @pytest.mark.parametrize("case", RANDOM)
-def test_random_first_weights_do_not_depend_on_the_mesh(errors, case):
+def test_random_and_added_first_weights_do_not_depend_on_the_mesh(errors, case):
     assert not {name: error for rank in errors for name, error in rank[case].items() if error != 0}

@@ -68,11 +68,22 @@ def save_model(folder, kind, seed=0, **settings):
     return str(folder)
 
 
-def load(folder):
+def load(folder, **overrides):
     model, report = AutoModelForCausalLM.from_pretrained(
-        folder, attn_implementation="eager", output_loading_info=True
+        folder, attn_implementation="eager", output_loading_info=True, **overrides
     )
     assert not any(report.values()), report
+    return model
+
+
+def resized(model, vocab_size):
+    """transformers draws each new row at 3e-5 standard deviations from the mean. This takes that away."""
+    old = model.config.vocab_size
+    model.resize_token_embeddings(vocab_size)
+    for table in (model.get_input_embeddings().weight.data, model.get_output_embeddings().weight.data):
+        mean = table[:old].mean(0)
+        assert (table[old:] - mean).abs().max() < 1e-3 * table.std()
+        table[old:] = mean
     return model
 
 

@@ -13,6 +13,7 @@ from launcher.parallel.mesh import Mesh, local
 from launcher.tracking.metrics import Metrics
 from launcher.train.model import shard_model
 from launcher.train.step import TrainStep
+from launcher.train.vocabulary import fixed_vocab_size
 from tests.reference import part_of, plain_loss, plain_network, random_rows, relative_error
 
 # Nothing here divides evenly: not the row by the ring, the batch by the ranks, or the vocabulary by either.
@@ -45,7 +46,7 @@ def build(world, config):
     mesh = mesh_of(config.mesh.fit(world.size), world)
     if config.train.compile:
         torch.compiler.reset()  # past eight variants of one function, Dynamo would leave it uncompiled
-    model = shard_model(build_spec(config, 0), config, mesh)
+    model = shard_model(build_spec(config, fixed_vocab_size(config) or 0), config, mesh)
     fill(model.parameters, model.spec.weights)
     return model
 

@@ -12,6 +12,7 @@ SETTINGS = [
     "mesh=fsdp_tp train.micro_batch=8",
     "mesh=fsdp_pp recompute=full",
     "lora.rank=4",
+    "lora.rank=4 lora.targets=[q_proj,embed_tokens,lm_head] precision=bf16 train.micro_batch=1 train.seq_len=16",
 ]
 
 

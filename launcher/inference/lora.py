@@ -1,0 +1,78 @@
+"""A LoRA run as whole weights, or as a peft adapter."""
+
+from collections.abc import Callable, Iterator
+
+import peft
+from peft.tuners.lora import Embedding, LoraLayer
+from torch import Tensor, nn
+
+from launcher.config.model import LoraConfig
+from launcher.config.schema import Config
+from launcher.errors import UsageError
+from launcher.modeling.lora import EMBEDDING_A, EMBEDDING_B, LINEAR_A, LINEAR_B, base_name, peft_config
+from launcher.modeling.lora_targets import choose_saved
+from launcher.modeling.spec import ModelSpec, canonical_names, stored_buffers
+
+_FACTORS = LINEAR_A, LINEAR_B, EMBEDDING_A, EMBEDDING_B
+
+
+def merged(
+    network: nn.Module, read: Callable[[str], Tensor], config: LoraConfig
+) -> Iterator[tuple[str, Tensor]]:
+    """The weights of the base model, with each update added, under their names without LoRA."""
+    for name, first in _merged_names(network).items():
+        tensor, layer = read(first), name.removesuffix(".base_layer.weight")
+        if layer != name:
+            tensor = tensor + _update(network.get_submodule(layer), layer, read) * config.scale
+        yield base_name(name), tensor
+
+
+def is_tied_when_merged(spec: ModelSpec) -> bool:
+    return f"{spec.plan.head}.weight" not in map(base_name, _merged_names(spec.network))
+
+
+def adapter_of(spec: ModelSpec, config: Config) -> tuple[peft.LoraConfig, dict[str, str]]:
+    """peft's config, and for each key of its file the name of a parameter or a buffer."""
+    changed = [key for key in config.model.overrides if "drop" not in key]  # dropout is training's affair
+    if changed or config.model.rope_theta or config.model.rope_scaling:
+        raise UsageError(
+            "An adapter cannot carry this run's changes to the model's config; export it merged."
+        )
+    assert spec.publication
+    network, published = spec.network, spec.publication.name
+    layers = {name: layer for name, layer in network.named_modules() if isinstance(layer, LoraLayer)}
+    saved = choose_saved(network, config.lora)
+    settings = peft_config(
+        config.lora,
+        {published(name): layer.get_base_layer() for name, layer in layers.items()},
+        modules_to_save=[published(name) for name in saved] or None,
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=config.model.path,
+    )
+    names = {
+        name: first
+        for name, first in canonical_names(network).items()
+        if network.get_parameter(name).requires_grad or spec.has_added_rows(name)  # the base lacks those rows
+    }
+    inside_saved = tuple(f"{name}." for name in saved)
+    names |= {name: name for name in stored_buffers(network) if name.startswith(inside_saved)}
+    keys = {f"base_model.model.{published(name)}".replace(".default", ""): names[name] for name in names}
+    return settings, keys
+
+
+def _merged_names(network: nn.Module) -> dict[str, str]:
+    """From each to its first name. Tied weights stay one only if neither has an update."""
+    return {
+        name: first
+        for name, first in canonical_names(network).items()
+        if not name.endswith(_FACTORS) and (name == first or ".base_layer." in name + first)
+    }
+
+
+def _update(layer: nn.Module, name: str, read: Callable[[str], Tensor]) -> Tensor:
+    if isinstance(layer, Embedding):
+        return (read(name + EMBEDDING_B) @ read(name + EMBEDDING_A)).T
+    update = read(name + LINEAR_B) @ read(name + LINEAR_A)
+    if isinstance(layer.base_layer, nn.Linear):
+        return update
+    return update.T  # GPT-2 stores (in, out)

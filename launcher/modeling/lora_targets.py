@@ -1,0 +1,87 @@
+"""The modules that `lora.targets` and `lora.modules_to_save` name."""
+
+from collections.abc import Iterable
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from launcher.config.model import LoraConfig
+from launcher.errors import UsageError
+from launcher.modeling.spec import ModelSpec
+
+Modules = dict[str, nn.Module]
+
+
+def choose_targets(spec: ModelSpec, config: LoraConfig, saved: Modules) -> Modules:
+    """A name is looked for in the blocks, and outside them if no block has it."""
+    plan = spec.plan
+    layers = {name: module for name, module in spec.network.named_modules() if _takes_lora(module)}
+    in_blocks = {
+        name: module
+        for name, module in layers.items()
+        if (not plan.blocks or _is_inside(name, [plan.blocks]))
+        and name != plan.head
+        and not isinstance(module, nn.Embedding)
+    }
+    if not config.targets:
+        if not in_blocks:
+            raise UsageError(
+                "LoRA needs linear layers in the model's blocks, and it has none; remove lora.rank."
+            )
+        return _unsaved(in_blocks, saved, "every linear layer of the blocks")
+    targets: Modules = {}
+    for ending in config.targets:
+        found = _ending_in(ending, in_blocks) or _ending_in(ending, layers)
+        if not found:
+            raise UsageError(
+                f"lora.targets has {ending}, which is no linear layer or embedding; use {_endings(layers)}. "
+                "Other modules can train whole, by lora.modules_to_save."
+            )
+        targets |= _unsaved(found, saved, ending)
+    return targets
+
+
+def choose_saved(network: nn.Module, config: LoraConfig) -> Modules:
+    """Those that train whole, without any that lies inside another."""
+    modules = {
+        name: module
+        for name, module in network.named_modules()
+        if name and type(module).forward is not nn.Module.forward and list(module.parameters())
+    }
+    saved: Modules = {}
+    for ending in config.modules_to_save:
+        found = _ending_in(ending, modules)
+        if not found:
+            raise UsageError(
+                f"lora.modules_to_save has {ending}, which is no layer with weights; use {_endings(modules)}."
+            )
+        saved |= found
+    return {name: module for name, module in saved.items() if not _is_inside(name.rpartition(".")[0], saved)}
+
+
+def _takes_lora(module: nn.Module) -> bool:
+    if isinstance(module, nn.Embedding):  # of all that a subclass may do to its rows, peft knows this scale
+        return type(module).forward is nn.Embedding.forward or hasattr(module, "embed_scale")
+    return type(module) in (nn.Linear, Conv1D)
+
+
+def _unsaved(layers: Modules, saved: Modules, what: str) -> Modules:
+    if rest := {name: module for name, module in layers.items() if not _is_inside(name, saved)}:
+        return rest
+    raise UsageError(
+        f"lora.modules_to_save trains {what} whole, which leaves LoRA nothing there; "
+        "take it out of that key, or name other layers in lora.targets."
+    )
+
+
+def _ending_in(ending: str, modules: Modules) -> Modules:
+    return {name: module for name, module in modules.items() if f".{name}".endswith(f".{ending}")}
+
+
+def _is_inside(name: str, parents: Iterable[str]) -> bool:
+    return any(f"{name}.".startswith(f"{parent}.") for parent in parents)
+
+
+def _endings(modules: Modules) -> str:
+    last = (name.rpartition(".")[2] for name in modules)
+    return ", ".join(dict.fromkeys(word for word in last if not word.isdigit()))
