@@ -15,6 +15,7 @@ from launcher.config.schema import Config
 from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
 from launcher.errors import UsageError, first_line
 from launcher.inference.files import read_json, write_json
+from launcher.messages import either
 from launcher.modeling.repository import Repository
 from launcher.modeling.source import ModelFolder
 
@@ -48,15 +49,15 @@ def tokenizer_of_run(config: Config, checkpoint: Checkpoint) -> Tokenizer | None
 
 
 def write_tokenizer(folder: Path, tokenizer: Tokenizer | None, config: Config) -> None:
-    source = _source(config)
+    source = _source_files(config)
     if tokenizer is None:  # the run never opened it, so whatever the model has still holds
-        _copy(source, folder, _SETTINGS, _ADDED, _SPECIAL, _TEMPLATE, *_VOCABULARIES)
+        _copy(source, folder, *source)
         return
     tokenizer.save_pretrained(folder)
     settings = read_json(folder / _SETTINGS)
-    if source:
+    if tokenizer_name(config) != "bytes":
         _copy(source, folder, *_VOCABULARIES)
-        settings = _portable_settings(folder, read_json(source.file(_SETTINGS)), settings)
+        settings = _portable_settings(folder, read_json(source.get(_SETTINGS)), settings)
         _write_token_lists(folder, source, settings)
     if settings["tokenizer_class"] == _GENERIC:  # or version 4 adds token_type_ids, which no decoder takes
         settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
@@ -81,10 +82,27 @@ def warn_if_read_differently(folder: Path) -> None:
         )
 
 
-def _source(config: Config) -> Repository | None:
+def _source_files(config: Config) -> dict[str, Path]:
+    if tokenizer_name(config) == "bytes":
+        return {}
+    from huggingface_hub import is_offline_mode
+
+    source, files, unknown = _source(config), {}, []
+    for name in (_SETTINGS, _ADDED, _SPECIAL, _TEMPLATE, *_VOCABULARIES):
+        if is_offline_mode() and not source.is_known(name):  # the run's tokens need none of them
+            unknown.append(name)
+        elif file := source.file(name):
+            files[name] = file
+    if unknown:
+        log.warning(
+            "If %s has %s, the export lacks that: it is not cached. For all of it, unset HF_HUB_OFFLINE.",
+            *(source.name, either(unknown)),
+        )
+    return files
+
+
+def _source(config: Config) -> Repository:
     name = tokenizer_name(config)
-    if name == "bytes":
-        return None
     if not config.data.tokenizer:
         return ModelFolder(config.model).repository
     try:
@@ -95,10 +113,9 @@ def _source(config: Config) -> Repository | None:
         ) from None
 
 
-def _copy(source: Repository | None, folder: Path, *names: str) -> None:
-    for name in names:
-        if source and (file := source.file(name)):
-            shutil.copyfile(file, folder / name)
+def _copy(source: dict[str, Path], folder: Path, *names: str) -> None:
+    for name in source.keys() & names:
+        shutil.copyfile(source[name], folder / name)
 
 
 def _portable_settings(folder: Path, stated: Json, saved: Json) -> Json:
@@ -144,10 +161,10 @@ def _as_stated(template: str | dict[str, str]) -> str | list[dict[str, str]]:
     return [{"name": name, "template": text} for name, text in template.items()]
 
 
-def _write_token_lists(folder: Path, source: Repository, settings: Json) -> None:
+def _write_token_lists(folder: Path, source: dict[str, Path], settings: Json) -> None:
     """Those that the source has, with the run's tokens."""
     listed = settings.get("additional_special_tokens", [])
-    if file := source.file(_SPECIAL):
+    if file := source.get(_SPECIAL):
         special = read_json(file)
         for key, token in special.items():
             if isinstance(token, dict):
@@ -157,7 +174,7 @@ def _write_token_lists(folder: Path, source: Repository, settings: Json) -> None
         if listed:
             special["additional_special_tokens"] = listed
         write_json(folder / _SPECIAL, special)
-    if file := source.file(_ADDED):
+    if file := source.get(_ADDED):
         whole = read_json(folder / _WHOLE)
         beyond = [token for token in whole["added_tokens"] if token["id"] >= len(whole["model"]["vocab"])]
         write_json(folder / _ADDED, read_json(file) | {token["content"]: token["id"] for token in beyond})

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import cache
+from http import HTTPStatus
 from pathlib import Path
 
 from launcher.errors import UsageError, first_line
@@ -19,9 +20,13 @@ class Repository:
     def file(self, name: str) -> Path | None:
         """Downloaded if need be. None only if there is no such file, and never for want of a network."""
         path = self.folder / name
-        if not (self.is_local or path.exists() or self._is_known_to_lack(name)):
+        if not self.is_known(name):
             self._download(name)
         return path if path.exists() else None
+
+    def is_known(self, name: str) -> bool:
+        """Whether `file` can answer without the network."""
+        return self.is_local or (self.folder / name).exists() or self._is_known_to_lack(name)
 
     def _is_known_to_lack(self, name: str) -> bool:
         """From an earlier answer of the hub, or from the list of files that `hf download` keeps."""
@@ -35,18 +40,26 @@ class Repository:
         return False
 
     def _download(self, name: str) -> None:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import hf_hub_download
 
         try:
             hf_hub_download(self.name, name, revision=self.folder.name)
-        except errors.RemoteEntryNotFoundError:
-            return
         except Exception as error:  # the hub's, its HTTP client's, or the disk's
+            if _is_not_found(error) or _is_not_found(error.__cause__):  # a mirror's answer comes wrapped
+                return
             raise UsageError(
                 f"Cannot fetch {name} of {self.name}, or learn that there is none "
                 f"({first_line(error.__cause__ or error)[:200]}). Try again with the hub in reach, "
                 f"or make do with the files that are here by {self.key}={self.folder}"
             ) from None
+
+
+def _is_not_found(error: BaseException | None) -> bool:
+    from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
+
+    if isinstance(error, RepositoryNotFoundError | RevisionNotFoundError):
+        return False
+    return isinstance(error, HfHubHTTPError) and error.response.status_code == HTTPStatus.NOT_FOUND
 
 
 @cache

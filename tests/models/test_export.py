@@ -46,7 +46,8 @@ RUNS = {
     "lora-head": f"model=hf model.path=<gpt2> {LORA} lora.targets=[c_fc,lm_head] lora.modules_to_save=[ln_f]",
     "lora-saved": f"model=llama model.path=<qwen2> {LORA} lora.modules_to_save=[embed_tokens,norm] {ADDED}",
     "lora-grown": f"model=hf model.path=<llama> {LORA} lora.targets=[embed_tokens,lm_head] {ADDED}",
-    "lora-router": f"model=hf model.path=<deepseek_v3> {LORA} lora.targets=[o_proj] lora.modules_to_save=[gate]",
+    "lora-router": f"model=hf model.path=<deepseek_v3> {LORA} lora.modules_to_save=[gate] "
+    "lora.targets=[o_proj]",
     "grown": f"model=hf model.path=<qwen2> {ADDED}",
     "built-in-narrow-heads": f"{TINY} model.heads=3 model.kv_heads=3 model.head_dim=8",
 }
@@ -87,7 +88,7 @@ def runs(zoo, corpus, tmp_path_factory):
     return root
 
 
-def logits_of_run(run_dir):
+def logits_of_run(run_dir, tokens=TOKENS):
     """Token by token, as `generate` makes them."""
     config, checkpoint = load_stored_config(run_dir), find_checkpoint(run_dir)
     spec = build_spec(config, checkpoint.vocab_size)
@@ -95,7 +96,7 @@ def logits_of_run(run_dir):
     start_weights(dict(spec.network.named_parameters()), spec, checkpoint)
     spec.network.eval()
     predictor = Predictor(spec, 32, torch.device("cpu"))
-    return torch.stack([predictor.next_logits(TOKENS[:end]) for end in range(1, len(TOKENS) + 1)])
+    return torch.stack([predictor.next_logits(tokens[:end]) for end in range(1, len(tokens) + 1)])
 
 
 def logits_of(model):

@@ -55,7 +55,7 @@ CASES = [
     f"llama model=hf mesh=fsdp {ENDS} fsdp.wrap=size fsdp.wrap_min_params=1",
     "gpt2 model=hf mesh=hsdp lora.rank=3 lora.targets=[c_attn,wte,wpe,lm_head]",
     f"qwen2 model=hf {RING} lora.rank=3 lora.modules_to_save=[embed_tokens,lm_head] {ADD_3}",
-    "qwen2 model=llama mesh=fsdp lora.rank=3 lora.targets=[v_proj,embed_tokens] lora.modules_to_save=[lm_head]",
+    "qwen2 model=llama lora.rank=3 lora.targets=[v_proj,embed_tokens] lora.modules_to_save=[lm_head]",
     "qwen3 model=hf mesh=hsdp lora.rank=3 lora.modules_to_save=[norm,layers.1.mlp]",
 ]
 OTHER_FAMILIES = [

@@ -12,7 +12,9 @@ SETTINGS = [
     "mesh=fsdp_tp train.micro_batch=8",
     "mesh=fsdp_pp recompute=full",
     "lora.rank=4",
-    "lora.rank=4 lora.targets=[q_proj,embed_tokens,lm_head] precision=bf16 train.micro_batch=1 train.seq_len=16",
+    # Few tokens, so that the frozen weights are most of it.
+    "lora.rank=4 lora.targets=[q_proj,embed_tokens,lm_head] precision=bf16 train.global_batch=2 "
+    "train.seq_len=8 model.layers=8 fsdp.reshard_after_forward=true",
 ]
 
 
