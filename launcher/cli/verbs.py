@@ -22,11 +22,15 @@ class Verb:
     run: Callable[[argparse.Namespace], int | None]
     summary: str
     positionals: tuple[str, ...] = ()
-    options: tuple[tuple[str, float | str, str], ...] = ()  # flag, default, help; False makes a switch
+    # Flag, default, help. False makes a switch, and a type makes a flag whose default is None.
+    options: tuple[tuple[str, float | str | type, str], ...] = ()
     overrides: bool = True
+    optional: str | None = None  # a positional that `run` finds among the overrides
 
     def usage(self, name: str) -> str:
         words = [name, *map(str.upper, self.positionals)]
+        if self.optional:
+            words.append(f"[{self.optional.upper()}]")
         if self.overrides:
             words.append("[overrides]")
         return " ".join(words)
@@ -44,17 +48,22 @@ class Verb:
         for flag, default, meaning in self.options:
             if default is False:
                 parser.add_argument(flag, action="store_true", help=meaning)
-                continue
-            parser.add_argument(flag, type=type(default), default=default, help=f"{meaning} (%(default)s)")
+            elif isinstance(default, type):
+                parser.add_argument(flag, type=default, help=meaning)
+            else:
+                parser.add_argument(
+                    flag, type=type(default), default=default, help=f"{meaning} (%(default)s)"
+                )
         if self.overrides:
-            parser.add_argument(
-                "overrides", nargs="*", default=[], help="key=value or a YAML file, as for training"
-            )
+            meaning = "key=value or a YAML file, as for training"
+            if self.optional:
+                meaning += f"; the first may be {self.optional.upper()}"
+            parser.add_argument("overrides", nargs="*", default=[], help=meaning)
             parser.add_argument("--config-dir", "-cd", help="a folder of your own options and recipes")
         parsed = parser.parse_intermixed_args(arguments)
         for flag, _, _ in self.options:
             value = getattr(parsed, flag[2:].replace("-", "_"))
-            if not isinstance(value, str) and not value >= 0:
+            if isinstance(value, int | float) and not value >= 0:
                 raise UsageError(f"{flag} {value} is not valid; it takes 0 or more.")
         return self.run(parsed) or 0
 
@@ -95,10 +104,9 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _preview(args: argparse.Namespace) -> None:
-    config = load_config(args.overrides, config_dir=args.config_dir)
-    from launcher.data.preview import preview
+    from launcher.cli.preview import preview
 
-    print(preview(config, args.count))
+    print(preview(args))
 
 
 def _report(args: argparse.Namespace) -> None:
@@ -111,7 +119,13 @@ VERBS = {
     "preview": Verb(
         _preview,
         "show rows of data as the model will see them",
-        options=(("--count", 3, "rows to show"),),
+        options=(
+            ("--count", int, "rows to show (3, or with --step all of that step's)"),
+            ("--step", int, "show this step's rows, with the file and line of each document"),
+            ("--tokens", False, "a line for each token, with its id and its label"),
+            ("--json", False, "print one JSON object"),
+        ),
+        optional="run_dir",
     ),
     "plan": Verb(_plan, "list the meshes and settings that fit a cluster, with no GPU"),
     "verify": Verb(_verify, "check a few steps on a mesh against one plain process"),

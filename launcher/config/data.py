@@ -3,10 +3,14 @@
 import codecs
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from launcher.config.types import Count, Fraction, Positive
+from annotated_types import Ge, Gt, Le, Lt
+
+from launcher.config.types import MAX_VOCAB, Count, Fraction, Positive
 from launcher.errors import Unfinished, UsageError
+
+TokenDtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class MixPart:
     field: str | None = None
     prompt_field: str | None = None
     completion_field: str | None = None
+    token_dtype: TokenDtype | None = None
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,10 @@ class DataConfig:
     completion_field: str | None = None
     text_unit: Literal["file", "paragraph", "line"] = "file"  # what a document is in a plain text file
     encoding: str = "utf-8"  # of files that have no byte-order mark
-    max_record_mb: Positive = 32
+    quoting: bool | Literal["auto"] = "auto"  # whether quotes enclose CSV cells. auto: unless they look stray
+    token_dtype: TokenDtype | None = None  # of token files with no header or index. None: as they look
+    eos_id: Annotated[int, Ge(0), Lt(MAX_VOCAB)] | None = None  # of token files. None: the tokenizer's
+    max_record_mb: Annotated[float, Gt(0), Le(2**20)] = 32
     skip_bad_rows: bool = False
     rules: Literal[1, 2] | None = None  # by which files become tokens. None: the newest, or a resumed run's
 
@@ -58,8 +66,8 @@ class DataConfig:
     shuffle: bool = True
 
     streaming: bool = False
-    stream_lanes: Count = 16  # places read at once, shared out among the ranks
-    stream_block: Count = 262_144  # characters that each lane adds to a shuffle window
+    stream_lanes: Annotated[int, Ge(1), Le(2**16)] = 16  # places read at once, shared by the ranks
+    stream_block: Annotated[int, Ge(1), Le(2**30)] = 262_144  # characters a lane adds to a window
     cache_dir: str | None = None  # None: $MESHLAUNCH_CACHE, else ~/.cache/meshlaunch
 
     def __post_init__(self) -> None:

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from launcher.config.types import Count
+from launcher.config.types import Devices
 from launcher.errors import UsageError
 from launcher.messages import counted, either
 
-Degree = Count | Literal["auto"]
+Degree = Devices | Literal["auto"]
 DIMENSIONS = ("pp", "replicate", "shard", "cp", "tp")
 
 

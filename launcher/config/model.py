@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from importlib.util import find_spec
 from typing import Any, Literal
 
-from launcher.config.types import Count, Fraction, Positive
+from launcher.config.types import FfnWidth, Fraction, Heads, Layers, Positive, VocabSize, Width
 from launcher.errors import Unfinished, UsageError
 
 _PUBLISHED = ("path", "pretrained", "overrides", "trust_remote_code")
@@ -27,13 +27,13 @@ class ModelConfig:
     args: dict[str, Any] = field(default_factory=dict)  # for that constructor
 
     # The shape of the built-in decoder. None takes it from `path`, else from `modeling.decoder.DecoderShape`.
-    vocab_size: Count | None = None  # None: the tokenizer's
-    dim: Count | None = None
-    layers: Count | None = None
-    heads: Count | None = None
-    kv_heads: Count | None = None
-    head_dim: Count | None = None
-    ffn_dim: Count | None = None
+    vocab_size: VocabSize | None = None  # None: the tokenizer's
+    dim: Width | None = None
+    layers: Layers | None = None
+    heads: Heads | None = None
+    kv_heads: Heads | None = None
+    head_dim: Width | None = None
+    ffn_dim: FfnWidth | None = None
     norm_eps: Positive | None = None
     rope_theta: Positive | None = None
     rope_scaling: dict[str, Any] | None = None  # as in transformers: rope_type, factor, ...
@@ -64,7 +64,7 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class LoraConfig:
-    rank: Count | None = None  # None: every weight trains
+    rank: Width | None = None  # None: every weight trains
     alpha: Positive | None = None  # None: twice the rank
     dropout: Fraction = 0.0
     targets: list[str] = field(default_factory=list)  # how their names end; none: every linear of the blocks

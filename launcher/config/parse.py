@@ -132,7 +132,7 @@ def _describe(hint: Any) -> Iterator[str]:
         yield from map(str, arguments)
     elif origin is Annotated:
         bounds = [
-            f"{words} {limit}"
+            f"{words} {limit:,}"
             for bound in arguments[1:]
             for name, words in _BOUNDS.items()
             if (limit := getattr(bound, name, None)) not in (None, float("inf"))

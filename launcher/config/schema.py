@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge, Le
 
 from launcher.config.data import DataConfig
 from launcher.config.mesh import MeshConfig
@@ -10,8 +12,32 @@ from launcher.config.model import LoraConfig, ModelConfig
 from launcher.config.plan import PlanConfig, VerifyConfig
 from launcher.config.step import CallbackConfig, ObjectiveConfig, OptimConfig
 from launcher.config.sweep import SweepConfig
-from launcher.config.types import Count, Fraction, Natural, NonNegative, Positive
+from launcher.config.types import (
+    MAX_FFN_WIDTH,
+    MAX_LAYERS,
+    MAX_STEP_TOKENS,
+    MAX_VOCAB,
+    MAX_WIDTH,
+    Count,
+    Fraction,
+    Length,
+    Natural,
+    NonNegative,
+    Processes,
+    RowCount,
+    Seconds,
+    Steps,
+    StepsOrZero,
+)
 from launcher.errors import UsageError
+
+# The sizes in a config.json, by the names that most families give them.
+_OVERRIDE_LIMITS = {
+    **dict.fromkeys(("num_hidden_layers", "num_layers", "n_layer", "n_layers"), MAX_LAYERS),
+    **dict.fromkeys(("hidden_size", "n_embd", "d_model", "head_dim"), MAX_WIDTH),
+    "intermediate_size": MAX_FFN_WIDTH,
+    "vocab_size": MAX_VOCAB,
+}
 
 
 @dataclass(frozen=True)
@@ -56,7 +82,7 @@ class FsdpConfig:
 @dataclass(frozen=True)
 class ScheduleConfig:
     name: Literal["cosine", "wsd", "linear", "constant"] = "cosine"
-    warmup: Natural = 20
+    warmup: StepsOrZero = 20
     final_ratio: Fraction = 0.1  # the last step's learning rate over the peak
     decay_fraction: Fraction = 0.2  # the share of the steps over which wsd decays
 
@@ -72,18 +98,18 @@ class LoggerConfig:
 @dataclass(frozen=True)
 class RunConfig:
     dir: str | None = None  # None: a new folder under runs/
-    nproc: Count | None = None  # None: the ranks of torchrun, or one
+    nproc: Processes | None = None  # None: the ranks of torchrun, or one
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    time_limit: Positive | None = None  # seconds after which the run saves and stops
-    timeout: Positive = 600  # seconds that a rank may go without progress
+    time_limit: Seconds | None = None  # seconds after which the run saves and stops
+    timeout: Seconds = 600  # seconds that a rank may go without progress
     trust_code: bool = False  # consent to import what a stored config names
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    steps: Count = 200
-    seq_len: Count = 256
-    global_batch: Count = 16
+    steps: Steps = 200
+    seq_len: Length = 256
+    global_batch: RowCount = 16
     micro_batch: Count | None = None  # None: as many rows as hold 8,192 tokens on a GPU, 2,048 on a CPU
     stop_at: Count | None = None
     clip: NonNegative | None = 1.0  # 0 or None: no clipping
@@ -92,11 +118,18 @@ class TrainConfig:
     freeze: list[str] = field(default_factory=list)  # globs over the names of parameters that do not train
     max_skipped: Count = 10  # steps in a row with a non-finite loss or gradient that end the run
 
+    def __post_init__(self) -> None:
+        if (tokens := self.global_batch * self.seq_len) > MAX_STEP_TOKENS:
+            raise UsageError(
+                f"train.global_batch={self.global_batch} rows of train.seq_len={self.seq_len} are {tokens:,} "
+                f"tokens a step, and the limit is {MAX_STEP_TOKENS:,}. Lower one; the batch counts rows."
+            )
+
 
 @dataclass(frozen=True)
 class LogConfig:
     every: Count = 10
-    sample: Natural = 0  # tokens of text to generate when the run completes
+    sample: Annotated[int, Ge(0), Le(2**20)] = 0  # tokens of text to generate when the run completes
 
 
 @dataclass(frozen=True)
@@ -144,6 +177,7 @@ class Config:
     verify: VerifyConfig = field(default_factory=VerifyConfig)
 
     def __post_init__(self) -> None:
+        _check_overrides(self.model.overrides, "model.overrides")
         if self.precision.fp8 and self.precision.param_dtype not in ("auto", "bf16"):
             raise UsageError("precision.fp8 computes around bf16 weights; set precision.param_dtype=bf16.")
         if self.lora.rank and (self.mesh.tp != 1 or self.mesh.pp != 1 or self.precision.fp8):
@@ -156,3 +190,11 @@ class Config:
             raise UsageError(
                 "logger=tensorboard needs its package; install it with `pip install tensorboard`."
             )
+
+
+def _check_overrides(overrides: dict[str, Any], prefix: str) -> None:
+    for name, value in overrides.items():
+        if isinstance(value, dict):
+            _check_overrides(value, f"{prefix}.{name}")
+        elif isinstance(value, int | float) and value > _OVERRIDE_LIMITS.get(name, value):
+            raise UsageError(f"{prefix}.{name}={value} is over the limit of {_OVERRIDE_LIMITS[name]:,}.")

@@ -9,19 +9,21 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config
+from launcher.config.types import MAX_VOCAB
 from launcher.data.cache import Cache
-from launcher.data.encode.documents import Documents
 from launcher.data.encode.encoder import Encoder, make_encoder
 from launcher.data.encode.tally import Tally
 from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer
 from launcher.data.order.batches import Batches, Feed, HeldOut, rules_of
-from launcher.data.order.cached import CachedFeed, held_out_start, tokenise
+from launcher.data.order.cached import CachedFeed, Tokenised, held_out_start, tokenise
+from launcher.data.order.mapped import EndToken, map_tokens
 from launcher.data.order.packing import Packed, pack, pack_cached
 from launcher.data.order.stream import ReaderGroup, StreamedFeed, hold_out
 from launcher.data.read import given
-from launcher.data.read.hub import Hub
+from launcher.data.read.finder import SourceFinder
 from launcher.data.read.records import RecordFormat
-from launcher.data.read.sources import Files, Source, Stdlib, find_files, format_of_rows
+from launcher.data.read.sources import Source, format_of_rows
+from launcher.data.read.token_files import TokenFiles
 from launcher.data.rows import EvalRows, TrainRows
 from launcher.errors import UsageError
 from launcher.messages import counted
@@ -119,13 +121,13 @@ class Opener:
         self._data = given.naming_given(config.data, dataset, eval_dataset)
         self._config, self._vocab_size, self._readers = replace(config, data=self._data), vocab_size, readers
         named = {given.TRAIN_NAME: dataset, given.EVAL_NAME: eval_dataset}
-        self._given = {
-            name: given.GivenDataset(name, rows) for name, rows in named.items() if rows is not None
-        }
+        sets = {name: given.GivenDataset(name, rows) for name, rows in named.items() if rows is not None}
         self._seq_len = config.train.seq_len
         self._cache = Cache(config.data.cache_dir)
+        self._finder = SourceFinder(sets, self._cache)
         self._encoders: list[Encoder] = []
         self._top_id = 0
+        self._maps_tokens = False
         self.contents: dict[str, list[str]] = {"training": [], "held-out": []}  # hashes of what was opened
 
     def corpus(self, position: dict[str, Any] | None = None) -> Corpus:
@@ -140,6 +142,11 @@ class Opener:
         parts = [held_out for _, held_out in opened]
         if data.eval_path:
             parts = [self._named_held_out(data)]
+        if (data.token_dtype or data.eos_id is not None) and not self._maps_tokens:
+            raise UsageError(
+                "data.token_dtype and data.eos_id are for token files (.bin or .npy), and these data have "
+                "none; set both to null."
+            )
         held_out = HeldOut([part for part in parts if part], self._seq_len)
 
         is_text = any(encoder.format.kind != "ids" for encoder in self._encoders)
@@ -166,36 +173,41 @@ class Opener:
             self._config = replace(self._config, data=self._data)
 
     def _open_part(self, data: DataConfig, number: int) -> Opened:
-        source = self._training_source(data)
-        encoder = self._encoder(source, data)
-        if data.packing == "concat" and encoder.format.kind in ("messages", "pair"):
-            log.warning("data.packing=concat cuts answers off from their prompts; data.packing=fit does not")
+        source = self._finder.training(data, self._data)
         key = f"{self._config.seed}/{number}" if data.shuffle else None
         if data.eval_path or data.eval_split:
             data = replace(data, eval_fraction=0)
-        if data.streaming:
-            feed, held_out = self._stream(source, encoder, data, key)
+        if isinstance(source, TokenFiles):  # they need no tokenising, so there is nothing to stream
+            feed, held_out = self._cached(f"{source.name} (token ids)", self._map(source, data), data, key)
         else:
-            feed, held_out = self._cached(source, encoder, data, key)
+            feed, held_out = self._open_records(source, data, key)
         self.contents["training"].append(feed.content)
         if data.eval_split and not data.eval_path:
             held_out = self._named_held_out(data)
         return feed, held_out
 
-    def _cached(self, source: Source, encoder: Encoder, data: DataConfig, key: str | None) -> Opened:
-        documents, content = self._tokenise(source, encoder, data)
+    def _open_records(self, source: Source, data: DataConfig, key: str | None) -> Opened:
+        encoder = self._encoder(source, data)
+        if data.packing == "concat" and encoder.format.kind in ("messages", "pair"):
+            log.warning("data.packing=concat cuts answers off from their prompts; data.packing=fit does not")
+        if data.streaming:
+            return self._stream(source, encoder, data, key)
+        return self._cached(_title(source, encoder), self._tokenise(source, encoder, data), data, key)
+
+    def _cached(self, title: str, tokenised: Tokenised, data: DataConfig, key: str | None) -> Opened:
+        documents, content = tokenised.documents, tokenised.content
         cut = held_out_start(documents, data)
         train = pack_cached(documents.head(cut), self._seq_len, data.packing, self._cache, [content, cut])
         held_out = pack(documents.tail(cut), self._seq_len, data.packing)
-        _announce(source, encoder, f"{cut:,} tokens in {len(train):,} rows", held_out)
-        return CachedFeed(train, f"{content}/{cut}", key), held_out
+        _announce(title, f"{cut:,} tokens in {len(train):,} rows", held_out)
+        return CachedFeed(replace(train, open_trace=tokenised.open_trace), f"{content}/{cut}", key), held_out
 
     def _stream(self, source: Source, encoder: Encoder, data: DataConfig, key: str | None) -> Opened:
         records, start = hold_out(source, data)
         tally = Tally()
         held_out = pack(encoder.encode(records, tally), self._seq_len, data.packing)
         tally.check_vocabulary(self._vocab_size)
-        _announce(source, encoder, f"a stream of {source.shards:,} shards", held_out)
+        _announce(_title(source, encoder), f"a stream of {source.shards:,} shards", held_out)
         vocab_size = self._vocab_size
         if vocab_size is None and encoder.format.kind == "ids":
             if not data.tokenizer:
@@ -206,34 +218,14 @@ class Opener:
 
     def _named_held_out(self, data: DataConfig) -> Packed:
         """data.eval_path or data.eval_split, which is cached even beside a stream."""
-        source = self._held_out_source(data)
-        documents, content = self._tokenise(source, self._encoder(source, data), data)
+        source = self._finder.held_out(data)
+        if isinstance(source, TokenFiles):
+            tokenised = self._map(source, data)
+        else:
+            tokenised = self._tokenise(source, self._encoder(source, data), data)
+        documents, content = tokenised.documents, tokenised.content
         self.contents["held-out"].append(content)
         return pack_cached(documents, self._seq_len, data.packing, self._cache, [content, len(documents)])
-
-    def _held_out_source(self, data: DataConfig) -> Source:
-        path = data.eval_path or data.path or ""
-        if path in self._given:
-            return self._given[path]
-        if _is_on_hub(data):  # with data.streaming left on, `datasets` does not download the other splits
-            return Hub(path, replace(data, split=data.eval_split or data.split), self._cache)
-        return Files(path, find_files(path, "data.eval_path"), replace(data, streaming=False), self._cache)
-
-    def _training_source(self, data: DataConfig) -> Source:
-        if data.path is None:
-            return Stdlib()
-        if data.path in self._given:
-            return self._given[data.path]
-        if data.source == "hub":
-            return Hub(data.path, data, self._cache)
-        files = find_files(data.path, "data.path")
-        if data.eval_path and data.eval_path not in self._given and not _is_on_hub(self._data):
-            held_out = {file.resolve() for file in find_files(data.eval_path, "data.eval_path")}
-            rest = [file for file in files if file.resolve() not in held_out]
-            if not rest:
-                log.warning("data.eval_path holds the training data, so eval_loss is not a held-out loss")
-            files = rest or files
-        return Files(data.path, files, data, self._cache)
 
     def _encoder(self, source: Source, data: DataConfig) -> Encoder:
         key = [source.identity, data.field, data.prompt_field, data.completion_field]
@@ -243,17 +235,40 @@ class Opener:
         self._encoders.append(make_encoder(record_format, tokenizer, data, self._seq_len))
         return self._encoders[-1]
 
-    def _tokenise(self, source: Source, encoder: Encoder, data: DataConfig) -> tuple[Documents, str]:
-        tokenised = tokenise(source, encoder, data, self._cache)
-        documents, content = tokenised.documents, tokenised.content
-        tokenised.tally.check_vocabulary(self._vocab_size)
-        self._top_id = max(self._top_id, tokenised.tally.top_id)
+    def _tokenise(self, source: Source, encoder: Encoder, data: DataConfig) -> Tokenised:
+        return self._checked(source.name, tokenise(source, encoder, data, self._cache), data)
+
+    def _map(self, source: TokenFiles, data: DataConfig) -> Tokenised:
+        self._maps_tokens = True
+        mapped = map_tokens(source, self._end_token, data, self._seq_len, self._cache)
+        return self._checked(source.name, mapped, data)
+
+    def _end_token(self) -> EndToken:
+        data, model = self._data, self._config.model.path
+        if data.eos_id is not None:
+            return EndToken(data.eos_id)
+        try:
+            return EndToken(self._tokenizer.eos_id, is_default=not (data.tokenizer or model))
+        except UsageError:
+            if data.tokenizer or not Path(model or "").is_dir():
+                raise
+            return EndToken(None)  # a model's folder need not hold a tokenizer
+
+    def _checked(self, name: str, tokenised: Tokenised, data: DataConfig) -> Tokenised:
+        documents, content, tally = tokenised.documents, tokenised.content, tokenised.tally
+        if tally.top_id >= MAX_VOCAB:
+            raise UsageError(
+                f"{tally.top_place}: the token id {tally.top_id} is beyond the limit of a vocabulary, "
+                f"{MAX_VOCAB:,}. Check how the ids were written."
+            )
+        tally.check_vocabulary(self._vocab_size)
+        self._top_id = max(self._top_id, tally.top_id)
         if data.packing != "concat":
             key = [content, self._seq_len]
             if count := self._cache.value("overlong", key, lambda: documents.count_longer(self._seq_len)):
                 fate = f"longer than train.seq_len={self._seq_len}, split over rows (see data.overlong)"
-                log.warning("%s: %s %s", source.name, counted(count, "document"), fate)
-        return documents, content
+                log.warning("%s: %s %s", name, counted(count, "document"), fate)
+        return tokenised
 
     def _needed_vocab(self, tokenizer: Tokenizer | None) -> int:
         if tokenizer and self._top_id < tokenizer.vocab_size:
@@ -265,14 +280,11 @@ class Opener:
         return open_tokenizer(self._config)
 
 
-def _announce(source: Source, encoder: Encoder, size: str, held_out: Packed) -> None:
+def _title(source: Source, encoder: Encoder) -> str:
+    return f"{source.name} ({', '.join(encoder.format.fields)})"
+
+
+def _announce(title: str, size: str, held_out: Packed) -> None:
     if held_out:
         size += f", and {len(held_out.documents):,} tokens held out"
-    log.info("%s (%s): %s", source.name, ", ".join(encoder.format.fields), size)
-
-
-def _is_on_hub(data: DataConfig) -> bool:
-    """Whether the named held-out data are a data set's split. Beside data=hub they may still be files."""
-    path = data.eval_path or ""
-    names_files = "*" in path or Path(path).expanduser().is_file()
-    return not names_files and (data.source == "hub" or data.eval_split is not None)
+    log.info("%s: %s", title, size)

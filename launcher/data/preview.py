@@ -1,46 +1,85 @@
-"""The first rows of a run as the model will see them, with the supervised tokens marked."""
+"""Rows as the model will see them: as text with the supervised tokens marked, token by token, or as JSON."""
 
-from contextlib import closing
-from dataclasses import replace
+import json
+from collections.abc import Iterator, Sequence
 from itertools import groupby
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any
 
 from launcher.config.schema import Config
-from launcher.data.corpus import Opener
 from launcher.data.encode.tokenizer import Tokenizer
-from launcher.data.order.stream import ReaderGroup
+from launcher.data.inspection import Document, Row, inspect_rows
 from launcher.data.rows import IGNORE
+
+JSON_VERSION = 1
 
 _OPEN, _CLOSE = "[[", "]]"
 
 
 def preview(config: Config, count: int) -> str:
-    # Rows are numbered through the run, so one large batch holds the rows of the first steps.
-    config = replace(config, train=replace(config.train, global_batch=count))
-    with closing(Opener(config, config.model.vocab_size, ReaderGroup()).corpus()) as corpus:
-        rows = corpus.train.batch(1, range(count))
+    """The first rows of a new run."""
+    return as_text(*inspect_rows(config, 1, count, config.model.vocab_size, locate=False))
+
+
+def as_text(rows: Sequence[Row], tokenizer: Tokenizer | None, by_token: bool = False) -> str:
     lines = [f"The loss is on the tokens between {_OPEN} and {_CLOSE}."]
-    for row in range(count):
-        is_text = rows.is_text[row]
-        tokens, labels, padding = rows.tokens[row, is_text], rows.labels[row, is_text], np.sum(~is_text)
-        starts = np.flatnonzero(rows.positions[row, is_text] == 0)[1:]
-        documents = zip(np.split(tokens, starts), np.split(labels, starts), strict=True)
-        supervised = np.count_nonzero(labels != IGNORE)
-        lines.append(f"\n=== row {row + 1}: {supervised} supervised tokens, {padding} of padding")
-        for number, document in enumerate(documents, 1):
-            lines += [f"--- document {number}", _mark(*document, corpus.tokenizer)]
+    for count, row in enumerate(rows, 1):
+        lines.append(f"\n=== row {count}: {row.supervised} supervised tokens, {row.padding} of padding")
+        for number, document in enumerate(row.documents, 1):
+            lines.append(f"--- document {number}")
+            if document.location:
+                lines[-1] += f": {document.location}"
+            if by_token:
+                lines += _token_table(document, tokenizer)
+            else:
+                lines.append(_marked(document, tokenizer))
     return "\n".join(lines)
 
 
-def _mark(tokens: NDArray[np.int64], labels: NDArray[np.int64], tokenizer: Tokenizer | None) -> str:
-    predicted = [False, *(labels[:-1] != IGNORE)]  # a token's label sits on the token before it
+def as_json(rows: Sequence[Row], tokenizer: Tokenizer | None, by_token: bool = False) -> str:
+    described = [
+        {
+            "step": row.step,
+            "row": row.number,
+            "supervised": row.supervised,
+            "padding": row.padding,
+            "documents": [_described(document, tokenizer, by_token) for document in row.documents],
+        }
+        for row in rows
+    ]
+    return json.dumps({"version": JSON_VERSION, "rows": described})
+
+
+def _described(document: Document, tokenizer: Tokenizer | None, by_token: bool) -> dict[str, Any]:
+    ids, location = document.tokens.tolist(), document.location
+    assert location
+    fields: dict[str, Any] = {"file": location.file, "line": None, "place": str(location)}
+    if location.unit == "line":
+        fields["line"] = location.number
+    fields["continued"] = location.continues
+    fields["text"] = tokenizer.decode(ids) if tokenizer else None
+    fields |= {"tokens": ids, "labels": document.labels.tolist()}
+    if by_token and tokenizer:
+        fields["pieces"] = [tokenizer.decode([token]) for token in ids]
+    return fields
+
+
+def _marked(document: Document, tokenizer: Tokenizer | None) -> str:
     runs = []
-    for marked, run in groupby(zip(predicted, tokens.tolist(), strict=True), key=lambda pair: pair[0]):
+    pairs = zip(document.predicted, document.tokens.tolist(), strict=True)
+    for marked, run in groupby(pairs, key=lambda pair: pair[0]):
         ids = [token for _, token in run]
         text = tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids))
         if marked:
             text = f"{_OPEN}{text}{_CLOSE}"
         runs.append(text)
     return ("" if tokenizer else " ").join(runs)
+
+
+def _token_table(document: Document, tokenizer: Tokenizer | None) -> Iterator[str]:
+    yield f"{'position':>8} {'id':>8} {'predicts':>8}  token"
+    columns = zip(document.tokens.tolist(), document.labels.tolist(), document.predicted, strict=True)
+    for position, (token, label, marked) in enumerate(columns):
+        text = repr(tokenizer.decode([token])) if tokenizer else str(token)
+        if marked:
+            text = f"{_OPEN}{text}{_CLOSE}"
+        yield f"{position:>8} {token:>8} {'-' if label == IGNORE else label:>8}  {text}"

@@ -12,6 +12,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import MISSING, DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from launcher.config.hydra.limits import MAX_DEPTH, check_interpolations
 from launcher.config.parse import flatten
 from launcher.errors import Unfinished, UsageError, first_line
 
@@ -30,6 +31,7 @@ def plain(tree: DictConfig, *, resolve: bool = True) -> dict[str, Any]:
         return data
     for key in unset(data):
         raise Unfinished(f"{key} is ???, so it needs a value; add {key}=VALUE.", key)
+    check_interpolations(data)
     with explained():
         return {str(key): _unwrapped(tree[key], True) for key in keys}
 
@@ -65,6 +67,11 @@ def explained() -> Iterator[None]:
         OmegaConf.register_new_resolver("eval", _calculate)
     try:
         yield
+    except RecursionError:
+        raise UsageError(
+            f"The config nests more than {MAX_DEPTH} deep, which is the limit. "
+            "Look for a file that its own `defaults` lead back to, or a value that holds itself."
+        ) from None
     except MissingConfigException as error:
         message = str(error).partition("\nConfig search path")[0]
         raise UsageError(_without_our_names(" ".join(message.split()))) from None

@@ -19,6 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config.hydra import compat, stored
 from launcher.config.hydra.interpolation import escaped
+from launcher.config.hydra.limits import check_yaml
 from launcher.config.hydra.overrides import YAML_SUFFIXES
 from launcher.config.schema import Config
 from launcher.errors import UsageError
@@ -198,6 +199,7 @@ def _parse(file: Path, text: str) -> DictConfig:
         number = text.count("\n", 0, hidden.end()) + 1
         raise UsageError(f"{file}, line {number}: YAML does not allow a no-break space here; use spaces.")
     try:
+        check_yaml(file, text)
         config = OmegaConf.load(io.StringIO(text))
     except yaml.MarkedYAMLError as error:
         number = error.problem_mark.line if error.problem_mark else 0

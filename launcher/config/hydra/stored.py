@@ -2,17 +2,21 @@
 
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import yaml
+
+from launcher.config.hydra.limits import check_yaml
 from launcher.config.keys import Trait, imports_code, traits
 from launcher.config.mesh import DIMENSIONS, MeshConfig
 from launcher.config.parse import flatten, schema_keys
 from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.messages import say
-from launcher.storage.rundir import RunDirectory, read_stored_config
+from launcher.storage.rundir import RunDirectory, locate, read_stored_config
 
 
 def is_of_a_run(file: Path) -> bool:
@@ -23,6 +27,10 @@ def is_of_a_run(file: Path) -> bool:
 
 def inherited(path: str) -> dict[str, Any]:
     """The stored config of a run or checkpoint, less the keys that a resume starts afresh."""
+    run, checkpoint = locate(path)
+    file = RunDirectory(checkpoint or run.path).config_file
+    with suppress(OSError, yaml.YAMLError):  # then another copy is read
+        check_yaml(file, file.read_bytes())
     config = read_stored_config(path)
     dropped = [key for key in schema_keys() if Trait.PER_START in traits(key)]
     if "WORLD_SIZE" in os.environ:  # torchrun has started the ranks

@@ -20,7 +20,7 @@ _REMEMBERED = 256  # steps: far more than a loader runs ahead
 _READING_KEYS = (
     *("source", "subset", "split", "revision", "field", "prompt_field", "completion_field", "text_unit"),
     *("encoding", "skip_bad_rows", "chat", "overlong", "eval_path", "eval_split", "eval_fraction"),
-    "eval_max_tokens",
+    *("eval_max_tokens", "quoting", "token_dtype", "eos_id"),
 )
 
 
@@ -70,6 +70,9 @@ class Batches:
         self._remember(0)
 
     def batch(self, step: int, rows: range) -> Rows:
+        return assemble(self.locate(step, rows), self._config.train.seq_len)
+
+    def locate(self, step: int, rows: range) -> list[tuple[Packed, int]]:
         size, streaming = self._config.train.global_batch, self._config.data.streaming
         start, consumed = self._start
         first, places = consumed + (step - start - 1) * size, {}
@@ -77,7 +80,7 @@ class Batches:
             source, index = self._mixture.deal(first + row)
             places[row] = self._feeds[source].locate(index)
         self._remember(step)
-        return assemble([places[row] for row in rows], self._config.train.seq_len)
+        return [places[row] for row in rows]
 
     def position(self, step: int) -> dict[str, Any]:
         cursors = self._cursors[step] if self._config.data.streaming else [None] * len(self._feeds)
@@ -106,7 +109,7 @@ class Batches:
         for saved, feed, part in zip(position["sources"], self._feeds, self._parts, strict=True):
             if saved["content"] != feed.content:
                 was, now = saved["keys"], _reading_keys(part)
-                changed = [key for key in _READING_KEYS if was[key] != now[key]]
+                changed = [key for key in _READING_KEYS if was.get(key, now[key]) != now[key]]
                 if changed and was["path"] == now["path"]:
                     raise _refusal(f"data.{changed[0]}", was[changed[0]], now[changed[0]])
                 raise _refusal(

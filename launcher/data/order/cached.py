@@ -3,9 +3,10 @@
 import json
 import logging
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache as memoised
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,16 @@ from launcher.data.encode.documents import Documents, read_documents, write_docu
 from launcher.data.encode.encoder import Encoder, take
 from launcher.data.encode.tally import Tally
 from launcher.data.order.packing import Packed
+from launcher.data.order.places import (
+    MARKS_FILE,
+    PLACES_VERSION,
+    MarkWriter,
+    Trace,
+    encode_marked,
+    read_trace,
+)
 from launcher.data.order.shuffle import shuffled
-from launcher.data.read.sources import Source, read_all
+from launcher.data.read.sources import Source, origin_names, read_all
 
 log = logging.getLogger(__name__)
 
@@ -32,32 +41,51 @@ class Tokenised:
     documents: Documents
     content: str  # a hash of the tokens, labels and document bounds
     tally: Tally
+    open_trace: Callable[[], Trace]
 
 
 def tokenise(source: Source, encoder: Encoder, config: DataConfig, cache: Cache) -> Tokenised:
     def build(folder: Path) -> None:
         tally = Tally()
-        content = write_documents(folder, _batches(source, encoder, tally), encoder.dtype)
+        content = write_documents(folder, _batches(source, encoder, tally, folder), encoder.dtype)
         tally.check_labelled(source.name)
         (folder / "facts.json").write_text(json.dumps({"content": content, **vars(tally)}))
 
     reading = [config.text_unit, config.encoding, config.skip_bad_rows, config.max_record_mb]
-    folder = cache.folder("tokens", [source.identity, reading, encoder.identity], build)
+    key = [source.identity, reading, encoder.identity]
+    folder = cache.folder("tokens", key, build)
     facts = json.loads((folder / "facts.json").read_text())
     content = facts.pop("content")
     tally = Tally(Counter(facts.pop("notes")), **facts)
     if tally.notes:
         log.warning("%s: %s", source.name, tally.summary())
-    return Tokenised(read_documents(folder, encoder.dtype), content, tally)
+
+    @memoised
+    def open_trace() -> Trace:
+        marked = folder
+        if not (folder / MARKS_FILE).exists():  # an entry of an earlier version, which is left as it is
+            log.warning("The cached tokens of %s lack their lines, so it is read once more", source.name)
+            marked = cache.folder("places", [PLACES_VERSION, key], mark)
+        return read_trace(marked, origin_names(source))
+
+    def mark(draft: Path) -> None:
+        deque(_batches(source, encoder, Tally(), draft), maxlen=0)
+
+    return Tokenised(read_documents(folder, encoder.dtype), content, tally, open_trace)
 
 
-def _batches(source: Source, encoder: Encoder, tally: Tally) -> Iterator[Documents]:
-    """Shows a counter on a terminal, and logs a line now and then."""
+def _batches(source: Source, encoder: Encoder, tally: Tally, folder: Path) -> Iterator[Documents]:
+    """Writes their marks into `folder`. Shows a counter on a terminal, and logs a line now and then."""
     log.info("Tokenising %s", source.name)
     records, tokens, logged = read_all(source), 0, time.monotonic()
-    with tqdm(unit=" tokens", unit_scale=True, delay=1, leave=False, disable=None) as bar:
+    with (
+        tqdm(unit=" tokens", unit_scale=True, delay=1, leave=False, disable=None) as bar,
+        (folder / MARKS_FILE).open("wb") as file,
+    ):
+        writer = MarkWriter(file, origin_names(source))
         while batch := take(records, _BATCH):
-            documents = encoder.encode(batch, tally)
+            documents, marks = encode_marked(encoder, batch, tally)
+            writer.write(marks, tokens)
             yield documents
             tokens += len(documents)
             bar.update(len(documents))
@@ -65,6 +93,7 @@ def _batches(source: Source, encoder: Encoder, tally: Tally) -> Iterator[Documen
                 bar.clear()
                 log.info("Tokenised %s tokens, up to %s", f"{tokens:,}", batch[-1].place)
                 logged = time.monotonic()
+        writer.finish(folder)
 
 
 def held_out_start(documents: Documents, config: DataConfig) -> int:

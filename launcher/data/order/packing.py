@@ -1,7 +1,7 @@
 """Laying documents into rows. A row is a list of spans of the flat token array."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from launcher.data.cache import Cache
 from launcher.data.encode.documents import Documents, map_array
+from launcher.data.order.places import Trace
 from launcher.data.rows import IGNORE, Rows
 
 Span = tuple[int, int]
@@ -27,6 +28,7 @@ class Packed:
     documents: Documents
     seq_len: int
     spans: NDArray[np.int64] | None = None  # (spans, 3): row, start, stop; sorted by row
+    open_trace: Callable[[], Trace] | None = None  # of training rows, for a preview
 
     def __len__(self) -> int:
         if self.spans is None:
@@ -41,6 +43,14 @@ class Packed:
         # np.searchsorted would copy the whole strided column.
         first, last = (bisect_left(self.spans[:, 0], bound) for bound in (row, row + 1))
         return self.spans[first:last, 1:].tolist()
+
+    def firsts_of(self, row: int) -> list[int]:
+        """The first token of each document in the row, or of the part of it that the row holds."""
+        starts, firsts = self.documents.starts, []
+        for start, stop in self.spans_of(row):
+            first, last = starts.searchsorted([start, stop - 1], "right")
+            firsts += [start, *starts[first:last].tolist()]
+        return firsts
 
 
 def pack(documents: Documents, seq_len: int, packing: str) -> Packed:

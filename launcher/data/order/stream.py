@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from typing import Any
 
 import xxhash
@@ -20,6 +20,7 @@ from launcher.data.encode.documents import Documents
 from launcher.data.encode.encoder import Encoder, take
 from launcher.data.encode.tally import Tally
 from launcher.data.order.packing import Packed, pack
+from launcher.data.order.places import BlockTrace, Mark, encode_marked
 from launcher.data.order.shuffle import shuffled
 from launcher.data.read.records import Record, size_of
 from launcher.data.read.sources import Source
@@ -52,6 +53,7 @@ class Cursor:
 @dataclass(frozen=True)
 class ShuffleBlock:
     documents: Documents
+    marks: list[Mark]
     tally: Tally
     next: Place | None  # None: the shard is finished
 
@@ -142,7 +144,9 @@ class StreamedFeed:
                 f"data.path: {self._source.name} has changed where the run stopped (its hash there was "
                 f"{self._check} and is {check}). Restore it, or start a new run with train.init_from."
             )
-        self._window = pack(documents, self._seq_len, self._config.packing)
+        firsts = [0, *accumulate(len(block.documents) for block in blocks.values())]
+        trace = BlockTrace(firsts[:-1], [block.marks for block in blocks.values()])
+        self._window = replace(pack(documents, self._seq_len, self._config.packing), open_trace=lambda: trace)
         self._cursor, self._check = cursor, check
 
         lanes = [place and blocks[lane].next for lane, place in enumerate(cursor.lanes)]
@@ -193,8 +197,9 @@ class StreamedFeed:
         if peeked := list(islice(records, 1)):
             after = (shard, done + len(batch))
             self._open[after] = peeked, records
+        documents, marks = encode_marked(self._encoder, batch, tally)
         # A block's neighbour in the window is another lane's, so a text cut by the block begins anew.
-        return ShuffleBlock(self._encoder.encode(batch, tally).tail(0), tally, after)
+        return ShuffleBlock(documents.tail(0), marks, tally, after)
 
     def _report(self) -> None:
         if self._tally.notes:

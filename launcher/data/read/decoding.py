@@ -16,8 +16,6 @@ from launcher.config.data import DataConfig
 from launcher.data.read.records import RecordOrigin
 from launcher.errors import UsageError
 
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # the encodings that a byte-order mark names
 _PZSTD = b"\x50\x2a\x4d\x18"  # a zstd frame to skip, which xopen does not know as the start of a file
 

@@ -1,21 +1,20 @@
-"""Readers of text, JSON and CSV.
+"""Readers of text and JSON.
 
-`datasets` would read these too, but it keeps a byte-order mark, turns `NA` into None and `2020-01-01`
-into a date, and cannot name the line of a fault.
+`datasets` would read these and CSV too, but it keeps a byte-order mark, turns `NA` into None and
+`2020-01-01` into a date, and cannot name the line of a fault.
 """
 
-import csv
 import json
 import re
 from collections.abc import Iterator
-from itertools import chain, groupby, islice
+from itertools import groupby
+from typing import Any
 
-from launcher.data.read.decoding import Text, record_limit, too_large
-from launcher.data.read.records import BadRecord, Record, candidate_formats, plain_name
+from launcher.data.read.decoding import Text
+from launcher.data.read.nesting import check_parsed, too_deep
+from launcher.data.read.records import BadRecord, Record
 from launcher.errors import UsageError
 
-_DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 30  # lines
 _TO_LAST_WORD = re.compile(r".*\S(?=\s)|.*", re.DOTALL)  # or all of a text that has no end of a word
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 _JSON = json.JSONDecoder(strict=False)  # lets a raw tab stand in a string
@@ -44,13 +43,15 @@ def _paragraphs(text: Text) -> Iterator[Record]:
 
 def _parts(text: Text, size: int) -> Iterator[Record]:
     """One document, in parts that end with a word, where a tokenizer would cut it too."""
-    part, opens = text.read(size), text.origin.offset == 0
+    line, opens = text.line, text.origin.offset == 0
+    part = text.read(size)
     while more := text.read(size):
         cut = _TO_LAST_WORD.match(part).end()  # type: ignore[union-attr]
-        yield Record(part[:cut], text.origin, text.line, opens, closes=False)
+        yield Record(part[:cut], text.origin, line, opens, closes=False)
+        line += part.count("\n", 0, cut)
         part, opens = part[cut:] + more, False
     if part:
-        yield Record(part, text.origin, text.line, opens, text.ends_file)
+        yield Record(part, text.origin, line, opens, text.ends_file)
 
 
 def is_json_lines(head: str) -> bool:
@@ -65,8 +66,10 @@ def read_json_lines(text: Text) -> Iterator[Record]:
         # Files joined with `cat` have a byte-order mark in the middle.
         if line := line.strip().lstrip("\ufeff").removesuffix(","):
             try:
-                value = _JSON.decode(line)
-            except (ValueError, RecursionError) as error:
+                value = _within_limit(_JSON.decode(line), line, text)
+            except RecursionError:
+                value = too_deep()
+            except ValueError as error:
                 value = BadRecord(f"this is not JSON ({getattr(error, 'msg', error)})")
             yield Record(value, text.origin, number)
 
@@ -82,6 +85,8 @@ def read_json_values(text: Text) -> Iterator[Record]:
             continue
         try:
             value, end = _JSON.raw_decode(buffer, at)
+        except RecursionError:  # where it ends is unknown, so it cannot be skipped
+            raise UsageError(f"{text.origin.at(line)}: {too_deep()}. Mend the file.") from None
         except json.JSONDecodeError as error:
             # Only a string is longer than this, so a fault further from the end is not for want of text.
             certain = len(buffer) - error.pos > 64 and not error.msg.startswith("Unterminated")
@@ -97,63 +102,15 @@ def read_json_values(text: Text) -> Iterator[Record]:
                 reason = "the array is never closed"
             raise UsageError(f"{place}: this is not JSON ({reason}). Mend the file.") from None
         text.check_size(end - at, line)
-        yield Record(value, text.origin, line)
+        yield Record(_within_limit(value, buffer[at:end], text), text.origin, line)
         line, at = line + buffer.count("\n", at, end), end
 
 
-def read_csv(text: Text) -> Iterator[Record]:
-    lines = (line for _, line in text.lines())
-    head = list(islice(lines, _HEADER_WITHIN))
-    if not any(map(str.strip, head)):
-        return
-    skip, delimiter, header = _find_header(head, text)
-    csv.field_size_limit(max(csv.field_size_limit(), record_limit(text.config)))
-    padded = all(name.startswith(" ") for name in header[1:]) and len(header) > 1
-    reader = csv.reader(chain(head[skip:], lines), delimiter=delimiter, strict=True, skipinitialspace=padded)
-    header = [name.strip() for name in header]
-    number = skip + 1
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                yield Record(_csv_fields(header, cells, delimiter), text.origin, number)
-            number = skip + reader.line_num + 1
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise too_large(text.origin.at(number), text.config) from None
-        raise UsageError(
-            f"{text.origin.at(number)}: a quote is not closed where its cell ends ({error}). "
-            "Put the whole cell in quotes, and double each quote inside it."
-        ) from None
-
-
-def _csv_fields(header: list[str], cells: list[str], delimiter: str) -> dict[str, str] | BadRecord:
-    if len(cells) < len(header) - header.count("") or any(map(str.strip, cells[len(header) :])):
-        cure = f"a text with {delimiter!r} in it needs quotes"
-        return BadRecord(f"it has {len(cells)} cells and the header {len(header)} ({cure})")
-    if [cell.strip() for cell in cells] == header:
-        return BadRecord("it repeats the header")
-    return {name: cell for name, cell in zip(header, cells, strict=False) if name}
-
-
-def _find_header(head: list[str], text: Text) -> tuple[int, str, list[str]]:
-    """The first line that names the fields we want: its number, its delimiter and its cells."""
-    wanted = [set(map(plain_name, record_format.fields)) for record_format in candidate_formats(text.config)]
-    splits = [
-        (number, delimiter, next(csv.reader([line[:65536]], delimiter=delimiter)))
-        for number, line in enumerate(head, 1)
-        for delimiter in _DELIMITERS
-    ]
-    for number, delimiter, cells in splits:
-        names = [plain_name(cell).strip('"') for cell in cells]
-        for fields in wanted:
-            if fields <= set(names):
-                if twice := [field for field in fields if names.count(field) > 1]:
-                    raise UsageError(
-                        f"{text.origin.at(number)}: two columns are named {twice[0]!r}. Rename one."
-                    )
-                if len(cells) == 1:
-                    delimiter = "\x1f"  # a single column has no delimiter, so a comma in it is text
-                return number, delimiter, [cell.replace('"', "") for cell in cells]
-    # The first line stands in, so that the message about a missing field can list its cells.
-    first = next(number for number, line in enumerate(head, 1) if line.strip())
-    return max((split for split in splits if split[0] == first), key=lambda split: len(split[2]))
+def _within_limit(value: Any, source: str, text: Text) -> Any:
+    """The value, or a BadRecord in its place. The first rules had no limit but Python's own."""
+    if not text.config.first_rules:
+        try:
+            check_parsed(value, source)
+        except BadRecord as fault:
+            return fault
+    return value

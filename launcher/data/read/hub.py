@@ -8,8 +8,9 @@ from typing import Any
 
 from launcher.config.data import DataConfig
 from launcher.data.cache import Cache, digest
+from launcher.data.read.listing import visible_files
 from launcher.data.read.records import Record, RecordOrigin
-from launcher.data.read.sources import hash_files, visible_files
+from launcher.data.read.sources import hash_files
 from launcher.errors import UsageError
 
 

@@ -1,10 +1,7 @@
 """Where records come from. A source is a numbered set of shards, each of which is read on its own."""
 
-import glob
 import hashlib
-import logging
 import os
-import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -17,28 +14,13 @@ import xxhash
 from launcher.config.data import DataConfig
 from launcher.data.cache import Cache, digest, stamp
 from launcher.data.read import formats
-from launcher.data.read.decoding import (
-    COMPRESSED_SUFFIXES,
-    can_split,
-    open_text,
-    record_limit,
-    too_large,
-    unreadable,
-)
+from launcher.data.read.decoding import can_split, open_text, record_limit, too_large, unreadable
+from launcher.data.read.delimited import read_csv
+from launcher.data.read.nesting import MAX_DEPTH
 from launcher.data.read.records import BadRecord, Record, RecordFormat, RecordOrigin, detect_format, size_of
+from launcher.data.read.suffixes import format_of
 from launcher.errors import UsageError
-from launcher.messages import counted
 
-log = logging.getLogger(__name__)
-
-_FORMATS = {
-    **dict.fromkeys((".txt", ".text", ".md", ".rst", ".raw"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    ".arrow": "arrow",
-}
-_NOT_DATA = re.compile(r"(readme|licen[sc]e)\.(md|rst|txt)|(dataset_infos?|dataset_dict|state)\.json", re.I)
 _MIB = 1 << 20
 _TABLE_BATCH = 64  # rows
 
@@ -63,6 +45,13 @@ class Source(Protocol):
 def read_all(source: Source) -> Iterator[Record]:
     for shard in range(source.shards):
         yield from source.read(shard)
+
+
+def origin_names(source: Source) -> list[str]:
+    """The names that its records' origins have."""
+    if isinstance(source, Files):
+        return list(map(str, source.files))
+    return [source.name]
 
 
 def format_of_rows(source: Source, config: DataConfig) -> RecordFormat:
@@ -108,17 +97,24 @@ class Files:
 
     def __init__(self, name: str, files: Sequence[Path], config: DataConfig, cache: Cache) -> None:
         self.name = name
-        self._files, self._config, self._cache = files, config, cache
+        self.files, self._config, self._cache = files, config, cache
         self._span = 4 * config.stream_block  # bytes
         self._part = max(config.stream_block // 64, 1) if config.streaming else 1 << 18  # characters
 
     @cached_property
     def identity(self) -> str:
-        return digest(list(map(format_of, self._files)), hash_files(self._files, self._config, self._cache))
+        config, forms = self._config, list(map(format_of, self.files))
+        parts = [forms, hash_files(self.files, config, self._cache)]
+        # Only where the same bytes can give other records than by the first rules, whose caches stay valid.
+        if "csv" in forms and not (config.first_rules and config.quoting):
+            parts.append({"first rules": config.first_rules, "quoting": bool(config.quoting)})
+        if "json" in forms and config.skip_bad_rows and not config.first_rules:
+            parts.append({"depth": MAX_DEPTH})
+        return digest(*parts)
 
     @cached_property
     def size(self) -> int:
-        return sum(file.stat().st_size for file in self._files)
+        return sum(file.stat().st_size for file in self.files)
 
     @property
     def shards(self) -> int:
@@ -128,9 +124,9 @@ class Files:
         at = bisect_right(self._plan, shard, key=lambda group: group[0])
         (first_shard, first_file), (end_shard, end_file) = self._plan[at - 1 : at + 1]
         if end_shard - first_shard > 1:
-            yield from self._read_file(self._files[first_file], shard - first_shard)
+            yield from self._read_file(self.files[first_file], shard - first_shard)
             return
-        for file in self._files[first_file:end_file]:
+        for file in self.files[first_file:end_file]:
             yield from self._read_file(file, None)
 
     def _read_file(self, file: Path, piece: int | None) -> Iterator[Record]:
@@ -143,7 +139,7 @@ class Files:
             if form == "text":
                 yield from formats.read_text(text, self._part)
             elif form == "csv":
-                yield from formats.read_csv(text)
+                yield from read_csv(text)
             elif span or self._is_json_lines(file):
                 yield from formats.read_json_lines(text)
             else:
@@ -153,21 +149,21 @@ class Files:
     def _plan(self) -> list[list[int]]:
         """The first shard and the first file of each group of files, and then the totals."""
         if not self._config.streaming:
-            return [[0, 0], [1, len(self._files)]]
+            return [[0, 0], [1, len(self.files)]]
         key = [self.identity, self._span, self._config.text_unit, self._config.encoding]
         return self._cache.value("plans", key, self._group_files)
 
     def _group_files(self) -> list[list[int]]:
         """A group is one file of many shards, or small files that share one so as to fill a window."""
         plan, shards, room = [], 0, 0
-        for index, file in enumerate(self._files):
+        for index, file in enumerate(self.files):
             count, size = self._count_shards(file), file.stat().st_size
             if count > 1 or size >= room:
                 plan.append([shards, index])
                 shards += count
                 room = self._span if count == 1 else 0
             room -= size
-        return [*plan, [shards, len(self._files)]]
+        return [*plan, [shards, len(self.files)]]
 
     def _count_shards(self, file: Path) -> int:
         form, size = format_of(file), file.stat().st_size
@@ -222,44 +218,6 @@ def _table_batches(file: Path, handle: BufferedReader, row_group: int | None) ->
         table = pyarrow.ipc.open_file(handle)
         return map(table.get_batch, range(table.num_record_batches))
     return pyarrow.ipc.open_stream(handle)
-
-
-def format_of(file: Path) -> str | None:
-    if file.suffix.lower() in COMPRESSED_SUFFIXES:
-        file = file.with_suffix("")
-    return _FORMATS.get(file.suffix.lower())
-
-
-def find_files(path: str, key: str) -> list[Path]:
-    """The data files that a file name, a folder or a glob stands for, in a fixed order."""
-    root = Path(path).expanduser()
-    cure = f"A name must end in one of {' '.join(_FORMATS)}, perhaps followed by .gz, .zst, .bz2 or .xz."
-    if root.is_dir():
-        found = visible_files(root)
-        files = [file for file in found if format_of(file) and not _NOT_DATA.fullmatch(file.name)]
-        if not files:
-            raise UsageError(f"{key}={path} holds no data file. {cure}")
-        if others := sorted(set(found) - set(files)):
-            log.info("Not data in %s: %s, such as %s", path, counted(len(others), "file"), others[0].name)
-        return files
-    matches = [root]  # a name is taken as it stands before it is taken as a pattern: `[` is a letter in some
-    if not root.exists():
-        matches = sorted(map(Path, glob.glob(str(root), recursive=True)))  # noqa: PTH207
-    if not (files := [file for file in matches if file.is_file()]):
-        raise UsageError(
-            f"{key}={path} matches no file (looking from {Path.cwd()}). "
-            "Name a file, a folder or a glob; a data set on the hub needs data=hub."
-        )
-    if unknown := [file for file in files if not format_of(file)]:
-        raise UsageError(f"The format of {unknown[0]} is unknown. {cure}")
-    return files
-
-
-def visible_files(folder: Path) -> list[Path]:
-    """Without hidden files, and without the droppings of macOS and Office."""
-    names = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207 (Path.glob follows no link)
-    files = (folder / name for name in names if "__MACOSX" not in name)
-    return sorted(file for file in files if file.is_file() and not file.name.startswith("~$"))
 
 
 def hash_files(files: Sequence[Path], config: DataConfig, cache: Cache) -> Any:

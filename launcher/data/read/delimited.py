@@ -1,0 +1,199 @@
+"""The reader of CSV and TSV: finding the header, and telling a quoted cell from stray quotes."""
+
+import csv
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from launcher.data.read.decoding import Text, record_limit, too_large
+from launcher.data.read.records import BadRecord, Record, candidate_formats, plain_name
+from launcher.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"  # of a single column, so that a comma in it is text
+_HEADER_WITHIN = 30  # lines
+_NUMBER = re.compile(r"\s*[-+]?\d[\d.:/-]*\s*")  # or a date
+_NO_QUOTING = "If quotes in this file are plain text, set data.quoting=false"
+
+
+@dataclass(frozen=True)
+class _Line:
+    """One of the first lines, split at one of the delimiters."""
+
+    number: int
+    delimiter: str
+    cells: list[str]
+
+    @property
+    def filled(self) -> list[str]:
+        return [cell for cell in self.cells if cell.strip()]
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether a space follows each delimiter."""
+        return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
+
+
+def read_csv(text: Text) -> Iterator[Record]:
+    lines = (line for _, line in text.lines())
+    head = list(islice(lines, _HEADER_WITHIN))
+    if not any(map(str.strip, head)):
+        return
+    header = _find_header(head, text)
+    names = [name.strip() for name in header.cells]
+    checks_quotes = text.config.quoting == "auto" and not text.config.first_rules
+    for number, cells, spanned in _rows(chain(head[header.number :], lines), header, text):
+        if checks_quotes and len(spanned) > 1:
+            _check_quotes(spanned, cells, header, text.origin.at(number))
+            checks_quotes = header.delimiter != _NO_DELIMITER  # one warning is enough
+        if any(map(str.strip, cells)):
+            yield Record(_fields(names, cells, header.delimiter), text.origin, number)
+
+
+def _rows(lines: Iterator[str], header: _Line, text: Text) -> Iterator[tuple[int, list[str], list[str]]]:
+    """The number of each row's first line, its cells, and the lines that it spans."""
+    spanned: list[str] = []
+
+    def noted() -> Iterator[str]:
+        for line in lines:
+            spanned.append(line)
+            yield line
+
+    csv.field_size_limit(max(csv.field_size_limit(), record_limit(text.config)))
+    reader = csv.reader(
+        noted(),
+        delimiter=header.delimiter,
+        quoting=csv.QUOTE_MINIMAL if text.config.quoting else csv.QUOTE_NONE,
+        skipinitialspace=header.is_padded,
+        strict=True,
+    )
+    number = header.number + 1
+    try:
+        for cells in reader:
+            yield number, cells, spanned
+            number += len(spanned)
+            spanned.clear()
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_large(text.origin.at(number), text.config) from None
+        raise UsageError(
+            f"{text.origin.at(number)}: a quote is not closed where its cell ends ({error}). "
+            f"{_NO_QUOTING}. Otherwise put the whole cell in quotes, and double each quote inside it."
+        ) from None
+
+
+def _fields(header: list[str], cells: list[str], delimiter: str) -> dict[str, str] | BadRecord:
+    if len(cells) < len(header) - header.count("") or any(map(str.strip, cells[len(header) :])):
+        cure = f"a text with {delimiter!r} in it needs quotes"
+        return BadRecord(f"it has {len(cells)} cells and the header {len(header)} ({cure})")
+    if [cell.strip() for cell in cells] == header:
+        return BadRecord("it repeats the header")
+    return {name: cell for name, cell in zip(header, cells, strict=False) if name}
+
+
+def _check_quotes(lines: list[str], cells: list[str], header: _Line, place: str) -> None:
+    """A row of several lines has a cell with line ends in it, or is several rows between stray quotes."""
+    cure = f"{_NO_QUOTING}; if they enclose cells, set data.quoting=true."
+    if header.delimiter == _NO_DELIMITER:  # any line could be a row, so nothing tells the two apart
+        log.warning('%s: a quote (") joins %d lines into one row. %s', place, len(lines), cure)
+        return
+    is_row = [_could_be_row(line, cells, header) for line in lines if line.strip()]
+    if is_row[0] and 2 * sum(is_row[1:]) >= len(is_row[1:]):
+        raise UsageError(
+            f'{place}: a quote (") joins {len(lines)} lines into one row, though they look like rows '
+            f"of their own. {cure}"
+        )
+
+
+def _could_be_row(line: str, joined: list[str], header: _Line) -> bool:
+    """Whether the line alone has the header's columns, with numbers where the joined row has them."""
+    delimiter = re.escape(header.delimiter)
+    if header.delimiter != "\t" and not header.is_padded:
+        delimiter += "(?! )"  # with a space after it, it is a sentence's
+    cells = re.split(delimiter, line.removesuffix("\n"))
+    if not len(header.filled) <= len(cells) <= len(header.cells):
+        return False
+    pairs = zip(cells, joined, strict=False)
+    return all(_NUMBER.fullmatch(cell) or not cell for cell, other in pairs if _NUMBER.fullmatch(other))
+
+
+def _find_header(head: list[str], text: Text) -> _Line:
+    """The first line that names the fields we want, provided that only a title stands above it."""
+    lines = [
+        _Line(number, delimiter, next(csv.reader([line[:65536]], delimiter=delimiter)))
+        for number, line in enumerate(head, 1)
+        for delimiter in _DELIMITERS
+    ]
+    first = next(number for number, line in enumerate(head, 1) if line.strip())
+    header = next((line for line in lines if _names_fields(line, text)), None)
+    if header is None:  # a line stands in, so that the message about a missing field can list its cells
+        if not text.config.first_rules:
+            first = next((line.number for line in lines if _is_tabular(line)), first)
+        return _widest(lines, first)
+    if not text.config.first_rules and (above := _table_above(header, lines)):
+        fields = ", ".join(repr(cell.strip()) for cell in _widest(lines, above.number).filled)
+        raise UsageError(
+            f"{text.origin.at(above.number)}: the header has none of the fields that are looked for; the "
+            f"fields are {fields}. Name yours with data.field, or with data.prompt_field and "
+            f"data.completion_field. If the header is line {header.number}, delete the lines above it."
+        )
+    cells = [cell.replace('"', "") for cell in header.cells]
+    return _Line(header.number, header.delimiter if len(cells) > 1 else _NO_DELIMITER, cells)
+
+
+def _widest(lines: list[_Line], number: int) -> _Line:
+    return max((line for line in lines if line.number == number), key=lambda line: len(line.cells))
+
+
+def _names_fields(line: _Line, text: Text) -> bool:
+    names = [plain_name(cell).strip('"') for cell in line.cells]
+    for record_format in candidate_formats(text.config):
+        fields = set(map(plain_name, record_format.fields))
+        if fields <= set(names):
+            if twice := [field for field in fields if names.count(field) > 1]:
+                raise UsageError(
+                    f"{text.origin.at(line.number)}: two columns are named {twice[0]!r}. Rename one."
+                )
+            return True
+    return False
+
+
+def _is_tabular(line: _Line) -> bool:
+    return len(line.filled) > 1 and not line.is_padded
+
+
+def _table_above(header: _Line, lines: list[_Line]) -> _Line | None:
+    """The first line of a table that began above `header`, which is then one of its rows."""
+    above = [line for line in lines if line.number < header.number and line.filled]
+    numbers = {line.number for line in above if not line.cells[0].lower().startswith(("sep=", "#"))}
+    above = [line for line in above if line.number in numbers]
+    if not above:
+        return None
+    is_set_apart = max(numbers) < header.number - 1
+    for line in above:
+        if _is_like_row(line, header, is_set_apart):
+            return line
+    is_one_word = len(above[0].cells[0].split()) == 1
+    if len(header.cells) == 1 and (is_one_word or not is_set_apart):
+        return above[0]
+    return None
+
+
+def _is_like_row(line: _Line, header: _Line, is_set_apart: bool) -> bool:
+    """A title fills fewer cells than the header. Or it is a sentence, or a label with its value."""
+    if len(line.filled) < 2:
+        return False
+    if len(line.cells) < len(header.filled):
+        return False
+    is_sentence = line.is_padded and not header.is_padded
+    if is_sentence and (is_set_apart or len(line.cells[0].split()) > 1):
+        return False
+    is_label = line.cells[0].rstrip().endswith(":") or (is_set_apart and _NUMBER.fullmatch(line.filled[-1]))
+    if is_label and not any(map(_NUMBER.fullmatch, header.cells)):
+        return False
+    # A table's own header lacks a name at most for the index that pandas writes.
+    return len(line.filled) >= len(header.filled) - (not line.cells[0].strip())

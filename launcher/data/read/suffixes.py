@@ -1,0 +1,34 @@
+"""The format of a file, by its name."""
+
+from pathlib import Path
+
+_FORMATS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".rst", ".raw"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    ".arrow": "arrow",
+}
+_TOKENS = (".npy", ".bin")
+_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+
+KNOWN_NAMES = (
+    f"A name must end in one of {' '.join(_FORMATS)}, perhaps followed by .gz, .zst, .bz2 or .xz; "
+    f"or, for token ids, in {' or '.join(_TOKENS)}."
+)
+
+
+def unpacked(file: Path) -> Path:
+    """Without the suffix of a compression."""
+    if file.suffix.lower() in _COMPRESSED:
+        return file.with_suffix("")
+    return file
+
+
+def format_of(file: Path) -> str | None:
+    """Of a file of records."""
+    return _FORMATS.get(unpacked(file).suffix.lower())
+
+
+def holds_tokens(file: Path) -> bool:
+    return unpacked(file).suffix.lower() in _TOKENS
