@@ -12,9 +12,11 @@ from launcher.config.types import MAX_ROWS
 from launcher.data.inspection import SavedPosition, inspect_rows
 from launcher.data.preview import as_json, as_text
 from launcher.errors import UsageError
+from launcher.messages import say
 from launcher.storage.rundir import locate, read_stored_config
 
 _FIRST_ROWS = 3
+_LONG_REPLAY = 100  # steps
 
 
 def preview(args: argparse.Namespace) -> str:
@@ -33,6 +35,9 @@ def preview(args: argparse.Namespace) -> str:
         saved, vocab_size = None, _model_vocab(config)
     else:
         config, saved, vocab_size = _stored_run(config, step)
+    start = saved.step if saved and saved.step < step else 0
+    if config.data.streaming and step - start > _LONG_REPLAY:
+        say(f"A stream has no index, so it is read from step {start + 1:,} up to step {step:,}.")
     rows, tokenizer = inspect_rows(
         config, step, count, vocab_size, saved, locate=bool(args.step or args.json)
     )
@@ -58,7 +63,11 @@ def _model_vocab(config: Config) -> int | None:
         return config.model.vocab_size
     from launcher.modeling.catalog import fixed_vocab_size
 
-    return fixed_vocab_size(config)
+    try:
+        return fixed_vocab_size(config)
+    except UsageError as error:  # the data can be looked at before the model is at hand
+        say(f"The ids are not checked against the model's vocabulary. {error}")
+        return None
 
 
 def _stored_run(config: Config, step: int) -> tuple[Config, SavedPosition | None, int | None]:

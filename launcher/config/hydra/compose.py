@@ -15,6 +15,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 
 from launcher.config.hydra import compat, stored
 from launcher.config.hydra.interpolation import escaped, explained, plain, unset
+from launcher.config.hydra.limits import check_interpolations
 from launcher.config.hydra.overrides import (
     check_key,
     check_option,
@@ -159,6 +160,7 @@ class Composer:
             for override in overrides:
                 if self._is_value(override) and not override.is_sweep_override():
                     _apply(override, tree)
+            check_interpolations(plain(tree, resolve=False))
             for override in overrides:  # Hydra's names for the same folder
                 if override.key_or_group in _HYDRA_DIRS and not OmegaConf.select(tree, "run.dir"):
                     OmegaConf.update(tree, "run.dir", override.value())

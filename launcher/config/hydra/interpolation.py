@@ -12,7 +12,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import MISSING, DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from launcher.config.hydra.limits import MAX_DEPTH, check_interpolations
+from launcher.config.hydra.limits import MAX_DEPTH
 from launcher.config.parse import flatten
 from launcher.errors import Unfinished, UsageError, first_line
 
@@ -31,7 +31,6 @@ def plain(tree: DictConfig, *, resolve: bool = True) -> dict[str, Any]:
         return data
     for key in unset(data):
         raise Unfinished(f"{key} is ???, so it needs a value; add {key}=VALUE.", key)
-    check_interpolations(data)
     with explained():
         return {str(key): _unwrapped(tree[key], True) for key in keys}
 

@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 
 from launcher.config.hydra import compat
 from launcher.config.hydra.interpolation import escaped, explained
+from launcher.config.hydra.limits import MAX_DEPTH
 from launcher.config.parse import closest, schema_keys, takes_text, unknown_key
 from launcher.config.paths import expanded
 from launcher.errors import UsageError
@@ -50,6 +51,8 @@ def parse_override(argument: str | Override, *, sweeping: bool = False) -> Overr
         argument = f"{key}={','.join(map(_quoted, texts))}"
     try:
         override = OverridesParser.create().parse_override(argument)
+    except RecursionError:
+        raise UsageError(f"{key} nests more than {MAX_DEPTH} deep, which is the limit. Flatten it.") from None
     except Exception as error:  # the lexer's errors share no base with the parser's
         if "${" in value and not value.startswith(("[", "{", "'", '"')):  # Hydra's grammar cannot nest them
             return parse_override(f"{key}={_quoted(value)}")

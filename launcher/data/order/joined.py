@@ -38,8 +38,8 @@ class _Joined:
         return part
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        parts = [self._overlap(number) for number in self._numbers()]
-        return np.concatenate(parts, dtype=dtype or np.int64, casting="unsafe")
+        # Each is copied at once, since a view would keep its file open.
+        return np.concatenate([self._overlap(number).astype(dtype or np.int64) for number in self._numbers()])
 
     def _numbers(self) -> range:
         return range(bisect_right(self.firsts, self.start) - 1, bisect_right(self.firsts, self.stop - 1))

@@ -150,8 +150,6 @@ def _of_one_split(files: list[Path], splits: dict[Path, Split], path: str, key: 
         for split in ("train", "validation", "test")
     }
     if key == "data.eval_path":
-        if "train" not in splits.values() and by_split["train"]:  # the folder as a whole is what is held out
-            return files
         return by_split["validation"] or by_split["test"] or by_split["train"] or files
     if by_split["train"]:
         return by_split["train"]

@@ -85,7 +85,7 @@ def _named_splits(entries: dict[Path, list[Path]]) -> dict[Path, Split]:
     def is_split(entry: Path) -> bool:
         is_bare = not rest[entry]
         if any(format_of(file) != "text" for file in entries[entry]):
-            return is_bare or bool(trains) or len(named) == len(entries)
+            return is_bare or bool(trains) or (len(named) == len(entries) and len(set(named.values())) > 1)
         # "test" is also a word of titles, so prose needs a twin that says "train" in its place.
         has_twin = rest[entry] in trains or (is_bare and bool(trains))
         is_folder = entries[entry] != [entry]
