@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,7 +107,10 @@ def _verify(args: argparse.Namespace) -> int:
 def _preview(args: argparse.Namespace) -> None:
     from launcher.cli.preview import preview
 
-    print(preview(args))
+    try:
+        print(preview(args), flush=True)
+    except BrokenPipeError:  # `head` has seen enough; without this, Python would flush again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _report(args: argparse.Namespace) -> None:

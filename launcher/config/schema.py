@@ -23,6 +23,7 @@ from launcher.config.types import (
     Length,
     Natural,
     NonNegative,
+    Positive,
     Processes,
     RowCount,
     Seconds,
@@ -100,7 +101,7 @@ class RunConfig:
     dir: str | None = None  # None: a new folder under runs/
     nproc: Processes | None = None  # None: the ranks of torchrun, or one
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    time_limit: Seconds | None = None  # seconds after which the run saves and stops
+    time_limit: Positive | None = None  # seconds after which the run saves and stops
     timeout: Seconds = 600  # seconds that a rank may go without progress
     trust_code: bool = False  # consent to import what a stored config names
 

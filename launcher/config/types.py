@@ -20,8 +20,8 @@ MAX_FFN_WIDTH = 2**19
 
 RowCount = Annotated[int, Ge(1), Le(MAX_ROWS)]
 Length = Annotated[int, Ge(1), Le(2**24)]  # in tokens
-Steps = Annotated[int, Ge(1), Le(10**12)]
-StepsOrZero = Annotated[int, Ge(0), Le(10**12)]
+Steps = Annotated[int, Ge(1), Le(10**18)]
+StepsOrZero = Annotated[int, Ge(0), Le(10**18)]
 Seconds = Annotated[float, Gt(0), Le(10**9)]
 VocabSize = Annotated[int, Ge(1), Le(MAX_VOCAB)]
 Layers = Annotated[int, Ge(1), Le(MAX_LAYERS)]

@@ -1,6 +1,7 @@
 """A preview shows the rows that a run trains on, and where each document came from."""
 
 import json
+import sys
 from unittest.mock import patch
 
 import numpy as np
@@ -18,7 +19,7 @@ from tests.data.support import EOS, configure, open_data, steps, write_jsonl
 from tests.forked import run_forked
 from tests.released.observe import RUNS
 from tests.released.support import copy_stored, expected
-from tests.support import QUICK, training_rows
+from tests.support import QUICK, started, training_rows
 
 STREAM = {"streaming": True, "stream_lanes": 3, "stream_block": 70}
 
@@ -207,3 +208,10 @@ def test_an_id_beyond_a_published_model_is_refused(tmp_path, command):
 def test_bad_arguments(command, arguments, message):
     with pytest.raises(UsageError, match=message):
         command(*arguments)
+
+
+def test_a_reader_may_stop_early():
+    with started(
+        ["sh", "-c", f"{sys.executable} -m launcher preview --step 1 --tokens | head -1"]
+    ) as process:
+        assert process.communicate(timeout=60)[0] == "The loss is on the tokens between [[ and ]].\n"
