@@ -99,10 +99,14 @@ def sharded(model: nn.Module, config: Config) -> Iterator[Share]:
     plan = plan_of(model)
     with join_world(config.run) as world:
         shape = config.mesh.fit(world.size, world.per_node)
-        if shape.cp * shape.tp * shape.pp > 1 or config.precision.fp8 or config.offload.activations:
+        if (
+            shape.cp * shape.tp * shape.pp * shape.ep > 1
+            or config.precision.fp8
+            or config.offload.activations
+        ):
             raise UsageError(
-                "mesh.cp, mesh.tp, mesh.pp, fp8 and offloaded activations need the trainer's own step; "
-                "turn them off, or train the model with model=custom."
+                "mesh.cp, mesh.tp, mesh.pp, mesh.ep, fp8 and offloaded activations need the trainer's own "
+                "step; turn them off, or train the model with model=custom."
             )
         check_blocks(plan.blocks_of(model), config)
         check_class_names(model, plan, config.fsdp)

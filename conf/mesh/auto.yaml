@@ -4,4 +4,5 @@ shard: auto
 cp: auto
 tp: auto
 pp: auto
+ep: auto
 planned: true

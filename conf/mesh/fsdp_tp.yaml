@@ -4,4 +4,5 @@ shard: auto
 cp: 1
 tp: auto
 pp: 1
+ep: 1
 planned: false

@@ -43,6 +43,7 @@ class TrainState:
     vocab_size: int
     chat: bool  # whether prompts go through the chat template
     source: dict[str, Any]  # what identifies the model's config.json and the weights that are not held
+    moe_version: int = 2  # of the rules for experts that the run began with
 
     @property
     def optimizer(self) -> dict[str, dict[str, Any]]:
@@ -65,6 +66,7 @@ class TrainState:
             "source": self.source,
             "data": self.data_position(self.progress.step),
             "optimizer": form,
+            "moe_version": self.moe_version,
         }
         return map_tensors(plain, {"model": model, "optimizer": optimizer}), json.dumps(content)
 
@@ -81,6 +83,7 @@ class Checkpoint:
     config: dict[str, Any]
     source: dict[str, Any]
     optimizer: Form
+    moe_version: int
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
@@ -89,5 +92,5 @@ class Checkpoint:
         # A checkpoint that does not count its rows had the same batch at every step.
         rows = state["progress"]["step"] * config["train"]["global_batch"]
         progress = Progress(**{"rows": rows, **state["progress"]})
-        optional = state.get("source", {}), state.get("optimizer", {})
+        optional = state.get("source", {}), state.get("optimizer", {}), state.get("moe_version", 1)
         return cls(path, progress, state["vocab_size"], state["chat"], state["data"], config, *optional)

@@ -1,7 +1,7 @@
 """The `mesh` group, and how its `auto` degrees fit themselves to the processes at hand."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from launcher.config.types import Devices
@@ -19,19 +19,29 @@ class MeshShape:
     cp: int = 1
     tp: int = 1
     pp: int = 1
+    ep: int = 1  # of the ranks that shard and cp have, so it adds none
 
     @property
     def size(self) -> int:
-        return math.prod(vars(self).values())
+        return math.prod(getattr(self, name) for name in DIMENSIONS)
+
+    def record(self) -> dict[str, int]:
+        """As a run's files have it: without `ep` where that is 1."""
+        return {name: degree for name, degree in vars(self).items() if name != "ep" or degree > 1}
 
     def __str__(self) -> str:
         used = [f"{name}={degree}" for name in DIMENSIONS if (degree := getattr(self, name)) > 1]
-        return " × ".join(used) or "one process"
+        return (" × ".join(used) or "one process") + self._experts()
 
     def describe(self, asked: "MeshConfig") -> str:
         """Names every degree that was left to fit itself, also where it came to 1."""
         shown = [name for name in DIMENSIONS if getattr(asked, name) != 1]
-        return " × ".join(f"{name}={getattr(self, name)}" for name in shown) or str(self)
+        if not shown:
+            return str(self)
+        return " × ".join(f"{name}={getattr(self, name)}" for name in shown) + self._experts()
+
+    def _experts(self) -> str:
+        return f", ep={self.ep}" if self.ep > 1 else ""
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,7 @@ class MeshConfig:
     cp: Degree = 1
     tp: Degree = 1
     pp: Degree = 1
+    ep: Degree = 1
     cp_method: Literal["ring", "ulysses"] = "ring"
     pp_schedule: Literal["1f1b", "interleaved"] = "1f1b"
     planned: bool = False  # the planner chooses the `auto` degrees of a training run
@@ -51,7 +62,29 @@ class MeshConfig:
         return pp
 
     def fit(self, world: int, per_node: int | None = None) -> MeshShape:
-        """Keep every number as it is, and share the remaining processes among the `auto` degrees."""
+        """Keep every number as it is, and share the remaining processes among the `auto` degrees.
+
+        An `ep` of `auto` takes the ranks of a node, until `with_experts` knows the model.
+        """
+        shape = self._fit_ranks(world, per_node)
+        shards = shape.shard * shape.cp
+        if self.ep == "auto":
+            return replace(shape, ep=1 if self.planned else math.gcd(shards, per_node or world))
+        if shards % self.ep:
+            cure = either(n for n in range(1, shards + 1) if shards % n == 0)
+            raise UsageError(
+                f"mesh.ep={self.ep} does not divide the {counted(shards, 'rank')} that shard the model "
+                f"(mesh.shard × mesh.cp); use {cure}, or start more with run.nproc."
+            )
+        return replace(shape, ep=self.ep)
+
+    def with_experts(self, shape: MeshShape, experts: int | None) -> MeshShape:
+        """An `ep` of `auto` narrows to a divisor of the model's experts."""
+        if self.ep == "auto" and experts:
+            return replace(shape, ep=math.gcd(shape.ep, experts))
+        return shape
+
+    def _fit_ranks(self, world: int, per_node: int | None) -> MeshShape:
         degrees = {name: value for name in DIMENSIONS if (value := getattr(self, name)) != "auto"}
         free = [name for name in DIMENSIONS if name not in degrees]
         _check_fixed(degrees, world, exact=not free)

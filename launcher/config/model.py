@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field, fields
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge, Le
 
 from launcher.config.types import FfnWidth, Fraction, Heads, Layers, Positive, VocabSize, Width
 from launcher.errors import Unfinished, UsageError
@@ -41,6 +43,10 @@ class ModelConfig:
     qkv_bias: bool | None = None
     qk_norm: bool | None = None
     init_std: Positive | None = None
+    experts: Heads | None = None  # None: no mixture, and one feed-forward layer in each block
+    active_experts: Heads | None = None  # for each token. None: 2
+    expert_dim: FfnWidth | None = None  # None: ffn_dim
+    shared_experts: Annotated[int, Ge(0), Le(64)] | None = None  # that every token goes through
 
     def __post_init__(self) -> None:
         takes_code = self.kind == "custom" or (self.kind == "llama" and self.target)
@@ -69,6 +75,12 @@ class ModelConfig:
         if self.pretrained:
             return "Remove it, and name new tokens in data.special_tokens=[TOKEN]; the model grows for them."
         return "Set model.overrides.vocab_size instead."
+
+
+@dataclass(frozen=True)
+class MoeConfig:
+    balance: Literal["auto", "loss", "bias", "none"] = "auto"
+    weight: Positive | None = None  # of the loss (None: 0.01), or the bias's step (None: 0.001)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from annotated_types import Ge, Le
 
 from launcher.config.data import DataConfig
 from launcher.config.mesh import MeshConfig
-from launcher.config.model import LoraConfig, ModelConfig
+from launcher.config.model import LoraConfig, ModelConfig, MoeConfig
 from launcher.config.plan import PlanConfig, VerifyConfig
 from launcher.config.step import CallbackConfig, ObjectiveConfig, OptimConfig
 from launcher.config.sweep import SweepConfig
@@ -155,6 +155,7 @@ class Config:
     resume: str = "auto"  # auto, never, or a path
     model: ModelConfig = field(default_factory=ModelConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
+    moe: MoeConfig = field(default_factory=MoeConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)

@@ -58,10 +58,15 @@ def with_default_world(config: Config) -> Config:
     degrees = {name: degree for name, degree in asked.items() if degree != "auto"}
     if not config.mesh.planned:
         degrees = {name: degrees.get(name, 2) for name in asked}
+    ep = config.mesh.ep
+    if isinstance(ep, int) and ep > 1 and asked["shard"] == "auto":
+        degrees["shard"] = max(degrees.get("shard", 1), ep // math.gcd(ep, degrees.get("cp", 1)))
     for name in sorted(degrees, key=degrees.__getitem__, reverse=True):
         if math.prod(degrees.values()) > _MOST_RANKS and degrees[name] > 2:  # a divisor suits the model too
             degrees[name] = next(n for n in range(2, degrees[name] + 1) if degrees[name] % n == 0)
     cut: dict[str, Any] = {name: n for name, n in degrees.items() if asked[name] not in ("auto", n)}
+    if isinstance(ep, int) and (shards := degrees.get("shard", 1) * degrees.get("cp", 1)) % ep:
+        asked["ep"], cut["ep"] = ep, math.gcd(ep, shards)
     world = math.prod(degrees.values())
     if config.mesh.planned and "auto" in asked.values():  # two ranks for the planner to place
         world *= 2

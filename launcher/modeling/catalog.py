@@ -6,6 +6,7 @@ from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.modeling.custom import custom_spec
 from launcher.modeling.llama_format import llama_spec
+from launcher.modeling.mixture import choose_balance
 from launcher.modeling.parameters import apply_freeze
 from launcher.modeling.source import ModelFolder
 from launcher.modeling.spec import ModelSpec
@@ -36,7 +37,7 @@ def build_spec(config: Config, vocab_size: int) -> ModelSpec:
         spec = custom_spec(config, vocab_size)
     else:
         spec = llama_spec(config, vocab_size)
-    spec = replace(spec, added_rows=range(stated, vocab_size))
+    spec = replace(spec, added_rows=range(stated, vocab_size), mixture=choose_balance(spec.mixture, config))
     if config.lora.rank:
         from launcher.modeling.lora import with_lora
 

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from launcher.modeling.experts import run_experts
 from launcher.modeling.rope import Rotary, rotate
 from launcher.parallel.context import Layout
 from launcher.parallel.fusion import project
@@ -27,6 +29,10 @@ class DecoderShape:
     qkv_bias: bool = False
     qk_norm: bool = False
     init_std: float = 0.02
+    experts: int = 0  # 0: one feed-forward layer in each block
+    active_experts: int = 2
+    expert_dim: int = 0
+    shared_experts: int = 0
     # These two come only from a published model's config.
     out_bias: bool = False  # on the attention's output
     padding_id: int | None = None  # a token whose row gets no gradient from being looked up
@@ -52,15 +58,70 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, shape: DecoderShape) -> None:
+    def __init__(self, shape: DecoderShape, width: int | None = None) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(shape.dim, shape.ffn_dim, bias=False)
-        self.up_proj = nn.Linear(shape.dim, shape.ffn_dim, bias=False)
-        self.down_proj = nn.Linear(shape.ffn_dim, shape.dim, bias=False)
+        width = width or shape.ffn_dim
+        self.gate_proj = nn.Linear(shape.dim, width, bias=False)
+        self.up_proj = nn.Linear(shape.dim, width, bias=False)
+        self.down_proj = nn.Linear(width, shape.dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = project(x, self.gate_proj, self.up_proj)
         return self.down_proj(F.silu(gate) * up)
+
+
+class Router(nn.Module):
+    """As in DeepSeek-V3: sigmoid scores, and a bias that sways the choice of experts but not their weights."""
+
+    e_score_correction_bias: Tensor
+
+    def __init__(self, shape: DecoderShape) -> None:
+        super().__init__()
+        self.active = shape.active_experts
+        self.weight = nn.Parameter(torch.empty(shape.experts, shape.dim))
+        self.register_buffer("e_score_correction_bias", torch.zeros(shape.experts))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits (tokens, experts), and the weights and numbers of the chosen, each (tokens, active)."""
+        logits = F.linear(x.float(), self.weight.float())
+        scores = logits.sigmoid()
+        chosen = (scores.detach() + self.e_score_correction_bias).topk(self.active, sorted=False).indices
+        weights = scores.gather(1, chosen)
+        if self.active > 1:  # a single weight would always be 1, and the router would learn nothing
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        return logits, weights.to(x.dtype), chosen
+
+
+class Experts(nn.Module):
+    has_gate, has_bias, is_transposed = True, False, False
+
+    def __init__(self, shape: DecoderShape) -> None:
+        super().__init__()
+        self.gate_up_proj = nn.Parameter(torch.empty(shape.experts, 2 * shape.expert_dim, shape.dim))
+        self.down_proj = nn.Parameter(torch.empty(shape.experts, shape.dim, shape.expert_dim))
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        return run_experts(self, x, chosen, weights)
+
+    def _apply_gate(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+
+class MixtureOfExperts(nn.Module):
+    def __init__(self, shape: DecoderShape) -> None:
+        super().__init__()
+        self.gate, self.experts, self.shared_experts = Router(shape), Experts(shape), None
+        if shape.shared_experts:
+            self.shared_experts = FeedForward(shape, shape.shared_experts * shape.expert_dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = x.flatten(0, -2)
+        _, weights, chosen = self.gate(tokens)
+        out = self.experts(tokens, chosen, weights).view(x.shape)
+        if self.shared_experts:
+            out = out + self.shared_experts(x)
+        return out
 
 
 class DecoderBlock(nn.Module):
@@ -69,7 +130,7 @@ class DecoderBlock(nn.Module):
         self.input_layernorm = nn.RMSNorm(shape.dim, shape.norm_eps)
         self.self_attn = Attention(shape)
         self.post_attention_layernorm = nn.RMSNorm(shape.dim, shape.norm_eps)
-        self.mlp = FeedForward(shape)
+        self.mlp: nn.Module = MixtureOfExperts(shape) if shape.experts else FeedForward(shape)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, layout: Layout) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), cos, sin, layout)

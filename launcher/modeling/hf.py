@@ -15,13 +15,14 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.modeling import hf_forward
+from launcher.modeling.experts import is_stack
 from launcher.modeling.hf_config import published_config
 from launcher.modeling.hf_probe import find_own_mixing
 from launcher.modeling.pretrained import Pretrained, Rename
 from launcher.modeling.seeded_init import SeededInit
 from launcher.modeling.source import ModelFolder, rope_settings
-from launcher.modeling.spec import ModelSpec, Publication, Weights, find_blocks, stored_buffers
-from launcher.parallel.plan import ParallelPlan
+from launcher.modeling.spec import ModelSpec, Publication, Weights, find_blocks, stored_buffers, with_mixture
+from launcher.parallel.plan import ParallelPlan, find
 
 
 def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
@@ -40,10 +41,7 @@ def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
             partial(construct, settings, None if own_mixing else hf_forward.ATTENTION), config.seed
         )
     network: Any = seeded_init.network
-    # torch's grouped product needs rows of a multiple of 16 bytes.
-    stacks = [p for name, p in network.named_parameters() if p.ndim == 3 and "experts" in name]
-    if any(side % 8 for stack in stacks for side in stack.shape[1:]):
-        network.set_experts_implementation("batched_mm")
+    _use_our_experts(network)
     weights: Weights = seeded_init
     if config.model.pretrained:
         weights = _pretrained(source, network)
@@ -55,13 +53,13 @@ def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
     plan = ParallelPlan(find_blocks(network), names[network.get_input_embeddings()], names[head])
     forward = hf_forward.hidden_states_by_own_attention
     if not own_mixing:
-        plan, forward = _with_tensor_plan(plan, network), hf_forward.hidden_states
+        forward = hf_forward.hidden_states
 
     heads = getattr(settings, "num_attention_heads", 0)
     head_dim = getattr(settings, "head_dim", None) or settings.hidden_size // max(1, heads)
     published = published_config(source, settings, seq_len) | {"architectures": [type(network).__name__]}
     scale, softcap = hf_forward.logit_treatment(settings)
-    return ModelSpec(
+    spec = ModelSpec(
         network,
         plan,
         weights,
@@ -75,6 +73,16 @@ def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
         identity=source.identity(),
         publication=Publication(published, tensors=partial(_as_published, network)),
     )
+    if network.config._experts_implementation == hf_forward.EXPERTS:
+        spec = with_mixture(spec, _active_experts(settings), settings)
+    if not own_mixing:
+        spec = replace(spec, plan=_with_tensor_plan(spec.plan, network))
+    return spec
+
+
+def _active_experts(settings: Any) -> int:
+    keys = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k", "top_k")
+    return next(count for key in keys if type(count := getattr(settings, key, None)) is int)
 
 
 def _check_architecture(settings: Any, trust_remote_code: bool) -> None:
@@ -88,11 +96,15 @@ def _check_architecture(settings: Any, trust_remote_code: bool) -> None:
         raise UsageError(f"{name} is not a causal language model; set model.path to one.")
     if settings.get_text_config() is not settings:
         raise UsageError(f"{name} is multimodal; save its language model alone, and name that folder.")
-    if getattr(settings, "output_router_logits", False):
-        raise UsageError(
-            f"{name} adds a router loss, which would depend on the mesh; "
-            "train without it by model.overrides.output_router_logits=false."
-        )
+
+
+def _use_our_experts(network: Any) -> None:
+    """Ours can be spread over ranks, and balanced by a loss that does not depend on the mesh."""
+    stacks = [module for module in network.modules() if is_stack(module)]
+    if stacks and not any(stack.has_post_expert_norm for stack in stacks):
+        network.set_experts_implementation(hf_forward.EXPERTS)
+    if getattr(network.config, "output_router_logits", False):
+        network.config.output_router_logits = False
 
 
 def _check_length(settings: Any, seq_len: int) -> None:
@@ -117,14 +129,23 @@ def _with_tensor_plan(plan: ParallelPlan, network: Any) -> ParallelPlan:
     settings, blocks = network.config, plan.blocks_of(network)
     stated = getattr(settings, "base_model_tp_plan", None) or {}
     styles = {key.partition(".*.")[2]: style for key, style in stated.items() if ".*." in key}
+    mixtures = tuple({name.removeprefix(f"{plan.blocks}.").partition(".")[2] for name in plan.tokenwise})
+    routed = {p for name in plan.tokenwise for p in network.get_submodule(name).parameters()}
+    dense = {
+        name
+        for block in blocks
+        for name, part in block.named_modules()
+        if routed.isdisjoint(part.parameters())
+    }
+    styles = {name: style for name, style in styles.items() if name in dense or not name.startswith(mixtures)}
     splits = {name: style for name, style in styles.items() if style in ("colwise", "rowwise")}
     norms = {name for name, style in styles.items() if style == "replicated_with_grad_allreduce"}
     layers = {name.partition(".")[0] for name in splits}
 
     def is_covered(block: nn.Module) -> bool:
-        owners = {name.rpartition(".")[0]: p for name, p in block.named_parameters()}
+        owners = {name.rpartition(".")[0]: p for name, p in block.named_parameters() if p not in routed}
         others = {name: p for name, p in owners.items() if name not in splits}
-        return splits.keys() <= owners.keys() and all(
+        return all(name in owners or name.startswith(mixtures) for name in splits) and all(
             p.ndim == 1 and (name in norms or name.partition(".")[0] not in layers)
             for name, p in others.items()
         )
@@ -134,7 +155,7 @@ def _with_tensor_plan(plan: ParallelPlan, network: Any) -> ParallelPlan:
         return plan
     units = {"KV heads": getattr(settings, "num_key_value_heads", None) or settings.num_attention_heads}
     for name in (name for name, style in splits.items() if style == "rowwise"):
-        units[f"inputs of {name}"] = blocks[0].get_parameter(f"{name}.weight").shape[1]
+        units[f"inputs of {name}"] = next(filter(None, (find(b, name) for b in blocks))).in_features
     return replace(plan, tensor=splits, tensor_units=units)
 
 

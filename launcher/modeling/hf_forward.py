@@ -5,10 +5,13 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
+from transformers.integrations.moe import ExpertsInterface
 
+from launcher.modeling.experts import run_experts
 from launcher.parallel.context import Layout
 
 ATTENTION = "meshlaunch"  # transformers builds no mask for a name that has no mask function
+EXPERTS = "meshlaunch"
 
 
 class Inexact(Exception):
@@ -68,3 +71,4 @@ def _attend(
 
 
 AttentionInterface.register(ATTENTION, _attend)
+ExpertsInterface.register(EXPERTS, run_experts)

@@ -1,6 +1,7 @@
 """The built-in decoder as transformers knows it: a Llama, Mistral, Qwen2 or Qwen3."""
 
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -48,6 +49,8 @@ def _published_spec(config: Config, vocab_size: int) -> tuple[ModelSpec, Decoder
     source = ModelFolder(model)
     settings = source.config(vocab_size)
     keys = _shape_keys(settings, seq_len)
+    if model.experts:
+        raise UsageError(f"{source.name} has no experts to load; leave out model.experts, or model.path.")
     for key, value in keys.items():
         if (given := getattr(model, key)) not in (None, value) and not key.startswith(("rope_", "vocab_")):
             raise UsageError(
@@ -117,8 +120,47 @@ def _publication(shape: DecoderShape, seq_len: int) -> Publication:
     }
     if kind == "mistral":
         config["sliding_window"] = None
+    if shape.experts:
+        return Publication(config | _mixture_config(shape), _published_name, partial(_by_expert, shape))
     publication = Publication(config, _published_name)
     return _with_zero_out_bias(publication) if all_biased else publication
+
+
+def _mixture_config(shape: DecoderShape) -> dict[str, Any]:
+    """GLM-4.5's architecture is the one that has every option of ours."""
+    return {
+        "model_type": "glm4_moe",
+        "architectures": ["Glm4MoeForCausalLM"],
+        "attention_bias": shape.qkv_bias,
+        "use_qk_norm": shape.qk_norm,
+        "partial_rotary_factor": 1.0,
+        "n_routed_experts": shape.experts,
+        "num_experts_per_tok": shape.active_experts,
+        "moe_intermediate_size": shape.expert_dim,
+        "n_shared_experts": max(1, shape.shared_experts),
+        "norm_topk_prob": shape.active_experts > 1,
+        "routed_scaling_factor": 1.0,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 0,
+        "num_nextn_predict_layers": 0,
+    }
+
+
+def _by_expert(shape: DecoderShape, name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """The files have a matrix for each expert, and always a shared expert: ours, or one of zeros."""
+    stack, _, kind = name.rpartition(".")
+    if not stack.endswith(".experts"):
+        return {name: tensor}
+    parts = {"down_proj": tensor}
+    if kind == "gate_up_proj":
+        parts = dict(zip(("gate_proj", "up_proj"), tensor.chunk(2, dim=1), strict=True))
+    stored: dict[str, Tensor] = {}
+    for part, matrices in parts.items():
+        stored |= {f"{stack}.{expert}.{part}.weight": matrix for expert, matrix in enumerate(matrices)}
+        if not shape.shared_experts:
+            stored[f"{stack.removesuffix('experts')}shared_experts.{part}.weight"] = matrices[0] * 0
+    return stored
 
 
 def qwen2_as_llama(publication: Publication) -> Publication:

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from launcher.modeling.mixture import Mixture, find_mixture
 from launcher.parallel import compat
 from launcher.parallel.context import Layout
 from launcher.parallel.mesh import local
@@ -48,6 +49,7 @@ class ModelSpec:
     width: int  # of the hidden states
     attention_width: int = 0  # heads × head size, summed over the layers
     experts_per_token: int | None = None  # of each stack of experts
+    mixture: Mixture | None = None
 
     # (network, token ids, layout) -> the hidden states that `plan.head` takes, or logits if there is none
     forward: Callable[[nn.Module, Tensor, Layout], Tensor] = _call
@@ -73,6 +75,10 @@ class ModelSpec:
         rows = self.network.get_parameter(name).shape[:1]
         return bool(self.added_rows) and in_ends and rows == (self.added_rows.stop,)
 
+    def expert_size(self) -> int:
+        """The number of parameters in stacks of experts."""
+        return sum(p.numel() for stack in self.plan.stacks_of(self.network) for p in stack.parameters())
+
     def flops_per_token(self, seq_len: int) -> int:
         """In rows that are one document each."""
         flops = self.flops()
@@ -94,6 +100,20 @@ class ModelSpec:
         if matrix.ndim == 3 and self.experts_per_token:
             return matrix.numel() // len(matrix) * self.experts_per_token
         return matrix.numel()
+
+
+def with_mixture(spec: ModelSpec, active: int, settings: Any = None) -> ModelSpec:
+    """The spec, knowing of any experts that its network has. `settings` is transformers' config."""
+    mixture = find_mixture(spec.network, active, settings)
+    if mixture is None:
+        return replace(spec, mixture=None, plan=replace(spec.plan, experts=(), tokenwise=()))
+    blocks, tokenwise = spec.plan.blocks_of(spec.network), []
+    for layer in mixture.layers:
+        parent = layer.experts.rpartition(".")[0]
+        if spec.network.get_submodule(parent) not in blocks:
+            tokenwise.append(parent)
+    plan = replace(spec.plan, experts=tuple(x.experts for x in mixture.layers), tokenwise=tuple(tokenwise))
+    return replace(spec, plan=plan, mixture=mixture, experts_per_token=active)
 
 
 @contextmanager

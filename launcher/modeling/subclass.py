@@ -13,7 +13,7 @@ from launcher.config.targets import check_args, import_callable
 from launcher.errors import UsageError
 from launcher.modeling.decoder import Decoder, DecoderShape
 from launcher.modeling.seeded_init import SeededInit
-from launcher.modeling.spec import ModelSpec, Region, meta_parameters
+from launcher.modeling.spec import ModelSpec, Region, meta_parameters, with_mixture
 
 
 def subclass_spec(base: ModelSpec, shape: DecoderShape, config: Config) -> ModelSpec:
@@ -44,9 +44,10 @@ def subclass_spec(base: ModelSpec, shape: DecoderShape, config: Config) -> Model
         plan = replace(plan, stage=partial(_refuse_stages, f"{kind.__name__} {obstacle}"))
     identity = {**base.identity, "class": kind.__name__}
     # transformers has no class that computes what this one does, so there is no publication.
-    return replace(
+    spec = replace(
         base, network=network, plan=plan, weights=weights, branches=True, identity=identity, publication=None
     )
+    return with_mixture(spec, shape.active_experts)
 
 
 def _shapes(network: nn.Module) -> dict[str, tuple[int, ...]]:

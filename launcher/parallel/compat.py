@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.distributed.fsdp import FSDPModule
@@ -145,6 +145,10 @@ def dump_cuda_allocations(path: str) -> None:
 def fake_tensors() -> AbstractContextManager[Any]:
     """Tensors with shapes and no values. Meta tensors would not take a model's paths for a real device."""
     return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
 
 
 def join_fake_world(rank: int, size: int) -> None:

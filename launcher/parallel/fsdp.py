@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -20,7 +21,7 @@ from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.parallel import gloo
 from launcher.parallel.mesh import Mesh
-from launcher.parallel.placement import choose_placements
+from launcher.parallel.placement import choose_placements, place_experts
 from launcher.parallel.plan import ParallelPlan
 from launcher.parallel.precision import DTYPES
 from launcher.parallel.units import choose_units, count_uses
@@ -35,9 +36,11 @@ class ReshardPolicy:
     whole_gradients: bool  # accumulate them unsharded, and reduce once a step
 
     @classmethod
-    def choose(cls, config: Config, shape: MeshShape, parameters: int, memory: int) -> "ReshardPolicy":
+    def choose(
+        cls, config: Config, shape: MeshShape, parameters: int, memory: int, in_experts: int = 0
+    ) -> "ReshardPolicy":
         """`auto` keeps weights and gradients whole while they take under a fifth of the device's `memory`."""
-        whole_bytes = parameters * (2 + 4) / (shape.tp * shape.pp)
+        whole_bytes = ((parameters - in_experts) / shape.tp + in_experts / shape.ep) * (2 + 4) / shape.pp
         short_of_memory = config.offload.parameters or config.recompute.mode == "full"
         roomy = whole_bytes < memory / 5 and not short_of_memory
         reshard, accumulate = config.fsdp.reshard_after_forward, config.fsdp.accumulate
@@ -115,8 +118,20 @@ def apply_fsdp(
         "offload_policy": CPUOffloadPolicy(pinned) if config.offload.parameters else OffloadPolicy(),
     }
     units = choose_units(network, plan, config.fsdp)
+    stacks = plan.stacks_of(network) if mesh.separates_experts else []
+    if stacks:
+        inside = {module for stack in stacks for module in stack.modules()}
+        whole = {*units} - inside | {*stacks}
+        units = [module for module in network.modules() if module in whole]
     for unit in reversed(units):
-        fully_shard(unit, reshard_after_forward=reshard, **options)
+        if unit in stacks:
+            own: dict[str, Any] = {
+                "mesh": mesh.experts[0],
+                "shard_placement_fn": partial(place_experts, mesh.experts[0]),
+            }
+            fully_shard(unit, reshard_after_forward=bool(reshard), **options | own)
+        else:
+            fully_shard(unit, reshard_after_forward=reshard, **options)
     fully_shard(root, reshard_after_forward=False, **options)  # its backward pass follows at once
 
     chain = cast(list[FSDPModule], [root, *units])

@@ -119,6 +119,8 @@ def route_matmuls(network: nn.Module, dtype: torch.dtype, device: torch.device) 
     widened = matmul_dtype(dtype, device) != dtype
     by_onednn = _PREFER_ONEDNN and device.type == "cpu" and dtype == torch.float32
     for module in network.modules():
+        if "forward" in vars(module):  # tensor parallelism has wrapped it
+            continue
         if type(module) is nn.Linear and (widened or (by_onednn and min(module.weight.shape) >= _LEAST_SIDE)):
             module.forward = partial(_forward, module)  # type: ignore[method-assign]
         plain_table = type(module) is nn.Embedding and not (module.max_norm or module.scale_grad_by_freq)

@@ -1,6 +1,7 @@
 """One world mesh, ordered (pp, replicate, shard, cp, tp), and the views that each technique takes of it."""
 
 from datetime import timedelta
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -39,6 +40,24 @@ class Mesh:
         """The ranks that hold this rank's pipeline stages: without a pipeline, all. Collective."""
         sizes = {"stages": self.shape.pp, "peers": self.shape.size // self.shape.pp}
         return self._view(sizes).get_group("peers")
+
+    @cached_property
+    def experts(self) -> tuple[DeviceMesh, DeviceMesh]:
+        """The mesh that FSDP shards a rank's experts over, and the one that they are spread over. Collective.
+
+        The ranks of a TP group route different tokens, so for experts they are more ranks to shard over.
+        """
+        shape = self.shape
+        sizes = {"expert_stage": shape.pp, "expert_copies": shape.replicate}
+        view = self._view(sizes | {"expert_fsdp": self.shards * shape.tp // shape.ep, "ep": shape.ep})
+        if shape.replicate > 1:
+            return view["expert_copies", "expert_fsdp"], view["ep"]
+        return view["expert_fsdp"], view["ep"]
+
+    @property
+    def separates_experts(self) -> bool:
+        """Whether experts lie on a mesh of their own."""
+        return self.shape.ep * self.shape.tp > 1
 
     def _view(self, sizes: dict[str, int]) -> DeviceMesh:
         view = compat.reshape_mesh(self.ranks, sizes)

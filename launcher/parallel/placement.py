@@ -4,6 +4,7 @@ import pkgutil
 from collections.abc import Callable
 
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from launcher.errors import UsageError
@@ -33,6 +34,14 @@ def choose_placements(
             f"fsdp.shard_dim={shard_dim}; use true or false, or fsdp.shard_dim=first."
         )
     return placements
+
+
+def place_experts(mesh: DeviceMesh, parameter: nn.Parameter) -> Shard:
+    """By whole experts if this rank's share of them goes round, and otherwise by the rows of each."""
+    shards, share = mesh.size(mesh.ndim - 1), local(parameter)
+    if len(share) % shards and share.ndim > 1 and share.shape[1] % shards == 0:
+        return Shard(1)
+    return Shard(0)
 
 
 def _can_cut(parameter: nn.Parameter, dim: int, shards: int) -> bool:

@@ -36,6 +36,8 @@ def _is_kept(op: Any, args: tuple[Any, ...]) -> bool:
         return args[1].shape[0] <= args[1].shape[1]
     if str(op) == "meshlaunch.fused_linear.default":
         return all(weight.shape[0] <= weight.shape[1] for weight in args[1])
+    if str(op) == "meshlaunch.grouped_linear.default":
+        return args[1].shape[1] <= args[1].shape[2]
     return _is_keepable(op)
 
 

@@ -41,7 +41,7 @@ def apply_tp(network: nn.Module, plan: ParallelPlan, mesh: DeviceMesh) -> None:
         parallelize_module(module, mesh, style, src_data_rank=None)
 
     for block in plan.blocks_of(network):
-        styles = plan.tensor or {}
+        styles = {name: style for name, style in (plan.tensor or {}).items() if find(block, name)}
         for name, style in styles.items():
             split = ColwiseParallel() if style == "colwise" else RowwiseParallel(output_layouts=Shard(1))
             apply(block.get_submodule(name), split)
@@ -64,15 +64,20 @@ def apply_tp(network: nn.Module, plan: ParallelPlan, mesh: DeviceMesh) -> None:
         if tied and embedding is not None:
             head.weight = embedding.weight
 
-    # What is left are norms. Each rank applies them to other tokens or heads, so their gradients add up.
+    # What is left are norms, routers and shared experts. Each rank applies them to other tokens or heads, so
+    # their gradients add up. Stacks of experts are left to FSDP, on a mesh of their own.
+    experts = {module for stack in plan.stacks_of(network) for module in stack.modules()}
+    tops = (find(network, name) for name in plan.tokenwise)
+    tokenwise = {module for top in tops if top is not None for module in top.modules()}
     for name, module in network.named_modules():
-        if any(not isinstance(parameter, DTensor) for parameter in module.parameters(recurse=False)):
-            if next(module.children(), None) is None:
-                apply(module, SequenceParallel(use_local_output=True))
-            elif module in plan.blocks_of(network):
-                _replicate_own_parameters(module, mesh)
-            else:
-                raise UsageError(f"Tensor parallelism cannot split the parameters of {name}; set mesh.tp=1.")
+        if module in experts or all(isinstance(p, DTensor) for p in module.parameters(recurse=False)):
+            continue
+        if module in tokenwise or module in plan.blocks_of(network):
+            _replicate_own_parameters(module, mesh)
+        elif next(module.children(), None) is None:
+            apply(module, SequenceParallel(use_local_output=True))
+        else:
+            raise UsageError(f"Tensor parallelism cannot split the parameters of {name}; set mesh.tp=1.")
     for name in frozen:  # SequenceParallel makes new parameters, which all train
         network.get_parameter(name).requires_grad_(False)
 

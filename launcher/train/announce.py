@@ -10,6 +10,7 @@ from launcher.config.parse import flatten
 from launcher.config.schema import Config
 from launcher.inference.generate import generate_from_run
 from launcher.messages import counted
+from launcher.modeling.mixture import Mixture
 from launcher.storage.rundir import Result
 from launcher.train.model import ShardedModel
 
@@ -35,9 +36,21 @@ def log_start(config: Config, model: ShardedModel, start: StartingPoint) -> None
         f"Mesh:   {model.mesh.shape.describe(config.mesh)} on {ranks}",
         f"Model:  {size} parameters, computing in {compute}",
         f"Batch:  {counted(train.global_batch, 'row')} of {train.seq_len} tokens; a rank takes {turns}",
+        *_experts(model.spec.mixture),
         *start.notes,
     ):
         log.info("%s", line)
+
+
+def _experts(mixture: Mixture | None) -> list[str]:
+    if mixture is None:
+        return []
+    balance = f"moe.balance={mixture.balance}"
+    if mixture.weight:
+        balance += f" with moe.weight={mixture.weight:g}"
+    if mixture.reason:
+        balance += f", {mixture.reason}"
+    return [f"Experts: {mixture.active} of {mixture.experts} a token; {balance}"]
 
 
 def log_summary(config: Config, result: Result) -> None:

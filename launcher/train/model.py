@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
@@ -16,6 +17,7 @@ from launcher.modeling.spec import ModelSpec, allocate, canonical_names, stored_
 from launcher.parallel import compat, fp8, fsdp
 from launcher.parallel.branches import CallOrder, UnusedParameters
 from launcher.parallel.compiler import choose_compiler
+from launcher.parallel.experts import apply_ep
 from launcher.parallel.matmul import route_matmuls
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.offload import offloaded_activations
@@ -24,6 +26,7 @@ from launcher.parallel.recompute import check_blocks, transform_blocks
 from launcher.parallel.tensor import apply_tp, check_tensor_plan
 from launcher.parallel.units import check_class_names
 from launcher.tracking.metrics import Metrics
+from launcher.train.balance import Balancer
 from launcher.train.batches import Batch, Slicer
 from launcher.train.objective import build_objective
 from launcher.train.stage import Stage
@@ -40,13 +43,21 @@ class ShardedModel:
         self.size = sum(parameter.numel() for parameter in spec.network.parameters())
         self.trained_size = sum(p.numel() for p in spec.network.parameters() if p.requires_grad)
         self.flops = spec.flops()
-        self.reshard_policy = fsdp.ReshardPolicy.choose(config, self.mesh.shape, self.size, memory)
+        self.reshard_policy = fsdp.ReshardPolicy.choose(
+            config, self.mesh.shape, self.size, memory, spec.expert_size()
+        )
         self.names = canonical_names(spec.network)
         check_techniques(spec, config, self.mesh.shape)
         self.compiler = choose_compiler(config, spec.plan.blocks_of(spec.network), self.mesh)
         self.objective = build_objective(config, self.mesh)
         self.rates = choose_rates(spec, config.optim)
         self.buffer_names = set(stored_buffers(spec.network))
+        self.balancer = None
+        if spec.mixture:
+            split_rows = [part.get_group() for part in (self.mesh.cp, self.mesh.tp) if part.size() > 1]
+            self.balancer = Balancer(spec.mixture, self.mesh.device, split_rows)
+            if self.mesh.separates_experts:
+                _ = self.mesh.experts  # every rank makes the groups, also one whose stage has no experts
 
         self.communicating: dict[nn.Module, str] = {}  # the modules whose call is a collective, by name
         self.stages = self._build_stages()
@@ -65,7 +76,12 @@ class ShardedModel:
     def forward_backward(self, batch: Batch, scale: float) -> Metrics:
         """Leave `scale` × the gradient of the loss, and return this rank's metrics. Collective."""
         metrics = Metrics()
+        if self.balancer:
+            self.balancer.loads.zero_()
         self._pass(batch, scale, metrics)
+        if self.balancer:
+            dist.all_reduce(self.balancer.loads)
+            metrics.add("moe_imbalance", self.balancer.imbalance(), 1)
         if self.unused:
             self.unused.drop_gradients(list(self.rates))
         return metrics
@@ -129,6 +145,9 @@ class ShardedModel:
             fp8.convert_to_fp8(plan.blocks_of(network), gathered)
         if mesh.shape.tp > 1:
             apply_tp(network, plan, mesh.tp)
+        if mesh.shape.ep > 1:
+            for stack in plan.stacks_of(network):
+                apply_ep(stack, mesh.experts[1])
         route_matmuls(network, self.dtype, mesh.device)
         transform_blocks(plan.blocks_of(network), config, self.compiler)
 
@@ -140,6 +159,9 @@ class ShardedModel:
         fsdp.apply_fsdp(stage, network, plan, mesh, config, self.dtype, self.reshard_policy)
         allocate(stage, self.state_device)
         self._watch_blocks(stage)
+        if self.balancer:
+            self.balancer.watch(network, plan.blocks_of(network))
+            stage.balancer = self.balancer
         return stage.train()
 
     def _watch_blocks(self, stage: Stage) -> None:
@@ -202,6 +224,14 @@ def check_techniques(spec: ModelSpec, config: Config, shape: MeshShape) -> None:
         check_tensor_plan(spec.plan, shape.tp)
         if config.precision.fp8:
             raise UsageError("precision=fp8 does not combine with mesh.tp; use precision=bf16 or mesh.tp=1.")
+    if shape.ep > 1 or (config.mesh.ep != 1 and not config.mesh.planned):
+        if spec.mixture is None:
+            raise UsageError("This model has no experts that can be spread; use mesh=fsdp, or mesh.ep=1.")
+        if spec.mixture.experts % shape.ep:
+            raise UsageError(
+                f"mesh.ep={shape.ep} does not divide the model's {spec.mixture.experts} experts; "
+                "use a divisor."
+            )
     if config.precision.fp8:
         fp8.check_fp8(spec.plan.blocks_of(spec.network))
     check_blocks(spec.plan.blocks_of(spec.network), config)

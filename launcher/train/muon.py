@@ -14,14 +14,20 @@ from launcher.parallel.precision import matmul_dtype
 
 
 def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """Five Newton-Schulz steps, with the coefficients of Jordan et al. (2024)."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalise(matrix.T, dtype).T
-    x = (matrix / matrix.square().sum().sqrt().clamp(min=1e-7)).to(dtype)
+    """Five Newton-Schulz steps on each matrix, with the coefficients of Jordan et al. (2024)."""
+    if matrix.shape[-2] > matrix.shape[-1]:
+        return orthogonalise(matrix.mT, dtype).mT
+    x = (matrix / matrix.square().sum((-2, -1), keepdim=True).sqrt().clamp(min=1e-7)).to(dtype)
+    add_product = torch.addmm if matrix.ndim == 2 else torch.baddbmm
     for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        gram = x @ x.mT
+        x = add_product(x, add_product(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x.float()
+
+
+def _is_cut(matrix: Tensor) -> bool:
+    """Whether a rank holds less than whole matrices of it. The same on every rank."""
+    return matrix.ndim == 2 or local(matrix).shape[1:] != matrix.shape[1:]
 
 
 class Muon(torch.optim.Optimizer):
@@ -39,26 +45,31 @@ class Muon(torch.optim.Optimizer):
         self.config, self.device, self.group = config, mesh.device, mesh.stage_group()
         self.dtype = torch.float32 if dtype == torch.float32 else matmul_dtype(torch.bfloat16, mesh.device)
         # By size, so that the ranks of a round finish together.
-        self.matrices = sorted(matrices, key=lambda matrix: matrix.numel())
+        self.matrices = sorted(filter(_is_cut, matrices), key=lambda matrix: matrix.numel())
+        self.whole_experts = [matrix for matrix in matrices if not _is_cut(matrix)]  # these need not travel
         everyone = mesh.world.gather([compat.local_region(matrix) for matrix in self.matrices])
         self.regions = [everyone[rank] for rank in dist.get_process_group_ranks(self.group)]
-        self.senders = [self._choose_senders(index) for index in range(len(matrices))]
+        self.senders = [self._choose_senders(index) for index in range(len(self.matrices))]
         for matrix in matrices:
             self.state[matrix] = {"momentum": torch.zeros_like(matrix)}
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        ranks, taken = self.group.size(), 1 - self.found_inf
+        ranks = self.group.size()
         for first in range(0, len(self.matrices), ranks):
             turn = range(first, min(first + ranks, len(self.matrices)))  # rank r takes matrix first + r
             for index, update in zip(turn, self._updates(turn), strict=False):
-                matrix = self.matrices[index]
-                if matrix.grad is None:  # no rank used it
-                    continue
-                lr = self.groups[matrix]["lr"] * taken
-                weights = local(matrix).mul_(1 - lr * self.groups[matrix]["weight_decay"])
-                size = 0.2 * math.sqrt(max(matrix.shape))
-                weights.addcmul_(update.view(weights.shape).to(weights.device), lr, value=-size)
+                self._apply(self.matrices[index], update)
+        for stack in self.whole_experts:
+            self._apply(stack, orthogonalise(self._direction(stack), self.dtype))
+
+    def _apply(self, matrix: nn.Parameter, update: Tensor) -> None:
+        if matrix.grad is None:  # no rank used it
+            return
+        lr = self.groups[matrix]["lr"] * (1 - self.found_inf)
+        weights = local(matrix).mul_(1 - lr * self.groups[matrix]["weight_decay"])
+        size = 0.2 * math.sqrt(max(matrix.shape[-2:]))
+        weights.addcmul_(update.view(weights.shape).to(weights.device), lr, value=-size)
 
     def _updates(self, turn: range) -> list[Tensor]:
         rank, ranks = self.group.rank(), range(self.group.size())

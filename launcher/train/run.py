@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from launcher.checkpoint.resume import (
     find_start,
     locked,
 )
-from launcher.checkpoint.state import Progress, TrainState
+from launcher.checkpoint.state import Checkpoint, Progress, TrainState
 from launcher.checkpoint.store import Checkpoints
 from launcher.checkpoint.tensors import Reader
 from launcher.checkpoint.weights import start_weights
@@ -139,13 +139,14 @@ class _Run:
         vocab_size = world.together(
             partial(choose_vocab_size, config, fixed or self.corpus.vocab_size, start)
         )
-        model = _build_model(config, world, self.shape, vocab_size, self.build)
+        model = _build_model(config, world, self.shape, vocab_size, self.build, start.checkpoint)
+        self.shape = model.mesh.shape
         train_step = TrainStep(model, config)
         state = world.together(partial(self._load_state, train_step, start, vocab_size, watchdog))
         log_start(config, model, start)
         world.on_main(partial(warn_of_added_tokens, config, model.spec, start))
 
-        world.on_main(partial(adopt, self.directory, start, config, asdict(self.shape), world))
+        world.on_main(partial(adopt, self.directory, start, config, self.shape.record(), world))
         meter = Meter(world, model.dtype, model.flops.per_token, model.flops.per_score)
         tracker = stack.enter_context(Tracker(config, self.directory, meter, self.progress.step))
         checkpoints = stack.enter_context(Checkpoints(config, self.directory, world))
@@ -190,6 +191,7 @@ class _Run:
             vocab_size=vocab_size,
             chat=self.corpus.chat,
             source=spec.identity,
+            moe_version=spec.mixture.version if spec.mixture else 2,
         )
         start_weights(
             model.parameters, spec, start.checkpoint or start.weights, watchdog.tick, model.buffers()
@@ -203,12 +205,21 @@ class _Run:
             self.directory.write_result(result)
 
     def _reached(self) -> Result:
-        return Result("failed", self.progress.step, self.progress.loss, mesh=asdict(self.shape))
+        return Result("failed", self.progress.step, self.progress.loss, mesh=self.shape.record())
 
 
 def _build_model(
-    config: Config, world: World, shape: MeshShape, vocab_size: int, build: Build = build_spec
+    config: Config,
+    world: World,
+    shape: MeshShape,
+    vocab_size: int,
+    build: Build = build_spec,
+    resumed: Checkpoint | None = None,
 ) -> ShardedModel:
     spec = world.together(partial(build, config, vocab_size))
+    if spec.mixture:
+        shape = config.mesh.with_experts(shape, spec.mixture.experts)
+        if resumed:
+            spec = replace(spec, mixture=spec.mixture.as_begun(resumed.moe_version, config))
     mesh = Mesh(shape, world)
     return world.together(partial(shard_model, spec, config, mesh, device_memory(world)))

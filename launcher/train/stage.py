@@ -13,6 +13,7 @@ from launcher.modeling.spec import ModelSpec
 from launcher.parallel.plan import find
 from launcher.parallel.tensor import share_vocabulary
 from launcher.tracking.metrics import Metrics
+from launcher.train.balance import Balancer
 from launcher.train.batches import MicroBatch
 from launcher.train.loss import Logits, LossOptions
 from launcher.train.objective import Objective
@@ -31,15 +32,20 @@ class Stage(nn.Module):
         self.options = LossOptions(spec.logit_scale, spec.logit_softcap, compile)
         self.saving: Callable[[], AbstractContextManager[None]] = nullcontext  # where activations are kept
         self.tp_rank, self.tp_size = 0, 1
+        self.balancer: Balancer | None = None
         self.terms: LossTerms | None = None  # during a forward pass, and so not while one is recomputed
 
     def forward(self, inputs: Tensor, batch: MicroBatch, scale: float, metrics: Metrics) -> Tensor:
         """`scale` × this micro-batch's share of the loss; on an earlier stage, the input of the next."""
         count = max(1, self.objective.count(batch.totals))
         self.terms = LossTerms(batch, scale, count, metrics, self.tp_rank, self.tp_size)
+        if self.balancer:
+            self.balancer.begin(batch.layout, batch.is_text.chunk(self.tp_size, dim=1)[self.tp_rank])
         with self.saving():
             output = self.terms.attach(self.run_network(self.network, inputs, batch.layout))
         self.terms = None
+        if self.balancer:
+            self.balancer.end()
         if self.is_last:
             if self.tp_rank:  # the ranks of a TP group all score the same tokens
                 metrics = Metrics()

@@ -107,6 +107,8 @@ class TrainStep:
         elif finite:
             optimizer.step(lr)
         optimizer.zero_grad()
+        if self.model.balancer:
+            self.model.balancer.update_biases(finite)
 
     def _loss_scale(self, progress: Progress) -> float:
         if self.model.dtype != torch.float16:

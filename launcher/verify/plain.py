@@ -17,6 +17,7 @@ from launcher.modeling.parameters import choose_rates
 from launcher.modeling.spec import ModelSpec, allocate
 from launcher.parallel.context import Layout
 from launcher.parallel.plan import find
+from launcher.train.balance import Balancer
 from launcher.train.custom_objective import CustomObjective, Tokens
 from launcher.train.custom_optim import construct
 from launcher.train.muon import orthogonalise
@@ -73,6 +74,10 @@ class PlainTrainer:
             self.optimizer = torch.optim.AdamW(
                 groups, betas=self.optim.betas, eps=self.optim.eps, foreach=False
             )
+        self.balancer = None
+        if spec.mixture:
+            self.balancer = Balancer(spec.mixture, device)
+            self.balancer.watch(self.network, spec.plan.blocks_of(self.network))
         self.z_loss, self.custom = config.objective.z_loss, None
         if config.objective.name == "custom":
             self.custom = CustomObjective(config.objective)
@@ -80,6 +85,8 @@ class PlainTrainer:
     def forward_backward(self, rows: Rows) -> float:
         """The mean loss, leaving its gradient. A row at a time, so that any batch fits."""
         self.network.zero_grad()
+        if self.balancer:
+            self.balancer.loads.zero_()
         is_label = rows.labels != IGNORE
         documents = rows.documents + np.arange(len(rows.tokens))[:, None] * rows.tokens.shape[1]
         totals = int(is_label.sum()), len(np.unique(documents[is_label]))
@@ -89,6 +96,8 @@ class PlainTrainer:
                 torch.tensor(x[None], device=self.device) for x in row
             )
             layout, chosen = _DenseLayout.whole(positions), labels != IGNORE
+            if self.balancer:
+                self.balancer.begin(layout, is_text)
             logits = self._logits(tokens, layout)[chosen]
             losses = self._losses(logits, labels[chosen], positions[chosen], numbers[chosen], totals)
             loss = losses.sum() / max(1, totals[0])
@@ -103,13 +112,15 @@ class PlainTrainer:
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["lr_scale"]
         self.optimizer.step()
+        if self.balancer:
+            self.balancer.update_biases(torch.tensor(True))
         for name, momentum in self.momenta.items():
             weight, rates = self.trainable[name], self.rates[name]
             if weight.grad is None:
                 continue
             momentum.lerp_(weight.grad, 1 - self.optim.momentum)
             direction = orthogonalise(weight.grad.lerp(momentum, self.optim.momentum), torch.float32)
-            size = 0.2 * math.sqrt(max(weight.shape))
+            size = 0.2 * math.sqrt(max(weight.shape[-2:]))
             weight.sub_(lr * rates.lr_scale * (rates.weight_decay * weight + size * direction))
 
     def _losses(

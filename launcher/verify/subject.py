@@ -57,6 +57,9 @@ def build_subject(layers: int, config: Config, vocab_size: int) -> ModelSpec:
     for module in spec.network.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
+    if spec.mixture:
+        kept = tuple(layer for layer in spec.mixture.layers if find(spec.network, layer.experts))
+        return replace(spec, mixture=replace(spec.mixture, layers=kept) if kept else None)
     return spec
 
 

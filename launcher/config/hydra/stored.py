@@ -62,6 +62,10 @@ def with_fitting_mesh(config: Config, restated: Collection[str]) -> Config:
     loose: dict[str, Any] = {name: "auto" for name in free if getattr(config.mesh, name) not in (1, "auto")}
     if "shard" in free and not loose:
         loose["shard"] = "auto"
+    if "mesh.ep" not in restated and config.mesh.ep not in (1, "auto"):
+        if config.mesh.shard == "auto":
+            loose.pop("shard", None)
+        loose["ep"] = "auto"
     if not _fits(mesh := replace(config.mesh, **loose), world):
         return config
     was = ", ".join(f"mesh.{name}={getattr(config.mesh, name)}" for name in loose)

@@ -1,0 +1,111 @@
+"""A model's mixtures of experts: where they are, and how their load is balanced."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from torch import nn
+
+from launcher.config.schema import Config
+from launcher.errors import UsageError
+from launcher.modeling.experts import is_stack
+
+Balance = Literal["loss", "bias", "none"]
+
+_BIAS = "e_score_correction_bias"
+_DEFAULT_WEIGHTS = {"loss": 0.01, "bias": 0.001, "none": 0.0}
+
+
+@dataclass(frozen=True)
+class MixtureLayer:
+    """Modules and buffers go by their dotted names."""
+
+    experts: str
+    router: str | None  # the module that gives each token a logit for each expert
+    bias: str | None  # the buffer that steers the choice of experts, and not their weights
+
+
+@dataclass(frozen=True)
+class Mixture:
+    layers: tuple[MixtureLayer, ...]
+    experts: int
+    active: int
+    is_sigmoid: bool  # how logits become scores; else by softmax
+    published_weight: float = 0.0  # of the balancing loss that a published config asks for
+
+    balance: Balance = "none"
+    weight: float = 0.0
+    reason: str = ""  # for that choice
+    version: int = 2  # 1: the run began when nothing balanced experts, and Muon left them to AdamW
+
+    def as_begun(self, version: int, config: Config) -> "Mixture":
+        """For a resume."""
+        if version == self.version:
+            return self
+        if config.moe.balance != "auto":
+            return replace(self, version=version)
+        return replace(self, version=version, balance="none", weight=0.0, reason="as the run began")
+
+
+def find_mixture(network: nn.Module, active: int, settings: Any = None) -> Mixture | None:
+    """`settings` is transformers' config, if the model has one."""
+    stacks = {name: module for name, module in network.named_modules() if is_stack(module)}
+    if not stacks:
+        return None
+    experts = len(next(iter(stacks.values())).get_parameter("down_proj"))
+    layers = tuple(_describe(network, name, experts) for name in stacks)
+    weight = 0.0
+    if getattr(settings, "output_router_logits", False):
+        weight = getattr(settings, "router_aux_loss_coef", 0.0) * active  # its loss is `active` when even
+    return Mixture(layers, experts, active, bool(layers[0].bias), weight)
+
+
+def choose_balance(mixture: Mixture | None, config: Config) -> Mixture | None:
+    asked = config.moe
+    if mixture is None:
+        if asked.balance in ("loss", "bias") or asked.weight:
+            raise UsageError("This model has no experts to balance; leave out the moe keys.")
+        return None
+    balance, reason = _automatic(mixture, config)
+    if asked.balance != "auto":
+        balance, reason = asked.balance, ""
+    if balance == "bias" and not all(layer.bias for layer in mixture.layers):
+        raise UsageError("This model's routers have no bias that an export could keep; use moe.balance=loss.")
+    if balance == "loss" and not all(layer.router for layer in mixture.layers):
+        raise UsageError("This model's router logits cannot be found; use moe.balance=none.")
+    if balance == "none" and asked.weight:
+        raise UsageError("moe.weight has no effect, since nothing balances here; add moe.balance=loss.")
+    weight = _DEFAULT_WEIGHTS[balance]
+    if balance == "loss" and mixture.published_weight:
+        weight = mixture.published_weight
+    return replace(mixture, balance=balance, weight=asked.weight or weight, reason=reason)
+
+
+def _automatic(mixture: Mixture, config: Config) -> tuple[Balance, str]:
+    has_bias = all(layer.bias for layer in mixture.layers)
+    has_router = all(layer.router for layer in mixture.layers)
+    is_published = bool(config.model.path and config.model.pretrained)
+    if mixture.published_weight and has_router:
+        return "loss", "as its config asks"
+    if has_bias and is_published and not config.lora.rank:  # an adapter could not carry the bias
+        return "bias", "which its routers have"
+    if is_published or not has_router:
+        return "none", "since its config asks for nothing"
+    if has_bias and config.model.kind == "hf":
+        return "bias", "which its routers have"
+    return "loss", "for a model that starts from scratch"
+
+
+def _describe(network: nn.Module, stack: str, experts: int) -> MixtureLayer:
+    """The router lies beside the stack, and has a matrix with a row for each expert."""
+    parent = stack.rpartition(".")[0]
+    router = bias = None
+    for name, module in network.get_submodule(parent).named_modules(prefix=parent):
+        if not name.removeprefix(f"{parent}.").startswith(("gate", "router")):
+            continue
+        weight = getattr(module, "weight", None)
+        if isinstance(weight, nn.Parameter) and weight.ndim == 2 and len(weight) == experts:
+            router = name
+    for name, _ in network.get_submodule(parent).named_buffers(prefix=parent):
+        if name.endswith((_BIAS, ".expert_bias")):
+            bias = name
+    return MixtureLayer(stack, router, bias)
