@@ -25,7 +25,7 @@ _KINDS = {
     list: "a list such as [a, b]",
     tuple: "a list such as [a, b]",
 }
-_BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+_BOUNDS = {"ge": "at least", "gt": "above", "lt": "below"}
 
 
 def parse_config(data: Mapping[str, Any]) -> Config:
@@ -116,6 +116,9 @@ def _parse_value(key: str, hint: Any, value: Any) -> Any:
     try:
         return TypeAdapter(hint).validate_python(value, extra="forbid")
     except ValidationError as error:
+        for fault in error.errors():
+            if fault["type"] == "less_than_equal":  # only the limits of sizes are closed above
+                raise UsageError(f"{key}={value} is over the limit of {int(fault['ctx']['le']):,}.") from None
         inner = max(error.errors(), key=lambda found: len(found["loc"]))
         if isinstance(value, list | dict) and inner["input"] != value:
             place = inner["loc"][-1]
