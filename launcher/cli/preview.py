@@ -61,7 +61,7 @@ def _names_a_run(word: str) -> bool:
 def _model_vocab(config: Config) -> int | None:
     if not config.model.path or config.model.trust_remote_code:
         return config.model.vocab_size
-    from launcher.modeling.catalog import fixed_vocab_size
+    from launcher.train.vocabulary import fixed_vocab_size
 
     try:
         return fixed_vocab_size(config)
