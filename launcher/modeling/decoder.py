@@ -71,7 +71,7 @@ class FeedForward(nn.Module):
 
 
 class Router(nn.Module):
-    """As in DeepSeek-V3: sigmoid scores, and a bias that sways the choice of experts but not their weights."""
+    """As in DeepSeek-V3: sigmoid scores, and a bias that sways the choice of experts, not their weights."""
 
     e_score_correction_bias: Tensor
 
