@@ -67,7 +67,7 @@ class ModelConfig:
     def vocabulary_cure(self) -> str:
         """For a key that asks for another vocabulary than that of `path`."""
         if self.pretrained:
-            return "Remove it, and name new tokens in data.special_tokens=[TOKEN]; the model grows for them."
+            return """Remove it; the model grows for tokens that you name: "data.special_tokens=['TOKEN']"."""
         return "Set model.overrides.vocab_size instead."
 
 

@@ -5,7 +5,6 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -67,8 +66,8 @@ def export_run(config: Config, folder: str | Path, *, dtype: str = "fp32", adapt
             write_config(aside, publication.config, config, tokenizer, DTYPES[dtype])
             spec = replace(spec, publication=publication)
         _write_shards(aside, _Weights(spec, checkpoint, config, DTYPES[dtype]))
-        if spec.publication and tokenizer and find_spec("transformers"):
-            warn_if_read_differently(aside)
+        if spec.publication and tokenizer:
+            warn_if_read_differently(aside, spec.publication.config["model_type"])
     return folder
 
 

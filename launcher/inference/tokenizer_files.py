@@ -7,6 +7,7 @@ and names classes and keys that version 4 does not know.
 import json
 import logging
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -68,8 +69,10 @@ def is_qwen2_tokenizer(folder: Path) -> bool:
     return read_json(folder / _SETTINGS).get("tokenizer_class", "").startswith("Qwen2Tokenizer")
 
 
-def warn_if_read_differently(folder: Path) -> None:
+def warn_if_read_differently(folder: Path, model_type: str) -> None:
     """For some types of model, AutoTokenizer takes its own class whatever the files say."""
+    if model_type == "llama" or find_spec("transformers") is None:  # spares most exports a slow import
+        return
     from transformers import AutoTokenizer
 
     loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -8,6 +8,7 @@ from typing import Any
 import peft
 import torch
 import xxhash
+from peft.tuners.lora import Embedding
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -17,6 +18,13 @@ from launcher.modeling.spec import ModelSpec, Region, Weights, canonical_names, 
 
 LINEAR_A, LINEAR_B = ".lora_A.default.weight", ".lora_B.default.weight"
 EMBEDDING_A, EMBEDDING_B = ".lora_embedding_A.default", ".lora_embedding_B.default"
+
+
+class LoraEmbedding(Embedding):
+    """Sums a token's gradients in fp32. A CPU would sum in 16 bits, and lose more in a larger micro-batch."""
+
+    def _embed(self, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return super()._embed(input, weight.float(), *args, **kwargs).to(weight.dtype)
 
 
 def with_lora(spec: ModelSpec, config: LoraConfig, seed: int) -> ModelSpec:
@@ -29,6 +37,9 @@ def with_lora(spec: ModelSpec, config: LoraConfig, seed: int) -> ModelSpec:
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # a merged export ends the tie
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right for each layer
         peft.inject_adapter_in_model(peft_config(config, targets), network)
+    for layer in map(network.get_submodule, targets):
+        if isinstance(layer, Embedding):
+            layer.__class__ = LoraEmbedding
     for module in saved.values():
         _train_a_copy(module)
     shapes = {name: parameter.shape for name, parameter in network.named_parameters()}

@@ -104,6 +104,14 @@ def test_the_planned_model_grows_only_past_its_spare_rows(zoo, model, tokens, ro
     assert spec_without_data(load_config(words)).network.lm_head.out_features == rows
 
 
+def test_a_model_of_your_own_grows_if_its_constructor_can(zoo):
+    words = f"model=custom model.vocab_size=257 data.tokenizer={zoo['llama']} {TWO}".split()
+    grown = spec_without_data(load_config([*words, "model.target=tests.verify.models:Model"]))
+    assert any(parameter.shape[0] == 259 for parameter in grown.network.parameters())
+    with pytest.raises(launcher.UsageError, match="give its constructor a vocab_size"):
+        spec_without_data(load_config([*words, "model.target=torch.nn.PReLU"]))
+
+
 @pytest.fixture(scope="module")
 def unresized(tmp_path_factory):
     """Overrides for a model whose tokenizer was given a token, and whose embedding was not."""
@@ -126,8 +134,8 @@ def advised(pattern, outcome):
 @pytest.mark.parametrize("key", ["model.vocab_size", "model.overrides.vocab_size"])
 def test_asking_for_a_larger_vocabulary_leads_to_a_run(unresized, tmp_path, kind, key):
     start = f"model={kind} {unresized} run.dir={tmp_path}/run"
-    cure = advised(r"data.special_tokens=\[TOKEN\]", train(start, f"{key}=258"))
-    assert train(start, cure.replace("TOKEN", "'<plan>'")).value.status == "completed"
+    cure = advised(r"data.special_tokens=\['TOKEN'\]", train(start, f"{key}=258"))
+    assert train(start, cure.replace("TOKEN", "<plan>")).value.status == "completed"
     assert find_checkpoint(tmp_path / "run").vocab_size == 258
 
 

@@ -188,6 +188,16 @@ def test_the_other_families_equal_it_without_the_ring_too(other_errors, case):
     assert_exact(other_errors, case)
 
 
+def test_a_frequent_tokens_lora_gradient_survives_bf16(zoo):
+    network = plain_network(build_spec(configure(zoo, f"llama model=llama {ENDS}"), VOCAB)).bfloat16()
+    layer, gradients = network.embed_tokens, []
+    for count in (1, 1024):
+        layer.zero_grad()
+        layer(torch.full((1, count), 7)).sum().backward()
+        gradients.append(layer.lora_embedding_A["default"].grad[:, 7] / count)
+    torch.testing.assert_close(*gradients)
+
+
 @pytest.mark.parametrize("case", RANDOM)
 def test_random_and_added_first_weights_do_not_depend_on_the_mesh(errors, case):
     assert not {name: error for rank in errors for name, error in rank[case].items() if error != 0}
