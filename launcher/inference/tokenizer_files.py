@@ -13,6 +13,7 @@ from typing import Any
 
 from launcher.checkpoint.state import Checkpoint
 from launcher.config.schema import Config
+from launcher.data.encode.byte_tokenizer import ByteTokenizer
 from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
 from launcher.errors import UsageError, first_line
 from launcher.inference.files import read_json, write_json
@@ -56,7 +57,7 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer | None, config: Config) -
         return
     tokenizer.save_pretrained(folder)
     settings = read_json(folder / _SETTINGS)
-    if tokenizer_name(config) != "bytes":
+    if not isinstance(tokenizer, ByteTokenizer):  # which writes its files without transformers
         _copy(source, folder, *_VOCABULARIES)
         settings = _portable_settings(folder, read_json(source.get(_SETTINGS)), settings)
         _write_token_lists(folder, source, settings)

@@ -33,6 +33,7 @@ OFFLINE = {
     "old-grown": f"model=llama model.path=<old> {PLAN} {YARN}",
     "old-tokenizer": f"{TINY} data.tokenizer=<old>",
     "old-retokenised": "model=hf model.path=<old> data.tokenizer=bytes",
+    "old-chatml": "model=hf model.path=<old> data.chat_template=chatml",
     "bias": f"{TINY} model.qkv_bias=true",
     "qwen2-bytes": "model=hf model.path=<qwen2> data.tokenizer=bytes",
 }
@@ -44,6 +45,7 @@ RUNS = {
         for kind in ("qwen2", "gemma3_text", "gpt_neox")
     },
     **{kind: f"model=hf model.path=<{kind}> {PLAN}" for kind in ("bos", "spaced", "named")},
+    "bytes-chatml": f"{TINY} data.chat_template=chatml {PLAN}",
     "gpt2": "model=hf model.path=<gpt2>",
     "longrope": "model=hf model.path=<longrope>",
     "local-theta": "model=hf model.path=<local-theta>",
@@ -192,6 +194,14 @@ def test_every_file_has_what_the_run_changed(export):
     assert stated(folder, "added_tokens.json") == {"<plan>": 300}
     assert settings["added_tokens_decoder"]["300"]["content"] == "<plan>"
     assert stated(folder, "special_tokens_map.json")["additional_special_tokens"] == ["<plan>"]
+
+
+def test_a_new_template_replaces_the_sources_and_adds_its_stop_token(export):
+    folder = export("old-chatml")
+    template = stated(folder, "tokenizer_config.json")["chat_template"]
+    assert "<|im_end|>" in template and template == (folder / "chat_template.jinja").read_text()
+    stop = stated(folder, "added_tokens.json")["<|im_end|>"]
+    assert stated(folder, "generation_config.json")["eos_token_id"] == [7, 2, stop]
 
 
 def test_another_tokenizer_changes_the_token_ids_and_not_the_sampling(export):
