@@ -7,11 +7,13 @@ and names classes and keys that version 4 does not know.
 import json
 import logging
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.state import Checkpoint
 from launcher.config.schema import Config
+from launcher.data.encode.byte_tokenizer import ByteTokenizer
 from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
 from launcher.errors import UsageError, first_line
 from launcher.inference.files import read_json, write_json
@@ -55,7 +57,7 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer | None, config: Config) -
         return
     tokenizer.save_pretrained(folder)
     settings = read_json(folder / _SETTINGS)
-    if tokenizer_name(config) != "bytes":
+    if not isinstance(tokenizer, ByteTokenizer):  # which writes its files without transformers
         _copy(source, folder, *_VOCABULARIES)
         settings = _portable_settings(folder, read_json(source.get(_SETTINGS)), settings)
         _write_token_lists(folder, source, settings)
@@ -68,8 +70,10 @@ def is_qwen2_tokenizer(folder: Path) -> bool:
     return read_json(folder / _SETTINGS).get("tokenizer_class", "").startswith("Qwen2Tokenizer")
 
 
-def warn_if_read_differently(folder: Path) -> None:
+def warn_if_read_differently(folder: Path, model_type: str) -> None:
     """For some types of model, AutoTokenizer takes its own class whatever the files say."""
+    if model_type == "llama" or find_spec("transformers") is None:  # spares most exports a slow import
+        return
     from transformers import AutoTokenizer
 
     loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
