@@ -171,6 +171,12 @@ class Opener:
         if self._data.rules is None:
             self._data = replace(self._data, rules=rules_of(position))
             self._config = replace(self._config, data=self._data)
+        if self._data.first_rules and self._data.source != "stdlib":
+            log.warning(
+                "This run began by the old data rules (data.rules=1) and goes on by them, with the same "
+                "tokens and labels. The new rules correct masks, rows and splits; for those, start a new run "
+                "from its weights with train.init_from."
+            )
 
     def _open_part(self, data: DataConfig, number: int) -> Opened:
         source = self._finder.training(data, self._data)
@@ -197,7 +203,14 @@ class Opener:
     def _cached(self, title: str, tokenised: Tokenised, data: DataConfig, key: str | None) -> Opened:
         documents, content = tokenised.documents, tokenised.content
         cut = held_out_start(documents, data)
-        train = pack_cached(documents.head(cut), self._seq_len, data.packing, self._cache, [content, cut])
+        train = pack_cached(
+            documents.head(cut),
+            self._seq_len,
+            data.packing,
+            self._cache,
+            [content, cut],
+            not data.first_rules,
+        )
         held_out = pack(documents.tail(cut), self._seq_len, data.packing)
         _announce(title, f"{cut:,} tokens in {len(train):,} rows", held_out)
         return CachedFeed(replace(train, open_trace=tokenised.open_trace), f"{content}/{cut}", key), held_out
@@ -267,6 +280,8 @@ class Opener:
             key = [content, self._seq_len]
             if count := self._cache.value("overlong", key, lambda: documents.count_longer(self._seq_len)):
                 fate = f"longer than train.seq_len={self._seq_len}, split over rows (see data.overlong)"
+                if documents.labels is not None and not data.first_rules:
+                    fate += "; the parts that have no label are dropped"
                 log.warning("%s: %s %s", name, counted(count, "document"), fate)
         return tokenised
 

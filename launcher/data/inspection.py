@@ -16,7 +16,6 @@ from launcher.data.encode.tokenizer import Tokenizer
 from launcher.data.order.batches import Batches
 from launcher.data.order.packing import Packed, assemble
 from launcher.data.order.stream import ReaderGroup
-from launcher.data.read.records import RecordOrigin
 from launcher.data.read.suffixes import format_of
 from launcher.data.rows import IGNORE
 
@@ -118,7 +117,7 @@ class _Locator:
     def locate(self, packed: Packed, token: int) -> Location:
         assert packed.open_trace
         first, origin, number = packed.open_trace()(token)
-        number += self._lines_before(origin)
+        number += self.origin.lines_before()
         if self._tokenizer and format_of(Path(origin.name)) == "text":  # a long text has few marks
             ids, counts = np.unique(packed.documents.tokens[first:token], return_counts=True)
             number += int(np.dot(list(map(self._line_ends_in, ids.tolist())), counts))
@@ -129,13 +128,3 @@ class _Locator:
     def _count_line_ends(self, token: int) -> int:
         assert self._tokenizer
         return self._tokenizer.decode([token]).count("\n")
-
-
-def _lines_before(origin: RecordOrigin) -> int:
-    """A stream reads a file from the middle, and counts its lines from there."""
-    lines = 0
-    if origin.offset:
-        with Path(origin.name).open("rb") as file:
-            for at in range(0, origin.offset, 1 << 20):
-                lines += file.read(min(origin.offset - at, 1 << 20)).count(b"\n")
-    return lines

@@ -64,15 +64,26 @@ def _described(document: Document, tokenizer: Tokenizer | None, by_token: bool) 
 
 
 def _marked(document: Document, tokenizer: Tokenizer | None) -> str:
-    runs = []
+    runs, before = [], list[int]()
     pairs = zip(document.predicted, document.tokens.tolist(), strict=True)
     for marked, run in groupby(pairs, key=lambda pair: pair[0]):
         ids = [token for _, token in run]
-        text = tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids))
+        text = " ".join(map(str, ids))
+        if tokenizer:
+            text = _decode_after(tokenizer, before, ids)
+        before = ids[-4:]
         if marked:
             text = f"{_OPEN}{text}{_CLOSE}"
         runs.append(text)
     return ("" if tokenizer else " ").join(runs)
+
+
+def _decode_after(tokenizer: Tokenizer, before: list[int], ids: list[int]) -> str:
+    """On its own, a SentencePiece text would lose the space that it begins with."""
+    context, whole = tokenizer.decode(before), tokenizer.decode(before + ids)
+    if whole.startswith(context):
+        return whole.removeprefix(context)
+    return tokenizer.decode(ids)
 
 
 def _token_table(document: Document, tokenizer: Tokenizer | None) -> Iterator[str]:

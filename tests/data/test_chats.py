@@ -7,11 +7,13 @@ import shlex
 import pytest
 
 from launcher import load_config
+from launcher.data.corpus import Opener
 from launcher.data.encode.template import ChatTemplate
 from launcher.data.encode.tokenizer import open_tokenizer
+from launcher.data.order.stream import ReaderGroup
 from launcher.errors import UsageError
 from tests.data.oracle import SYSTEM, TOOLS, answer, call, result, user
-from tests.data.support import all_rows, configure, open_data, predictions, write_jsonl
+from tests.data.support import all_rows, configure, open_data, predictions, steps, write_jsonl
 from tests.data.test_tokenizers import CHATML, EACH, make_tokenizer, shown
 
 CALLS = (
@@ -262,6 +264,40 @@ def test_a_prompt_and_its_completion_are_tokenised_as_one_text(tmp_path):
         rows = open_data(file, tokenizer=str(tmp_path / "tokenizer")).train.batch(1, range(1))
         assert rows.tokens[rows.is_text].tolist() == [*theirs(prompt + "pear")["input_ids"], 2]
         assert [label for _, label in predictions(rows)] == [pieces.index(piece), 2]
+    row = {"prompt": "fruit: ", "completion": "pear"}
+    assert shown(tmp_path, row, tokenizer=str(tmp_path / "tokenizer")).endswith("fruit:[[ pear</s>]]")
+
+
+def test_the_parts_of_a_split_chat_that_have_no_label_are_dropped(tmp_path, caplog):
+    file = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "x" * 32, "completion": "ab"}])
+    rows = open_data(file, packing="none", shuffle=False).train.batch(1, range(2))
+    assert predictions(rows) == [(120, 97), (97, 98), (98, 256)]
+    assert "the parts that have no label are dropped" in caplog.text
+
+
+def test_a_run_of_the_first_rules_goes_on_by_them_and_says_so(tmp_path, caplog):
+    template = turns(THINKS + "{{ m.content }}<stop>")
+    chat = [user("a"), answer("41", weight=0), user("b"), answer("42", reasoning_content="Hm.")]
+    keys = {"tokenizer": make_tokenizer(tmp_path / "tokenizer", template), "seq_len": 128, "packing": "none"}
+    assert learnt(shown(tmp_path, {"messages": chat}, rules=1, **keys)) == ["41<stop>", "Hm.</think>42<stop>"]
+    file = tmp_path / "a.jsonl"
+    first = open_data(file, rules=1, **keys)
+    position = {**first.train.position(0), "version": 1}
+    del position["rules"], position["sources"][0]["keys"]["template_args"]
+
+    def resumed(**more):
+        corpus = Opener(configure(file, **keys, **more), None, ReaderGroup()).corpus(position)
+        corpus.train.seek(0, position)
+        return corpus
+
+    assert steps(resumed(), [1]) == steps(first, [1]) != steps(open_data(file, **keys), [1])
+    assert "began by the old data rules (data.rules=1) and goes on by them" in caplog.text
+    assert resumed().train.position(0)["rules"] == 1
+    with pytest.raises(UsageError, match=r"data\.rules was 1 and is now 2"):
+        resumed(rules=2)
+    write_jsonl(file, [{"messages": chat[2:]}])
+    with pytest.raises(UsageError, match=r"The content of data\.path was"):
+        resumed()
 
 
 def test_a_marker_that_the_text_has_is_not_added_again(show, tmp_path, base):
@@ -315,8 +351,8 @@ def test_the_cost_of_a_chat_is_in_line_with_its_length(show, monkeypatch):
 
     monkeypatch.setattr(ChatTemplate, "apply", counting)
     costs = []
-    for steps in (50, 100):
+    for count in (50, 100):
         rendered.clear()
-        show([USED[0], *USED[1:3] * steps, USED[3], *[user("a"), answer("b")] * steps], WITH_TOOLS)
+        show([USED[0], *USED[1:3] * count, USED[3], *[user("a"), answer("b")] * count], WITH_TOOLS)
         costs.append(sum(rendered))
     assert costs[1] <= 2 * costs[0]

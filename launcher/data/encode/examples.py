@@ -72,6 +72,8 @@ class Row:
         if plain_name(names[0]) == "instruction" and (given := self._get("input")) is not None:  # Alpaca
             parts = as_text(prompt, names[0]), as_text(given, "input")
             prompt = "\n\n".join(filter(str.strip, parts))
+        if isinstance(prompt, str) and not prompt.strip():
+            self.notes.add("with an empty prompt (check data.prompt_field)")
         if not (chat or isinstance(completion, list)):
             return [as_text(prompt, names[0]), as_text(completion, names[1])]
 

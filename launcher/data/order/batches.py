@@ -20,7 +20,7 @@ _REMEMBERED = 256  # steps: far more than a loader runs ahead
 _READING_KEYS = (
     *("source", "subset", "split", "revision", "field", "prompt_field", "completion_field", "text_unit"),
     *("encoding", "skip_bad_rows", "chat", "overlong", "eval_path", "eval_split", "eval_fraction"),
-    *("eval_max_tokens", "quoting", "token_dtype", "eos_id"),
+    *("eval_max_tokens", "quoting", "token_dtype", "eos_id", "template_args"),
 )
 
 

@@ -53,23 +53,30 @@ class Packed:
         return firsts
 
 
-def pack(documents: Documents, seq_len: int, packing: str) -> Packed:
+def pack(documents: Documents, seq_len: int, packing: str, prune: bool = False) -> Packed:
+    """`prune` drops the parts of a split document that have no label, such as the start of a long prompt."""
     if packing == "concat":
         return Packed(documents, seq_len)
     return Packed(
-        documents, seq_len, np.concatenate([np.empty((0, 3), np.int64), *_plan(documents, seq_len, packing)])
+        documents,
+        seq_len,
+        np.concatenate([np.empty((0, 3), np.int64), *_plan(documents, seq_len, packing, prune)]),
     )
 
 
-def pack_cached(documents: Documents, seq_len: int, packing: str, cache: Cache, key: Any) -> Packed:
+def pack_cached(
+    documents: Documents, seq_len: int, packing: str, cache: Cache, key: Any, prune: bool = False
+) -> Packed:
     """As `pack`, with the plan kept in the cache under `key`, which must identify the documents."""
     if packing == "concat":
         return Packed(documents, seq_len)
 
     def build(folder: Path) -> None:
         with (folder / "spans.bin").open("wb") as file:
-            file.writelines(spans.data for spans in _plan(documents, seq_len, packing))
+            file.writelines(spans.data for spans in _plan(documents, seq_len, packing, prune))
 
+    if prune and documents.labels is not None:
+        key = [key, "pruned"]
     folder = cache.folder("packing", [key, seq_len, packing], build)
     return Packed(documents, seq_len, map_array(folder / "spans.bin", np.int64).reshape(-1, 3))
 
@@ -101,7 +108,7 @@ def assemble(places: Sequence[tuple[Packed, int]], seq_len: int) -> Rows:
     return replace(rows, padding=np.array(padding, np.int64))
 
 
-def _plan(documents: Documents, seq_len: int, packing: str) -> Iterator[NDArray[np.int64]]:
+def _plan(documents: Documents, seq_len: int, packing: str, prune: bool) -> Iterator[NDArray[np.int64]]:
     done = 0
     for first in range(0, len(documents.starts), _POOL):
         bounds = [*documents.starts[first : first + _POOL + 1].tolist(), len(documents)][: _POOL + 1]
@@ -110,9 +117,23 @@ def _plan(documents: Documents, seq_len: int, packing: str) -> Iterator[NDArray[
             for begin, end in pairwise(bounds)
             for start in range(begin, end, seq_len)
         ]
+        if prune and documents.labels is not None:
+            pieces = _labelled(pieces, set(bounds), documents.labels)
+        if not pieces:
+            continue
         rows = _best_fit(pieces, seq_len) if packing == "fit" else [[piece] for piece in pieces]
         yield np.array([(row, *span) for row, spans in enumerate(rows, done) for span in spans], np.int64)
         done += len(rows)
+
+
+def _labelled(pieces: list[Span], bounds: set[int], labels: NDArray[np.int32]) -> list[Span]:
+    kept = []
+    for start, stop in pieces:
+        is_whole = start in bounds and stop in bounds
+        reach = stop if stop in bounds else stop + 1  # its last token predicts the next piece's first
+        if is_whole or np.any(labels[start:reach] != IGNORE):
+            kept.append((start, stop))
+    return kept
 
 
 def _best_fit(pieces: list[Span], seq_len: int) -> list[list[Span]]:

@@ -146,7 +146,10 @@ class StreamedFeed:
             )
         firsts = [0, *accumulate(len(block.documents) for block in blocks.values())]
         trace = BlockTrace(firsts[:-1], [block.marks for block in blocks.values()])
-        self._window = replace(pack(documents, self._seq_len, self._config.packing), open_trace=lambda: trace)
+        self._window = replace(
+            pack(documents, self._seq_len, self._config.packing, not self._config.first_rules),
+            open_trace=lambda: trace,
+        )
         self._cursor, self._check = cursor, check
 
         lanes = [place and blocks[lane].next for lane, place in enumerate(cursor.lanes)]

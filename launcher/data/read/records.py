@@ -30,12 +30,16 @@ class RecordOrigin:
         return self.unit.endswith("row")
 
     def at(self, number: int) -> str:
-        # The lines before the offset are counted only now, for the sake of a message.
+        return f"{self.name}, {self.unit} {number + self.lines_before()}"
+
+    def lines_before(self) -> int:
+        """A stream reads a file from the middle, and counts its lines from there."""
+        lines = 0
         if self.offset:
             with Path(self.name).open("rb") as file:
                 while (left := self.offset - file.tell()) and (block := file.read(min(left, 1 << 20))):
-                    number += block.count(b"\n")
-        return f"{self.name}, {self.unit} {number}"
+                    lines += block.count(b"\n")
+        return lines
 
 
 @dataclass(slots=True)
