@@ -111,13 +111,13 @@ def _documents(packed: Packed, row: int, locator: "_Locator | None") -> Iterator
 class _Locator:
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
-        self._lines_before = lru_cache(None)(_lines_before)
+        self._lines_before = lru_cache(None)(RecordOrigin.lines_before)
         self._line_ends_in = lru_cache(None)(self._count_line_ends)
 
     def locate(self, packed: Packed, token: int) -> Location:
         assert packed.open_trace
         first, origin, number = packed.open_trace()(token)
-        number += self.origin.lines_before()
+        number += self._lines_before(origin)
         if self._tokenizer and format_of(Path(origin.name)) == "text":  # a long text has few marks
             ids, counts = np.unique(packed.documents.tokens[first:token], return_counts=True)
             number += int(np.dot(list(map(self._line_ends_in, ids.tolist())), counts))
