@@ -22,7 +22,7 @@ from launcher.errors import UsageError
 from launcher.parallel import gloo
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.placement import choose_placements, place_experts
-from launcher.parallel.plan import ParallelPlan
+from launcher.parallel.plan import ParallelPlan, find
 from launcher.parallel.precision import DTYPES
 from launcher.parallel.units import choose_units, count_uses
 from launcher.parallel.world import World
@@ -122,7 +122,8 @@ def apply_fsdp(
     if stacks:
         inside = {module for stack in stacks for module in stack.modules()}
         whole = {*units} - inside | {*stacks}
-        units = [module for module in network.modules() if module in whole]
+        tops = [find(network, plan.embedding), *plan.blocks_of(network)]
+        units = [module for top in tops if top is not None for module in top.modules() if module in whole]
     for unit in reversed(units):
         if unit in stacks:
             own: dict[str, Any] = {
@@ -141,16 +142,23 @@ def apply_fsdp(
         if mesh.device.type == "cpu" and dist.get_backend() == "gloo":
             module.set_custom_all_gather(gloo.AllGather())  # type: ignore[arg-type]
             module.set_custom_reduce_scatter(gloo.ReduceScatter())  # type: ignore[arg-type]
-    _prefetch(chain, config.fsdp.forward_prefetch, config.fsdp.backward_prefetch)
-
-
-def _prefetch(chain: list[FSDPModule], forward: int, backward: int) -> None:
-    root, units = chain[0], chain[1:]
+    parts = 2 if stacks else 1  # a block and its experts count as one
     for index, module in enumerate(chain):
-        module.set_modules_to_forward_prefetch(units[index : index + forward])
-    for index, module in enumerate([*units, root]):
+        module.set_modules_to_forward_prefetch(chain[index + 1 :][: parts * config.fsdp.forward_prefetch])
+    chain = cast(list[FSDPModule], [root, *_backward_order(units)])
+    for index, module in enumerate(chain):
         # With an empty list torch would prefetch one unit anyway; a unit's own weights are already there.
-        module.set_modules_to_backward_prefetch(units[:index][::-1][:backward] or [module])
+        ahead = chain[index + 1 :][: parts * config.fsdp.backward_prefetch]
+        module.set_modules_to_backward_prefetch(ahead or [module])
+
+
+def _backward_order(units: list[nn.Module]) -> list[nn.Module]:
+    """The backward pass also enters a unit before that unit's own parts, and takes those last to first."""
+    order: list[nn.Module] = []
+    for unit in reversed(units):
+        inside = set(unit.modules())
+        order.insert(len(order) - sum(other in inside for other in order), unit)
+    return order
 
 
 def prepare_micro_batch(root: nn.Module, reshard_policy: ReshardPolicy, *, last: bool) -> None:

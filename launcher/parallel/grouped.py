@@ -27,7 +27,7 @@ def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 def _grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """a.T @ b over the rows of each group."""
     if _has_kernel(a, b):
-        # The kernel leaves the result of an empty group unwritten.
+        # Nothing promises that the kernel writes the result of an empty group.
         is_empty = ends.diff(prepend=ends.new_zeros(1)) == 0
         return F.grouped_mm(a.contiguous().T, b.contiguous(), offs=ends).masked_fill_(
             is_empty[:, None, None], 0

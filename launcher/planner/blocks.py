@@ -14,6 +14,7 @@ from launcher.config.schema import Config
 from launcher.data.encode.tokenizer import open_tokenizer
 from launcher.errors import LauncherError, UsageError, first_line
 from launcher.modeling.catalog import build_spec
+from launcher.modeling.experts import is_stack
 from launcher.modeling.head import base_linear
 from launcher.modeling.spec import ModelSpec
 from launcher.parallel import compat
@@ -55,7 +56,7 @@ class BlockTraces:
         method = self.config.mesh.cp_method
         ranks = min(shape.cp, 2) if method == "ring" else shape.cp  # a ring's size does not show in a trace
         split = ContextSplit(method, 0, ranks, "fake") if ranks > 1 else ContextSplit()
-        return self._block(self.kinds[index], shape.tp, mode, split)
+        return self._block(self.kinds[index], shape.tp, shape.ep, mode, split)
 
     def ends(self) -> Trace:
         """Of all that is outside the blocks, up to the head if the loss applies that."""
@@ -86,12 +87,14 @@ class BlockTraces:
             self._network.zero_grad()
             return Trace(run, columns, ring=False), calls
 
-    def _trace_block(self, kind: int, tp: int, mode: Mode, split: ContextSplit) -> Trace:
+    def _trace_block(self, kind: int, tp: int, ep: int, mode: Mode, split: ContextSplit) -> Trace:
         columns = self.config.train.seq_len + -self.config.train.seq_len % tp
         (hidden, *args), kwargs, _ = self._ends(columns, split)[1][kind]
         block = copy.deepcopy(self.blocks[kind])
         if tp > 1:
             _imitate_tensor_parallelism(block, self.spec.plan, tp)
+        for stack in filter(is_stack, block.modules()):  # with even routing, as many rows arrive as leave
+            _keep_share(stack, ep)
         block = self._materialised(block)
         if mode != "none":
             recompute(block, mode)
@@ -160,7 +163,7 @@ def _imitate_tensor_parallelism(block: nn.Module, plan: ParallelPlan, degree: in
     def scatter(module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
         return _collective(output, 1, degree)
 
-    styles = plan.tensor or {}
+    styles = {name: style for name, style in (plan.tensor or {}).items() if find(block, name)}
     for name, style in styles.items():
         linear, dim = block.get_submodule(name), int(style == "rowwise")
         for key, weight in list(linear.named_parameters(recurse=False)):
@@ -170,6 +173,12 @@ def _imitate_tensor_parallelism(block: nn.Module, plan: ParallelPlan, degree: in
             linear.register_forward_hook(scatter)
     for layer in {name.rpartition(".")[0] for name, style in styles.items() if style == "colwise"}:
         block.get_submodule(layer).register_forward_pre_hook(gather, with_kwargs=True)
+
+
+def _keep_share(stack: nn.Module, ranks: int) -> None:
+    for module in stack.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(weight.chunk(ranks)[0], weight.requires_grad))
 
 
 class _FusedNorm(torch.autograd.Function):

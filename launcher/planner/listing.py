@@ -51,7 +51,9 @@ def plan(config: Config, stated: Collection[str], given: Sequence[str]) -> None:
 
 def overrides(entry: Candidate) -> list[str]:
     setting, config = entry.setting, entry.setting.config
-    lines = [f"mesh.{name}={degree}" for name, degree in asdict(setting.shape).items()]
+    lines = [f"mesh.{name}={degree}" for name, degree in setting.shape.record().items()]
+    if setting.shape.ep == 1 and setting.shares.experts:
+        lines.append("mesh.ep=1")
     lines += [f"recompute={config.recompute.mode}", f"offload={_offload_name(config)}"]
     lines += [f"train.micro_batch={config.train.micro_batch}"]
     # Left at `auto`, the trainer would choose these two by the memory that it finds.
@@ -94,7 +96,7 @@ def _as_json(entry: Candidate, given: Sequence[str]) -> dict[str, Any]:
     keys = {line.partition("=")[0] for line in chosen}
     return {
         "overrides": [*(line for line in given if line.partition("=")[0].lstrip("+") not in keys), *chosen],
-        "mesh": asdict(entry.setting.shape),
+        "mesh": entry.setting.shape.record(),
         "peak_memory_bytes": entry.memory.peak,
         "memory_bytes": asdict(entry.memory),
         "host_memory_bytes": entry.host_bytes,

@@ -6,6 +6,8 @@ The replay follows FSDP2: what it gathers ahead, when it frees, and the buffers 
 from collections import Counter
 from dataclasses import astuple, dataclass
 
+from torch import Tensor
+
 from launcher.modeling.head import base_linear
 from launcher.parallel.offload import LOOKAHEAD, MAX_IN_FLIGHT
 from launcher.planner.setting import Setting
@@ -33,7 +35,7 @@ class Memory:
 
 def peak_memory(setting: Setting) -> tuple[Memory, int]:
     """And the most that a rank offloads to its host."""
-    replays = [_Replay(setting, share) for share in setting.shares.of(setting.shape.tp, setting.shape.pp)]
+    replays = [_Replay(setting, share) for share in setting.stage_shares()]
     memory = max((replay.step() for replay in replays), key=lambda memory: memory.peak)
     return memory, int(max(replay.on_host for replay in replays))
 
@@ -54,13 +56,19 @@ class _Ledger:
         self.add(kind, -size)
 
 
+def _units(share: StageShare) -> dict[int, Count]:
+    units = {index: layer.unit for index, layer in enumerate(share.layers) if layer.unit.total}
+    return units | {_ROOT: share.root}
+
+
 class _Fsdp:
     """The weights and gradients of one rank's units."""
 
     def __init__(self, setting: Setting, share: StageShare, ledger: _Ledger) -> None:
         self.setting, self.ledger = setting, ledger
-        self.units = {index: layer.unit for index, layer in enumerate(share.layers) if layer.unit.total}
-        self.units[_ROOT] = share.root
+        self.units, self.stored = _units(share), _units(setting.stored(share))
+        # Experts that a rank holds whole are copied into place, with no buffer to gather them in.
+        self.sent = _units(share if setting.expert_shards > 1 else setting.without_experts(share))
         self.offloaded = setting.config.offload.parameters and setting.traces.cluster.is_gpu
         self.arriving: set[int] = set()
         self.whole: Counter[int] = Counter()  # bytes of gathered weights
@@ -74,7 +82,7 @@ class _Fsdp:
         for index in indices:
             if index in self.units and index not in self.arriving and not self.whole[index]:
                 self.arriving.add(index)
-                self.ledger.add("buffers", self._bytes(index))
+                self.ledger.add("buffers", self._arriving_bytes(index))
 
     def gather(self, index: int, *, forward: bool) -> None:
         if index not in self.units or self.whole[index]:
@@ -85,7 +93,7 @@ class _Fsdp:
         self.ledger.add("parameters", self.whole[index])
         if index in self.arriving:
             self.arriving.remove(index)
-            self.last_gather = self.whole[index]
+            self.last_gather = self._arriving_bytes(index)
         if not forward:
             self.release_gather()
 
@@ -115,7 +123,7 @@ class _Fsdp:
             ledger.add("gradients", -self.last_reduction)
         else:
             ledger.add("gradients", -trained * setting.itemsize)
-        shard = trained * 4 / setting.shards
+        shard = self.stored[index].trained * 4 / setting.shards
         ledger.borrow("buffers", shard * (2 if setting.shards == 1 else 1))  # a lone rank divides into a copy
         ledger.add("gradients", -self.reduced.pop(index, 0))
         # Even under offload, a replica keeps its sum on the device until the all-reduce.
@@ -130,6 +138,9 @@ class _Fsdp:
     def release_reduction(self) -> None:
         self.ledger.add("buffers", -self.last_reduction)
         self.last_reduction = 0
+
+    def _arriving_bytes(self, index: int) -> int:
+        return int(self.sent.get(index, Count()).total * self.setting.itemsize)
 
     def _bytes(self, index: int) -> int:
         return int(self.units[index].total * self.setting.itemsize)
@@ -160,11 +171,18 @@ class _Replay:
             self.on_host += sum(self.parked)
         if matrices := setting.shares.by_muon:
             # A whole matrix in fp32: the parts that are sent, it, its two iterates, the parts that return.
-            self.ledger.borrow("optimizer", 5 * 4 * max(matrix.numel() for matrix in matrices))
+            self.ledger.borrow("optimizer", 5 * 4 * max(map(self._muon_size, matrices)))
         return Memory(**{kind: round(size) for kind, size in self.ledger.at_peak.items()})
 
+    def _muon_size(self, matrix: Tensor) -> float:
+        """A rank orthogonalises its own experts, if it holds them whole."""
+        ranks = self.setting.expert_shards * self.setting.shape.ep
+        if matrix.ndim == 3 and len(matrix) % ranks == 0:
+            return matrix.numel() / ranks
+        return matrix.numel()
+
     def _hold_state(self) -> None:
-        count, shards = self.share.everything, self.setting.shards
+        count, shards = self.setting.stored(self.share).everything, self.setting.shards
         moments = 2 * count.trained - count.by_muon
         weights = 4 * (count.total - count.lora_base) + self.setting.itemsize * count.lora_base
         if self.fsdp.offloaded:

@@ -89,15 +89,27 @@ class Planner:
         for pp, tp, cp, replicate in product(*map(degrees, ("pp", "tp", "cp", "replicate"))):
             shard, left = divmod(world, pp * tp * cp * replicate)
             if not left and shard in shards and cp <= max(usual.cp, self.config.train.seq_len):
-                shapes.append(MeshShape(replicate, shard, cp, tp, pp))
+                shapes += [MeshShape(replicate, shard, cp, tp, pp, ep) for ep in self._ep_degrees(shard * cp)]
         refusals = [self._refusal(shape) for shape in shapes]
         if all(refusals):
             raise next(filter(None, refusals))
         return [shape for shape, refusal in zip(shapes, refusals, strict=True) if not refusal]
 
+    def _ep_degrees(self, shards: int) -> list[int]:
+        asked, mixture = self.config.mesh, self.spec.mixture
+        if "mesh.ep" in self.stated and asked.ep != "auto":
+            return [asked.ep] if shards % asked.ep == 0 else []
+        most = math.gcd(shards, mixture.experts if mixture else 1)
+        degrees = [n for n in range(1, most + 1) if most % n == 0]
+        if asked.ep == "auto" and not asked.planned:  # the preset asks for the technique
+            return degrees[1:] or degrees
+        return degrees
+
     def setting(self, config: Config, shape: MeshShape) -> Setting:
         slicing = Slicing.choose(config, shape, self.cluster.device_type)
-        reshard_policy = ReshardPolicy.choose(config, shape, self.shares.size, self.cluster.memory)
+        reshard_policy = ReshardPolicy.choose(
+            config, shape, self.shares.size, self.cluster.memory, self.shares.expert_size
+        )
         return Setting(config, shape, slicing, reshard_policy, self.traces, self.shares)
 
     def fits(self, entry: Candidate) -> bool:

@@ -1,5 +1,6 @@
 """One way to lay a run out, with all that the trainer would derive from it."""
 
+import math
 from dataclasses import dataclass
 
 from launcher.config.mesh import MeshShape
@@ -24,6 +25,25 @@ class Setting:
     @property
     def shards(self) -> int:
         return self.shape.shard * self.shape.cp
+
+    @property
+    def expert_shards(self) -> int:
+        return self.shards * self.shape.tp // self.shape.ep
+
+    def stage_shares(self) -> list[StageShare]:
+        """As they are when gathered."""
+        return self.shares.of(self.shape.tp, self.shape.pp, self.shape.ep)
+
+    def stored(self, share: StageShare) -> StageShare:
+        """The same stage, counted so that a rank stores one part in `shards` of it."""
+        return self._counted(share, self.shape.tp)
+
+    def without_experts(self, share: StageShare) -> StageShare:
+        return self._counted(share, math.inf)
+
+    def _counted(self, share: StageShare, ways: float) -> StageShare:
+        shares = self.shares.of(self.shape.tp, self.shape.pp, ways)
+        return next(other for other in shares if other.place == share.place)
 
     @property
     def tokens(self) -> int:

@@ -68,10 +68,15 @@ class Shares:
         self.lora_base = {named[name] for name in spec.lora_base}
         self.in_units = _parameters(*choose_units(self.network, self.plan, config.fsdp))
         self.tied = _parameters(self.embedding) & _parameters(self.head)
+        self.experts = _parameters(*self.plan.stacks_of(self.network))
+        self.expert_size = spec.expert_size()
         self.of, self._block = cache(self._of), cache(self._count_block)
 
-    def _of(self, tp: int, pp: int) -> list[StageShare]:
-        """One for each place that differs from those before it, which hold more micro-batches."""
+    def _of(self, tp: int, pp: int, ep: float = 1) -> list[StageShare]:
+        """One for each place that differs from those before it, which hold more micro-batches.
+
+        The experts are counted as split `ep` ways.
+        """
         spans = [range(len(self.blocks))]
         if pp > 1:
             from launcher.parallel.pipeline import stage_blocks  # slow to import
@@ -81,14 +86,14 @@ class Shares:
         for place in range(pp):
             blocks = [index for span in spans[place::pp] for index in span]
             if (kind := (len(blocks), place == 0, place == pp - 1)) not in shares:
-                shares[kind] = self._share(place, blocks, tp, pp)
+                shares[kind] = self._share(place, blocks, tp, pp, ep)
         return list(shares.values())
 
-    def _share(self, place: int, blocks: list[int], tp: int, pp: int) -> StageShare:
+    def _share(self, place: int, blocks: list[int], tp: int, pp: int, ep: float) -> StageShare:
         def vocabulary(parameters: set[nn.Parameter]) -> Count:
             return self._count((p, 1 if len(p) % tp else tp) for p in parameters)
 
-        layers = [self._block(index, tp) for index in blocks]
+        layers = [self._block(index, tp, ep) for index in blocks]
         if place == 0 and self.blocks:
             table = vocabulary(_parameters(self.embedding))
             # A tie keeps the embedding in the root, unless a pipeline parts it from the head.
@@ -111,14 +116,15 @@ class Shares:
         everything = sum((layer.unit for layer in layers), root)
         return StageShare(place, tuple(layers), root, everything, head, is_last=place == pp - 1)
 
-    def _count_block(self, index: int, tp: int) -> Layer:
+    def _count_block(self, index: int, tp: int, ep: float) -> Layer:
         block = self.blocks[index]
-        split = _parameters(*(block.get_submodule(name) for name in self.plan.tensor or () if tp > 1))
-        parts = [(parameter, tp if parameter in split else 1) for parameter in block.parameters()]
+        split = _parameters(*(find(block, name) for name in self.plan.tensor or ()))
+        ways = dict.fromkeys(split, float(tp)) | dict.fromkeys(self.experts, ep)
+        parts = [(parameter, ways.get(parameter, 1)) for parameter in block.parameters()]
         unit = self._count(part for part in parts if part[0] in self.in_units)
         return Layer(index, unit, self._count(part for part in parts if part[0] not in self.in_units))
 
-    def _count(self, parts: Iterable[tuple[nn.Parameter, int]]) -> Count:
+    def _count(self, parts: Iterable[tuple[nn.Parameter, float]]) -> Count:
         sizes = [(parameter, parameter.numel() / ways) for parameter, ways in parts]
         return Count(
             sum(size for _, size in sizes),

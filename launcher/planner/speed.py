@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from launcher.planner.setting import Setting
-from launcher.planner.shares import StageShare
+from launcher.planner.shares import Count, StageShare
 
 # Assumptions, none of them measured.
 _EFFICIENCY = 0.6  # the share of the nominal rate that a step of large products reaches
@@ -41,8 +41,7 @@ class _Flow:
 
 
 def estimate_speed(setting: Setting) -> Speed:
-    shares = setting.shares.of(setting.shape.tp, setting.shape.pp)
-    return max((_speed(setting, share) for share in shares), key=lambda speed: speed.seconds)
+    return max((_speed(setting, share) for share in setting.stage_shares()), key=lambda speed: speed.seconds)
 
 
 def _speed(setting: Setting, share: StageShare) -> Speed:
@@ -85,6 +84,9 @@ def _compute_seconds(setting: Setting, share: StageShare, kinds: Counter[int]) -
     figures = traces.cluster.figures
     rate = 1e12 * _EFFICIENCY * (figures.fp32_tflops if traces.dtype == torch.float32 else figures.tflops)
     shortness = 1 / setting.tokens + setting.shape.tp / max(1, traces.spec.width)
+    if mixture := traces.spec.mixture:  # an expert's product has only the rows that are routed to it
+        rows = setting.tokens / setting.shape.tp * mixture.active * setting.shape.ep / mixture.experts
+        shortness += 0.5 / rows
     return flops * setting.tokens * setting.slicing.count / rate * (1 + _HALF_SPEED_SIDE * shortness)
 
 
@@ -103,11 +105,22 @@ def _rounds(setting: Setting) -> tuple[int, int]:
 
 def _flows(setting: Setting, share: StageShare, kinds: Counter[int]) -> Iterator[_Flow]:
     shape, shards, count, units = setting.shape, setting.shards, setting.slicing.count, len(share.layers) + 1
-    weights = share.everything.total * setting.itemsize
-    gradients = share.everything.trained * setting.reduce_itemsize
     gathers, reductions = _rounds(setting)
-    sharded = (weights * gathers + gradients * reductions) * (1 - 1 / shards)
-    yield _Flow(shards, shape.tp, sharded, units * (gathers + reductions), overlaps=True)
+
+    def traffic(count: Count) -> float:
+        return count.total * setting.itemsize * gathers + count.trained * setting.reduce_itemsize * reductions
+
+    dense, ways = traffic(setting.without_experts(share).everything), setting.expert_shards
+    yield _Flow(shards, shape.tp, dense * (1 - 1 / shards), units * (gathers + reductions), overlaps=True)
+    if mixture := setting.traces.spec.mixture:
+        experts = (traffic(share.everything) - dense) * (1 - 1 / ways)
+        yield _Flow(ways, shape.ep, experts, units * (gathers + reductions), overlaps=True)
+        # Each pass sends every token to its experts and back.
+        passes = 2 if setting.config.recompute.mode == "none" else 3
+        calls = 2 * passes * count * len(share.blocks) * len(mixture.layers) // len(setting.shares.blocks)
+        routed = calls * setting.hidden_bytes * mixture.active * (1 - 1 / shape.ep)
+        yield _Flow(shape.ep, 1, routed, calls, overlaps=False, collective=False)
+    gradients = setting.stored(share).everything.trained * setting.reduce_itemsize
     replicated = 2 * gradients / shards * (1 - 1 / shape.replicate)
     yield _Flow(shape.replicate, shards * shape.tp, replicated, 2 * units, overlaps=True)
     piped = setting.transfers(share) * setting.hidden_bytes
@@ -131,6 +144,6 @@ def _flows(setting: Setting, share: StageShare, kinds: Counter[int]) -> Iterator
 def _offload_seconds(setting: Setting, share: StageShare) -> float:
     if not setting.config.offload.parameters:
         return 0
-    gathers, reductions = _rounds(setting)
-    copied = 4 * (share.everything.total * gathers + share.everything.trained * reductions)
-    return (copied / _HOST_LINK + share.everything.trained / _HOST_UPDATES) / setting.shards
+    (gathers, reductions), count = _rounds(setting), setting.stored(share).everything
+    copied = 4 * (count.total * gathers + count.trained * reductions)
+    return (copied / _HOST_LINK + count.trained / _HOST_UPDATES) / setting.shards

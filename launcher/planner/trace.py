@@ -64,6 +64,10 @@ class Trace:
                 weakref.finalize(storage, self._changes.append, (-fixed, -each))
         if operator.overloadpacket in _MATMULS:
             self.flops += 2 * outputs[0].numel() * inputs[-1].shape[-2] / self._tokens
+        elif operator.name() == "meshlaunch::grouped_linear":
+            self.flops += 2 * outputs[0].numel() * inputs[0].shape[1] / self._tokens
+        elif operator.name() == "meshlaunch::grouped_outer":
+            self.flops += 2 * inputs[0].numel() * inputs[1].shape[1] / self._tokens
         elif operator.name() == "meshlaunch::attention":
             self.attention_passes += 1
             self.query_width = inputs[0].numel() / self._tokens

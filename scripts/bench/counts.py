@@ -27,7 +27,7 @@ from tests.simulated_gpu.device import Trace, note, tracing
 
 TOKENS = 8192  # of a rank
 LLAMA_8B, GEMMA_2_9B, GEMMA_3_12B = (32, 8, 128), (16, 8, 256), (16, 8, 256)  # heads, KV heads, their size
-LAYERS, EAGER = 2, "train.compile=false"
+LAYERS, EAGER, EXPERTS = 2, "train.compile=false", "model.experts=8"
 # What is counted in a step depends on the layers' structure and not on their size, so they are narrow.
 STEP = [
     f"model.layers={LAYERS}",
@@ -151,10 +151,20 @@ def step_counts(world: World) -> dict[str, float]:
     }
 
 
+def expert_counts(world: World) -> dict[str, float]:
+    """On two ranks. Collective."""
+    dense, alone, spread = (step(world, words) for words in ("", EXPERTS, f"{EXPERTS} mesh.ep=2"))
+    return {
+        "host waits that experts add, a layer": (count(alone, "wait") - count(dense, "wait")) / LAYERS,
+        "the same, with mesh.ep": (count(spread, "wait") - count(dense, "wait")) / LAYERS,
+        "compiled graphs in a step with experts": count(alone, "compiled"),
+    }
+
+
 def all_counts(world: World) -> dict[str, float]:
     """On rank 0 of two. Collective."""
     tune_host()
-    counts = step_counts(world)
+    counts = step_counts(world) | expert_counts(world)
     return attention_counts() | counts if world.is_main else {}
 
 

@@ -1,7 +1,10 @@
 """cuBLAS's products, and the embedding's gradient: summed in fp32 whatever their inputs are.
 
-The checks of `_scaled_mm` are those of aten/src/ATen/native/cuda/ScaledBlas.cpp.
+The checks of `_scaled_mm` are those of aten/src/ATen/native/cuda/ScaledBlas.cpp, and those of
+`_grouped_mm` come from GroupedMMUtils.h and GroupMMCommon.cuh.
 """
+
+from itertools import pairwise
 
 import torch
 
@@ -63,6 +66,26 @@ def scaled_mm(a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=No
     return deliver(result if bias is None else result + wide(bias), a, out_dtype, None)
 
 
+def grouped_mm(a, b, offs=None, bias=None, out_dtype=None):
+    """Rows in groups times a stack, or a product for each group of the inner dimension."""
+    same_device(a, b, offs)
+    require(a.dtype == b.dtype and offs.dtype == torch.int32, "Offsets have to be int32")
+    for matrix in (a, b):
+        least, most = sorted(matrix.stride()[-2:])
+        require(least == 1 and most * matrix.itemsize % 16 == 0, "strides should be multiple of 16 bytes")
+    if a.dtype != torch.bfloat16 or capability() < (9, 0):
+        note("wait: the offsets of a grouped product")
+    note("grouped matmul", launches=1)
+    groups = [slice(*pair) for pair in pairwise([0, *host(offs).tolist()])]
+    if b.ndim == 3:
+        result = torch.cat([wide(a)[rows] @ matrix for rows, matrix in zip(groups, wide(b), strict=True)])
+        return deliver(result, a, out_dtype, None)
+    require(a.stride(0) == b.stride(1) == 1, "Groups of any size need column-major times row-major")
+    result = torch.stack([wide(a)[:, rows] @ wide(b)[rows] for rows in groups])
+    result[[rows.start == rows.stop for rows in groups]] = torch.nan  # nothing promises that it is written
+    return deliver(result, a, out_dtype, None)
+
+
 def embedding_backward(grad, indices, *options):
     same_device(grad, indices)
     note("embedding backward", launches=1)
@@ -77,4 +100,5 @@ def install():
         add_kernel(f"bmm{overload}", mm)
         add_kernel(f"addmm{overload}", addmm)
     add_kernel("_scaled_mm", scaled_mm)
+    add_kernel("_grouped_mm", grouped_mm)
     add_kernel("embedding_dense_backward", embedding_backward)
