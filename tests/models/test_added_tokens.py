@@ -130,6 +130,12 @@ def advised(pattern, outcome):
     return found[0]
 
 
+def test_the_refusal_of_a_token_beyond_the_model_leads_to_a_run(unresized, tmp_path):
+    start = f"model=hf {unresized} run.dir={tmp_path}/run"
+    cure = advised(r"data.special_tokens=\[.*\]", train(start))
+    assert train(start, cure).value.status == "completed"
+
+
 @pytest.mark.parametrize("kind", ["hf", "llama"])
 @pytest.mark.parametrize("key", ["model.vocab_size", "model.overrides.vocab_size"])
 def test_asking_for_a_larger_vocabulary_leads_to_a_run(unresized, tmp_path, kind, key):
