@@ -11,6 +11,7 @@ from launcher.errors import UsageError
 
 _CURES = {
     "model": "Use the model that it was trained with.",
+    "moe": "Leave it as it was.",
     "lora": "Keep its lora keys; or export it, and start from that folder with model=hf model.path=FOLDER.",
 }
 

@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from launcher.checkpoint.buffers import Buffers, BufferState
 from launcher.checkpoint.optimizer import Form, OptimizerState, merge_forms
 from launcher.checkpoint.tensors import Tree, map_tensors
+from launcher.config.schema import Config
 from launcher.parallel.mesh import plain
 from launcher.parallel.world import World
 
@@ -43,7 +44,7 @@ class TrainState:
     vocab_size: int
     chat: bool  # whether prompts go through the chat template
     source: dict[str, Any]  # what identifies the model's config.json and the weights that are not held
-    moe_version: int = 2  # of the rules for experts that the run began with
+    moe_rules: int = 2  # that the run began with
 
     @property
     def optimizer(self) -> dict[str, dict[str, Any]]:
@@ -66,7 +67,7 @@ class TrainState:
             "source": self.source,
             "data": self.data_position(self.progress.step),
             "optimizer": form,
-            "moe_version": self.moe_version,
+            "moe_rules": self.moe_rules,
         }
         return map_tensors(plain, {"model": model, "optimizer": optimizer}), json.dumps(content)
 
@@ -83,7 +84,11 @@ class Checkpoint:
     config: dict[str, Any]
     source: dict[str, Any]
     optimizer: Form
-    moe_version: int
+    moe_rules: Literal[1, 2]
+
+    def as_begun(self, config: Config) -> Config:
+        """The config from which to build the model that this checkpoint holds."""
+        return replace(config, moe=replace(config.moe, rules=config.moe.rules or self.moe_rules))
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
@@ -92,5 +97,5 @@ class Checkpoint:
         # A checkpoint that does not count its rows had the same batch at every step.
         rows = state["progress"]["step"] * config["train"]["global_batch"]
         progress = Progress(**{"rows": rows, **state["progress"]})
-        optional = state.get("source", {}), state.get("optimizer", {}), state.get("moe_version", 1)
+        optional = state.get("source", {}), state.get("optimizer", {}), state.get("moe_rules", 1)
         return cls(path, progress, state["vocab_size"], state["chat"], state["data"], config, *optional)

@@ -27,6 +27,7 @@ _TRAITS = {
     "model.init_std": Trait.NONE,
     "model.rope_*": Trait.FIXED,
     "model.*": Trait.FIXED | Trait.WEIGHTS,
+    "moe.rules": Trait.FIXED | Trait.WEIGHTS,
     "lora.dropout": Trait.FIXED,
     "lora.*": Trait.FIXED | Trait.WEIGHTS,
     "train.seq_len": Trait.FIXED,

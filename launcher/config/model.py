@@ -81,6 +81,7 @@ class ModelConfig:
 class MoeConfig:
     balance: Literal["auto", "loss", "bias", "none"] = "auto"
     weight: Positive | None = None  # of the loss (None: 0.01), or the bias's step (None: 0.001)
+    rules: Literal[1, 2] | None = None  # None: the newest, or a resumed run's. 1: see docs/experts.md
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,7 @@ def export_run(config: Config, folder: str | Path, *, dtype: str = "fp32", adapt
         raise UsageError("Only LoRA on a pretrained model.path makes an adapter; export the whole model.")
     checkpoint = find_checkpoint(config.resume)
     check_same_model(checkpoint, config)
+    config = checkpoint.as_begun(config)
     # What train.freeze names is in the checkpoint, like what trained.
     spec = build_spec(replace(config, train=replace(config.train, freeze=[])), checkpoint.vocab_size)
     check_same_source(checkpoint, spec.identity)
@@ -151,6 +152,7 @@ def _write_shards(folder: Path, weights: _Weights) -> None:
 
 def _write_adapter(folder: Path, weights: _Weights, config: Config) -> None:
     from launcher.inference.lora import adapter_of
+    from launcher.modeling.lora_experts import as_peft_factor
 
     settings, names = adapter_of(weights.spec, config)
     buffers, tensors = stored_buffers(weights.network), {}
@@ -158,7 +160,7 @@ def _write_adapter(folder: Path, weights: _Weights, config: Config) -> None:
         if name in buffers:
             tensors[key] = buffers[name].clone()
         else:
-            tensors[key] = weights.cast(name, weights.read(name)).contiguous()
+            tensors[key] = weights.cast(name, as_peft_factor(name, weights.read(name))).contiguous()
     save_file(tensors, folder / "adapter_model.safetensors", _METADATA)
     settings.save_pretrained(str(folder))
 

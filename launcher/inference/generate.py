@@ -49,7 +49,7 @@ def generate_from_run(
     checkpoint = find_checkpoint(config.resume)
     check_same_model(checkpoint, config)
     tokenizer = open_tokenizer(config)
-    spec = build_spec(config, checkpoint.vocab_size)
+    spec = build_spec(checkpoint.as_begun(config), checkpoint.vocab_size)
     device = choose_device(config.run.device)
     allocate(spec.network, device)
     start_weights(dict(spec.network.named_parameters()), spec, checkpoint)

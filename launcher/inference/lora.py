@@ -1,6 +1,9 @@
 """A LoRA run as whole weights, or as a peft adapter."""
 
+import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
 
 import peft
 from peft.tuners.lora import Embedding, LoraLayer
@@ -9,21 +12,26 @@ from torch import Tensor, nn
 from launcher.config.model import LoraConfig
 from launcher.config.schema import Config
 from launcher.errors import UsageError
+from launcher.modeling.experts import FACTOR_A, FACTOR_B
 from launcher.modeling.lora import EMBEDDING_A, EMBEDDING_B, LINEAR_A, LINEAR_B, base_name, peft_config
+from launcher.modeling.lora_experts import update_of
 from launcher.modeling.lora_targets import choose_saved
 from launcher.modeling.spec import ModelSpec, canonical_names, stored_buffers
 
-_FACTORS = LINEAR_A, LINEAR_B, EMBEDDING_A, EMBEDDING_B
+_FACTORS = LINEAR_A, LINEAR_B, EMBEDDING_A, EMBEDDING_B, FACTOR_A, FACTOR_B
 
 
 def merged(
     network: nn.Module, read: Callable[[str], Tensor], config: LoraConfig
 ) -> Iterator[tuple[str, Tensor]]:
     """The weights of the base model, with each update added, under their names without LoRA."""
+    bare = _updated_parameters(network)
     for name, first in _merged_names(network).items():
         tensor, layer = read(first), name.removesuffix(".base_layer.weight")
         if layer != name:
             tensor = tensor + _update(network.get_submodule(layer), layer, read) * config.scale
+        if name in bare:
+            tensor = tensor + update_of(network, name, read) * config.scale
         yield base_name(name), tensor
 
 
@@ -42,12 +50,23 @@ def adapter_of(spec: ModelSpec, config: Config) -> tuple[peft.LoraConfig, dict[s
     network, published = spec.network, spec.publication.name
     layers = {name: layer for name, layer in network.named_modules() if isinstance(layer, LoraLayer)}
     saved = choose_saved(network, config.lora)
+    bare = _updated_parameters(network)
+    more: dict[str, Any] = {}
+    lora = config.lora
+    if bare:
+        ranks = {
+            re.escape(published(name)): network.get_parameter(name + FACTOR_A).shape[-2] for name in bare
+        }
+        more = {"target_parameters": list(map(published, bare)), "rank_pattern": ranks}
+        more["alpha_pattern"] = {name: rank * lora.scale for name, rank in ranks.items()}
+        lora = replace(lora, dropout=0.0)  # peft refuses dropout beside such parameters
     settings = peft_config(
-        config.lora,
+        lora,
         {published(name): layer.get_base_layer() for name, layer in layers.items()},
         modules_to_save=[published(name) for name in saved] or None,
         task_type="CAUSAL_LM",
         base_model_name_or_path=config.model.path,
+        **more,
     )
     names = {
         name: first
@@ -56,8 +75,25 @@ def adapter_of(spec: ModelSpec, config: Config) -> tuple[peft.LoraConfig, dict[s
     }
     inside_saved = tuple(f"{name}." for name in saved)
     names |= {name: name for name in stored_buffers(network) if name.startswith(inside_saved)}
-    keys = {f"base_model.model.{published(name)}".replace(".default", ""): names[name] for name in names}
+    keys = {f"base_model.model.{published(_peft_name(name, bare))}": names[name] for name in names}
     return settings, keys
+
+
+def _peft_name(name: str, bare: list[str]) -> str:
+    if not name.endswith((FACTOR_A, FACTOR_B)):
+        return name.replace(".default", "")
+    parameter, _, factor = name.rpartition("_lora_")
+    owner = parameter.rpartition(".")[0]
+    # peft wraps a module once for each of its parameters, with the last outermost.
+    siblings = [other for other in bare if other.rpartition(".")[0] == owner]
+    depth = len(siblings) - 1 - siblings.index(parameter)
+    return f"{owner}{'.base_layer' * depth}.lora_{factor}.weight"
+
+
+def _updated_parameters(network: nn.Module) -> list[str]:
+    """Those of experts and routers that have factors beside them."""
+    names = dict(network.named_parameters())
+    return [name for name in names if name + FACTOR_A in names]
 
 
 def _merged_names(network: nn.Module) -> dict[str, str]:

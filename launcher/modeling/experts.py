@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from launcher.parallel.experts import expert_of_rows, mix, own_experts
 from launcher.parallel.grouped import grouped_linear
 
+FACTOR_A, FACTOR_B = "_lora_A", "_lora_B"  # after the name of the parameter that they update
+
 
 def is_stack(module: nn.Module) -> bool:
     return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "down_proj"))
@@ -35,7 +37,11 @@ def _project(stack: Any, name: str, rows: Tensor, ends: Tensor) -> Tensor:
     weights = own_experts(getattr(stack, name))
     if stack.is_transposed:
         weights = weights.mT
-    out = grouped_linear(rows.to(weights.dtype), weights, ends)
+    rows = rows.to(weights.dtype)
+    out = grouped_linear(rows, weights, ends)
+    if hasattr(stack, name + FACTOR_A):
+        a, b = (own_experts(getattr(stack, name + factor)) for factor in (FACTOR_A, FACTOR_B))
+        out = out + grouped_linear(grouped_linear(rows, a, ends) * stack.lora_scale, b, ends)
     if stack.has_bias:
         biases = own_experts(getattr(stack, f"{name}_bias"))
         out = out + torch.embedding(biases, expert_of_rows(ends, len(rows)))

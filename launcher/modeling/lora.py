@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from launcher.config.model import LoraConfig
+from launcher.modeling.experts import FACTOR_A, FACTOR_B
+from launcher.modeling.lora_experts import add_factors, choose_parameters
 from launcher.modeling.lora_targets import choose_saved, choose_targets
 from launcher.modeling.spec import ModelSpec, Region, Weights, canonical_names, meta_parameters, sample_region
 
@@ -32,11 +34,16 @@ def with_lora(spec: ModelSpec, config: LoraConfig, seed: int) -> ModelSpec:
     network = spec.network.requires_grad_(False)
     identity = {**spec.identity, "sample of the frozen weights": _fingerprint(spec)}
     first_names, saved = canonical_names(network), choose_saved(network, config)
-    targets = choose_targets(spec, config, saved)
+    bare = choose_parameters(spec, config)
+    targets = choose_targets(spec, config, saved, {ending for endings in bare.values() for ending in endings})
     with meta_parameters(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # a merged export ends the tie
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right for each layer
-        peft.inject_adapter_in_model(peft_config(config, targets), network)
+        if targets:
+            peft.inject_adapter_in_model(peft_config(config, targets), network)
+        for name in bare:
+            if not name.startswith(tuple(f"{whole}." for whole in saved)):
+                add_factors(network, name, config)
     for layer in map(network.get_submodule, targets):
         if isinstance(layer, Embedding):
             layer.__class__ = LoraEmbedding
@@ -83,11 +90,11 @@ def _first_weights(
     region: Region,
 ) -> Tensor:
     """As in peft: one factor is zero, so that the run starts at the base model."""
-    if name.endswith((LINEAR_B, EMBEDDING_A)):
+    if name.endswith((LINEAR_B, EMBEDDING_A, FACTOR_B)):
         return torch.zeros(shapes[name])[region]
     generator = torch.Generator().manual_seed(xxhash.xxh64_intdigest(f"{seed}/{name}".encode()))
-    if name.endswith(LINEAR_A):
-        bound = shapes[name][1] ** -0.5
+    if name.endswith((LINEAR_A, FACTOR_A)):
+        bound = shapes[name][-1] ** -0.5
         return torch.empty(shapes[name]).uniform_(-bound, bound, generator=generator)[region]
     if name.endswith(EMBEDDING_B):
         return torch.randn(shapes[name], generator=generator)[region]

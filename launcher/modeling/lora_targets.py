@@ -12,8 +12,8 @@ from launcher.modeling.spec import ModelSpec
 Modules = dict[str, nn.Module]
 
 
-def choose_targets(spec: ModelSpec, config: LoraConfig, saved: Modules) -> Modules:
-    """A name is looked for in the blocks, and outside them if no block has it."""
+def choose_targets(spec: ModelSpec, config: LoraConfig, saved: Modules, in_experts: set[str]) -> Modules:
+    """A name is looked for in the blocks, and outside them if no block has it. Experts have `in_experts`."""
     plan = spec.plan
     layers = {name: module for name, module in spec.network.named_modules() if _takes_lora(module)}
     in_blocks = {
@@ -31,7 +31,10 @@ def choose_targets(spec: ModelSpec, config: LoraConfig, saved: Modules) -> Modul
         return _unsaved(in_blocks, saved, "every linear layer of the blocks")
     targets: Modules = {}
     for ending in config.targets:
-        found = _ending_in(ending, in_blocks) or _ending_in(ending, layers)
+        found = _ending_in(ending, in_blocks)
+        if ending in in_experts and not found:
+            continue
+        found = found or _ending_in(ending, layers)
         if not found:
             raise UsageError(
                 f"lora.targets has {ending}, which is no linear layer or embedding; use {_endings(layers)}. "

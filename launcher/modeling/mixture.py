@@ -35,15 +35,7 @@ class Mixture:
     balance: Balance = "none"
     weight: float = 0.0
     reason: str = ""  # for that choice
-    version: int = 2  # 1: the run began when nothing balanced experts, and Muon left them to AdamW
-
-    def as_begun(self, version: int, config: Config) -> "Mixture":
-        """For a resume."""
-        if version == self.version:
-            return self
-        if config.moe.balance != "auto":
-            return replace(self, version=version)
-        return replace(self, version=version, balance="none", weight=0.0, reason="as the run began")
+    rules: int = 2  # 1: experts are not balanced unless asked, and neither LoRA nor Muon reaches them
 
 
 def find_mixture(network: nn.Module, active: int, settings: Any = None) -> Mixture | None:
@@ -77,13 +69,17 @@ def choose_balance(mixture: Mixture | None, config: Config) -> Mixture | None:
     weight = _DEFAULT_WEIGHTS[balance]
     if balance == "loss" and mixture.published_weight:
         weight = mixture.published_weight
-    return replace(mixture, balance=balance, weight=asked.weight or weight, reason=reason)
+    return replace(
+        mixture, balance=balance, weight=asked.weight or weight, reason=reason, rules=asked.rules or 2
+    )
 
 
 def _automatic(mixture: Mixture, config: Config) -> tuple[Balance, str]:
     has_bias = all(layer.bias for layer in mixture.layers)
     has_router = all(layer.router for layer in mixture.layers)
     is_published = bool(config.model.path and config.model.pretrained)
+    if config.moe.rules == 1:
+        return "none", "as the run began"
     if mixture.published_weight and has_router:
         return "loss", "as its config asks"
     if has_bias and is_published and not config.lora.rank:  # an adapter could not carry the bias

@@ -18,7 +18,7 @@ from launcher.checkpoint.resume import (
     find_start,
     locked,
 )
-from launcher.checkpoint.state import Checkpoint, Progress, TrainState
+from launcher.checkpoint.state import Progress, TrainState
 from launcher.checkpoint.store import Checkpoints
 from launcher.checkpoint.tensors import Reader
 from launcher.checkpoint.weights import start_weights
@@ -78,7 +78,9 @@ def evaluate(config: Config, eval_dataset: Any = None) -> dict[str, Any]:
         checkpoint = find_checkpoint(config.resume, world)
         check_same_model(checkpoint, config)
         held_out = open_held_out(config, world, checkpoint.vocab_size, None, eval_dataset, checkpoint.data)
-        model = _build_model(config, world, fit_mesh(config, world), checkpoint.vocab_size)
+        model = _build_model(
+            checkpoint.as_begun(config), world, fit_mesh(config, world), checkpoint.vocab_size
+        )
         world.together(
             partial(start_weights, model.parameters, model.spec, checkpoint, buffers=model.buffers())
         )
@@ -139,7 +141,7 @@ class _Run:
         vocab_size = world.together(
             partial(choose_vocab_size, config, fixed or self.corpus.vocab_size, start)
         )
-        model = _build_model(config, world, self.shape, vocab_size, self.build, start.checkpoint)
+        model = _build_model(_as_begun(config, start), world, self.shape, vocab_size, self.build)
         self.shape = model.mesh.shape
         train_step = TrainStep(model, config)
         state = world.together(partial(self._load_state, train_step, start, vocab_size, watchdog))
@@ -191,7 +193,7 @@ class _Run:
             vocab_size=vocab_size,
             chat=self.corpus.chat,
             source=spec.identity,
-            moe_version=spec.mixture.version if spec.mixture else 2,
+            moe_rules=spec.mixture.rules if spec.mixture else 2,
         )
         start_weights(
             model.parameters, spec, start.checkpoint or start.weights, watchdog.tick, model.buffers()
@@ -208,18 +210,24 @@ class _Run:
         return Result("failed", self.progress.step, self.progress.loss, mesh=self.shape.record())
 
 
+def _as_begun(config: Config, start: StartingPoint) -> Config:
+    """A new run from another's weights takes the newest rules, unless its adapters must match those."""
+    if start.checkpoint:
+        return start.checkpoint.as_begun(config)
+    if start.weights and config.lora.rank:
+        return start.weights.as_begun(config)
+    return config
+
+
 def _build_model(
     config: Config,
     world: World,
     shape: MeshShape,
     vocab_size: int,
     build: Build = build_spec,
-    resumed: Checkpoint | None = None,
 ) -> ShardedModel:
     spec = world.together(partial(build, config, vocab_size))
     if spec.mixture:
         shape = config.mesh.with_experts(shape, spec.mixture.experts)
-        if resumed:
-            spec = replace(spec, mixture=spec.mixture.as_begun(resumed.moe_version, config))
     mesh = Mesh(shape, world)
     return world.together(partial(shard_model, spec, config, mesh, device_memory(world)))
