@@ -1,5 +1,6 @@
 """Sampling text from a run, in one process."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -19,27 +20,41 @@ from launcher.parallel.attention.kernels import Tiled, soft_cap
 from launcher.parallel.context import Layout
 from launcher.parallel.device import choose_device
 from launcher.parallel.plan import find
+from launcher.parallel.scan import Kernel
 
 
 @dataclass(frozen=True)
 class _KvCached(Layout):
     """Keeps each layer's keys and values, telling the layers apart by the order of their calls."""
 
-    kv_cache: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    kv_cache: dict[int, list[Tensor]] = field(default_factory=dict)
     calls: count = field(default_factory=count)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        layer = next(self.calls)
-        if layer not in self.kv_cache:
-            self.kv_cache[layer] = k, v
+        k, v = self._with_earlier([k, v])
+        length = k.shape[1]
+        if length == q.shape[1]:
             return super().attend(q, k, v, **options)
-        k, v = (torch.cat(pair, dim=1) for pair in zip(self.kv_cache[layer], (k, v), strict=True))
-        self.kv_cache[layer] = k, v
-        seen = slice(-(options.get("window") or k.shape[1]), None)
-        keys, values = k[0, seen], v[0, seen]
+        reach = min(options.get("window") or length, (length - 1) % (options.get("chunk") or length) + 1)
         # For one query, plain products are a handful of launches, and need no compiling for each length.
         kernel = Tiled(options.get("scale") or q.shape[-1] ** -0.5, None, options.get("softcap"))
-        return kernel.forward(q[0].contiguous(), keys, values, len(keys))[0][None].contiguous()
+        out, lse = kernel.forward(q[0].contiguous(), k[0, -reach:], v[0, -reach:], reach)
+        if (sinks := options.get("sinks")) is not None:
+            out *= torch.sigmoid(lse - sinks).unsqueeze(-1)
+        return out[None].contiguous()
+
+    def scan(
+        self, kernel: Kernel, sequences: Sequence[Tensor], weights: Sequence[Tensor | None] = (), **_: Any
+    ) -> Tensor:
+        """A kernel does not give its state, so it reads its earlier inputs again."""
+        return kernel(*self._with_earlier(sequences), *weights)[:, -self.positions.shape[1] :]
+
+    def _with_earlier(self, fresh: Sequence[Tensor]) -> list[Tensor]:
+        layer = next(self.calls)
+        if layer in self.kv_cache:
+            fresh = [torch.cat(pair, dim=1) for pair in zip(self.kv_cache[layer], fresh, strict=True)]
+        self.kv_cache[layer] = list(fresh)
+        return self.kv_cache[layer]
 
 
 def generate_from_run(
@@ -77,7 +92,7 @@ def generate_from_run(
 class Predictor:
     def __init__(self, spec: ModelSpec, context: int, device: torch.device) -> None:
         self.spec, self.context, self.device = spec, context, device
-        self.kv_cache: dict[int, tuple[Tensor, Tensor]] = {}
+        self.kv_cache: dict[int, list[Tensor]] = {}
         self.held = 0  # the tokens in `kv_cache`
 
     @torch.no_grad()

@@ -17,7 +17,9 @@ from launcher.errors import UsageError
 from launcher.modeling import hf_forward
 from launcher.modeling.experts import is_stack
 from launcher.modeling.hf_config import published_config
+from launcher.modeling.hf_llama4 import route_llama4_experts
 from launcher.modeling.hf_probe import find_own_mixing
+from launcher.modeling.hf_scans import scanning_layer
 from launcher.modeling.pretrained import Pretrained, Rename
 from launcher.modeling.seeded_init import SeededInit
 from launcher.modeling.source import ModelFolder, rope_settings
@@ -42,6 +44,7 @@ def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
         )
     network: Any = seeded_init.network
     _use_our_experts(network)
+    route_llama4_experts(network)
     weights: Weights = seeded_init
     if config.model.pretrained:
         weights = _pretrained(source, network)
@@ -54,6 +57,7 @@ def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
     forward = hf_forward.hidden_states_by_own_attention
     if not own_mixing:
         forward = hf_forward.hidden_states
+        hf_forward.route_through_layout(network)
 
     heads = getattr(settings, "num_attention_heads", 0)
     head_dim = getattr(settings, "head_dim", None) or settings.hidden_size // max(1, heads)
@@ -64,12 +68,13 @@ def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
         plan,
         weights,
         width=head.in_features,
-        attention_width=settings.num_hidden_layers * heads * head_dim,
+        attention_width=_attention_layers(settings) * heads * head_dim,
         experts_per_token=getattr(settings, "num_experts_per_tok", None),
         forward=forward,
         logit_scale=scale,
         logit_softcap=softcap,
         own_mixing=own_mixing,
+        scanning_layer=scanning_layer(network),
         identity=source.identity(),
         publication=Publication(published, tensors=partial(_as_published, network)),
     )
@@ -78,6 +83,11 @@ def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
     if not own_mixing:
         spec = replace(spec, plan=_with_tensor_plan(spec.plan, network))
     return spec
+
+
+def _attention_layers(settings: Any) -> int:
+    kinds = getattr(settings, "layer_types", None) or ()
+    return settings.num_hidden_layers - sum(k in ("linear_attention", "conv", "mlp", "moe") for k in kinds)
 
 
 def _active_experts(settings: Any) -> int:

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
 from launcher.modeling.experts import run_experts
+from launcher.modeling.hf_scans import route_scans
 from launcher.parallel.context import Layout
 
 ATTENTION = "meshlaunch"  # transformers builds no mask for a name that has no mask function
@@ -16,6 +18,19 @@ EXPERTS = "meshlaunch"
 
 class Inexact(Exception):
     """The model asks for what the layout cannot give. The message completes a sentence about the model."""
+
+
+def route_through_layout(network: nn.Module) -> None:
+    """Prepare for `hidden_states` what transformers' attention interface does not pass on."""
+    route_scans(network)
+    layer: Any
+    for layer in network.modules():
+        kinds = getattr(getattr(layer, "config", None), "layer_types", None) or ()
+        if "chunked_attention" in kinds and hasattr(layer, "layer_idx"):
+            if kinds[layer.layer_idx] == "chunked_attention":
+                layer.attention_chunk = layer.config.attention_chunk_size
+        if getattr(layer, "attn_temperature_tuning", False):  # which goes by the column, not the position
+            layer.attn_temperature_tuning, layer.tunes_temperature = False, not layer.use_rope
 
 
 def hidden_states(network: Any, tokens: Tensor, layout: Layout) -> Tensor:
@@ -30,6 +45,7 @@ def hidden_states_by_own_attention(network: Any, tokens: Tensor, layout: Layout)
 def logit_treatment(config: Any) -> tuple[float, float | None]:
     """The scale and the softcap, by the names that configs have for them. The probe checks the reading."""
     scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+    scale *= getattr(config, "lm_head_multiplier", 1.0)
     return scale, getattr(config, "final_logit_softcapping", None)
 
 
@@ -58,16 +74,25 @@ def _attend(
         raise Inexact("does not hand its arguments on to its attention")
     if attention_mask is not None:
         raise Inexact("builds an attention mask of its own")
-    if s_aux is not None:
-        raise Inexact("has attention sinks")
     if dropout:
         raise Inexact("has attention dropout")
     width = value.shape[-1]
     if width < query.shape[-1]:  # latent attention's values are narrower than its keys
         value = F.pad(value, (0, query.shape[-1] - width))
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    out = layout.attend(q, k, v, scale=scaling, window=sliding_window or None, softcap=softcap)
+    if getattr(module, "tunes_temperature", False):
+        q = _sharpened(module, q, layout.positions)
+    chunk = getattr(module, "attention_chunk", None)
+    out = layout.attend(
+        q, k, v, scale=scaling, window=sliding_window or None, softcap=softcap, chunk=chunk, sinks=s_aux
+    )
     return out[..., :width], None
+
+
+def _sharpened(layer: Any, q: Tensor, positions: Tensor) -> Tensor:
+    """In Llama 4's layers without RoPE, queries grow with the logarithm of their position."""
+    steps = torch.floor((positions.float() + 1) / layer.floor_scale)
+    return (q * (1 + layer.attn_scale * steps.log1p())[:, :, None, None]).to(q.dtype)
 
 
 AttentionInterface.register(ATTENTION, _attend)

@@ -2,7 +2,7 @@
 
 The copy reads packed documents with their tokens shuffled, so that only the layout knows which follows
 which. If its logits equal those of transformers' own eager forward pass on each document alone, then
-nothing but attention mixes tokens, and packing and context parallelism are exact.
+nothing but the layout mixes tokens, and packing and context parallelism are exact.
 """
 
 import copy
@@ -46,6 +46,11 @@ class _Shuffled:
         self.calls.append(None)
         return self.whole.attend(*(x[:, self.order.argsort()] for x in qkv), **options)[:, self.order]
 
+    def scan(self, kernel: Any, sequences: list[Tensor], *weights: Any, **options: Any) -> Tensor:
+        self.calls.append(None)
+        in_order = [x[:, self.order.argsort()] for x in sequences]
+        return self.whole.scan(kernel, in_order, *weights, **options)[:, self.order]
+
 
 def find_own_mixing(config: Any, construct: Construct) -> str | None:
     """Why the model cannot attend through the layout, if it cannot. Refuses one that cannot run at all."""
@@ -76,17 +81,20 @@ def find_own_mixing(config: Any, construct: Construct) -> str | None:
 
 def _check_packed(eager: Any, construct: Construct, tokens: Tensor, expected: Tensor) -> None:
     kinds = set(getattr(eager.config, "layer_types", None) or ())
-    if others := kinds - {"full_attention", "sliding_attention"}:
+    # Another type, such as sparse attention, could be like one of these on documents as short as the probe's.
+    attending = {"full_attention", "sliding_attention", "chunked_attention"}
+    if others := kinds - attending - {"linear_attention", "conv", "hybrid", "mlp", "moe"}:
         raise Inexact(f"has layers of the type {min(others)}")
     model = construct(copy.deepcopy(eager.config), ATTENTION).eval()
     model.load_state_dict(eager.state_dict())
+    hf_forward.route_through_layout(model)
     positions = torch.cat([torch.arange(length) for length in _DOCUMENTS])[None]
     layout: Any = _Shuffled(Layout.whole(positions), torch.randperm(tokens.shape[1]), [])
     found = _logits(model, hf_forward.hidden_states(model, tokens[:, layout.order], layout))
     if not layout.calls:
         raise Inexact("does not attend through transformers' attention interface")
     if not _agree(found, expected[:, layout.order]):
-        raise Inexact("mixes or places tokens by more than causal attention and position ids")
+        raise Inexact("mixes or places tokens by more than causal attention, known scans and position ids")
     hf_forward.hidden_states(model.train(), tokens[:, layout.order], layout)  # dropout shows only now
 
 

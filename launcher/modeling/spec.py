@@ -55,8 +55,9 @@ class ModelSpec:
     forward: Callable[[nn.Module, Tensor, Layout], Tensor] = _call
     logit_scale: float = 1.0
     logit_softcap: float | None = None
-    # Why tokens meet outside `layout.attend`, if they do. Then a row must be one document, on one rank.
+    # Why tokens meet outside the layout, if they do. Then a row must be one document, on one rank.
     own_mixing: str | None = None
+    scanning_layer: str | None = None  # the class of a recurrent or convolutional layer, if it has one
 
     branches: bool = True  # whether the data may decide which parameters and blocks a pass uses
 

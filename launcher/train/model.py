@@ -220,6 +220,11 @@ def check_techniques(spec: ModelSpec, config: Config, shape: MeshShape) -> None:
             f"{spec.own_mixing}, so it is exact only where each row is one document on one rank; "
             "set data.packing=none, with mesh.cp=1 and mesh.tp=1."
         )
+    if shape.tp > 1 and spec.scanning_layer:
+        raise UsageError(
+            f"Tensor parallelism cannot split this model's {spec.scanning_layer} layers; set mesh.tp=1. "
+            "mesh.cp shares out their heads."
+        )
     if shape.tp > 1:
         check_tensor_plan(spec.plan, shape.tp)
         if config.precision.fp8:

@@ -1,6 +1,7 @@
 """One plain process in fp32: no sharding, a dense attention mask, all the logits, torch's own AdamW."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from launcher.modeling.parameters import choose_rates
 from launcher.modeling.spec import ModelSpec, allocate
 from launcher.parallel.context import Layout
 from launcher.parallel.plan import find
+from launcher.parallel.scan import Kernel
 from launcher.train.balance import Balancer
 from launcher.train.custom_objective import CustomObjective, Tokens
 from launcher.train.custom_optim import construct
@@ -33,24 +35,41 @@ def dense_attention(
     scale: float | None = None,
     window: int | None = None,
     softcap: float | None = None,
+    chunk: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Over (rows, length, heads, dim)."""
+    if chunk:
+        positions = positions % chunk
     index = torch.arange(q.shape[1], device=q.device)
     distance = index[:, None] - index
     visible = ((distance >= 0) & (distance <= positions[:, :, None]) & (distance < (window or len(index))))[
         :, None
     ]
     q, k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2).transpose(1, 2) for x in (q, k, v))
-    if not softcap:  # torch's function never holds all the scores of a long row
+    if not softcap and sinks is None:  # torch's function never holds all the scores of a long row
         return F.scaled_dot_product_attention(q, k, v, visible, scale=scale).transpose(1, 2)
-    scores = softcap * torch.tanh(q @ k.mT * (scale or q.shape[-1] ** -0.5) / softcap)
-    return (scores.masked_fill(~visible, -torch.inf).softmax(-1) @ v).transpose(1, 2)
+    scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], dim=-1)
+    return (scores.softmax(-1)[..., : len(index)] @ v).transpose(1, 2)
 
 
 @dataclass(frozen=True)
 class _DenseLayout(Layout):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         return dense_attention(q, k, v, self.positions, **options)
+
+    def scan(
+        self, kernel: Kernel, sequences: Sequence[Tensor], weights: Sequence[Tensor | None] = (), **_: Any
+    ) -> Tensor:
+        """One call for each document of the one row."""
+        cuts = self.starts[0].nonzero().flatten()[1:].tolist()
+        documents = zip(*(x.tensor_split(cuts, dim=1) for x in sequences), strict=True)
+        return torch.cat([kernel(*document, *weights) for document in documents], dim=1)
 
 
 class PlainTrainer:

@@ -34,6 +34,7 @@ def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    sinks: Tensor | None,
     starts: Tensor,
     group: str | None,
     scale: float,
@@ -42,11 +43,15 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """q is (tokens, heads, dim); `starts` marks the documents of the whole rows, and stays on the host.
 
-    The log-sum-exp is (heads, tokens), as the fused kernels have it.
+    The log-sum-exp is (heads, tokens), as the fused kernels have it. A head's sink is merged like one more
+    block of keys, whose value is zero. So the kernels need not know of it, in either pass.
     """
     setting = _prepare(q, k, starts, group, scale, window, softcap)
     # The CPU kernel silently misreads a tensor whose last dimension is strided.
     out, lse = ring.forward(*setting, q.contiguous(), k.contiguous(), v.contiguous())
+    if sinks is not None:
+        out = (out * torch.sigmoid(lse - sinks).unsqueeze(-1)).to(q.dtype)
+        lse = torch.logaddexp(lse, sinks.float())
     return out.contiguous(), lse.T.contiguous()
 
 
@@ -77,14 +82,29 @@ def _gradient_shapes(tensors: list[Tensor], *_: Any) -> tuple[Tensor, ...]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, starts, *ctx.options = inputs
-    ctx.save_for_backward(q, k, v, *output, starts)
+    q, k, v, sinks, starts, *ctx.options = inputs
+    ctx.save_for_backward(q, k, v, *output, sinks, starts)
     ctx.mark_non_differentiable(output[1])
 
 
 def _differentiate(ctx: Any, dout: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    *saved, starts = ctx.saved_tensors
-    return *_attention_backward([dout, *saved], starts, *ctx.options), None, None, None, None, None
+    q, k, v, out, lse, sinks, starts = ctx.saved_tensors
+    dsinks = None
+    if sinks is not None:
+        shares = (sinks - lse.T).exp()  # of each query's attention, (tokens, heads)
+        dsinks = -(shares * (dout.float() * out).sum(-1)).sum(0).to(sinks.dtype)
+    dqkv = _attention_backward([dout, q, k, v, out, lse], starts, *ctx.options)
+    return *dqkv, dsinks, None, None, None, None, None
 
 
 attention.register_autograd(_differentiate, setup_context=_save)
+
+
+@torch.library.custom_op("meshlaunch::chunk_starts", mutates_args=())
+def chunk_starts(starts: Tensor, size: int) -> Tensor:
+    """Cuts each document into documents of `size` tokens. An operator, so that no host code is compiled."""
+    columns = torch.arange(starts.shape[1], device=starts.device)
+    return (columns - (columns * starts).cummax(1).values) % size == 0
+
+
+chunk_starts.register_fake(lambda starts, size: torch.empty_like(starts))

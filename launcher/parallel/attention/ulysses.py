@@ -1,5 +1,6 @@
 """Ulysses: an all-to-all gives each rank whole rows of some heads to attend over, and another undoes it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,20 +27,33 @@ all_to_all.register_fake(lambda parts, group: parts.new_empty(parts.shape))
 all_to_all.register_autograd(lambda ctx, grad: (all_to_all(grad, ctx.group), None), setup_context=_save)
 
 
-def divisible_heads(q: Tensor, k: Tensor, v: Tensor, ranks: int) -> list[Tensor]:
-    """Repeat KV heads until the ranks divide them; if they never will, add heads of zeros."""
-    heads, kv_heads = q.shape[2], k.shape[2]
-    group = heads // kv_heads
-    repeats = next((n for n in range(1, group) if group % n == 0 and kv_heads * n % ranks == 0), group)
-    if repeats > 1:
-        k, v = k.repeat_interleave(repeats, dim=2), v.repeat_interleave(repeats, dim=2)
-    if missing := -heads % ranks:
-        return [F.pad(x, (0, 0, 0, missing)) for x in (q, k, v)]
-    return [q, k, v]
+def divisible_heads(tensors: Sequence[Tensor], ranks: int) -> list[Tensor]:
+    """Repeat grouped heads until the ranks divide them; if they never will, add heads of zeros."""
+    heads, results = max(x.shape[2] for x in tensors), []
+    for x in tensors:
+        own, group = x.shape[2], heads // x.shape[2]
+        repeats = next((n for n in range(1, group) if group % n == 0 and own * n % ranks == 0), group)
+        if repeats > 1:
+            x = x.repeat_interleave(repeats, dim=2)
+        results.append(_padded(x, 2, ranks))
+    return results
+
+
+def own_heads(weight: Tensor | None, rank: int, ranks: int) -> Tensor | None:
+    """Of a weight with an entry for each head, those of the heads that this rank gets."""
+    if weight is None:
+        return None
+    return _padded(weight, 0, ranks).chunk(ranks)[rank]
+
+
+def _padded(x: Tensor, dim: int, multiple: int) -> Tensor:
+    if missing := -x.shape[dim] % multiple:
+        return F.pad(x, (0, 0) * (x.ndim - 1 - dim) + (0, missing))
+    return x
 
 
 def to_whole_rows(x: Tensor, group: str, ranks: int) -> Tensor:
-    """(rows, length / ranks, heads, dim) -> (rows, length, heads / ranks, dim)"""
+    """(rows, length / ranks, heads, ...) -> (rows, length, heads / ranks, ...)"""
     return all_to_all(x.unflatten(2, (ranks, -1)).movedim(2, 0), group).movedim(0, 1).flatten(1, 2)
 
 
