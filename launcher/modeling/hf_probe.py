@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from launcher.errors import UsageError
 from launcher.modeling import hf_forward
 from launcher.modeling.hf_forward import ATTENTION, Inexact
+from launcher.modeling.hf_scans import scanning_layer
 from launcher.modeling.spec import meta_parameters
 from launcher.parallel.attention.kernels import soft_cap
 from launcher.parallel.context import Layout
@@ -96,6 +97,19 @@ def _check_packed(eager: Any, construct: Construct, tokens: Tensor, expected: Te
     if not _agree(found, expected[:, layout.order]):
         raise Inexact("mixes or places tokens by more than causal attention, known scans and position ids")
     hf_forward.hidden_states(model.train(), tokens[:, layout.order], layout)  # dropout shows only now
+    if (layer := scanning_layer(model)) and _leaks(model, tokens[:, layout.order], layout):
+        raise Inexact(f"carries a state from one document to the next in its {layer} layers")
+
+
+def _leaks(model: Any, tokens: Tensor, layout: Any) -> bool:
+    """A state that decays quickly hides below any tolerance. A NaN in the first document does not decay."""
+    is_first = layout.order < _DOCUMENTS[0]
+
+    def spoil(module: nn.Module, args: Any, embedded: Tensor) -> Tensor:
+        return embedded.masked_fill(is_first[:, None], torch.nan)
+
+    with model.get_input_embeddings().register_forward_hook(spoil):
+        return bool(hf_forward.hidden_states(model, tokens, layout)[:, ~is_first].isnan().any())
 
 
 def _small_copy(config: Any, construct: Construct, documents: list[Tensor]) -> tuple[Any, Tensor]:

@@ -60,7 +60,9 @@ def measure(world, config, true_loss, gradients, after):
     step = TrainStep(model, config)
     loss, norm, metrics = step.forward_backward(batch, 1)
     true_norm = torch.nn.utils.get_total_norm(list(map(torch.tensor, gradients.values()))).item()
-    errors = {name: relative_error(p.grad, torch.tensor(gradients[name])) for name, p in model.trainable.items()}
+    errors = {
+        name: relative_error(p.grad, torch.tensor(gradients[name])) for name, p in model.trainable.items()
+    }
     step._update(*torch.tensor([loss, 0.0], dtype=torch.float64, device=world.device), config.optim.lr)
     state = model.parameters | model.buffers()
     for name in after.keys() & state.keys():

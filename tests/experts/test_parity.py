@@ -54,5 +54,7 @@ def test_a_step_equals_one_plain_process(found, case):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_the_imbalance_is_the_same_on_every_mesh_and_each_rank_holds_its_share(found, way):
-    assert len({round(rank[f"built-in {way} {mesh}"]["imbalance"], 9) for rank in found for mesh in MESHES}) == 1
+    assert (
+        len({round(rank[f"built-in {way} {mesh}"]["imbalance"], 9) for rank in found for mesh in MESHES}) == 1
+    )
     assert [rank[f"built-in {way} mesh=fsdp_ep"]["held"] for rank in found] == [0.25] * 4

@@ -45,3 +45,9 @@ HYBRIDS = WITH_EXPERTS | DENSE
 
 def save_hybrids(root, kinds=HYBRIDS):
     return {kind: save_model(root / kind, kind, **HYBRIDS[kind]) for kind in kinds}
+
+
+def case_of(kind, overrides):
+    """For `test_parity`, with any experts spread over two ranks."""
+    experts = " mesh.ep=2 moe.balance=none" if kind in WITH_EXPERTS else ""
+    return f"{kind} model=hf {overrides}{experts}"

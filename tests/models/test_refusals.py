@@ -16,11 +16,10 @@ from launcher.modeling import hf_forward
 from launcher.modeling.catalog import build_spec
 from launcher.parallel.context import Layout
 from launcher.train.model import check_techniques
-from tests.models.zoo import COMMON, EXACT, GATED, VOCAB, load, save_model
+from tests.models.zoo import COMMON, EXACT, VOCAB, load, save_model
 from tests.reference import plain_network
 
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}
-SMALL_EXPERTS = {**GATED, "head_dim": 8, "num_local_experts": 4}
 
 
 def prepare(path, overrides="", **degrees):
@@ -36,9 +35,6 @@ def prepare(path, overrides="", **degrees):
     [
         ("bloom", {}, "", "bloom model does not .* data.packing=none"),
         ("mamba", {}, "", "mamba model .* data.packing=none"),
-        ("lfm2", {**GATED, "layer_types": ["conv", "full_attention"]}, "", "layers of the type conv"),
-        ("gpt_oss", SMALL_EXPERTS, "", "gpt_oss model has attention sinks"),
-        ("llama4_text", SMALL_EXPERTS, "", "layers of the type chunked_attention"),
         ("gpt2", {"attn_pdrop": 0.1}, "", r"attention dropout \(model.overrides.attn_pdrop=0.0"),
         ("gpt2", {}, "train.seq_len=65", "has 64 positions"),
         ("gpt2", {}, "model.rope_theta=5", "no rotary embeddings"),
