@@ -25,10 +25,8 @@ def route_through_layout(network: nn.Module) -> None:
     route_scans(network)
     layer: Any
     for layer in network.modules():
-        kinds = getattr(getattr(layer, "config", None), "layer_types", None) or ()
-        if "chunked_attention" in kinds and hasattr(layer, "layer_idx"):
-            if kinds[layer.layer_idx] == "chunked_attention":
-                layer.attention_chunk = layer.config.attention_chunk_size
+        if _layer_type(layer) == "chunked_attention":
+            layer.attention_chunk = layer.config.attention_chunk_size
         if getattr(layer, "attn_temperature_tuning", False):  # which goes by the column, not the position
             layer.attn_temperature_tuning, layer.tunes_temperature = False, not layer.use_rope
 
@@ -47,6 +45,11 @@ def logit_treatment(config: Any) -> tuple[float, float | None]:
     scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
     scale *= getattr(config, "lm_head_multiplier", 1.0)
     return scale, getattr(config, "final_logit_softcapping", None)
+
+
+def _layer_type(layer: Any) -> str | None:
+    kinds = getattr(getattr(layer, "config", None), "layer_types", None) or ()
+    return dict(enumerate(kinds)).get(getattr(layer, "layer_idx", -1))
 
 
 def _body(network: nn.Module) -> nn.Module:

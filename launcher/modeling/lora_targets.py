@@ -11,11 +11,20 @@ from launcher.modeling.spec import ModelSpec
 
 Modules = dict[str, nn.Module]
 
+_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")  # as peft lists them
+
 
 def choose_targets(spec: ModelSpec, config: LoraConfig, saved: Modules, in_experts: set[str]) -> Modules:
     """A name is looked for in the blocks, and outside them if no block has it. Experts have `in_experts`."""
     plan = spec.plan
     layers = {name: module for name, module in spec.network.named_modules() if _takes_lora(module)}
+    kind = getattr(getattr(spec.network, "config", None), "model_type", None)
+    if kind in _MAMBAS:
+        if any(ending.endswith("out_proj") for ending in config.targets or ()):
+            raise UsageError(
+                f"peft takes no adapter on the out_proj of a {kind}; take it out of lora.targets."
+            )
+        layers = {name: module for name, module in layers.items() if not name.endswith(".out_proj")}
     in_blocks = {
         name: module
         for name, module in layers.items()

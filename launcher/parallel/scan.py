@@ -10,7 +10,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from launcher.errors import first_line
 from launcher.parallel import compat
 from launcher.parallel.attention.cuda import to_device
 
@@ -40,7 +39,7 @@ def scan_documents(
         try:
             return kernel(*(x[None] for x in tokens), *weights, **told)[0].unflatten(0, starts.shape)
         except ValueError as error:  # how transformers says that the fused kernel is not installed
-            _warn_once(first_line(error))
+            _warn_once(str(error))
 
     shapes, sources, places = _batches(marks, device)
     sizes = [rows * length for rows, length in shapes]

@@ -40,6 +40,7 @@ ON_FOUR = [
     case_of("qwen3_next", "mesh=hsdp_cp mesh.replicate=2 mesh.cp=2 fsdp.shard_dim=largest"),
     case_of("lfm2", "mesh=fsdp offload=all"),
     case_of("qwen3_5_text", f"{RING} lora.rank=3"),
+    case_of("llama4_text", "mesh.tp=2 mesh.cp=2"),
 ]
 
 
@@ -125,6 +126,13 @@ def test_tensor_parallelism_is_refused_by_the_layers_name(hybrids):
         prepare(hybrids["lfm2"], tp=2)
 
 
+def test_lora_leaves_out_the_layer_that_peft_refuses(hybrids):
+    mixer = prepare(hybrids["falcon_h1"], "lora.rank=2").network.model.layers[0].mamba
+    assert {name.partition(".")[0] for name, p in mixer.named_parameters() if p.requires_grad} == {"in_proj"}
+    with pytest.raises(UsageError, match="peft takes no adapter on the out_proj of a falcon_h1"):
+        prepare(hybrids["falcon_h1"], "lora.rank=2 lora.targets=[out_proj]")
+
+
 def test_a_scan_of_an_unknown_kind_is_not_packed(tmp_path):
     jamba = {**GATED, "num_experts": 1, "attn_layer_period": 2, "attn_layer_offset": 1}
     with pytest.raises(UsageError, match=r"jamba model .* data\.packing=none"):
@@ -141,5 +149,5 @@ def test_the_probe_finds_a_leak_below_its_tolerance(tmp_path, monkeypatch):
         return out + 1e-20 * out.cumsum(1), state
 
     monkeypatch.setattr(file, "torch_chunk_gated_delta_rule", type(routed)(routed.function, leaky))
-    with pytest.raises(UsageError, match="carries a state .* Qwen3NextGatedDeltaNet"):
+    with pytest.raises(UsageError, match=r"carries a state .* Qwen3NextGatedDeltaNet"):
         prepare(folder, "model.overrides.rms_norm_eps=1e-5")

@@ -94,6 +94,23 @@ def embedding_backward(grad, indices, *options):
     )
 
 
+def convolution(x, weight, bias, *options):
+    same_device(x, weight)
+    require(
+        x.dtype == weight.dtype, f"Input type {x.dtype} and weight type {weight.dtype} should be the same"
+    )
+    note("convolution", launches=1)
+    bias = None if bias is None else wide(bias)
+    return deliver(torch.ops.aten.convolution(wide(x), wide(weight), bias, *options), x, None, None)
+
+
+def convolution_backward(grad, x, weight, *options):
+    same_device(grad, x, weight)
+    note("convolution backward", launches=1)
+    grads = torch.ops.aten.convolution_backward(wide(grad), wide(x), wide(weight), *options)
+    return tuple(None if part is None else deliver(part, x, None, None) for part in grads)
+
+
 def install():
     for overload in ("", ".out", ".dtype", ".dtype_out"):
         add_kernel(f"mm{overload}", mm)
@@ -101,4 +118,6 @@ def install():
         add_kernel(f"addmm{overload}", addmm)
     add_kernel("_scaled_mm", scaled_mm)
     add_kernel("_grouped_mm", grouped_mm)
+    add_kernel("convolution", convolution)
+    add_kernel("convolution_backward", convolution_backward)
     add_kernel("embedding_dense_backward", embedding_backward)
