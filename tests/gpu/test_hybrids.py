@@ -7,7 +7,7 @@ from tests.models.test_parity import comparisons, measure_all
 from tests.ranks import on_ranks
 from tests.simulated_gpu import scans
 
-RING = "mesh=fsdp_cp mesh.cp=2 train.micro_batch=5 train.compile=false"
+RING = "mesh=fsdp_cp mesh.cp=2 train.micro_batch=5 train.compile=false"  # one micro-batch
 ULYSSES = f"{RING} mesh.cp_method=ulysses"
 
 
