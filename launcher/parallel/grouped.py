@@ -15,6 +15,8 @@ from launcher.parallel.precision import matmul_dtype
 @torch.library.custom_op("meshlaunch::grouped_linear", mutates_args=())
 def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """`x` is (rows, in) and `weights` (groups, out, in). Group g has the rows up to `ends[g]`, an int32."""
+    if not len(x):
+        return x.new_empty(0, weights.shape[1])
     if _has_kernel(x, weights):
         return F.grouped_mm(x.contiguous(), weights.mT, offs=ends)
     out = x.new_empty(len(x), weights.shape[1])
@@ -26,6 +28,8 @@ def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 @torch.library.custom_op("meshlaunch::grouped_outer", mutates_args=())
 def _grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """a.T @ b over the rows of each group."""
+    if not len(a):
+        return a.new_zeros(len(ends), a.shape[1], b.shape[1])
     if _has_kernel(a, b):
         # Nothing promises that the kernel writes the result of an empty group.
         is_empty = ends.diff(prepend=ends.new_zeros(1)) == 0
@@ -45,7 +49,7 @@ def _grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
 def _has_kernel(x: Tensor, other: Tensor) -> bool:
     """It takes rows of a multiple of 16 bytes. Without it, the host reads the groups' sizes and loops."""
     is_aligned = all(side % 8 == 0 for side in (x.shape[1], *other.shape[1:]))
-    if not (x.is_cuda and x.dtype == torch.bfloat16 and is_aligned and len(x)):
+    if not (x.is_cuda and x.dtype == torch.bfloat16 and is_aligned):
         return False
     return torch.cuda.get_device_capability(x.device) >= (8, 0)
 

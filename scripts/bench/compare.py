@@ -19,13 +19,17 @@ from launcher.config.hydra.compose import load_config
 from launcher.config.schema import Config
 from launcher.modeling.llama import decoder_spec, shape_from
 from launcher.storage.rundir import RunDirectory, read_rows
+from scripts.bench.peers import build_model
 
 OURS = {
     "meshlaunch": ["train.compile=false"],
     "compiled": ["train.compile=true"],
     "recompute": ["recompute=full", "train.compile=false"],
+    "ep": ["mesh=fsdp_ep", "train.compile=false"],
 }
-PEERS = ("fsdp_loop", "trainer_ddp", "fsdp_loop_compiled", "trainer_ddp_compiled", "limit")
+COMPILED_PEERS = ("fsdp_loop_compiled", "trainer_ddp_compiled")
+DENSE = ("meshlaunch", "compiled", "recompute", "fsdp_loop", "trainer_ddp", *COMPILED_PEERS, "limit")
+MIXTURE = ("meshlaunch", "ep", "fsdp_loop", "fsdp_loop_eager", "transformers_ep", "limit")
 SHAPES = {
     "cpu": ["model=small", "train.seq_len=1024", "train.micro_batch=1", "precision=fp32"],
     "cuda": ["model=llama3_1b", "train.seq_len=4096", "train.micro_batch=2", "precision=bf16"],
@@ -67,7 +71,9 @@ class Benchmark:
             seconds, memory = [tokens / row["tokens_per_s"] for row in rows], rows[-1]["peak_memory_bytes"]
             shutil.rmtree(run.path)
         else:
-            result = self.folder / "result.json"
+            result, saved = self.folder / "result.json", self.folder / "mixture"
+            if name == "transformers_ep" and not saved.exists():  # here, so that no rank's memory counts it
+                build_model(self.job | {"experts": "eager"}).save_pretrained(saved)
             self._torchrun(Path(__file__).with_name("peers.py"), name, self.folder / "job.json", result)
             seconds, memory = json.loads(result.read_text()).values()
         return tokens / statistics.mean(seconds[self.args.warmup :]), memory
@@ -95,6 +101,8 @@ class Benchmark:
             "tie_word_embeddings": shape.tie_embeddings,
             "max_position_embeddings": train.seq_len,
         }
+        if shape.experts:
+            model |= {"num_local_experts": shape.experts, "num_experts_per_tok": shape.active_experts}
         return {
             **{key: getattr(train, key) for key in ("steps", "seq_len", "global_batch", "micro_batch")},
             "model": model,
@@ -148,19 +156,22 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--warmup", type=int, default=2, help="steps that are not timed")
     parser.add_argument("--steps", type=int, default=10 if gpus else 4, help="steps that are timed")
-    parser.add_argument("--only", default=",".join([*OURS, *PEERS]), help="default: %(default)s")
+    parser.add_argument("--only", help=f"default: {','.join(DENSE)}; for a mixture, {','.join(MIXTURE)}")
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"))
     parser.add_argument("--counts", action="store_true", help="time nothing, and count on simulated GPUs")
     args = parser.parse_args()
     if args.counts:
         simulator = Path(__file__).parents[1] / "simulated-gpu"
         os.execv(simulator, [simulator, sys.executable, "-m", "scripts.bench.counts"])
-    runs: dict[str, list[tuple[float, int]]] = {name: [] for name in args.only.split(",")}
-    if unknown := set(runs) - {*OURS, *PEERS}:
-        parser.error(f"--only takes {', '.join([*OURS, *PEERS])}, not {min(unknown)}")
 
     with tempfile.TemporaryDirectory() as folder:
         benchmark = Benchmark(args, Path(folder))
+        known = MIXTURE if "num_local_experts" in benchmark.job["model"] else DENSE
+        runs: dict[str, list[tuple[float, int]]] = {
+            name: [] for name in (args.only or ",".join(known)).split(",")
+        }
+        if unknown := set(runs) - {*OURS, *known}:
+            parser.error(f"--only takes {', '.join(known)} for this model, not {min(unknown)}")
         for turn in range(args.rounds):
             for name, pairs in runs.items():
                 pairs.append(benchmark.measure(name))

@@ -21,11 +21,18 @@ from launcher.tracking.peaks import measure_flops
 Job = dict[str, Any]
 
 
-def _model(job: Job) -> Any:
-    from transformers import LlamaConfig, LlamaForCausalLM
+def build_model(job: Job) -> Any:
+    """transformers' Llama, or its Mixtral for a mixture of experts."""
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    return LlamaForCausalLM(LlamaConfig(**job["model"], use_cache=False, attn_implementation="sdpa"))
+    options = {"attn_implementation": "sdpa"}
+    if "num_local_experts" not in job["model"]:
+        return AutoModelForCausalLM.from_config(
+            AutoConfig.for_model("llama", **job["model"], use_cache=False), **options
+        )
+    config = AutoConfig.for_model("mixtral", **job["model"], use_cache=False, output_router_logits=True)
+    return AutoModelForCausalLM.from_config(config, experts_implementation=job["experts"], **options)
 
 
 def _rows(job: Job) -> torch.Tensor:
@@ -36,7 +43,7 @@ def _rows(job: Job) -> torch.Tensor:
 
 def fsdp_loop(job: Job, device: torch.device) -> list[float]:
     """Sharded block by block, with fused AdamW, and one gradient reduction a step."""
-    model, ranks = _model(job), dist.get_world_size()
+    model, ranks = build_model(job), dist.get_world_size()
     options = {
         "mesh": init_device_mesh(device.type, (ranks,)),
         "mp_policy": MixedPrecisionPolicy(DTYPES[job["precision"]], torch.float32),
@@ -47,15 +54,39 @@ def fsdp_loop(job: Job, device: torch.device) -> list[float]:
             block.compile(dynamic=False)
     for module in (*model.model.layers, model):
         fully_shard(module, **options)
-    optimizer = torch.optim.AdamW(model.parameters(), job["lr"], fused=True)
-    times = [time.perf_counter()]
+    return _train(model, job, device)
+
+
+def transformers_ep(job: Job, device: torch.device) -> list[float]:
+    """The same loop, over the FSDP2 and the expert parallelism that `from_pretrained` applies."""
+    from transformers import AutoModelForCausalLM
+    from transformers.distributed import DistributedConfig
+
+    folder, ranks = Path(job["rows"]).with_name("mixture"), dist.get_world_size()
+    spread = DistributedConfig(
+        fsdp_size=ranks, ep_size=ranks, fsdp_mixed_precision=job["precision"] != "fp32"
+    )
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, distributed_config=spread, experts_implementation="grouped_mm"
+    )
+    return _train(model.train(), job, device)
+
+
+def _train(model: Any, job: Job, device: torch.device) -> list[float]:
+    # A fused step and a norm each take the parameters of one mesh, and spread experts have their own.
+    by_mesh: dict[Any, list[Any]] = {}
+    for parameter in model.parameters():
+        by_mesh.setdefault(parameter.device_mesh, []).append(parameter)
+    optimizer = torch.optim.AdamW([{"params": group} for group in by_mesh.values()], job["lr"], fused=True)
+    times, ranks = [time.perf_counter()], dist.get_world_size()
     for batch in _rows(job).split(job["global_batch"]):
         micro_batches = batch.chunk(ranks)[dist.get_rank()].to(device).split(job["micro_batch"])
         for tokens in micro_batches:
             model.set_requires_gradient_sync(tokens is micro_batches[-1])
             loss = model(input_ids=tokens, labels=tokens).loss / len(micro_batches)
             loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for group in by_mesh.values():
+            torch.nn.utils.clip_grad_norm_(group, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         loss.item()
@@ -92,7 +123,7 @@ def trainer_ddp(job: Job, device: torch.device) -> list[float]:
         disable_tqdm=True,
     )
     rows = [{"input_ids": row, "labels": row} for row in _rows(job)]
-    Trainer(_model(job), arguments, train_dataset=rows, callbacks=[Clock()]).train()
+    Trainer(build_model(job), arguments, train_dataset=rows, callbacks=[Clock()]).train()
     return times
 
 
@@ -109,13 +140,13 @@ def limit(job: Job, device: torch.device) -> list[float]:
 
 def main(name: str, job_file: str, result_file: str) -> None:
     job = json.loads(Path(job_file).read_text()) | {"compile": name.endswith("_compiled")}
+    job["experts"] = "eager" if name == "fsdp_loop_eager" else "grouped_mm"
     device = torch.device("cpu")
     if job["device"] == "cuda":
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
     dist.init_process_group("gloo" if device.type == "cpu" else "nccl")
-    times = {"fsdp_loop": fsdp_loop, "trainer_ddp": trainer_ddp, "limit": limit}[
-        name.removesuffix("_compiled")
-    ](job, device)
+    peers = {peer.__name__: peer for peer in (fsdp_loop, transformers_ep, trainer_ddp, limit)}
+    times = peers[name.removesuffix("_compiled").removesuffix("_eager")](job, device)
     memory = torch.tensor(peak_memory(device), device=device)
     dist.all_reduce(memory, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:

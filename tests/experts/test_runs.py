@@ -25,7 +25,7 @@ from tests.reference import part_of
 from tests.support import training_rows
 from tests.train.runs import train
 
-MIXTURE = "model=tiny_moe model.expert_dim=24 optim.lr=0.01 schedule.warmup=0"
+MIXTURE = "model=tiny_moe model.expert_dim=24 optim.lr=0.01 schedule.warmup=0 data.eval_fraction=0.001"
 WAYS = {
     "loss": f"{MIXTURE} moe.weight=0.1 model.qk_norm=true",
     "bias": f"{MIXTURE} moe.balance=bias moe.weight=0.02 model.shared_experts=2 model.qkv_bias=true",
@@ -120,7 +120,7 @@ def tuned(families, tmp_path_factory):
     root = tmp_path_factory.mktemp("tuned")
 
     base = "model=hf train.seq_len=32 train.global_batch=4 train.steps=3 mesh.ep=2"
-    base += " schedule.warmup=0 optim.lr=0.02"
+    base += " schedule.warmup=0 optim.lr=0.02 data.eval_fraction=0"
     lines = [f"{base} model.path={families[kind]} run.dir={root}/{kind}" for kind in LORA]
     lines += [f"{line}-lora lora.rank=2 {words}" for line, words in zip(lines, LORA.values(), strict=True)]
     on_ranks(2, run_all, [load_config([*line.split(), "run.device=cpu"]) for line in lines])
