@@ -1,6 +1,7 @@
 """An export's config.json and generation_config.json."""
 
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,31 @@ def write_config(
     folder: Path, settings: Json, config: Config, tokenizer: Tokenizer | None, dtype: torch.dtype
 ) -> None:
     name = str(dtype).removeprefix("torch.")
-    settings = settings | {"dtype": name, "torch_dtype": name} | _other_token_ids(config, tokenizer)
+    dtypes, token_ids = {"dtype": name, "torch_dtype": name}, _other_token_ids(config, tokenizer)
+    settings = settings | dtypes | token_ids
+    if "text_config" in settings:  # each tower may name a dtype, and is then loaded in that
+        for key, part in settings.items():
+            if isinstance(part, dict) and part.keys() & dtypes:
+                settings[key] = part | dtypes
+        settings["text_config"] = settings["text_config"] | dtypes | token_ids
     write_json(folder / "config.json", settings)
     if config.model.trust_remote_code:
         for file in ModelFolder(config.model).folder.glob("*.py"):
             shutil.copyfile(file, folder / file.name)
+
+
+def untied(settings: Json) -> Json:
+    settings = settings | {"tie_word_embeddings": False}
+    if "text_config" in settings:
+        settings["text_config"] = untied(settings["text_config"])
+    return settings
+
+
+def copy_files(folder: Path, names: Iterable[str], config: Config) -> None:
+    """Those of them that the model's source has."""
+    for name in names:
+        if file := ModelFolder(config.model).file(name):
+            shutil.copyfile(file, folder / name)
 
 
 def write_generation_config(
@@ -55,6 +76,7 @@ def _of_source(config: Config, settings: Json) -> Json:
     from transformers import GenerationConfig
 
     source, overrides = ModelFolder(config.model), config.model.overrides
+    settings = settings.get("text_config", {}) | settings
     generation = {key: settings[key] for key in _TOKEN_IDS if key in settings}
     if (generation.get("pad_token_id") or 0) < 0:  # an embedding takes that, and generation does not
         del generation["pad_token_id"]

@@ -19,7 +19,7 @@ from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.tensors import Reader
 from launcher.config.schema import Config
 from launcher.errors import RunError, UsageError
-from launcher.inference.configs import write_config, write_generation_config
+from launcher.inference.configs import copy_files, untied, write_config, write_generation_config
 from launcher.inference.files import write_json
 from launcher.inference.tokenizer_files import (
     is_qwen2_tokenizer,
@@ -64,6 +64,7 @@ def export_run(config: Config, folder: str | Path, *, dtype: str = "fp32", adapt
             publication = _publication(spec, config)
             if tokenizer and not is_qwen2_tokenizer(aside):
                 publication = qwen2_as_llama(publication)
+            copy_files(aside, publication.files, config)
             write_config(aside, publication.config, config, tokenizer, DTYPES[dtype])
             spec = replace(spec, publication=publication)
         _write_shards(aside, _Weights(spec, checkpoint, config, DTYPES[dtype]))
@@ -79,7 +80,7 @@ def _publication(spec: ModelSpec, config: Config) -> Publication:
         from launcher.inference.lora import is_tied_when_merged
 
         if not is_tied_when_merged(spec):
-            publication = replace(publication, config=publication.config | {"tie_word_embeddings": False})
+            publication = replace(publication, config=untied(publication.config))
     return publication
 
 
@@ -102,7 +103,7 @@ class _Weights:
 
     def cast(self, name: str, tensor: Tensor) -> Tensor:
         narrow = tensor.to(self.dtype)
-        if self.dtype == torch.float16 and narrow.isinf().any():
+        if self.dtype == torch.float16 and (narrow.isinf() & tensor.isfinite()).any():
             raise UsageError(f"{name} has values beyond the range of fp16; export in bf16 or fp32.")
         return narrow
 
@@ -110,6 +111,10 @@ class _Weights:
         for name, tensor in self._merged():
             for key, part in self.publication.tensors(self.publication.name(name), tensor).items():
                 yield key, part.contiguous() if part.shape == tensor.shape else part.contiguous().clone()
+        for key, tensor in self.publication.towers():
+            if tensor.is_floating_point():
+                tensor = self.cast(key, tensor)
+            yield key, tensor
 
     def _merged(self) -> Iterator[tuple[str, Tensor]]:
         if self.lora.rank:

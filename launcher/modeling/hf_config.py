@@ -4,7 +4,7 @@ import copy
 from dataclasses import replace
 from typing import Any
 
-from launcher.modeling.source import ModelFolder, rope_settings
+from launcher.modeling.source import ModelFolder, language_config, rope_settings
 
 Json = dict[str, Any]
 
@@ -15,21 +15,26 @@ _LONGROPE = ("short_factor", "long_factor")
 
 
 def published_config(source: ModelFolder, settings: Any, seq_len: int) -> Json:
-    """The source's own keys, but for what the run has changed. `settings` is the run's config."""
+    """The source's own keys, but for what the run has changed. `settings` is its language model's."""
     as_published = replace(source.model, overrides={}, rope_theta=None, rope_scaling=None)
-    before, now = ModelFolder(as_published).config().to_dict(), settings.to_dict()
+    original = ModelFolder(as_published).config()
+    before, now, stated = (
+        language_config(original).to_dict(),
+        settings.to_dict(),
+        source.stated_text(original),
+    )
     changed = {key: value for key, value in now.items() if key not in before or before[key] != value}
     aliases = {
         alias: getattr(settings, alias) for alias, key in settings.attribute_map.items() if key in changed
     }
-    config = settings.to_diff_dict() | source.stated | changed
+    config = settings.to_diff_dict() | stated | changed
     config |= {alias: value for alias, value in aliases.items() if alias in config}
     config.pop("_name_or_path", None)
     config["transformers_version"] = now["transformers_version"]
     if not rope_settings(settings):
         return config
     config["max_position_embeddings"] = max(settings.max_position_embeddings, seq_len)
-    return _with_rope(config, settings, keep_parameters="rope_parameters" in source.stated)
+    return _with_rope(config, settings, keep_parameters="rope_parameters" in stated)
 
 
 def _with_rope(config: Json, settings: Any, *, keep_parameters: bool) -> Json:

@@ -7,7 +7,6 @@ nothing but the layout mixes tokens, and packing and context parallelism are exa
 
 import copy
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,17 +17,11 @@ from launcher.errors import UsageError
 from launcher.modeling import hf_forward
 from launcher.modeling.hf_forward import ATTENTION, Inexact
 from launcher.modeling.hf_scans import scanning_layer
-from launcher.modeling.spec import meta_parameters
+from launcher.modeling.hf_shrink import VOCAB, Construct, agree, small_copy
 from launcher.parallel.attention.kernels import soft_cap
 from launcher.parallel.context import Layout
 
-Construct = Callable[[Any, str | None], nn.Module]  # (config, attention implementation) -> model
-
 _DOCUMENTS = (13, 4, 7)
-_LAYERS, _VOCAB, _WINDOW = 6, 64, 5
-_MOST_PARAMETERS = 100_000_000
-_TOLERANCE = 2e-4
-_FEED_FORWARD = re.compile(r"(.*intermediate_size.*|ffn_dim|ffn_hidden_size|n_inner|dff|d_ff)$")
 
 
 @dataclass(frozen=True)
@@ -58,18 +51,18 @@ def find_own_mixing(config: Any, construct: Construct) -> str | None:
     name = f"The {config.model_type} model"
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        documents = [torch.randint(3, _VOCAB, (1, length)) for length in _DOCUMENTS]
+        documents = [torch.randint(3, VOCAB, (1, length)) for length in _DOCUMENTS]
         try:
-            model, expected = _small_copy(config, construct, documents)
+            model, expected = small_copy(config, construct, documents)
             padded = torch.cat([documents[0], torch.zeros_like(documents[1])], dim=1)
             hidden = hf_forward.hidden_states_by_own_attention(model, padded, Layout.whole(padded))
             alone, own = _logits(model, hidden), model(padded, use_cache=False).logits
         except Exception as error:  # any of hundreds of architectures, in sizes that it never saw
             reason = " ".join(str(error).split())[:200]
             raise UsageError(f"{name} is not supported: a small copy of it fails with `{reason}`.") from None
-        if not _agree(alone, own):
+        if not agree(alone, own):
             raise UsageError(f"{name} is not supported: it treats its logits in a way that the loss lacks.")
-        if not _agree(own[:, : _DOCUMENTS[0]], expected[:, : _DOCUMENTS[0]]):
+        if not agree(own[:, : _DOCUMENTS[0]], expected[:, : _DOCUMENTS[0]]):
             raise UsageError(f"{name} is not supported: its tokens see later ones.")
         try:
             _check_packed(model, construct, torch.cat(documents, dim=1), expected)
@@ -94,7 +87,7 @@ def _check_packed(eager: Any, construct: Construct, tokens: Tensor, expected: Te
     found = _logits(model, hf_forward.hidden_states(model, tokens[:, layout.order], layout))
     if not layout.calls:
         raise Inexact("does not attend through transformers' attention interface")
-    if not _agree(found, expected[:, layout.order]):
+    if not agree(found, expected[:, layout.order]):
         raise Inexact("mixes or places tokens by more than causal attention, known scans and position ids")
     hf_forward.hidden_states(model.train(), tokens[:, layout.order], layout)  # dropout shows only now
     if (layer := scanning_layer(model)) and _leaks(model, tokens[:, layout.order], layout):
@@ -112,65 +105,9 @@ def _leaks(model: Any, tokens: Tensor, layout: Any) -> bool:
         return bool(hf_forward.hidden_states(model, tokens, layout)[:, ~is_first].isnan().any())
 
 
-def _small_copy(config: Any, construct: Construct, documents: list[Tensor]) -> tuple[Any, Tensor]:
-    """With its logits. Where narrowing breaks a rule of the architecture, a small model keeps its width."""
-
-    def attempt(small: Any) -> tuple[Any, Tensor]:
-        with meta_parameters():
-            size = sum(p.numel() for p in construct(copy.deepcopy(small), "eager").parameters())
-        if size > _MOST_PARAMETERS:
-            raise ValueError("its config has sizes under unknown names")
-        model = construct(small, "eager").eval()
-        for parameter in model.parameters():  # a zero gate or a faint branch would hide what it does
-            if parameter.ndim > 1:
-                parameter.normal_(std=parameter.shape[-1] ** -0.5)
-            else:
-                parameter.add_(torch.randn_like(parameter), alpha=0.1)
-        return model, torch.cat([model(tokens, use_cache=False).logits for tokens in documents], dim=1)
-
-    try:
-        return attempt(_narrowed(_shortened(config)))
-    except Exception:
-        return attempt(_shortened(config))
-
-
-def _shortened(config: Any) -> Any:
-    small, layers = copy.deepcopy(config), config.num_hidden_layers
-    for key, value in vars(config).items():
-        if isinstance(value, list) and len(value) == layers > _LAYERS:
-            setattr(small, key, value[: _LAYERS - 1] + value[-1:])
-        elif type(value) is not int or value <= 0:
-            continue
-        elif key in ("sliding_window", "attention_chunk_size"):
-            setattr(small, key, _WINDOW)
-        elif key.endswith("token_id"):
-            setattr(small, key, min(value, 2))
-        elif _FEED_FORWARD.match(key):
-            setattr(small, key, 16)
-    small.vocab_size = _VOCAB
-    small._experts_implementation = "eager"  # grouped products want widths that 16 bytes divide
-    if layers > _LAYERS:
-        small.num_hidden_layers = _LAYERS
-    return small
-
-
-def _narrowed(small: Any) -> Any:
-    """Two heads, of the same size as before."""
-    heads = small.num_attention_heads
-    small.hidden_size, small.num_attention_heads = small.hidden_size // heads * 2, 2
-    if kv_heads := getattr(small, "num_key_value_heads", None):
-        small.num_key_value_heads = 2 if kv_heads == heads else 1
-    return small
-
-
 def _logits(model: Any, hidden: Tensor) -> Tensor:
     scale, cap = hf_forward.logit_treatment(model.config)
     return soft_cap(model.get_output_embeddings()(hidden) * scale, cap)
-
-
-def _agree(found: Tensor, expected: Tensor) -> bool:
-    limit = _TOLERANCE * expected.abs().max()
-    return found.shape == expected.shape and bool((found - expected).abs().max() <= limit)
 
 
 def _cure(error: Inexact, config: Any) -> str:

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from launcher.errors import UsageError
 from launcher.modeling.growth import Grown, grown_dim
-from launcher.modeling.source import ModelFolder
+from launcher.modeling.source import ModelFolder, language_config
 from launcher.modeling.spec import Region, canonical_names, sample_region
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
@@ -82,6 +82,13 @@ class Pretrained:
                 self._check_tie(name, found.setdefault(first, found[name]), found[name])
         return {**found, **{name: self._fitted(name, found.get(name)) for name in self.first_names.values()}}
 
+    def unused(self) -> Iterator[tuple[str, Tensor]]:
+        """What the files hold beside the network's weights, as it is stored."""
+        for stored in self._list():
+            if self.rename(stored.key)[0] not in self.shapes:
+                with safe_open(stored.file, "pt") as file:
+                    yield stored.key, file.get_tensor(stored.key).clone()
+
     def _fitted(self, name: str, stored: _Stored | _Stack | None) -> _Stored | _Stack | Grown:
         source, shape = self.source, self.shapes[name]
         has, cure = "lacks it", "Use the config that the weights were saved with, or model.pretrained=false."
@@ -100,7 +107,7 @@ class Pretrained:
 
     @cached_property
     def stated_vocab_size(self) -> int:
-        return getattr(self.source.config(), "vocab_size", 0)
+        return getattr(language_config(self.source.config()), "vocab_size", 0)
 
     def _check_tie(self, name: str, first: _Stored | _Stack, second: _Stored | _Stack) -> None:
         region = sample_region(first.shape)

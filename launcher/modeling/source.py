@@ -1,5 +1,6 @@
 """What `model.path` names: a folder or a hub repository, and the config in it."""
 
+import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,7 +36,10 @@ class ModelFolder:
         return {key: value for key, value in self.stated.items() if key not in _INCIDENTAL}
 
     def config(self, vocab_size: int = 0) -> Any:
-        """transformers' config, with the run's overrides and rotary settings, and grown to `vocab_size`."""
+        """transformers' config, with the run's overrides and rotary settings, and grown to `vocab_size`.
+
+        In a multimodal model, all of those change the language model.
+        """
         from transformers import CONFIG_MAPPING, AutoConfig
 
         model, kind = self.model, self.stated.get("model_type")
@@ -47,17 +51,24 @@ class ModelFolder:
         with self.explained():
             place = self.folder if self.repository.is_local else self.name
             config = AutoConfig.from_pretrained(place, trust_remote_code=model.trust_remote_code)
-            if unknown := [key for key in model.overrides if not hasattr(config, key)]:
-                raise UsageError(f"model.overrides.{unknown[0]} is not in the config of {kind}; remove it.")
-            if model.overrides:  # made anew, so that what the config derives from them follows
-                named = {config.attribute_map.get(key, key): value for key, value in model.overrides.items()}
-                stated = _with_layers(self.stated, model.overrides.get("num_hidden_layers"))
-                config = type(config).from_dict({**stated, **named, "name_or_path": str(place)})
+            if is_multimodal(config):
+                config.text_config = _overridden(config.text_config, self.stated_text(config), model)
+                if "tie_word_embeddings" in model.overrides:
+                    config.tie_word_embeddings = model.overrides["tie_word_embeddings"]
+            else:
+                config = _overridden(config, self.stated, model)
+        text = language_config(config)
         if model.rope_theta or model.rope_scaling:
-            _stretch(config, model)
-        if vocab_size > getattr(config, "vocab_size", vocab_size):
-            _grow(config, vocab_size)
+            _stretch(text, model)
+        if vocab_size > getattr(text, "vocab_size", vocab_size):
+            _grow(text, vocab_size)
         return config
+
+    def stated_text(self, config: Any) -> dict[str, Any]:
+        """The part of config.json that describes the language model."""
+        if not is_multimodal(config):
+            return self.stated
+        return self.stated.get("text_config") or config.text_config.to_diff_dict()
 
     @contextmanager
     def explained(self) -> Iterator[None]:
@@ -73,6 +84,21 @@ class ModelFolder:
             ) from None
 
 
+def is_multimodal(config: Any) -> bool:
+    return hasattr(getattr(config, "text_config", None), "model_type")
+
+
+def language_config(config: Any) -> Any:
+    return config.text_config if is_multimodal(config) else config
+
+
+def layer_configs(config: Any) -> list[Any]:
+    """One for each layer. Where layers differ in a key, the model's own config refuses to give it."""
+    if getattr(config, "is_heterogeneous", False):
+        return list(config.per_layer_config)
+    return [config] * config.num_hidden_layers
+
+
 def rope_settings(config: Any) -> dict[str, dict[str, Any]]:
     """By type of layer, since some models turn their windowed layers differently. Empty without RoPE."""
     rope = getattr(config, "rope_parameters", None) or {}
@@ -82,9 +108,24 @@ def rope_settings(config: Any) -> dict[str, dict[str, Any]]:
     return by_type or {"full_attention": rope}
 
 
+def _overridden(config: Any, stated: dict[str, Any], model: ModelConfig) -> Any:
+    """Made anew, so that what the config derives from the overrides follows."""
+    if not model.overrides:
+        return config
+    if unknown := [key for key in model.overrides if key not in vars(config) and not hasattr(config, key)]:
+        raise UsageError(
+            f"model.overrides.{unknown[0]} is not in the config of {config.model_type}; remove it."
+        )
+    named = {config.attribute_map.get(key, key): value for key, value in model.overrides.items()}
+    stated = _with_layers(copy.deepcopy(stated), model.overrides.get("num_hidden_layers"))
+    return type(config).from_dict({**stated, **named, "name_or_path": config.name_or_path})
+
+
 def _with_layers(stated: dict[str, Any], layers: int | None) -> dict[str, Any]:
     """Cut the lists that have an entry for each layer."""
     lists = {key: value for key, value in stated.items() if "layer" in key and isinstance(value, list)}
+    if layers and (own := stated.get("per_layer_config")):
+        stated = stated | {"per_layer_config": {key: own[key] for key in own if int(key) < layers}}
     return stated | {key: value[:layers] for key, value in lists.items()}
 
 
@@ -102,4 +143,6 @@ def _stretch(config: Any, model: ModelConfig) -> None:
 def _grow(config: Any, vocab_size: int) -> None:
     if (getattr(config, "pad_token_id", None) or 0) < 0:  # counted from the end, it would be a new token
         config.pad_token_id += config.vocab_size
+    if getattr(config, "vocab_size_per_layer_input", None) == config.vocab_size:  # a second table
+        config.vocab_size_per_layer_input = vocab_size
     config.vocab_size = vocab_size

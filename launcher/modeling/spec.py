@@ -1,7 +1,7 @@
 """A model before it has weights: all that the trainer knows of any model."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -31,6 +31,9 @@ class Publication:
     config: dict[str, Any]  # config.json
     name: Callable[[str], str] = str  # of a module or a parameter, once transformers has loaded it
     tensors: Callable[[str, Tensor], dict[str, Tensor]] = lambda name, tensor: {name: tensor}  # in the files
+    # Of a multimodal model: the weights that the run never loaded, by their keys, and the small files.
+    towers: Callable[[], Iterable[tuple[str, Tensor]]] = tuple
+    files: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class ModelSpec:
     # Why tokens meet outside the layout, if they do. Then a row must be one document, on one rank.
     own_mixing: str | None = None
     scanning_layer: str | None = None  # the class of a recurrent or convolutional layer, if it has one
+    fp32_residual: bool = False  # whether blocks hand on their output in fp32, whatever they compute in
 
     branches: bool = True  # whether the data may decide which parameters and blocks a pass uses
 
@@ -72,7 +76,8 @@ class ModelSpec:
 
     def has_added_rows(self, name: str) -> bool:
         """Whether that parameter has a row for each token, and more of them than its source."""
-        in_ends = name.startswith((f"{self.plan.embedding}.", f"{self.plan.head}."))
+        embedding, head = self.plan.embedding, self.plan.head
+        in_ends = name.startswith((f"{embedding}.", f"{embedding}_per_layer.", f"{head}."))
         rows = self.network.get_parameter(name).shape[:1]
         return bool(self.added_rows) and in_ends and rows == (self.added_rows.stop,)
 

@@ -280,3 +280,9 @@ def _zero_gradient(parameter: Any) -> Tensor:
     return DTensor.from_local(
         zeros, parameter.device_mesh, placements, shape=parameter.shape, stride=parameter.stride()
     )
+
+
+def all_to_all(rows: Tensor, sent: list[int], received: list[int], group_name: str) -> Tensor:
+    """`sent[r]` rows go to rank r. Unlike the public function, it writes nothing in place."""
+    collectives = torch.ops._c10d_functional
+    return collectives.wait_tensor(collectives.all_to_all_single(rows, received, sent, group_name))

@@ -25,7 +25,8 @@ def stage_blocks(network: nn.Module, plan: ParallelPlan, pp: int, stages: int) -
     """The blocks of each stage of this model."""
     blocks, head = plan.blocks_of(network), find(network, plan.head)
     if plan.stage is None or head is None:
-        raise UsageError("Only the built-in decoder can be cut into pipeline stages; set mesh.pp=1.")
+        obstacle = plan.stage_obstacle or "This model has a forward pass of its own"
+        raise UsageError(f"{obstacle}, so it cannot be cut into pipeline stages; set mesh.pp=1.")
     if len(blocks) < stages:
         raise UsageError(
             f"mesh.pp={pp} makes {stages} stages of {len(blocks)} layers; "

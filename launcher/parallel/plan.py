@@ -7,6 +7,10 @@ from typing import Literal
 from torch import nn
 
 
+class StandIn(nn.Identity):
+    """Keeps the place of a module that another pipeline stage has."""
+
+
 @dataclass(frozen=True)
 class ParallelPlan:
     """Submodules go by their dotted names, so that a plan holds for every copy and stage of a model."""
@@ -25,10 +29,19 @@ class ParallelPlan:
 
     # Pipeline parallelism: (model, blocks to keep, is first, is last) -> a stage with the same names.
     stage: Callable[[nn.Module, range, bool, bool], nn.Module] | None = None
+    stage_obstacle: str | None = None  # why there is no `stage`
+
+    # More for tensor parallelism, by names in a block. The widths of the parts of each fused projection:
+    tensor_fused: Mapping[str, tuple[int, ...]] | None = None
+    tensor_whole: tuple[str, ...] = ()  # Linears that every rank applies whole, before a column-wise one
+    # (layer, degree): tells a layer with a fused projection how many heads are left to it.
+    divide_heads: Callable[[nn.Module, int], None] | None = None
 
     def blocks_of(self, network: nn.Module) -> list[nn.Module]:
         container = find(network, self.blocks)
-        return [] if container is None else list(container.children())
+        if container is None:
+            return []
+        return [block for block in container.children() if not isinstance(block, StandIn)]
 
     def stacks_of(self, network: nn.Module) -> list[nn.Module]:
         return [stack for name in self.experts if (stack := find(network, name)) is not None]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -21,6 +22,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 from launcher.errors import UsageError
+from launcher.parallel.fused_projection import Regrouping
 from launcher.parallel.plan import ParallelPlan, find
 
 
@@ -45,8 +47,22 @@ def apply_tp(network: nn.Module, plan: ParallelPlan, mesh: DeviceMesh) -> None:
         for name, style in styles.items():
             split = ColwiseParallel() if style == "colwise" else RowwiseParallel(output_layouts=Shard(1))
             apply(block.get_submodule(name), split)
-        for layer in {name.rpartition(".")[0] for name, style in styles.items() if style == "colwise"}:
-            block.get_submodule(layer).register_forward_pre_hook(partial(_gather, mesh), with_kwargs=True)
+        colwise = [name for name, style in styles.items() if style == "colwise"]
+        latent = {name.rpartition(".")[0] for name in plan.tensor_whole}
+        for layer in {name.rpartition(".")[0] for name in colwise}:
+            gather = partial(_gather, mesh, layer in latent)
+            block.get_submodule(layer).register_forward_pre_hook(gather, with_kwargs=True)
+        for name in colwise:
+            if name.rpartition(".")[0] in latent:
+                block.get_submodule(name).register_forward_pre_hook(
+                    partial(_share_gradient, mesh.size()), prepend=True
+                )
+            if parts := (plan.tensor_fused or {}).get(name):
+                block.get_submodule(name).register_forward_hook(Regrouping(parts, mesh))
+        for name in plan.tensor_whole:
+            if (linear := find(block, name)) is not None:
+                _replicate_own_parameters(linear, mesh)
+        divide_heads(block, plan, mesh.size())
 
     # A vocabulary that the ranks do not divide is stored whole; the loss shares it out all the same.
     if isinstance(embedding, nn.Embedding) and embedding.num_embeddings % mesh.size() == 0:
@@ -82,6 +98,13 @@ def apply_tp(network: nn.Module, plan: ParallelPlan, mesh: DeviceMesh) -> None:
         network.get_parameter(name).requires_grad_(False)
 
 
+def divide_heads(block: nn.Module, plan: ParallelPlan, degree: int) -> None:
+    """Other layers tell their heads from the width that they get. One that cuts a fused output cannot."""
+    for name in plan.tensor_fused or ():
+        if plan.divide_heads and find(block, name):
+            plan.divide_heads(block.get_submodule(name.rpartition(".")[0]), degree)
+
+
 def _replicate_own_parameters(block: nn.Module, mesh: DeviceMesh) -> None:
     """The block works on plain tensors, so while it runs it finds those under its parameters' names."""
     names, forward = [name for name, _ in block.named_parameters(recurse=False)], block.forward
@@ -103,11 +126,33 @@ def _replicate_own_parameters(block: nn.Module, mesh: DeviceMesh) -> None:
 
 
 def _gather(
-    mesh: DeviceMesh, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    mesh: DeviceMesh, plain: bool, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A layer with Linears that are not split works on a plain tensor, whose gradients add up over ranks."""
+
+    def whole(x: Tensor) -> Tensor:
+        gathered = _whole_sequence(x, mesh)
+        return gathered.to_local(grad_placements=[Partial()]) if plain else gathered
+
     if args:
-        return (_whole_sequence(args[0], mesh), *args[1:]), kwargs
-    return args, {**kwargs, "hidden_states": _whole_sequence(kwargs["hidden_states"], mesh)}
+        return (whole(args[0]), *args[1:]), kwargs
+    return args, {**kwargs, "hidden_states": whole(kwargs["hidden_states"])}
+
+
+def _share_gradient(ranks: int, module: nn.Module, args: tuple[Tensor]) -> Tensor:
+    """A column-wise layer gives every rank the whole gradient of a plain input, and a share is wanted."""
+    return _DividedGradient.apply(args[0], ranks)
+
+
+class _DividedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ranks: int) -> Tensor:
+        ctx.ranks = ranks
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad / ctx.ranks, None
 
 
 def _whole_sequence(x: Tensor, mesh: DeviceMesh) -> DTensor:

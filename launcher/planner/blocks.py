@@ -23,6 +23,7 @@ from launcher.parallel.matmul import route_matmuls
 from launcher.parallel.plan import ParallelPlan, find
 from launcher.parallel.precision import matmul_dtype
 from launcher.parallel.recompute import recompute
+from launcher.parallel.tensor import divide_heads
 from launcher.planner.cluster import Cluster
 from launcher.planner.trace import ROWS, Trace
 from launcher.tracking.metrics import Metrics
@@ -173,6 +174,7 @@ def _imitate_tensor_parallelism(block: nn.Module, plan: ParallelPlan, degree: in
             linear.register_forward_hook(scatter)
     for layer in {name.rpartition(".")[0] for name, style in styles.items() if style == "colwise"}:
         block.get_submodule(layer).register_forward_pre_hook(gather, with_kwargs=True)
+    divide_heads(block, plan, degree)
 
 
 def _keep_share(stack: nn.Module, ranks: int) -> None:

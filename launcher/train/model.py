@@ -181,7 +181,8 @@ class PipelinedModel(ShardedModel):
         super().__init__(spec, config, slicer, memory)
         rows, columns, tp = slicer.micro_rows, len(slicer.columns), self.mesh.shape.tp
         tokens = torch.empty(rows, columns, dtype=torch.int64, device="meta")
-        hidden = torch.empty(rows, columns // tp, spec.width, dtype=self.dtype, device="meta")
+        dtype = torch.float32 if spec.fp32_residual else self.dtype
+        hidden = torch.empty(rows, columns // tp, spec.width, dtype=dtype, device="meta")
         # The first stage and the last each hold a tied embedding, and keep them equal by equal updates.
         self.tied = next((first for name, first in self.names.items() if name != first), "")
         stages: dict[int, nn.Module] = dict(self.stages)

@@ -1,0 +1,43 @@
+"""Multimodal checkpoints, pipelines and fused projections, against plain transformers."""
+
+import pytest
+
+from tests.models.family_cases import assert_exact, job, measure_all
+from tests.ranks import on_ranks
+
+CP, EP_CP, PP, TP = "mesh.cp=2", "mesh.ep=2 mesh.cp=2", "mesh.pp=2 mesh.pp_schedule=1f1b", "mesh.tp=2"
+QUICK = [
+    f"gemma3 {PP} {CP}",  # tied, with a scaled embedding
+    f"gemma4 {EP_CP} recompute=full",
+    f"deepseek_v3 {PP} mesh.ep=2",
+    f"deepseek_v3 {TP} mesh.ep=2",
+    f"phi3 {TP} {CP} recompute=selective",
+]
+SLOW = [
+    *(f"{kind} {CP}" for kind in ("gemma3n", "gemma4_text", "qwen3_5", "mistral3", "mamba2")),
+    *(f"{kind} {EP_CP}" for kind in ("llama4", "deepseek_v2")),
+    *(f"{kind} {PP}" for kind in ("gpt2", "llama4", "falcon_h1", "mamba2", "gpt_oss")),
+    *(f"{kind} {TP}" for kind in ("deepseek_v2", "llama4", "gemma4_text")),
+    f"glm4 {TP} {PP}",
+]
+
+
+@pytest.fixture(scope="module")
+def quick(families):
+    return on_ranks(4, measure_all, {case: job(case, families) for case in QUICK})
+
+
+@pytest.fixture(scope="module")
+def slow(families):
+    return on_ranks(4, measure_all, {case: job(case, families) for case in SLOW})
+
+
+@pytest.mark.parametrize("case", QUICK)
+def test_loss_and_gradients_equal_plain_transformers(quick, case):
+    assert_exact(quick, case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", SLOW)
+def test_so_do_those_of_the_other_families(slow, case):
+    assert_exact(slow, case)
