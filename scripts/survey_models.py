@@ -11,7 +11,6 @@ import json
 import multiprocessing
 import os
 import re
-import resource
 import tempfile
 import time
 import warnings
@@ -37,8 +36,8 @@ from launcher.train.model import check_techniques
 Result = dict[str, Any]
 
 PACKED, UNPACKED, REFUSED = "packed, and with CP", "only unpacked", "refused"
-NO_CONFIG, FAILED = "no default config to try", "crashed or out of time"
-MEMORY = 12 * 2**30  # of address space, for each process
+NO_CONFIG, FAILED = "no default config to try", "crashed, or ran out of time or memory"
+MEMORY = 6 * 2**30  # resident, for each process
 POPULAR = {
     "Llama": ["llama", "llama4"],
     "Mistral": ["mistral", "mixtral", "mistral3"],
@@ -93,7 +92,6 @@ def try_type(kind: str, config: Config) -> Result:
 
 
 def work(kind: str, config: Config, pipe: Connection) -> None:
-    resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
     try:
         pipe.send(try_type(kind, config))
     except Exception as error:
@@ -111,8 +109,17 @@ class Trial:
         self.process.start()
         theirs.close()
 
+    def is_over(self, seconds: float) -> bool:
+        try:
+            pages = int(Path(f"/proc/{self.process.pid}/statm").read_text().split()[1])
+        except OSError:  # it has ended
+            return True
+        if self.pipe.poll() or time.monotonic() > self.start + seconds:
+            return True
+        return pages * os.sysconf("SC_PAGE_SIZE") > MEMORY
+
     def finish(self) -> Result:
-        result = {"outcome": FAILED, "reason": "out of time"}
+        result = {"outcome": FAILED, "reason": "out of time or memory"}
         if self.pipe.poll():
             try:
                 result = self.pipe.recv()
@@ -131,7 +138,7 @@ def survey(kinds: list[str], file: Path, seconds: float, jobs: int) -> None:
         while kinds and len(running) < jobs:
             running.append(Trial(kinds.pop(0), config))
         wait([trial.pipe for trial in running], timeout=1)
-        for trial in [x for x in running if x.pipe.poll() or time.monotonic() > x.start + seconds]:
+        for trial in [x for x in running if x.is_over(seconds)]:
             running.remove(trial)
             line = json.dumps(trial.finish() | {"transformers": transformers.__version__})
             with file.open("a") as results:

@@ -23,7 +23,7 @@ from launcher.modeling.hf_stages import cut_stage, run_stage
 from launcher.modeling.hf_tensor import with_tensor_plan
 from launcher.modeling.hf_verdict import find_verdict, plan_of
 from launcher.modeling.pretrained import Pretrained, Rename
-from launcher.modeling.seeded_init import SeededInit
+from launcher.modeling.seeded_init import LazyPages, SeededInit
 from launcher.modeling.source import ModelFolder, is_multimodal, language_config, layer_configs, rope_settings
 from launcher.modeling.spec import ModelSpec, Publication, Weights, stored_buffers, with_mixture
 
@@ -41,7 +41,8 @@ def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
 
     def construct(settings: Any, attention: str | None) -> nn.Module:
         options = {"attn_implementation": attention, "trust_remote_code": config.model.trust_remote_code}
-        return AutoModelForCausalLM.from_config(copy.deepcopy(settings), dtype=torch.float32, **options)
+        with LazyPages():
+            return AutoModelForCausalLM.from_config(copy.deepcopy(settings), dtype=torch.float32, **options)
 
     verdict = find_verdict(whole, construct, wrapper, config)
     own_mixing = verdict.own_mixing

@@ -18,6 +18,7 @@ from launcher.errors import UsageError, first_line
 from launcher.modeling.hf_names import as_published, renamer
 from launcher.modeling.hf_shrink import agree
 from launcher.modeling.pretrained import Pretrained, Rename
+from launcher.modeling.seeded_init import LazyPages
 from launcher.modeling.source import ModelFolder
 from launcher.modeling.spec import Publication, meta_parameters
 
@@ -107,7 +108,7 @@ class Wrapper:
                 return nn.Identity()
 
         lenient = patch.object(AutoModel, "from_config", if_installed)
-        with torch.random.fork_rng(devices=[]), meta_parameters(), lenient:
+        with torch.random.fork_rng(devices=[]), meta_parameters(), LazyPages(), lenient:
             return self.kind._from_config(settings, attn_implementation="eager", dtype=torch.float32)
 
     def _namer(self, network: Any) -> Any:

@@ -4,7 +4,9 @@ The constructor runs once with every parameter on the meta device. To get values
 with one group of parameters real. So any scheme of initialisation holds, and no mesh has a say in it.
 """
 
+import mmap
 from collections.abc import Callable, Container
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from launcher.errors import UsageError
 from launcher.modeling.spec import Region
 
 GROUP_SIZE = 2**26  # values; a larger parameter is a group of its own
+_NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE
 
 
 class SeededInit:
@@ -70,6 +73,24 @@ class _MarkEmpty(TorchFunctionMode):
             for corner in (0, -1):
                 out.detach()[(corner,) * out.ndim] = torch.nan
         return out
+
+
+class LazyPages(TorchFunctionMode):
+    """A constructor makes a parameter before it can be moved to the meta device.
+
+    For a stack of experts `torch.zeros` would write gigabytes, and even `torch.empty` may ask for more than
+    the host has. Here such a tensor takes memory only where it is written.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (torch.zeros, torch.empty) or kwargs:
+            return func(*args, **(kwargs or {}))
+        like = func(*args, device="meta")
+        if func is torch.empty or like.numel() <= GROUP_SIZE:
+            with suppress(RuntimeError):  # the allocator's
+                return func(*args)
+        pages = mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        return torch.frombuffer(pages, dtype=like.dtype).view(like.shape)
 
 
 def _group(network: nn.Module) -> list[list[str]]:

@@ -24,12 +24,12 @@ SLOW = [
 
 @pytest.fixture(scope="module")
 def quick(families):
-    return on_ranks(4, measure_all, {case: job(case, families) for case in QUICK})
+    return on_ranks(4, measure_all, {case: job(case, families) for case in QUICK}, timeout=240)
 
 
 @pytest.fixture(scope="module")
 def slow(families):
-    return on_ranks(4, measure_all, {case: job(case, families) for case in SLOW})
+    return on_ranks(4, measure_all, {case: job(case, families) for case in SLOW}, timeout=400)
 
 
 @pytest.mark.parametrize("case", QUICK)
