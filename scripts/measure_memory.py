@@ -47,6 +47,9 @@ SETTINGS = {
         "fsdp.wrap=root model.tie_embeddings=true",
         "mesh=fsdp_tp train.micro_batch=4",
         "mesh=fsdp_pp",
+        "model.experts=8 model.expert_dim=352",
+        "model.experts=8 model.expert_dim=352 mesh.ep=2",
+        "model.experts=8 model.expert_dim=352 mesh.ep=2 precision=bf16 recompute=full optim=muon",
     ],
     4: [
         "mesh=hsdp fsdp.accumulate=sharded train.micro_batch=1",
@@ -56,6 +59,8 @@ SETTINGS = {
         "mesh.cp=2 mesh.tp=2 recompute=full",
         "mesh=fsdp_pp precision=bf16 model.tie_embeddings=true train.micro_batch=1",
         "mesh.pp=2 mesh.tp=2 mesh.pp_schedule=interleaved model.layers=8",
+        "model.experts=8 mesh.ep=2 fsdp.reshard_after_forward=true fsdp.accumulate=sharded",
+        "model.experts=8 model.expert_dim=352 mesh.ep=2 mesh.tp=2 recompute=selective",
     ],
 }
 

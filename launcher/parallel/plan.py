@@ -19,12 +19,12 @@ class ParallelPlan:
     # and the counts that the degree must divide.
     tensor: Mapping[str, Literal["colwise", "rowwise"]] | None = None
     tensor_units: Mapping[str, int] | None = None
-    tokenwise: tuple[str, ...] = ()  # modules that each TP rank applies whole to its own tokens
-
-    experts: tuple[str, ...] = ()  # the stacks of experts
 
     # Pipeline parallelism: (model, blocks to keep, is first, is last) -> a stage with the same names.
     stage: Callable[[nn.Module, range, bool, bool], nn.Module] | None = None
+
+    experts: tuple[str, ...] = ()  # the stacks of experts
+    tokenwise: tuple[str, ...] = ()  # modules that each TP rank applies whole to its own tokens
 
     def blocks_of(self, network: nn.Module) -> list[nn.Module]:
         container = find(network, self.blocks)

@@ -65,12 +65,12 @@ class BlockTraces:
     def _trace_ends(self, columns: int, split: ContextSplit) -> tuple[Trace, dict[int, Call]]:
         """Each kind of block runs once. After that, what it returned stands in for it."""
         calls: dict[int, Call] = {}
+        copies = {kind: self._materialised(self.blocks[kind]) for kind in set(self.kinds)}
 
         def stand_in(kind: int, *args: Any, **kwargs: Any) -> Any:
             if kind not in calls:
-                block = self._materialised(self.blocks[kind])
                 with torch.no_grad():
-                    calls[kind] = args, kwargs, block(*args, **kwargs)
+                    calls[kind] = args, kwargs, copies[kind](*args, **kwargs)
                 compat.tensors_in(calls[kind][2])[0].requires_grad_()
             return calls[kind][2]
 

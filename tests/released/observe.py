@@ -30,6 +30,8 @@ RUNS = {
     "lora": ["data.path=chats.jsonl", "model.path=llama"],
     "norms_2d": [*TEXT, "model.path=cohere"],
     "buffer": [*TEXT, "run.trust_code=true", "model.target=buffered.py:Buffered"],
+    "experts": [*TEXT, "model.path=mixture"],
+    "experts_lora": [*TEXT, "model.path=mixture"],
 }
 TINY = "model.dim=8 model.layers=1 model.heads=2 model.kv_heads=1 model.ffn_dim=16"
 SHORT = "train.steps=5 train.seq_len=16 train.global_batch=4 schedule.warmup=1 log.every=1 data=files"

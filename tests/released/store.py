@@ -66,6 +66,10 @@ def write_inputs():
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape)).save_pretrained("llama")
     cohere = transformers.CohereConfig(**shape, use_qk_norm=True)
     transformers.CohereForCausalLM(cohere).save_pretrained("cohere")
+    mixture = transformers.Qwen3MoeConfig(
+        **shape, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8
+    )
+    transformers.Qwen3MoeForCausalLM(mixture).save_pretrained("mixture")
 
 
 def launch(*words):
@@ -83,6 +87,9 @@ def start_runs(observe):
         "lora": f"{published} lora.rank=2 data.packing=fit data.eval_fraction=0.2 train.seq_len=64",
         "norms_2d": f"{published} optim=muon optim.weight_decay=0",  # the release decays these norms
         "buffer": "model=custom",
+        # The release balances no experts, and neither LoRA nor Muon reaches them.
+        "experts": f"{published} model.pretrained=false optim=muon",
+        "experts_lora": f"{published} lora.rank=2",
     }
     for name, words in runs.items():
         words = f"{observe.SHORT} optim.lr=0.02 train.stop_at=2 run.dir={name} {words}".split()

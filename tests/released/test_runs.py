@@ -9,7 +9,7 @@ from tests.released import observe
 from tests.released.support import STORED, copy_stored, differences, expected, inside
 
 # Muon orthogonalises in bf16, so there as in fp16 the order of a sum shows.
-TOLERANCE = {"fp16": 5e-3, "muon": 2e-3, "norms_2d": 2e-3}
+TOLERANCE = {"fp16": 5e-3, "muon": 2e-3, "norms_2d": 2e-3, "experts": 2e-3}
 
 
 def _observe_each(function, *args):
