@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from launcher.parallel.matmul import linear
-from launcher.parallel.precision import matmul_dtype
+from launcher.parallel.matmul import linear_into
 
 
 @torch.library.custom_op("meshlaunch::grouped_linear", mutates_args=())
@@ -21,7 +20,7 @@ def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         return F.grouped_mm(x.contiguous(), weights.mT, offs=ends)
     out = x.new_empty(len(x), weights.shape[1])
     for group, rows in _groups(ends):
-        _multiply(x[rows], weights[group], out[rows])
+        linear_into(x[rows], weights[group], out[rows])
     return out
 
 
@@ -39,7 +38,7 @@ def _grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     out = a.new_empty(len(ends), a.shape[1], b.shape[1])
     empty = set(range(len(ends)))
     for group, rows in _groups(ends):
-        _multiply(a[rows].T, b[rows].T, out[group])
+        linear_into(a[rows].T, b[rows].T, out[group])
         empty.remove(group)
     for group in empty:
         out[group].zero_()
@@ -58,11 +57,6 @@ def _groups(ends: Tensor) -> Iterator[tuple[int, slice]]:
     for group, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
         if start < stop:
             yield group, slice(start, stop)
-
-
-def _multiply(x: Tensor, weight: Tensor, out: Tensor) -> None:
-    dtype = matmul_dtype(x.dtype, x.device)
-    out.copy_(linear(x.to(dtype), weight.to(dtype)))
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor], output: Tensor) -> None:

@@ -75,6 +75,16 @@ def measure(world, config, true_loss, gradients, after):
     }
 
 
+def with_one_expert_in_use(world):
+    """Every token goes to the experts of rank 0, so that the others get no row."""
+    model = build(world, configure("built-in mesh.ep=4 model.active_experts=1 moe.balance=none"))
+    for bias in model.buffers().values():
+        bias[0] = 9
+    batch = model.slicer.cut(part_of(rows(), model.slicer.rows), world.host_group)
+    *_, metrics = TrainStep(model, model.config).forward_backward(batch, 1)
+    return metrics["moe_imbalance"], bool(local(model.trainable["layers.0.mlp.experts.down_proj"].grad).any())
+
+
 def measure_all(world, jobs):
     found = {}
     for case, args in jobs.items():

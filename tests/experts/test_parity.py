@@ -2,7 +2,14 @@
 
 import pytest
 
-from tests.experts.cases import FAMILIES, by_one_process, by_transformers, configure, measure_all
+from tests.experts.cases import (
+    FAMILIES,
+    by_one_process,
+    by_transformers,
+    configure,
+    measure_all,
+    with_one_expert_in_use,
+)
 from tests.ranks import on_ranks
 
 EP_CP = "mesh.ep=2 mesh.cp=2"
@@ -58,3 +65,7 @@ def test_the_imbalance_is_the_same_on_every_mesh_and_each_rank_holds_its_share(f
         len({round(rank[f"built-in {way} {mesh}"]["imbalance"], 9) for rank in found for mesh in MESHES}) == 1
     )
     assert [rank[f"built-in {way} mesh=fsdp_ep"]["held"] for rank in found] == [0.25] * 4
+
+
+def test_a_rank_that_gets_no_token_takes_part():
+    assert on_ranks(4, with_one_expert_in_use) == [(4.0, True), (4.0, False), (4.0, False), (4.0, False)]

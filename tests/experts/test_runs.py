@@ -1,5 +1,6 @@
 """Whole runs of mixtures: resuming on other meshes, exports, LoRA and refusals."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import peft
@@ -16,6 +17,9 @@ from launcher.inference.export import export_run
 from launcher.modeling.catalog import build_spec
 from launcher.modeling.spec import allocate
 from launcher.parallel.context import Layout
+from launcher.planner.cluster import Cluster
+from launcher.planner.memory import peak_memory
+from launcher.planner.search import Planner
 from launcher.train.run import run as run_one
 from launcher.verify.plain import PlainTrainer
 from tests.experts.cases import configure, rows
@@ -177,6 +181,20 @@ def test_lora_trains_as_many_parameters_as_pefts_all_linear(families, kind):
 def test_what_cannot_be_done_is_refused(families, case, message):
     with pytest.raises(UsageError, match=message):
         build_spec(configure(case, families), 0)
+
+
+def test_the_planner_knows_experts():
+    config = load_config(["model=qwen3_30b_a3b", "model.layers=2", "mesh=fsdp_ep", "train.seq_len=4096"])
+    cluster = Cluster.described(replace(config.plan, device="h100"), 16, torch.device("cpu"))
+    planner = Planner(config, cluster, {f"mesh.{name}" for name in vars(config.mesh)})
+    shapes = planner.shapes(16)
+    assert [shape.ep for shape in shapes] == [2, 4, 8, 16]
+    memories = [peak_memory(planner.setting(config, shape))[0] for shape in shapes]
+    assert memories[0].peak > memories[-1].peak
+    assert {memory.optimizer for memory in memories} == {round(8 * planner.shares.size / 16)}
+    # MFU counts the 8 experts of 128 that a token uses, and not the embedding.
+    active = planner.shares.size - planner.shares.expert_size * 120 // 128 - 151936 * 2048
+    assert planner.spec.flops().per_token == pytest.approx(6 * active, rel=1e-4)
 
 
 def test_a_mesh_that_cannot_spread_the_experts_is_refused(tmp_path):
