@@ -97,6 +97,8 @@ class DataConfig:
                 f"data.overlong={self.overlong} has no effect with data.packing=concat, which cuts "
                 "documents wherever a row ends; set data.packing=fit or none."
             )
+        if not all(map(str.strip, self.special_tokens)):
+            raise UsageError("data.special_tokens has a token that is blank; leave it out.")
         try:
             codecs.lookup(self.encoding)
         except LookupError:

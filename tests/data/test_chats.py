@@ -329,6 +329,7 @@ def test_a_stop_that_is_no_token_is_reported_with_a_cure_that_works(show, caplog
     (advice,) = shlex.split(re.search(r"generation cannot stop \(add (.*)\)", caplog.text)[1])
     caplog.clear()
     tokens = load_config([advice]).data.special_tokens
+    assert load_config(["data.special_tokens=[<|done|>, <b>]"]).data.special_tokens == [*tokens, "<b>"]
     assert learnt(show(chat, template, special_tokens=tokens)) == ["b<|done|>"]
     assert not caplog.messages
 

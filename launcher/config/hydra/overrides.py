@@ -56,6 +56,9 @@ def parse_override(argument: str | Override, *, sweeping: bool = False) -> Overr
     except Exception as error:  # the lexer's errors share no base with the parser's
         if "${" in value and not value.startswith(("[", "{", "'", '"')):  # Hydra's grammar cannot nest them
             return parse_override(f"{key}={_quoted(value)}")
+        if key.lstrip("+") == "data.special_tokens" and not set(value) & set("'\""):  # such as [<|plan|>]
+            tokens = value.removeprefix("[").removesuffix("]").split(",")
+            return parse_override(f"{key}=[{','.join(_quoted(token.strip()) for token in tokens)}]")
         cause = str(error).splitlines()[0]
         raise UsageError(
             f"{argument} cannot be read ({cause}); put text that holds signs in inner quotes: "
