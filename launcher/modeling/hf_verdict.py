@@ -104,9 +104,13 @@ def _try(settings: Any, construct: Construct, wrapper: Wrapper | None) -> Verdic
         return Verdict(own_mixing, ends, obstacle, not own_mixing and _try_halves(model, plan, tokens))
 
 
+def _one_document(tokens: Tensor) -> Layout:
+    return Layout.whole(torch.arange(tokens.shape[1])[None])
+
+
 def _try_stages(model: Any, plan: ParallelPlan, forward: Forward, tokens: Tensor) -> tuple[Ends, str | None]:
     """With a stage for each block, and one for what follows them."""
-    name, layout = f"The {model.config.model_type} model", Layout.whole(tokens)
+    name, layout = f"The {model.config.model_type} model", _one_document(tokens)
     expected, count = forward(model, tokens, layout), len(plan.blocks_of(model))
     obstacle = f"{name} hands more than one hidden state from block to block"
     try:
@@ -134,7 +138,7 @@ def _try_halves(model: Any, plan: ParallelPlan, tokens: Tensor) -> bool:
     plan = with_tensor_plan(replace(plan, tokenwise=tuple(mixtures)), model)
     if not (plan.tensor_fused or plan.tensor_whole):
         return True
-    layout, halved = Layout.whole(tokens), copy.deepcopy(model)
+    layout, halved = _one_document(tokens), copy.deepcopy(model)
     try:
         halve_layers(plan, halved)
         found = hf_forward.hidden_states(halved, tokens, layout)

@@ -1,7 +1,11 @@
 """Multimodal checkpoints, pipelines and fused projections, against plain transformers."""
 
+import json
+
 import pytest
 
+from launcher.cli.verbs import VERBS
+from tests.forked import run_forked
 from tests.models.family_cases import assert_exact, job, measure_all
 from tests.ranks import on_ranks
 
@@ -41,3 +45,23 @@ def test_loss_and_gradients_equal_plain_transformers(quick, case):
 @pytest.mark.parametrize("case", SLOW)
 def test_so_do_those_of_the_other_families(slow, case):
     assert_exact(slow, case)
+
+
+@pytest.mark.parametrize("kind", ["phi3", "deepseek_v3"])
+def test_the_planner_offers_tp_and_pipelines(families, tmp_path, kind):
+    model = ["model=hf", f"model.path={families[kind]}", "train.seq_len=32", "train.global_batch=4"]
+    cluster = ["plan.device=h100", "plan.world=2", "plan.top=100", f"plan.json={tmp_path}/plan.json"]
+    VERBS["plan"]("plan", [*model, *cluster, "recompute=none"])
+    meshes = [entry["mesh"] for entry in json.loads((tmp_path / "plan.json").read_text())]
+    assert {(mesh["tp"], mesh["pp"]) for mesh in meshes} == {(1, 1), (2, 1), (1, 2)}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_gpus")
+@pytest.mark.parametrize("case", ["gemma3 mesh=fsdp_pp precision=bf16", "mamba2 mesh=fsdp_pp precision=bf16"])
+def test_verify_passes(families, corpus, case):
+    kind, *overrides = case.split()
+    batch = ["train.seq_len=24", "train.global_batch=4", "verify.steps=1", "run.nproc=2"]
+    assert "PASSED" in run_forked(
+        "verify", "model=hf", f"model.path={families[kind]}", *batch, *corpus, *overrides
+    )

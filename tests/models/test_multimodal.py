@@ -71,7 +71,7 @@ def logits_of_run(folder, tokens):
     spec = build_spec(config, checkpoint.vocab_size)
     allocate(spec.network, torch.device("cpu"))
     start_weights(dict(spec.network.named_parameters()), spec, checkpoint)
-    hidden = spec.forward(spec.network.eval(), tokens, Layout.whole(tokens))
+    hidden = spec.forward(spec.network.eval(), tokens, Layout.whole(torch.arange(tokens.shape[1])[None]))
     return soft_cap(spec.network.lm_head(hidden), spec.logit_softcap)
 
 
@@ -81,7 +81,8 @@ def stored(folder):
 
 def assert_same_logits(model, tokens, expected):
     found = model(input_ids=tokens, use_cache=False).logits
-    assert (found - expected).abs().max() < 1e-5 * expected.abs().max()
+    error = ((found - expected).abs().max() / expected.abs().max()).item()
+    assert error < 1e-5
 
 
 @pytest.mark.parametrize("case", [*QUICK, *(pytest.param(case, marks=pytest.mark.slow) for case in SLOW)])

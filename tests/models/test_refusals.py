@@ -38,7 +38,6 @@ def prepare(path, overrides="", **degrees):
         ("gpt2", {"attn_pdrop": 0.1}, "", r"attention dropout \(model.overrides.attn_pdrop=0.0"),
         ("gpt2", {}, "train.seq_len=65", "has 64 positions"),
         ("gpt2", {}, "model.rope_theta=5", "no rotary embeddings"),
-        ("mixtral", {"output_router_logits": True}, "", "router loss"),
         ("llama", DYNAMIC, "train.seq_len=65", "dynamic RoPE"),
         ("gemma2", {"use_bidirectional_attention": True}, "", "not a causal language model"),
         ("bert", {}, "", "bert model is not supported"),
@@ -75,7 +74,7 @@ def test_refused_from_the_config(tmp_path, kind, settings, overrides, message):
         prepare(tmp_path, f"model.pretrained=false {overrides}")
 
 
-@pytest.mark.parametrize("kind", ["phi3", "olmo2", "gpt2", "mixtral"])
+@pytest.mark.parametrize("kind", ["olmo2", "gpt2"])
 def test_a_tensor_plan_with_other_styles_is_refused(zoo, kind):
     with pytest.raises(UsageError, match="no plan for tensor parallelism"):
         prepare(zoo[kind], tp=2)
@@ -91,7 +90,10 @@ def test_a_model_with_its_own_mixing_runs_on_whole_documents(tmp_path, kind):
         prepare(tmp_path, "data.packing=none", cp=2)
 
 
-def test_the_probe_finds_what_no_list_names(zoo, monkeypatch):
+def test_the_probe_finds_what_no_list_names(zoo, monkeypatch, tmp_path):
+    monkeypatch.setenv(
+        "MESHLAUNCH_CACHE", str(tmp_path)
+    )  # a verdict on patched code must reach no other test
     monkeypatch.setattr(hf_forward, "logit_treatment", lambda config: (1.0, None))
     with pytest.raises(UsageError, match="treats its logits"):
         prepare(zoo["granite"])
