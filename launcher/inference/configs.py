@@ -43,8 +43,10 @@ def untied(settings: Json) -> Json:
 
 
 def copy_files(folder: Path, names: Iterable[str], config: Config) -> None:
-    """Those of them that the model's source has."""
+    """Those of them that the model's source has. A processor's older template yields to the run's."""
     for name in names:
+        if name == "chat_template.json" and (folder / "chat_template.jinja").exists():
+            continue
         if file := ModelFolder(config.model).file(name):
             shutil.copyfile(file, folder / name)
 

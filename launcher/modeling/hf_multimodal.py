@@ -27,6 +27,7 @@ _PROCESSOR_FILES = (
     "preprocessor_config.json",
     "video_preprocessor_config.json",
     "audio_tokenizer_config.json",
+    "chat_template.json",
 )
 
 
@@ -39,7 +40,7 @@ class Wrapper:
         kinds = [mapping[type(settings)] for mapping in mappings if type(settings) in mapping]
         if not kinds:
             raise UsageError(f"{self.name} is not a causal language model; set model.path to one.")
-        self.kind = kinds[0]
+        self.kind: Any = kinds[0]
         with source.explained():
             self.skeleton = self._build(settings.text_config)
             self.body, self.head = _body_and_head(self.skeleton)

@@ -93,6 +93,7 @@ class ModelSpec:
     def flops(self) -> Flops:
         embedding = find(self.network, self.plan.embedding)
         lookups = set() if embedding is None else set(embedding.modules())
+        lookups |= {module for module in self.network.modules() if isinstance(module, nn.Embedding)}
         matrices = [
             parameter
             for module in self.network.modules()

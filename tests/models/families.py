@@ -58,7 +58,7 @@ MULTIMODAL = {
 
 @contextmanager
 def without_timm():
-    """Gemma 3n's vision tower comes from that package. A Linear takes its place, and text never reaches it."""
+    """Gemma 3n's vision tower comes from that package. Text never reaches the Linear in its place."""
     from_config = AutoModel.from_config
 
     def build(config, **options):
