@@ -157,7 +157,7 @@ def _write_shards(folder: Path, weights: _Weights) -> None:
 
 def _write_adapter(folder: Path, weights: _Weights, config: Config) -> None:
     from launcher.inference.lora import adapter_of
-    from launcher.modeling.lora_experts import as_peft_factor
+    from launcher.modeling.lora_experts import read_for_peft
 
     settings, names = adapter_of(weights.spec, config)
     buffers, tensors = stored_buffers(weights.network), {}
@@ -165,7 +165,7 @@ def _write_adapter(folder: Path, weights: _Weights, config: Config) -> None:
         if name in buffers:
             tensors[key] = buffers[name].clone()
         else:
-            tensors[key] = weights.cast(name, as_peft_factor(name, weights.read(name))).contiguous()
+            tensors[key] = weights.cast(name, read_for_peft(weights.network, name, weights.read)).contiguous()
     save_file(tensors, folder / "adapter_model.safetensors", _METADATA)
     settings.save_pretrained(str(folder))
 

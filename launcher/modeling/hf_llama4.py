@@ -19,6 +19,7 @@ def route_llama4_experts(network: Any) -> None:
             continue
         stack = layer.experts
         stack.has_gate, stack.is_transposed, stack.has_bias = True, True, False
+        stack.peft_sees_transpose = True  # transformers' own stack has no flags
         stack._apply_gate = partial(_gate, stack.act_fn)
         stack.forward = partial(_run_on_scaled_inputs, stack)
         layer.router.forward = partial(nn.Linear.forward, layer.router)

@@ -77,6 +77,15 @@ def update_of(network: nn.Module, name: str, read: Callable[[str], Tensor]) -> T
     return update
 
 
+def read_for_peft(network: nn.Module, name: str, read: Callable[[str], Tensor]) -> Tensor:
+    """Where peft takes (in, out) for (out, in), each of its factors is the other one of ours, transposed."""
+    if getattr(network.get_submodule(name.rpartition(".")[0]), "peft_sees_transpose", False):
+        for own, other in ((FACTOR_A, FACTOR_B), (FACTOR_B, FACTOR_A)):
+            if name.endswith(own):
+                return as_peft_factor(name, read(name.removesuffix(own) + other).mT)
+    return as_peft_factor(name, read(name))
+
+
 def as_peft_factor(name: str, factor: Tensor) -> Tensor:
     """peft keeps all experts' factors in one matrix: A expert by expert, and B rank by rank."""
     if factor.ndim != 3 or not name.endswith((FACTOR_A, FACTOR_B)):

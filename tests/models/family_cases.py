@@ -49,4 +49,5 @@ def measure_all(world, jobs):
 
 
 def assert_exact(ranks, case):
-    assert not {name: error for rank in ranks for name, error in rank[case].items() if not error < 1e-5}
+    wrong = {name: error for rank in ranks for name, error in rank[case].items() if not error < 1e-5}
+    assert not wrong, (case, wrong)

@@ -61,7 +61,7 @@ def test_the_planner_offers_tp_and_pipelines(families, tmp_path, kind):
 @pytest.mark.parametrize("case", ["gemma3 mesh=fsdp_pp precision=bf16", "mamba2 mesh=fsdp_pp precision=bf16"])
 def test_verify_passes(families, corpus, case):
     kind, *overrides = case.split()
-    batch = ["train.seq_len=24", "train.global_batch=4", "verify.steps=1", "run.nproc=2"]
+    batch = ["train.seq_len=24", "train.global_batch=4", "verify.steps=2", "run.nproc=2"]
     assert "PASSED" in run_forked(
         "verify", "model=hf", f"model.path={families[kind]}", *batch, *corpus, *overrides
     )
