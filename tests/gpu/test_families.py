@@ -8,7 +8,7 @@ from tests.ranks import on_ranks
 
 CASES = [
     "gemma3 mesh.pp=2",
-    "gemma4 mesh.cp=2 mesh.ep=2",
+    "llama4 mesh.cp=2 mesh.ep=2",
     "phi3 mesh.tp=2 train.compile=true recompute=selective",
     "deepseek_v3 mesh.tp=2",
 ]
