@@ -5,7 +5,9 @@ python -m scripts.measure_memory
 
 import gc
 import itertools
+import tempfile
 from operator import methodcaller
+from typing import Any
 
 from tabulate import tabulate
 from torch.profiler import profile
@@ -50,6 +52,9 @@ SETTINGS = {
         "model.experts=8 model.expert_dim=352",
         "model.experts=8 model.expert_dim=352 mesh.ep=2",
         "model.experts=8 model.expert_dim=352 mesh.ep=2 precision=bf16 recompute=full optim=muon",
+        "qwen3_next mesh.ep=2",
+        "falcon_h1 recompute=full",
+        "lfm2 mesh.cp=2",
     ],
     4: [
         "mesh=hsdp fsdp.accumulate=sharded train.micro_batch=1",
@@ -64,9 +69,30 @@ SETTINGS = {
     ],
 }
 
+# transformers' hybrids, in the base's sizes. A setting that begins with one's name is of that model.
+SIZES = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 4}
+SIZES |= {"intermediate_size": 704, "vocab_size": 4096, "pad_token_id": None}
+HYBRIDS: dict[str, dict[str, Any]] = {
+    "qwen3_next": {
+        **{"head_dim": 32, "linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_key_heads": 4},
+        **{"linear_num_value_heads": 8, "num_experts": 8, "num_experts_per_tok": 2},
+        **{"moe_intermediate_size": 352, "shared_expert_intermediate_size": 352},
+    },
+    "falcon_h1": {"mamba_d_ssm": 256, "mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 32},
+    "lfm2": {"layer_types": ["conv", "conv", "conv", "full_attention"]},
+}
+FOLDER = tempfile.TemporaryDirectory()
+
 
 def configure(setting: str) -> Config:
-    return load_config([*BASE.split(), *setting.split()])
+    kind, _, rest = setting.partition(" ")
+    if kind not in HYBRIDS:
+        return load_config([*BASE.split(), *setting.split()])
+    from transformers import AutoConfig
+
+    AutoConfig.for_model(kind, **SIZES, **HYBRIDS[kind]).save_pretrained(folder := f"{FOLDER.name}/{kind}")
+    base = [word for word in BASE.split() if not word.startswith("model.")]
+    return load_config([*base, "model=hf", f"model.path={folder}", "model.pretrained=false", *rest.split()])
 
 
 def measure(world: World, config: Config) -> int:
@@ -77,7 +103,7 @@ def measure(world: World, config: Config) -> int:
         model = shard_model(spec_without_data(config), config, mesh)
         fill(model.parameters, model.spec.weights)
         step, progress = TrainStep(model, config), Progress()
-        rows = random_rows(len(model.slicer.rows), config.train.seq_len, config.model.vocab_size)
+        rows = random_rows(len(model.slicer.rows), config.train.seq_len, config.model.vocab_size or 4096)
         rows.labels[:] = rows.tokens  # as in pretraining, every token has a label
         for _ in range(2):
             step(model.slicer.cut(rows, world.host_group), progress)

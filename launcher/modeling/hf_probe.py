@@ -2,7 +2,7 @@
 
 The copy reads packed documents with their tokens shuffled, so that only the layout knows which follows
 which. If its logits equal those of transformers' own eager forward pass on each document alone, then
-nothing but attention mixes tokens, and packing and context parallelism are exact.
+nothing but the layout mixes tokens, and packing and context parallelism are exact.
 """
 
 import copy
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from launcher.errors import UsageError
 from launcher.modeling import hf_forward
 from launcher.modeling.hf_forward import ATTENTION, Inexact
+from launcher.modeling.hf_scans import scanning_layer
 from launcher.modeling.spec import meta_parameters
 from launcher.parallel.attention.kernels import soft_cap
 from launcher.parallel.context import Layout
@@ -45,6 +46,11 @@ class _Shuffled:
     def attend(self, *qkv: Tensor, **options: Any) -> Tensor:
         self.calls.append(None)
         return self.whole.attend(*(x[:, self.order.argsort()] for x in qkv), **options)[:, self.order]
+
+    def scan(self, kernel: Any, sequences: list[Tensor], *weights: Any, **options: Any) -> Tensor:
+        self.calls.append(None)
+        in_order = [x[:, self.order.argsort()] for x in sequences]
+        return self.whole.scan(kernel, in_order, *weights, **options)[:, self.order]
 
 
 def find_own_mixing(config: Any, construct: Construct) -> str | None:
@@ -76,18 +82,34 @@ def find_own_mixing(config: Any, construct: Construct) -> str | None:
 
 def _check_packed(eager: Any, construct: Construct, tokens: Tensor, expected: Tensor) -> None:
     kinds = set(getattr(eager.config, "layer_types", None) or ())
-    if others := kinds - {"full_attention", "sliding_attention"}:
+    # Another type, such as sparse attention, could be like one of these on documents as short as the probe's.
+    attending = {"full_attention", "sliding_attention", "chunked_attention"}
+    if others := kinds - attending - {"linear_attention", "conv", "hybrid", "mlp", "moe"}:
         raise Inexact(f"has layers of the type {min(others)}")
     model = construct(copy.deepcopy(eager.config), ATTENTION).eval()
     model.load_state_dict(eager.state_dict())
+    hf_forward.route_through_layout(model)
     positions = torch.cat([torch.arange(length) for length in _DOCUMENTS])[None]
     layout: Any = _Shuffled(Layout.whole(positions), torch.randperm(tokens.shape[1]), [])
     found = _logits(model, hf_forward.hidden_states(model, tokens[:, layout.order], layout))
     if not layout.calls:
         raise Inexact("does not attend through transformers' attention interface")
     if not _agree(found, expected[:, layout.order]):
-        raise Inexact("mixes or places tokens by more than causal attention and position ids")
+        raise Inexact("mixes or places tokens by more than causal attention, known scans and position ids")
     hf_forward.hidden_states(model.train(), tokens[:, layout.order], layout)  # dropout shows only now
+    if (layer := scanning_layer(model)) and _leaks(model, tokens[:, layout.order], layout):
+        raise Inexact(f"carries a state from one document to the next in its {layer} layers")
+
+
+def _leaks(model: Any, tokens: Tensor, layout: Any) -> bool:
+    """A state that decays quickly hides below any tolerance. A NaN in the first document does not decay."""
+    is_first = layout.order < _DOCUMENTS[0]
+
+    def spoil(module: nn.Module, args: Any, embedded: Tensor) -> Tensor:
+        return embedded.masked_fill(is_first[:, None], torch.nan)
+
+    with model.get_input_embeddings().register_forward_hook(spoil):
+        return bool(hf_forward.hidden_states(model, tokens, layout)[:, ~is_first].isnan().any())
 
 
 def _small_copy(config: Any, construct: Construct, documents: list[Tensor]) -> tuple[Any, Tensor]:

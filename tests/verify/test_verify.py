@@ -21,6 +21,7 @@ PRESETS = {
     "hsdp_cp": "run.nproc=4",
     "fsdp_tp": "run.nproc=2",
     "fsdp_pp": "run.nproc=2",
+    "fsdp_ep": "model.experts=4 moe.balance=bias",
     "auto": "",
 }
 
@@ -33,7 +34,7 @@ def failed_rows(output):
 def test_every_preset_passes(mesh, corpus):
     output = run_forked("verify", f"mesh={mesh}", *DECODER, *corpus, *PRESETS[mesh].split())
     assert "PASSED" in output
-    assert re.search(r"gradient of layers.1.mlp.down_proj.weight .* ok", output)
+    assert re.search(r"gradient of layers.1.mlp.(down_proj.weight|experts.down_proj) .* ok", output)
     assert re.search(r"equality of replicas .* ok", output) or mesh not in ("ddp", "hsdp", "fsdp_pp")
 
 
