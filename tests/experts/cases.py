@@ -85,7 +85,7 @@ def with_one_expert_in_use(world):
     return metrics["moe_imbalance"], bool(local(model.trainable["layers.0.mlp.experts.down_proj"].grad).any())
 
 
-def measure_all(world, jobs):
+def measure_all(world, jobs, measure=measure):
     found = {}
     for case, args in jobs.items():
         try:

@@ -6,6 +6,7 @@ import torch
 
 from launcher.config.hydra.compose import load_config
 from launcher.train.step import TrainStep
+from tests.experts import cases
 from tests.experts.cases import BASE, rows
 from tests.models.families import load_whole
 from tests.models.zoo import loss_of_each_document_alone
@@ -39,13 +40,7 @@ def measure(world, config, true_loss, gradients):
 
 
 def measure_all(world, jobs):
-    found = {}
-    for case, args in jobs.items():
-        try:
-            found[case] = measure(world, *args)
-        except Exception as error:
-            raise AssertionError(f"in the case {case}") from error
-    return found
+    return cases.measure_all(world, jobs, measure)
 
 
 def assert_exact(ranks, case):
