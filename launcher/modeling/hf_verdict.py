@@ -133,10 +133,10 @@ def _try_stages(model: Any, plan: ParallelPlan, forward: Forward, tokens: Tensor
 
 
 def _try_halves(model: Any, plan: ParallelPlan, tokens: Tensor) -> bool:
-    """Only where the plan goes beyond what transformers says of the model."""
+    """A count that two ranks cannot share is left to the refusal that names it."""
     mixtures = (name for name, module in model.named_modules() if any(map(is_stack, module.children())))
     plan = with_tensor_plan(replace(plan, tokenwise=tuple(mixtures)), model)
-    if not (plan.tensor_fused or plan.tensor_whole):
+    if not plan.tensor_units or any(count % 2 for count in plan.tensor_units.values()):
         return True
     layout, halved = _one_document(tokens), copy.deepcopy(model)
     try:
