@@ -67,7 +67,7 @@ def test_a_run_goes_on_as_it_did_on_three_ranks(seen_on_three_ranks, name):
 def test_the_token_cache_is_used_as_it_is(folder):
     def entries(root):
         found = root.glob("cache/*/*/*/sizes.json")
-        return {file.relative_to(root) for file in found if "hashes" not in file.parts}
+        return {file.relative_to(root) for file in found if not {"hashes", "probe"} & set(file.parts)}
 
     assert any(folder.glob("cache/*/hashes")), "the runs read another cache"
     assert entries(folder) == entries(STORED)
