@@ -52,7 +52,9 @@ SETTINGS = {
         "model.experts=8 model.expert_dim=352",
         "model.experts=8 model.expert_dim=352 mesh.ep=2",
         "model.experts=8 model.expert_dim=352 mesh.ep=2 precision=bf16 recompute=full optim=muon",
+        "qwen3_next mesh.ep=2 data.packing=none",
         "qwen3_next mesh.ep=2",
+        "falcon_h1 recompute=full data.packing=none",
         "falcon_h1 recompute=full",
         "lfm2 mesh.cp=2",
     ],
@@ -105,6 +107,8 @@ def measure(world: World, config: Config) -> int:
         step, progress = TrainStep(model, config), Progress()
         rows = random_rows(len(model.slicer.rows), config.train.seq_len, config.model.vocab_size or 4096)
         rows.labels[:] = rows.tokens  # as in pretraining, every token has a label
+        if config.data.packing == "none":
+            rows.positions[:] = range(config.train.seq_len)
         for _ in range(2):
             step(model.slicer.cut(rows, world.host_group), progress)
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
