@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from launcher.parallel.matmul import linear_into
+from launcher.parallel.precision import matmul_dtype
 
 
 @torch.library.custom_op("meshlaunch::grouped_linear", mutates_args=())
@@ -20,7 +20,7 @@ def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         return F.grouped_mm(x.contiguous(), weights.mT, offs=ends)
     out = x.new_empty(len(x), weights.shape[1])
     for group, rows in _groups(ends):
-        linear_into(x[rows], weights[group], out[rows])
+        _multiply(x[rows], weights[group].T, out[rows])
     return out
 
 
@@ -38,7 +38,7 @@ def _grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     out = a.new_empty(len(ends), a.shape[1], b.shape[1])
     empty = set(range(len(ends)))
     for group, rows in _groups(ends):
-        linear_into(a[rows].T, b[rows].T, out[group])
+        _multiply(a[rows].T, b[rows], out[group])
         empty.remove(group)
     for group in empty:
         out[group].zero_()
@@ -57,6 +57,15 @@ def _groups(ends: Tensor) -> Iterator[tuple[int, slice]]:
     for group, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
         if start < stop:
             yield group, slice(start, stop)
+
+
+def _multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
+    """Not by oneDNN, which would compile and keep a kernel for each new number of rows."""
+    dtype = matmul_dtype(a.dtype, a.device)
+    if dtype == a.dtype:
+        torch.mm(a, b, out=out)
+    else:
+        out.copy_(a.to(dtype) @ b.to(dtype))
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor], output: Tensor) -> None:

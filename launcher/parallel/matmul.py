@@ -47,15 +47,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def linear_into(x: Tensor, weight: Tensor, out: Tensor) -> None:
-    """As `linear`, of a matrix and into `out`."""
-    dtype = matmul_dtype(x.dtype, x.device)
-    if dtype != x.dtype or _by_onednn(x, weight):
-        out.copy_(linear(x.to(dtype), weight.to(dtype)))
-    else:
-        torch.mm(x, weight.T, out=out)
-
-
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """a @ b, likewise."""
     return linear(a, b.T)
