@@ -1,6 +1,5 @@
 import json
 import re
-from dataclasses import asdict
 
 import pytest
 import torch
@@ -35,7 +34,7 @@ def test_entries_fit_come_best_first_and_compose_to_what_they_say(plan, capsys):
     assert seconds == sorted(seconds)
     for entry in entries:
         config = load_config(entry["overrides"])
-        assert config.model.layers == 32 and asdict(config.mesh.fit(16)) == entry["mesh"]
+        assert config.model.layers == 32 and config.mesh.fit(16).record() == entry["mesh"]
         assert sum(entry["memory_bytes"].values()) + entry["host_memory_bytes"] > 16 * 8.03e9 / 16
         assert sum(entry["memory_bytes"].values()) == entry["peak_memory_bytes"] <= 0.9 * 79 * GIB
 
@@ -53,7 +52,7 @@ def test_the_trainer_accepts_every_entry(plan):
 
 def test_what_a_recipe_or_the_command_line_fixes_is_kept(plan):
     entries = plan("recipe=llama3_70b", "model.layers=4", "offload=none", "plan.device=h100", "plan.world=64")
-    assert [entry["mesh"] for entry in entries] == [asdict(MeshShape(shard=8, tp=8))]
+    assert [entry["mesh"] for entry in entries] == [MeshShape(shard=8, tp=8).record()]
     assert {"recompute=selective", "train.micro_batch=2"} <= set(entries[0]["overrides"])
 
 
