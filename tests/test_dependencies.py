@@ -50,8 +50,8 @@ def test_every_declared_package_is_pinned():
 
 # Names with an underscore that are not torch's, in files that import torch.
 NOT_TORCH = {"_exit", "_current_frames", "_fields", "_asdict", "_replace", "_experts_implementation"}
+NOT_TORCH |= {"_apply_gate", "_from_config"}
 # It stands in for torchao's tensor class.
-OF_TRANSFORMERS = {"_apply_gate", "_from_config"}  # the first is a part of its experts interface
 ALSO_ALLOWED = ("launcher/checkpoint/wrapped.py",)
 
 
@@ -77,5 +77,4 @@ def private_names(tree):
 def test_the_private_parts_of_torch_are_used_in_one_file():
     found = {path: private_names(tree) for path, tree in TREES.items() if "torch" in imported_packages(tree)}
     assert {"_foreach_mul_", "_pytree"} <= found.pop("launcher/parallel/compat.py")
-    found = {path: names - OF_TRANSFORMERS for path, names in found.items()}
     assert not {path: names for path, names in found.items() if names and path not in ALSO_ALLOWED}
