@@ -102,7 +102,7 @@ def test_packings_across_files(tmp_path, rows, caplog, packing, overlong):
     expected = steps(open_data(rows, **keys), range(1, 40))
     note = caplog.messages.pop().partition(": ")[2]
     assert steps(open_data(tmp_path, eos_id=END, **keys), range(1, 40)) == expected
-    assert f"{tmp_path}: {note}" in caplog.messages
+    assert f"{tmp_path}: {note.partition(';')[0]}" in caplog.messages
 
 
 @pytest.mark.parametrize("streaming", [False, True])
