@@ -135,7 +135,8 @@ def test_a_dead_or_frozen_rank_ends_the_job_and_is_named(corpus, tmp_path, numbe
 
 
 def test_running_out_of_memory_names_the_keys_to_try(corpus, tmp_path):
-    (outcome,) = train(corpus, f"run.dir={tmp_path} model.ffn_dim=100000000000000")
+    petabyte = "model.dim=65536 model.head_dim=16 model.experts=4096 model.expert_dim=524288"
+    (outcome,) = train(corpus, f"run.dir={tmp_path} {petabyte}")
     assert isinstance(outcome.value, RankError)
     assert all(key in str(outcome.value) for key in ("out of memory", "train.micro_batch", "recompute=full"))
     assert result(tmp_path)["status"] == "failed"

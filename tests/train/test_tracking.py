@@ -61,17 +61,17 @@ def test_tensorboard_and_the_profiler_write_what_their_viewers_read(corpus, tmp_
 
 
 def test_tokens_and_mfu_count_a_real_token_0_and_only_the_scores_inside_documents(tmp_path):
-    documents = [[5, 6, 0], [0], [7, 0, 8, 9, 0], [0, 0]]
+    documents = [[5, 6, 0], [4, 0], [7, 0, 8, 9, 0], [0, 0]]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in documents))
     data = ["data=files", f"data.path={tmp_path}/rows.jsonl", "data.eval_fraction=0", "data.packing=none"]
     config = config_of(data, f"run.dir={tmp_path}/run train.steps=1 model.vocab_size=10 mesh=fsdp_cp")
     on_ranks(2, train_with_a_known_peak, config, device="cpu")
     (row,) = training_rows(tmp_path / "run")
-    assert row["tokens"] == 11
-    layers, dim, kv_dim, ffn_dim, scores = 2, 32, 16, 64, 6 + 1 + 15 + 3
+    assert row["tokens"] == 12
+    layers, dim, kv_dim, ffn_dim, scores = 2, 32, 16, 64, 6 + 3 + 15 + 3
     weights = layers * dim * (2 * dim + 2 * kv_dim + 3 * ffn_dim) + 10 * dim
-    flops = 6 * weights * 11 + 12 * layers * dim * scores
-    assert row["mfu"] * 2e9 / row["tokens_per_s"] == pytest.approx(flops / 11)
+    flops = 6 * weights * 12 + 12 * layers * dim * scores
+    assert row["mfu"] * 2e9 / row["tokens_per_s"] == pytest.approx(flops / 12)
 
 
 def read_after_a_slow_start(world):
