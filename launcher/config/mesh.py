@@ -78,9 +78,9 @@ class MeshConfig:
             )
         return replace(shape, ep=self.ep)
 
-    def with_experts(self, shape: MeshShape, experts: int | None) -> MeshShape:
+    def with_experts(self, shape: MeshShape, experts: int) -> MeshShape:
         """An `ep` of `auto` narrows to a divisor of the model's experts."""
-        if self.ep == "auto" and experts:
+        if self.ep == "auto":
             return replace(shape, ep=math.gcd(shape.ep, experts))
         return shape
 

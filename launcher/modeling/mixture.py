@@ -37,6 +37,14 @@ class Mixture:
     reason: str = ""  # for that choice
     rules: int = 2  # 1: experts are not balanced unless asked, and neither LoRA nor Muon reaches them
 
+    @property
+    def has_biases(self) -> bool:
+        return all(layer.bias for layer in self.layers)
+
+    @property
+    def has_routers(self) -> bool:
+        return all(layer.router for layer in self.layers)
+
 
 def find_mixture(network: nn.Module, active: int, settings: Any = None) -> Mixture | None:
     """`settings` is transformers' config, if the model has one."""
@@ -60,9 +68,9 @@ def choose_balance(mixture: Mixture | None, config: Config) -> Mixture | None:
     balance, reason = _automatic(mixture, config)
     if asked.balance != "auto":
         balance, reason = asked.balance, ""
-    if balance == "bias" and not all(layer.bias for layer in mixture.layers):
+    if balance == "bias" and not mixture.has_biases:
         raise UsageError("This model's routers have no bias that an export could keep; use moe.balance=loss.")
-    if balance == "loss" and not all(layer.router for layer in mixture.layers):
+    if balance == "loss" and not mixture.has_routers:
         raise UsageError("This model's router logits cannot be found; use moe.balance=none.")
     if balance == "none" and asked.weight:
         raise UsageError("moe.weight has no effect, since nothing balances here; add moe.balance=loss.")
@@ -75,18 +83,16 @@ def choose_balance(mixture: Mixture | None, config: Config) -> Mixture | None:
 
 
 def _automatic(mixture: Mixture, config: Config) -> tuple[Balance, str]:
-    has_bias = all(layer.bias for layer in mixture.layers)
-    has_router = all(layer.router for layer in mixture.layers)
     is_published = bool(config.model.path and config.model.pretrained)
     if config.moe.rules == 1:
         return "none", "as the run began"
-    if mixture.published_weight and has_router:
+    if mixture.published_weight and mixture.has_routers:
         return "loss", "as its config asks"
-    if has_bias and is_published and not config.lora.rank:  # an adapter could not carry the bias
+    if mixture.has_biases and is_published and not config.lora.rank:  # an adapter could not carry them
         return "bias", "which its routers have"
-    if is_published or not has_router:
+    if is_published or not mixture.has_routers:
         return "none", "since its config asks for nothing"
-    if has_bias and config.model.kind == "hf":
+    if mixture.has_biases and config.model.kind == "hf":
         return "bias", "which its routers have"
     return "loss", "for a model that starts from scratch"
 

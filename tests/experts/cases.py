@@ -8,7 +8,7 @@ from launcher.parallel.mesh import local
 from launcher.train.step import TrainStep
 from launcher.verify.plain import PlainTrainer
 from tests.models.zoo import EXPERTS, GATED, VOCAB, load, loss_of_each_document_alone
-from tests.parallel.cases import build
+from tests.parallel.cases import build, run_cases
 from tests.reference import part_of, random_rows, relative_error
 
 BASE = "train.seq_len=37 train.global_batch=5 train.micro_batch=2 precision=fp32 train.compile=false"
@@ -86,10 +86,4 @@ def with_one_expert_in_use(world):
 
 
 def measure_all(world, jobs, measure=measure):
-    found = {}
-    for case, args in jobs.items():
-        try:
-            found[case] = measure(world, *args)
-        except Exception as error:
-            raise AssertionError(f"in the case {case}") from error
-    return found
+    return run_cases(world, {case: (measure, *args) for case, args in jobs.items()})

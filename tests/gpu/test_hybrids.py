@@ -3,7 +3,8 @@
 import pytest
 
 from tests.models.hybrids import case_of, save_hybrids
-from tests.models.test_parity import comparisons, measure_all
+from tests.models.test_parity import comparisons
+from tests.parallel.cases import run_cases
 from tests.ranks import on_ranks
 from tests.simulated_gpu import scans
 
@@ -17,7 +18,7 @@ def jobs_for(folder, cases):
 
 def with_fused_kernels(world, jobs):
     scans.install()
-    return measure_all(world, jobs), dict(scans.CALLS)
+    return run_cases(world, jobs), dict(scans.CALLS)
 
 
 def assert_within(errors, tolerances):
@@ -42,5 +43,5 @@ def test_sinks_chunks_and_scans_without_their_packages_also_compiled(tmp_path):
         case_of("falcon_h1", f"{RING} train.compile=true"): 1e-4,
         case_of("mamba2", f"{RING} precision=bf16"): 0.08,
     }
-    for errors in on_ranks(2, measure_all, jobs_for(tmp_path, cases), device="cuda", timeout=400):
+    for errors in on_ranks(2, run_cases, jobs_for(tmp_path, cases), device="cuda", timeout=400):
         assert_within(errors, cases)

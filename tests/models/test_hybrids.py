@@ -21,9 +21,10 @@ from tests.models.test_export import (
     logits_of,
     logits_of_run,
 )
-from tests.models.test_parity import assert_exact, comparisons, configure, measure_all, plain_step, rows_for
+from tests.models.test_parity import assert_exact, comparisons, configure, plain_step, rows_for
 from tests.models.test_refusals import prepare
 from tests.models.zoo import GATED, VOCAB, load, save_model
+from tests.parallel.cases import run_cases
 from tests.ranks import on_ranks
 from tests.reference import plain_network, relative_error
 
@@ -51,12 +52,12 @@ def hybrids(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def on_two(hybrids):
-    return on_ranks(2, measure_all, comparisons(hybrids, ON_TWO), timeout=300)
+    return on_ranks(2, run_cases, comparisons(hybrids, ON_TWO), timeout=300)
 
 
 @pytest.fixture(scope="module")
 def on_four(hybrids):
-    return on_ranks(4, measure_all, comparisons(hybrids, ON_FOUR), timeout=400)
+    return on_ranks(4, run_cases, comparisons(hybrids, ON_FOUR), timeout=400)
 
 
 @pytest.mark.parametrize("case", ON_TWO)

@@ -11,7 +11,7 @@ from launcher.parallel.mesh import local
 from launcher.train.step import TrainStep
 from launcher.train.vocabulary import fixed_vocab_size
 from tests.models.zoo import EXACT, VOCAB, load, loss_of_each_document_alone, resized
-from tests.parallel.cases import build
+from tests.parallel.cases import build, run_cases
 from tests.ranks import on_ranks
 from tests.reference import part_of, plain_network, random_rows, relative_error
 
@@ -132,16 +132,6 @@ def first_weights(world, config):
     }
 
 
-def measure_all(world, jobs):
-    found = {}
-    for case, (function, *args) in jobs.items():
-        try:
-            found[case] = function(world, *args)
-        except Exception as error:
-            raise AssertionError(f"in the case {case}") from error
-    return found
-
-
 RANDOM = [
     f"qwen2 model=hf mesh=fsdp {ENDS} {ADD_4}",
     f"llama model=llama {TP} {ADD_3}",
@@ -165,12 +155,12 @@ def comparisons(zoo, cases):
 @pytest.fixture(scope="module")
 def errors(zoo):
     weights = {case: (first_weights, configure(zoo, case)) for case in RANDOM}
-    return on_ranks(4, measure_all, comparisons(zoo, CASES) | weights)
+    return on_ranks(4, run_cases, comparisons(zoo, CASES) | weights)
 
 
 @pytest.fixture(scope="module")
 def other_errors(zoo):
-    return on_ranks(4, measure_all, comparisons(zoo, OTHER_FAMILIES))
+    return on_ranks(4, run_cases, comparisons(zoo, OTHER_FAMILIES))
 
 
 def assert_exact(errors, case):

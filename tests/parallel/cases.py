@@ -98,11 +98,16 @@ def measure(world, config):
     }
 
 
-def measure_all(world, configs):
+def run_cases(world, jobs):
+    """Each job is a function and its arguments. A failure names its case."""
     found = {}
-    for case, config in configs.items():
+    for case, (function, *args) in jobs.items():
         try:
-            found[case] = measure(world, config)
+            found[case] = function(world, *args)
         except Exception as error:
             raise AssertionError(f"in the case {case}") from error
     return found
+
+
+def measure_all(world, configs):
+    return run_cases(world, {case: (measure, config) for case, config in configs.items()})
