@@ -78,6 +78,12 @@ class Interrupted(LauncherError):
         return "Stopped by a signal, with nothing new to save."
 
 
+class Unavailable(LauncherError):
+    """A server still fails after minutes of retries. A run saves if it can, and stops as if pre-empted."""
+
+    exit_status = EXIT_PREEMPTED
+
+
 def is_shared(error: BaseException | None) -> bool:
     """Whether every rank raises this error at the same point."""
     return isinstance(error, LauncherError) and not isinstance(error, RankError)

@@ -1,0 +1,40 @@
+"""Signs that this process is getting somewhere. Slow work gives them, and the watchdog looks for them."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_lock = threading.Lock()
+_ticks = 0
+_calls = 0
+
+
+def tick() -> None:
+    """Say that a piece of work is done. Any thread may, and it costs next to nothing."""
+    global _ticks
+    _ticks += 1
+
+
+@contextmanager
+def working() -> Iterator[None]:
+    """Around a long call that cannot tick, such as a download.
+
+    Meanwhile it counts as progress that this process or its children compute, read or write.
+    """
+    global _calls
+    with _lock:
+        _calls += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _calls -= 1
+        tick()
+
+
+def ticks() -> int:
+    return _ticks
+
+
+def is_working() -> bool:
+    return _calls > 0
