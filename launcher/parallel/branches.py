@@ -31,6 +31,8 @@ class UnusedParameters:
         self.world, self.parameters, self.used = world, parameters, set[Any]()
         for root in roots:
             compat.reduce_unused_parameters(root, self.used.add)
+        for parameter in parameters.values():  # called only for experts that FSDP leaves alone
+            parameter.register_post_accumulate_grad_hook(self.used.add)
 
     def drop_gradients(self, names: list[str]) -> None:
         """After a step's last backward pass. `names` may be of other stages too. Collective, on the host."""

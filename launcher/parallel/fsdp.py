@@ -124,6 +124,9 @@ def apply_fsdp(
         whole = {*units} - inside | {*stacks}
         tops = [find(network, plan.embedding), *plan.blocks_of(network)]
         units = [module for top in tops if top is not None for module in top.modules() if module in whole]
+    if stacks and leaves_experts(config, mesh.shape, dtype):
+        options["ignored_params"] = {parameter for stack in stacks for parameter in stack.parameters()}
+        units, stacks = [unit for unit in units if unit not in stacks], []
     for unit in reversed(units):
         if unit in stacks:
             own: dict[str, Any] = {
@@ -150,6 +153,12 @@ def apply_fsdp(
         # With an empty list torch would prefetch one unit anyway; a unit's own weights are already there.
         ahead = chain[index + 1 :][: parts * config.fsdp.backward_prefetch]
         module.set_modules_to_backward_prefetch(ahead or [module])
+
+
+def leaves_experts(config: Config, shape: MeshShape, dtype: torch.dtype) -> bool:
+    """Whether FSDP could only copy the experts and their gradients: it has none to gather, cast or fetch."""
+    is_sole_owner = shape.ep > 1 and shape.ep * shape.pp == shape.size
+    return is_sole_owner and dtype == torch.float32 and not config.offload.parameters
 
 
 def _backward_order(units: list[nn.Module]) -> list[nn.Module]:

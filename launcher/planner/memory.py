@@ -9,6 +9,7 @@ from dataclasses import astuple, dataclass
 from torch import Tensor
 
 from launcher.modeling.head import base_linear
+from launcher.parallel.fsdp import leaves_experts
 from launcher.parallel.offload import LOOKAHEAD, MAX_IN_FLIGHT
 from launcher.planner.setting import Setting
 from launcher.planner.shares import Count, Layer, StageShare
@@ -69,6 +70,11 @@ class _Fsdp:
         self.units, self.stored = _units(share), _units(setting.stored(share))
         # Experts that a rank holds whole are copied into place, with no buffer to gather them in.
         self.sent = _units(share if setting.expert_shards > 1 else setting.without_experts(share))
+        self.outside: dict[int, float] = {}  # trained values that FSDP leaves to autograd
+        if leaves_experts(setting.config, setting.shape, setting.traces.dtype):
+            self.outside = {i: u.trained - self.sent.get(i, Count()).trained for i, u in self.units.items()}
+            self.units = self.stored = self.sent
+        self.visited: set[int] = set()
         self.offloaded = setting.config.offload.parameters and setting.traces.cluster.is_gpu
         self.arriving: set[int] = set()
         self.whole: Counter[int] = Counter()  # bytes of gathered weights
@@ -99,6 +105,12 @@ class _Fsdp:
 
     def free(self, index: int) -> None:
         self.ledger.add("parameters", -self.whole.pop(index, 0))
+
+    def add_outside(self, index: int) -> None:
+        """Autograd keeps the first gradient of such a value, and adds the later ones to it."""
+        if index in self.visited:
+            self.ledger.add("gradients", -self.outside.get(index, 0) * self.setting.itemsize)
+        self.visited.add(index)
 
     def accumulate(self, index: int) -> None:
         """Add the gradient that a backward pass has left to the whole one, in the dtype of reduction."""
@@ -234,6 +246,7 @@ class _Replay:
         behind, itemsize = setting.config.fsdp.backward_prefetch, setting.itemsize
 
         def finish(index: int) -> None:
+            fsdp.add_outside(index)
             if index in fsdp.accumulated or not reduce:
                 fsdp.accumulate(index)
             if not keep:
@@ -312,7 +325,7 @@ class _Replay:
         ways = self.setting.reshard_policy.reshard_after_forward
         if isinstance(ways, bool):
             return 0
-        return self.share.layers[index].unit.total * self.setting.itemsize / ways
+        return self.fsdp.units.get(index, Count()).total * self.setting.itemsize / ways
 
     def _offload_traffic(self) -> float:
         """Activations on their way to the host, or back ahead of their use."""

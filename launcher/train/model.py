@@ -166,11 +166,13 @@ class ShardedModel:
 
     def _watch_blocks(self, stage: Stage) -> None:
         blocks, shape = self.spec.plan.blocks_of(stage.network), self.mesh.shape
+        spread = self.spec.plan.stacks_of(stage.network) if shape.ep > 1 else []
         self.communicating[stage] = "the model"
         for name, module in stage.network.named_modules():
             if isinstance(module, FSDPModule) or module in blocks:
                 module.register_forward_hook(stage.attach_terms, prepend=True)  # before FSDP's own
-            if isinstance(module, FSDPModule) or (module in blocks and shape.cp * shape.tp > 1):
+            is_split = module in spread or (module in blocks and shape.cp * shape.tp > 1)
+            if isinstance(module, FSDPModule) or is_split:
                 self.communicating[module] = name
 
 

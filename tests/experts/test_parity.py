@@ -22,7 +22,7 @@ PUBLISHED = [
 ]
 MESHES = [
     "mesh=fsdp train.micro_batch=1",
-    "mesh=fsdp_ep",
+    "mesh=fsdp_ep train.micro_batch=1",
     "mesh.ep=2 train.micro_batch=1",
     f"{EP_CP} mesh.cp_method=ulysses recompute=selective",
     "mesh=hsdp mesh.ep=2 offload=all",
@@ -64,7 +64,7 @@ def test_the_imbalance_is_the_same_on_every_mesh_and_each_rank_holds_its_share(f
     assert (
         len({round(rank[f"built-in {way} {mesh}"]["imbalance"], 9) for rank in found for mesh in MESHES}) == 1
     )
-    assert [rank[f"built-in {way} mesh=fsdp_ep"]["held"] for rank in found] == [0.25] * 4
+    assert [rank[f"built-in {way} mesh=fsdp_ep train.micro_batch=1"]["held"] for rank in found] == [0.25] * 4
 
 
 def test_a_rank_that_gets_no_token_takes_part():

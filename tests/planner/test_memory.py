@@ -12,6 +12,7 @@ SETTINGS = [
     "mesh=fsdp_tp train.micro_batch=8",
     "mesh=fsdp_pp recompute=full",
     "lora.rank=4",
+    "model.experts=16 model.expert_dim=256 mesh=fsdp_ep train.micro_batch=2",
     # Few tokens, so that the frozen weights are most of it.
     "lora.rank=4 lora.targets=[q_proj,embed_tokens,lm_head] precision=bf16 train.global_batch=2 "
     "train.seq_len=8 model.layers=8 fsdp.reshard_after_forward=true",
