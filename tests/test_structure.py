@@ -9,8 +9,8 @@ from tests.support import ROOT
 
 # Each may import those before it.
 LAYERS = [
-    *("errors", "messages", "progress", "storage", "config", "parallel", "data", "modeling", "checkpoint"),
-    *("tracking", "inference", "train", "planner", "verify", "api", "launch", "sweep", "cli"),
+    *("errors", "messages", "progress", "signals", "storage", "config", "parallel", "data", "modeling"),
+    *("checkpoint", "tracking", "inference", "train", "planner", "verify", "api", "launch", "sweep", "cli"),
     *("__main__", "__init__"),
 ]
 KNOW_HYDRA = ("config/hydra/", "sweep/proposals.py", "sweep/slurm.py")

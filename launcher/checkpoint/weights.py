@@ -1,39 +1,52 @@
 """Giving a model's parameters and buffers their values."""
 
-from collections.abc import Callable
-
 import torch
 from torch import nn
 
+from launcher import progress
 from launcher.checkpoint.buffers import Buffers, load_buffers
 from launcher.checkpoint.changes import check_same_source
 from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.tensors import Reader
 from launcher.modeling.growth import Grown, grown_dim
+from launcher.modeling.shared_draw import fill_together
 from launcher.modeling.spec import ModelSpec, fill, stored_buffers
+from launcher.parallel.mesh import Mesh
 
 
 def start_weights(
     parameters: dict[str, nn.Parameter],
     spec: ModelSpec,
     checkpoint: Checkpoint | None,
-    on_parameter: Callable[[], None] = lambda: None,
     buffers: Buffers | None = None,
+    mesh: Mesh | None = None,
 ) -> None:
-    """From the checkpoint what it holds, and the rest from the spec. `buffers` default to the network's."""
+    """From the checkpoint what it holds, and the rest from the spec. `buffers` default to the network's.
+
+    Collective over `mesh`.
+    """
     saved = {}
     if checkpoint:
         check_same_source(checkpoint, spec.identity)
         saved = {name: p for name, p in parameters.items() if p.requires_grad or name in spec.frozen}
-    for name, parameter in parameters.items():
-        if name not in saved:
-            fill({name: parameter}, spec.weights)
-            on_parameter()
+    _fill({name: p for name, p in parameters.items() if name not in saved}, spec, mesh)
     if checkpoint:
         reader = Reader(checkpoint.path)
         grown = [name for name in saved if _load_grown(name, saved[name], reader, checkpoint.vocab_size)]
         reader.load({"model": {name: p for name, p in saved.items() if name not in grown}})
         load_buffers(stored_buffers(spec.network) if buffers is None else buffers, reader)
+
+
+def _fill(parameters: dict[str, nn.Parameter], spec: ModelSpec, mesh: Mesh | None) -> None:
+    groups = []
+    if mesh and mesh.shape.size > mesh.shape.pp and spec.drawn:
+        groups = [names for group in spec.drawn if (names := [name for name in group if name in parameters])]
+        fill_together(parameters, groups, spec.weights, mesh.stage_group, mesh.device)
+    filled = {name for group in groups for name in group}
+    for name, parameter in parameters.items():
+        if name not in filled:
+            with progress.working():
+                fill({name: parameter}, spec.weights)
 
 
 def _load_grown(name: str, parameter: nn.Parameter, reader: Reader, old_vocab_size: int) -> bool:

@@ -6,13 +6,14 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from launcher.config.hydra.compose import Composer, load_config, load_stored_config
 from launcher.config.hydra.overrides import split_file
 from launcher.errors import UsageError
 from launcher.launch.ranks import on_ranks
-from launcher.launch.training import evaluate_as_rank
+from launcher.launch.training import evaluate_as_rank, generate_as_rank
 from launcher.launch.verification import verify
 
 
@@ -78,10 +79,10 @@ def _eval(args: argparse.Namespace) -> None:
 
 def _generate(args: argparse.Namespace) -> None:
     config = load_stored_config(args.run_dir, args.overrides, config_dir=args.config_dir)
-    from launcher.inference.generate import generate_from_run
-
     sampling = {"max_tokens": args.max_tokens, "temperature": args.temperature, "seed": args.seed}
-    print(generate_from_run(config, args.prompt, **sampling))
+    text = on_ranks(partial(generate_as_rank, prompt=args.prompt, **sampling), config)
+    if os.environ.get("RANK", "0") == "0":
+        print(text)
 
 
 def _export(args: argparse.Namespace) -> None:

@@ -13,8 +13,8 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from launcher.parallel.host import has_gpu_driver
+from launcher.signals import STOP_SIGNALS, acknowledge
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 POLL_SECONDS = 0.05
 
 
@@ -85,7 +85,12 @@ def kill(processes: Iterable[BaseProcess]) -> None:
 def catching(numbers: Iterable[int] = STOP_SIGNALS) -> Iterator[list[int]]:
     """Collect these signals in a list instead of acting on them."""
     caught: list[int] = []
-    before = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in numbers}
+
+    def catch(number: int, _: object) -> None:
+        acknowledge(number)
+        caught.append(number)
+
+    before = {number: signal.signal(number, catch) for number in numbers}
     try:
         yield caught
     finally:

@@ -27,7 +27,7 @@ from launcher.errors import (
     UsageError,
 )
 from launcher.launch import processes
-from launcher.parallel.host import tune_host
+from launcher.parallel.host import allow_more_files, tune_host
 
 T = TypeVar("T")
 
@@ -169,6 +169,7 @@ def _listen(placement: Placement) -> socket.socket:
 def _serve_store(listener: socket.socket, port: int) -> object:
     from torch.distributed import TCPStore
 
+    allow_more_files()
     descriptor = os.dup(listener.fileno())  # the store closes what it is given
     return TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor)
 

@@ -43,3 +43,9 @@ def evaluate_as_rank(config: Config) -> dict[str, Any]:
     from launcher.train.run import evaluate
 
     return evaluate(config)
+
+
+def generate_as_rank(config: Config, prompt: str, **sampling: Any) -> str:
+    from launcher.train.run import generate
+
+    return generate(config, prompt, **sampling)

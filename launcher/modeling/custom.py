@@ -55,6 +55,7 @@ def custom_spec(config: Config, vocab_size: int) -> ModelSpec:
         forward=partial(_call, takes_layout, None if plan.head else vocab_size),
         own_mixing=None if takes_layout else f"{name}.forward takes no `layout` to attend through",
         identity={"class": name},
+        drawn=seeded_init.groups,
     )
 
 

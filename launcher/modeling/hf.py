@@ -84,6 +84,7 @@ def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
         fp32_residual=any(getattr(block, "residual_in_fp32", False) for block in plan.blocks_of(network)),
         identity=source.identity(),
         publication=publication,
+        drawn=seeded_init.groups if weights is seeded_init else (),
     )
     if network.config._experts_implementation == hf_forward.EXPERTS:
         spec = with_mixture(spec, _active_experts(settings), settings)

@@ -52,7 +52,7 @@ def with_lora(spec: ModelSpec, config: LoraConfig, seed: int) -> ModelSpec:
     shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
     weights = partial(_first_weights, spec.weights, first_names, shapes, seed)
     base = frozenset(name for name, parameter in network.named_parameters() if not parameter.requires_grad)
-    return replace(spec, weights=weights, identity=identity, lora_base=base)
+    return replace(spec, weights=weights, identity=identity, lora_base=base, drawn=())
 
 
 def peft_config(config: LoraConfig, targets: dict[str, nn.Module], **more: Any) -> peft.LoraConfig:

@@ -73,6 +73,7 @@ class ModelSpec:
     identity: dict[str, Any] = field(default_factory=dict)  # of what a checkpoint relies on and does not hold
     publication: Publication | None = None
     added_rows: range = range(0)  # the token ids by which the embedding and the head have grown
+    drawn: Sequence[Sequence[str]] = ()  # groups of parameters that `weights` makes whole, and all at once
 
     def has_added_rows(self, name: str) -> bool:
         """Whether that parameter has a row for each token, and more of them than its source."""

@@ -47,6 +47,7 @@ def subclass_spec(base: ModelSpec, shape: DecoderShape, config: Config) -> Model
     spec = replace(
         base, network=network, plan=plan, weights=weights, branches=True, identity=identity, publication=None
     )
+    spec = replace(spec, drawn=[[name for name in group if name not in kept] for group in seeded.groups])
     return with_mixture(spec, shape.active_experts)
 
 

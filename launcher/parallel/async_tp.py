@@ -50,10 +50,10 @@ def async_tp_works(mesh: Mesh) -> bool:
     peers = world.per_node % tp == 0 and all(
         torch.cuda.can_device_access_peer(own, other) for other in others
     )
-    if not all(world.gather(peers)):
+    if world.highest(int(not peers)):
         log.info("TP's traffic does not overlap compute: its GPUs are not peers on one node.")
         return False
-    if obstacle := next(filter(None, world.gather(_trial(mesh))), None):
+    if obstacle := world.first(_trial(mesh)):
         log.warning("TP's traffic does not overlap compute: %s", obstacle)
     return not obstacle
 

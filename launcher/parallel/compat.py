@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -86,6 +86,29 @@ def unwrap_fp8(tensor: Tensor) -> Tensor:
     if type(tensor).__name__ == "WeightWithDynamicFloat8CastTensor":
         return tensor._tensor  # type: ignore[attr-defined]
     return tensor
+
+
+@contextmanager
+def around_compilation(context: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    """Within this block, whatever torch compiles, it compiles inside `context`."""
+    from torch._dynamo.callback import callback_handler
+
+    entered = ExitStack()
+
+    def enter(_: object) -> None:
+        entered.enter_context(context())
+
+    def leave(_: object) -> None:
+        entered.close()
+
+    callback_handler.register_start_callback(enter)
+    callback_handler.register_end_callback(leave)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # torch.compiler.reset() has removed them
+            callback_handler.remove_start_callback(enter)
+            callback_handler.remove_end_callback(leave)
 
 
 def cpu_multiplies_natively(dtype: torch.dtype) -> bool:

@@ -35,7 +35,7 @@ def choose_compiler(config: Config, blocks: list[nn.Module], mesh: Mesh) -> Comp
         return Compiler() if wanted is True else None
     if not wanted or not blocks:
         return None
-    if obstacle := next(filter(None, mesh.world.gather(why_not_compile(mesh.device))), None):
+    if obstacle := mesh.world.first(why_not_compile(mesh.device)):
         problem = f"torch.compile does not work on this GPU ({obstacle})"
         cure = "It needs Triton, a C compiler and Python's headers; install them, or set train.compile=false."
         if wanted is True:

@@ -53,7 +53,7 @@ class ReshardPolicy:
 
 def device_memory(world: World) -> int:
     """The bytes that the least endowed rank has. Collective."""
-    return min(world.gather(own_memory(world.device, world.per_node)))
+    return -world.highest(-own_memory(world.device, world.per_node))
 
 
 def own_memory(device: torch.device, per_node: int) -> int:

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import resource
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,13 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 def has_gpu_driver() -> bool:
     return any(Path("/dev", name).exists() for name in ("nvidiactl", "kfd", "dxg"))
+
+
+def allow_more_files() -> None:
+    """Raise the limit on open files, and so on sockets, as far as a user may."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def tune_host() -> None:

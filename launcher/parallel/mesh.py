@@ -36,10 +36,18 @@ class Mesh:
             if self.device.type == "cuda" and dimension.size() > 1:
                 dist.all_reduce(torch.zeros((), device=self.device), group=dimension.get_group())
 
+    @cached_property
     def stage_group(self) -> dist.ProcessGroup:
         """The ranks that hold this rank's pipeline stages: without a pipeline, all. Collective."""
         sizes = {"stages": self.shape.pp, "peers": self.shape.size // self.shape.pp}
         return self._view(sizes).get_group("peers")
+
+    @cached_property
+    def replica_groups(self) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
+        """The ranks of this rank's replica of its stages, and those with the same part. Collective."""
+        sizes = {"parts": self.shape.pp, "copies": self.shape.replicate, "copy": self.shards * self.shape.tp}
+        view = self._view(sizes)
+        return view.get_group("copy"), view.get_group("copies")
 
     @cached_property
     def experts(self) -> tuple[DeviceMesh, DeviceMesh]:

@@ -14,7 +14,9 @@ import torch.distributed as dist
 
 from launcher.config.schema import RunConfig
 from launcher.errors import LauncherError, RunError
+from launcher.parallel import tree
 from launcher.parallel.device import choose_device
+from launcher.parallel.host import allow_more_files
 
 T = TypeVar("T")
 
@@ -47,20 +49,35 @@ class World:
         """A gloo group for a background thread, which must share none with the main one. Collective."""
         return _new_host_group()
 
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank. Collective."""
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.host_group)
+    def gather(self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
+        """Every rank's value, on every rank of the world or of `group`. Collective."""
+        group = group or self.host_group
+        values: list[Any] = [None] * group.size()
+        dist.all_gather_object(values, value, group=group)
         return values
+
+    def highest(self, number: int) -> int:
+        """Of every rank's number. Collective."""
+        return int(tree.all_reduce(torch.tensor([number]), self.host_group, torch.maximum))
+
+    def first(self, value: T | None) -> T | None:
+        """The value of the lowest rank that has one. Collective."""
+        claim = self.highest(0 if value is None else self.size - self.rank)
+        if not claim:
+            return None
+        box = [value]
+        dist.broadcast_object_list(box, src=self.size - claim, group=self.host_group)
+        return box[0]
 
     def together(self, work: Callable[[], T]) -> T:
         """Run `work` on every rank; if any meets a LauncherError, all raise the first. Collective."""
         try:
             value = work()
         except LauncherError as error:
-            raise next(filter(None, self.gather(error))) from None
-        if first := next(filter(None, self.gather(None)), None):
-            raise first
+            raise self.first(error) or error from None
+        failure: LauncherError | None = self.first(None)
+        if failure:
+            raise failure
         return value
 
     def on_main(self, work: Callable[[], T]) -> T:
@@ -74,6 +91,7 @@ class World:
 def join_world(config: RunConfig) -> Iterator[World]:
     """Join the ranks that torchrun's environment describes; with no such environment, be a world of one."""
     device = choose_device(config.device)
+    _spare_sockets()
     patience = 2 * config.timeout + 600  # past the watchdog, which has more to say than a collective
     timeout = timedelta(seconds=patience)
     owner = not dist.is_initialized()
@@ -99,6 +117,12 @@ def join_world(config: RunConfig) -> Iterator[World]:
     if owner:
         dist.barrier(group=world.host_group)
         dist.destroy_process_group()
+
+
+def _spare_sockets() -> None:
+    """gloo would connect every pair of ranks in each group, which at 200 ranks is past 1,024 open files."""
+    os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
+    allow_more_files()  # rank 0 still hears from every rank when it saves
 
 
 def _agree_on_attempt(store: dist.Store, rank: int, size: int, patience: float) -> int:

@@ -27,8 +27,11 @@ _READS = {torch.Tensor.item: 1, torch.Tensor.__float__: 1.0}
 
 
 class _FakeWorld(World):
-    def gather(self, value: T) -> list[T]:
-        return [value] * self.size
+    def gather(self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
+        return [value] * (group or self.host_group).size()
+
+    def highest(self, number: int) -> int:
+        return number
 
 
 class _WithoutValues(TorchFunctionMode):

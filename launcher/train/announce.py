@@ -1,5 +1,6 @@
 """What a run says as it begins and as it ends."""
 
+import gc
 import logging
 import shlex
 from dataclasses import asdict, replace
@@ -11,6 +12,7 @@ from launcher.config.schema import Config
 from launcher.inference.generate import generate_from_run
 from launcher.messages import counted
 from launcher.modeling.mixture import Mixture
+from launcher.parallel.world import World
 from launcher.storage.rundir import Result
 from launcher.train.model import ShardedModel
 
@@ -53,10 +55,14 @@ def _experts(mixture: Mixture | None) -> list[str]:
     return [f"Experts: {mixture.active} of {mixture.experts} a token; {balance}"]
 
 
-def log_summary(config: Config, result: Result) -> None:
+def log_summary(config: Config, result: Result, world: World) -> None:
+    """Collective."""
     path, completed = str(config.run.dir), result.status == "completed"
     if config.log.sample and completed:
-        sample = generate_from_run(replace(config, resume=path), "", max_tokens=config.log.sample)
+        gc.collect()  # the trained model's memory
+        sample = generate_from_run(
+            replace(config, resume=path), "", max_tokens=config.log.sample, world=world
+        )
         log.info("A sample of the model's text:\n\n%s\n", sample)
     if completed:
         log.info("Completed step %d. The run is in %s", result.step, path)

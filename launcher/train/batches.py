@@ -14,7 +14,7 @@ from torch import Tensor
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.data.rows import IGNORE, Rows
-from launcher.parallel import compat
+from launcher.parallel import compat, tree
 from launcher.parallel.context import ContextSplit, Layout
 from launcher.parallel.mesh import Mesh
 
@@ -139,7 +139,7 @@ class Slicer:
         if not self.mesh.contributes_to_loss:
             facts.zero_()
         if group is not None:
-            dist.all_reduce(facts, group=group)
+            facts = tree.all_reduce(facts, group, torch.add)
         *sums, high, low = facts.tolist()
         totals = Totals(self.global_batch, *sums)
 

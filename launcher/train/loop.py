@@ -1,7 +1,8 @@
 """The training loop."""
 
+import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from launcher.checkpoint.state import TrainState
 from launcher.checkpoint.store import Checkpoints
 from launcher.config.schema import Config
 from launcher.data.rows import EvalRows
-from launcher.errors import RunError
+from launcher.errors import RunError, Unavailable
 from launcher.storage.rundir import Result
 from launcher.tracking.tracker import Tracker
 from launcher.train.batches import Loader
@@ -21,7 +22,13 @@ from launcher.train.step import StepResult, TrainStep
 from launcher.train.stop import Stop
 from launcher.train.watchdog import Watchdog
 
+log = logging.getLogger(__name__)
+
 _CURE = "Resume from an earlier checkpoint with a lower optim.lr, or with precision=bf16 or fp32."
+
+
+class _Stopped(Exception):
+    """Every rank raises it at the same point, with the reason."""
 
 
 @dataclass
@@ -38,9 +45,9 @@ class Loop:
     stop: Stop
     watchdog: Watchdog
     callbacks: Sequence[Callback] = ()
-    _saving: Path | None = field(
-        default=None, init=False
-    )  # the checkpoint that callbacks have yet to hear of
+    recorded_eval: Callable[[int], float | None] = lambda step: None  # what an earlier start found there
+    _saving: Path | None = field(default=None, init=False)  # a checkpoint that callbacks have yet to hear of
+    _saved_step: int = field(default=0, init=False)
 
     def log(self, metrics: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Log numbers, or pairs of a sum and a count, at this step: the mean of the ranks that log each."""
@@ -48,34 +55,45 @@ class Loop:
 
     def run(self) -> Result:
         """Collective."""
-        progress, last = self.state.progress, last_step(self.config)
-        first, interrupted = progress.step + 1, None
+        progress, interrupted = self.state.progress, None
+        self._saved_step = progress.step
         self._call("on_start")
         self.tracker.record_logged(progress.step)
-        for step in range(first, last + 1):
-            batch = self.loader.batch(step)
-            result = self.train_step(batch, progress, partial(self._call, "before_update", step=step))
-            self.tracker.meter.add(batch.totals.tokens, batch.totals.scores)
-            # Every rank must leave on the same step.
-            interrupted = self.stop.agreed(self.checkpoints.has_failed())
-            leaving = step == last or interrupted is not None
-            self._call("function", result, step=step)
-            self.tracker.record_step(asdict(result), progress, leaving=leaving)
-            self._check_health(result, finished=step == last)
-            if step == first:
-                self.checkpoints.check(self.state)
-            if step == last or (_due(step, self.config.eval.every) and not interrupted):
-                self._evaluate(finished=step == last)
-            if leaving or _due(step, self.config.checkpointing.every):
-                self._finish_save()
-                self._saving = self.checkpoints.save(self.state)
-            if self._saving and self.checkpoints.is_written():
-                self._finish_save()
-            self.watchdog.tick()
-            if leaving:
-                break
+        try:
+            self._catch_up_on_evaluation()
+            first = progress.step + 1
+            for step in range(first, last_step(self.config) + 1):
+                self._take_step(step, is_first=step == first)
+        except _Stopped as reason:
+            interrupted = str(reason)
+            self._save()
         self._finish_save()
         return self._result(interrupted)
+
+    def _take_step(self, step: int, *, is_first: bool) -> None:
+        progress, is_last = self.state.progress, step == last_step(self.config)
+        try:
+            batch = self.loader.batch(step)
+        except Unavailable as outage:
+            log.warning("%s", outage)
+            raise _Stopped("an outage of the data's server") from None
+        result = self.train_step(batch, progress, partial(self._call, "before_update", step=step))
+        self.tracker.meter.add(batch.totals.tokens, batch.totals.scores)
+        # Every rank must leave on the same step.
+        interrupted = self.stop.agreed(self.checkpoints.has_failed())
+        self._call("function", result, step=step)
+        self.tracker.record_step(asdict(result), progress, leaving=is_last or interrupted is not None)
+        self._check_health(result, finished=is_last)
+        if is_first:
+            self.checkpoints.check(self.state)
+        if interrupted and not is_last:
+            raise _Stopped(interrupted)
+        if is_last or _due(step, self.config.checkpointing.every):
+            self._save()  # first, so that an evaluation that hangs loses nothing
+        if self._is_evaluated(step):
+            self._evaluate()
+        if self._saving and self.checkpoints.is_written():
+            self._finish_save()
 
     def _call(self, hook: str, *args: Any, step: int = 0) -> None:
         for callback in self.callbacks:
@@ -83,20 +101,40 @@ class Loop:
                 function(self, *args)
                 self.tracker.may_have_logged = True
 
-    def _evaluate(self, *, finished: bool) -> None:
-        if not self.held_out:
+    def _is_evaluated(self, step: int) -> bool:
+        return bool(self.held_out) and (step == last_step(self.config) or _due(step, self.config.eval.every))
+
+    def _catch_up_on_evaluation(self) -> None:
+        """A checkpoint is older than its step's evaluation, which may never have been finished."""
+        progress = self.state.progress
+        if not progress.step or progress.eval_loss is not None or not self._is_evaluated(progress.step):
             return
+        progress.eval_loss = self.recorded_eval(progress.step)
+        if progress.eval_loss is None:
+            self._evaluate()
+
+    def _evaluate(self) -> None:
+        assert self.held_out
         progress = self.state.progress
         scores = {
             "step": progress.step,
-            **evaluate_rows(self.train_step.model, self.held_out, self.watchdog.tick),
+            **evaluate_rows(self.train_step.model, self.held_out, self._heed_stop),
         }
         if math.isfinite(scores["eval_loss"]):
             progress.eval_loss = scores["eval_loss"]
         self._call("after_eval", dict(scores))
         self.tracker.record_evaluation(scores)
-        if finished and progress.eval_loss is None:
+        if progress.step == last_step(self.config) and progress.eval_loss is None:
             raise RunError(f"The run diverged: its held-out loss is {scores['eval_loss']}. {_CURE}")
+
+    def _heed_stop(self) -> None:
+        if reason := self.stop.agreed(self.checkpoints.has_failed()):
+            raise _Stopped(reason)
+
+    def _save(self) -> None:
+        if self._saved_step != self.state.progress.step:
+            self._finish_save()
+            self._saving, self._saved_step = self.checkpoints.save(self.state), self.state.progress.step
 
     def _finish_save(self) -> None:
         self.checkpoints.wait()
@@ -116,10 +154,10 @@ class Loop:
     def _result(self, interrupted: str | None) -> Result:
         progress = self.state.progress
         summary = (progress.step, progress.loss, progress.eval_loss, asdict(self.train_step.model.mesh.shape))
+        if interrupted:
+            return Result("stopped", *summary, interrupted, preempted=True)
         if progress.step >= self.config.train.steps:
             return Result("completed", *summary)
-        if progress.step < last_step(self.config):
-            return Result("stopped", *summary, interrupted, preempted=True)
         return Result("stopped", *summary, "train.stop_at")
 
 

@@ -1,4 +1,7 @@
-"""Muon, with the orthogonalisation shared out: a matrix goes whole to one rank, and comes back in parts."""
+"""Muon, with the orthogonalisation shared out: a matrix goes whole to one rank, and comes back in parts.
+
+That happens within one replica, which then broadcasts the parts to the others.
+"""
 
 import math
 from typing import Any
@@ -42,26 +45,45 @@ class Muon(torch.optim.Optimizer):
         super().__init__(groups, {"lr": config.lr})
         self.groups = {matrix: group for group in self.param_groups for matrix in group["params"]}
         matrices = list(self.groups)
-        self.config, self.device, self.group = config, mesh.device, mesh.stage_group()
+        self.config, self.device = config, mesh.device
+        self.group, self.copies = mesh.replica_groups
         self.dtype = torch.float32 if dtype == torch.float32 else matmul_dtype(torch.bfloat16, mesh.device)
         # By size, so that the ranks of a round finish together.
         self.matrices = sorted(filter(_is_cut, matrices), key=lambda matrix: matrix.numel())
         self.whole_experts = [matrix for matrix in matrices if not _is_cut(matrix)]  # these need not travel
-        everyone = mesh.world.gather([compat.local_region(matrix) for matrix in self.matrices])
-        self.regions = [everyone[rank] for rank in dist.get_process_group_ranks(self.group)]
+        own = [compat.local_region(matrix) for matrix in self.matrices]
+        self.regions = mesh.world.gather(own, self.group)
         self.senders = [self._choose_senders(index) for index in range(len(self.matrices))]
         for matrix in matrices:
             self.state[matrix] = {"momentum": torch.zeros_like(matrix)}
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        ranks = self.group.size()
-        for first in range(0, len(self.matrices), ranks):
-            turn = range(first, min(first + ranks, len(self.matrices)))  # rank r takes matrix first + r
-            for index, update in zip(turn, self._updates(turn), strict=False):
-                self._apply(self.matrices[index], update)
+        indices, ranks, replicas = range(len(self.matrices)), self.group.size(), self.copies.size()
+        turns = [indices[first : first + ranks] for first in indices[::ranks]]  # rank r takes turn[r]
+        for first in range(0, len(turns), replicas):
+            self._take_turns(turns[first : first + replicas])
         for stack in self.whole_experts:
             self._apply(stack, orthogonalise(self._direction(stack), self.dtype))
+
+    def _take_turns(self, turns: list[range]) -> None:
+        """Replica r takes turns[r]. A rank holds the parts of its own turn, and of one more at a time."""
+        own = self.copies.rank()
+        if own < len(turns):
+            found = self._updates(turns[own])
+        for replica, turn in enumerate(turns):
+            matrices = [self.matrices[index] for index in turn]
+            sizes = [local(matrix).numel() for matrix in matrices]
+            if replica == own:
+                updates = found
+            else:
+                updates = torch.empty(sum(sizes), device=self.device)
+                for matrix in matrices:
+                    self._direction(matrix)  # for its momentum
+            if self.copies.size() > 1 and len(updates):
+                dist.broadcast(updates, group=self.copies, group_src=replica)
+            for matrix, update in zip(matrices, updates.split(sizes), strict=True):
+                self._apply(matrix, update)
 
     def _apply(self, matrix: nn.Parameter, update: Tensor) -> None:
         if matrix.grad is None:  # no rank used it
@@ -71,7 +93,8 @@ class Muon(torch.optim.Optimizer):
         size = 0.2 * math.sqrt(max(matrix.shape[-2:]))
         weights.addcmul_(update.view(weights.shape).to(weights.device), lr, value=-size)
 
-    def _updates(self, turn: range) -> list[Tensor]:
+    def _updates(self, turn: range) -> Tensor:
+        """This rank's part of each matrix's update, end to end."""
         rank, ranks = self.group.rank(), range(self.group.size())
         nothing = torch.empty(0, device=self.device)
         directions = [self._direction(self.matrices[index]) for index in turn]
@@ -89,7 +112,7 @@ class Muon(torch.optim.Optimizer):
         sizes = [0] * len(ranks)
         for sender in self.senders[turn[rank]]:
             sizes[sender] = whole[regions[sender]].numel()
-        for region, part in zip(regions, self._all_to_all(sent, sizes), strict=True):
+        for region, part in zip(regions, self._all_to_all(sent, sizes).split(sizes), strict=True):
             if len(part):
                 whole[region] = part.view(whole[region].shape)
         whole = orthogonalise(whole, self.dtype)
@@ -110,9 +133,9 @@ class Muon(torch.optim.Optimizer):
         nearest_last = sorted(range(self.group.size()), key=lambda rank: -abs(rank - owner))
         return set({str(self.regions[rank][index]): rank for rank in nearest_last}.values())
 
-    def _all_to_all(self, parts: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    def _all_to_all(self, parts: list[Tensor], sizes: list[int]) -> Tensor:
         """Send parts[r] to rank r, and receive sizes[r] numbers from it. Collective."""
         received = torch.empty(sum(sizes), device=self.device)
         flat = torch.cat([part.flatten() for part in parts])
         dist.all_to_all_single(received, flat, sizes, [part.numel() for part in parts], self.group)
-        return list(received.split(sizes))
+        return received

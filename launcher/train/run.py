@@ -18,7 +18,7 @@ from launcher.checkpoint.resume import (
     find_start,
     locked,
 )
-from launcher.checkpoint.state import Progress, TrainState
+from launcher.checkpoint.state import Checkpoint, Progress, TrainState
 from launcher.checkpoint.store import Checkpoints
 from launcher.checkpoint.tensors import Reader
 from launcher.checkpoint.weights import start_weights
@@ -26,6 +26,7 @@ from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.config.targets import import_callable
 from launcher.data.corpus import Corpus, open_corpus, open_held_out
+from launcher.inference.generate import generate_from_run
 from launcher.modeling.catalog import build_spec
 from launcher.modeling.spec import ModelSpec
 from launcher.parallel.device import unused_gpu
@@ -33,6 +34,7 @@ from launcher.parallel.fsdp import device_memory
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.precision import compute_dtype
 from launcher.parallel.world import World, join_world
+from launcher.progress import working
 from launcher.storage.rundir import Result, writing
 from launcher.tracking.console import logging_to
 from launcher.tracking.meters import Meter
@@ -41,7 +43,7 @@ from launcher.tracking.tracker import Tracker
 from launcher.train.announce import log_start, log_summary
 from launcher.train.batches import Loader
 from launcher.train.callbacks import Callback, as_callback, load_callback
-from launcher.train.evaluation import evaluate_rows
+from launcher.train.evaluation import evaluate_rows, recorded_eval_loss
 from launcher.train.faults import FailureRecorder
 from launcher.train.loop import Loop, last_step
 from launcher.train.model import ShardedModel, shard_model
@@ -68,23 +70,29 @@ def run(
     datasets: Datasets = (None, None),
 ) -> Result:
     """Train as one rank of the job that started this process, or alone. Every rank must call it."""
-    with join_world(config.run) as world:
-        return _Run(config, world, choose_mesh(config, world), build, callbacks, datasets).execute()
+    with join_world(config.run) as world, Watchdog(world, config.run.timeout) as watchdog:
+        with working():
+            shape = choose_mesh(config, world)
+        return _Run(config, world, shape, build, callbacks, datasets).execute(watchdog)
 
 
 def evaluate(config: Config, eval_dataset: Any = None) -> dict[str, Any]:
     """Score the run or checkpoint at `config.resume` on the held-out data. Every rank must call it."""
-    with join_world(config.run) as world, logging_to(world):
+    with join_world(config.run) as world, Watchdog(world, config.run.timeout), logging_to(world):
         checkpoint = find_checkpoint(config.resume, world)
         check_same_model(checkpoint, config)
         held_out = open_held_out(config, world, checkpoint.vocab_size, None, eval_dataset, checkpoint.data)
         model = _build_model(
             checkpoint.as_begun(config), world, fit_mesh(config, world), checkpoint.vocab_size
         )
-        world.together(
-            partial(start_weights, model.parameters, model.spec, checkpoint, buffers=model.buffers())
-        )
+        world.together(partial(_start_weights, model, checkpoint))
         return {"step": checkpoint.progress.step, **evaluate_rows(model, held_out)}
+
+
+def generate(config: Config, prompt: str, **sampling: Any) -> str:
+    """Continue `prompt` with the run or checkpoint at `config.resume`. Every rank must call it."""
+    with join_world(config.run) as world, Watchdog(world, config.run.timeout):
+        return generate_from_run(config, prompt, **sampling, world=world)
 
 
 class _Run:
@@ -104,47 +112,50 @@ class _Run:
         self.world, self.callbacks = world, callbacks
         self.progress = Progress()
 
-    def execute(self) -> Result:
+    def execute(self, watchdog: Watchdog) -> Result:
         config, world = self.config, self.world
-        with (
-            Stop(world, config.run.time_limit) as stop,
-            locked(self.directory, world, config.run.timeout) as lock,
-            logging_to(world, self.directory.log_file),
-        ):
+        with Stop(world, config.run.time_limit) as stop, ExitStack() as held:
+            with watchdog.allowing(config.run.timeout):
+                lock = held.enter_context(locked(self.directory, world, config.run.timeout))
+            held.enter_context(logging_to(world, self.directory.log_file))
             failures = FailureRecorder(config, self.directory, world, self._reached)
-            with Watchdog(world, config.run.timeout, failures.report_stall) as watchdog, failures:
-                with ExitStack() as stack:
-                    loop = self._build_loop(stack, stop, watchdog)
-                    stop.on_request = lock.announce_release
-                    result = loop.run()
-                    loop.loader.close()
-                    self.corpus.close()
+            with watchdog.reporting_to(failures.report_stall), failures:
+                result = self._train(stop, watchdog, lock.announce_release)
                 world.on_main(partial(self._record, result))
-            if world.is_main:
-                log_summary(config, result)
+            log_summary(config, result, world)
+        return result
+
+    def _train(self, stop: Stop, watchdog: Watchdog, on_stop: Callable[[], None]) -> Result:
+        with ExitStack() as stack:
+            loop = self._build_loop(stack, stop, watchdog)
+            stop.on_request = on_stop
+            result = loop.run()
+            loop.loader.close()
+            self.corpus.close()
         return result
 
     def _build_loop(self, stack: ExitStack, stop: Stop, watchdog: Watchdog) -> Loop:
         config, world = self.config, self.world
         if warning := unused_gpu(config.run.device):
             log.warning("%s", warning)
-        callbacks = world.together(self._import_user_code)
+        with working():
+            callbacks = world.together(self._import_user_code)
         start = find_start(config, self.directory, world)
-        fixed = world.together(partial(fixed_vocab_size, config))
+        with working():
+            fixed = world.together(partial(fixed_vocab_size, config))
         position = start.checkpoint.data if start.checkpoint else None
         self.corpus: Corpus = open_corpus(config, world, fixed, *self.datasets, position)
         if start.checkpoint and position:
             self.progress = start.checkpoint.progress
             world.together(partial(self.corpus.train.seek, self.progress.step, position, self.progress.rows))
 
-        watchdog.tick()
         vocab_size = world.together(
             partial(choose_vocab_size, config, fixed or self.corpus.vocab_size, start)
         )
         model = _build_model(_as_begun(config, start), world, self.shape, vocab_size, self.build)
         self.shape = model.mesh.shape
         train_step = TrainStep(model, config)
-        state = world.together(partial(self._load_state, train_step, start, vocab_size, watchdog))
+        state = world.together(partial(self._load_state, train_step, start, vocab_size))
         log_start(config, model, start)
         world.on_main(partial(warn_of_added_tokens, config, model.spec, start))
 
@@ -169,6 +180,7 @@ class _Run:
             stop,
             watchdog,
             callbacks,
+            lambda step: world.on_main(partial(recorded_eval_loss, self.directory, step)),
         )
 
     def _import_user_code(self) -> list[Callback]:
@@ -179,9 +191,7 @@ class _Run:
                 import_callable(f"{group}.target", target)
         return [*map(load_callback, config.callbacks), *map(as_callback, self.callbacks)]
 
-    def _load_state(
-        self, train_step: TrainStep, start: StartingPoint, vocab_size: int, watchdog: Watchdog
-    ) -> TrainState:
+    def _load_state(self, train_step: TrainStep, start: StartingPoint, vocab_size: int) -> TrainState:
         model, spec, optimizer = train_step.model, train_step.model.spec, train_step.optimizer
         state = TrainState(
             weights=model.trainable,
@@ -195,9 +205,7 @@ class _Run:
             source=spec.identity,
             moe_rules=spec.mixture.rules if spec.mixture else 2,
         )
-        start_weights(
-            model.parameters, spec, start.checkpoint or start.weights, watchdog.tick, model.buffers()
-        )
+        _start_weights(model, start.checkpoint or start.weights)
         if start.checkpoint:
             state.optimizer_state.load(Reader(start.checkpoint.path), start.checkpoint.optimizer)
         return state
@@ -219,6 +227,10 @@ def _as_begun(config: Config, start: StartingPoint) -> Config:
     return config
 
 
+def _start_weights(model: ShardedModel, checkpoint: Checkpoint | None) -> None:
+    start_weights(model.parameters, model.spec, checkpoint, model.buffers(), model.mesh)
+
+
 def _build_model(
     config: Config,
     world: World,
@@ -226,7 +238,8 @@ def _build_model(
     vocab_size: int,
     build: Build = build_spec,
 ) -> ShardedModel:
-    spec = world.together(partial(build, config, vocab_size))
+    with working():
+        spec = world.together(partial(build, config, vocab_size))
     if spec.mixture:
         shape = config.mesh.with_experts(shape, spec.mixture.experts)
     mesh = Mesh(shape, world)

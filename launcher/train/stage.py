@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from launcher import progress
 from launcher.modeling.head import base_linear, update_inputs, update_weight
 from launcher.modeling.spec import ModelSpec
 from launcher.parallel.plan import find
@@ -37,6 +38,7 @@ class Stage(nn.Module):
 
     def forward(self, inputs: Tensor, batch: MicroBatch, scale: float, metrics: Metrics) -> Tensor:
         """`scale` × this micro-batch's share of the loss; on an earlier stage, the input of the next."""
+        progress.tick()
         count = max(1, self.objective.count(batch.totals))
         self.terms = LossTerms(batch, scale, count, metrics, self.tp_rank, self.tp_size)
         if self.balancer:

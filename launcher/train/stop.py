@@ -8,13 +8,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Self
 
-import torch
-import torch.distributed as dist
-
 from launcher.errors import EXIT_PREEMPTED
 from launcher.parallel.world import World
+from launcher.signals import STOP_SIGNALS, acknowledge
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _TIME_LIMIT, _SAVE_FAILED = 1000, 1001  # beside the numbers of the signals
 _REASONS = {_TIME_LIMIT: "run.time_limit", _SAVE_FAILED: "a failed save"}
 
@@ -33,7 +30,7 @@ class Stop:
     def __enter__(self) -> Self:
         self.previous = {}
         if threading.current_thread() is threading.main_thread():  # no other may set a handler
-            self.previous = {number: signal.signal(number, self._handle) for number in _SIGNALS}
+            self.previous = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -42,9 +39,7 @@ class Stop:
 
     def agreed(self, save_failed: bool) -> str | None:
         """Why to stop now, if any rank has a reason. Collective."""
-        reason = torch.tensor(self._own_reason(save_failed))
-        dist.all_reduce(reason, dist.ReduceOp.MAX, self.world.host_group)
-        if not (number := int(reason)):
+        if not (number := self.world.highest(self._own_reason(save_failed))):
             return None
         return _REASONS.get(number) or signal.Signals(number).name
 
@@ -58,6 +53,7 @@ class Stop:
         return 0
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        acknowledge(number)
         if self.on_request is None:
             raise SystemExit(EXIT_PREEMPTED)
         self.requested = number

@@ -1,4 +1,4 @@
-"""Ending a job that has stopped moving, with word of which rank holds it up."""
+"""Ending a job in which no rank makes progress, with word of which rank holds it up."""
 
 import os
 import signal
@@ -7,24 +7,35 @@ import threading
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Self
 
+import psutil
+
+from launcher import progress
 from launcher.errors import EXIT_FAILED
+from launcher.parallel import compat
 from launcher.parallel.world import World
 
 _ANSWER_TIME = 3.0  # seconds for the other ranks to say where they are
 _SILENT = "gave no answer (frozen, dead or cut off)"
+_LONGEST_PAUSE = 5.0  # seconds between two looks for progress
+# What tells work from the background of heartbeats and loggers: a share of a core, or bytes written a second.
+_BUSY_CPU, _BUSY_WRITING = 0.05, 2**14
 
 
 class Watchdog:
-    def __init__(self, world: World, timeout: float, report: Callable[[str], None]) -> None:
-        """`report` gets the cause, on one rank, just before the job ends."""
-        self.world, self.timeout, self.report = world, timeout, report
-        # Tokenising may take hours, so the watch begins at the first tick.
-        self.last_tick: float | None = None
+    """A rank may wait for as long as any other works. Leaving its block is collective."""
+
+    def __init__(self, world: World, timeout: float) -> None:
+        self.world, self.timeout = world, timeout
+        self.report: Callable[[str], None] = _print  # gets the cause, on one rank, just before the job ends
+        self.pause = min(timeout / 8, _LONGEST_PAUSE)
+        self.last_progress, self.grace = time.monotonic(), 0.0
+        self.answer_time = _ANSWER_TIME + 2 * self.pause  # ranks hear of the last progress that far apart
         self.watched = threading.get_ident()
-        self.done = threading.Event()
+        self.done, self.stack = threading.Event(), ExitStack()
         self.store = world.store
         if world.size > 1:  # a connection of its own: the main thread may be stuck in the middle of a request
             self.store = world.store.clone()  # type: ignore[attr-defined]
@@ -32,29 +43,67 @@ class Watchdog:
         self.parent = os.getppid() if "LOCAL_RANK" in os.environ else None
 
     def __enter__(self) -> Self:
+        self.stack.callback(self.done.set)
+        self.stack.enter_context(compat.around_compilation(progress.working))
+        # Two threads, since the store may be on a node that is gone.
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        self.listener = threading.Thread(target=self._look_for_progress, name="progress", daemon=True)
+        self.listener.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.done.set()
+    def __exit__(self, kind: object, *_: object) -> None:
+        with self.stack:
+            if kind is None:
+                self.world.highest(0)  # nothing would end a wait for a frozen rank after this
+        self.listener.join(_ANSWER_TIME)
 
     def tick(self) -> None:
-        self.last_tick = time.monotonic()
+        """For a callback that takes longer than `run.timeout`: call it as the work goes on."""
+        progress.tick()
+
+    @contextmanager
+    def reporting_to(self, report: Callable[[str], None]) -> Iterator[None]:
+        self.report = report
+        try:
+            yield
+        finally:
+            self.report = _print
+
+    @contextmanager
+    def allowing(self, seconds: float) -> Iterator[None]:
+        """Around a wait that ends by itself within that time."""
+        self.grace = seconds
+        try:
+            yield
+        finally:
+            self.last_progress, self.grace = time.monotonic(), 0
+
+    def _look_for_progress(self) -> None:
+        """The ranks that find some add to a counter, and all watch it."""
+        ticks, count, activity = progress.ticks(), 0, _Activity()
+        while not self.done.wait(self.pause):
+            before, ticks = ticks, progress.ticks()
+            has_moved = ticks != before or (progress.is_working() and activity.is_busy())
+            if has_moved:
+                self.last_progress = time.monotonic()
+            with suppress(RuntimeError):  # without the store, a rank goes by its own progress
+                before, count = count, self.store.add("progress", int(has_moved))
+                if count != before:
+                    self.last_progress = time.monotonic()
 
     def _watch(self) -> None:
         awake = time.monotonic()
         while not self.done.wait(0.25):
-            if time.monotonic() - awake > self.timeout / 2 and self.last_tick is not None:
-                self.tick()  # this process was suspended, as by Ctrl-Z: that time does not count
+            if time.monotonic() - awake > self.timeout / 2:
+                self.last_progress = time.monotonic()  # it was suspended, as by Ctrl-Z, which does not count
             awake = time.monotonic()
             if self.parent is not None and os.getppid() != self.parent:
                 self.parent = None
                 os.kill(os.getpid(), signal.SIGTERM)
-            if self.last_tick is not None and awake - self.last_tick > self.timeout:
-                # On a thread of its own, since the store may be on a node that is gone.
+            if awake - self.last_progress > self.timeout + self.grace:
                 reporter = threading.Thread(target=self._report_stall, daemon=True)
                 reporter.start()
-                reporter.join(5 * _ANSWER_TIME)
+                reporter.join(5 * self.answer_time)
                 os._exit(EXIT_FAILED)
 
     def _report_stall(self) -> None:
@@ -64,9 +113,9 @@ class Watchdog:
         try:
             self.store.set(f"stalled/{self.world.rank}", place)
             if self.store.add("reporters", 1) > 1:
-                time.sleep(2 * _ANSWER_TIME)  # leaving now would have the launcher end the one that reports
+                time.sleep(2 * self.answer_time)  # or the launcher would end the one that reports
                 return
-            time.sleep(_ANSWER_TIME)
+            time.sleep(self.answer_time)
             for rank in range(self.world.size):
                 key = f"stalled/{rank}"
                 where = f"in {self.store.get(key).decode()}" if self.store.check([key]) else _SILENT
@@ -77,8 +126,42 @@ class Watchdog:
         found = "; ".join(f"{_name(ranks)} {where}" for where, ranks in odd_ones_first)
         self.report(
             f"The run is stuck, with no progress for run.timeout={self.timeout:g} seconds: {found}. "
-            "Start it again to resume, or raise run.timeout if a step or a save takes that long."
+            "Start it again to resume, or raise run.timeout if a micro-batch or a callback takes that long."
         )
+
+
+class _Activity:
+    """What this process and its children compute and write, less the thread that asks."""
+
+    def __init__(self) -> None:
+        self.time, self.used = time.monotonic(), {os.getpid(): _usage(psutil.Process())}
+
+    def is_busy(self) -> bool:
+        """Since it was last asked."""
+        process, used = psutil.Process(), {}
+        for member in (process, *process.children(recursive=True)):
+            with suppress(psutil.Error):
+                used[member.pid] = _usage(member)
+        seconds = written = 0.0
+        for pid, (cpu, characters) in used.items():
+            cpu_before, characters_before = self.used.get(pid, (0, 0))
+            seconds += cpu - cpu_before
+            written += characters - characters_before
+        elapsed = time.monotonic() - self.time
+        self.time, self.used = time.monotonic(), used
+        return seconds > _BUSY_CPU * elapsed or written > _BUSY_WRITING * elapsed
+
+
+def _usage(process: psutil.Process) -> tuple[float, float]:
+    times = process.cpu_times()
+    seconds = times.user + times.system + times.children_user + times.children_system
+    if process.pid == os.getpid():
+        seconds -= time.thread_time()
+    return seconds, process.io_counters().write_chars if psutil.LINUX else 0
+
+
+def _print(cause: str) -> None:
+    print(f"error: {cause}", file=sys.stderr, flush=True)
 
 
 def _name(ranks: list[int]) -> str:

@@ -1,0 +1,94 @@
+"""What a rank pays does not grow with the world."""
+
+from functools import partial
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from launcher.checkpoint.weights import start_weights
+from launcher.config.hydra.compose import load_config
+from launcher.errors import UsageError
+from launcher.modeling import seeded_init, shared_draw
+from launcher.modeling.catalog import build_spec
+from launcher.parallel import compat, tree
+from launcher.parallel.mesh import Mesh, local
+from launcher.train.model import shard_model
+from tests.ranks import on_ranks
+
+RANKS = 6
+MESHES = ["mesh=fsdp", "mesh=ddp", "mesh.replicate=3 mesh.tp=2", "mesh.pp=2 fsdp.shard_dim=largest"]
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 6, 8, 100, 512])
+def test_the_tree_reaches_every_rank_through_few_peers(ranks):
+    found = [tree.neighbours(rank, ranks) for rank in range(ranks)]
+    assert sorted(child for _, children in found for child in children) == list(range(1, ranks))
+    assert all(found[child][0] == rank for rank, (_, children) in enumerate(found) for child in children)
+    assert max(len(children) for _, children in found) == (ranks - 1).bit_length()
+
+
+def _fail(rank):
+    if rank in (2, 4):
+        raise UsageError(f"rank {rank}")
+
+
+def _agree(world):
+    group, process = world.new_host_group(), psutil.Process()
+    before = process.num_fds()
+    total = tree.all_reduce(torch.tensor([world.rank, 1]), group, torch.add).tolist()
+    opened = process.num_fds() - before
+    with pytest.raises(UsageError) as raised:
+        world.together(partial(_fail, world.rank))
+    return total, opened, world.highest(world.rank * 5 % 6), str(raised.value)
+
+
+def _draw(world, folder, mesh):
+    """Whether this rank's weights are those of one process, and how many groups it drew, of how many."""
+    config = load_config(["model=hf", f"model.path={folder}", "model.pretrained=false", *mesh.split()])
+    whole = build_spec(config, 0)
+    model = shard_model(build_spec(config, 0), config, Mesh(config.mesh.fit(world.size), world))
+    draw = seeded_init.SeededInit._draw
+    with mock.patch.object(seeded_init.SeededInit, "_draw", autospec=True, side_effect=draw) as counted:
+        start_weights(model.parameters, model.spec, None, mesh=model.mesh)
+    same = all(
+        torch.equal(local(p), whole.weights(name, compat.local_region(p)))
+        for name, p in model.parameters.items()
+        if local(p).numel()
+    )
+    return same, counted.call_count, len(whole.drawn)
+
+
+def _measure(world, folder):
+    agreed = _agree(world)
+    dist.barrier()
+    with mock.patch.object(seeded_init, "GROUP_SIZE", 1500), mock.patch.object(shared_draw, "_PIECE", 300):
+        return agreed, {mesh: _draw(world, folder, mesh) for mesh in MESHES}
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    from transformers import AutoConfig
+
+    folder = tmp_path_factory.mktemp("model")
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+    AutoConfig.for_model("llama", vocab_size=70, num_hidden_layers=2, **sizes).save_pretrained(folder)
+    return on_ranks(RANKS, _measure, folder, device="cpu")
+
+
+def test_ranks_agree_through_their_neighbours_alone(found):
+    for rank, ((total, opened, highest, error), _) in enumerate(found):
+        parent, children = tree.neighbours(rank, RANKS)
+        assert (total, highest, error) == ([15, 6], 5, "rank 2")
+        assert 0 < opened <= len(children) + (parent is not None)
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+def test_each_rank_draws_a_share_of_the_first_weights(found, mesh):
+    for _, draws in found:
+        same, drawn, groups = draws[mesh]
+        assert same
+        assert groups > RANKS
+        assert drawn <= -(-groups // RANKS) + ("pp" in mesh)
