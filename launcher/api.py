@@ -28,6 +28,7 @@ from launcher.parallel.recompute import check_blocks, transform_blocks
 from launcher.parallel.units import check_class_names
 from launcher.parallel.world import World, join_world
 from launcher.planner.auto import choose_mesh
+from launcher.srun import adopt_tasks
 from launcher.storage.rundir import Result
 from launcher.train import run
 from launcher.train.callbacks import Callback
@@ -144,6 +145,7 @@ def _take_from_main(model: nn.Module, world: World) -> None:
 
 
 def _check_ranks(config: Config) -> None:
+    adopt_tasks()
     ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     if config.run.nproc not in (None, ranks):
         raise UsageError(

@@ -4,7 +4,6 @@
 # Submit it with meshlaunch's environment active. sbatch's own flags replace the lines below.
 #SBATCH --job-name=meshlaunch
 #SBATCH --nodes=2
-#SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
 #SBATCH --time=04:00:00
@@ -15,19 +14,17 @@ set -u
 
 run_dir=${1:?usage: sbatch train.sbatch RUN_DIR [overrides]}
 shift
-first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+ranks=${NPROC_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
+cores=$((SLURM_CPUS_ON_NODE / ranks))
 
 # Slurm sends USR1 five minutes before the limit. A pre-emption sends TERM to the ranks too,
 # and Slurm requeues the job by itself; this script only has to outlive their save.
 warned=false
-trap 'warned=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+trap 'warned=true; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
 trap : TERM
 
-srun --kill-on-bad-exit=0 python -m torch.distributed.run \
-    --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${NPROC_PER_NODE:-auto}" \
-    --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$first_node:$((20000 + SLURM_JOB_ID % 10000))" \
-    --shutdown-timeout 280 \
-    -m launcher "run.dir=$run_dir" "$@" &
+srun --ntasks=$((ranks * SLURM_JOB_NUM_NODES)) --ntasks-per-node="$ranks" --cpus-per-task="$cores" \
+    --kill-on-bad-exit=0 python -m launcher "run.dir=$run_dir" "$@" &
 step=$!
 
 # A trap ends `wait` early, so wait until the step is really gone.
@@ -35,7 +32,8 @@ while kill -0 "$step" 2>/dev/null; do wait "$step"; done
 wait "$step"
 status=$?
 
-if $warned && ! grep -qs '"status": "completed"' "$run_dir/result.json"; then
+# 75 is a run that has saved and is not finished; above 128, the signal came before it had started.
+if $warned && [ "$status" -ge 75 ]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

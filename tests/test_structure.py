@@ -9,7 +9,18 @@ from tests.support import ROOT
 
 # Each may import those before it.
 LAYERS = [
-    *("errors", "messages", "progress", "signals", "storage", "config", "parallel", "data", "modeling"),
+    *(
+        "errors",
+        "messages",
+        "progress",
+        "signals",
+        "srun",
+        "storage",
+        "config",
+        "parallel",
+        "data",
+        "modeling",
+    ),
     *("checkpoint", "tracking", "inference", "train", "planner", "verify", "api", "launch", "sweep", "cli"),
     *("__main__", "__init__"),
 ]

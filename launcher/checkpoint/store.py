@@ -35,7 +35,7 @@ class Checkpoints:
         """Collective."""
         self.config, self.directory, self.world = config, directory, world
         # A save on the training group would interleave with the step's collectives, and deadlock.
-        self.writers = replace(world, host_group=world.new_host_group())
+        self.writers = replace(world, host_group=world.new_host_group(gathers=True))
         self.thread = ThreadPoolExecutor(1, "checkpoint", world.use_device)
         self.pending: Future[None] | None = None
         self.staged: Tree = {}

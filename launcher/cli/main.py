@@ -16,6 +16,7 @@ from launcher.config.parse import closest
 from launcher.errors import LauncherError, UsageError
 from launcher.launch.training import train
 from launcher.messages import report_error, speaks
+from launcher.srun import adopt_tasks
 from launcher.sweep.proposals import Proposals, asks_for_sweep
 
 
@@ -25,6 +26,7 @@ def main() -> None:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # the console script must find a user's modules, as `python -m` does
     try:
+        adopt_tasks()
         status = _dispatch(sys.argv[1:])
     except LauncherError as error:
         status = report_error(error)

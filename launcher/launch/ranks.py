@@ -120,7 +120,7 @@ def torchrun_placement(nproc: int | None) -> Placement:
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", world))
     if nproc not in (None, per_node):
         raise UsageError(
-            f"run.nproc={nproc}, but torchrun started {per_node} on this node; "
+            f"run.nproc={nproc}, but torchrun or srun started {per_node} on this node; "
             "use one of the two, or set run.nproc=null."
         )
     node = int(os.environ.get("GROUP_RANK", 0))

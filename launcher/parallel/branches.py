@@ -4,7 +4,7 @@ FSDP reduces whichever gradients a rank has, in one buffer, and gathers a unit w
 it would add one parameter's gradient to another's, or wait for a rank that never calls.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
@@ -31,8 +31,12 @@ class UnusedParameters:
         self.world, self.parameters, self.used = world, parameters, set[Any]()
         for root in roots:
             compat.reduce_unused_parameters(root, self.used.add)
-        for parameter in parameters.values():  # called only for experts that FSDP leaves alone
-            parameter.register_post_accumulate_grad_hook(self.used.add)
+
+    def watch(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Those that FSDP leaves to autograd."""
+        for parameter in parameters:
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(self.used.add)
 
     def drop_gradients(self, names: list[str]) -> None:
         """After a step's last backward pass. `names` may be of other stages too. Collective, on the host."""

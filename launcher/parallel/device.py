@@ -6,6 +6,7 @@ import torch
 
 from launcher.errors import RankError, UsageError, first_line
 from launcher.parallel import host
+from launcher.srun import tasks_with_own_gpus
 
 
 def choose_device(wanted: str) -> torch.device:
@@ -19,6 +20,9 @@ def choose_device(wanted: str) -> torch.device:
         return torch.device("cpu")
     index, present = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
     needed = int(os.environ.get("LOCAL_WORLD_SIZE", index + 1))
+    if needed > present:
+        needed = max(1, needed // tasks_with_own_gpus(present))
+        index %= needed
     if needed > present:
         raise UsageError(
             f"{needed} ranks on this node need a GPU each and torch sees {present}; "

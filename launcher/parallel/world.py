@@ -45,9 +45,12 @@ class World:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 
-    def new_host_group(self) -> dist.ProcessGroup:
-        """A gloo group for a background thread, which must share none with the main one. Collective."""
-        return _new_host_group()
+    def new_host_group(self, *, gathers: bool = False) -> dist.ProcessGroup:
+        """A gloo group for a background thread, which must share none with the main one. Collective.
+
+        `gathers` says that every rank will talk to rank 0 itself.
+        """
+        return _new_host_group(gathers)
 
     def gather(self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
         """Every rank's value, on every rank of the world or of `group`. Collective."""
@@ -115,7 +118,7 @@ def join_world(config: RunConfig) -> Iterator[World]:
     yield world
     # Not after a failure: tearing a group down can wait for ranks that will never come.
     if owner:
-        dist.barrier(group=world.host_group)
+        world.highest(0)
         dist.destroy_process_group()
 
 
@@ -147,5 +150,13 @@ def _agree_on_attempt(store: dist.Store, rank: int, size: int, patience: float) 
     return attempt
 
 
-def _new_host_group() -> dist.ProcessGroup:
-    return dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
+def _new_host_group(gathers: bool = False) -> dist.ProcessGroup:
+    """Connects the usual neighbours now. That takes the store, which dies with a killed launcher."""
+    group, token = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT), torch.zeros(1)
+    everyone = list(torch.zeros(group.size(), 1))
+    tree.all_reduce(token, group, torch.add)
+    dist.broadcast(token, src=0, group=group)
+    dist.all_gather(everyone, token, group=group)
+    if gathers:
+        dist.gather(token, everyone if group.rank() == 0 else None, dst=0, group=group)
+    return group

@@ -129,6 +129,8 @@ class Proposals:
             # With a seed the same command proposes the same trials, and so finds them done.
             "hydra.sweeper.sampler.seed": (None, 0),
         }
+        if self.tree.hydra.sweeper.get("storage") and self.tree.hydra.sweeper.get("study_name"):
+            del better["hydra.sweeper.sampler.seed"]  # that study remembers its trials, and wants new ones
         for key, (theirs, ours) in better.items():
             if key not in stated and OmegaConf.select(self.tree, key, default="absent") == theirs:
                 OmegaConf.update(self.tree, key, ours)

@@ -1,47 +1,56 @@
 """Sending a sweep's jobs to Slurm through Hydra's submitit launcher, and what each does on its nodes."""
 
+import atexit
 import os
+import re
 import shutil
 import signal
 import sys
-import zlib
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
-from omegaconf import DictConfig
+from omegaconf import DictConfig, open_dict
 
 from launcher.config.schema import Config
 from launcher.errors import EXIT_PREEMPTED, UsageError
+from launcher.launch import processes
 from launcher.launch.ranks import Placement
 from launcher.messages import say
+from launcher.srun import port_for
 from launcher.sweep.jobs import Job, run_job
 from launcher.sweep.pool import announce
 
-_PORTS = range(20000, 30000)  # below the range that Linux hands out by itself
+_GPUS_IN_GRES = re.compile(
+    r"(?:^|,)(?:gres[/:])?gpu(?::[^,]*?)??(?::(\d+))?(?=,|$)"
+)  # gpu, gpu:8, gpu:h100:8
+_OTHER_TASKS_END = 5  # seconds
 
 
 class SubmititPool:
     def __init__(self, tree: DictConfig, context: HydraContext) -> None:
         self.tree, self.context, self.launcher = tree, context, tree.hydra.launcher
-        if self.launcher._target_.endswith("SlurmLauncher") and not shutil.which("sbatch"):
+        if not self.launcher._target_.endswith("SlurmLauncher"):
+            return
+        if not shutil.which("sbatch"):
             raise UsageError(
                 "There is no sbatch on this machine; run this on the cluster's login node, "
                 "or try it here with hydra/launcher=submitit_local."
             )
+        ask_of_slurm(self.launcher)
 
     def placement(self, config: Config) -> Placement:
-        tasks, gpus = self.launcher.tasks_per_node, self.launcher.gpus_per_node or 0
-        nproc = config.run.nproc or self.launcher.get("gpus_per_task") or max(1, gpus // tasks)
+        tasks, nproc = self.launcher.tasks_per_node, config.run.nproc or gpus_of_a_task(self.launcher) or 1
         return Placement(nproc, agents=self.launcher.nodes * tasks, agents_per_node=tasks)
 
     def run(self, jobs: Sequence[Job]) -> bool:
         """Submit the jobs as one array and wait for them. False if the wait was cut short."""
         from submitit.core.utils import FailedJobError, UncompletedJobError
 
-        task = _Task([(job, self.placement(job.config)) for job in jobs])
+        task = _Task([(job, self.placement(job.config)) for job in jobs], self.launcher.cpus_per_task)
         launcher = Plugins.instance().instantiate_launcher(self.context, task, self.tree)
         for job in jobs:
             job.run.result_file.unlink(missing_ok=True)
@@ -63,11 +72,36 @@ class SubmititPool:
         return True
 
 
+def gpus_of_a_task(launcher: DictConfig) -> int:
+    """By whichever of Slurm's options asks for them."""
+    options = {**launcher, **launcher.get("additional_parameters", {})}
+    asked = {str(name).replace("-", "_"): str(value) for name, value in options.items() if value}
+    for name, sharing in (
+        ("gpus_per_task", 1),
+        ("gpus_per_node", launcher.tasks_per_node),
+        ("gpus", launcher.tasks_per_node * launcher.nodes),
+    ):
+        if name in asked:  # a count, or a type and a count
+            return sum(int(part.rpartition(":")[2]) for part in asked[name].split(",")) // sharing
+    counts = _GPUS_IN_GRES.findall(asked.get("gres", ""))
+    return sum(int(count or 1) for count in counts) // launcher.tasks_per_node
+
+
+def ask_of_slurm(launcher: DictConfig) -> None:
+    """Add what a job needs and submitit leaves out."""
+    with open_dict(launcher):
+        if not {"no-requeue", "no_requeue"} & set(launcher.additional_parameters):
+            launcher.additional_parameters.requeue = True  # a cluster's default may be not to
+        if launcher.cpus_per_task:  # since Slurm 22.05, srun does not inherit it from sbatch
+            launcher.setup = [f"export SRUN_CPUS_PER_TASK={launcher.cpus_per_task}", *(launcher.setup or [])]
+
+
 @dataclass(frozen=True)
 class _Task:
     """What runs in each Slurm task. The jobs travel in its pickle, so no value of theirs meets a shell."""
 
     jobs: list[tuple[Job, Placement]]
+    cpus: int | None = None
 
     def __call__(self, _: DictConfig) -> None:
         import submitit
@@ -76,12 +110,14 @@ class _Task:
         if job.finished():  # requeued between its last step and its exit
             return
         where = submitit.JobEnvironment()
-        attempt = f"{where.job_id}/{os.environ.get('SLURM_RESTART_COUNT', 0)}"
         placement = replace(placement, agent=where.global_rank, local_agent=where.local_rank)
         if placement.agents > 1:
-            placement = replace(placement, port=_PORTS[zlib.crc32(attempt.encode()) % len(_PORTS)])
+            placement = replace(placement, port=port_for(where.job_id))
         if where.num_nodes > 1:
             placement = replace(placement, host=where.hostnames[0])
+        if self.cpus:
+            threads = max(1, min(self.cpus, processes.cores()) // placement.nproc)
+            os.environ.setdefault("OMP_NUM_THREADS", str(threads))
 
         # submitit would requeue the moment that Slurm warns of the time limit. Let the ranks save first.
         warning = signal.Signals[f"SIG{where.USR_SIG}"]
@@ -100,3 +136,14 @@ class _Task:
             # Pre-empted or cancelled. Slurm requeues the first by itself, and a result left now would
             # tell the waiting sweep that the job is over.
             sys.exit(EXIT_PREEMPTED)
+        elif placement.agent == 0 and (result := job.run.read_result()) and result.exit_status:
+            atexit.register(_exit_with, result.exit_status, placement)
+
+
+def _exit_with(status: int, placement: Placement) -> None:
+    """Tell Slurm, once submitit has left the answer that the sweep waits for. It would exit with 0."""
+    if placement.agents > 1:
+        time.sleep(_OTHER_TASKS_END)  # this exit may end them, and they owe an answer too
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

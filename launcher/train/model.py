@@ -70,6 +70,11 @@ class ShardedModel:
         self.unused, self.call_order = None, None
         if spec.branches:
             self.unused = UnusedParameters(self.mesh.world, list(self.stages.values()), self.trainable)
+        if self.unused and fsdp.leaves_experts(config, self.mesh.shape, self.dtype):
+            for stage in self.stages.values():
+                self.unused.watch(
+                    p for stack in spec.plan.stacks_of(stage.network) for p in stack.parameters()
+                )
         if spec.branches and self.mesh.shape.size > self.mesh.shape.pp:
             self.call_order = CallOrder(self.mesh, self.communicating)
 

@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 
+import optuna
 import pytest
 import yaml
 
@@ -150,6 +151,17 @@ def test_an_optuna_study_outlives_failed_trials_and_is_not_run_twice(tmp_path, c
     run_forked(*study, "hydra.sweeper.n_trials=4", status=1, cwd=tmp_path)
     assert starts(tmp_path / "study" / rows[0]["job"]) == 1
     assert summary(tmp_path / "study") == rows
+
+
+def test_a_stored_study_gets_new_trials_from_each_command(tmp_path, corpus):
+    stored = ["hydra.sweeper.storage=sqlite:///study.db", "hydra.sweeper.study_name=lr"]
+    study = ["-m", "recipe=search_lr", *QUICK, *corpus, *stored, "hydra.sweeper.n_trials=1", "run.dir=study"]
+    for _ in range(2):
+        run_forked(*study, cwd=tmp_path)
+    trials = optuna.load_study("lr", f"sqlite:///{tmp_path}/study.db").trials
+    losses = [float(row["eval_loss"]) for row in summary(tmp_path / "study")]
+    assert len(losses) == 2
+    assert sorted(trial.value for trial in trials) == losses
 
 
 def test_submitit_saves_requeues_and_resumes_a_job_of_two_tasks(tmp_path, corpus):

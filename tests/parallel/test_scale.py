@@ -36,7 +36,7 @@ def _fail(rank):
 
 
 def _agree(world):
-    group, process = world.new_host_group(), psutil.Process()
+    group, process = dist.new_group(backend="gloo"), psutil.Process()
     before = process.num_fds()
     total = tree.all_reduce(torch.tensor([world.rank, 1]), group, torch.add).tolist()
     opened = process.num_fds() - before
@@ -82,7 +82,8 @@ def test_ranks_agree_through_their_neighbours_alone(found):
     for rank, ((total, opened, highest, error), _) in enumerate(found):
         parent, children = tree.neighbours(rank, RANKS)
         assert (total, highest, error) == ([15, 6], 5, "rank 2")
-        assert 0 < opened <= len(children) + (parent is not None)
+        assert opened <= len(children) + (parent is not None)  # a neighbour may have connected first
+    assert any(opened for (_, opened, *_), _ in found)
 
 
 @pytest.mark.parametrize("mesh", MESHES)

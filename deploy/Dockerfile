@@ -1,0 +1,20 @@
+# From the repository's root: docker build -f deploy/Dockerfile -t meshlaunch .
+# torch's wheels bring CUDA and NCCL with them, and the node brings the driver.
+FROM python:3.11-slim-bookworm
+
+# torch.compile builds its launchers with a C++ compiler.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
+
+WORKDIR /source
+COPY pyproject.toml constraints.txt README.md ./
+COPY launcher launcher
+COPY conf conf
+COPY models models
+COPY recipes recipes
+RUN pip install --no-cache-dir -c constraints.txt '.[hf,s3]'
+
+RUN useradd --create-home --uid 1000 trainer
+USER 1000
+WORKDIR /home/trainer
+ENV PYTHONUNBUFFERED=1
+ENTRYPOINT ["python", "-m", "launcher"]
