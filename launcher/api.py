@@ -28,6 +28,7 @@ from launcher.parallel.recompute import check_blocks, transform_blocks
 from launcher.parallel.units import check_class_names
 from launcher.parallel.world import World, join_world
 from launcher.planner.auto import choose_mesh
+from launcher.storage.files import Location
 from launcher.storage.rundir import Result
 from launcher.train import run
 from launcher.train.callbacks import Callback
@@ -69,7 +70,7 @@ def generate(run_dir: str | Path, prompt: str, overrides: Sequence[str] = (), **
     return generate_from_run(load_stored_config(run_dir, overrides), prompt, **sampling)
 
 
-def export(run_dir: str | Path, folder: str | Path, overrides: Sequence[str] = (), **form: Any) -> Path:
+def export(run_dir: str | Path, folder: str | Path, overrides: Sequence[str] = (), **form: Any) -> Location:
     """`form` is `dtype` and `adapter`. For one process alone."""
     return export_run(load_stored_config(run_dir, overrides), folder, **form)
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable
 
 from launcher.errors import LauncherError, is_shared
+from launcher.redaction import redact
 
 _PATIENCE = 30  # seconds
 
@@ -18,7 +19,7 @@ def speaks() -> bool:
 
 def say(message: object) -> None:
     if speaks():
-        print(message, file=sys.stderr, flush=True)
+        print(redact(str(message)), file=sys.stderr, flush=True)
 
 
 def report_error(error: LauncherError) -> int:
@@ -28,7 +29,7 @@ def report_error(error: LauncherError) -> int:
         # to be ended, and speak only if the error turns out to be this rank's alone.
         signal.signal(signal.SIGTERM, lambda *_: os._exit(error.exit_status))
         time.sleep(_PATIENCE)
-    print(f"error: {error}", file=sys.stderr, flush=True)
+    print(redact(f"error: {error}"), file=sys.stderr, flush=True)
     if "WORLD_SIZE" in os.environ and not is_shared(error):
         sys.stdout.flush()
         os._exit(error.exit_status)  # an orderly exit could wait in a collective that the others never reach

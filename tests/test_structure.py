@@ -9,7 +9,8 @@ from tests.support import ROOT
 
 # Each may import those before it.
 LAYERS = [
-    *("errors", "messages", "progress", "storage", "config", "parallel", "data", "modeling", "checkpoint"),
+    *("errors", "redaction", "messages", "progress", "storage", "config"),
+    *("parallel", "data", "modeling", "checkpoint"),
     *("tracking", "inference", "train", "planner", "verify", "api", "launch", "sweep", "cli"),
     *("__main__", "__init__"),
 ]

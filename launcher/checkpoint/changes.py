@@ -8,6 +8,7 @@ from launcher.checkpoint.state import Checkpoint
 from launcher.config.keys import Trait, traits
 from launcher.config.schema import Config
 from launcher.errors import UsageError
+from launcher.storage.secrets import restored, storable
 
 _CURES = {
     "model": "Use the model that it was trained with.",
@@ -51,7 +52,12 @@ def check_same_source(checkpoint: Checkpoint, source: dict[str, Any]) -> None:
 def _differences(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any, Any]]:
     """A key that the checkpoint's release did not have counts as having had its default."""
     old, new = _flatten(asdict(Config())) | _flatten(checkpoint.config), _flatten(asdict(config))
-    return {key: (old.get(key), value) for key, value in new.items() if old.get(key) != value}
+    shown, from_here = _flatten(storable(config)), _flatten(restored(checkpoint.config))
+    return {
+        key: (old.get(key), shown[key])
+        for key, value in new.items()
+        if old.get(key) not in (value, shown[key]) and (key not in from_here or from_here[key] != value)
+    }
 
 
 def _flatten(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,36 +1,48 @@
 """manifest.json: the size and checksum of every file of a checkpoint, and of itself."""
 
 import json
+import re
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from launcher.errors import UsageError
-from launcher.storage.rundir import write_atomically
+from launcher.errors import RunError, UsageError
+from launcher.storage.files import NFS_PATIENCE, Location, blocks, size_of, unseen, write_atomically
+from launcher.storage.remote import RemotePath
 
 FORMAT_VERSION = 1
 NAME = "manifest.json"
 REQUIRED = (".metadata", "state.json", "config.yaml")
+_KEPT_BYTES = 2**31  # of what a rank downloads to verify, it keeps this much for loading
 
 Entries = dict[str, dict[str, Any]]
 
 
-class Damaged(Exception):
+class Damaged(RunError):
     """A checkpoint is not what was written. The message says which file, and how."""
 
 
-def measure(files: Iterable[Path]) -> Entries:
-    return {file.name: {"bytes": file.stat().st_size, "xxh3_128": _checksum(file)} for file in files}
+def measure(files: Iterable[Location]) -> Entries:
+    return {file.name: entry(blocks(file, size_of(file))) for file in files}
 
 
-def write(folder: Path, step: int, files: Entries) -> None:
+def entry(content: Iterable[bytes]) -> dict[str, Any]:
+    digest, size = xxhash.xxh3_128(), 0
+    for block in content:
+        digest.update(block)
+        size += len(block)
+    return {"bytes": size, "xxh3_128": digest.hexdigest()}
+
+
+def write(folder: Location, step: int, files: Entries) -> None:
     content = {"format_version": FORMAT_VERSION, "step": step, "files": dict(sorted(files.items()))}
     write_atomically(folder / NAME, json.dumps({**content, "checksum": _seal(content)}, indent=2) + "\n")
 
 
-def read(folder: Path) -> tuple[int, Entries]:
+def read(folder: Location) -> tuple[int, Entries]:
     """The step and the files."""
     try:
         content = json.loads((folder / NAME).read_bytes())
@@ -50,17 +62,35 @@ def read(folder: Path) -> tuple[int, Entries]:
     return content["step"], content["files"]
 
 
-def verify(folder: Path, rank: int = 0, ranks: int = 1) -> None:
-    """Check this rank's share of the files."""
+def check_listing(folder: Location) -> None:
+    """Check all but the content of the files."""
+    unseen(folder, [NAME], 0)
     step, files = read(folder)
     if folder.name.removeprefix("step_").isdecimal() and int(folder.name.removeprefix("step_")) != step:
         raise Damaged(f"it holds step {step}")
-    for name in list(files)[rank::ranks]:
+    if missing := unseen(folder, files, 1):
+        raise Damaged(f"{missing[0]} is missing")
+
+
+def verify(folder: Location, rank: int = 0, ranks: int = 1) -> None:
+    """Check this rank's share of the files, once `check_listing` has found them on some machine."""
+    if isinstance(folder, Path):
+        unseen(folder, [NAME], NFS_PATIENCE)
+    _, files = read(folder)
+    share = _share(files, rank, ranks)
+    if isinstance(folder, Path):
+        unseen(folder, [*share, *REQUIRED], NFS_PATIENCE)
+    room = _KEPT_BYTES
+    for name in share:
         try:
-            size = (folder / name).stat().st_size
+            size = size_of(folder / name)
             if size != files[name]["bytes"]:
                 raise Damaged(f"{name} has {size} bytes instead of {files[name]['bytes']}")
-            if _checksum(folder / name) != files[name]["xxh3_128"]:
+            content: Iterable[bytes] = blocks(folder / name, size)
+            if isinstance(folder, RemotePath) and size <= room:
+                folder.downloaded[name] = b"".join(content)
+                content, room = [folder.downloaded[name]], room - size
+            if entry(content) != files[name]:
                 raise Damaged(f"{name} does not match its checksum")
         except FileNotFoundError:
             raise Damaged(f"{name} is missing") from None
@@ -68,13 +98,19 @@ def verify(folder: Path, rank: int = 0, ranks: int = 1) -> None:
             raise Damaged(f"{name} cannot be read ({error.strerror})") from None
 
 
+def _share(files: Entries, rank: int, ranks: int) -> list[str]:
+    """As far as can be, the files that this rank will load: on the same mesh, those that it wrote."""
+    writers = {name: int(match[1]) for name in files if (match := re.match(r"__(\d+)_", name))}
+    count = max(writers.values(), default=0) + 1
+    share, turns = [], Counter[int]()
+    for name in files:
+        writer = writers.get(name, 0)
+        first, last = writer * ranks // count, (writer + 1) * ranks // count
+        if rank == first + turns[writer] % max(1, last - first):  # several readers take turns
+            share.append(name)
+        turns[writer] += 1
+    return share
+
+
 def _seal(content: dict[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
-
-
-def _checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()

@@ -2,27 +2,27 @@
 
 import json
 import logging
-import mmap
 import os
-import shutil
-import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint import manifest
 from launcher.checkpoint.changes import check_same_model, describe_changes
+from launcher.checkpoint.history import adopt_history
 from launcher.checkpoint.provenance import describe_drift, provenance
 from launcher.checkpoint.state import Checkpoint
-from launcher.checkpoint.store import PARTIAL
+from launcher.config.repeats import is_repeated, request_of
 from launcher.config.schema import Config
 from launcher.errors import RunError, UsageError
 from launcher.parallel.world import World
+from launcher.redaction import remember
+from launcher.storage.files import Location, location
 from launcher.storage.lock import RunLock
+from launcher.storage.remote import RemotePath
 from launcher.storage.rundir import (
     RunDirectory,
     choose_directory,
@@ -31,6 +31,7 @@ from launcher.storage.rundir import (
     write_atomically,
     writing,
 )
+from launcher.storage.secrets import variables
 
 log = logging.getLogger(__name__)
 
@@ -41,15 +42,17 @@ class StartingPoint:
     weights: Checkpoint | None = None  # to start a new run from
     notes: list[str] = field(default_factory=list)
     provenance: dict[str, Any] = field(default_factory=dict)  # of this start, taken before any long wait
+    request: dict[str, str] | None = None  # by which the same command is known again
 
 
 def find_directory(config: Config, world: World) -> RunDirectory:
     """Collective. The store remembers a new directory for the workers that torchrun starts again."""
+    remember(variables(config))  # a rank need not be the process that composed the config
 
     def choose() -> RunDirectory:
         store = world.lasting_store
         if not store.check(["run_dir"]):
-            store.set("run_dir", os.fsencode(choose_directory(config.run.dir, config.resume).path))  # type: ignore[arg-type]
+            store.set("run_dir", os.fsencode(str(choose_directory(config.run.dir, config.resume).path)))  # type: ignore[arg-type]
         return RunDirectory(os.fsdecode(store.get("run_dir")))
 
     return world.on_main(choose)
@@ -59,7 +62,7 @@ def find_directory(config: Config, world: World) -> RunDirectory:
 def locked(directory: RunDirectory, world: World, patience: float) -> Iterator[RunLock]:
     """Rank 0 holds the lock for all. Collective."""
     lock = RunLock(directory)
-    world.on_main(partial(lock.acquire, patience))
+    lock.follow(world.on_main(partial(lock.acquire, patience)))
     try:
         yield lock
     finally:
@@ -68,15 +71,19 @@ def locked(directory: RunDirectory, world: World, patience: float) -> Iterator[R
 
 def find_start(config: Config, directory: RunDirectory, world: World) -> StartingPoint:
     """Collective."""
-    source = world.on_main(partial(_source, config, directory, world))
+    request = world.on_main(partial(request_of, config, directory))
+    source = world.on_main(partial(_source, config, directory, request, world))
     now = world.on_main(partial(provenance, config))
     if source is None:
         if config.train.init_from is None:
-            return StartingPoint(provenance=now)
+            return StartingPoint(provenance=now, request=request)
         weights = find_checkpoint(config.train.init_from, world)
         check_same_model(weights, config)
         return StartingPoint(
-            weights=weights, notes=[f"Starting from the weights of {weights.path}"], provenance=now
+            weights=weights,
+            notes=[f"Starting from the weights of {weights.path}"],
+            provenance=now,
+            request=request,
         )
 
     checkpoint = find_checkpoint(source, world)
@@ -90,7 +97,7 @@ def find_start(config: Config, directory: RunDirectory, world: World) -> Startin
         f"Resuming after step {step}, from {checkpoint.path}",
         *(f"  changed {line}" for line in changes),
     ]
-    return StartingPoint(checkpoint, notes=notes, provenance=now)
+    return StartingPoint(checkpoint, notes=notes, provenance=now, request=request)
 
 
 def _start_that_saved(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -99,32 +106,40 @@ def _start_that_saved(checkpoint: Checkpoint) -> dict[str, Any]:
     return next((row for row in reversed(starts) if row.get("step", 0) < checkpoint.progress.step), {})
 
 
-def _source(config: Config, directory: RunDirectory, world: World) -> Path | None:
-    # Workers that torchrun starts again have the same command line, but must not start over with it.
+def _source(
+    config: Config, directory: RunDirectory, request: dict[str, str] | None, world: World
+) -> Location | None:
+    holds_run = bool(directory.checkpoints())
+    # Workers that torchrun starts again have the same command line, and so has a job that is requeued.
     restarted = world.lasting_store.check([f"adopted/{directory.path}"])
-    if config.resume == "auto" or (restarted and directory.checkpoints()):
-        return directory.path if directory.checkpoints() else None
-    if config.resume == "never":
-        if directory.checkpoints():
-            raise UsageError(
-                f"resume=never would start over in {directory.path}, which holds a run; "
-                "set another run.dir, or resume=auto to go on with it."
-            )
+    if holds_run and (config.resume == "auto" or restarted or is_repeated(request, directory)):
+        return directory.path
+    if holds_run and config.resume == "never":
+        raise UsageError(
+            f"resume=never would start over in {directory.path}, which holds a run of another command; "
+            "set another run.dir, or resume=auto to go on with it."
+        )
+    if config.resume in ("auto", "never"):
         return None
+    if holds_run and not location(config.resume).exists():
+        raise UsageError(
+            f"{config.resume} is gone, and this is not the command that began from it. "
+            f"Name another checkpoint, or go on with resume={directory.path}."
+        )
     source, checkpoint = locate(config.resume)
-    if source.path.resolve() != directory.path.resolve() and directory.checkpoints():
+    if holds_run and source.path.resolve() != directory.path.resolve():
         raise UsageError(
             f"run.dir={directory.path} already holds a run; set a new one for a branch of {config.resume}, "
             f"or go on with resume={directory.path}."
         )
     ended = source.read_result()
-    if checkpoint or source.checkpoints() or (ended and ended.status != "failed"):
-        return Path(config.resume)
+    if checkpoint or source.checkpoints() or (ended and not ended.was_cut_short):
+        return location(config.resume)
     log.info("%s ended before its first save, and starts over.", config.resume)
     return None
 
 
-def find_checkpoint(path: str | Path, world: World | None = None) -> Checkpoint:
+def find_checkpoint(path: str | Location, world: World | None = None) -> Checkpoint:
     """The checkpoint that `path` names, or the newest good one of that run. Collective over `world`."""
     folders = world.on_main(partial(_candidates, path)) if world else _candidates(path)
     faults: list[str] = []
@@ -133,7 +148,11 @@ def find_checkpoint(path: str | Path, world: World | None = None) -> Checkpoint:
         if damage is None:
             for fault in faults:
                 log.warning("Passing over a damaged checkpoint. %s", fault)
+            if world:
+                return world.together(partial(Checkpoint.read, folder))
             return Checkpoint.read(folder)
+        if isinstance(folder, RemotePath):
+            folder.downloaded.clear()
         faults.append(f"{folder}: {damage}.")
     raise RunError(
         f"No whole checkpoint is in {path}. {' '.join(faults)} "
@@ -141,28 +160,27 @@ def find_checkpoint(path: str | Path, world: World | None = None) -> Checkpoint:
     )
 
 
-def _candidates(path: str | Path) -> list[Path]:
+def _candidates(path: str | Location) -> list[Location]:
     run, named = locate(path)
     if named:
         return [named]
-    if not run.checkpoints():
+    if not (checkpoints := run.checkpoints()):
         raise UsageError(f"{path} holds no checkpoint; restore one, or train it again.")
-    return list(reversed(run.checkpoints().values()))
+    return list(reversed(checkpoints.values()))
 
 
-def _damage(folder: Path, world: World | None) -> str | None:
+def _damage(folder: Location, world: World | None) -> str | None:
     """Each rank checks a share of the files. Collective over `world`."""
-
-    def check(rank: int, ranks: int) -> str | None:
-        try:
-            manifest.verify(folder, rank, ranks)
-        except manifest.Damaged as found:
-            return str(found)
-        return None
-
-    if world is None:
-        return check(0, 1)
-    return next(filter(None, world.gather(world.together(partial(check, world.rank, world.size)))), None)
+    try:
+        if world:
+            world.on_main(partial(manifest.check_listing, folder))
+            world.together(partial(manifest.verify, folder, world.rank, world.size))
+        else:
+            manifest.check_listing(folder)
+            manifest.verify(folder)
+    except manifest.Damaged as found:
+        return str(found)
+    return None
 
 
 def adopt(
@@ -173,50 +191,13 @@ def adopt(
     if start.checkpoint:
         step, history = start.checkpoint.progress.step, locate(start.checkpoint.path)[0]
     with writing(directory.path):
-        for leftover in directory.checkpoints_dir.glob(f"{PARTIAL}*"):
-            shutil.rmtree(leftover, ignore_errors=True)
-        _set_aside(directory, step)
-        if history.path.resolve() != directory.path.resolve() and history.metrics_file.exists():
-            shutil.copyfile(history.metrics_file, directory.metrics_file)
-        _cut_after(directory.metrics_file, step)
+        adopt_history(directory, history, step)
         starts = [row for row in read_rows(history.starts_file) if step and row.get("step", 0) <= step]
         starts.append({"step": step, "time": time.time(), "mesh": mesh, **start.provenance})
-        write_atomically(directory.starts_file, "".join(json.dumps(row) + "\n" for row in starts))
+        if start.request:
+            starts[-1]["request"] = start.request
         directory.result_file.unlink(missing_ok=True)
         directory.write_config(config)
+        # Last, since from now on the same command goes on from here.
+        write_atomically(directory.starts_file, "".join(json.dumps(row) + "\n" for row in starts))
     world.lasting_store.set(f"adopted/{directory.path}", "yes")
-
-
-def _cut_after(metrics: Path, step: int) -> None:
-    """Drop the rows of later steps, and one that a kill cut short. It reads from the end, and no further."""
-    with metrics.open("a+b") as file:
-        if not file.tell():
-            return
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-            end = text.rfind(b"\n") + 1
-            while end:
-                start = text.rfind(b"\n", 0, end - 1) + 1
-                with suppress(ValueError, KeyError, TypeError):
-                    if json.loads(text[start:end])["step"] <= step:
-                        break
-                end = start
-        file.truncate(end)
-
-
-def _set_aside(directory: RunDirectory, step: int) -> None:
-    """Move what lies beyond `step` into superseded/, where it is a run directory of its own."""
-    later = [path for saved, path in directory.checkpoints().items() if saved > step]
-    ended = directory.read_result()
-    if not later and not (ended and ended.step > step and ended.status != "failed"):
-        return
-    shelf = directory.path / "superseded"
-    shelf.mkdir(exist_ok=True)
-    aside = RunDirectory(tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d_%H-%M-%S_"), dir=shelf))
-    shutil.copymode(shelf, aside.path)
-    aside.checkpoints_dir.mkdir()
-    for file in (directory.config_file, directory.metrics_file, directory.starts_file, directory.result_file):
-        if file.exists():
-            shutil.copy(file, aside.path)
-    for path in later:
-        path.rename(aside.checkpoints_dir / path.name)
-    log.info("What came after step %d is now in %s", step, aside.path)

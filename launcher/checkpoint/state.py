@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any, Literal
 
 import yaml
@@ -15,6 +14,7 @@ from launcher.checkpoint.tensors import Tree, map_tensors
 from launcher.config.schema import Config
 from launcher.parallel.mesh import plain
 from launcher.parallel.world import World
+from launcher.storage.files import Location
 
 
 @dataclass
@@ -76,7 +76,7 @@ class TrainState:
 class Checkpoint:
     """A checkpoint whose files have been verified."""
 
-    path: Path
+    path: Location
     progress: Progress
     vocab_size: int
     chat: bool
@@ -91,7 +91,7 @@ class Checkpoint:
         return replace(config, moe=replace(config.moe, rules=config.moe.rules or self.moe_rules))
 
     @classmethod
-    def read(cls, path: Path) -> "Checkpoint":
+    def read(cls, path: Location) -> "Checkpoint":
         state = json.loads((path / "state.json").read_bytes())
         config = yaml.safe_load((path / "config.yaml").read_bytes())
         # A checkpoint that does not count its rows had the same batch at every step.

@@ -1,7 +1,9 @@
-"""Saving checkpoints: written aside, synced, checksummed, and only then given their name."""
+"""Saving checkpoints: written aside, synced, checksummed, and only then given their name.
+
+An object store cannot rename. There they are written in place, and the manifest comes last.
+"""
 
 import logging
-import os
 import shutil
 import time
 import uuid
@@ -10,19 +12,23 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from launcher import progress
 from launcher.checkpoint import manifest, tensors
 from launcher.checkpoint.state import TrainState
 from launcher.checkpoint.tensors import Tree
 from launcher.config.schema import Config
-from launcher.errors import RunError, is_shared
+from launcher.errors import LauncherError, RunError, is_shared
 from launcher.parallel.mesh import local
 from launcher.parallel.world import World
+from launcher.storage import fence, journal
+from launcher.storage.files import NFS_PATIENCE, Location, sync, unseen
+from launcher.storage.remote import RemotePath
 from launcher.storage.rundir import RunDirectory, config_to_yaml, write_atomically, writing
 
 log = logging.getLogger(__name__)
@@ -45,11 +51,11 @@ class Checkpoints:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if is_shared(error):  # all ranks are here, so the save under way can still be finished
-            with suppress(RunError):
+            with suppress(LauncherError):
                 self.wait()
         self.thread.shutdown(wait=False)
 
-    def save(self, state: TrainState) -> Path | None:
+    def save(self, state: TrainState) -> Location | None:
         """Under `async`, returns the path as soon as the state has been copied to the host. Collective."""
         if self.config.checkpointing.mode == "none":
             return None
@@ -95,36 +101,46 @@ class Checkpoints:
     def _write(self, step: int, state_json: str, tree: Tree) -> None:
         began, writers, target = time.monotonic(), self.writers, self.directory.checkpoint(step)
         writers.together(partial(_check_finite, tree, step))
-        aside = writers.on_main(lambda: target.with_name(f"{PARTIAL}{step}-{uuid.uuid4().hex[:8]}"))
+        aside = target
+        if isinstance(target, Path):
+            aside = writers.on_main(lambda: target.with_name(f"{PARTIAL}{step}-{uuid.uuid4().hex[:8]}"))
         try:
             with writing(target):
-                tensors.write(tree, aside, writers.host_group)
-            own = writers.together(partial(self._measure, aside, target))
-            files = {name: entry for part in writers.gather(own) for name, entry in part.items()}
+                own = tensors.write(tree, aside, writers.host_group)
+            if isinstance(aside, Path):
+                own = writers.together(partial(self._measure, aside, target))
+            parts: list[Any] | None = [None] * writers.size if writers.is_main else None
+            dist.gather_object(own, parts, dst=0, group=writers.host_group)
+            files = {name: entry for part in parts or () for name, entry in part.items()}
             writers.on_main(partial(self._publish, aside, step, state_json, files))
         except RunError:
-            if writers.is_main:
+            if writers.is_main and isinstance(aside, Path):  # at a URL, the next start clears it away
                 shutil.rmtree(aside, ignore_errors=True)
             raise
         log.info("Saved step %d in %.1f s", step, time.monotonic() - began)
 
-    def _measure(self, aside: Path, target: Path) -> manifest.Entries:
+    def _measure(self, aside: Path, target: Location) -> manifest.Entries:
         with writing(target):
             return manifest.measure(aside.glob(f"__{self.world.rank}_*"))
 
-    def _publish(self, aside: Path, step: int, state_json: str, files: manifest.Entries) -> None:
+    def _publish(self, aside: Location, step: int, state_json: str, files: manifest.Entries) -> None:
         target = self.directory.checkpoint(step)
-        if unseen := [name for name in files if not (aside / name).exists()]:
-            raise RunError(
-                f"Rank 0 cannot see {aside / unseen[0]}; put run.dir on a disk that all nodes share."
-            )
         with writing(target):
-            write_atomically(aside / "state.json", state_json)
-            write_atomically(aside / "config.yaml", config_to_yaml(self.config))
-            manifest.write(aside, step, files | manifest.measure(aside / name for name in manifest.REQUIRED))
-            _sync(self.directory.metrics_file, aside)
-            aside.rename(target)
-            _sync(target.parent)
+            if missing := unseen(aside, files, NFS_PATIENCE):
+                raise RunError(
+                    f"Rank 0 cannot see {aside / missing[0]}; "
+                    "put run.dir on a disk that all nodes share, or in a bucket."
+                )
+            for name, text in {"state.json": state_json, "config.yaml": config_to_yaml(self.config)}.items():
+                write_atomically(aside / name, text)
+                files[name] = manifest.entry([text.encode()])
+            files |= manifest.measure(aside / name for name in manifest.REQUIRED if name not in files)
+            journal.flush(self.directory.metrics_file)  # a resume from here will not log these steps again
+            manifest.write(aside, step, files)
+            if isinstance(aside, Path) and isinstance(target, Path):
+                sync(aside)
+                aside.rename(target)
+                sync(target.parent)
         self._retire()
 
     def _retire(self) -> None:
@@ -134,10 +150,21 @@ class Checkpoints:
             return
         for step, path in list(self.directory.checkpoints().items())[:-keep]:
             if not (milestone and step % milestone == 0):
-                try:  # renamed first, so that a kill leaves no half checkpoint under a real name
-                    shutil.rmtree(path.rename(path.with_name(f"{PARTIAL}{step}-old")))
+                try:
+                    remove(path)
                 except OSError as error:
                     log.warning("Could not remove %s: %s", path, error.strerror)
+
+
+def remove(checkpoint: Location) -> None:
+    """It is unpublished first, so that a kill leaves no half checkpoint."""
+    if isinstance(checkpoint, RemotePath):
+        (checkpoint / manifest.NAME).unlink()
+        checkpoint.rmtree()
+        return
+    fence.check(checkpoint)
+    with progress.working():
+        shutil.rmtree(checkpoint.rename(checkpoint.with_name(f"{PARTIAL}{checkpoint.name}-old")))
 
 
 def _copy_to_host(live: Tree, earlier: Tree, pinned: bool) -> Tree:
@@ -167,12 +194,3 @@ def _check_finite(tree: Tree, step: int) -> None:
                 f"The run diverged: {key} is not finite after step {step}, which is not saved. "
                 "Resume with a lower optim.lr."
             )
-
-
-def _sync(*paths: Path) -> None:
-    for path in filter(Path.exists, paths):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

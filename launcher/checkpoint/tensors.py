@@ -1,8 +1,10 @@
 """Tensors to and from DCP files, reading nothing that could run code."""
 
+import io
 import pickle
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -13,9 +15,14 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
+from launcher import progress
+from launcher.checkpoint.manifest import Entries
+from launcher.checkpoint.streams import DiskWriter, Downloads, Uploader, ranges
 from launcher.checkpoint.wrapped import reading_wrapped_weights
-from launcher.errors import RunError, UsageError
+from launcher.errors import LauncherError, RunError, UsageError
 from launcher.parallel.mesh import plain
+from launcher.storage.files import Location
+from launcher.storage.remote import RemotePath
 
 Tree = dict[str, Any]  # tensors, in nested dictionaries
 
@@ -49,12 +56,11 @@ class _MetadataUnpickler(pickle.Unpickler):
 class Reader(dcp.FileSystemReader):
     """DCP's own reader gives `.metadata` to unrestricted pickle. It reads tensors with `weights_only`."""
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
+    def __init__(self, folder: Location) -> None:
+        super().__init__(folder if isinstance(folder, Path) else "")
         self.folder = folder
         try:
-            with (folder / ".metadata").open("rb") as file:
-                self.metadata: Metadata = _MetadataUnpickler(file).load()
+            self.metadata: Metadata = _MetadataUnpickler(io.BytesIO(_metadata_of(folder))).load()
             entries = self.metadata.state_dict_metadata
             if any("/" in item.relative_path for item in self.metadata.storage_data.values()):
                 raise pickle.UnpicklingError("it points outside the checkpoint")
@@ -68,6 +74,14 @@ class Reader(dcp.FileSystemReader):
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return self.metadata
+
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> torch.futures.Future[None]:
+        if isinstance(self.folder, Path):
+            return super().read_data(plan, planner)
+        for name, start, end, items in ranges(plan.items, self.storage_data):
+            self.fs = Downloads(self.folder, name, start, end)
+            super().read_data(replace(plan, items=items), planner).wait()
+        return super().read_data(replace(plan, items=[]), planner)
 
     def load(self, tree: Tree) -> None:
         """Fill this rank's part of each tensor, with no traffic between ranks."""
@@ -83,21 +97,30 @@ class Reader(dcp.FileSystemReader):
                     f"and {self.folder} {has}; use the model that it was trained with."
                 )
         try:
-            with warnings.catch_warnings(), reading_wrapped_weights():
+            with warnings.catch_warnings(), reading_wrapped_weights(), progress.working():
                 warnings.filterwarnings("ignore", "torch.distributed is disabled")
                 dcp.load(flat, storage_reader=self, no_dist=True)
         except CheckpointException as error:  # which is no Exception
             raise RunError(f"{self.folder} cannot be loaded: {_first_cause(error)}") from error
 
 
-def write(tree: Tree, folder: Path, group: dist.ProcessGroup) -> None:
-    """Write and sync. Collective: if one rank fails, all raise OSError."""
-    # Copying ahead would open a CUDA stream, and what is saved from a thread is on the host already.
-    writer = dcp.FileSystemWriter(folder, sync_files=True, per_thread_copy_ahead=0)
+def _metadata_of(folder: Location) -> bytes:
+    if isinstance(folder, Path):
+        return (folder / ".metadata").read_bytes()
+    if ".metadata" not in folder.downloaded:
+        folder.downloaded[".metadata"] = (folder / ".metadata").read_bytes()
+    return folder.downloaded[".metadata"]
+
+
+def write(tree: Tree, folder: Location, group: dist.ProcessGroup) -> Entries:
+    """Write and sync, and return what this rank uploaded. Collective: if one rank fails, all raise."""
+    writer = Uploader(folder) if isinstance(folder, RemotePath) else DiskWriter(folder)
     try:
-        dcp.save(tree, storage_writer=writer, process_group=group)
+        with progress.working():
+            dcp.save(tree, storage_writer=writer, process_group=group)
     except CheckpointException as error:
         raise OSError(_first_cause(error)) from error
+    return writer.uploaded
 
 
 def flatten(tree: Tree, prefix: str = "") -> dict[str, Tensor]:
@@ -113,7 +136,10 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Tree) -> Tree:
 
 
 def _first_cause(error: CheckpointException) -> str:
+    """Raises it, if it is one of ours."""
     cause, _ = next(iter(error.failures.values()))
+    if isinstance(cause, LauncherError):
+        raise cause from None
     if "unexpected pos" in str(cause) or "file write failed" in str(cause):  # torch.save, on a short write
         return "No space left on device, or a limit on the size of files"
     return getattr(cause, "strerror", None) or str(cause)

@@ -13,6 +13,7 @@ from launcher.data.inspection import SavedPosition, inspect_rows
 from launcher.data.preview import as_json, as_text
 from launcher.errors import UsageError
 from launcher.messages import say
+from launcher.storage.remote import is_url
 from launcher.storage.rundir import locate, read_stored_config
 
 _FIRST_ROWS = 3
@@ -53,7 +54,7 @@ def _load(words: list[str], config_dir: str | None) -> Config:
 
 
 def _names_a_run(word: str) -> bool:
-    if Path(expanded(word)).is_dir():  # the folder of a sweep's job may have = in its name
+    if is_url(word) or Path(expanded(word)).is_dir():  # the folder of a sweep's job may have = in its name
         return True
     return "=" not in word and not word.startswith("~") and not word.lower().endswith(YAML_SUFFIXES)
 

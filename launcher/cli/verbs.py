@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from launcher.config.hydra.compose import Composer, load_config, load_stored_config
 from launcher.config.hydra.overrides import split_file
@@ -14,6 +13,7 @@ from launcher.errors import UsageError
 from launcher.launch.ranks import on_ranks
 from launcher.launch.training import evaluate_as_rank
 from launcher.launch.verification import verify
+from launcher.storage.files import location
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def _preview(args: argparse.Namespace) -> None:
 def _report(args: argparse.Namespace) -> None:
     from launcher.tracking.report import write_report
 
-    print(write_report(Path(args.dir).expanduser()))
+    print(write_report(location(args.dir)))
 
 
 VERBS = {

@@ -45,6 +45,8 @@ _TRAITS = {
     "fsdp.shard_dim": Trait.INCIDENTAL | Trait.CODE,
     "run.dir": _OF_ONE_START,
     "run.trust_code": _OF_ONE_START,
+    "run.rewind": _OF_ONE_START,
+    "run.from_env": _OF_ONE_START,
     "eval.every": Trait.INCIDENTAL,
     **dict.fromkeys(("run.*", "mesh.*", "fsdp.*", "offload.*", "recompute.*"), Trait.INCIDENTAL),
     **dict.fromkeys(("checkpointing.*", "log.*", "logger.*", "profile.*"), Trait.INCIDENTAL),

@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from launcher.storage.remote import is_url
+
 _PATH_NAMES = {"path", "eval_path", "tokenizer", "chat_template", "init_from"}
 _CODE_NAMES = {"target", "callbacks"}
 
@@ -17,7 +19,7 @@ def with_absolute_paths(value: Any, name: str = "") -> Any:
         return {key: with_absolute_paths(item, key) for key, item in value.items()}
     if isinstance(value, list):
         return [with_absolute_paths(item, name) for item in value]
-    if not isinstance(value, str) or value in ("", "bytes", "chatml"):
+    if not isinstance(value, str) or value in ("", "bytes", "chatml") or is_url(value):
         return value
     if name in _CODE_NAMES and ".py:" in value:
         file, _, symbol = value.rpartition(":")

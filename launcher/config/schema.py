@@ -104,6 +104,8 @@ class RunConfig:
     time_limit: Positive | None = None  # seconds after which the run saves and stops
     timeout: Seconds = 600  # seconds that a rank may go without progress
     trust_code: bool = False  # consent to import what a stored config names
+    rewind: Natural = 0  # another number makes a resume from the same checkpoint rewind once more
+    from_env: list[str] = field(default_factory=list)  # KEY=VARIABLE for each text that must not be stored
 
 
 @dataclass(frozen=True)

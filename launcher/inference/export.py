@@ -1,14 +1,10 @@
 """A run as a Hugging Face folder, written in one process and one shard at a time."""
 
-import shutil
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -18,8 +14,9 @@ from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.tensors import Reader
 from launcher.config.schema import Config
-from launcher.errors import RunError, UsageError
+from launcher.errors import UsageError
 from launcher.inference.configs import copy_files, untied, write_config, write_generation_config
+from launcher.inference.destination import appearing_whole, check_free, place_shard, rename_shard
 from launcher.inference.files import write_json
 from launcher.inference.tokenizer_files import (
     is_qwen2_tokenizer,
@@ -31,18 +28,20 @@ from launcher.modeling.catalog import build_spec
 from launcher.modeling.llama_format import qwen2_as_llama
 from launcher.modeling.spec import ModelSpec, Publication, stored_buffers
 from launcher.parallel.precision import DTYPES
+from launcher.storage.files import Location, location
 
 SHARD_BYTES = (2**25, 2**31)  # a shard holds an eighth of the model, within these bounds
 _METADATA = {"format": "pt"}
 
 
-def export_run(config: Config, folder: str | Path, *, dtype: str = "fp32", adapter: bool = False) -> Path:
+def export_run(
+    config: Config, folder: str | Location, *, dtype: str = "fp32", adapter: bool = False
+) -> Location:
     """Write the run or checkpoint at `config.resume`. LoRA is merged unless `adapter` is asked for."""
-    folder = Path(folder).expanduser().resolve()
+    folder = location(folder).resolve()
     if dtype not in DTYPES:
         raise UsageError(f"An export cannot be in {dtype}; use {', '.join(DTYPES)}.")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UsageError(f"{folder} already exists, and an export overwrites nothing; name a new folder.")
+    check_free(folder)
     if adapter and not (config.lora.rank and config.model.path and config.model.pretrained):
         raise UsageError("Only LoRA on a pretrained model.path makes an adapter; export the whole model.")
     checkpoint = find_checkpoint(config.resume)
@@ -53,7 +52,7 @@ def export_run(config: Config, folder: str | Path, *, dtype: str = "fp32", adapt
     check_same_source(checkpoint, spec.identity)
     tokenizer = tokenizer_of_run(config, checkpoint)
 
-    with _appearing_whole(folder) as aside:  # first the small files, which may need the network
+    with appearing_whole(folder) as aside:  # first the small files, which may need the network
         write_tokenizer(aside, tokenizer, config)
         if spec.publication:
             write_generation_config(aside, spec.publication.config, config, tokenizer)
@@ -67,7 +66,7 @@ def export_run(config: Config, folder: str | Path, *, dtype: str = "fp32", adapt
             copy_files(aside, publication.files, config)
             write_config(aside, publication.config, config, tokenizer, DTYPES[dtype])
             spec = replace(spec, publication=publication)
-        _write_shards(aside, _Weights(spec, checkpoint, config, DTYPES[dtype]))
+        _write_shards(aside, folder, _Weights(spec, checkpoint, config, DTYPES[dtype]))
         if spec.publication and tokenizer:
             warn_if_read_differently(aside, spec.publication.config["model_type"])
     return folder
@@ -127,7 +126,7 @@ class _Weights:
         yield from ((name, buffer.clone()) for name, buffer in stored_buffers(self.network).items())
 
 
-def _write_shards(folder: Path, weights: _Weights) -> None:
+def _write_shards(folder: Path, destination: Location, weights: _Weights) -> None:
     total = sum(parameter.numel() for parameter in weights.network.parameters()) * weights.dtype.itemsize
     limit = min(max(total // 8, SHARD_BYTES[0]), SHARD_BYTES[1])
     written: list[dict[str, int]] = []  # the bytes of each tensor of each shard
@@ -135,6 +134,7 @@ def _write_shards(folder: Path, weights: _Weights) -> None:
 
     def flush() -> None:
         save_file(shard, folder / f"{len(written)}.shard", _METADATA)
+        place_shard(folder / f"{len(written)}.shard", destination)
         written.append({key: tensor.nbytes for key, tensor in shard.items()})
         shard.clear()
 
@@ -147,7 +147,7 @@ def _write_shards(folder: Path, weights: _Weights) -> None:
     places: dict[str, str] = {}
     for number, keys in enumerate(written):  # only now is their count known
         name = f"model-{number + 1:05d}-of-{len(written):05d}.safetensors"
-        (folder / f"{number}.shard").rename(folder / name)
+        rename_shard(folder / f"{number}.shard", name, destination)
         places |= dict.fromkeys(keys, name)
     size = sum(sum(sizes.values()) for sizes in written)
     write_json(
@@ -168,20 +168,3 @@ def _write_adapter(folder: Path, weights: _Weights, config: Config) -> None:
             tensors[key] = weights.cast(name, read_for_peft(weights.network, name, weights.read)).contiguous()
     save_file(tensors, folder / "adapter_model.safetensors", _METADATA)
     settings.save_pretrained(str(folder))
-
-
-@contextmanager
-def _appearing_whole(folder: Path) -> Iterator[Path]:
-    aside = folder.with_name(f".{folder.name}.partial-{uuid.uuid4().hex[:8]}")
-    try:
-        aside.mkdir(parents=True)
-        yield aside
-        for file in aside.glob("*.safetensors"):  # safetensors leaves its files to their owner alone
-            file.chmod(aside.stat().st_mode & 0o666)
-        aside.rename(folder)  # fails if something was put there meanwhile
-    except (OSError, SafetensorError) as error:
-        raise RunError(
-            f"Could not write {folder}: {error}. Free some space, or name another folder."
-        ) from None
-    finally:
-        shutil.rmtree(aside, ignore_errors=True)

@@ -7,8 +7,11 @@ highest `Precedence` stays, and of equal ones the first.
 import time
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
-from launcher.errors import LauncherError
+from launcher.errors import LauncherError, Unavailable
+from launcher.storage import journal
+from launcher.storage.fence import LeaseLost
 from launcher.storage.rundir import Result, RunDirectory, read_rows
 
 
@@ -19,11 +22,15 @@ def record_failure(
 
     A run removes its old result when it starts to train. So if `earlier` is still there, it is still true.
     """
-    stored = run.read_result()
-    if stored and (stored == earlier or stored.precedence >= error.precedence):
+    if isinstance(error, LeaseLost):
         return
-    with suppress(OSError):  # a full disk must not hide the cause
+    with suppress(OSError, Unavailable, LeaseLost):  # a full disk or an outage must not hide the cause
+        stored = run.read_result()
+        if stored and (stored == earlier or stored.precedence >= error.precedence):
+            return
         reached = reached or _last_logged(run)
+        if isinstance(error, Unavailable):
+            reached = replace(reached, status="stopped", preempted=True)
         run.path.mkdir(parents=True, exist_ok=True)
         run.write_result(
             replace(reached, reason=str(error), precedence=int(error.precedence), failed_at=time.time())
@@ -31,6 +38,9 @@ def record_failure(
 
 
 def _last_logged(run: RunDirectory) -> Result:
-    last = [{}, *(row for row in read_rows(run.metrics_file) if "loss" in row)][-1]
+    last: dict[str, Any] = {}
+    for row in journal.rows(run.metrics_file):
+        if "loss" in row:
+            last = row
     start = [{}, *read_rows(run.starts_file)][-1]
     return Result("failed", last.get("step", 0), last.get("loss"), mesh=start.get("mesh", {}))

@@ -1,11 +1,10 @@
 """The files of a run directory. No torch here: the command line and the report read them too."""
 
 import json
-import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
 from itertools import count
 from pathlib import Path
@@ -13,7 +12,13 @@ from typing import Any, Literal
 
 import yaml
 
-from launcher.errors import EXIT_FAILED, EXIT_PREEMPTED, RunError, UsageError
+from launcher.errors import EXIT_FAILED, EXIT_PREEMPTED, UsageError
+from launcher.redaction import redact
+from launcher.storage import journal
+from launcher.storage.files import Location, location, write_atomically
+from launcher.storage.files import writing as writing
+from launcher.storage.remote import RemotePath
+from launcher.storage.secrets import storable
 
 FORMAT_VERSION = 1
 _CHECKPOINT_NAME = re.compile(r"step_(\d{8,})")
@@ -35,6 +40,11 @@ class Result:
     failed_at: float | None = None  # which also tells one start's failure from the next one's
 
     @property
+    def was_cut_short(self) -> bool:
+        """By a failure or an outage, so that its step need not have been saved."""
+        return self.status == "failed" or self.failed_at is not None
+
+    @property
     def exit_status(self) -> int:
         if self.status == "failed":
             return EXIT_FAILED
@@ -44,8 +54,8 @@ class Result:
 
 
 class RunDirectory:
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+    def __init__(self, path: str | Location) -> None:
+        self.path = location(path)
         self.config_file = self.path / "config.yaml"
         self.log_file = self.path / "train.log"
         self.metrics_file = self.path / "metrics.jsonl"
@@ -53,12 +63,16 @@ class RunDirectory:
         self.result_file = self.path / "result.json"
         self.checkpoints_dir = self.path / "checkpoints"
 
-    def checkpoint(self, step: int) -> Path:
+    def checkpoint(self, step: int) -> Location:
         return self.checkpoints_dir / f"step_{step:08d}"
 
-    def checkpoints(self) -> dict[int, Path]:
+    def checkpoints(self) -> dict[int, Location]:
         """The published checkpoints by step, oldest first, whether or not they are whole."""
-        if not self.checkpoints_dir.is_dir():
+        return {step: path for step, path in self.step_folders().items() if _is_published(path)}
+
+    def step_folders(self) -> dict[int, Location]:
+        """At a URL these include saves that were never finished."""
+        if isinstance(self.checkpoints_dir, Path) and not self.checkpoints_dir.is_dir():
             return {}
         paths = self.checkpoints_dir.iterdir()
         return dict(sorted((int(m[1]), p) for p in paths if (m := _CHECKPOINT_NAME.fullmatch(p.name))))
@@ -67,7 +81,10 @@ class RunDirectory:
         write_atomically(self.config_file, config_to_yaml(config))
 
     def write_result(self, result: Result) -> None:
-        write_atomically(self.result_file, json.dumps(asdict(result), indent=2) + "\n")
+        if isinstance(self.path, RemotePath):
+            journal.flush(self.metrics_file)
+        stored = {**asdict(result), "reason": result.reason and redact(result.reason)}
+        write_atomically(self.result_file, json.dumps(stored, indent=2) + "\n")
 
     def read_result(self) -> Result | None:
         """None while the run is going, and after it was killed."""
@@ -78,12 +95,17 @@ class RunDirectory:
             return None
 
 
+def _is_published(folder: Location) -> bool:
+    """A disk publishes a checkpoint by renaming it. An object store cannot, so there the manifest does."""
+    return isinstance(folder, Path) or (folder / "manifest.json").exists()
+
+
 def choose_directory(run_dir: str | None, resume: str) -> RunDirectory:
     """From the keys `run.dir` and `resume`. If neither names one, a new directory is made."""
     if run_dir is not None:
         return RunDirectory(run_dir)
     if resume not in ("auto", "never"):
-        return locate(resume)[0]
+        return run_of(resume)
     path = stem = Path("runs", time.strftime("%Y-%m-%d_%H-%M-%S"))
     numbers = count(2)
     while True:
@@ -96,10 +118,23 @@ def choose_directory(run_dir: str | None, resume: str) -> RunDirectory:
             raise UsageError(f"Cannot make {path}: {error.strerror}. Set run.dir.") from None
 
 
-def locate(path: str | Path) -> tuple[RunDirectory, Path | None]:
+def run_of(path: str | Location) -> RunDirectory:
+    """The run that `path` names, also by a checkpoint that it no longer has."""
+    path = location(path)
+    if _CHECKPOINT_NAME.fullmatch(path.name) and path.parent.name == "checkpoints":
+        run = _run_around(path.resolve().parent)
+        with _reading(path):
+            if run.config_file.exists():
+                return run
+    return locate(path)[0]
+
+
+def locate(path: str | Location) -> tuple[RunDirectory, Location | None]:
     """The run that `path` names, and the checkpoint too if it names one."""
-    path = Path(path).expanduser()
-    if not path.is_dir():
+    path = location(path)
+    with _reading(path):
+        is_folder = path.is_dir()
+    if not is_folder:
         raise UsageError(f"{path} is not a folder; give a run directory or one checkpoint in it.")
     if _CHECKPOINT_NAME.fullmatch(path.resolve().name) or (path / "manifest.json").exists():
         return _run_around(path.resolve().parent), path
@@ -109,13 +144,23 @@ def locate(path: str | Path) -> tuple[RunDirectory, Path | None]:
     return run, None
 
 
-def _run_around(folder: Path) -> RunDirectory:
+@contextmanager
+def _reading(path: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read {path}: {error.strerror}. Check its permissions, or the keys in the environment."
+        ) from None
+
+
+def _run_around(folder: Location) -> RunDirectory:
     if folder.name == "checkpoints":
         return RunDirectory(folder.resolve().parent)
     return RunDirectory(folder)
 
 
-def read_stored_config(path: str | Path) -> dict[str, Any]:
+def read_stored_config(path: str | Location) -> dict[str, Any]:
     """The config of a run or of one checkpoint, as plain data: nothing in it is interpolated or imported."""
     run, checkpoint = locate(path)
     folders = [checkpoint, run.path] if checkpoint else [run.path, *reversed(run.checkpoints().values())]
@@ -129,41 +174,11 @@ def read_stored_config(path: str | Path) -> dict[str, Any]:
     raise UsageError(f"{folders[0] / 'config.yaml'} is missing or damaged; restore it from a copy.")
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    """The rows of a JSON-lines file, less any that a kill cut short."""
-    if not path.exists():
-        return []
-    rows = []
-    for line in path.read_bytes().splitlines():
-        with suppress(ValueError):
-            rows.append(json.loads(line))
-    return [row for row in rows if isinstance(row, dict)]
+def read_rows(path: Location) -> list[dict[str, Any]]:
+    """For a short file; `journal.rows` holds one row at a time."""
+    return list(journal.rows(path))
 
 
 def config_to_yaml(config: Any) -> str:
-    """`config` is a dataclass."""
-    return yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turn a failure of the disk into a message."""
-    try:
-        yield
-    except OSError as error:
-        raise RunError(
-            f"Could not write {path}: {error.strerror or error}. Earlier checkpoints are whole; "
-            "free some disk space or mend the disk, then resume."
-        ) from error
-
-
-def write_atomically(path: Path, text: str) -> None:
-    aside = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with aside.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        aside.replace(path)
-    finally:
-        aside.unlink(missing_ok=True)
+    """`config` is a Config."""
+    return yaml.safe_dump(storable(config), sort_keys=False, allow_unicode=True)

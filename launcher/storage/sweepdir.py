@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import UsageError
+from launcher.storage.files import Location
 from launcher.storage.rundir import FORMAT_VERSION, write_atomically
+from launcher.storage.secrets import without_passwords
 
 
 @dataclass
@@ -24,13 +26,14 @@ class Manifest:
     common: dict[str, Any]  # the first command's value of each key that it did not sweep
     jobs: list[Entry] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
+    began_afresh: bool = False  # with resume=never, which the same command may then repeat
 
     @staticmethod
-    def file(folder: Path) -> Path:
+    def file(folder: Location) -> Location:
         return folder / "sweep.json"
 
     @classmethod
-    def read(cls, folder: Path) -> "Manifest":
+    def read(cls, folder: Location) -> "Manifest":
         try:
             stored = json.loads(cls.file(folder).read_bytes())
             manifest = cls(**{**stored, "jobs": [Entry(**entry) for entry in stored["jobs"]]})
@@ -42,5 +45,8 @@ class Manifest:
             raise UsageError(f"{cls.file(folder)} is damaged ({error}); restore it from a copy.") from None
         return manifest
 
-    def write(self, folder: Path) -> None:
-        write_atomically(self.file(folder), json.dumps(asdict(self), indent=1, ensure_ascii=False) + "\n")
+    def write(self, folder: Location) -> None:
+        write_atomically(
+            self.file(folder),
+            json.dumps(without_passwords(asdict(self)), indent=1, ensure_ascii=False) + "\n",
+        )

@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,11 @@ from launcher.errors import Interrupted, LauncherError, UsageError
 from launcher.launch import processes
 from launcher.launch.ranks import Placement, supervise
 from launcher.launch.training import train_as_rank
+from launcher.redaction import redact
 from launcher.storage.failure import record_failure
+from launcher.storage.files import Location
 from launcher.storage.rundir import RunDirectory
+from launcher.storage.secrets import restored, storable, without_passwords
 from launcher.storage.sweepdir import Entry, Manifest
 from launcher.tracking.report_sweep import brief
 
@@ -52,15 +55,15 @@ def run_job(job: Job, placement: Placement) -> bool:
         except LauncherError as error:
             record_failure(job.run, error)
             if placement.agent:  # the sweep tells of the failure, but not in this node's output
-                print(f"error: {error}", file=sys.stderr, flush=True)
+                print(redact(f"error: {error}"), file=sys.stderr, flush=True)
     return bool(caught) and not job.finished()
 
 
 def settings(config: Config | dict[str, Any], swept: tuple[str, ...] = ()) -> dict[str, Any]:
     """The keys that make a job what it is, with values as they read back from JSON."""
     if isinstance(config, Config):
-        config = asdict(config)
-    flat = flatten(config)
+        config = storable(config)
+    flat = flatten(without_passwords(config))
     kept = {key: value for key, value in flat.items() if _under(key, swept) or not _is_incidental(key)}
     return json.loads(json.dumps(kept))
 
@@ -68,7 +71,7 @@ def settings(config: Config | dict[str, Any], swept: tuple[str, ...] = ()) -> di
 class Folders:
     """Gives each job the folder that it had before, or a new one named from what varies."""
 
-    def __init__(self, root: Path, objective: str, common: dict[str, Any]) -> None:
+    def __init__(self, root: Location, objective: str, common: dict[str, Any]) -> None:
         self.root = root
         if RunDirectory(root).config_file.exists():
             raise UsageError(f"{root} holds a single run; give the sweep a run.dir of its own.")
@@ -79,9 +82,17 @@ class Folders:
         self.manifest.common = _with_defaults(self.manifest.common, ("vars",))
         # A key changed since the first command varies too, and must show in names and tables.
         self._changed = {
-            key: value for key, value in common.items() if self.manifest.common.get(key) != value
+            key: value
+            for key, value in common.items()
+            if without_passwords(self.manifest.common.get(key)) != value
         }
         self._taken: dict[str, dict[str, Any]] = {}
+
+    def begin_afresh(self) -> None:
+        """For resume=never, which lets only the command that began the sweep go on with it."""
+        if self.manifest.jobs and (self._changed or not self.manifest.began_afresh):
+            raise UsageError(f"{self.root} holds a sweep, and resume=never; give a new run.dir.")
+        self.manifest.began_afresh = True
 
     def assign(self, values: dict[str, Any], config: Config | None) -> RunDirectory:
         """`config` is None for a job whose overrides do not make one."""
@@ -108,7 +119,10 @@ class Folders:
         if any(_is_incidental(key) and key not in entry.values for key in values):
             return False
         stored = _with_defaults(entry.settings, tuple(values))
-        return all(stored.get(key) == wanted.get(key) for key in {*wanted, *settings(stored)})
+        keys = {*wanted, *settings(stored)}
+        # Version 0.1 stored what came from the environment as it was.
+        stored, wanted = without_passwords(restored(stored)), without_passwords(restored(wanted))
+        return all(stored.get(key) == wanted.get(key) for key in keys)
 
     def _replaceable(self, entry: Entry, values: dict[str, Any]) -> bool:
         """Whether this job had the same values, and got nowhere with a config that has since been mended."""
@@ -118,7 +132,7 @@ class Folders:
     def _empty(self, entry: Entry) -> bool:
         run = RunDirectory(self.root / entry.name)
         result = run.read_result()
-        return not run.checkpoints() and (result is None or result.status == "failed")
+        return not run.checkpoints() and (result is None or result.was_cut_short)
 
     def _new_name(self, values: dict[str, Any]) -> str:
         """A name that needs no quotes in a shell, an override or a job script."""

@@ -17,6 +17,7 @@ from launcher.launch import processes
 from launcher.launch.ranks import Placement
 from launcher.messages import say
 from launcher.storage.failure import record_failure
+from launcher.storage.files import on_disk
 from launcher.sweep.jobs import Job, run_job
 from launcher.tracking.report_sweep import brief
 
@@ -113,11 +114,17 @@ def announce(job: Job) -> None:
 
 def _job_main(start: Start) -> None:
     os.environ.update(start.environment)
-    if start.quiet:
-        with (start.job.run.path / "console.log").open("ab") as log:
+    if not start.quiet:
+        run_job(start.job, start.placement)
+        return
+    earlier = start.job.run.path / "console.log"
+    with on_disk(start.job.run.path) as folder:
+        with (folder / earlier.name).open("ab") as log:
+            if folder != start.job.run.path and earlier.exists():
+                log.write(earlier.read_bytes())
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
-    run_job(start.job, start.placement)
+        run_job(start.job, start.placement)
 
 
 def _share(gpus: list[str], ranks: int) -> dict[str, str]:

@@ -2,13 +2,12 @@
 
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Protocol
-
-from filelock import FileLock, Timeout
 
 from launcher.config.keys import imports_code
 from launcher.config.parse import flatten
@@ -16,16 +15,18 @@ from launcher.config.schema import Config
 from launcher.errors import EXIT_FAILED, EXIT_PREEMPTED, LauncherError, RunError, UsageError
 from launcher.launch.ranks import Placement
 from launcher.messages import counted, say, speaks
+from launcher.redaction import redact, without_credentials
 from launcher.storage.failure import record_failure
+from launcher.storage.files import Location, location, on_disk
+from launcher.storage.lock import FolderLock
 from launcher.storage.rundir import RunDirectory, read_stored_config
+from launcher.storage.secrets import without_passwords
 from launcher.sweep.jobs import Folders, Job, settings
 from launcher.sweep.nodes import TorchrunPool
 from launcher.sweep.pool import LocalPool
 from launcher.sweep.proposals import Proposals
 from launcher.sweep.slurm import SubmititPool
 from launcher.tracking.report_sweep import objective_of, rank_jobs
-
-_LOCK_PATIENCE = 3  # seconds: the jobs of a killed sweep hold its lock until they notice
 
 
 class Pool(Protocol):
@@ -59,9 +60,11 @@ def sweep(proposals: Proposals) -> int:
 class _Sweep:
     def __init__(self, proposals: Proposals, pool: Pool | None) -> None:
         self.proposals, self.options = proposals, proposals.options
-        self.root = Path(proposals.run_dir or f"sweeps/{datetime.now():%Y-%m-%d_%H-%M-%S}_{os.getpid()}")
+        self.root = location(proposals.run_dir or f"sweeps/{datetime.now():%Y-%m-%d_%H-%M-%S}_{os.getpid()}")
         if proposals.submits:
-            pool = SubmititPool(*proposals.for_launcher(self.root))
+            # submitit passes its jobs through a folder that the nodes share.
+            shared = self.root if isinstance(self.root, Path) else Path("sweeps", self.root.name)
+            pool = SubmititPool(*proposals.for_launcher(shared))
         self.pool = pool or LocalPool(self.options.parallel)
         self.runs: dict[str, RunDirectory] = {}  # of this command's jobs, by name
         self.waiting: list[Job] = []
@@ -71,11 +74,11 @@ class _Sweep:
         with self._lock():
             common = settings(self.proposals.common, ("vars",))  # the keys that use them are not resolved yet
             self.folders = Folders(self.root, self.options.objective, common)
-            if self.folders.manifest.jobs and self.proposals.common.get("resume") == "never":
-                raise UsageError(f"{self.root} holds a sweep, and resume=never; give a new run.dir.")
+            if self.proposals.common.get("resume") == "never":
+                self.folders.begin_afresh()
             interrupted = False
             try:
-                self.proposals.ask(self.root, self._add)
+                self._ask()
                 if len(self.refused) == len(self.runs) > 0:
                     raise self.refused[0][1]  # a mistake in the command, rather than in one job
                 self._flush()
@@ -85,18 +88,24 @@ class _Sweep:
                 interrupted = True
             return self._conclude(interrupted)
 
-    def _lock(self) -> Any:
+    @contextmanager
+    def _lock(self) -> Iterator[None]:
+        refusal = f"Another sweep is running in {self.root}; wait, or give a new run.dir."
+        lock = FolderLock(self.root, ".sweep", refusal)
+        lock.acquire()
         try:
-            self.root.mkdir(parents=True, exist_ok=True)
-            return FileLock(self.root / ".sweep.lock").acquire(timeout=_LOCK_PATIENCE)
-        except Timeout:
-            raise UsageError(
-                f"Another sweep is running in {self.root}; wait, or give a new run.dir."
-            ) from None
-        except OSError as error:
-            raise UsageError(
-                f"{self.root} cannot be written ({error.strerror}); give another run.dir."
-            ) from None
+            yield
+        finally:
+            lock.release()
+
+    def _ask(self) -> None:
+        with on_disk(self.root) as folder:  # Hydra's sweepers write the command's words there
+            try:
+                self.proposals.ask(folder, self._add)
+            finally:
+                for file in folder.glob("*.yaml"):
+                    if file.name in ("multirun.yaml", "optimization_results.yaml"):
+                        file.write_text(without_credentials(file.read_text("utf-8")), "utf-8")
 
     def _add(self, values: dict[str, Any], load: Callable[[], Config]) -> Callable[[], float]:
         """Queue a job. Jobs run when an objective is first needed, so that a batch runs side by side."""
@@ -107,7 +116,7 @@ class _Sweep:
             config.mesh.fit(placement.world, placement.per_node)
         except UsageError as mistake:
             error = mistake
-        run = self.folders.assign(values, config)
+        run = self.folders.assign(without_passwords(values), config)
         name = run.path.name
         if name not in self.runs:
             self.runs[name] = run
@@ -166,10 +175,10 @@ class _Sweep:
         return EXIT_PREEMPTED
 
 
-def _print_ranking(root: Path) -> None:
+def _print_ranking(root: Location) -> None:
     ranking = rank_jobs(root)
     ranking.write_csv(root / "summary.csv")
-    print(f"\n{ranking.table()}\n\nThe table is in {root / 'summary.csv'}")
+    print(redact(f"\n{ranking.table()}\n\nThe table is in {root / 'summary.csv'}"))
     print(f"Draw it:               {_command('report', str(root))}")
     if best := ranking.best:
         overrides = [f"resume={best.run.path}"]
@@ -182,4 +191,4 @@ def _print_ranking(root: Path) -> None:
 
 
 def _command(*arguments: str) -> str:
-    return shlex.join(["python", "-m", "launcher", *arguments])
+    return redact(shlex.join(["python", "-m", "launcher", *arguments]))

@@ -4,12 +4,15 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from launcher.errors import LauncherError
 from launcher.parallel.world import World
+from launcher.redaction import redact
+from launcher.storage.files import Location, writing
+from launcher.storage.journal import Journal, open_journal
 from launcher.tracking.sinks import FIELDS
 
 log = logging.getLogger(__name__)
@@ -19,18 +22,31 @@ class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not getattr(record, "in_bar", False):
             with suppress(OSError, ValueError):  # a closed pipe must not end a run
-                tqdm.write(self.format(record), sys.stdout)
+                tqdm.write(redact(self.format(record)), sys.stdout)
                 sys.stdout.flush()
 
 
+class _File(logging.Handler):
+    def __init__(self, journal: Journal) -> None:
+        super().__init__()
+        self.journal = journal
+        self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError, ValueError, LauncherError):  # the next row of metrics meets it too, and tells
+            self.journal.write(redact(self.format(record)) + "\n")
+
+
 @contextmanager
-def logging_to(world: World, file: Path | None = None) -> Iterator[None]:
+def logging_to(world: World, file: Location | None = None) -> Iterator[None]:
     """Rank 0 speaks for all; another rank is heard only when it ends the job."""
     logger = logging.getLogger("launcher")
     handlers: list[logging.Handler] = [_Terminal()]
+    journal = None
     if file and world.is_main:
-        handlers.append(logging.FileHandler(file, encoding="utf-8", errors="backslashreplace"))
-        handlers[-1].setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        with writing(file):
+            journal = open_journal(file)
+        handlers.append(_File(journal))
     before = logger.handlers, logger.level, logger.propagate
     logger.handlers, logger.propagate = handlers, False
     logger.setLevel(logging.INFO if world.is_main else logging.CRITICAL)
@@ -39,8 +55,9 @@ def logging_to(world: World, file: Path | None = None) -> Iterator[None]:
     finally:
         logger.handlers, level, logger.propagate = before
         logger.setLevel(level)
-        with suppress(OSError):
-            handlers[-1].close()
+        if journal:
+            with suppress(OSError):
+                journal.close()
 
 
 class Console:

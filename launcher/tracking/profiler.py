@@ -8,6 +8,7 @@ import torch
 from launcher.config.schema import ProfileConfig
 from launcher.parallel import compat
 from launcher.parallel.world import World
+from launcher.storage.files import on_disk
 from launcher.storage.rundir import RunDirectory
 
 log = logging.getLogger(__name__)
@@ -42,9 +43,10 @@ class Profiler:
             return
         trace.stop()
         self.folder.mkdir(exist_ok=True)
-        stem = self.folder / f"step{self.config.start}_rank{self.rank}"
-        trace.export_chrome_trace(f"{stem}.trace.json")
-        if self.snapshot:
-            compat.dump_cuda_allocations(f"{stem}.memory.pickle")
-            compat.record_cuda_allocations(False)
+        with on_disk(self.folder) as folder:
+            stem = folder / f"step{self.config.start}_rank{self.rank}"
+            trace.export_chrome_trace(f"{stem}.trace.json")
+            if self.snapshot:
+                compat.dump_cuda_allocations(f"{stem}.memory.pickle")
+                compat.record_cuda_allocations(False)
         log.info("Wrote the profile to %s", self.folder)

@@ -1,6 +1,7 @@
 """`report DIR`: one self-contained page for a run or a sweep, finished or not."""
 
 import math
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, repeat
@@ -12,9 +13,13 @@ import jinja2
 from launcher.config.mesh import DIMENSIONS
 from launcher.config.parse import flatten
 from launcher.errors import UsageError
+from launcher.storage import journal
+from launcher.storage.files import Location
 from launcher.storage.rundir import RunDirectory, locate, read_rows, read_stored_config, write_atomically
+from launcher.storage.secrets import without_passwords
 from launcher.storage.sweepdir import Manifest
 from launcher.tracking.report_charts import COLOURS, FADED, METRICS, Curve, Metric, against_key, over_steps
+from launcher.tracking.report_series import Series
 from launcher.tracking.report_sweep import brief, is_number, progress, rank_jobs
 from launcher.tracking.sinks import FIELDS
 
@@ -30,7 +35,7 @@ class Box:
     rank: int = 0
 
 
-def write_report(folder: Path) -> Path:
+def write_report(folder: Location) -> Location:
     if Manifest.file(folder).exists():
         page = _sweep_page(folder)
     else:
@@ -50,11 +55,11 @@ def write_report(folder: Path) -> Path:
 def _run_page(run: RunDirectory) -> dict[str, Any]:
     curve, result = _curve(run, COLOURS[0]), run.read_result()
     status, step = progress(run)
-    latest = {key: value for row in curve.rows for key, value in row.items()}
+    latest = {key: series.latest for key, series in curve.series.items()}
     starts = [(f"from step {row.get('step')}", row.get("mesh")) for row in read_rows(run.starts_file)]
     config = {}
     with suppress(UsageError):
-        config = flatten(read_stored_config(run.path))
+        config = flatten(without_passwords(read_stored_config(run.path)))
     return {
         "facts": {"status": status, "step": step, "loss": latest.get("loss")}
         | {"held-out loss": latest.get("eval_loss"), "tokens": latest.get("tokens")},
@@ -66,7 +71,7 @@ def _run_page(run: RunDirectory) -> dict[str, Any]:
     }
 
 
-def _sweep_page(folder: Path) -> dict[str, Any]:
+def _sweep_page(folder: Location) -> dict[str, Any]:
     ranking = rank_jobs(folder)
     jobs = list(zip(ranking.jobs, chain(COLOURS, repeat(FADED)), strict=False))
     curves = [_curve(job.run, colour) for job, colour in jobs]
@@ -91,15 +96,19 @@ def _sweep_page(folder: Path) -> dict[str, Any]:
 
 def _charts(curves: list[Curve]) -> list[tuple[str, str | None]]:
     """The trainer's own metrics, and then each that a user's code logged."""
-    names = {name for curve in curves for row in curve.rows for name in row} - set(FIELDS)
+    names = {name for curve in curves for name in curve.series} - set(FIELDS)
     metrics = [*METRICS, *(Metric(name, name) for name in sorted(names))]
     return [(metric.title, over_steps(metric, curves)) for metric in metrics]
 
 
 def _curve(run: RunDirectory, colour: str) -> Curve:
-    rows = [row for row in read_rows(run.metrics_file) if is_number(row.get("step"))]
+    series: defaultdict[str, Series] = defaultdict(Series)
+    for row in journal.rows(run.metrics_file):
+        if is_number(row.get("step")):
+            for name, value in row.items():
+                series[name].add(row["step"], value)
     resumes = [step for row in read_rows(run.starts_file) if is_number(step := row.get("step")) and step]
-    return Curve(rows, resumes, colour)
+    return Curve(dict(series), resumes, colour)
 
 
 def _meshes(uses: list[tuple[str, Any]]) -> list[tuple[dict[str, int], Box, list[str]]]:

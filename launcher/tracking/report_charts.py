@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullLocator
 
+from launcher.tracking.report_series import Series
 from launcher.tracking.report_sweep import brief, is_number
 
 COLOURS = ("#0b62d6", "#e8710a", "#1a9850", "#d6336c", "#7048e8", "#0ca6b8", "#a67c00", "#7a4a2b")
@@ -54,17 +55,14 @@ METRICS = (
 
 @dataclass(frozen=True)
 class Curve:
-    rows: list[dict[str, Any]]
+    series: dict[str, Series]
     resumes: list[int]
     colour: str
 
 
 def over_steps(metric: Metric, curves: Sequence[Curve]) -> str | None:
     """The curves overlaid, the first on top, with a dashed line at each resume. None if there is no point."""
-    series = [
-        [(row["step"], row[metric.key]) for row in curve.rows if is_number(row.get(metric.key))]
-        for curve in curves
-    ]
+    series = [curve.series.get(metric.key, Series()).points() for curve in curves]
     if not (values := [value for points in series for _, value in points]):
         return None
     with _axes() as axes:

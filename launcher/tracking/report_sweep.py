@@ -5,10 +5,11 @@ import io
 import math
 from dataclasses import dataclass, replace
 from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
-from launcher.storage.rundir import Result, RunDirectory, read_rows, write_atomically
+from launcher.storage import journal
+from launcher.storage.files import Location
+from launcher.storage.rundir import Result, RunDirectory, write_atomically
 from launcher.storage.sweepdir import Manifest
 
 
@@ -55,13 +56,13 @@ class Ranking:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
-    def write_csv(self, path: Path) -> None:
+    def write_csv(self, path: Location) -> None:
         text = io.StringIO()
         csv.writer(text).writerows([_inert(cell) for cell in row] for row in self.rows())
         write_atomically(path, text.getvalue())
 
 
-def rank_jobs(folder: Path) -> Ranking:
+def rank_jobs(folder: Location) -> Ranking:
     """Jobs that reached their end, lowest objective first; then the others, in the order of the sweep."""
     manifest = Manifest.read(folder)
     runs = [RunDirectory(folder / job.name) for job in manifest.jobs]
@@ -93,7 +94,7 @@ def progress(run: RunDirectory) -> tuple[str, int]:
     """The status and the last step, also of a run that has written no result."""
     if result := run.read_result():
         return result.status, result.step
-    steps = [row["step"] for row in read_rows(run.metrics_file) if is_number(row.get("step"))]
+    steps = (row["step"] for row in journal.rows(run.metrics_file) if is_number(row.get("step")))
     return "unfinished" if run.config_file.exists() else "waiting", max(steps, default=0)
 
 

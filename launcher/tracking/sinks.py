@@ -1,14 +1,21 @@
 """Where rows of metrics go, besides the console."""
 
 import json
+import time
 import uuid
-from dataclasses import asdict
+from contextlib import ExitStack
 from typing import Any, Protocol
 
 from launcher.config.schema import Config
+from launcher.storage.files import on_disk
+from launcher.storage.journal import open_journal
+from launcher.storage.remote import RemotePath
 from launcher.storage.rundir import RunDirectory, write_atomically
+from launcher.storage.secrets import storable
 
 Row = dict[str, Any]
+
+_EVENT_FILE_SECONDS = 300  # at a URL, an event file is then closed and uploaded, and another begins
 
 # The trainer's own fields in a row. Any other is a metric of the objective, the model or a callback.
 FIELDS = (
@@ -25,10 +32,10 @@ class Sink(Protocol):
 
 class JsonLines:
     def __init__(self, directory: RunDirectory) -> None:
-        self.file = directory.metrics_file.open("ab", buffering=0)
+        self.file = open_journal(directory.metrics_file)
 
     def write(self, row: Row) -> None:
-        self.file.write(json.dumps(row).encode() + b"\n")
+        self.file.write(json.dumps(row) + "\n")
 
     def close(self) -> None:
         self.file.close()
@@ -41,6 +48,7 @@ class Wandb:
         id_file = directory.path / "wandb_id"
         if not id_file.exists():
             write_atomically(id_file, uuid.uuid4().hex[:12])
+        self.files = ExitStack()
         self.run = wandb.init(
             project=config.logger.project,
             entity=config.logger.entity,
@@ -48,8 +56,8 @@ class Wandb:
             name=directory.path.resolve().name,
             id=id_file.read_text().strip(),
             resume="allow",
-            dir=directory.path,
-            config=asdict(config),
+            dir=self.files.enter_context(on_disk(directory.path)),
+            config=storable(config),
             allow_val_change=True,
             settings=wandb.Settings(console="off", quiet=True),
         )
@@ -60,19 +68,30 @@ class Wandb:
         self.run.log({key: value for key, value in row.items() if value is not None})
 
     def close(self) -> None:
-        self.run.finish()
+        with self.files:
+            self.run.finish()
 
 
 class TensorBoard:
     def __init__(self, config: Config, directory: RunDirectory, first_step: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
-        self.writer = SummaryWriter(directory.path / "tensorboard", purge_step=first_step + 1, flush_secs=10)
+        self.folder = directory.path / "tensorboard"
+        self._open(purge_step=first_step + 1)
 
     def write(self, row: Row) -> None:
         for key, value in row.items():
             if key != "step" and isinstance(value, int | float):
                 self.writer.add_scalar(key, value, row["step"])
+        if isinstance(self.folder, RemotePath) and time.monotonic() - self.opened > _EVENT_FILE_SECONDS:
+            self.close()
+            self._open(purge_step=None)
 
     def close(self) -> None:
-        self.writer.close()
+        with self.files:
+            self.writer.close()
+
+    def _open(self, purge_step: int | None) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.files, self.opened = ExitStack(), time.monotonic()
+        folder = self.files.enter_context(on_disk(self.folder))
+        self.writer = SummaryWriter(folder, purge_step=purge_step, flush_secs=10)

@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Self
 
 import torch
@@ -12,7 +11,9 @@ import torch.distributed as dist
 from launcher.config.schema import Config
 from launcher.errors import Crashed, LauncherError, RankError, RankLost, is_shared
 from launcher.parallel.world import World
+from launcher.redaction import redact
 from launcher.storage.failure import record_failure
+from launcher.storage.journal import add_last_words
 from launcher.storage.rundir import Result, RunDirectory
 
 log = logging.getLogger(__name__)
@@ -53,8 +54,7 @@ class FailureRecorder:
         if is_shared(error) and not self.world.is_main:
             return
         if not logged:
-            with suppress(OSError), self.directory.log_file.open("a", encoding="utf-8") as file:
-                print(error, file=file)
+            add_last_words(self.directory.log_file, redact(f"{error}\n"), self.world.rank)
         record_failure(self.directory, error, self.earlier, self.reached())
 
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.state import TrainState
@@ -12,6 +11,7 @@ from launcher.checkpoint.store import Checkpoints
 from launcher.config.schema import Config
 from launcher.data.rows import EvalRows
 from launcher.errors import RunError
+from launcher.storage.files import Location
 from launcher.storage.rundir import Result
 from launcher.tracking.tracker import Tracker
 from launcher.train.batches import Loader
@@ -38,7 +38,7 @@ class Loop:
     stop: Stop
     watchdog: Watchdog
     callbacks: Sequence[Callback] = ()
-    _saving: Path | None = field(
+    _saving: Location | None = field(
         default=None, init=False
     )  # the checkpoint that callbacks have yet to hear of
 

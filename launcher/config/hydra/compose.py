@@ -14,6 +14,12 @@ from hydra.types import RunMode
 from omegaconf import MISSING, DictConfig, OmegaConf
 
 from launcher.config.hydra import compat, stored
+from launcher.config.hydra.environment import (
+    check_restored,
+    read_from_environment,
+    referring,
+    with_texts_hidden,
+)
 from launcher.config.hydra.interpolation import escaped, explained, plain, unset
 from launcher.config.hydra.limits import check_interpolations
 from launcher.config.hydra.overrides import (
@@ -27,8 +33,10 @@ from launcher.config.hydra.overrides import (
 from launcher.config.hydra.sources import LISTED_GROUPS, NEW_RUN, OVERLAY, SECTIONS, config_loader, with_file
 from launcher.config.parse import flatten, parse_config, schema_keys
 from launcher.config.paths import expanded, with_absolute_paths
+from launcher.config.repeats import config_source
 from launcher.config.schema import Config
 from launcher.errors import UsageError
+from launcher.storage.files import Location, location
 
 _HYDRA_DIRS = {"hydra.run.dir", "hydra.sweep.dir"}
 
@@ -56,8 +64,8 @@ def load_stored_config(
 ) -> Config:
     """The config of a run or checkpoint, for work on it in one process unless `run.nproc` says more."""
     file, arguments = split_file(overrides)
-    ours = from_mapping({"resume": Path(expanded(str(run_dir))).absolute(), "run.nproc": None})
-    return Composer(config_dir, None, file).load([*ours, *arguments])
+    ours = from_mapping({"resume": str(location(expanded(str(run_dir))).absolute()), "run.nproc": None})
+    return Composer(config_dir, None, file).load([*ours, *arguments], training=False)
 
 
 class Composer:
@@ -74,11 +82,14 @@ class Composer:
         self.options = {group: compat.group_options(self.loader, group) for group in groups}
         self._composed: dict[tuple[str, ...], DictConfig] = {}
 
-    def load(self, arguments: Arguments, job_number: int | None = None) -> Config:
-        tree, resumed = self._tree(arguments)
+    def load(self, arguments: Arguments, job_number: int | None = None, *, training: bool = True) -> Config:
+        tree, resumed = self._tree(arguments, training=training)
         if job_number is not None:
             tree.hydra.job.num = tree.hydra.job.id = job_number
+        from_env = read_from_environment(tree)
         config = parse_config(with_absolute_paths(plain(tree)))
+        config = with_texts_hidden(config, from_env)
+        check_restored(config, training=training)
         if resumed is None:
             return config
         restated = self.stated(arguments)
@@ -134,7 +145,7 @@ class Composer:
         is_group = override.key_or_group.partition("/")[0] in self.options
         return not override.is_hydra_override() and (not is_group or isinstance(override.value(), dict))
 
-    def _tree(self, arguments: Arguments) -> tuple[DictConfig, Path | None]:
+    def _tree(self, arguments: Arguments, *, training: bool = True) -> tuple[DictConfig, Location | None]:
         """And the run or checkpoint whose stored config is its lowest layer, if any."""
         overrides = list(map(parse_override, arguments))
         tree = self.compose(overrides)
@@ -142,7 +153,15 @@ class Composer:
             resume = expanded(str(tree.resume))
         if resume in ("auto", "never"):
             return tree, None
-        return self._layers(overrides, escaped(stored.inherited(resume)), OVERLAY), Path(resume)
+        source = resume
+        with explained():
+            trusted = OmegaConf.select(tree, "run.trust_code") is True
+            if training:
+                # run.dir may refer to keys that only the stored config has.
+                run_dir = OmegaConf.select(tree, "run.dir", throw_on_resolution_failure=False)
+                source = config_source(resume, run_dir and expanded(str(run_dir)))
+        base = referring(escaped(stored.inherited(source)), trusted=trusted)
+        return self._layers(overrides, base, OVERLAY), location(resume)
 
     def _layers(self, overrides: Sequence[Override], base: dict[str, Any], primary: str) -> DictConfig:
         choices = self.choices(overrides)

@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config.hydra import compat, stored
+from launcher.config.hydra.environment import referring
 from launcher.config.hydra.interpolation import escaped
 from launcher.config.hydra.limits import check_yaml
 from launcher.config.hydra.overrides import YAML_SUFFIXES
@@ -144,7 +145,7 @@ class YamlFile(YamlFolder):
         if not content:
             raise UsageError(f"{file} is empty; a config sets keys or picks options.")
         if stored.is_of_a_run(file):
-            content = escaped(stored.inherited(str(file.parent)))
+            content = referring(escaped(stored.inherited(str(file.parent))))
         ours = [primary for primary in _PRIMARY_FILES if config_path == with_file(primary)]
         content["defaults"] = [*ours, *_take_defaults(file, content), "_self_"]
         result.config, result.header["package"] = OmegaConf.create(content), "_global_"

@@ -30,7 +30,7 @@ def inherited(path: str) -> dict[str, Any]:
     run, checkpoint = locate(path)
     file = RunDirectory(checkpoint or run.path).config_file
     with suppress(OSError, yaml.YAMLError):  # then another copy is read
-        check_yaml(file, file.read_bytes())
+        check_yaml(str(file), file.read_bytes())
     config = read_stored_config(path)
     dropped = [key for key in schema_keys() if Trait.PER_START in traits(key)]
     if "WORLD_SIZE" in os.environ:  # torchrun has started the ranks

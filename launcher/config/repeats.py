@@ -1,0 +1,84 @@
+"""Knowing a command again. A scheduler repeats its words, and means that the run should go on.
+
+A start that rewinds, branches or says resume=never leaves its request in starts.jsonl: where it began, and
+with what settings. The same request again resumes from the newest checkpoint instead.
+"""
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from launcher.config.keys import Trait, traits
+from launcher.config.parse import flatten
+from launcher.config.schema import Config
+from launcher.errors import UsageError
+from launcher.redaction import without_credentials
+from launcher.storage.files import location
+from launcher.storage.rundir import RunDirectory, read_rows, run_of
+
+Request = dict[str, str]
+
+# A resume judges these by their content, and a requeued job may find their files elsewhere.
+_JUDGED_LATER = ("model.", "data.", "train.init_from")
+
+
+def request_of(config: Config, directory: RunDirectory) -> Request | None:
+    """None for a command that goes on from the newest checkpoint in any case."""
+    if not (source := _source(config.resume, directory)):
+        return None
+    defaults = flatten(asdict(Config()))
+    ignored = (*_JUDGED_LATER, *(entry.partition("=")[0] for entry in config.run.from_env))
+    settings = {  # defaults are left out, so that a release with more keys knows the request too
+        key: value
+        for key, value in flatten(asdict(config)).items()
+        if value != defaults.get(key) and Trait.INCIDENTAL not in traits(key) and not key.startswith(ignored)
+    }
+    return {"source": source, "settings": _digest([settings, config.run.rewind])}
+
+
+def is_repeated(request: Request | None, directory: RunDirectory) -> bool:
+    return request is not None and request == _last_request(directory)
+
+
+def config_source(resume: str, run_dir: str | None) -> str:
+    """Whose stored config `resume=` starts from.
+
+    That is the run's own once it has begun, where its origin is another run, which may change, or is gone.
+    """
+    directory = RunDirectory(run_dir) if run_dir else run_of(resume)
+    with suppress(OSError):  # the reader of the config, or the lock, names the cause
+        if _last_request(directory).get("source", "") != _source(resume, directory):
+            return resume
+        if not (_is_within(resume, directory) and (location(resume) / "manifest.json").exists()):
+            return str(directory.path)
+    return resume
+
+
+def _source(resume: str, directory: RunDirectory) -> str | None:
+    if resume == "auto":
+        return None
+    if resume == "never":
+        return resume
+    path = location(resume)
+    if path.resolve() in (directory.path.resolve(), directory.checkpoints_dir.resolve()):
+        return None
+    if _is_within(resume, directory):
+        return path.resolve().name
+    return _digest(without_credentials(str(path.absolute())))
+
+
+def _is_within(resume: str, directory: RunDirectory) -> bool:
+    with suppress(UsageError):
+        return run_of(resume).path.resolve() == directory.path.resolve()
+    return False
+
+
+def _last_request(directory: RunDirectory) -> Request:
+    requests = [row["request"] for row in read_rows(directory.starts_file) if "request" in row]
+    return [{}, *(request for request in requests if isinstance(request, dict))][-1]
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]

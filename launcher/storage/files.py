@@ -1,0 +1,145 @@
+"""Files on a disk or at a URL, and the few operations that differ between the two."""
+
+import errno
+import os
+import re
+import tempfile
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from launcher import progress
+from launcher.errors import RunError, UsageError
+from launcher.redaction import redact
+from launcher.storage import fence
+from launcher.storage.remote import RemotePath, is_url
+from launcher.storage.retries import pause
+
+Location = Path | RemotePath
+
+NFS_PATIENCE = 65.0  # seconds; by default a client remembers "no such file" for up to 60
+UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK, errno.EBADF, errno.EACCES, 524)
+_BLOCK = 2**25
+_MANGLED_URL = re.compile(r"([a-z][a-z0-9]+:(:[a-z0-9]+:)*)/")
+
+
+def location(path: str | Location) -> Location:
+    if isinstance(path, RemotePath):
+        return path
+    text = str(path).removeprefix("file://")
+    if is_url(text):
+        return RemotePath(text.rstrip("/"))
+    if (mangled := _MANGLED_URL.match(text)) and not Path(mangled[1]).exists():
+        raise UsageError(
+            redact(
+                f"{text} would be a local folder named {mangled[1]}; write a URL as text, as in s3://bucket/run."
+            )
+        )
+    return Path(text).expanduser()
+
+
+def size_of(file: Location) -> int:
+    if isinstance(file, RemotePath):
+        return file.size()
+    return file.stat().st_size
+
+
+def blocks(file: Location, size: int) -> Iterator[bytes]:
+    """The content of a file of that size."""
+    if isinstance(file, RemotePath):
+        for start in range(0, size, _BLOCK):
+            yield file.read_bytes(start, min(size, start + _BLOCK))
+        return
+    with file.open("rb") as opened:
+        while block := opened.read(1 << 20):
+            progress.tick()
+            yield block
+
+
+def write_atomically(path: Location, content: str | bytes) -> None:
+    if isinstance(content, str):
+        content = content.encode()
+    if isinstance(path, RemotePath):
+        path.write_bytes(content)
+        return
+    fence.check(path)
+    aside = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        aside.write_bytes(content)
+        sync(aside)
+        aside.replace(path)
+    finally:
+        aside.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """A file or a folder. Some file systems cannot, and what they have been given is then all there is."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            with progress.working():
+                os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+
+
+def unseen(folder: Location, names: Collection[str], patience: float) -> list[str]:
+    """Those of the files that do not show in `patience` seconds. Another machine may have just made them."""
+    if isinstance(folder, RemotePath):
+        return sorted(set(names) - folder.sizes().keys())
+    began = time.monotonic()
+    while missing := [name for name in names if not (folder / name).exists()]:
+        listed: set[str] = set()
+        for place in (folder.parent, folder):  # opening a folder makes NFS ask the server about it
+            with suppress(OSError):
+                listed = {path.name for path in place.iterdir()}
+        if listed.issuperset(missing):
+            patience = max(patience, NFS_PATIENCE)
+        if time.monotonic() - began >= patience:
+            break
+        pause(0.1)
+    return missing
+
+
+@contextmanager
+def writing(path: Location) -> Iterator[None]:
+    """Turn a failure of the disk into a message."""
+    try:
+        yield
+    except OSError as error:
+        cure = "free some disk space or mend the disk"
+        if isinstance(path, RemotePath):
+            cure = "check the keys in the environment, and the bucket's permissions and quota"
+        raise RunError(
+            f"Could not write {path}: {error.strerror or error}. Earlier checkpoints are whole; "
+            f"{cure}, then resume."
+        ) from error
+
+
+@contextmanager
+def on_disk(folder: Location) -> Iterator[Path]:
+    """For a library that writes only to a disk. What it leaves there is uploaded when the block ends."""
+    if isinstance(folder, Path):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="meshlaunch-", ignore_cleanup_errors=True) as scratch:
+        try:
+            yield Path(scratch)
+        finally:
+            with writing(folder):
+                _upload(Path(scratch), folder)
+
+
+def _upload(source: Path, target: RemotePath) -> None:
+    target.mkdir()
+    for path in source.iterdir():
+        if path.is_symlink():
+            continue
+        if path.is_dir():
+            _upload(path, target / path.name)
+        elif path.is_file():
+            (target / path.name).upload(path)

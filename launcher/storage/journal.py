@@ -1,0 +1,231 @@
+"""Files that grow by lines: metrics.jsonl and train.log.
+
+An object store cannot append. There the new lines go to NAME.parts/OFFSET, named for their place in the
+whole, and are joined to NAME when the writer closes. Pieces may overlap, and then agree, so a kill at any
+moment leaves a journal that reads right.
+"""
+
+import json
+import mmap
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from launcher import progress
+from launcher.errors import LauncherError
+from launcher.storage import fence
+from launcher.storage.files import Location, sync
+from launcher.storage.remote import RemotePath
+
+UPLOAD_SECONDS = 15.0
+_MERGED_PARTS = 64  # this many uploads become one, so that a long run is not read back in tiny pieces
+_BLOCK = 2**23
+
+_uploading: dict[RemotePath, "_RemoteJournal"] = {}
+os.register_at_fork(after_in_child=_uploading.clear)
+
+
+class _LocalJournal:
+    def __init__(self, path: Path) -> None:
+        self.path, self.file = path, path.open("ab", buffering=0)
+
+    def write(self, text: str) -> None:
+        fence.check(self.path)
+        self.file.write(_encoded(text))
+
+    def close(self) -> None:
+        self.file.close()
+
+
+class _RemoteJournal:
+    """A thread uploads, so that a slow server does not slow the steps. `write` raises what it has met."""
+
+    def __init__(self, path: RemotePath) -> None:
+        self.path, self.parts = path, _parts_of(path)
+        self.parts.mkdir()
+        self.end = max(start + size for start, size, _ in _pieces(path))
+        self.waiting: list[bytes] = []
+        self.unmerged: list[tuple[int, bytes]] = []
+        self.failure: Exception | None = None
+        self.lock, self.closed = threading.Lock(), threading.Event()
+        _uploading[path] = self
+        threading.Thread(target=self._keep_uploading, name="journal", daemon=True).start()
+
+    def write(self, text: str) -> None:
+        self.waiting.append(_encoded(text))
+        if self.failure:
+            raise self.failure
+
+    def flush(self) -> None:
+        with self.lock:
+            if not (count := len(self.waiting)):
+                return
+            content = b"".join(self.waiting[:count])
+            self._part(self.end).write_bytes(content)
+            del self.waiting[:count]
+            self.unmerged.append((self.end, content))
+            self.end += len(content)
+            if len(self.unmerged) >= _MERGED_PARTS:
+                (starts, contents), self.unmerged = zip(*self.unmerged, strict=True), []
+                self._part(starts[0]).write_bytes(b"".join(contents))
+                for start in starts[1:]:
+                    self._part(start).unlink()
+
+    def close(self) -> None:
+        """If it fails, a later `flush` of the path tries again, and raises."""
+        self.closed.set()
+        with suppress(OSError, LauncherError):
+            self.flush()
+            _uploading.pop(self.path, None)
+            _join(self.path)
+
+    def _part(self, start: int) -> RemotePath:
+        return self.parts / f"{start:015d}"
+
+    def _keep_uploading(self) -> None:
+        while not self.closed.wait(UPLOAD_SECONDS):
+            try:
+                self.flush()
+                self.failure = None
+            except (OSError, LauncherError) as error:
+                self.failure = error
+
+
+Journal = _LocalJournal | _RemoteJournal
+
+
+def open_journal(path: Location) -> Journal:
+    """For the one process that holds the folder."""
+    if isinstance(path, RemotePath):
+        return _RemoteJournal(path)
+    return _LocalJournal(path)
+
+
+def flush(path: Location) -> None:
+    """Make what this process has written outlive its machine."""
+    if isinstance(path, Path):
+        if path.exists():
+            sync(path)
+    elif journal := _uploading.get(path):
+        journal.flush()
+
+
+def add_last_words(path: Location, text: str, rank: int) -> None:
+    """From any rank, if it can. At a URL a journal has one writer, so another rank gets a file of its own."""
+    with suppress(OSError, LauncherError):
+        if isinstance(path, Path):
+            journal = _LocalJournal(path)
+            journal.write(text)
+            journal.close()
+        elif path in _uploading:
+            _uploading[path].waiting.append(_encoded(text))
+            flush(path)
+        else:
+            path.with_name(f"{path.name}.rank{rank}").write_bytes(_encoded(text))
+
+
+def lines(path: Location) -> Iterator[bytes]:
+    """With their ends. None if there is no such file."""
+    if isinstance(path, Path):
+        with suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
+            yield from file
+        return
+    rest = b""
+    for block in _blocks(path):
+        *whole, rest = (rest + block).split(b"\n")
+        yield from (line + b"\n" for line in whole)
+    if rest:
+        yield rest
+
+
+def rows(path: Location) -> Iterator[dict[str, Any]]:
+    """Of a JSON-lines file, less any that a kill cut short."""
+    for line in lines(path):
+        progress.tick()
+        try:
+            row = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(row, dict):
+            yield row
+
+
+def copy(source: Location, target: Location) -> None:
+    if isinstance(target, RemotePath):
+        _parts_of(target).rmtree()
+        target.write_bytes(b"".join(lines(source)))
+        return
+    with target.open("wb") as file, progress.working():
+        file.writelines(lines(source))
+
+
+def cut_after(metrics: Location, step: int) -> None:
+    """Drop the rows of later steps, and one that a kill cut short."""
+    if isinstance(metrics, RemotePath):
+        _uploading.pop(metrics, None)
+        text = _join(metrics)
+        if (end := _end_of(text, step)) < len(text):
+            metrics.write_bytes(text[:end])
+        return
+    with metrics.open("a+b") as file:
+        if not file.tell():
+            return
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+            end = _end_of(mapped, step)
+        file.truncate(end)
+
+
+def _end_of(text: bytes | mmap.mmap, step: int) -> int:
+    """It reads from the end, and no further."""
+    end = text.rfind(b"\n") + 1
+    while end:
+        start = text.rfind(b"\n", 0, end - 1) + 1
+        with suppress(ValueError, KeyError, TypeError):
+            if json.loads(text[start:end])["step"] <= step:
+                break
+        end = start
+    return end
+
+
+def _parts_of(path: RemotePath) -> RemotePath:
+    return path.with_name(f"{path.name}.parts")
+
+
+def _pieces(path: RemotePath) -> list[tuple[int, int, RemotePath]]:
+    """The start and size of each, in order. The parts are listed first, since they move into the file."""
+    folder, size = _parts_of(path), 0
+    parts = sorted(item for item in folder.sizes().items() if item[0].isdecimal())
+    with suppress(FileNotFoundError):
+        size = path.size()
+    return [(0, size, path), *((int(name), length, folder / name) for name, length in parts)]
+
+
+def _blocks(path: RemotePath) -> Iterator[bytes]:
+    position, seen = 0, None
+    while (pieces := _pieces(path)) != seen:
+        seen = pieces
+        with suppress(FileNotFoundError):  # a live run has merged its parts meanwhile
+            for start, size, piece in pieces:
+                while start <= position < start + size:
+                    if not (
+                        block := piece.read_bytes(position - start, min(size, position - start + _BLOCK))
+                    ):
+                        return
+                    position += len(block)
+                    yield block
+            return
+
+
+def _join(path: RemotePath) -> bytes:
+    text = b"".join(_blocks(path))
+    if _parts_of(path).sizes():
+        path.write_bytes(text)
+        _parts_of(path).rmtree()
+    return text
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")

@@ -1,0 +1,112 @@
+"""A config as it may be stored: with a mark, <env:NAME:FINGERPRINT>, for each text from the environment.
+
+A resume reads the variable again only if its value has that fingerprint. So a stranger's config cannot make
+us send a token anywhere: its author would have to know the token.
+"""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from functools import cache
+from pathlib import PurePath
+from typing import Any
+
+from launcher.redaction import HIDDEN, without_credentials
+
+MARK = re.compile(r"<env:(?P<name>\w+):(?P<fingerprint>[0-9a-f]{16})>")
+
+
+def variables(config: Any) -> list[str]:
+    return [entry.rpartition("=")[2] for entry in config.run.from_env]
+
+
+def storable(config: Any) -> dict[str, Any]:
+    """`config` is a Config."""
+    data = asdict(config)
+    names: dict[str, list[str]] = {}
+    for entry in config.run.from_env:
+        key, _, name = entry.rpartition("=")
+        names.setdefault(key, []).append(name)
+    for key, found in names.items():
+        _mark_key(data, key, found)
+    return without_passwords(data)
+
+
+def without_passwords(data: Any) -> Any:
+    def hide(text: str) -> str:
+        return without_credentials(text, unless="<env:" if "<env:" in text else "${")
+
+    return map_texts(hide, data)
+
+
+def restored(data: Any) -> Any:
+    """With the value for each mark whose variable still has it."""
+    return map_texts(lambda text: MARK.sub(_value_or_mark, text), data)
+
+
+def is_unchanged(mark: re.Match[str]) -> bool:
+    value = os.environ.get(mark["name"])
+    return value is not None and _fingerprint(mark["name"], value) == mark["fingerprint"]
+
+
+def map_texts(function: Callable[[str], str], data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: map_texts(function, item) for key, item in data.items()}
+    if isinstance(data, list | tuple):
+        return type(data)(map_texts(function, item) for item in data)
+    return function(data) if isinstance(data, str) else data
+
+
+def texts(data: Any) -> Iterator[str]:
+    if isinstance(data, dict):
+        data = list(data.values())
+    if isinstance(data, list | tuple):
+        for item in data:
+            yield from texts(item)
+    elif isinstance(data, str):
+        yield data
+
+
+def _value_or_mark(mark: re.Match[str]) -> str:
+    return os.environ[mark["name"]] if is_unchanged(mark) else mark[0]
+
+
+def _mark_key(data: dict[str, Any], key: str, names: list[str]) -> None:
+    for name, value in data.items():
+        if key == str(name):
+            data[name] = _marked(value, names)
+        elif key.startswith(f"{name}.") and isinstance(value, dict):
+            _mark_key(value, key.removeprefix(f"{name}."), names)
+
+
+def _marked(data: Any, names: list[str]) -> Any:
+    if any(name not in os.environ for name in names):  # not the environment that composed it
+        return map_texts(lambda _: HIDDEN, data)
+    forms = []  # a pattern, and its mark
+    values = {name: os.environ[name] for name in names if os.environ[name]}
+    for name, value in sorted(values.items(), key=lambda item: -len(item[1])):
+        pattern = re.escape(value)
+        if len(path := str(PurePath(os.path.expanduser(value)))) > 1:  # noqa: PTH111
+            pattern += f"|{re.escape(path)}(?=/|$)"  # as it reads in a path that was made absolute
+        forms.append((f"({pattern})", f"<env:{name}:{_fingerprint(name, value)}>"))
+    if not forms:
+        return data
+    any_form = re.compile("|".join(pattern for pattern, _ in forms))
+
+    def mark_text(text: str) -> str:
+        marked = any_form.sub(lambda found: forms[(found.lastindex or 1) - 1][1], text)
+        if (
+            marked == text and text and any(text in value for value in values.values())
+        ):  # as oc.decode leaves it
+            return HIDDEN
+        return marked
+
+    return map_texts(mark_text, data)
+
+
+@cache
+def _fingerprint(name: str, value: str) -> str:
+    """Slow to compute, so that it is slow to guess from."""
+    return hashlib.scrypt(os.fsencode(value), salt=name.encode(), n=2**14, r=8, p=1, dklen=8).hex()
