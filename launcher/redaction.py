@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 
-HIDDEN = "<hidden>"
+HIDDEN = "<secret-not-stored>"
 
 _SHORTEST = 6  # a shorter value would be found in any line
 _CREDENTIALS = (
@@ -12,7 +12,9 @@ _CREDENTIALS = (
     re.compile(r"(?P<before>://[^/\s:@]*:)[^/\s]+(?=@)"),
 )
 _URL = re.compile(r"://\S+")
-_QUERY_VALUE = re.compile(r"(?P<before>[?&][\w.-]+=)[^&\s'\"]+")
+_QUERY_VALUE = re.compile(
+    r"(?P<before>[?&][\w.-]*(?:sig|token|key|secret|pass|credential|auth)[\w.-]*=)[^&\s'\"]+", re.IGNORECASE
+)
 _names: dict[str, str] = {}  # of the variables, by their values
 
 
@@ -32,7 +34,7 @@ def redact(text: str) -> str:
 
 
 def without_credentials(text: str, unless: str = "${") -> str:
-    """Hide the password and the query's values in each URL, `unless` they only refer to a variable."""
+    """Hide the password and the query's tokens in each URL, `unless` they only refer to a variable."""
 
     def hide(match: re.Match[str]) -> str:
         if unless in match[0]:

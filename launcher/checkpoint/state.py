@@ -15,6 +15,7 @@ from launcher.config.schema import Config
 from launcher.parallel.mesh import plain
 from launcher.parallel.world import World
 from launcher.storage.files import Location
+from launcher.storage.secrets import restored, storable_position
 
 
 @dataclass
@@ -54,7 +55,7 @@ class TrainState:
     def buffers(self) -> Buffers:
         return self.buffer_state.current()
 
-    def pack(self, world: World) -> tuple[Tree, str]:
+    def pack(self, world: World, config: Config) -> tuple[Tree, str]:
         """The live tensors, and state.json. Raises if the state is not one that can be saved. Collective."""
         optimizer, form = world.together(self.optimizer_state.pack)
         if self.optimizer_state.custom:
@@ -65,7 +66,7 @@ class TrainState:
             "vocab_size": self.vocab_size,
             "chat": self.chat,
             "source": self.source,
-            "data": self.data_position(self.progress.step),
+            "data": storable_position(self.data_position(self.progress.step), config),
             "optimizer": form,
             "moe_rules": self.moe_rules,
         }
@@ -98,4 +99,6 @@ class Checkpoint:
         rows = state["progress"]["step"] * config["train"]["global_batch"]
         progress = Progress(**{"rows": rows, **state["progress"]})
         optional = state.get("source", {}), state.get("optimizer", {}), state.get("moe_rules", 1)
-        return cls(path, progress, state["vocab_size"], state["chat"], state["data"], config, *optional)
+        return cls(
+            path, progress, state["vocab_size"], state["chat"], restored(state["data"]), config, *optional
+        )

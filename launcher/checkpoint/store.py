@@ -60,7 +60,7 @@ class Checkpoints:
         if self.config.checkpointing.mode == "none":
             return None
         self.wait()
-        tree, state_json = state.pack(self.world)
+        tree, state_json = state.pack(self.world, self.config)
         write = partial(self._write, state.progress.step, state_json)
         if self.config.checkpointing.mode == "sync":
             write(tree)
@@ -73,7 +73,7 @@ class Checkpoints:
         if self.config.checkpointing.mode == "none":
             state.buffer_state.changed(self.world)
         else:
-            state.pack(self.world)
+            state.pack(self.world, self.config)
 
     def is_written(self) -> bool:
         """Whether `wait` would return at once on every rank. Collective."""

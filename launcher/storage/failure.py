@@ -12,6 +12,7 @@ from typing import Any
 from launcher.errors import LauncherError, Unavailable
 from launcher.storage import journal
 from launcher.storage.fence import LeaseLost
+from launcher.storage.lease import Lease
 from launcher.storage.rundir import Result, RunDirectory, read_rows
 
 
@@ -25,6 +26,8 @@ def record_failure(
     if isinstance(error, LeaseLost):
         return
     with suppress(OSError, Unavailable, LeaseLost):  # a full disk or an outage must not hide the cause
+        if Lease(run.path).is_anothers():  # a successor has begun by the time that a launcher tells
+            return
         stored = run.read_result()
         if stored and (stored == earlier or stored.precedence >= error.precedence):
             return

@@ -35,7 +35,7 @@ class Held(Exception):
 
 
 class Lease:
-    def __init__(self, guarded: Location, name: str) -> None:
+    def __init__(self, guarded: Location, name: str = ".lease") -> None:
         self.guarded, self.folder = guarded, guarded / name
         self.number = 0
         self.state: dict[str, Any] = {}
@@ -68,6 +68,13 @@ class Lease:
         if self.lost or time.monotonic() > self.good_until:
             self._renew()
 
+    def is_anothers(self) -> bool:
+        """Whether a process that may be alive holds it, and this one does not write for that."""
+        if str(self.guarded) in fence.checks or not self.folder.exists():
+            return False
+        number = max(self._numbers(), default=0)
+        return not _is_free(number, self._read(number))
+
     def announce_release(self) -> None:
         """It only sets a flag, so a signal handler may call it."""
         self.state["leaving"] = True
@@ -75,7 +82,7 @@ class Lease:
     def release(self) -> None:
         self.released.set()
         fence.checks.pop(str(self.guarded), None)
-        if self.state and self.number:
+        if "id" in self.state and self.number:  # and not a follower
             self.state["released"] = True
             with suppress(OSError, LauncherError):  # then it runs out
                 self._renew()
@@ -87,7 +94,7 @@ class Lease:
             asked = time.monotonic()
             number = max(self._numbers(), default=0)
             state = self._read(number)
-            if not number or state.get("released") or _has_died(state):
+            if _is_free(number, state):
                 return number, state
             now = time.monotonic()
             if (number, state) != seen:
@@ -157,6 +164,10 @@ def _this_process() -> dict[str, Any]:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         machine = f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').readlink()}"
     return {"machine": machine, "pid": os.getpid()}
+
+
+def _is_free(number: int, state: dict[str, Any]) -> bool:
+    return not number or "released" in state or _has_died(state)
 
 
 def _has_died(state: dict[str, Any]) -> bool:

@@ -4,6 +4,7 @@ A resume reads the variable again only if its value has that fingerprint. So a s
 us send a token anywhere: its author would have to know the token.
 """
 
+import copy
 import hashlib
 import os
 import re
@@ -32,6 +33,22 @@ def storable(config: Any) -> dict[str, Any]:
     for key, found in names.items():
         _mark_key(data, key, found)
     return without_passwords(data)
+
+
+def storable_position(position: dict[str, Any], config: Any) -> dict[str, Any]:
+    """A checkpoint's data position, which names its sources and its tokenizer for the sake of messages."""
+
+    def hide(value: Any, *keys: str) -> Any:
+        entries = (entry.rpartition("=") for entry in config.run.from_env)
+        names = [name for key, _, name in entries if f"{key}.".startswith(tuple(f"{k}." for k in keys))]
+        return without_passwords(_marked(value, names))
+
+    position = copy.deepcopy(position)
+    for source in position.get("sources", ()):
+        source["keys"] = {key: hide(v, f"data.{key}", "data.mix") for key, v in source["keys"].items()}
+    if tokenizer := position.get("tokenizer"):
+        tokenizer["name"] = hide(tokenizer["name"], "data.tokenizer", "model.path")
+    return position
 
 
 def without_passwords(data: Any) -> Any:

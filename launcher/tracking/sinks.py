@@ -1,12 +1,14 @@
 """Where rows of metrics go, besides the console."""
 
 import json
+import sys
 import time
 import uuid
 from contextlib import ExitStack
 from typing import Any, Protocol
 
 from launcher.config.schema import Config
+from launcher.redaction import redact
 from launcher.storage.files import on_disk
 from launcher.storage.journal import open_journal
 from launcher.storage.remote import RemotePath
@@ -48,6 +50,7 @@ class Wandb:
         id_file = directory.path / "wandb_id"
         if not id_file.exists():
             write_atomically(id_file, uuid.uuid4().hex[:12])
+        words = " ".join(sys.argv)  # which wandb records with the machine's facts
         self.files = ExitStack()
         self.run = wandb.init(
             project=config.logger.project,
@@ -59,7 +62,7 @@ class Wandb:
             dir=self.files.enter_context(on_disk(directory.path)),
             config=storable(config),
             allow_val_change=True,
-            settings=wandb.Settings(console="off", quiet=True),
+            settings=wandb.Settings(console="off", quiet=True, x_disable_meta=redact(words) != words),
         )
         # wandb drops a row whose own step goes backwards, as after a resume; ours is a metric instead.
         self.run.define_metric("*", step_metric="step")

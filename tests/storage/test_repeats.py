@@ -9,7 +9,7 @@ import yaml
 
 from launcher.config.hydra.compose import load_config, load_stored_config
 from launcher.errors import UsageError
-from launcher.redaction import without_credentials
+from launcher.redaction import HIDDEN, without_credentials
 from launcher.storage.rundir import RunDirectory, read_rows
 from tests.forked import forked
 from tests.support import QUICK, command, finish, training_rows
@@ -64,7 +64,7 @@ def test_nothing_from_the_environment_is_stored_and_the_run_resumes(corpus, tmp_
     monkeypatch.setenv("DATA", f"{tmp_path}/{SECRET}/")
     monkeypatch.setenv("TOKEN", SECRET)
     words = [*QUICK, "data=files", "data.path=${oc.env:DATA}train.jsonl", "vars.token=${oc.env:TOKEN}"]
-    words += ["logger=wandb", "logger.group=g-${vars.token}", f"vars.url=https://me:{SECRET}x@127.0.0.1/a"]
+    words += ["logger=wandb", "vars.more=[a,b-${vars.token}]", f"vars.url=https://me:{SECRET}x@127.0.0.1/a"]
     output = ""
     for more in (
         ["-m", *words, "seed=1", "run.dir=sweep", "train.stop_at=2"],
@@ -110,8 +110,8 @@ def test_a_stored_config_reads_a_changed_variable_only_with_consent(tmp_path, mo
 @pytest.mark.parametrize(
     ("url", "shown"),
     [
-        ("sftp://me:p@ss@host/run", "sftp://me:<hidden>@host/run"),
-        ("https://token@host/a?sig=1&v=2 b", "https://<hidden>@host/a?sig=<hidden>&v=<hidden> b"),
+        ("sftp://me:p@ss@host/run", f"sftp://me:{HIDDEN}@host/run"),
+        ("https://token@host/a?sig=1&v=2 b", f"https://{HIDDEN}@host/a?sig={HIDDEN}&v=2 b"),
         *((url, url) for url in ("s3://b/part-?.jsonl", "abfs://c@account/x", "hf://datasets/a/b@main/x")),
     ],
 )

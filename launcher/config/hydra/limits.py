@@ -25,7 +25,7 @@ class _Node:
     depth: int = 0
 
 
-def check_yaml(file: Path, text: str | bytes) -> None:
+def check_yaml(file: Path | str, text: str | bytes) -> None:
     """Goes by the parser's events, so that nothing is built. Raises YAMLError at a fault of syntax."""
     opened, closed, repeated = [_Node()], dict[str | None, _Node](), 0
     for event in yaml.parse(text, yaml.SafeLoader):
