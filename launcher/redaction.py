@@ -12,9 +12,8 @@ _CREDENTIALS = (
     re.compile(r"(?P<before>://[^/\s:@]*:)[^/\s]+(?=@)"),
 )
 _URL = re.compile(r"://\S+")
-_QUERY_VALUE = re.compile(
-    r"(?P<before>[?&][\w.-]*(?:sig|token|key|secret|pass|credential|auth)[\w.-]*=)[^&\s'\"]+", re.IGNORECASE
-)
+_SECRET_NAME = r"(?i:sig|token|key|secret|pass|credential|auth)"
+_QUERY_VALUE = re.compile(rf"(?P<before>[?&][\w.-]*{_SECRET_NAME}[\w.-]*=)[^&\s'\"]+")
 _names: dict[str, str] = {}  # of the variables, by their values
 
 

@@ -102,6 +102,9 @@ class Server:
             stdout=stack.enter_context((folder / "log").open("w")),
             stderr=subprocess.STDOUT,
         )
+        for name, port in ports.items():  # it has no option for where these sockets go
+            socket_file = Path(f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{port}.sock")
+            stack.callback(socket_file.unlink, missing_ok=True)
         stack.callback(self.process.wait)
         stack.callback(self.process.kill)
         self.port = ports["s3.port"]

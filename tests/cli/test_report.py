@@ -11,6 +11,7 @@ from launcher.errors import UsageError
 from launcher.storage.rundir import Result, RunDirectory
 from launcher.storage.sweepdir import Entry, Manifest
 from launcher.tracking.report import write_report
+from launcher.tracking.report_series import Series
 from launcher.tracking.report_sweep import rank_jobs
 from tests.cli.support import summary
 
@@ -86,3 +87,13 @@ def test_a_folder_with_nothing_to_report(tmp_path):
     Manifest("loss", {}, [Entry("../elsewhere", {}, {})]).write(tmp_path)
     with pytest.raises(UsageError, match="outside the folder"):
         write_report(tmp_path)
+
+
+def test_a_long_curve_keeps_its_ends_and_spikes_in_bounded_memory():
+    series, odd = Series(), {12_345: 9.0, 54_321: -9.0}
+    for step in range(1, 100_001):
+        series.add(step, odd.get(step, step % 7 / 7))
+    points = series.points()
+    assert 1000 < len(points) <= 2050
+    assert (points[0][0], points[-1][0]) == (1, 100_000)
+    assert set(odd.items()) < set(points)

@@ -64,7 +64,7 @@ def check_restored(config: Config, *, training: bool) -> None:
         for text in texts(value):
             if mark := MARK.search(text):
                 lack = (
-                    f"{key} came from the environment variable {mark['name']}, which is unset or has changed. "
+                    f"{key} came from the environment variable {mark['name']}, which is unset or changed. "
                     f"Set it as it was, add run.trust_code=true to read its new value, or set {key} yourself."
                 )
             elif HIDDEN in text:
