@@ -58,6 +58,7 @@ def train_in_small_files(world, corpus, commands):
         return [attempt(run, world.on_main(partial(config_of, corpus, line))).value for line in commands]
 
 
+@pytest.mark.slow
 def test_a_run_reshards_rewinds_and_branches_on_a_server_that_fails(corpus, calm, s3, tmp_path):
     url = f"{s3.url}/run"
     s3.fail(0.05)
@@ -146,6 +147,7 @@ def test_a_run_that_has_lost_its_lease_writes_no_more(corpus, s3):
     assert all("/.lease/" in path for path in later), later
 
 
+@pytest.mark.slow
 def test_the_same_command_takes_over_after_a_kill_and_the_verbs_read_the_run(corpus, calm, s3, tmp_path):
     url = f"{s3.url}/run"
     words = [*QUICK, *corpus, "precision=fp32", f"run.dir={url}", "resume=never", *SAVING.split()]
@@ -179,6 +181,7 @@ def test_the_same_command_takes_over_after_a_kill_and_the_verbs_read_the_run(cor
     assert f"Starting from the weights of {url}/checkpoints/step_00000006" in outcome.output
 
 
+@pytest.mark.slow
 def test_a_sweep_lives_in_a_bucket(corpus, s3, tmp_path):
     url = f"{s3.url}/sweep"
     words = [
