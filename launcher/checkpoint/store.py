@@ -121,7 +121,9 @@ class Checkpoints:
 
     def _measure(self, aside: Path, target: Location) -> manifest.Entries:
         with writing(target):
-            return manifest.measure(aside.glob(f"__{self.world.rank}_*"))
+            # Not by glob, which finds nothing, without a word, in a folder that NFS denies.
+            own = f"__{self.world.rank}_"
+            return manifest.measure(file for file in aside.iterdir() if file.name.startswith(own))
 
     def _publish(self, aside: Location, step: int, state_json: str, files: manifest.Entries) -> None:
         target = self.directory.checkpoint(step)
