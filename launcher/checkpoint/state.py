@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any, Literal
 
 import yaml
@@ -15,6 +14,8 @@ from launcher.checkpoint.tensors import Tree, map_tensors
 from launcher.config.schema import Config
 from launcher.parallel.mesh import plain
 from launcher.parallel.world import World
+from launcher.storage.files import Location
+from launcher.storage.secrets import restored, storable_position
 
 
 @dataclass
@@ -54,7 +55,7 @@ class TrainState:
     def buffers(self) -> Buffers:
         return self.buffer_state.current()
 
-    def pack(self, world: World) -> tuple[Tree, str]:
+    def pack(self, world: World, config: Config) -> tuple[Tree, str]:
         """The live tensors, and state.json. Raises if the state is not one that can be saved. Collective."""
         optimizer, form = world.together(self.optimizer_state.pack)
         if self.optimizer_state.custom:
@@ -65,7 +66,7 @@ class TrainState:
             "vocab_size": self.vocab_size,
             "chat": self.chat,
             "source": self.source,
-            "data": self.data_position(self.progress.step),
+            "data": storable_position(self.data_position(self.progress.step), config),
             "optimizer": form,
             "moe_rules": self.moe_rules,
         }
@@ -76,7 +77,7 @@ class TrainState:
 class Checkpoint:
     """A checkpoint whose files have been verified."""
 
-    path: Path
+    path: Location
     progress: Progress
     vocab_size: int
     chat: bool
@@ -91,11 +92,13 @@ class Checkpoint:
         return replace(config, moe=replace(config.moe, rules=config.moe.rules or self.moe_rules))
 
     @classmethod
-    def read(cls, path: Path) -> "Checkpoint":
+    def read(cls, path: Location) -> "Checkpoint":
         state = json.loads((path / "state.json").read_bytes())
         config = yaml.safe_load((path / "config.yaml").read_bytes())
         # A checkpoint that does not count its rows had the same batch at every step.
         rows = state["progress"]["step"] * config["train"]["global_batch"]
         progress = Progress(**{"rows": rows, **state["progress"]})
         optional = state.get("source", {}), state.get("optimizer", {}), state.get("moe_rules", 1)
-        return cls(path, progress, state["vocab_size"], state["chat"], state["data"], config, *optional)
+        return cls(
+            path, progress, state["vocab_size"], state["chat"], restored(state["data"]), config, *optional
+        )

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.state import TrainState
@@ -13,6 +12,7 @@ from launcher.checkpoint.store import Checkpoints
 from launcher.config.schema import Config
 from launcher.data.rows import EvalRows
 from launcher.errors import RunError, Unavailable
+from launcher.storage.files import Location
 from launcher.storage.rundir import Result
 from launcher.tracking.tracker import Tracker
 from launcher.train.batches import Loader
@@ -46,7 +46,7 @@ class Loop:
     watchdog: Watchdog
     callbacks: Sequence[Callback] = ()
     recorded_eval: Callable[[int], float | None] = lambda step: None  # what an earlier start found there
-    _saving: Path | None = field(default=None, init=False)  # a checkpoint that callbacks have yet to hear of
+    _saving: Location | None = field(default=None, init=False)  # one that callbacks have yet to hear of
     _saved_step: int = field(default=0, init=False)
 
     def log(self, metrics: Mapping[str, Any] | None = None, /, **named: Any) -> None:
