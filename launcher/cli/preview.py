@@ -11,6 +11,7 @@ from launcher.config.schema import Config
 from launcher.config.types import MAX_ROWS
 from launcher.data.inspection import SavedPosition, inspect_rows
 from launcher.data.preview import as_json, as_text
+from launcher.data.remote.pins import with_pins
 from launcher.errors import UsageError
 from launcher.messages import say
 from launcher.storage.rundir import locate, read_stored_config
@@ -32,7 +33,8 @@ def preview(args: argparse.Namespace) -> str:
         count = min(count, config.train.global_batch)
 
     if config.resume in ("auto", "never"):
-        saved, vocab_size = None, _model_vocab(config)
+        config = with_pins(config)
+        saved, vocab_size = None, model_vocab(config)
     else:
         config, saved, vocab_size = _stored_run(config, step)
     start = saved.step if saved and saved.step < step else 0
@@ -58,7 +60,7 @@ def _names_a_run(word: str) -> bool:
     return "=" not in word and not word.startswith("~") and not word.lower().endswith(YAML_SUFFIXES)
 
 
-def _model_vocab(config: Config) -> int | None:
+def model_vocab(config: Config) -> int | None:
     if not config.model.path or config.model.trust_remote_code:
         return config.model.vocab_size
     from launcher.train.vocabulary import fixed_vocab_size

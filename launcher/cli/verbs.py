@@ -113,6 +113,18 @@ def _preview(args: argparse.Namespace) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def _prepare(args: argparse.Namespace) -> None:
+    from launcher.cli.prepare import prepare
+
+    print(prepare(args))
+
+
+def _cache(args: argparse.Namespace) -> None:
+    from launcher.cli.prepare import cache
+
+    print(cache(args))
+
+
 def _report(args: argparse.Namespace) -> None:
     from launcher.tracking.report import write_report
 
@@ -130,6 +142,12 @@ VERBS = {
             ("--json", False, "print one JSON object"),
         ),
         optional="run_dir",
+    ),
+    "prepare": Verb(_prepare, "tokenise ahead of a run, and print rows, tokens and steps an epoch"),
+    "cache": Verb(
+        _cache,
+        "list what the data cache holds, or prune it",
+        options=(("--prune", float, "remove what no run has used for this many days; 0 removes all"),),
     ),
     "plan": Verb(_plan, "list the meshes and settings that fit a cluster, with no GPU"),
     "verify": Verb(_verify, "check a few steps on a mesh against one plain process"),

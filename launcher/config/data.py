@@ -2,6 +2,7 @@
 
 import codecs
 import dataclasses
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -11,6 +12,10 @@ from launcher.config.types import MAX_VOCAB, Count, Fraction, Positive
 from launcher.errors import Unfinished, UsageError
 
 TokenDtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
+
+_HOLDS_SECRET = re.compile(
+    r"\w://[^/@]*:[^/@]*@|^s3a?://[^/]*:|^https?://.*\?.*="
+)  # a password, or a signed query
 
 
 @dataclass(frozen=True)
@@ -69,8 +74,14 @@ class DataConfig:
     stream_lanes: Annotated[int, Ge(1), Le(2**16)] = 16  # places read at once, shared by the ranks
     stream_block: Annotated[int, Ge(1), Le(2**30)] = 262_144  # characters a lane adds to a window
     cache_dir: str | None = None  # None: $MESHLAUNCH_CACHE, else ~/.cache/meshlaunch
+    pins: list[str] = dataclasses.field(default_factory=list)  # the first start's commits of hub data sets
 
     def __post_init__(self) -> None:
+        if any(_HOLDS_SECRET.search(path or "") for path in (self.path, self.eval_path)):
+            raise UsageError(
+                "A URL of the data has a password or a query, and a run stores its config. Leave that out, "
+                "and give the keys in the environment, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            )
         if self.path and self.mix:
             raise UsageError("data.path and data.mix are both set; make data.path a part of data.mix.")
         if self.source == "stdlib" and (self.path or self.mix):

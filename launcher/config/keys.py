@@ -22,6 +22,8 @@ _TRAITS = {
     "seed": Trait.FIXED,
     "resume": _OF_ONE_START,
     "model.path": Trait.NONE,  # a checkpoint knows its source by what that holds
+    "model.revision": Trait.NONE,
+    **dict.fromkeys(("model.pins", "data.pins"), Trait.QUIET | Trait.INCIDENTAL),
     "model.target": Trait.CODE,
     "model.trust_remote_code": Trait.CODE,
     "model.init_std": Trait.NONE,

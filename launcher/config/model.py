@@ -9,7 +9,7 @@ from annotated_types import Ge, Le
 from launcher.config.types import FfnWidth, Fraction, Heads, Layers, Positive, VocabSize, Width
 from launcher.errors import Unfinished, UsageError
 
-_PUBLISHED = ("path", "pretrained", "overrides", "trust_remote_code")
+_PUBLISHED = ("path", "pretrained", "overrides", "trust_remote_code", "revision")
 _KEYS = {  # what each kind takes; the built-in decoder takes all
     "hf": (*_PUBLISHED, "rope_theta", "rope_scaling"),
     "custom": ("target", "args", "vocab_size"),
@@ -48,6 +48,9 @@ class ModelConfig:
     expert_dim: FfnWidth | None = None  # None: ffn_dim
     shared_experts: Annotated[int, Ge(0), Le(64)] | None = None  # that every token goes through
 
+    revision: str | None = None  # of a `path` on the hub: a branch, a tag or a commit
+    pins: list[str] = field(default_factory=list)  # the first start's commits of the model and the tokenizer
+
     def __post_init__(self) -> None:
         takes_code = self.kind == "custom" or (self.kind == "llama" and self.target)
         for key in (f.name for f in fields(self) if getattr(self, f.name) not in (f.default, {})):
@@ -55,14 +58,14 @@ class ModelConfig:
                 raise UsageError(f"model.{key} is for a model of your own; add model=custom.")
             if key == "vocab_size" and self.kind == "hf":
                 raise UsageError(f"model=hf takes no model.vocab_size. {self.vocabulary_cure}")
-            if key != "kind" and key not in _KEYS.get(self.kind, (key,)):
+            if key not in ("kind", "pins") and key not in _KEYS.get(self.kind, (key,)):
                 place = "model.overrides, by its name in config.json" if self.kind == "hf" else "model.args"
                 raise UsageError(f"model={self.kind} takes no model.{key}; set that in {place}.")
         if self.kind == "custom" and not self.target:
             raise Unfinished(
                 "model=custom needs model.target, such as model.target=my_model.py:MyModel.", "model.target"
             )
-        if not self.path and (self.kind == "hf" or self.overrides or self.trust_remote_code):
+        if not self.path and (self.kind == "hf" or self.overrides or self.trust_remote_code or self.revision):
             raise Unfinished(
                 "This model needs model.path, a hub name or a folder with a config.json.", "model.path"
             )

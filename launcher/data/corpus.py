@@ -12,13 +12,14 @@ from launcher.config.schema import Config
 from launcher.config.types import MAX_VOCAB
 from launcher.data.cache import Cache
 from launcher.data.encode.encoder import Encoder, make_encoder
-from launcher.data.encode.tally import Tally
 from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer
 from launcher.data.order.batches import Batches, Feed, HeldOut, rules_of
 from launcher.data.order.cached import CachedFeed, Tokenised, held_out_start, tokenise
+from launcher.data.order.head import stream_head
 from launcher.data.order.mapped import EndToken, map_tokens
 from launcher.data.order.packing import Packed, pack, pack_cached
-from launcher.data.order.stream import ReaderGroup, StreamedFeed, hold_out
+from launcher.data.order.readers import GroupLink, ReaderGroup
+from launcher.data.order.stream import StreamedFeed
 from launcher.data.read import given
 from launcher.data.read.finder import SourceFinder
 from launcher.data.read.records import RecordFormat
@@ -51,6 +52,15 @@ class Corpus:
     close: Callable[[], None]
 
 
+@dataclass(frozen=True)
+class SourceSize:
+    """An epoch of a source that is not streamed."""
+
+    title: str
+    rows: int
+    tokens: int
+
+
 def open_corpus(
     config: Config,
     world: "World",
@@ -79,32 +89,36 @@ def open_held_out(
 
 
 def _on_every_rank(world: "World", opener: "Opener", work: Callable[[], T]) -> T:
-    """Rank 0 fills the cache, since its progress is shown and a fault in the data is then met only once."""
+    """The first rank of each node fills the cache and asks the servers, and the others find it done."""
     done: list[T] = []
 
     def take_turn(is_mine: bool) -> None:
         if is_mine:
             done.append(work())
 
-    world.together(lambda: take_turn(world.is_main))
-    world.together(lambda: take_turn(not world.is_main))
+    leads = world.rank % world.per_node == 0
+    world.together(lambda: take_turn(leads))
+    world.together(lambda: take_turn(not leads))
     # Each node may have its own copy of the files, and each rank has its own Dataset.
-    contents = world.gather(opener.contents)
-    for rank, theirs in enumerate(contents):
-        for part in theirs:
-            if theirs[part] != contents[0].get(part):
+    first = world.on_main(lambda: opener.contents)
+
+    def compare() -> None:
+        for part, mine in opener.contents.items():
+            if mine != first[part]:
                 raise UsageError(
-                    f"Rank {rank} reads other {part} data than rank 0. Give every node the same files and "
-                    "the same tokenizer, and shuffle or split a Dataset with a fixed seed."
+                    f"Rank {world.rank} reads other {part} data than rank 0. Give every node the same files "
+                    "and the same tokenizer, and shuffle or split a Dataset with a fixed seed."
                 )
+
+    world.together(compare)
     return done[0]
 
 
 def _readers(data: DataConfig, world: "World") -> ReaderGroup:
     if not data.streaming or world.size == 1:
         return ReaderGroup()
-    own = replace(world, host_group=world.new_host_group())  # the loader's thread does the exchange
-    return ReaderGroup(world.rank, world.size, own.gather)
+    link = GroupLink(world.new_host_group())  # the loader's thread does the exchange
+    return ReaderGroup(world.rank, world.size, world.per_node, link)
 
 
 class Opener:
@@ -128,6 +142,7 @@ class Opener:
         self._encoders: list[Encoder] = []
         self._top_id = 0
         self._maps_tokens = False
+        self.sizes: list[SourceSize] = []
         self.contents: dict[str, list[str]] = {"training": [], "held-out": []}  # hashes of what was opened
 
     def corpus(self, position: dict[str, Any] | None = None) -> Corpus:
@@ -212,13 +227,13 @@ class Opener:
             not data.first_rules,
         )
         held_out = pack(documents.tail(cut), self._seq_len, data.packing)
+        self.sizes.append(SourceSize(title, len(train), cut))
         _announce(title, f"{cut:,} tokens in {len(train):,} rows", held_out)
         return CachedFeed(replace(train, open_trace=tokenised.open_trace), f"{content}/{cut}", key), held_out
 
     def _stream(self, source: Source, encoder: Encoder, data: DataConfig, key: str | None) -> Opened:
-        records, start = hold_out(source, data)
-        tally = Tally()
-        held_out = pack(encoder.encode(records, tally), self._seq_len, data.packing)
+        documents, tally, start = stream_head(source, encoder, data, self._cache)
+        held_out = pack(documents, self._seq_len, data.packing)
         tally.check_vocabulary(self._vocab_size)
         _announce(_title(source, encoder), f"a stream of {source.shards:,} shards", held_out)
         vocab_size = self._vocab_size

@@ -15,7 +15,7 @@ from launcher.data.corpus import Opener
 from launcher.data.encode.tokenizer import Tokenizer
 from launcher.data.order.batches import Batches
 from launcher.data.order.packing import Packed, assemble
-from launcher.data.order.stream import ReaderGroup
+from launcher.data.order.readers import ReaderGroup
 from launcher.data.read.records import RecordOrigin
 from launcher.data.read.suffixes import format_of
 from launcher.data.rows import IGNORE

@@ -38,6 +38,7 @@ class TrainRows(Protocol):
         """Some rows, or none, of the global batch of `step` (from 1).
 
         Every rank asks for every step, in order, from one background thread that runs a few steps ahead.
+        If a server stays down, all raise Unavailable from the same step on, and earlier positions hold.
         """
 
     def position(self, step: int) -> dict[str, Any]:
@@ -45,6 +46,9 @@ class TrainRows(Protocol):
 
     def seek(self, step: int, position: dict[str, Any], consumed: int | None = None) -> None:
         """Go on after `step` and the `consumed` rows, on any number of ranks. Refuses other data."""
+
+    def give_up(self) -> None:
+        """Raise Unavailable at a server's next failure, without the minutes of retries. For any thread."""
 
 
 class EvalRows(Protocol):

@@ -16,6 +16,7 @@ from launcher.modeling.experts import FACTOR_A, FACTOR_B
 from launcher.modeling.lora import EMBEDDING_A, EMBEDDING_B, LINEAR_A, LINEAR_B, base_name, peft_config
 from launcher.modeling.lora_experts import update_of
 from launcher.modeling.lora_targets import choose_saved
+from launcher.modeling.source import ModelFolder
 from launcher.modeling.spec import ModelSpec, canonical_names, stored_buffers
 
 _FACTORS = LINEAR_A, LINEAR_B, EMBEDDING_A, EMBEDDING_B, FACTOR_A, FACTOR_B
@@ -66,6 +67,7 @@ def adapter_of(spec: ModelSpec, config: Config) -> tuple[peft.LoraConfig, dict[s
         modules_to_save=[published(name) for name in saved] or None,
         task_type="CAUSAL_LM",
         base_model_name_or_path=config.model.path,
+        revision=ModelFolder(config.model).repository.commit,
         **more,
     )
     names = {

@@ -14,11 +14,11 @@ from typing import Any
 from launcher.checkpoint.state import Checkpoint
 from launcher.config.schema import Config
 from launcher.data.encode.byte_tokenizer import ByteTokenizer
-from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
-from launcher.errors import UsageError, first_line
+from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer, tokenizer_name, tokenizer_revision
+from launcher.data.remote.repository import TOKENIZER_FILES, Repository
+from launcher.errors import Unavailable, UsageError, first_line
 from launcher.inference.files import read_json, write_json
 from launcher.messages import either
-from launcher.modeling.repository import Repository
 from launcher.modeling.source import ModelFolder
 
 log = logging.getLogger(__name__)
@@ -110,7 +110,9 @@ def _source(config: Config) -> Repository:
     if not config.data.tokenizer:
         return ModelFolder(config.model).repository
     try:
-        return Repository(name, "data.tokenizer", _SETTINGS)
+        return Repository(name, "data.tokenizer", *TOKENIZER_FILES, revision=tokenizer_revision(config))
+    except Unavailable:
+        raise
     except Exception as error:  # the hub's, or its HTTP client's
         raise UsageError(
             f"Cannot fetch the files of {name} ({first_line(error)}); set data.tokenizer to a local copy."

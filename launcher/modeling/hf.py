@@ -40,7 +40,7 @@ def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
     _check_length(settings, seq_len)
 
     def construct(settings: Any, attention: str | None) -> nn.Module:
-        options = {"attn_implementation": attention, "trust_remote_code": config.model.trust_remote_code}
+        options = {"attn_implementation": attention, **source.code_options(settings)}
         with LazyPages():
             return AutoModelForCausalLM.from_config(copy.deepcopy(settings), dtype=torch.float32, **options)
 

@@ -4,12 +4,14 @@ import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from launcher.config.model import ModelConfig
+from launcher.data.remote.pins import commit_of
+from launcher.data.remote.repository import Repository, in_turn
 from launcher.errors import LauncherError, UsageError
-from launcher.modeling.repository import Repository
 from launcher.modeling.rope import complete_scaling
 
 _INCIDENTAL = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
@@ -20,7 +22,8 @@ class ModelFolder:
         assert model.path
         self.model, self.name = model, model.path
         with self.explained():
-            self.repository = Repository(self.name, "model.path", "config.json")
+            revision = commit_of(model.pins, self.name, model.revision) or model.revision
+            self.repository = Repository(self.name, "model.path", "config.json", revision=revision)
             self.folder = self.repository.folder
             if (self.folder / "adapter_config.json").exists() and not (self.folder / "config.json").exists():
                 raise UsageError(f"{self.name} is a LoRA adapter; export it merged, and name that folder.")
@@ -40,7 +43,7 @@ class ModelFolder:
 
         In a multimodal model, all of those change the language model.
         """
-        from transformers import CONFIG_MAPPING, AutoConfig
+        from transformers import CONFIG_MAPPING
 
         model, kind = self.model, self.stated.get("model_type")
         if kind not in CONFIG_MAPPING and not (model.trust_remote_code and "auto_map" in self.stated):
@@ -49,8 +52,7 @@ class ModelFolder:
                 cure = "it brings code of its own, so read that and add model.trust_remote_code=true"
             raise UsageError(f"transformers has no model of the type {kind}, which {self.name} is; {cure}.")
         with self.explained():
-            place = self.folder if self.repository.is_local else self.name
-            config = AutoConfig.from_pretrained(place, trust_remote_code=model.trust_remote_code)
+            config = self._published_config()
             if is_multimodal(config):
                 config.text_config = _overridden(config.text_config, self.stated_text(config), model)
                 if "tie_word_embeddings" in model.overrides:
@@ -63,6 +65,25 @@ class ModelFolder:
         if vocab_size > getattr(text, "vocab_size", vocab_size):
             _grow(text, vocab_size)
         return config
+
+    def code_options(self, settings: Any) -> dict[str, Any]:
+        """For `from_config`, so that a repository's own code comes from the commit of its config."""
+        options: dict[str, Any] = {"trust_remote_code": self.model.trust_remote_code}
+        code = getattr(settings, "auto_map", {}).get("AutoModelForCausalLM", "--")
+        if self.model.trust_remote_code and self.repository.commit and "--" not in code:
+            self.file(f"{code.partition('.')[0]}.py")
+            options["code_revision"] = self.repository.commit
+        return options
+
+    def _published_config(self) -> Any:
+        from transformers import AutoConfig
+
+        load = partial(AutoConfig.from_pretrained, trust_remote_code=self.model.trust_remote_code)
+        if self.repository.is_local:
+            return load(self.folder)
+        if self.model.trust_remote_code:
+            return in_turn(self.name, partial(load, self.name, revision=self.repository.commit))
+        return load(self.name, revision=self.repository.commit, local_files_only=True)
 
     def stated_text(self, config: Any) -> dict[str, Any]:
         """The part of config.json that describes the language model."""

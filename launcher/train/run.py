@@ -26,6 +26,7 @@ from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.config.targets import import_callable
 from launcher.data.corpus import Corpus, open_corpus, open_held_out
+from launcher.data.remote.pins import with_pins
 from launcher.modeling.catalog import build_spec
 from launcher.modeling.spec import ModelSpec
 from launcher.parallel.device import unused_gpu
@@ -130,6 +131,8 @@ class _Run:
             log.warning("%s", warning)
         callbacks = world.together(self._import_user_code)
         start = find_start(config, self.directory, world)
+        earlier = (stored.config if stored else None for stored in (start.checkpoint, start.weights))
+        config = self.config = with_pins(config, world, *earlier)
         fixed = world.together(partial(fixed_vocab_size, config))
         position = start.checkpoint.data if start.checkpoint else None
         self.corpus: Corpus = open_corpus(config, world, fixed, *self.datasets, position)

@@ -14,7 +14,7 @@ from torch import Tensor
 from launcher.checkpoint.resume import find_checkpoint
 from launcher.config.schema import Config
 from launcher.data.corpus import Opener
-from launcher.data.order.stream import ReaderGroup
+from launcher.data.order.readers import ReaderGroup
 from launcher.data.rows import Rows
 from launcher.parallel.device import random_state
 from launcher.train.batches import batch_id

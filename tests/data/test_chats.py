@@ -10,7 +10,7 @@ from launcher import load_config
 from launcher.data.corpus import Opener
 from launcher.data.encode.template import ChatTemplate
 from launcher.data.encode.tokenizer import open_tokenizer
-from launcher.data.order.stream import ReaderGroup
+from launcher.data.order.readers import ReaderGroup
 from launcher.errors import UsageError
 from tests.data.oracle import SYSTEM, TOOLS, answer, call, result, user
 from tests.data.support import all_rows, configure, open_data, predictions, steps, write_jsonl

@@ -64,7 +64,7 @@ def test_the_places_follow_files_that_moved(folder):
 
 @pytest.mark.parametrize("keys", [{}, {**STREAM, "stream_block": 4096}])
 def test_a_row_from_the_middle_of_a_long_text_has_its_own_line(tmp_path, keys, monkeypatch):
-    monkeypatch.setattr("launcher.data.order.cached._BATCH", 1)
+    monkeypatch.setattr("launcher.data.order.tokenising._BATCH", 1)
     (tmp_path / "a.txt").write_text("".join(f"line {n:06}\n" for n in range(1, 60_000)))
     for document in documents_of(tmp_path, 9, 30, seq_len=41, **keys):
         rest, *lines = text_of(document).split("\n")

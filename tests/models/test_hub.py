@@ -10,7 +10,7 @@ import xxhash
 from huggingface_hub import constants
 
 import launcher
-from launcher.modeling import repository
+from launcher.data.remote import repository
 from tests.models.zoo import save_model
 
 NAME, COMMIT = "someone/tiny", "c" * 40

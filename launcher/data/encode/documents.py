@@ -1,7 +1,6 @@
 """Tokenised documents, end to end in flat arrays that live in memory or in mapped files."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -11,7 +10,11 @@ import numpy as np
 import xxhash
 from numpy.typing import DTypeLike, NDArray
 
+from launcher.data.cache.sums import blocks_of
+
 Ids = NDArray[Any]  # integers of any width
+
+ARRAY_FILES = TOKENS_FILE, LABELS_FILE, STARTS_FILE = "tokens.bin", "labels.bin", "starts.bin"
 
 
 @dataclass(frozen=True)
@@ -59,28 +62,31 @@ class Documents:
         return Documents(self.tokens[span], self.labels[span], starts)
 
 
-def write_documents(folder: Path, batches: Iterable[Documents], dtype: DTypeLike) -> str:
-    """Write the batches end to end, and return a hash of their content however it was batched."""
-    hashes = {name: xxhash.xxh3_128() for name in ("tokens", "labels", "starts")}
-    with ExitStack() as stack:
-        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in hashes}
-        written = 0
-        for batch in batches:
-            arrays = (batch.tokens.astype(dtype, copy=False), batch.labels, batch.starts + written)
-            for name, array in zip(hashes, arrays, strict=True):
-                if array is not None:
-                    files[name].write(array.data)
-                    hashes[name].update(array.data)
-            written += len(batch)
-    return xxhash.xxh3_64_hexdigest(b"".join(part.digest() for part in hashes.values()))
+def stored_arrays(documents: Documents, dtype: DTypeLike, written: int = 0) -> dict[str, NDArray[Any]]:
+    """What to add to each file, after `written` tokens."""
+    arrays = (documents.tokens.astype(dtype, copy=False), documents.labels, documents.starts + written)
+    return {name: array for name, array in zip(ARRAY_FILES, arrays, strict=True) if array is not None}
+
+
+def content_hash(hashes: Iterable[xxhash.xxh3_128]) -> str:
+    """Of documents, from the hashes of their files."""
+    return xxhash.xxh3_64_hexdigest(b"".join(part.digest() for part in hashes))
+
+
+def hash_documents(folder: Path) -> str:
+    hashes = {name: xxhash.xxh3_128() for name in ARRAY_FILES}
+    for name, content in hashes.items():
+        for block in blocks_of(folder / name):
+            content.update(block)
+    return content_hash(hashes.values())
 
 
 def read_documents(folder: Path, dtype: DTypeLike) -> Documents:
-    labels = map_array(folder / "labels.bin", np.int32)
+    labels = map_array(folder / LABELS_FILE, np.int32)
     return Documents(
-        map_array(folder / "tokens.bin", dtype),
+        map_array(folder / TOKENS_FILE, dtype),
         labels if len(labels) else None,
-        map_array(folder / "starts.bin", np.int64),
+        map_array(folder / STARTS_FILE, np.int64),
     )
 
 

@@ -1,6 +1,7 @@
 """Hugging Face tokenizers and their chat templates."""
 
 import json
+import pickle
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,12 +13,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from launcher import progress
 from launcher.data.cache import Cache, digest, stamp
 from launcher.data.encode.chat import Conversation, Transcript
 from launcher.data.encode.documents import Ids
 from launcher.data.encode.template import ChatTemplate, Refused, is_free_argument
 from launcher.data.encode.transcribe import transcribe
-from launcher.errors import UsageError
+from launcher.data.remote.tokenizers import load_from_hub
+from launcher.errors import LauncherError, UsageError
 
 _FACTS_VERSION = 2
 _NO_CHAT = Conversation([], [])
@@ -38,12 +41,15 @@ UNCHANGED = Changes()
 class HfTokenizer:
     """transformers takes seconds to import, so a run whose tokens are cached reads only a few kept facts."""
 
-    def __init__(self, name: str, cache: Cache, changes: Changes = UNCHANGED) -> None:
-        self._name, self._changes = name, changes
+    def __init__(
+        self, name: str, cache: Cache, changes: Changes = UNCHANGED, revision: str | None = None
+    ) -> None:
+        self._name, self._changes, self._cache, self._revision = name, changes, cache, revision
         self._template = lru_cache(maxsize=64)(self._make_template)
-        if not (files := _local_files(name)):
+        self._pickled: bytes | None = None
+        if not (files := _local_files(name, revision)):
             _ = self._inner  # downloads them
-            files = _local_files(name)
+            files = _local_files(name, revision)
         key = [_FACTS_VERSION, stamp(files), asdict(changes)]
         facts = cache.value("tokenizers", key, self._facts) if files else self._facts()
         self.vocab_size: int = facts["vocab_size"]
@@ -54,6 +60,17 @@ class HfTokenizer:
         self.identity: str = facts["identity"]
         self.is_chat: bool = facts["is_chat"]
         self.added_ids: list[int] = facts["added_ids"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a worker, which then reads no file, and imports transformers only for a chat."""
+        state = vars(self) | {"_backend": self._backend, "_added": self._added}
+        state["_pickled"] = pickle.dumps(self._inner)
+        state["splits_special"] = self._backend.encode_special_tokens  # which its own pickle leaves out
+        return {key: value for key, value in state.items() if key not in ("_inner", "_template")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state["_backend"].encode_special_tokens = state.pop("splits_special")
+        vars(self).update(state, _template=lru_cache(maxsize=64)(self._make_template))
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)  # on all cores
@@ -114,6 +131,12 @@ class HfTokenizer:
 
     @cached_property
     def _inner(self) -> Any:
+        if self._pickled:
+            return pickle.loads(self._pickled)
+        with progress.working():
+            return self._load()
+
+    def _load(self) -> Any:
         try:
             import transformers
         except ImportError:
@@ -123,9 +146,12 @@ class HfTokenizer:
         folder = Path(self._name).expanduser()
         cure = "Set data.tokenizer to bytes, a hub name or a folder with tokenizer files."
         try:
-            inner = transformers.AutoTokenizer.from_pretrained(
-                folder if folder.is_dir() else self._name, trust_remote_code=False
-            )
+            if folder.is_dir():
+                inner = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            else:
+                inner = load_from_hub(self._name, self._revision, self._cache)
+        except LauncherError:
+            raise
         except Exception as error:  # the hub, the parsers and the converters each have their own
             reason = str(error).strip().partition("\n")[0].rstrip(". ")
             raise UsageError(f"Cannot load the tokenizer {self._name}: {reason}. {cure}") from None
@@ -189,14 +215,14 @@ class HfTokenizer:
         }
 
 
-def _local_files(name: str) -> list[Path]:
+def _local_files(name: str, revision: str | None) -> list[Path]:
     """The tokenizer's files, in its folder or in the hub's download cache."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
         from huggingface_hub import try_to_load_from_cache
 
         try:
-            found = try_to_load_from_cache(name, "tokenizer_config.json")
+            found = try_to_load_from_cache(name, "tokenizer_config.json", revision=revision)
         except ValueError:  # not a hub name
             return []
         if not isinstance(found, str):

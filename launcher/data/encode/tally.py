@@ -3,7 +3,8 @@
 import json
 import shlex
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from launcher.errors import UsageError
 from launcher.messages import counted
@@ -21,6 +22,16 @@ class Tally:
     top_id: int = -1
     top_place: str = ""
     top_token: str | None = None  # its text, if it is one of the tokenizer's added tokens
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Tally":
+        return replace(cls(**fields), notes=Counter(fields["notes"]))
+
+    def add(self, later: "Tally") -> None:
+        self.notes += later.notes
+        self.labelled += later.labelled
+        if later.top_id > self.top_id:
+            self.top_id, self.top_place, self.top_token = later.top_id, later.top_place, later.top_token
 
     def count_unused(self, columns: list[str]) -> None:
         if columns:

@@ -14,6 +14,7 @@ from launcher.data.encode.chat import Conversation, Transcript
 from launcher.data.encode.documents import Ids
 from launcher.data.encode.hf_tokenizer import UNCHANGED, Changes, HfTokenizer
 from launcher.data.encode.template import CHATML, CHATML_TOKENS, read_template
+from launcher.data.remote.pins import commit_of
 
 
 class Tokenizer(Protocol):
@@ -60,6 +61,12 @@ def tokenizer_name(config: Config) -> str:
     return config.data.tokenizer or config.model.path or "bytes"
 
 
+def tokenizer_revision(config: Config) -> str | None:
+    name, model = tokenizer_name(config), config.model
+    revision = model.revision if name == model.path else None
+    return commit_of(model.pins, name, revision) or revision
+
+
 def open_tokenizer(config: Config) -> Tokenizer:
     """The run's tokenizer, with the chat template and the special tokens that the config gives it."""
     data, template = config.data, None
@@ -69,14 +76,16 @@ def open_tokenizer(config: Config) -> Tokenizer:
     if data.chat_template == CHATML:
         tokens = [*CHATML_TOKENS, *tokens]
     changes = Changes(template, data.template_args, list(dict.fromkeys(tokens)))
-    return load_tokenizer(tokenizer_name(config), data.cache_dir, changes)
+    return load_tokenizer(tokenizer_name(config), data.cache_dir, changes, tokenizer_revision(config))
 
 
-def load_tokenizer(name: str, cache_dir: str | None = None, changes: Changes = UNCHANGED) -> Tokenizer:
+def load_tokenizer(
+    name: str, cache_dir: str | None = None, changes: Changes = UNCHANGED, revision: str | None = None
+) -> Tokenizer:
     """`name` is `bytes`, a hub name or a folder."""
     cache = Cache(cache_dir)
     if name == "bytes":
         if changes == UNCHANGED:
             return ByteTokenizer()
         name = str(cache.folder("tokenizers", "bytes", ByteTokenizer().save_pretrained))
-    return HfTokenizer(name, cache, changes)
+    return HfTokenizer(name, cache, changes, revision)

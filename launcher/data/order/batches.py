@@ -10,7 +10,7 @@ from launcher.data.encode.tokenizer import Tokenizer, tokenizer_name
 from launcher.data.order.packing import Packed, assemble
 from launcher.data.order.shuffle import Mixture
 from launcher.data.rows import Rows
-from launcher.errors import UsageError
+from launcher.errors import LauncherError, UsageError
 
 POSITION_VERSION = 2  # version 1 has no "rules", and followed the first
 NEWEST_RULES = 2
@@ -35,6 +35,9 @@ class Feed(Protocol):
         """JSON from which `restore` can go on after the last row located."""
 
     def restore(self, cursor: Any) -> None: ...
+
+    def give_up(self) -> None:
+        """Wait no longer for a server that is down. Any thread may call it."""
 
     def close(self) -> None: ...
 
@@ -67,10 +70,17 @@ class Batches:
         self._tokenizer = tokenizer and {"name": tokenizer_name(config), "identity": tokenizer.identity}
         self._cursors: dict[int, list[Any]] = {}
         self._start = 0, 0  # a step, and the rows consumed by its end
+        self._failure: LauncherError | None = None
         self._remember(0)
 
     def batch(self, step: int, rows: range) -> Rows:
-        return assemble(self.locate(step, rows), self._config.train.seq_len)
+        if self._failure:  # the loader runs ahead, and the feeds stand in the middle of the step that failed
+            raise self._failure
+        try:
+            return assemble(self.locate(step, rows), self._config.train.seq_len)
+        except LauncherError as error:
+            self._failure = error
+            raise
 
     def locate(self, step: int, rows: range) -> list[tuple[Packed, int]]:
         size, streaming = self._config.train.global_batch, self._config.data.streaming
@@ -121,6 +131,10 @@ class Batches:
         if consumed is not None:
             self._start = step, consumed
         self._remember(step)
+
+    def give_up(self) -> None:
+        for feed in self._feeds:
+            feed.give_up()
 
     def close(self) -> None:
         for feed in self._feeds:

@@ -2,37 +2,38 @@
 
 import json
 import logging
-import time
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache as memoised
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
+import numpy as np
 
 from launcher.config.data import DataConfig
 from launcher.data.cache import Cache
-from launcher.data.encode.documents import Documents, read_documents, write_documents
-from launcher.data.encode.encoder import Encoder, take
+from launcher.data.cache.checked import checked
+from launcher.data.cache.store import Entry, Recipe
+from launcher.data.encode.documents import (
+    ARRAY_FILES,
+    LABELS_FILE,
+    TOKENS_FILE,
+    Documents,
+    Ids,
+    hash_documents,
+    read_documents,
+)
+from launcher.data.encode.encoder import Encoder
 from launcher.data.encode.tally import Tally
 from launcher.data.order.packing import Packed
-from launcher.data.order.places import (
-    MARKS_FILE,
-    PLACES_VERSION,
-    MarkWriter,
-    Trace,
-    encode_marked,
-    read_trace,
-)
+from launcher.data.order.places import MARKS_FILE, PLACES_VERSION, Trace, read_trace
 from launcher.data.order.shuffle import shuffled
-from launcher.data.read.sources import Source, origin_names, read_all
+from launcher.data.order.tokenising import FACTS_FILE, write_tokens
+from launcher.data.read.sources import Source, origin_names
 
 log = logging.getLogger(__name__)
 
-_BATCH = 1 << 21  # characters tokenised at a time
-_LOG_EVERY = 15  # seconds
 _SHORTEST_CUT = 16  # tokens; a held-out part below this would measure nothing
 
 
@@ -45,55 +46,49 @@ class Tokenised:
 
 
 def tokenise(source: Source, encoder: Encoder, config: DataConfig, cache: Cache) -> Tokenised:
-    def build(folder: Path) -> None:
-        tally = Tally()
-        content = write_documents(folder, _batches(source, encoder, tally, folder), encoder.dtype)
-        tally.check_labelled(source.name)
-        (folder / "facts.json").write_text(json.dumps({"content": content, **vars(tally)}))
-
-    reading = [config.text_unit, config.encoding, config.skip_bad_rows, config.max_record_mb]
-    key = [source.identity, reading, encoder.identity]
-    folder = cache.folder("tokens", key, build)
-    facts = json.loads((folder / "facts.json").read_text())
+    build, key = partial(write_tokens, source, encoder), tokens_key(source, encoder, config)
+    large = (TOKENS_FILE, LABELS_FILE, MARKS_FILE)
+    entry = cache.entry("tokens", key, Recipe(build, source.name, True, large, _matches_its_hash))
+    facts = json.loads((entry.folder / FACTS_FILE).read_text())
     content = facts.pop("content")
-    tally = Tally(Counter(facts.pop("notes")), **facts)
+    tally = Tally.from_json(facts)
     if tally.notes:
         log.warning("%s: %s", source.name, tally.summary())
 
     @memoised
     def open_trace() -> Trace:
-        marked = folder
-        if not (folder / MARKS_FILE).exists():  # an entry of an earlier version, which is left as it is
+        marked = entry.folder
+        if not ((marked / MARKS_FILE).exists() and entry.is_sound(MARKS_FILE)):
             log.warning("The cached tokens of %s lack their lines, so it is read once more", source.name)
             marked = cache.folder("places", [PLACES_VERSION, key], mark)
         return read_trace(marked, origin_names(source))
 
     def mark(draft: Path) -> None:
-        deque(_batches(source, encoder, Tally(), draft), maxlen=0)
+        build(draft)
+        for name in ARRAY_FILES:
+            (draft / name).unlink()
 
-    return Tokenised(read_documents(folder, encoder.dtype), content, tally, open_trace)
+    return Tokenised(_checked_documents(entry, encoder.dtype), content, tally, open_trace)
 
 
-def _batches(source: Source, encoder: Encoder, tally: Tally, folder: Path) -> Iterator[Documents]:
-    """Writes their marks into `folder`. Shows a counter on a terminal, and logs a line now and then."""
-    log.info("Tokenising %s", source.name)
-    records, tokens, logged = read_all(source), 0, time.monotonic()
-    with (
-        tqdm(unit=" tokens", unit_scale=True, delay=1, leave=False, disable=None) as bar,
-        (folder / MARKS_FILE).open("wb") as file,
-    ):
-        writer = MarkWriter(file, origin_names(source))
-        while batch := take(records, _BATCH):
-            documents, marks = encode_marked(encoder, batch, tally)
-            writer.write(marks, tokens)
-            yield documents
-            tokens += len(documents)
-            bar.update(len(documents))
-            if time.monotonic() - logged > _LOG_EVERY:
-                bar.clear()
-                log.info("Tokenised %s tokens, up to %s", f"{tokens:,}", batch[-1].place)
-                logged = time.monotonic()
-        writer.finish(folder)
+def tokens_key(source: Source, encoder: Encoder, config: DataConfig) -> list[Any]:
+    reading = [config.text_unit, config.encoding, config.skip_bad_rows, config.max_record_mb]
+    return [source.identity, reading, encoder.identity]
+
+
+def _matches_its_hash(folder: Path) -> bool:
+    return json.loads((folder / FACTS_FILE).read_text()).get("content") == hash_documents(folder)
+
+
+def _checked_documents(entry: Entry, dtype: str) -> Documents:
+    def guard(name: str, array: Ids) -> Ids:
+        content, width = array.view(np.uint8).data, array.itemsize
+        return checked(array, lambda start, stop: entry.check(name, content, start * width, stop * width))
+
+    documents, labels = read_documents(entry.folder, dtype), None
+    if documents.labels is not None:
+        labels = guard(LABELS_FILE, documents.labels)
+    return Documents(guard(TOKENS_FILE, documents.tokens), labels, documents.starts)
 
 
 def held_out_start(documents: Documents, config: DataConfig) -> int:
@@ -124,6 +119,9 @@ class CachedFeed:
 
     def restore(self, cursor: Any) -> None:
         """As `cursor`."""
+
+    def give_up(self) -> None:
+        """It waits for no server."""
 
     def close(self) -> None:
         """The files are unmapped with the arrays."""

@@ -12,8 +12,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from launcher import progress
 from launcher.config.data import DataConfig
 from launcher.data.cache import Cache, digest, stamp
+from launcher.data.cache.checked import checked
 from launcher.data.encode.documents import Documents, Ids, map_array
 from launcher.data.encode.tally import Tally
 from launcher.data.order.cached import Tokenised
@@ -21,6 +23,7 @@ from launcher.data.order.joined import joined
 from launcher.data.order.places import Mark
 from launcher.data.read.records import RecordOrigin
 from launcher.data.read.token_files import TokenFile, TokenFiles, indexed_starts, open_token_file
+from launcher.data.remote.downloads import Download
 from launcher.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -65,7 +68,7 @@ def map_tokens(
     for dtype in sorted({file.dtype.name for file in files if file.is_guess}):
         log.warning("%s: read as %s ids, going by its first bytes; data.token_dtype states it", name, dtype)
     end = EndToken(None) if all(file.index for file in files) else end_token()
-    scans = [_scan(file, end.id, cache) for file in files]
+    scans = [_scan(file, end.id, cache, source.downloads.get(file.path)) for file in files]
     top = max(scans, key=lambda scan: scan.top_id)
     by_end_token = end.id is not None and not (end.is_default and top.top_id > end.id)
 
@@ -75,6 +78,8 @@ def map_tokens(
     starts = map_array(folder / "starts.bin", np.int64)
     content = digest([scan.hash for scan in scans], (folder / "hash").read_text())[:16]
     tokens = joined(firsts[:-1], int(firsts[-1]), lru_cache(_MAPPED_AT_ONCE)(lambda at: files[at].map()))
+    if source.downloads:
+        tokens = checked(tokens, partial(_check_copies, source, files, firsts))
     if len(starts) == len(files) and not all(file.index for file in files):
         _report_no_end(name, end, data)
 
@@ -94,6 +99,14 @@ def map_tokens(
     return tokenised
 
 
+def _check_copies(
+    source: TokenFiles, files: list[TokenFile], firsts: NDArray[np.int64], start: int, stop: int
+) -> None:
+    for at in range(firsts.searchsorted(start, "right") - 1, firsts.searchsorted(stop)):
+        file, first = files[at], int(firsts[at])
+        source.downloads[file.path].check(file.byte_of(start - first), file.byte_of(stop - first))
+
+
 def _report_no_end(name: str, end: EndToken, data: DataConfig) -> None:
     cause = f"the end token {end.id} parts no documents"
     if end.id is None or end.is_default:
@@ -104,15 +117,15 @@ def _report_no_end(name: str, end: EndToken, data: DataConfig) -> None:
     log.warning("%s.", message)
 
 
-def _scan(file: TokenFile, end_id: int | None, cache: Cache) -> _Scan:
+def _scan(file: TokenFile, end_id: int | None, cache: Cache, copy: Download | None) -> _Scan:
     if file.index:
         end_id = None
     key = [_VERSION, stamp(filter(None, [file.path, file.index])), file.dtype.str, end_id]
-    folder = cache.folder("token-scans", key, partial(_write_scan, file, end_id))
+    folder = cache.folder("token-scans", key, partial(_write_scan, file, end_id, copy))
     return _Scan(file, folder, **json.loads((folder / "facts.json").read_text()))
 
 
-def _write_scan(file: TokenFile, end_id: int | None, folder: Path) -> None:
+def _write_scan(file: TokenFile, end_id: int | None, copy: Download | None, folder: Path) -> None:
     log.info("Reading %s", file.path)
     ids, content = file.map(), xxhash.xxh3_128(file.dtype.str.encode())
     facts: dict[str, Any] = {"top_id": -1, "top_at": 0}
@@ -120,12 +133,16 @@ def _write_scan(file: TokenFile, end_id: int | None, folder: Path) -> None:
 
     def write(starts: NDArray[np.int64]) -> None:
         nonlocal last
+        progress.tick()
         starts = np.unique(starts[(starts > last) & (starts < file.length)])  # an index has empty documents
         out.write(starts.astype(np.int64).tobytes())
         last = int(starts.max(initial=last))
 
     with (folder / "starts.bin").open("wb") as out:
         for at in range(0, file.length, _STEP):
+            progress.tick()
+            if copy:
+                copy.check(file.byte_of(at), file.byte_of(at + _STEP))
             chunk = ids[at : at + _STEP]
             content.update(chunk.view(np.uint8).data)
             if file.dtype.kind == "i" and chunk.min() < 0:
@@ -153,6 +170,7 @@ def _write_starts(scans: Sequence[_Scan], by_end_token: bool, folder: Path) -> N
             for starts in scan.starts(by_end_token):
                 out.write(packed := (starts + first).tobytes())
                 content.update(packed)
+                progress.tick()
             first += scan.file.length
     (folder / "hash").write_text(content.hexdigest())
 
@@ -190,4 +208,5 @@ def _write_excerpts(documents: Documents, overlong: str, seq_len: int, folder: P
             sources.write(starts.tobytes())
             bounds.write((total + np.cumsum(lengths)).tobytes())
             total += int(lengths.sum())
+            progress.tick()
     (folder / "overlong").write_text(str(documents.count_longer(seq_len)))

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from launcher import progress
 from launcher.data.cache import Cache
+from launcher.data.cache.store import Recipe
 from launcher.data.encode.documents import Documents, map_array
 from launcher.data.order.places import Trace
 from launcher.data.rows import IGNORE, Rows
@@ -75,9 +77,14 @@ def pack_cached(
         with (folder / "spans.bin").open("wb") as file:
             file.writelines(spans.data for spans in _plan(documents, seq_len, packing, prune))
 
+    def vouch(folder: Path) -> bool:
+        with (folder / "spans.bin").open("rb") as file:
+            plan = _plan(documents, seq_len, packing, prune)
+            return all(file.read(spans.nbytes) == spans.tobytes() for spans in plan)
+
     if prune and documents.labels is not None:
         key = [key, "pruned"]
-    folder = cache.folder("packing", [key, seq_len, packing], build)
+    folder = cache.entry("packing", [key, seq_len, packing], Recipe(build, vouch=vouch)).folder
     return Packed(documents, seq_len, map_array(folder / "spans.bin", np.int64).reshape(-1, 3))
 
 
@@ -111,6 +118,7 @@ def assemble(places: Sequence[tuple[Packed, int]], seq_len: int) -> Rows:
 def _plan(documents: Documents, seq_len: int, packing: str, prune: bool) -> Iterator[NDArray[np.int64]]:
     done = 0
     for first in range(0, len(documents.starts), _POOL):
+        progress.tick()
         bounds = [*documents.starts[first : first + _POOL + 1].tolist(), len(documents)][: _POOL + 1]
         pieces = [
             (start, min(start + seq_len, end))
@@ -131,7 +139,7 @@ def _labelled(pieces: list[Span], bounds: set[int], labels: NDArray[np.int32]) -
     for start, stop in pieces:
         is_whole = start in bounds and stop in bounds
         reach = stop if stop in bounds else stop + 1  # its last token predicts the next piece's first
-        if is_whole or np.any(labels[start:reach] != IGNORE):
+        if is_whole or np.any(np.asarray(labels[start:reach]) != IGNORE):
             kept.append((start, stop))
     return kept
 

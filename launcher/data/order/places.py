@@ -5,9 +5,10 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from launcher.data.encode.documents import Documents, map_array
 from launcher.data.encode.encoder import Encoder
@@ -55,21 +56,25 @@ class BlockTrace:
 class MarkWriter:
     """Stores a file by its number in the source, since the cache outlives a move of the files."""
 
-    def __init__(self, file: IO[bytes], names: Sequence[str]) -> None:
-        self._file, self._numbers = file, {name: number for number, name in enumerate(names)}
-        self._origins: dict[tuple[str, str], int] = {}
+    def __init__(self, names: Sequence[str], origins: Sequence[list[Any]]) -> None:
+        """`origins` are those of the rows that are written already."""
+        self._numbers = {name: number for number, name in enumerate(names)}
+        self._origins = {(number, unit): index for index, (number, unit) in enumerate(origins)}
 
-    def write(self, marks: Sequence[Mark], first: int) -> None:
-        origins = self._origins
+    @property
+    def origins(self) -> list[tuple[int, str]]:
+        return list(self._origins)
+
+    def rows(self, marks: Sequence[Mark], first: int) -> NDArray[np.int64]:
+        origins, numbers = self._origins, self._numbers
         rows = [
-            (first + token, origins.setdefault((origin.name, origin.unit), len(origins)), number)
+            (first + token, origins.setdefault((numbers[origin.name], origin.unit), len(origins)), number)
             for token, origin, number in marks
         ]
-        self._file.write(np.array(rows, np.int64).tobytes())
+        return np.array(rows, np.int64)
 
     def finish(self, folder: Path) -> None:
-        origins = [[self._numbers[name], unit] for name, unit in self._origins]
-        (folder / _ORIGINS_FILE).write_text(json.dumps(origins))
+        (folder / _ORIGINS_FILE).write_text(json.dumps(self.origins))
 
 
 def read_trace(folder: Path, names: Sequence[str]) -> Trace:

@@ -6,7 +6,8 @@ of its cursor, so a resume on any number of ranks rebuilds one window and goes o
 """
 
 import logging
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain, islice
@@ -14,30 +15,24 @@ from typing import Any
 
 import xxhash
 
+from launcher import progress
 from launcher.config.data import DataConfig
 from launcher.data.cache import digest
 from launcher.data.encode.documents import Documents
 from launcher.data.encode.encoder import Encoder, take
 from launcher.data.encode.tally import Tally
+from launcher.data.order.head import Place
 from launcher.data.order.packing import Packed, pack
 from launcher.data.order.places import BlockTrace, Mark, encode_marked
+from launcher.data.order.readers import ReaderGroup
 from launcher.data.order.shuffle import shuffled
-from launcher.data.read.records import Record, size_of
-from launcher.data.read.sources import Source
-from launcher.errors import UsageError
+from launcher.data.read.hub import Hub
+from launcher.data.read.records import Record
+from launcher.data.read.sources import Source, ticking
+from launcher.data.remote.retry import giving_up
+from launcher.errors import LauncherError, UsageError
 
 log = logging.getLogger(__name__)
-
-Place = tuple[int, int]  # a shard, and how many of its records come before
-
-
-@dataclass(frozen=True)
-class ReaderGroup:
-    """The ranks that read together."""
-
-    rank: int = 0
-    size: int = 1
-    gather: Callable[[Any], list[Any]] = lambda value: [value]  # collective
 
 
 @dataclass(frozen=True)
@@ -48,6 +43,7 @@ class Cursor:
     epoch: int = 0
     dealt: int = 0  # shards of this epoch given to a lane so far
     lanes: list[Place | None] = field(default_factory=list)
+    offsets: list[tuple[int, int]] = field(default_factory=list)  # a lane, and the byte of its next record
 
 
 @dataclass(frozen=True)
@@ -56,26 +52,10 @@ class ShuffleBlock:
     marks: list[Mark]
     tally: Tally
     next: Place | None  # None: the shard is finished
+    offset: int | None  # of the next record
 
 
-def hold_out(source: Source, config: DataConfig) -> tuple[list[Record], Place]:
-    """The leading records, which are held out, and the place where training begins."""
-    if not config.eval_fraction:
-        return [], (0, 0)
-    seen: list[tuple[Place, Record]] = []
-    size, total = 0, None
-    records = (((s, n), record) for s in range(source.shards) for n, record in enumerate(source.read(s)))
-    for place, record in records:
-        seen.append((place, record))
-        if (size := size + size_of(record.value)) > config.eval_max_tokens:
-            total = max(size, source.size or size / config.eval_fraction)
-            break
-    budget = min(config.eval_fraction * (total or size), config.eval_max_tokens)
-    for count, (place, record) in enumerate(seen):
-        budget -= size_of(record.value)
-        if budget < 0 and (count or record.closes):  # a long text can spare its first part
-            return [record for _, record in seen[:count]], place
-    return [], (0, 0)
+Share = dict[int, ShuffleBlock | LauncherError]  # by lane
 
 
 class StreamedFeed:
@@ -94,7 +74,9 @@ class StreamedFeed:
         self._source, self._encoder, self._config, self._readers = source, encoder, config, readers
         self._start, self._key, self._seq_len, self._vocab_size = start, key, seq_len, vocab_size
         self._shards = source.shards - start[0]
-        self._reader = ThreadPoolExecutor(1, "stream")
+        self._lanes = readers.lanes(config.stream_lanes, isinstance(source, Hub) and not source.is_local)
+        self._giving_up = threading.Event()
+        self._reader = ThreadPoolExecutor(1, "stream", giving_up.set, (self._giving_up,))
         self._open: dict[Place, tuple[list[Record], Iterator[Record]]] = {}  # the reader thread's alone
         self._tally = Tally()
         self.restore(None)
@@ -108,7 +90,10 @@ class StreamedFeed:
 
     def cursor(self) -> dict[str, Any]:
         lanes = [lane and list(lane) for lane in self._cursor.lanes]
-        return {**vars(self._cursor), "lanes": lanes, "check": self._check}
+        cursor = {**vars(self._cursor), "lanes": lanes, "check": self._check}
+        if offsets := cursor.pop("offsets"):
+            cursor["offsets"] = list(map(list, offsets))
+        return cursor
 
     def restore(self, cursor: dict[str, Any] | None) -> None:
         self._check: str | None = None
@@ -116,14 +101,19 @@ class StreamedFeed:
             self._cursor = self._deal(Cursor(lanes=[None] * self._config.stream_lanes))
         else:
             lanes = [lane and tuple(lane) for lane in cursor["lanes"]]
-            self._cursor = Cursor(cursor["first_row"], cursor["epoch"], cursor["dealt"], lanes)
+            offsets = list(map(tuple, cursor.get("offsets", [])))
+            self._cursor = Cursor(cursor["first_row"], cursor["epoch"], cursor["dealt"], lanes, offsets)
             self._check = cursor["check"]
         self._resumed = self._check is not None
         self._next = self._cursor
         self._window: Packed | None = None
-        self._ahead: Future[dict[int, ShuffleBlock] | UsageError] | None = None
+        self._ahead: Future[Share] | None = None
+
+    def give_up(self) -> None:
+        self._giving_up.set()
 
     def close(self) -> None:
+        self.give_up()
         self._reader.shutdown(cancel_futures=True)
         self._open.clear()
         self._report()
@@ -146,28 +136,30 @@ class StreamedFeed:
             )
         firsts = [0, *accumulate(len(block.documents) for block in blocks.values())]
         trace = BlockTrace(firsts[:-1], [block.marks for block in blocks.values()])
-        self._window = replace(
-            pack(documents, self._seq_len, self._config.packing, not self._config.first_rules),
-            open_trace=lambda: trace,
-        )
+        self._window = pack(documents, self._seq_len, self._config.packing, not self._config.first_rules)
+        if self._readers.size == 1:
+            self._window = replace(self._window, open_trace=lambda: trace)
         self._cursor, self._check = cursor, check
 
         lanes = [place and blocks[lane].next for lane, place in enumerate(cursor.lanes)]
-        self._next = self._deal(replace(cursor, first_row=cursor.first_row + len(self._window), lanes=lanes))
+        offsets = [(lane, block.offset) for lane, block in blocks.items() if block.offset]
+        first_row = cursor.first_row + len(self._window)
+        self._next = self._deal(replace(cursor, first_row=first_row, lanes=lanes, offsets=offsets))
         self._ahead = self._reader.submit(self._read, self._next)
         if self._next.epoch > cursor.epoch:
             if not self._resumed:  # else the labels may all lie before the resume
                 self._tally.check_labelled(self._source.name)
             self._report()
 
-    def _exchange(self, mine: Future[dict[int, ShuffleBlock] | UsageError]) -> dict[int, ShuffleBlock]:
+    def _exchange(self, mine: Future[Share]) -> dict[int, ShuffleBlock]:
         """The block of each busy lane, in order. Collective."""
-        blocks: dict[int, ShuffleBlock] = {}
-        for share in self._readers.gather(mine.result()):
-            if isinstance(share, UsageError):
-                raise share
-            blocks |= share
-        return dict(sorted(blocks.items()))
+        blocks = {}
+        for lane, block in sorted(self._readers.merge(mine.result()).items()):
+            if isinstance(block, LauncherError):
+                raise block
+            blocks[lane] = block
+        progress.tick()
+        return blocks
 
     def _deal(self, cursor: Cursor) -> Cursor:
         """Give each idle lane the next shard. An epoch ends when every lane has run dry."""
@@ -181,28 +173,35 @@ class StreamedFeed:
                 dealt += 1
         return replace(cursor, dealt=dealt, lanes=lanes)
 
-    def _read(self, cursor: Cursor) -> dict[int, ShuffleBlock] | UsageError:
+    def _read(self, cursor: Cursor) -> Share:
         """This rank's blocks. An error is returned, so that the exchange takes it to every rank."""
-        mine = range(self._readers.rank, len(cursor.lanes), self._readers.size)
-        try:
-            return {lane: self._read_block(place) for lane in mine if (place := cursor.lanes[lane])}
-        except UsageError as error:
-            return error
+        share: Share = {}
+        for lane in self._lanes:
+            if place := cursor.lanes[lane]:
+                try:
+                    share[lane] = self._read_block(place, dict(cursor.offsets).get(lane))
+                except LauncherError as error:
+                    return {lane: error}
+        return share
 
-    def _read_block(self, place: Place) -> ShuffleBlock:
+    def _read_block(self, place: Place, offset: int | None) -> ShuffleBlock:
         shard, done = place
         if place in self._open:
             peeked, records = self._open.pop(place)
+        elif isinstance(self._source, Hub):
+            peeked, records = [], ticking(self._source.read(shard, done, offset))
         else:
-            peeked, records = [], islice(self._source.read(shard), done, None)
+            peeked, records = [], islice(ticking(self._source.read(shard)), done, None)
         batch, tally = take(chain(peeked, records), self._config.stream_block), Tally()
-        after = None
+        after = offset = None
         if peeked := list(islice(records, 1)):
-            after = (shard, done + len(batch))
+            after, offset = (shard, done + len(batch)), peeked[0].offset
             self._open[after] = peeked, records
         documents, marks = encode_marked(self._encoder, batch, tally)
+        if self._readers.size > 1:  # only a preview reads them, and that is one process
+            marks = []
         # A block's neighbour in the window is another lane's, so a text cut by the block begins anew.
-        return ShuffleBlock(documents.tail(0), marks, tally, after)
+        return ShuffleBlock(documents.tail(0), marks, tally, after, offset)
 
     def _report(self) -> None:
         if self._tally.notes:

@@ -14,7 +14,8 @@ from xopen import xopen
 
 from launcher.config.data import DataConfig
 from launcher.data.read.records import RecordOrigin
-from launcher.errors import UsageError
+from launcher.data.remote.files import RemoteFile
+from launcher.errors import LauncherError, UsageError
 
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # the encodings that a byte-order mark names
 _PZSTD = b"\x50\x2a\x4d\x18"  # a zstd frame to skip, which xopen does not know as the start of a file
@@ -107,14 +108,20 @@ def _unpacked(path: Path) -> Iterator[Any]:
     # A download is often unpacked, or packed, under the name it had, so xopen gets a file with no name and
     # goes by the content.
     try:
-        with os.fdopen(os.open(path, os.O_RDONLY), "rb") as nameless:
+        with _open_nameless(path) as nameless:
             form: Any = "zst" if nameless.peek().startswith(_PZSTD) else None
             with xopen(nameless, "rb", threads=0, format=form) as binary:
                 yield binary
-    except UsageError:
+    except LauncherError:
         raise
     except Exception as error:  # each of xopen's decompressors has its own
         raise unreadable(path, error) from None
+
+
+def _open_nameless(path: Path) -> io.BufferedReader:
+    if isinstance(path, RemoteFile):
+        return path.open()
+    return os.fdopen(os.open(path, os.O_RDONLY), "rb")
 
 
 def _next_line(file: IO[bytes], path: Path, offset: int, config: DataConfig) -> int:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
+from launcher import progress
 from launcher.config.data import DataConfig
 from launcher.data.read.records import Record, RecordOrigin
 from launcher.errors import UsageError
@@ -43,6 +44,7 @@ class GivenDataset:
             with pyarrow.ipc.new_stream(sink, rows.schema) as writer:
                 writer.write_table(rows)
             content.update(sink.getvalue())
+            progress.tick()
         return content.hexdigest()
 
     def read(self, shard: int) -> Iterator[Record]:

@@ -3,15 +3,22 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from launcher.config.data import DataConfig
 from launcher.data.cache import Cache, digest
+from launcher.data.read.hub_files import holds_json_lines, json_rows, parquet_rows
 from launcher.data.read.listing import visible_files
 from launcher.data.read.records import Record, RecordOrigin
-from launcher.data.read.sources import hash_files
-from launcher.errors import UsageError
+from launcher.data.read.sources import hash_files, ticking
+from launcher.data.remote.files import as_path
+from launcher.data.remote.pins import commit_of, dataset_name
+from launcher.data.remote.retry import retrying
+from launcher.errors import LauncherError, UsageError
+
+_ROWS_AT_ONCE = 64
 
 
 class Hub:
@@ -21,50 +28,113 @@ class Hub:
         self.name = f"{path} ({config.split})"
         self._path, self._config, self._cache = path, config, cache
         self._folder = Path(path).expanduser()
-        self._is_local = self._folder.is_dir()
+        self.is_local = self._folder.is_dir()
+        self.commit = None if self.is_local else commit_of(config.pins, dataset_name(path), config.revision)
 
     @cached_property
     def identity(self) -> str:
         config, content = self._config, self._path
-        if self._is_local:
+        if self.is_local:
             content = hash_files(visible_files(self._folder), config, self._cache)
-        return digest(content, config.subset, config.split, config.revision)
+        return digest(content, config.subset, config.split, self.commit or config.revision)
 
     @property
     def size(self) -> int | None:
-        if self._is_local:
+        if self.is_local:
             return sum(file.stat().st_size for file in visible_files(self._folder))
         split = (self._dataset.info.splits or {}).get(self._config.split)
         return (split and split.num_bytes) or None
 
-    @property
+    @cached_property
     def shards(self) -> int:
-        return self._dataset.num_shards if self._config.streaming else 1
+        if not self._config.streaming:
+            return 1
+        if self.commit:  # so that the node's other ranks need not ask
+            return self._cache.value("shards", self.identity, lambda: self._dataset.num_shards)
+        return self._dataset.num_shards
 
-    def read(self, shard: int) -> Iterator[Record]:
-        dataset, origin = self._dataset, RecordOrigin(self.name, "row")
+    def read(self, shard: int, done: int = 0, offset: int | None = None) -> Iterator[Record]:
+        """The records after the first `done`. `offset` is the next one's, if it is known."""
+        origin = RecordOrigin(self.name, f"shard {shard}, row" if self.shards > 1 else "row")
+        with self._explained():
+            yield from self._from_file(shard, origin, done, offset) or self._from_top(shard, origin, done)
+
+    def _from_file(
+        self, shard: int, origin: RecordOrigin, done: int, offset: int | None
+    ) -> Iterator[Record] | None:
+        """None where only `datasets` can read the shard."""
+        if self.is_local or not self._config.streaming:
+            return None
+        builder = self._builder
+        urls = (builder.config.data_files or {}).get(self._config.split, [])
+        options = [getattr(builder.config, key, None) for key in ("columns", "filters", "field")]
+        if len(urls) != self.shards or any(option is not None for option in options):
+            return None
+        file = as_path(urls[shard])
+        if builder.name == "parquet" and file.suffix == ".parquet":
+            return parquet_rows(file, builder.info.features, origin, done)
+        # `datasets` fills in a row's missing fields, which moves the blocks of a run that began with no pin.
+        if builder.name == "json" and self.commit and (offset or holds_json_lines(file, self._config)):
+            return json_rows(file, self._config, origin, done, offset)
+        return None
+
+    def _from_top(self, shard: int, origin: RecordOrigin, done: int) -> Iterator[Record]:
+        dataset = self._dataset
         if self.shards > 1:
             dataset = dataset.shard(self.shards, shard)
-            origin = RecordOrigin(self.name, f"shard {shard}, row")
-        with self._explained():
-            for number, fields in enumerate(dataset, 1):
-                yield Record(fields, origin, number)
+        rows: Iterator[Record] | None = None
+
+        def take() -> list[Record]:
+            nonlocal rows
+            going, rows = rows, None  # a failure ends an iterator, so the next attempt makes another
+            if going is None:
+                records = (Record(fields, origin, number) for number, fields in enumerate(dataset, 1))
+                going = islice(ticking(records), done, None)
+            batch = list(islice(going, _ROWS_AT_ONCE))
+            rows = going
+            return batch
+
+        while batch := retrying(f"the data set {self.name}", take):
+            done += len(batch)
+            yield from batch
 
     @cached_property
     def _dataset(self) -> Any:
         import datasets
 
-        config, folder = self._config, self._folder
+        def load() -> Any:
+            if self._config.streaming:
+                return self._builder.as_streaming_dataset(self._config.split)
+            self._builder.download_and_prepare()
+            return self._builder.as_dataset(self._config.split)
+
         with self._explained():
-            if any((folder / name).exists() for name in ("state.json", "dataset_dict.json")):
-                return self._split_of(datasets.load_from_disk(str(folder)))
-            return datasets.load_dataset(
-                str(folder) if self._is_local else self._path,
-                config.subset,
-                split=config.split,
-                revision=config.revision,
-                streaming=config.streaming,
+            if any((self._folder / name).exists() for name in ("state.json", "dataset_dict.json")):
+                return self._split_of(datasets.load_from_disk(str(self._folder)))
+            return retrying(f"the data set {self.name}", load)
+
+    @cached_property
+    def _builder(self) -> Any:
+        import datasets
+
+        # Its own retries are silent for up to 20 minutes, in which the watchdog would end the run.
+        for name in vars(datasets.config):
+            if name.startswith("STREAMING_") and name.endswith(("_MAX_RETRIES", "_RETRY_INTERVAL")):
+                setattr(datasets.config, name, 1)
+        config, path = self._config, str(self._folder) if self.is_local else self._path
+
+        def load() -> Any:
+            builder = datasets.load_dataset_builder(
+                path, config.subset, revision=self.commit or config.revision
             )
+            # With the hub out of reach it takes the copy that it prepared last, of whatever commit.
+            if self.commit and builder.name == "cache" and (config.streaming or builder.hash != self.commit):
+                if datasets.config.HF_HUB_OFFLINE:
+                    raise ValueError(f"its commit {self.commit} is not cached, and HF_HUB_OFFLINE is set")
+                raise ConnectionError(f"the hub does not give the commit {self.commit}")
+            return builder
+
+        return retrying(f"the data set {self.name}", load)
 
     def _split_of(self, saved: Any) -> Any:
         if not isinstance(saved, dict):
@@ -80,6 +150,8 @@ class Hub:
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except LauncherError:
+            raise
         except Exception as error:  # the hub, HTTP, Arrow and pandas each have their own
             reason = " ".join(str(error.__cause__ or error).split())[:400].rstrip(".")
             raise UsageError(

@@ -12,6 +12,7 @@ from pathlib import Path
 from launcher.config.data import DataConfig
 from launcher.data.read.splits import Split, find_splits, leftovers
 from launcher.data.read.suffixes import KNOWN_NAMES, format_of, holds_tokens, unpacked
+from launcher.data.remote.files import RemoteFile, as_path
 from launcher.errors import UsageError
 from launcher.messages import counted
 
@@ -58,7 +59,7 @@ class Listing:
 
 def list_files(path: str, key: str, config: DataConfig) -> Listing:
     """Of data with splits, data.eval_path gets the held-out one, and any other key the training split."""
-    root = Path(path).expanduser()
+    root = as_path(path)
     if config.first_rules:
         return _first_listing(root, path, key)
     found = visible_files(root) if root.is_dir() else _matches(root, path, key)
@@ -78,16 +79,27 @@ def list_files(path: str, key: str, config: DataConfig) -> Listing:
         held = f" ({_by_suffix(unread)})" if unread else ""
         raise UsageError(f"{key}={path} holds no data file{held}. {KNOWN_NAMES}")
     if not root.is_dir():
-        root = Path(os.path.commonpath([file.parent for file in readable]))
+        root = _common_folder(readable)
     files = _of_one_split(readable, find_splits(root, readable), path, key)
     return Listing(path, key, files, unread, sorted(not_data), sorted(set(readable) - set(files)))
 
 
 def visible_files(folder: Path) -> list[Path]:
     """Without hidden files, and without the droppings of macOS and Office."""
-    names = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207 (Path.glob follows no link)
+    if isinstance(folder, RemoteFile):
+        inner = (file.parts[len(folder.parts) :] for file in folder.walk())
+        names = ["/".join(parts) for parts in inner if not any(part.startswith(".") for part in parts)]
+    else:
+        names = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207 (Path.glob follows no link)
     files = (folder / name for name in names if "__MACOSX" not in name)
     return sorted(file for file in files if file.is_file() and not file.name.startswith("~$"))
+
+
+def _common_folder(files: list[Path]) -> Path:
+    folder = files[0].parent
+    while not all(file.parent.parts[: len(folder.parts)] == folder.parts for file in files):
+        folder = folder.parent
+    return folder
 
 
 def _first_listing(root: Path, path: str, key: str) -> Listing:
@@ -104,6 +116,12 @@ def _first_listing(root: Path, path: str, key: str) -> Listing:
 
 
 def _matches(root: Path, path: str, key: str) -> list[Path]:
+    if isinstance(root, RemoteFile):
+        if not (found := root.matches()):
+            raise UsageError(
+                f"{key}={path} matches no file. Check the address, and that the keys may list it."
+            )
+        return found
     # A name is taken as it stands before it is taken as a pattern: `[` is a letter in some.
     matches = [name for name in (root, Path(f"{root}.idx")) if os.path.exists(name)][:1]  # noqa: PTH110
     matches = matches or sorted(map(Path, glob.glob(str(root), recursive=True)))  # noqa: PTH207

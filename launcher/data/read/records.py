@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, Literal
 
 from launcher.config.data import DataConfig
+from launcher.data.remote.files import as_path
 from launcher.errors import UsageError
 
 Kind = Literal["text", "messages", "pair", "ids"]
@@ -36,7 +36,7 @@ class RecordOrigin:
         """A stream reads a file from the middle, and counts its lines from there."""
         lines = 0
         if self.offset:
-            with Path(self.name).open("rb") as file:
+            with as_path(self.name).open("rb") as file:
                 while (left := self.offset - file.tell()) and (block := file.read(min(left, 1 << 20))):
                     lines += block.count(b"\n")
         return lines
@@ -49,6 +49,7 @@ class Record:
     number: int
     opens: bool = True  # a long text comes in parts, of which the first opens and the last closes
     closes: bool = True
+    offset: int | None = None  # in bytes, from a source that can go straight there
 
     @property
     def place(self) -> str:

@@ -1,7 +1,5 @@
 """Where records come from. A source is a numbered set of shards, each of which is read on its own."""
 
-import hashlib
-import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -11,6 +9,7 @@ from typing import Any, Protocol
 
 import xxhash
 
+from launcher import progress
 from launcher.config.data import DataConfig
 from launcher.data.cache import Cache, digest, stamp
 from launcher.data.read import formats
@@ -19,6 +18,7 @@ from launcher.data.read.delimited import read_csv
 from launcher.data.read.nesting import MAX_DEPTH
 from launcher.data.read.records import BadRecord, Record, RecordFormat, RecordOrigin, detect_format, size_of
 from launcher.data.read.suffixes import format_of
+from launcher.data.remote.files import RemoteFile
 from launcher.errors import UsageError
 
 _MIB = 1 << 20
@@ -44,7 +44,20 @@ class Source(Protocol):
 
 def read_all(source: Source) -> Iterator[Record]:
     for shard in range(source.shards):
-        yield from source.read(shard)
+        yield from ticking(source.read(shard))
+
+
+def ticking(records: Iterator[Record]) -> Iterator[Record]:
+    for record in records:
+        progress.tick()
+        yield record
+
+
+def read_origin(source: Source, number: int) -> Iterator[Record]:
+    """The records that have one of `origin_names`."""
+    if isinstance(source, Files):
+        return ticking(source.read_file(source.files[number], None))
+    return read_all(source)
 
 
 def origin_names(source: Source) -> list[str]:
@@ -93,7 +106,7 @@ class Stdlib:
 
 
 class Files:
-    """Local files. For a stream, those that can be read from the middle are cut into many shards."""
+    """Files here or at a URL. For a stream, those that can be read from the middle make many shards."""
 
     def __init__(self, name: str, files: Sequence[Path], config: DataConfig, cache: Cache) -> None:
         self.name = name
@@ -124,12 +137,12 @@ class Files:
         at = bisect_right(self._plan, shard, key=lambda group: group[0])
         (first_shard, first_file), (end_shard, end_file) = self._plan[at - 1 : at + 1]
         if end_shard - first_shard > 1:
-            yield from self._read_file(self.files[first_file], shard - first_shard)
+            yield from self.read_file(self.files[first_file], shard - first_shard)
             return
         for file in self.files[first_file:end_file]:
-            yield from self._read_file(file, None)
+            yield from self.read_file(file, None)
 
-    def _read_file(self, file: Path, piece: int | None) -> Iterator[Record]:
+    def read_file(self, file: Path, piece: int | None) -> Iterator[Record]:
         form = format_of(file)
         if form in ("parquet", "arrow"):
             yield from _read_table(file, piece, self._config)
@@ -157,6 +170,7 @@ class Files:
         """A group is one file of many shards, or small files that share one so as to fill a window."""
         plan, shards, room = [], 0, 0
         for index, file in enumerate(self.files):
+            progress.tick()
             count, size = self._count_shards(file), file.stat().st_size
             if count > 1 or size >= room:
                 plan.append([shards, index])
@@ -171,7 +185,8 @@ class Files:
             import pyarrow.parquet
 
             try:
-                return max(pyarrow.parquet.read_metadata(file).num_row_groups, 1)
+                with file.open("rb") as handle:
+                    return max(pyarrow.parquet.read_metadata(handle).num_row_groups, 1)
             except (OSError, pyarrow.ArrowException) as error:
                 raise unreadable(file, error) from None
         if size > self._span and self._is_in_lines(file) and can_split(file, self._config):
@@ -225,13 +240,21 @@ def hash_files(files: Sequence[Path], config: DataConfig, cache: Cache) -> Any:
 
     def hash_file(file: Path) -> tuple[int, str]:
         size = file.stat().st_size
+        if isinstance(file, RemoteFile) and file.tag:
+            return size, file.tag
+        content = xxhash.xxh3_128()
         try:
             with file.open("rb") as handle:
                 if not config.streaming or size <= 16 * _MIB:
-                    return size, hashlib.file_digest(handle, xxhash.xxh3_128).hexdigest()
-                # Too large to read first: 65 samples stand for it.
-                samples = (os.pread(handle.fileno(), 4096, (size - 4096) * n // 64) for n in range(65))
-                return size, xxhash.xxh3_128_hexdigest(b"".join(samples))
+                    while block := handle.read(_MIB):
+                        content.update(block)
+                        progress.tick()
+                else:  # too large to read first: 65 samples stand for it
+                    for sample in range(65):
+                        handle.seek((size - 4096) * sample // 64)
+                        content.update(handle.read(4096))
+                        progress.tick()
+            return size, content.hexdigest()
         except OSError as error:
             raise unreadable(file, error) from None
 

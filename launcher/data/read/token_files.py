@@ -4,7 +4,7 @@ import math
 import struct
 import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from launcher.data.read.decoding import unreadable
 from launcher.data.read.suffixes import unpacked
+from launcher.data.remote.downloads import Download
 from launcher.errors import UsageError
 
 _NPY_MAGIC = b"\x93NUMPY"
@@ -37,6 +38,7 @@ class TokenFiles:
 
     name: str
     paths: list[Path]
+    downloads: dict[Path, Download] = field(default_factory=dict)  # the paths that are copies in the cache
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,9 @@ class TokenFile:
     row_length: int | None = None  # of a 2-D array
     index: Path | None = None
     is_guess: bool = False  # the dtype, which neither the file nor the config states
+
+    def byte_of(self, token: int) -> int:
+        return self.offset + min(max(token, 0), self.length) * self.dtype.itemsize
 
     def map(self) -> NDArray[Any]:
         try:

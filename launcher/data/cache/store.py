@@ -1,0 +1,217 @@
+"""The entries of the cache: building one, checking it, and mending it."""
+
+import json
+import logging
+import os
+import shutil
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from launcher import progress
+from launcher.data.cache.lock import locked
+from launcher.data.cache.sums import (
+    BLOCK,
+    SIZES_FILE,
+    SUMS_FILE,
+    Sums,
+    block_sums,
+    blocks_of,
+    compute_sums,
+    read_sizes,
+    read_sums,
+    write_sums,
+)
+from launcher.errors import LauncherError, RankError, UsageError
+
+log = logging.getLogger(__name__)
+
+# Raise this whenever the same input would give other tokens, other rows or other files.
+VERSION = 1
+TITLE_FILE = "title.txt"
+DRAFT, PARTIAL = ".draft", ".partial"  # an entry in the making; a later start goes on with the second
+
+_TOUCH_EVERY = 600  # seconds
+
+
+def digest(*values: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True).encode())
+
+
+def stamp(files: Iterable[Path]) -> list[tuple[str, int, int, int]]:
+    """What changes when one of the files does. The ctime catches an edit that restores the mtime."""
+    stats = ((file, file.stat()) for file in files)
+    with progress.working():
+        return [(str(file.resolve()), at.st_size, at.st_mtime_ns, at.st_ctime_ns) for file, at in stats]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How an entry is made."""
+
+    build: Callable[[Path], object]  # fills a folder
+    title: str = ""  # for the list of entries
+    resumable: bool = False  # whether `build` goes on with what an interrupted one left in the folder
+    large: Collection[str] = ()  # files that are left to `Entry.check`; the rest are checked on opening
+    vouch: Callable[[Path], bool] | None = None  # for an entry from before there were checksums
+
+
+class Cache:
+    def __init__(self, root: str | None = None) -> None:
+        root = root or os.environ.get("MESHLAUNCH_CACHE") or "~/.cache/meshlaunch"
+        self.root = Path(root).expanduser() / f"v{VERSION}"
+
+    def entry(self, kind: str, key: Any, recipe: Recipe) -> "Entry":
+        """One process builds it while the others wait."""
+        entry = Entry(self.root / kind / digest(key), recipe)
+        if not entry.open():
+            with entry.writing():
+                if not entry.open():
+                    entry.publish()
+        return entry
+
+    def folder(self, kind: str, key: Any, build: Callable[[Path], object]) -> Path:
+        """The folder that `build` fills for `key`."""
+        return self.entry(kind, key, Recipe(build)).folder
+
+    def value(self, kind: str, key: Any, compute: Callable[[], Any]) -> Any:
+        """The JSON that `compute` gives for `key`."""
+        folder = self.folder(
+            kind, key, lambda draft: (draft / "value.json").write_text(json.dumps(compute()))
+        )
+        return json.loads((folder / "value.json").read_text())
+
+
+class Entry:
+    def __init__(self, folder: Path, recipe: Recipe) -> None:
+        self.folder, self._recipe = folder, recipe
+        self._sums: Sums = {}
+        self._touched = 0.0
+
+    def open(self) -> bool:
+        """Whether it is there and sound. A cleaner of scratch disks or a broken copy can spoil it."""
+        folder = self.folder
+        progress.tick()
+        try:
+            if any((folder / name).stat().st_size != size for name, size in read_sizes(folder).items()):
+                return False
+            if not (folder / SUMS_FILE).exists():
+                return self._adopt()
+            self._sums = read_sums(folder)
+            is_sound = all(map(self.is_sound, self._sums.keys() - self._recipe.large))
+        except (OSError, ValueError, TypeError):
+            return False
+        self._touch()
+        return is_sound
+
+    def is_sound(self, name: str) -> bool:
+        return np.array_equal(block_sums(self.folder / name), self._sums[name])
+
+    def check(self, name: str, content: Any, start: int, stop: int) -> None:
+        """Mend the file `name`, which is mapped as `content`, if the bytes from `start` to `stop` need it."""
+
+        def is_damaged() -> bool:
+            return any(
+                xxhash.xxh3_64_intdigest(content[at * BLOCK : (at + 1) * BLOCK]) != self._sums[name][at]
+                for at in range(start // BLOCK, -(-stop // BLOCK))
+            )
+
+        self._touch()
+        if not is_damaged():
+            return
+        fault = f"{self.folder / name} is damaged"
+        try:
+            with self.writing():
+                if is_damaged():  # or another process has mended it meanwhile
+                    _announce(fault)
+                    self._mend()
+        except LauncherError as error:  # the other ranks read other rows, and know nothing of this
+            raise RankError(f"{fault}, and cannot be rebuilt. {error}") from None
+        if is_damaged():
+            raise RankError(f"{fault} even after a rebuild. Delete its folder, and check the disk.")
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            with locked(self.folder.with_suffix(".lock"), f"building {self.folder}"):
+                yield
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write the data cache in {self.folder.parent.parent}: {error.strerror or error}. "
+                "Free some space, or choose another folder with data.cache_dir or MESHLAUNCH_CACHE."
+            ) from None
+
+    def publish(self) -> None:
+        if self.folder.exists():
+            _announce(f"{self.folder} is damaged")
+            shutil.rmtree(self.folder, ignore_errors=True)
+        with self._built() as (draft, sums), progress.working():
+            write_sums(draft, sums)
+            for file in draft.iterdir():
+                with file.open("rb") as handle:
+                    os.fsync(handle.fileno())
+            draft.rename(self.folder)
+        self._sums = sums
+
+    def _mend(self) -> None:
+        """In place, since other processes have the files mapped."""
+        with self._built() as (draft, sums):
+            for name in set(self._recipe.large) & self._sums.keys():
+                if not np.array_equal(sums[name], self._sums[name]):
+                    raise UsageError("Its source has changed since the run began; restore that.")
+                with (self.folder / name).open("r+b") as file:
+                    for block in blocks_of(draft / name):
+                        if file.read(len(block)) != block:
+                            file.seek(-len(block), os.SEEK_CUR)
+                            file.write(block)
+
+    @contextmanager
+    def _built(self) -> Iterator[tuple[Path, Sums]]:
+        recipe, draft = self._recipe, self.folder.with_suffix(PARTIAL)
+        if not recipe.resumable:
+            draft = self.folder.with_suffix(DRAFT)
+            shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(exist_ok=True)
+        keep = recipe.resumable
+        try:
+            for leftover in (draft / SIZES_FILE, draft / SUMS_FILE):
+                leftover.unlink(missing_ok=True)
+            if recipe.title:
+                (draft / TITLE_FILE).write_text(recipe.title, "utf-8", "backslashreplace")
+            recipe.build(draft)
+            sizes = {file.name: file.stat().st_size for file in draft.iterdir()}
+            (draft / SIZES_FILE).write_text(json.dumps(sizes))
+            yield draft, compute_sums(draft)
+            keep = False
+        except UsageError:  # the cure changes the input, and so the key
+            keep = False
+            raise
+        finally:
+            if not keep:
+                shutil.rmtree(draft, ignore_errors=True)
+
+    def _adopt(self) -> bool:
+        vouch = self._recipe.vouch
+        if vouch and not vouch(self.folder):
+            return False
+        self._sums = compute_sums(self.folder)
+        with suppress(OSError):  # a cache that cannot be written is vouched for at each start
+            write_sums(self.folder, self._sums)
+        return True
+
+    def _touch(self) -> None:
+        """The folder's time is that of its last use, by which the cache is pruned."""
+        if time.time() - self._touched > _TOUCH_EVERY:
+            self._touched = time.time()
+            with suppress(OSError):
+                os.utime(self.folder)
+
+
+def _announce(fault: str) -> None:
+    log.critical("%s, and is rebuilt.", fault)  # at this level any rank is heard

@@ -1,0 +1,1 @@
+"""Data and models on servers: the hub, and any fsspec URL."""

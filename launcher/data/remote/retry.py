@@ -1,0 +1,125 @@
+"""Outlasting a server's outage: which failures pass, and how long to wait for that."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import tenacity
+
+from launcher import progress
+from launcher.errors import LauncherError, Unavailable, UsageError, first_line
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+PATIENCE_VARIABLE = "MESHLAUNCH_RETRY_SECONDS"
+# Once a thread's event is set, that thread waits no longer.
+giving_up: ContextVar[threading.Event] = ContextVar("giving_up")
+
+_PATIENCE, _LONGEST_WAIT = 300, 30  # seconds
+# By name, since each comes from an optional client: httpx, botocore and aiohttp.
+_OF_THE_CONNECTION = {
+    *("ConnectionError", "TimeoutError", "NetworkError", "TimeoutException", "RemoteProtocolError"),
+    *("HTTPClientError", "IncompleteReadError", "ClientConnectionError", "ClientPayloadError"),
+}
+
+
+def retrying(what: str, call: Callable[[], T], waited: float = 0) -> T:
+    """Raises Unavailable after minutes of outage, of which `waited` seconds may have passed already."""
+    stop = giving_up.get(None) or threading.Event()
+    since = None
+
+    def is_over(state: tenacity.RetryCallState) -> bool:
+        nonlocal since
+        since = since or time.monotonic() - waited
+        return stop.is_set() or time.monotonic() - since >= _patience()
+
+    def announce(state: tenacity.RetryCallState) -> None:
+        log.warning(
+            "Cannot reach %s (%s); trying again in %.0f s", what, _reason(state), state.upcoming_sleep
+        )
+
+    def give_up(state: tenacity.RetryCallState) -> None:
+        raise Unavailable(
+            f"Cannot reach {what} ({_reason(state)}). Run the same command once the server answers; "
+            f"{PATIENCE_VARIABLE} says how long to keep trying ({_patience():g})."
+        )
+
+    def sleep(seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while (left := end - time.monotonic()) > 0 and not stop.wait(min(left, 0.5)):
+            progress.tick()
+
+    def attempt() -> T:
+        with progress.working():
+            return call()
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(is_outage),
+        wait=tenacity.wait_random_exponential(max=_LONGEST_WAIT),  # at random, or all nodes return at once
+        stop=is_over,
+        sleep=sleep,
+        before_sleep=announce,
+        retry_error_callback=give_up,
+    )(attempt)
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether the same request may work later. Libraries wrap the failure that tells."""
+    kinds: set[str] = set()
+    for cause in _causes(error):
+        if isinstance(cause, LauncherError):
+            return False
+        if (status := _status(cause)) >= 400:
+            return status >= 500 or status in (408, 429)
+        kinds |= {kind.__name__ for kind in type(cause).__mro__}
+    return bool(kinds & _OF_THE_CONNECTION) and "OfflineModeIsEnabled" not in kinds
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _status(error: BaseException) -> int:
+    response: Any = getattr(error, "response", None)
+    if isinstance(response, dict):  # botocore's
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    found = (
+        getattr(response, "status_code", None),
+        getattr(error, "status", None),
+        getattr(error, "code", None),
+    )
+    return next((status for status in found if isinstance(status, int)), 0)
+
+
+def _reason(state: tenacity.RetryCallState) -> str:
+    assert state.outcome
+    causes = list(_causes(state.outcome.exception()))
+    if status := next(filter(None, map(_status, causes)), None):
+        return f"HTTP status {status}"  # its text would hold the address, which may be signed
+    return first_line(causes[-1])[:200]
+
+
+def _patience() -> float:
+    try:
+        return float(os.environ.get(PATIENCE_VARIABLE, _PATIENCE))
+    except ValueError:
+        raise UsageError(f"{PATIENCE_VARIABLE} is not a number; set it to seconds, such as 600.") from None
+
+
+def _count_as_progress(record: logging.LogRecord) -> bool:
+    progress.tick()
+    return True
+
+
+# The hub's client has a short back-off of its own, and its log is the only sign of that.
+logging.getLogger("huggingface_hub.utils._http").addFilter(_count_as_progress)
