@@ -6,6 +6,7 @@ import random
 import pytest
 from hypothesis import settings
 
+from tests.s3 import s3, s3_server  # noqa: F401
 from tests.support import share_composer
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
