@@ -6,6 +6,7 @@ import random
 import pytest
 from hypothesis import settings
 
+from tests.hub import hub  # noqa: F401
 from tests.s3 import s3, s3_server  # noqa: F401
 from tests.support import share_composer
 

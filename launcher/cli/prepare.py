@@ -4,8 +4,8 @@ import argparse
 import logging
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 
 from tabulate import tabulate
 from tqdm import tqdm
@@ -27,12 +27,11 @@ def prepare(args: argparse.Namespace) -> str:
         raise UsageError(
             "A stream is tokenised as it is read, so there is nothing to prepare; set data.streaming=false."
         )
-    logger = logging.getLogger("launcher")
-    logger.addHandler(logging.StreamHandler(sys.stderr))
-    logger.setLevel(logging.INFO)
-    config = with_pins(config)
-    opener = Opener(config, model_vocab(config), ReaderGroup())
-    with closing(opener.corpus()) as corpus:
+    with _logging():
+        config = with_pins(config)
+        opener = Opener(config, model_vocab(config), ReaderGroup())
+        corpus = opener.corpus()
+    with closing(corpus):
         held_out = len(corpus.held_out or ())
     weights = [weight for _, weight in config.data.parts()]
     lines = [
@@ -42,6 +41,19 @@ def prepare(args: argparse.Namespace) -> str:
     return "\n".join(
         [*lines, f"{counted(held_out, 'row')} held out; cached in {Cache(config.data.cache_dir).root}"]
     )
+
+
+@contextmanager
+def _logging() -> Iterator[None]:
+    logger, handler = logging.getLogger("launcher"), logging.StreamHandler(sys.stderr)
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def _describe(size: SourceSize, rows_a_step: float) -> str:

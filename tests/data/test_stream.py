@@ -3,7 +3,10 @@
 import gzip
 import json
 from collections import Counter
-from itertools import pairwise
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise, permutations
+from queue import SimpleQueue
+from types import SimpleNamespace
 
 import pyarrow
 import pyarrow.parquet
@@ -11,6 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from launcher.data.order.readers import ReaderGroup
 from launcher.data.read.sources import Files
 from launcher.errors import UsageError
 from tests.data import ranks
@@ -134,3 +138,40 @@ def test_three_ranks_equal_one_process(folder, tmp_path):
     shards = [report["shards"] for report in reports]
     assert all(shards)
     assert max(Counter(shard for mine in shards for shard in mine).values()) == 1
+
+
+def exchange_costs(size, lanes=16, block=1000):
+    """The most peers, and bytes sent and received, of any of `size` threads that stand for ranks."""
+    queues = {pair: SimpleQueue() for low in range(size) for pair in permutations((low, (low - 1) // 2))}
+
+    def as_rank(rank):
+        peers, moved = set(), [0, 0]
+
+        def send(content, to):
+            peers.add(to)
+            moved[0] += len(content)
+            queues[rank, to].put(content)
+
+        def receive(source):
+            moved[1] += len(content := queues[source, rank].get(timeout=60))
+            return content
+
+        group = ReaderGroup(rank, size, 8, SimpleNamespace(send=send, receive=receive))
+        window = group.merge({lane: bytes([lane]) * block for lane in group.lanes(lanes, False)})
+        assert window == {lane: bytes([lane]) * block for lane in range(lanes)}
+        return len(peers), *moved
+
+    with ThreadPoolExecutor(size) as pool:
+        return [max(column) for column in zip(*pool.map(as_rank, range(size)), strict=True)]
+
+
+@pytest.mark.parametrize("size", [8, 13, 512])
+def test_a_rank_pays_no_more_for_a_window_in_a_larger_world(size):
+    peers, sent, received = exchange_costs(size)
+    assert peers == 3
+    assert sent < 3 * 16_500
+    assert received < 2 * 16_500
+    for one_a_node in (False, True):
+        shares = [ReaderGroup(rank, size, 8).lanes(16, one_a_node) for rank in range(size)]
+        assert sorted(lane for share in shares for lane in share) == list(range(16))
+    assert not any(share for rank, share in enumerate(shares) if rank % 8)

@@ -105,15 +105,16 @@ class RemoteFile:
 
     def walk(self) -> list["RemoteFile"]:
         """The files at any depth of a folder."""
-        return self._listed(self.ask(lambda files: files.find(self.url, detail=True)))
+        return self._listed("find")
 
     def matches(self) -> list["RemoteFile"]:
         """The files that it stands for as a name, as what Megatron's pair shares, or else as a glob."""
         for file in (self, replace(self, url=f"{self}.idx")):
             if file.is_file():
                 return [file]
-        found = self._listed(self.ask(lambda files: files.glob(self.url, detail=True)))
-        return [file for file in found if not file.name.startswith(".")]
+        if not set(self.url) & set("*?["):
+            return []
+        return [file for file in self._listed("glob") if not file.name.startswith(".")]
 
     def ask(self, request: Callable[[Any], T]) -> T:
         """`request` gets the file system."""
@@ -136,10 +137,13 @@ class RemoteFile:
             self.known[self.url] = info
         return self.known[self.url]
 
-    def _listed(self, found: dict[str, Info]) -> list["RemoteFile"]:
-        """A listing leaves out the start of the address, and for some stores that holds the host."""
+    def _listed(self, verb: str) -> list["RemoteFile"]:
         import fsspec.core
 
+        found: dict[str, Info] = {}
+        with suppress(FileNotFoundError):  # by default, a folder that fails to be listed is left out
+            found = self.ask(lambda files: getattr(files, verb)(self.url, detail=True, on_error="raise"))
+        # A listing leaves out the start of the address, and for some stores that holds the host.
         start = self.url.removesuffix(fsspec.core.strip_protocol(self.url))
         if start == self.url:  # it is not as the store spells it
             start = f"{self.url.partition('://')[0]}://"
