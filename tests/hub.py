@@ -6,6 +6,7 @@ import re
 import threading
 from collections import namedtuple
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import PurePosixPath
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
@@ -76,9 +77,8 @@ class _Handler(BaseHTTPRequestHandler):
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         commit, files = self.server.revisions[name, revision or "main"]
         missing = 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
-        entries = {
-            folder: {"type": "directory", "oid": commit} for file in files if (folder := _parent(file))
-        }
+        folders = {str(folder) for file in files for folder in PurePosixPath(file).parents[:-1]}
+        entries = {folder: {"type": "directory", "oid": commit} for folder in folders}
         entries |= {file: {"type": "file", "size": len(it), "oid": _oid(it)} for file, it in files.items()}
         if verb == "resolve":
             return self.file(commit, files[inner]) if inner in files else missing
@@ -86,7 +86,11 @@ class _Handler(BaseHTTPRequestHandler):
             if inner and entries.get(inner, {}).get("type") != "directory":
                 return missing
             deep = "recursive=true" in query.lower()
-            paths = [at for at in entries if _parent(at) == inner or (deep and not inner)]
+            paths = [
+                at
+                for at in entries
+                if _parent(at) == inner or (deep and f"/{at}".startswith(f"/{inner}/".replace("//", "/")))
+            ]
         elif verb == "paths-info":
             paths = [at for at in parse_qs(form).get("paths", []) if at in entries]
         else:
@@ -126,7 +130,7 @@ def environment(address, folder):
 
 
 def become_node(patch, address, folder):
-    """As `environment`, for this process, whose clients have read theirs. They also skip their own back-off."""
+    """As `environment`, for this process, whose clients have read theirs. They skip their own back-off."""
     import time
     from types import SimpleNamespace
 

@@ -82,7 +82,7 @@ def test_a_bit_that_flips_during_a_run_is_mended_for_all_that_map_it(pairs, tmp_
     assert caplog.text.count("is damaged, and is rebuilt") == 1
     flip(file)
     write_jsonl(pairs / "a.jsonl", [{"prompt": "other", "completion": "rows"}])
-    with pytest.raises(RankError, match="cannot be rebuilt. Its source has changed"):
+    with pytest.raises(RankError, match=r"cannot be rebuilt\. Its source has changed"):
         steps(first, [1], 500)
 
 
@@ -153,7 +153,7 @@ def add_or_die(self, *args):
         print(*(child.pid for child in psutil.Process().children()), flush=True)
         os.kill(os.getpid(), 9)
 tokenising._Draft.add = add_or_die
-open_data(sys.argv[1], cache_dir=sys.argv[2])
+open_data(sys.argv[1], cache_dir=sys.argv[2], max_record_mb=32.0)
 """
 
 
@@ -178,7 +178,7 @@ def test_prepare_goes_on_after_a_kill_which_leaves_no_worker(pairs, tmp_path, ca
     )
 
     monkeypatch.delattr(Encoder, "encode_traced")  # a run has nothing left to tokenise
-    open_data(pairs, cache_dir=str(tmp_path / "cache"))
+    open_data(pairs, cache_dir=str(tmp_path / "cache"), max_record_mb=32.0)
     with pytest.raises(UsageError, match="nothing to prepare"):
         VERBS["prepare"]("prepare", ["data.streaming=true"])
 

@@ -120,7 +120,7 @@ def test_model_revision_names_the_weights_and_the_tokenizer(hub, model_files, co
     adapter = launcher.export(tmp_path / "run", tmp_path / "out", adapter=True)
     assert json.loads((adapter / "adapter_config.json").read_text())["revision"] == commit
     assert any("layers.1" in name for name in load_file(adapter / "adapter_model.safetensors"))
-    with pytest.raises(UsageError, match="(?i)revision"):
+    with pytest.raises(UsageError, match=r"(?i)revision"):
         train(*words, "model.revision=v2", f"run.dir={tmp_path / 'other'}")
 
 

@@ -3,6 +3,7 @@
 import gzip
 import json
 from contextlib import closing
+from dataclasses import replace
 
 import fsspec
 import numpy as np
@@ -122,8 +123,6 @@ def test_a_url_with_a_secret_is_refused_and_not_repeated(url):
 
 
 def _as_its_own_node(world, url, scratch):
-    from dataclasses import replace
-
     found = []
     for keys in cases(url):
         config = configure(**keys, cache_dir=f"{scratch}/{world.rank}")
@@ -132,6 +131,7 @@ def _as_its_own_node(world, url, scratch):
     return found, json.dumps(corpus.train.position(59))
 
 
+@pytest.mark.slow
 def test_nodes_that_share_no_disk(folder, bucket, tmp_path):
     first, second = on_ranks(2, _as_its_own_node, bucket.url, tmp_path, timeout=120, device="cpu")
     assert first == second

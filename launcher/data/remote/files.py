@@ -140,9 +140,14 @@ class RemoteFile:
     def _listed(self, verb: str) -> list["RemoteFile"]:
         import fsspec.core
 
+        def request(files: Any) -> dict[str, Info]:
+            # fsspec's own walk leaves out a folder that fails to be listed. Object stores have another.
+            walks = getattr(files.find, "__func__", None) is fsspec.AbstractFileSystem.find
+            return getattr(files, verb)(self.url, detail=True, **{"on_error": "raise"} if walks else {})
+
         found: dict[str, Info] = {}
-        with suppress(FileNotFoundError):  # by default, a folder that fails to be listed is left out
-            found = self.ask(lambda files: getattr(files, verb)(self.url, detail=True, on_error="raise"))
+        with suppress(FileNotFoundError):
+            found = self.ask(request)
         # A listing leaves out the start of the address, and for some stores that holds the host.
         start = self.url.removesuffix(fsspec.core.strip_protocol(self.url))
         if start == self.url:  # it is not as the store spells it

@@ -71,14 +71,15 @@ def retrying(what: str, call: Callable[[], T], waited: float = 0) -> T:
 
 def is_outage(error: BaseException) -> bool:
     """Whether the same request may work later. Libraries wrap the failure that tells."""
-    kinds: set[str] = set()
-    for cause in _causes(error):
-        if isinstance(cause, LauncherError):
-            return False
+    causes = [(cause, {kind.__name__ for kind in type(cause).__mro__}) for cause in _causes(error)]
+    if isinstance(error, LauncherError) or any("OfflineModeIsEnabled" in kinds for _, kinds in causes):
+        return False
+    for cause, kinds in causes:
+        if kinds & _OF_THE_CONNECTION:
+            return True
         if (status := _status(cause)) >= 400:
             return status >= 500 or status in (408, 429)
-        kinds |= {kind.__name__ for kind in type(cause).__mro__}
-    return bool(kinds & _OF_THE_CONNECTION) and "OfflineModeIsEnabled" not in kinds
+    return False
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -104,7 +105,7 @@ def _status(error: BaseException) -> int:
 def _reason(state: tenacity.RetryCallState) -> str:
     assert state.outcome
     causes = list(_causes(state.outcome.exception()))
-    if status := next(filter(None, map(_status, causes)), None):
+    if status := next((status for status in map(_status, causes) if status > 400), None):
         return f"HTTP status {status}"  # its text would hold the address, which may be signed
     return first_line(causes[-1])[:200]
 
