@@ -15,6 +15,7 @@ from launcher.checkpoint.resume import find_checkpoint
 from launcher.config.schema import Config
 from launcher.data.corpus import Opener
 from launcher.data.order.readers import ReaderGroup
+from launcher.data.remote.pins import with_pins
 from launcher.data.rows import Rows
 from launcher.parallel.device import random_state
 from launcher.train.batches import batch_id
@@ -48,7 +49,7 @@ _FLOOR = 1e-2
 
 
 def judge(config: Config, mesh: Recording, resumed: Recording) -> Verdict:
-    config = shortened(config, str(mesh.folder))
+    config = with_pins(shortened(config, str(mesh.folder)))
     comparison = _Comparison(config, mesh)
     with closing(Opener(config, fixed_vocab_size(config), ReaderGroup()).corpus()) as corpus:
         for result in mesh.results:

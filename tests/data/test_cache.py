@@ -172,7 +172,6 @@ def test_prepare_goes_on_after_a_kill_which_leaves_no_worker(pairs, tmp_path, ca
     assert "tokens that are done" in printed.err
     rows = [json.loads(line) for file in pairs.iterdir() for line in file.open()]
     tokens = sum(len((row["prompt"] + row["completion"]).encode()) + 1 for row in rows if row["completion"])
-    tokens += sum(len(row["prompt"]) + 1 for row in rows if not row["completion"])
     assert (
         f"{-(-tokens // 100):,} rows, {tokens:,} tokens, {-(-tokens // 700):,} steps an epoch" in printed.out
     )

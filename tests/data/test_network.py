@@ -260,3 +260,28 @@ def test_a_node_asks_once_and_its_ranks_stop_alike(hub, model_files, tmp_path):
         assert [batch[0] for batch in expected[:-3]] == served
         resumed.train.seek(len(served), position)
         assert steps(resumed, range(len(served) + 1, len(served) + 4)) == expected[-3:]
+
+
+_CODE = b"""
+from transformers import LlamaForCausalLM
+
+class Own(LlamaForCausalLM):
+    pass
+"""
+
+
+@pytest.mark.slow
+def test_a_repositorys_code_is_pinned_too(hub, model_files, corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    config = json.loads(model_files["config.json"]) | {"auto_map": {"AutoModelForCausalLM": "own.Own"}}
+    files = model_files | {"config.json": json.dumps(config).encode(), "own.py": _CODE}
+    hub.push(MODEL, files)
+    words = ["model=hf", f"model.path={MODEL}", "model.trust_remote_code=true", *corpus, "train.seq_len=32"]
+    train(*words, "train.steps=1", f"run.dir={tmp_path / 'run'}")
+    hub.push(MODEL, files | {"own.py": b"raise SystemExit('the code of a later commit ran')"})
+    hub.new_node()
+    hub.requests.clear()
+    assert train(*words, "train.steps=2", f"run.dir={tmp_path / 'run'}").step == 2
+    assert [request for request in hub.requests if request.path.endswith("own.py")]
+    assert not [request for request in hub.requests if "/main" in request.path]

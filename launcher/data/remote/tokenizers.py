@@ -25,7 +25,10 @@ def load_from_hub(name: str, revision: str | None, cache: Cache) -> Any:
     def fetch() -> str:
         for file in (*TOKENIZER_FILES, *_OPTIONAL):
             repository.file(file)
-        fetched.append(in_turn(name, partial(load, revision=repository.commit)))
+        try:
+            fetched.append(in_turn(name, partial(load, revision=repository.commit)))
+        except OSError as error:  # transformers' word for any fault, which the cache would take for its disk's
+            raise ValueError(str(error)) from None
         return _fingerprint(fetched[0])
 
     expected = cache.value("hub-tokenizers", [name, repository.commit], fetch)
