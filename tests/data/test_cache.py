@@ -72,6 +72,9 @@ def test_no_flipped_bit_is_trained_on(pairs, tmp_path, released):
         cache = shutil.copytree(sound, tmp_path / str(number))
         flip(cache / file)
         assert epoch(pairs, cache) == expected, file
+    epoch(pairs, sound)  # from here on a released entry has checksums too
+    flip(next(sound.glob("v1/tokens/*/tokens.bin")))
+    assert epoch(pairs, sound) == expected
 
 
 def test_a_bit_that_flips_during_a_run_is_mended_for_all_that_map_it(pairs, tmp_path, caplog):

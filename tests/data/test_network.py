@@ -79,7 +79,10 @@ def run_words(*more):
     return [*words.split(), "train.steps=4", "data.eval_max_tokens=500", "precision=fp32", *more]
 
 
-@pytest.mark.parametrize("more", ["data.streaming=true lora.rank=2", f"data.tokenizer={TOKENIZER}"])
+@pytest.mark.parametrize(
+    "more",
+    ["data.streaming=true lora.rank=2", pytest.param(f"data.tokenizer={TOKENIZER}", marks=pytest.mark.slow)],
+)
 def test_a_push_changes_no_use_of_a_run(hub, model_files, tmp_path, more):
     commit = hub.push(MODEL, model_files)
     hub.push(TOKENIZER, model_files)

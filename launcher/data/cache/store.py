@@ -26,6 +26,7 @@ from launcher.data.cache.sums import (
     compute_sums,
     read_sizes,
     read_sums,
+    sums_beside,
     write_sums,
 )
 from launcher.errors import LauncherError, RankError, UsageError
@@ -101,9 +102,10 @@ class Entry:
         try:
             if any((folder / name).stat().st_size != size for name, size in read_sizes(folder).items()):
                 return False
-            if not (folder / SUMS_FILE).exists():
+            file = next(filter(Path.exists, (folder / SUMS_FILE, sums_beside(folder))), None)
+            if file is None:
                 return self._adopt()
-            self._sums = read_sums(folder)
+            self._sums = read_sums(file, folder)
             is_sound = all(map(self.is_sound, self._sums.keys() - self._recipe.large))
         except (OSError, ValueError, TypeError):
             return False
@@ -152,7 +154,7 @@ class Entry:
             _announce(f"{self.folder} is damaged")
             shutil.rmtree(self.folder, ignore_errors=True)
         with self._built() as (draft, sums), progress.working():
-            write_sums(draft, sums)
+            write_sums(draft / SUMS_FILE, sums)
             for file in draft.iterdir():
                 with file.open("rb") as handle:
                     os.fsync(handle.fileno())
@@ -202,7 +204,8 @@ class Entry:
             return False
         self._sums = compute_sums(self.folder)
         with suppress(OSError):  # a cache that cannot be written is vouched for at each start
-            write_sums(self.folder, self._sums)
+            write_sums(sums_beside(self.folder), self._sums)
+        self._touch()
         return True
 
     def _touch(self) -> None:

@@ -38,16 +38,21 @@ def compute_sums(folder: Path) -> Sums:
     return {name: block_sums(folder / name) for name in read_sizes(folder)}
 
 
-def write_sums(folder: Path, sums: Sums) -> None:
+def sums_beside(folder: Path) -> Path:
+    """Where they lie for an entry that was built without them, and is left as it is."""
+    return folder.with_suffix(f".{SUMS_FILE}")
+
+
+def write_sums(file: Path, sums: Sums) -> None:
     content = b"".join(part.tobytes() for part in sums.values())
-    aside = folder / f"{uuid.uuid4().hex}.tmp"
+    aside = file.with_name(f"{uuid.uuid4().hex}.tmp")
     aside.write_bytes(content + xxhash.xxh3_64_intdigest(content).to_bytes(8, "little"))
-    aside.replace(folder / SUMS_FILE)
+    aside.replace(file)
 
 
-def read_sums(folder: Path) -> Sums:
+def read_sums(file: Path, folder: Path) -> Sums:
     """Raises ValueError if they are damaged themselves."""
-    stored = np.asarray(np.memmap(folder / SUMS_FILE, "<u8", "r"))
+    stored = np.asarray(np.memmap(file, "<u8", "r"))
     if len(stored) <= BLOCK:  # a map holds a file descriptor, and a run may have thousands of entries
         stored = stored.copy()
     sizes = read_sizes(folder)

@@ -27,7 +27,9 @@ def load_from_hub(name: str, revision: str | None, cache: Cache) -> Any:
             repository.file(file)
         try:
             fetched.append(in_turn(name, partial(load, revision=repository.commit)))
-        except OSError as error:  # transformers' word for any fault, which the cache would take for its disk's
+        except (
+            OSError
+        ) as error:  # transformers' word for any fault, which the cache would take for its disk's
             raise ValueError(str(error)) from None
         return _fingerprint(fetched[0])
 
