@@ -7,12 +7,13 @@ from contextlib import contextmanager
 _lock = threading.Lock()
 _ticks = 0
 _calls = 0
+_thread = threading.local()
 
 
 def tick() -> None:
     """Say that a piece of work is done. Any thread may, and it costs next to nothing."""
     global _ticks
-    _ticks += 1
+    _ticks += _counts()
 
 
 @contextmanager
@@ -23,13 +24,22 @@ def working() -> Iterator[None]:
     """
     global _calls
     with _lock:
-        _calls += 1
+        _calls += _counts()
     try:
         yield
     finally:
         with _lock:
-            _calls -= 1
+            _calls -= _counts()
         tick()
+
+
+def ignore_this_thread() -> None:
+    """For one that keeps going while the run is stuck, as a heartbeat does."""
+    _thread.is_ignored = True
+
+
+def _counts() -> bool:
+    return not getattr(_thread, "is_ignored", False)
 
 
 def ticks() -> int:

@@ -36,7 +36,9 @@ def sockets(ranks: int) -> list[int]:
 
 def _rank(rank: int, port: int, counts: Any) -> None:
     place = {"RANK": rank, "WORLD_SIZE": len(counts), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    os.environ.update({name: str(value) for name, value in place.items()}, TORCHELASTIC_USE_AGENT_STORE="True")
+    os.environ.update(
+        {name: str(value) for name, value in place.items()}, TORCHELASTIC_USE_AGENT_STORE="True"
+    )
     before = _open_sockets()
     with join_world(RunConfig(device="cpu")) as world:
         _, writers = world.new_host_group(), world.new_host_group(gathers=True)

@@ -77,9 +77,7 @@ class Checkpoints:
 
     def is_written(self) -> bool:
         """Whether `wait` would return at once on every rank. Collective."""
-        done = torch.tensor(int(self.pending is None or self.pending.done()))
-        dist.all_reduce(done, dist.ReduceOp.MIN, self.world.host_group)
-        return bool(done)
+        return not self.world.highest(int(self.pending is not None and not self.pending.done()))
 
     def has_failed(self) -> bool:
         """Whether this rank has seen the save under way fail. Then all ranks must `wait`."""

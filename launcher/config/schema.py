@@ -94,6 +94,8 @@ class LoggerConfig:
     project: str = "meshlaunch"
     entity: str | None = None
     group: str | None = None
+    run_name: str | None = None  # None: that of the run's folder
+    tags: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,7 @@ class _RemoteJournal:
         return self.parts / f"{start:015d}"
 
     def _keep_uploading(self) -> None:
+        progress.ignore_this_thread()
         while not self.closed.wait(UPLOAD_SECONDS):
             try:
                 self.flush()

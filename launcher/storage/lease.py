@@ -17,6 +17,7 @@ from typing import Any
 
 import psutil
 
+from launcher import progress
 from launcher.errors import LauncherError
 from launcher.storage import fence
 from launcher.storage.fence import LeaseLost
@@ -118,6 +119,7 @@ class Lease:
         return self._read(number).get("id") == self.state["id"] and max(self._numbers()) == number
 
     def _keep_renewing(self) -> None:
+        progress.ignore_this_thread()
         while not (self.released.wait(SECONDS / _RENEWALS) or self.lost):
             with suppress(OSError, LauncherError):  # the next write meets it too
                 self._renew()

@@ -15,7 +15,7 @@ from launcher.redaction import redact
 
 T = TypeVar("T")
 
-PATIENCE = "MESHLAUNCH_STORAGE_PATIENCE"
+PATIENCE = "MESHLAUNCH_RETRY_SECONDS"
 _LONGEST_PAUSE = 10  # seconds
 _ANSWERS = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
 _REFUSALS = (errno.EINVAL, errno.EPERM, errno.ENOSYS, errno.ENOSPC, errno.EDQUOT, errno.EROFS)
@@ -28,7 +28,7 @@ _gave_up = -math.inf
 def retried(call: Callable[[], T], where: object) -> T:
     """Raises OSError for what the server or its client refuses, and Unavailable after a long outage."""
     global _gave_up
-    patience = _patience()
+    patience = patience_seconds()
 
     def is_hopeless(state: tenacity.RetryCallState) -> bool:
         # Once one call has given up, those on the way out of the run must not each wait as long again.
@@ -68,7 +68,7 @@ def pause(seconds: float) -> None:
         time.sleep(min(left, 0.5))
 
 
-def _patience() -> float:
+def patience_seconds() -> float:
     try:
         return float(os.environ.get(PATIENCE, 300))
     except ValueError:

@@ -1,6 +1,7 @@
 """The jobs of a sweep: which folder each has, whether it is done, and running one."""
 
 import json
+import os
 import re
 import sys
 from dataclasses import dataclass, replace
@@ -47,6 +48,9 @@ def run_job(job: Job, placement: Placement) -> bool:
     config = job.config
     if job.run.checkpoints():  # a job that was started from another run's checkpoint goes on from its own
         config = replace(config, resume="auto")
+    for name in ("WANDB_RUN_ID", "WANDB_NAME"):  # or all jobs would be one run there
+        if os.environ.get(name) and job.name != "run":
+            os.environ[name] += f"-{job.name}"
     with processes.catching() as caught:
         try:
             supervise(train_as_rank, config, placement, caught)

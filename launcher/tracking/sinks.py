@@ -1,19 +1,15 @@
 """Where rows of metrics go, besides the console."""
 
 import json
-import sys
 import time
-import uuid
 from contextlib import ExitStack
 from typing import Any, Protocol
 
 from launcher.config.schema import Config
-from launcher.redaction import redact
 from launcher.storage.files import on_disk
 from launcher.storage.journal import open_journal
 from launcher.storage.remote import RemotePath
-from launcher.storage.rundir import RunDirectory, write_atomically
-from launcher.storage.secrets import storable
+from launcher.storage.rundir import RunDirectory
 
 Row = dict[str, Any]
 
@@ -29,7 +25,7 @@ FIELDS = (
 class Sink(Protocol):
     def write(self, row: Row) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self, exit_status: int = 0) -> None: ...
 
 
 class JsonLines:
@@ -41,38 +37,6 @@ class JsonLines:
 
     def close(self) -> None:
         self.file.close()
-
-
-class Wandb:
-    def __init__(self, config: Config, directory: RunDirectory, first_step: int) -> None:
-        import wandb
-
-        id_file = directory.path / "wandb_id"
-        if not id_file.exists():
-            write_atomically(id_file, uuid.uuid4().hex[:12])
-        words = " ".join(sys.argv)  # which wandb records with the machine's facts
-        self.files = ExitStack()
-        self.run = wandb.init(
-            project=config.logger.project,
-            entity=config.logger.entity,
-            group=config.logger.group,
-            name=directory.path.resolve().name,
-            id=id_file.read_text().strip(),
-            resume="allow",
-            dir=self.files.enter_context(on_disk(directory.path)),
-            config=storable(config),
-            allow_val_change=True,
-            settings=wandb.Settings(console="off", quiet=True, x_disable_meta=redact(words) != words),
-        )
-        # wandb drops a row whose own step goes backwards, as after a resume; ours is a metric instead.
-        self.run.define_metric("*", step_metric="step")
-
-    def write(self, row: Row) -> None:
-        self.run.log({key: value for key, value in row.items() if value is not None})
-
-    def close(self) -> None:
-        with self.files:
-            self.run.finish()
 
 
 class TensorBoard:
@@ -88,7 +52,7 @@ class TensorBoard:
             self.close()
             self._open(purge_step=None)
 
-    def close(self) -> None:
+    def close(self, exit_status: int = 0) -> None:
         with self.files:
             self.writer.close()
 

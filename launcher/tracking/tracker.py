@@ -12,12 +12,13 @@ from torch.distributed.tensor import DTensor
 
 from launcher.checkpoint.state import Progress
 from launcher.config.schema import Config
-from launcher.errors import RankError, UsageError
+from launcher.errors import EXIT_FAILED, RankError, UsageError
 from launcher.storage.rundir import RunDirectory, writing
 from launcher.tracking.console import Console
 from launcher.tracking.meters import Meter
 from launcher.tracking.metrics import Metrics, check_name
-from launcher.tracking.sinks import JsonLines, Row, Sink, TensorBoard, Wandb
+from launcher.tracking.sinks import JsonLines, Row, Sink, TensorBoard
+from launcher.tracking.wandb import Wandb
 
 log = logging.getLogger(__name__)
 
@@ -41,13 +42,18 @@ class Tracker:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if self.world.is_main:
             self.file.close()
             self.console.close()
+        if error:
+            self.finish(getattr(error, "exit_status", EXIT_FAILED))
+
+    def finish(self, exit_status: int) -> None:
+        """Tell the service how the run ended. It may be slow, so the result is recorded first."""
         if self.service:
             with self._forgiving():
-                self.service.close()
+                self.service.close(exit_status)
 
     def record_step(self, result: Row, progress: Progress, *, leaving: bool) -> None:
         """Collective."""

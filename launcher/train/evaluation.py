@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from launcher.data.rows import EvalRows
-from launcher.storage.rundir import RunDirectory, read_rows
+from launcher.storage import journal
+from launcher.storage.rundir import RunDirectory
 from launcher.tracking.metrics import Metrics
 from launcher.train.model import ShardedModel
 
@@ -28,5 +29,5 @@ def evaluate_rows(
 
 
 def recorded_eval_loss(directory: RunDirectory, step: int) -> float | None:
-    rows = [row for row in read_rows(directory.metrics_file) if row.get("step") == step]
+    rows = (row for row in journal.rows(directory.metrics_file) if row.get("step") == step)
     return next((row["eval_loss"] for row in rows if "eval_loss" in row), None)

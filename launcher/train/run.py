@@ -36,11 +36,13 @@ from launcher.parallel.mesh import Mesh
 from launcher.parallel.precision import compute_dtype
 from launcher.parallel.world import World, join_world
 from launcher.progress import working
+from launcher.storage.lock import RunLock
 from launcher.storage.rundir import Result, writing
 from launcher.tracking.console import logging_to
 from launcher.tracking.meters import Meter
 from launcher.tracking.profiler import Profiler
 from launcher.tracking.tracker import Tracker
+from launcher.tracking.wandb import CONNECTING_SECONDS
 from launcher.train.announce import log_start, log_summary
 from launcher.train.batches import Loader
 from launcher.train.callbacks import Callback, as_callback, load_callback
@@ -121,15 +123,20 @@ class _Run:
             held.enter_context(logging_to(world, self.directory.log_file))
             failures = FailureRecorder(config, self.directory, world, self._reached)
             with watchdog.reporting_to(failures.report_stall), failures:
-                result = self._train(stop, watchdog, lock.announce_release)
+                result = self._train(stop, watchdog, lock)
                 world.on_main(partial(self._record, result))
+            self.tracker.finish(result.exit_status)
             log_summary(config, result, world)
         return result
 
-    def _train(self, stop: Stop, watchdog: Watchdog, on_stop: Callable[[], None]) -> Result:
+    def _train(self, stop: Stop, watchdog: Watchdog, lock: RunLock) -> Result:
+        def prepare_to_leave() -> None:
+            lock.announce_release()
+            self.corpus.train.give_up()  # on a server that is down, since a grace period is short
+
         with ExitStack() as stack:
             loop = self._build_loop(stack, stop, watchdog)
-            stop.on_request = on_stop
+            stop.on_request = prepare_to_leave
             result = loop.run()
             loop.loader.close()
             self.corpus.close()
@@ -164,7 +171,9 @@ class _Run:
 
         world.on_main(partial(adopt, self.directory, start, config, self.shape.record(), world))
         meter = Meter(world, model.dtype, model.flops.per_token, model.flops.per_score)
-        tracker = stack.enter_context(Tracker(config, self.directory, meter, self.progress.step))
+        with watchdog.allowing(CONNECTING_SECONDS):
+            self.tracker = stack.enter_context(Tracker(config, self.directory, meter, self.progress.step))
+            world.highest(0)  # the other ranks wait here too
         checkpoints = stack.enter_context(Checkpoints(config, self.directory, world))
         if config.profile.start:
             profiler = stack.enter_context(
@@ -179,7 +188,7 @@ class _Run:
             loader,
             self.corpus.held_out,
             checkpoints,
-            tracker,
+            self.tracker,
             stop,
             watchdog,
             callbacks,

@@ -184,7 +184,7 @@ def test_in_an_outage_no_other_commit_stands_in(hub, monkeypatch):
     with open_hub():
         pass
     hub.fail()
-    monkeypatch.setenv(retry.PATIENCE_VARIABLE, "0")
+    monkeypatch.setenv(retry.PATIENCE, "0")
     with pytest.raises(Unavailable, match="Cannot reach the data set"):
         open_hub(pins=[f"{DATA}@main:{first}"])
 
@@ -228,7 +228,7 @@ def _on_a_node(world, address, folder, words, config):
     patch.setattr("huggingface_hub.constants.HF_HUB_USER_AGENT_ORIGIN", f"rank{world.rank}")
     patch.setattr("launcher.train.run.join_world", lambda _: nullcontext(world))
     train(*words)
-    patch.setenv(retry.PATIENCE_VARIABLE, "0.1")
+    patch.setenv(retry.PATIENCE, "0.1")
     served = []
     with closing(open_corpus(with_pins(config, world), world, None)) as corpus:
         try:

@@ -105,7 +105,7 @@ def test_faults_are_explained(bucket, monkeypatch):
     bucket.files.pipe_file(f"{bucket.url}/bad.jsonl", b'{"text": "a"}\n' * 500 + b"oops\n")
     with pytest.raises(UsageError, match=f"{bucket.url}/bad.jsonl, line 501"):
         steps(open_data(f"{bucket.url}/bad.jsonl", **STREAM), range(1, 99))
-    monkeypatch.setenv(retry.PATIENCE_VARIABLE, "0")
+    monkeypatch.setenv(retry.PATIENCE, "0")
     with closing(open_data(f"{bucket.url}/rows", vocab_size=9999, **STREAM)) as corpus:
         bucket.outage(999)
         with pytest.raises(Unavailable, match=f"Cannot reach {bucket.url}/rows"):

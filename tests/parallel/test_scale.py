@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from launcher.checkpoint.state import Progress
 from launcher.checkpoint.weights import start_weights
 from launcher.config.hydra.compose import load_config
 from launcher.errors import UsageError
@@ -16,7 +17,10 @@ from launcher.modeling.catalog import build_spec
 from launcher.parallel import compat, tree
 from launcher.parallel.mesh import Mesh, local
 from launcher.train.model import shard_model
+from launcher.train.step import TrainStep
+from tests.parallel.cases import batch_for, build
 from tests.ranks import on_ranks
+from tests.support import QUICK
 
 RANKS = 6
 MESHES = ["mesh=fsdp", "mesh=ddp", "mesh.replicate=3 mesh.tp=2", "mesh.pp=2 fsdp.shard_dim=largest"]
@@ -61,8 +65,21 @@ def _draw(world, folder, mesh):
     return same, counted.call_count, len(whole.drawn)
 
 
+def _largest_muon_buffer(world, mesh):
+    """Over the size of the largest matrix."""
+    model = build(world, load_config([*QUICK, "model.vocab_size=64", "optim=muon", *mesh.split()]))
+    step, (_, batch) = TrainStep(model, model.config), batch_for(model)
+    with (
+        mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange,
+        mock.patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcast,
+    ):
+        step(batch, Progress())
+    buffers = [tensor for call in exchange.call_args_list for tensor in call.args[:2]]
+    return max(map(torch.numel, buffers + [call.args[0] for call in broadcast.call_args_list])) / (32 * 64)
+
+
 def _measure(world, folder):
-    agreed = _agree(world)
+    agreed = *_agree(world), [_largest_muon_buffer(world, mesh) for mesh in ("mesh=ddp", "mesh.replicate=3")]
     dist.barrier()
     with mock.patch.object(seeded_init, "GROUP_SIZE", 1500), mock.patch.object(shared_draw, "_PIECE", 300):
         return agreed, {mesh: _draw(world, folder, mesh) for mesh in MESHES}
@@ -79,11 +96,15 @@ def found(tmp_path_factory):
 
 
 def test_ranks_agree_through_their_neighbours_alone(found):
-    for rank, ((total, opened, highest, error), _) in enumerate(found):
+    for rank, ((total, opened, highest, error, _), _) in enumerate(found):
         parent, children = tree.neighbours(rank, RANKS)
         assert (total, highest, error) == ([15, 6], 5, "rank 2")
         assert opened <= len(children) + (parent is not None)  # a neighbour may have connected first
     assert any(opened for (_, opened, *_), _ in found)
+
+
+def test_muons_buffers_hold_one_matrix_however_many_replicas_there_are(found):
+    assert [sizes for (*_, sizes), _ in found] == [[1, 1]] * RANKS
 
 
 @pytest.mark.parametrize("mesh", MESHES)

@@ -1,16 +1,18 @@
 import json
 import os
+import time
 from unittest import mock
 
 import pytest
 import torch
+import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
 from launcher.tracking import meters, sinks
 from launcher.train.run import run
 from tests.ranks import on_ranks
-from tests.support import training_rows
+from tests.support import result, training_rows
 from tests.train.runs import attempt, config_of, train
 
 
@@ -106,3 +108,48 @@ def test_a_failing_tracker_does_not_end_the_run(corpus, tmp_path):
     assert all(
         row["tokens_per_s"] > 0 and 0 < row["mfu"] < 1 and row["peak_memory_bytes"] > 1e8 for row in rows
     )
+
+
+def wandb_summary(run_dir):
+    """Of the newest start: what wandb recorded of the run, and its exit code."""
+    records = list(wandb_records(max(run_dir.glob("wandb/offline-run-*/*.wandb"))))
+    run = next(record.run for record in records if record.HasField("run"))
+    code = next(record.exit.exit_code for record in records if record.HasField("exit"))
+    return run.project, run.display_name, run.run_id, list(run.tags), code
+
+
+def test_wandb_heeds_its_variables_after_our_keys_and_learns_how_a_run_ended(corpus, tmp_path):
+    keys = "logger.project=ours logger.run_name=named logger.tags=[a,b]"
+    with mock.patch.dict(os.environ, WANDB_PROJECT="theirs", WANDB_NAME="name", WANDB_RUN_ID="id7"):
+        train(
+            corpus,
+            f"run.dir={tmp_path}/good logger=wandb",
+            f"run.dir={tmp_path}/bad logger=wandb {keys} optim.lr=1e30 train.max_skipped=1",
+            f"run.dir={tmp_path}/stopped logger=wandb train.steps=1000000 run.time_limit=0.1",
+        )
+    assert wandb_summary(tmp_path / "good") == ("theirs", "name", "id7", [], 0)
+    assert wandb_summary(tmp_path / "bad") == ("ours", "named", "id7", ["a", "b"], 1)
+    assert wandb_summary(tmp_path / "stopped")[-1] == 75
+
+
+def _with_a_bad_server(world, corpus, run_dir):
+    init, finish, seen = wandb.init, wandb.Run.finish, []
+
+    def connect(**options):
+        if options.get("mode") != "offline":
+            raise wandb.errors.CommError("Run initialization has timed out")
+        return init(**options)
+
+    def upload(run, code):
+        seen.append(result(run_dir)["status"])
+        time.sleep(4)  # past run.timeout
+        finish(run, code)
+
+    with mock.patch.object(wandb, "init", connect), mock.patch.object(wandb.Run, "finish", upload):
+        return attempt(run, config_of(corpus, f"run.dir={run_dir} logger=wandb run.timeout=3")), seen
+
+
+def test_wandb_goes_offline_without_a_network_and_a_slow_finish_harms_nothing(corpus, tmp_path):
+    ((outcome, seen),) = on_ranks(1, _with_a_bad_server, corpus, tmp_path)
+    assert "wandb is offline" in outcome.output
+    assert (outcome.value.status, seen, wandb_summary(tmp_path)[-1]) == ("completed", ["completed"], 0)

@@ -5,13 +5,21 @@ import pty
 import subprocess
 import sys
 import termios
+import threading
+from unittest import mock
 
 import pytest
 
-from launcher.errors import EXIT_PREEMPTED
+import launcher
+from launcher import progress
+from launcher.errors import EXIT_PREEMPTED, Unavailable
 from launcher.storage.rundir import read_rows
+from launcher.train.batches import Loader
+from launcher.train.run import run
 from tests.forked import forked
+from tests.ranks import on_ranks
 from tests.support import QUICK, ROOT, command, result
+from tests.train.runs import attempt, config_of, train
 from tests.train.test_faults import ENDLESS, assert_stopped_and_saved
 
 pytestmark = pytest.mark.usefixtures("no_gpus")
@@ -69,17 +77,17 @@ def test_a_hang_in_the_last_evaluation_leaves_the_checkpoint_and_ends_the_eval_v
 def test_a_stop_cuts_an_evaluation_short_and_the_same_command_makes_it_up(corpus, tmp_path, monkeypatch):
     words = [*COMMON, *corpus, *MODEL, "eval.every=2"]
     assert finish(*words, f"run.dir={tmp_path}/calm")[0] == 0
-    calm, run = evaluations(tmp_path / "calm"), tmp_path / "run"
+    calm, run_dir = evaluations(tmp_path / "calm"), tmp_path / "run"
     assert [row["step"] for row in calm] == [2, 4]
 
     monkeypatch.setenv("STALL", "score:SIGTERM")
-    assert finish(*words, f"run.dir={run}")[0] == EXIT_PREEMPTED
-    assert (result(run)["step"], evaluations(run)) == (2, [])
+    assert finish(*words, f"run.dir={run_dir}")[0] == EXIT_PREEMPTED
+    assert (result(run_dir)["step"], evaluations(run_dir)) == (2, [])
     monkeypatch.delenv("STALL")
     for _ in range(2):  # the second time there is nothing left to do
-        assert finish(*words, f"run.dir={run}")[0] == 0
-        assert evaluations(run) == calm
-        assert result(run)["eval_loss"] == calm[-1]["eval_loss"]
+        assert finish(*words, f"run.dir={run_dir}")[0] == 0
+        assert evaluations(run_dir) == calm
+        assert result(run_dir)["eval_loss"] == calm[-1]["eval_loss"]
 
 
 def test_a_run_saves_when_its_terminal_closes(corpus, tmp_path):
@@ -104,3 +112,42 @@ def test_under_nohup_a_hang_up_is_no_reason_to_stop():
     assert (
         subprocess.run(["nohup", sys.executable, "-c", code], timeout=60, capture_output=True).returncode == 0
     )
+
+
+def test_a_heartbeat_is_no_progress():
+    def beat():
+        progress.ignore_this_thread()
+        with progress.working():
+            seen.append(progress.is_working())
+
+    before, seen = progress.ticks(), []
+    (thread := threading.Thread(target=beat)).start()
+    thread.join()
+    assert (progress.ticks(), seen) == (before, [False])
+
+
+def _train_into_an_outage(world, corpus, run_dir):
+    take = Loader.batch
+
+    def fail_at_step_4(loader, step):
+        if step == 4:
+            raise Unavailable("Cannot reach the data.")
+        return take(loader, step)
+
+    with mock.patch.object(Loader, "batch", fail_at_step_4):
+        return attempt(run, config_of(corpus, f"run.dir={run_dir}")).value.exit_status
+
+
+def test_an_outage_of_the_data_saves_and_stops(corpus, tmp_path):
+    assert on_ranks(2, _train_into_an_outage, corpus, tmp_path) == [EXIT_PREEMPTED] * 2
+    assert_stopped_and_saved(tmp_path, "an outage of the data's server")
+    assert result(tmp_path)["step"] == 3
+
+
+def test_ranks_that_share_the_weights_write_what_one_process_writes(corpus, tmp_path):
+    (outcome,) = train(corpus, f"run.dir={tmp_path} train.steps=20 optim.lr=1e-2 log.sample=12", ranks=2)
+    alone = launcher.generate(tmp_path, "", max_tokens=12)
+    assert alone
+    assert f"\n{alone}\n" in outcome.output
+    for way in ("run.nproc=3", "offload=cpu"):
+        assert finish("generate", tmp_path, "", "--max-tokens", 12, way) == (0, f"{alone}\n")

@@ -1,7 +1,6 @@
 """Outlasting a server's outage: which failures pass, and how long to wait for that."""
 
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,17 +10,17 @@ from typing import Any, TypeVar
 import tenacity
 
 from launcher import progress
-from launcher.errors import LauncherError, Unavailable, UsageError, first_line
+from launcher.errors import LauncherError, Unavailable, first_line
+from launcher.storage.retries import PATIENCE, patience_seconds
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-PATIENCE_VARIABLE = "MESHLAUNCH_RETRY_SECONDS"
 # Once a thread's event is set, that thread waits no longer.
 giving_up: ContextVar[threading.Event] = ContextVar("giving_up")
 
-_PATIENCE, _LONGEST_WAIT = 300, 30  # seconds
+_LONGEST_WAIT = 30  # seconds
 # By name, since each comes from an optional client: httpx, botocore and aiohttp.
 _OF_THE_CONNECTION = {
     *("ConnectionError", "TimeoutError", "NetworkError", "TimeoutException", "RemoteProtocolError"),
@@ -37,7 +36,7 @@ def retrying(what: str, call: Callable[[], T], waited: float = 0) -> T:
     def is_over(state: tenacity.RetryCallState) -> bool:
         nonlocal since
         since = since or time.monotonic() - waited
-        return stop.is_set() or time.monotonic() - since >= _patience()
+        return stop.is_set() or time.monotonic() - since >= patience_seconds()
 
     def announce(state: tenacity.RetryCallState) -> None:
         log.warning(
@@ -47,7 +46,7 @@ def retrying(what: str, call: Callable[[], T], waited: float = 0) -> T:
     def give_up(state: tenacity.RetryCallState) -> None:
         raise Unavailable(
             f"Cannot reach {what} ({_reason(state)}). Run the same command once the server answers; "
-            f"{PATIENCE_VARIABLE} says how long to keep trying ({_patience():g})."
+            f"{PATIENCE} says how long to keep trying ({patience_seconds():g})."
         )
 
     def sleep(seconds: float) -> None:
@@ -108,13 +107,6 @@ def _reason(state: tenacity.RetryCallState) -> str:
     if status := next((status for status in map(_status, causes) if status > 400), None):
         return f"HTTP status {status}"  # its text would hold the address, which may be signed
     return first_line(causes[-1])[:200]
-
-
-def _patience() -> float:
-    try:
-        return float(os.environ.get(PATIENCE_VARIABLE, _PATIENCE))
-    except ValueError:
-        raise UsageError(f"{PATIENCE_VARIABLE} is not a number; set it to seconds, such as 600.") from None
 
 
 def _count_as_progress(record: logging.LogRecord) -> bool:
