@@ -48,7 +48,7 @@ OPTIONS = [
 ]
 MOMENTS = ["saving", "saving", "stepping", "stepping", "stepping", "starting"]
 RESUMES = ["rewind", "branch", "never", "auto"]  # each gets a run of its own, and a share of the kills
-STEPS_PER_KILL, TIMEOUT = 10, 300
+FIRST_STEPS, STEPS_PER_KILL, TIMEOUT = 4, 10, 300
 FAILING_REQUESTS, OUTAGES, OUTAGE_SECONDS = 0.03, 0.2, 3  # shares of the requests, and of the starts
 
 
@@ -67,10 +67,10 @@ class Chaos:
         """A run that is to be started by `resume`, and the words that say so."""
         run = RunDirectory(f"{self.root}/{resume}")
         if resume == "rewind":
-            self.finish([f"run.dir={run.path}", "train.stop_at=4"])
+            self.finish([f"run.dir={run.path}", f"train.stop_at={FIRST_STEPS}"])
             return run, [f"resume={run.checkpoint(2)}"]  # which is soon pruned
         if resume == "branch":
-            self.finish([f"run.dir={self.root}/trunk", "train.stop_at=4"])
+            self.finish([f"run.dir={self.root}/trunk", f"train.stop_at={FIRST_STEPS}"])
             resume = f"{self.root}/trunk"
         return run, [f"resume={resume}", f"run.dir={run.path}"]
 
@@ -88,7 +88,7 @@ class Chaos:
     def kill_once(self, run: RunDirectory, words: list[str]) -> str:
         settings, moment = self.random_settings(), self.rng.choice(MOMENTS)
         saved = max(run.checkpoints(), default=0)
-        goal = saved + self.rng.randint(1, 5)
+        goal = max(saved, FIRST_STEPS) + self.rng.randint(1, 5)
         if moment == "saving":
             goal += goal % 2  # whose save follows its line
         sign = (
@@ -103,7 +103,7 @@ class Chaos:
             time.sleep(self.rng.random() * (0.5 if self.proxy else 0.1))
             os.killpg(process.pid, signal.SIGKILL)
         safe = max(run.checkpoints(), default=0)
-        if safe < saved and saved > 4:  # up to there, the first start of a rewind goes back
+        if safe < saved and saved > FIRST_STEPS:  # up to there, the first start of a rewind goes back
             sys.exit(f"The run went back from step {saved} to {safe}, with {settings}.")
         unfinished = run.checkpoints_dir.exists() and len([*run.checkpoints_dir.iterdir()]) - len(
             run.checkpoints()

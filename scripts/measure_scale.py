@@ -3,9 +3,10 @@
 import argparse
 import multiprocessing
 import os
+import socket
+from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -23,14 +24,19 @@ LLAMA_70B = {
 
 def sockets(ranks: int) -> list[int]:
     """Of each rank, after the host's traffic of a step and a save in the four groups that a run has."""
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    context = multiprocessing.get_context("fork")
+    listener = socket.create_server(("127.0.0.1", 0), backlog=4 * ranks)
+    port, context = listener.getsockname()[1], multiprocessing.get_context("fork")
     counts = context.Array("i", ranks)
-    processes = [context.Process(target=_rank, args=(rank, store.port, counts)) for rank in range(ranks)]
+    processes = [context.Process(target=_rank, args=(rank, port, counts)) for rank in range(ranks)]
     for process in processes:
         process.start()
+    # After the forks, since it starts a thread.
+    store = dist.TCPStore(
+        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
     for process in processes:
         process.join()
+    del store
     return list(counts)
 
 
@@ -50,7 +56,7 @@ def _rank(rank: int, port: int, counts: Any) -> None:
 
 
 def _open_sockets() -> int:
-    return len(psutil.Process().net_connections("tcp"))
+    return sum(file.is_socket() for file in Path("/proc/self/fd").iterdir())
 
 
 def drawn_values(worlds: list[int]) -> tuple[int, list[int]]:
