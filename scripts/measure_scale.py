@@ -1,4 +1,4 @@
-"""What one rank pays at 8 and at 512 ranks. Sockets are those of real processes, and the rest is counted."""
+"""What one rank pays in a small world and a large one: its sockets, and the first weights that it draws."""
 
 import argparse
 import multiprocessing
@@ -70,11 +70,11 @@ def drawn_values(worlds: list[int]) -> tuple[int, list[int]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m scripts.measure_scale", description=__doc__)
-    parser.add_argument("worlds", nargs="*", type=int, default=[8, 512])
-    worlds = parser.parse_args().worlds
+    parser.add_argument("processes", nargs="*", type=int, default=[8, 64], help="whose sockets are counted")
+    processes, worlds = parser.parse_args().processes, [8, 512]
     allow_more_files()
     import_trainer()
-    for ranks in worlds:
+    for ranks in processes:
         first, *others = sockets(ranks)
         print(f"{ranks} ranks: rank 0 holds {first} sockets, and any other at most {max(others)}", flush=True)
     whole, most = drawn_values(worlds)
