@@ -74,9 +74,7 @@ def run(
 ) -> Result:
     """Train as one rank of the job that started this process, or alone. Every rank must call it."""
     with join_world(config.run) as world, Watchdog(world, config.run.timeout) as watchdog:
-        with working():
-            shape = choose_mesh(config, world)
-        return _Run(config, world, shape, build, callbacks, datasets).execute(watchdog)
+        return _Run(config, world, choose_mesh, build, callbacks, datasets).execute(watchdog)
 
 
 def evaluate(config: Config, eval_dataset: Any = None) -> dict[str, Any]:
@@ -103,12 +101,13 @@ class _Run:
         self,
         config: Config,
         world: World,
-        shape: MeshShape,
+        choose_mesh: Callable[[Config, World], MeshShape],
         build: Build,
         callbacks: Sequence[Callback],
         datasets: Datasets,
     ) -> None:
-        self.shape, self.build, self.datasets = shape, build, datasets
+        self.choose_mesh, self.build, self.datasets = choose_mesh, build, datasets
+        self.shape = fit_mesh(config, world)  # until a planner has seen the pinned model
         compute_dtype(config.precision, world.device)  # refuse it before any data is read
         self.directory = find_directory(config, world)
         self.config = replace(config, run=replace(config.run, dir=str(self.directory.path)))
@@ -152,6 +151,7 @@ class _Run:
         earlier = (stored.config if stored else None for stored in (start.checkpoint, start.weights))
         config = self.config = with_pins(config, world, *earlier)
         with working():
+            self.shape = self.choose_mesh(config, world)
             fixed = world.together(partial(fixed_vocab_size, config))
         position = start.checkpoint.data if start.checkpoint else None
         self.corpus: Corpus = open_corpus(config, world, fixed, *self.datasets, position)

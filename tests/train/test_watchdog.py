@@ -46,11 +46,11 @@ def test_a_rank_that_ticks_computes_or_compiles_keeps_the_job_alive(corpus, tmp_
     assert status == 0, output
 
 
-def test_a_call_that_does_nothing_is_stuck(corpus, tmp_path):
+def test_a_call_that_does_nothing_is_stuck_though_the_lease_is_renewed(corpus):
     stuck = f"callbacks=[{STALLS}:hang_in_a_download]"
-    status, output = finish(*QUICK, *corpus, stuck, "run.timeout=3", f"run.dir={tmp_path}")
+    status, output = finish(*QUICK, *corpus, stuck, "run.timeout=4", "run.dir=memory://run")
     assert status == 1
-    assert "rank 0 in hang_in_a_download" in result(tmp_path)["reason"], output
+    assert "rank 0 in hang_in_a_download" in output
 
 
 @pytest.mark.slow
