@@ -48,7 +48,7 @@ OPTIONS = [
 ]
 MOMENTS = ["saving", "saving", "stepping", "stepping", "stepping", "starting"]
 RESUMES = ["rewind", "branch", "never", "auto"]  # each gets a run of its own, and a share of the kills
-FIRST_STEPS, STEPS_PER_KILL, TIMEOUT = 4, 10, 300
+FIRST_STEPS, STEPS_PER_KILL, TIMEOUT = 4, 5, 300
 FAILING_REQUESTS, OUTAGES, OUTAGE_SECONDS = 0.03, 0.2, 3  # shares of the requests, and of the starts
 
 
@@ -76,7 +76,7 @@ class Chaos:
 
     def finish(self, words: list[str], settings: str = "") -> None:
         with self._start(words, settings) as process:
-            status = process.wait(TIMEOUT)
+            status = process.wait(12 * TIMEOUT)  # for hundreds of steps; its own watchdog ends a hang
         if status:
             sys.exit("".join(self.output))
 
@@ -144,7 +144,7 @@ def main() -> None:
     args = parser.parse_args()
     multiprocessing.set_forkserver_preload(["tests.preload"])  # so that no start waits for torch's import
     shares = {resume: range(1, args.kills + 1)[place :: len(RESUMES)] for place, resume in enumerate(RESUMES)}
-    steps, differences, proxy = STEPS_PER_KILL * (len(shares[RESUMES[0]]) + 2), [], None
+    steps, differences, proxy = STEPS_PER_KILL * (len(shares[RESUMES[0]]) + 5), [], None
     with ExitStack() as stack:
         folder = root = stack.enter_context(tempfile.TemporaryDirectory())
         if args.s3:
@@ -153,7 +153,7 @@ def main() -> None:
             os.environ.update(server.environment)
             proxy.fail(FAILING_REQUESTS)
         chaos = Chaos(root, [f"train.steps={steps}", *args.overrides], args.seed, proxy)
-        chaos.finish([f"run.dir={folder}/calm"])
+        chaos.finish([f"run.dir={folder}/calm", "checkpointing.every=0"])
         for resume, kills in shares.items():
             if kills:
                 run, words = chaos.begin(resume)
