@@ -20,7 +20,7 @@ from launcher.storage.secrets import restored, storable_position
 
 @dataclass
 class Progress:
-    """The numbers that a run carries from step to step. The schedule and the dropout follow from `step`."""
+    """The numbers that a run carries from step to step. The dropout follows from `step`."""
 
     step: int = 0
     tokens: int = 0
@@ -30,6 +30,8 @@ class Progress:
     loss_scale: float | None = None  # under fp16
     steps_at_scale: int = 0
     rows: int = 0  # consumed
+    rewarmup_step: int = 0  # after which a resume raised the rate
+    rewarmup_lr: float | None = None  # the rate from which it climbs
 
 
 @dataclass

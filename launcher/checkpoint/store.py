@@ -148,8 +148,9 @@ class Checkpoints:
         keep, milestone = self.config.checkpointing.keep, self.config.checkpointing.milestone
         if not keep:
             return
+        stable = self.config.schedule.last_stable_step(self.config.train.steps)
         for step, path in list(self.directory.checkpoints().items())[:-keep]:
-            if not (milestone and step % milestone == 0):
+            if step != stable and not (milestone and step % milestone == 0):
                 try:
                     remove(path)
                 except OSError as error:

@@ -13,6 +13,7 @@ class Trait(Flag):
     PER_START = auto()  # a resume does not inherit it
     INCIDENTAL = auto()  # where or how a run is computed, not what: a sweep's job stays the same job
     CODE = auto()  # can import code, so a stored value needs the user's consent
+    PER_RUN = auto()  # a new run from the stored weights does not inherit it
 
 
 _OF_ONE_START = Trait.QUIET | Trait.PER_START | Trait.INCIDENTAL
@@ -30,6 +31,7 @@ _TRAITS = {
     "model.rope_*": Trait.FIXED,
     "model.*": Trait.FIXED | Trait.WEIGHTS,
     "moe.rules": Trait.FIXED | Trait.WEIGHTS,
+    "data.rules": Trait.PER_RUN,
     "lora.dropout": Trait.FIXED,
     "lora.*": Trait.FIXED | Trait.WEIGHTS,
     "train.seq_len": Trait.FIXED,
@@ -49,6 +51,7 @@ _TRAITS = {
     "run.trust_code": _OF_ONE_START,
     "run.rewind": _OF_ONE_START,
     "run.from_env": _OF_ONE_START,
+    "logger.run_name": Trait.INCIDENTAL | Trait.PER_RUN,
     "eval.every": Trait.INCIDENTAL,
     **dict.fromkeys(("run.*", "mesh.*", "fsdp.*", "offload.*", "recompute.*"), Trait.INCIDENTAL),
     **dict.fromkeys(("checkpointing.*", "log.*", "logger.*", "profile.*"), Trait.INCIDENTAL),

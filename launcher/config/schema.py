@@ -86,6 +86,27 @@ class ScheduleConfig:
     warmup: StepsOrZero = 20
     final_ratio: Fraction = 0.1  # the last step's learning rate over the peak
     decay_fraction: Fraction = 0.2  # the share of the steps over which wsd decays
+    rewarmup: StepsOrZero = 0  # steps over which a resume climbs to a higher rate
+
+    def warmup_steps(self, steps: int) -> int:
+        return self.warmup
+
+    def decay_start(self, steps: int) -> int:
+        """The last step before the rate falls, in a run of `steps`."""
+        warmup = self.warmup_steps(steps)
+        if self.name != "wsd":
+            return warmup
+        return max(warmup, steps - round(steps * self.decay_fraction))
+
+    def last_stable_step(self, steps: int) -> int | None:
+        """Under wsd, the step whose checkpoint is saved and kept: a longer run goes on from there."""
+        if self.name == "wsd":
+            return self.decay_start(steps)
+        return None
+
+    def advised_rewarmup(self, steps: int) -> int:
+        """After `steps`: as long as the first warm-up, within reason."""
+        return min(max(self.warmup_steps(steps), 10), max(steps // 2, 2))
 
 
 @dataclass(frozen=True)

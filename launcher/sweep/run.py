@@ -9,8 +9,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Protocol
 
-from launcher.config.keys import imports_code
-from launcher.config.parse import flatten
 from launcher.config.schema import Config
 from launcher.errors import EXIT_FAILED, EXIT_PREEMPTED, LauncherError, RunError, UsageError
 from launcher.launch.ranks import Placement
@@ -19,7 +17,7 @@ from launcher.redaction import redact, without_credentials
 from launcher.storage.failure import record_failure
 from launcher.storage.files import Location, location, on_disk
 from launcher.storage.lock import FolderLock
-from launcher.storage.rundir import RunDirectory, read_stored_config
+from launcher.storage.rundir import RunDirectory
 from launcher.storage.secrets import without_passwords
 from launcher.sweep.jobs import Folders, Job, settings
 from launcher.sweep.nodes import TorchrunPool
@@ -27,6 +25,7 @@ from launcher.sweep.pool import LocalPool
 from launcher.sweep.proposals import Proposals
 from launcher.sweep.slurm import SubmititPool
 from launcher.tracking.report_sweep import objective_of, rank_jobs
+from launcher.train.advice import words_to_go_on
 
 
 class Pool(Protocol):
@@ -181,12 +180,7 @@ def _print_ranking(root: Location) -> None:
     print(redact(f"\n{ranking.table()}\n\nThe table is in {root / 'summary.csv'}"))
     print(f"Draw it:               {_command('report', str(root))}")
     if best := ranking.best:
-        overrides = [f"resume={best.run.path}"]
-        if best.status == "completed":
-            overrides.append(f"train.steps={2 * best.step}")
-        stored = flatten(read_stored_config(best.run.path))
-        if any(imports_code(key, value) for key, value in stored.items()):
-            overrides.append("run.trust_code=true")
+        overrides = words_to_go_on(best.run, completed=best.status == "completed")
         print(f"Continue the best job: {_command(*overrides)}")
 
 

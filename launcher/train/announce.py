@@ -3,17 +3,17 @@
 import gc
 import logging
 import shlex
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from launcher.checkpoint.resume import StartingPoint
-from launcher.config.keys import imports_code
-from launcher.config.parse import flatten
+from launcher.checkpoint.state import Checkpoint
 from launcher.config.schema import Config
 from launcher.inference.generate import generate_from_run
 from launcher.messages import counted
 from launcher.modeling.mixture import Mixture
 from launcher.parallel.world import World
-from launcher.storage.rundir import Result
+from launcher.storage.rundir import Result, RunDirectory
+from launcher.train.advice import words_to_go_on
 from launcher.train.model import ShardedModel
 
 log = logging.getLogger(__name__)
@@ -44,6 +44,15 @@ def log_start(config: Config, model: ShardedModel, start: StartingPoint) -> None
         log.info("%s", line)
 
 
+def warn_of_demo_data(config: Config, weights: Checkpoint) -> None:
+    """A run on a caller's Dataset stores no data that a new run could take over."""
+    if config.data.source == "stdlib" and weights.data["sources"][0]["keys"]["path"]:
+        log.warning(
+            "This run trains on the demo's data, and %s did not. Name others with data=files data.path=FILE.",
+            weights.path,
+        )
+
+
 def _experts(mixture: Mixture | None) -> list[str]:
     if mixture is None:
         return []
@@ -68,10 +77,6 @@ def log_summary(config: Config, result: Result, world: World) -> None:
         log.info("Completed step %d. The run is in %s", result.step, path)
     else:
         log.info("Stopped by %s after step %d. The run is in %s", result.reason, result.step, path)
-    if config.checkpointing.mode != "none":
-        words = [f"resume={path}"]
-        if completed:
-            words.append(f"train.steps={2 * result.step}")
-        if any(imports_code(key, value) for key, value in flatten(asdict(config)).items()):
-            words.append("run.trust_code=true")
+    if config.checkpointing.mode != "none" and world.is_main:
+        words = words_to_go_on(RunDirectory(path), completed=completed)
         log.info("To go on: python -m launcher %s", shlex.join(words))

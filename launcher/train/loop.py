@@ -88,7 +88,8 @@ class Loop:
             self.checkpoints.check(self.state)
         if interrupted and not is_last:
             raise _Stopped(interrupted)
-        if is_last or _due(step, self.config.checkpointing.every):
+        stable = self.config.schedule.last_stable_step(self.config.train.steps)
+        if is_last or step == stable or _due(step, self.config.checkpointing.every):
             self._save()  # first, so that an evaluation that hangs loses nothing
         if self._is_evaluated(step):
             self._evaluate()

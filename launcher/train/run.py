@@ -43,13 +43,14 @@ from launcher.tracking.meters import Meter
 from launcher.tracking.profiler import Profiler
 from launcher.tracking.tracker import Tracker
 from launcher.tracking.wandb import CONNECTING_SECONDS
-from launcher.train.announce import log_start, log_summary
+from launcher.train.announce import log_start, log_summary, warn_of_demo_data
 from launcher.train.batches import Loader
 from launcher.train.callbacks import Callback, as_callback, load_callback
 from launcher.train.evaluation import evaluate_rows, recorded_eval_loss
 from launcher.train.faults import FailureRecorder
 from launcher.train.loop import Loop, last_step
 from launcher.train.model import ShardedModel, shard_model
+from launcher.train.schedule import resume_schedule
 from launcher.train.step import TrainStep
 from launcher.train.stop import Stop
 from launcher.train.vocabulary import choose_vocab_size, fixed_vocab_size, warn_of_added_tokens
@@ -167,6 +168,10 @@ class _Run:
         train_step = TrainStep(model, config)
         state = world.together(partial(self._load_state, train_step, start, vocab_size))
         log_start(config, model, start)
+        if start.checkpoint:
+            resume_schedule(config, start.checkpoint, self.progress)
+        elif start.weights and self.datasets[0] is None:
+            warn_of_demo_data(config, start.weights)
         world.on_main(partial(warn_of_added_tokens, config, model.spec, start))
 
         world.on_main(partial(adopt, self.directory, start, config, self.shape.record(), world))

@@ -52,7 +52,7 @@ class TrainStep:
     ) -> StepResult:
         """Take the step after `progress`, and advance it. Collective."""
         step, scale = progress.step + 1, self._loss_scale(progress)
-        lr = learning_rate(self.config, step)
+        lr = learning_rate(self.config, step, progress)
         sums, read = self.reducer.start(self._forward_backward(batch, step, scale))
         before_update()
         self._update(sums["loss"], sums[_SQUARES], lr)

@@ -63,6 +63,9 @@ def test_options_and_documented_commands_give_the_configs_that_they_gave(folder,
         then = RELEASED["defaults"] | changes
         if "resume=" not in line:
             then = RELEASED["defaults"] | CHANGED | changes
+        if "train.init_from=" in line:  # corrected: the release took the demo's data and model
+            then = observe.settings(["resume=adamw"]) | changes | {"resume": "auto"}
+            then = {key: _as_stored(value) for key, value in then.items()}
         now = {key: _as_stored(value) for key, value in observe.settings(shlex.split(line)).items()}
         found += differences(now, then, 0, line)
     assert not found

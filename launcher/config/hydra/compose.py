@@ -36,9 +36,11 @@ from launcher.config.paths import expanded, with_absolute_paths
 from launcher.config.repeats import config_source
 from launcher.config.schema import Config
 from launcher.errors import UsageError
-from launcher.storage.files import Location, location
+from launcher.storage.files import location
 
 _HYDRA_DIRS = {"hydra.run.dir", "hydra.sweep.dir"}
+_NO_PATH = ("auto", "never")  # of `resume`
+_NAME_DATA = {"data.source", "data.path", "data.mix"}
 
 Arguments = Sequence[str | Override]
 
@@ -83,18 +85,20 @@ class Composer:
         self._composed: dict[tuple[str, ...], DictConfig] = {}
 
     def load(self, arguments: Arguments, job_number: int | None = None, *, training: bool = True) -> Config:
-        tree, resumed = self._tree(arguments, training=training)
+        tree, inherits = self._tree(arguments, training=training)
         if job_number is not None:
             tree.hydra.job.num = tree.hydra.job.id = job_number
         from_env = read_from_environment(tree)
         config = parse_config(with_absolute_paths(plain(tree)))
         config = with_texts_hidden(config, from_env)
         check_restored(config, training=training)
-        if resumed is None:
+        if not inherits:
             return config
         restated = self.stated(arguments)
         stored.check_consent(config, restated)
-        return stored.with_fitting_mesh(replace(config, resume=str(resumed.absolute())), restated)
+        if config.resume not in _NO_PATH:
+            config = replace(config, resume=str(location(expanded(config.resume)).absolute()))
+        return stored.with_fitting_mesh(config, restated)
 
     def draft(self, arguments: Arguments, lacking: str) -> dict[str, Any]:
         """Every key of a config that cannot be loaded, because the key `lacking` has no value yet."""
@@ -145,23 +149,22 @@ class Composer:
         is_group = override.key_or_group.partition("/")[0] in self.options
         return not override.is_hydra_override() and (not is_group or isinstance(override.value(), dict))
 
-    def _tree(self, arguments: Arguments, *, training: bool = True) -> tuple[DictConfig, Location | None]:
-        """And the run or checkpoint whose stored config is its lowest layer, if any."""
+    def _tree(self, arguments: Arguments, *, training: bool = True) -> tuple[DictConfig, bool]:
+        """And whether a stored config is its lowest layer."""
         overrides = list(map(parse_override, arguments))
         tree = self.compose(overrides)
         with explained():
             resume = expanded(str(tree.resume))
-        if resume in ("auto", "never"):
-            return tree, None
-        source = resume
-        with explained():
             trusted = OmegaConf.select(tree, "run.trust_code") is True
-            if training:
-                # run.dir may refer to keys that only the stored config has.
-                run_dir = OmegaConf.select(tree, "run.dir", throw_on_resolution_failure=False)
-                source = config_source(resume, run_dir and expanded(str(run_dir)))
-        base = referring(escaped(stored.inherited(source)), trusted=trusted)
-        return self._layers(overrides, base, OVERLAY), location(resume)
+            run_dir, init_from = _path(tree, "run.dir"), _path(tree, "train.init_from")
+        base = None
+        if resume not in _NO_PATH:
+            base = stored.inherited(config_source(resume, run_dir) if training else resume)
+        elif init_from and not _NAME_DATA & self.stated(overrides):
+            base = stored.inherited_with_weights(init_from, run_dir)
+        if base is None:
+            return tree, False
+        return self._layers(overrides, referring(escaped(base), trusted=trusted), OVERLAY), True
 
     def _layers(self, overrides: Sequence[Override], base: dict[str, Any], primary: str) -> DictConfig:
         choices = self.choices(overrides)
@@ -201,6 +204,12 @@ class Composer:
                 )
         self._composed[primary, *choices] = tree
         return tree
+
+
+def _path(tree: DictConfig, key: str) -> str | None:
+    """None also while it refers to keys that only a stored config has."""
+    value = OmegaConf.select(tree, key, throw_on_resolution_failure=False)
+    return value and expanded(str(value))
 
 
 def _apply(override: Override, tree: DictConfig) -> None:

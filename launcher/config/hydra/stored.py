@@ -1,4 +1,4 @@
-"""What `resume=DIR` takes from a stored config, what it leaves, and what needs the user's consent."""
+"""What `resume=DIR` and `train.init_from` take from a stored config, and what needs the user's consent."""
 
 import os
 from collections.abc import Collection
@@ -16,6 +16,7 @@ from launcher.config.parse import flatten, schema_keys
 from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.messages import say
+from launcher.storage.files import location
 from launcher.storage.rundir import RunDirectory, locate, read_stored_config
 
 
@@ -25,14 +26,14 @@ def is_of_a_run(file: Path) -> bool:
     return file == run.config_file and (run.starts_file.exists() or (run.path / "manifest.json").exists())
 
 
-def inherited(path: str) -> dict[str, Any]:
-    """The stored config of a run or checkpoint, less the keys that a resume starts afresh."""
+def inherited(path: str, afresh: Trait = Trait.PER_START) -> dict[str, Any]:
+    """The stored config of a run or checkpoint, less the keys that start `afresh`."""
     run, checkpoint = locate(path)
     file = RunDirectory(checkpoint or run.path).config_file
     with suppress(OSError, yaml.YAMLError):  # then another copy is read
         check_yaml(str(file), file.read_bytes())
     config = read_stored_config(path)
-    dropped = [key for key in schema_keys() if Trait.PER_START in traits(key)]
+    dropped = [key for key in schema_keys() if afresh & traits(key)]
     if "WORLD_SIZE" in os.environ:  # torchrun has started the ranks
         dropped.append("run.nproc")
     for key in dropped:
@@ -42,6 +43,17 @@ def inherited(path: str) -> dict[str, Any]:
         elif isinstance(config.get(section), dict):
             config[section].pop(name, None)
     return config
+
+
+def inherited_with_weights(init_from: str, run_dir: str | None) -> dict[str, Any] | None:
+    """The config under `train.init_from`. None if that is no folder, which the run's start refuses."""
+    with suppress(OSError):  # the start names the cause
+        # The same command again goes on, also once the other run has changed or is gone.
+        if run_dir and RunDirectory(run_dir).checkpoints():
+            return inherited(run_dir)
+        if location(init_from).is_dir():
+            return inherited(init_from, Trait.PER_START | Trait.PER_RUN)
+    return None
 
 
 def check_consent(config: Config, restated: Collection[str]) -> None:
