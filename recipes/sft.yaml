@@ -16,7 +16,8 @@ optim:
 schedule:
   warmup: 5
 train:
-  steps: 300
+  epochs: ${unless_streamed:3}
+  steps: 300  # for a stream, whose epoch is not known ahead
   seq_len: 2048
   global_batch: 16
 eval:

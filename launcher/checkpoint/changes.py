@@ -26,7 +26,8 @@ def describe_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
                 f"{key} is {new} now and was {old} in {checkpoint.path}. Leave it as it was, or start a new "
                 f"run from its weights with train.init_from={checkpoint.path} and a new run.dir."
             )
-        if Trait.QUIET not in traits(key):
+        is_derived = key == "train.steps" and config.train.length_key != "steps"
+        if Trait.QUIET not in traits(key) and not is_derived:
             lines.append(f"{key}: {old} -> {new}")
     return lines
 

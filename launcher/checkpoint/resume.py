@@ -88,7 +88,7 @@ def find_start(config: Config, directory: RunDirectory, world: World) -> Startin
 
     checkpoint = find_checkpoint(source, world)
     changes, step = describe_changes(checkpoint, config), checkpoint.progress.step
-    if step > config.train.steps:
+    if config.train.length_key == "steps" and step > config.train.steps:
         raise UsageError(
             f"train.steps is {config.train.steps}, and {checkpoint.path} is at step {step}; raise it."
         )

@@ -35,6 +35,8 @@ def request_of(config: Config, directory: RunDirectory) -> Request | None:
         for key, value in flatten(asdict(config)).items()
         if value != defaults.get(key) and Trait.INCIDENTAL not in traits(key) and not key.startswith(ignored)
     }
+    if config.train.length_key != "steps":  # the first start fills it in, and stores it
+        settings.pop("train.steps", None)
     return {"source": source, "settings": _digest([settings, config.run.rewind])}
 
 

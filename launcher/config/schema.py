@@ -1,10 +1,12 @@
 """Every key of a run, with its type and default. Checks that need one group alone sit with that group."""
 
+import math
 from dataclasses import dataclass, field
+from decimal import Decimal
 from importlib.util import find_spec
 from typing import Annotated, Any, Literal
 
-from annotated_types import Ge, Le
+from annotated_types import Ge, Gt, Le
 
 from launcher.config.data import DataConfig
 from launcher.config.mesh import MeshConfig
@@ -83,20 +85,30 @@ class FsdpConfig:
 @dataclass(frozen=True)
 class ScheduleConfig:
     name: Literal["cosine", "wsd", "linear", "constant"] = "cosine"
-    warmup: StepsOrZero = 20
+    warmup: StepsOrZero | Fraction = 20  # steps, or below 1 a share of the run
     final_ratio: Fraction = 0.1  # the last step's learning rate over the peak
     decay_fraction: Fraction = 0.2  # the share of the steps over which wsd decays
     rewarmup: StepsOrZero = 0  # steps over which a resume climbs to a higher rate
+    decay_steps: Steps | None = None  # in place of decay_fraction
+
+    def __post_init__(self) -> None:
+        if self.decay_steps and self.name != "wsd":
+            raise UsageError(
+                f"schedule.decay_steps has no effect with schedule={self.name}; "
+                "set schedule=wsd, or schedule.decay_steps=null."
+            )
 
     def warmup_steps(self, steps: int) -> int:
-        return self.warmup
+        if self.warmup < 1:
+            return math.ceil(Decimal(str(self.warmup)) * steps)  # in floats, 0.07 of 100 is above 7
+        return int(self.warmup)
 
     def decay_start(self, steps: int) -> int:
         """The last step before the rate falls, in a run of `steps`."""
         warmup = self.warmup_steps(steps)
         if self.name != "wsd":
             return warmup
-        return max(warmup, steps - round(steps * self.decay_fraction))
+        return max(warmup, steps - (self.decay_steps or round(steps * self.decay_fraction)))
 
     def last_stable_step(self, steps: int) -> int | None:
         """Under wsd, the step whose checkpoint is saved and kept: a longer run goes on from there."""
@@ -133,7 +145,7 @@ class RunConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    steps: Steps = 200
+    steps: Steps = 200  # under `epochs` or `tokens`, a run fills it in as it starts
     seq_len: Length = 256
     global_batch: RowCount = 16
     micro_batch: Count | None = None  # None: as many rows as hold 8,192 tokens on a GPU, 2,048 on a CPU
@@ -143,8 +155,21 @@ class TrainConfig:
     init_from: str | None = None  # a run or checkpoint whose weights start this new run
     freeze: list[str] = field(default_factory=list)  # globs over the names of parameters that do not train
     max_skipped: Count = 10  # steps in a row with a non-finite loss or gradient that end the run
+    epochs: Annotated[float, Gt(0), Le(10**9)] | None = None  # in place of `steps`, as is the next
+    tokens: Steps | None = None  # padding included
+
+    @property
+    def length_key(self) -> str:
+        """The name of the key that decides the run's length."""
+        if self.epochs:
+            return "epochs"
+        if self.tokens:
+            return "tokens"
+        return "steps"
 
     def __post_init__(self) -> None:
+        if self.epochs and self.tokens:
+            raise UsageError("train.epochs and train.tokens both give the run's length; set one to null.")
         if (tokens := self.global_batch * self.seq_len) > MAX_STEP_TOKENS:
             raise UsageError(
                 f"train.global_batch={self.global_batch} rows of train.seq_len={self.seq_len} are {tokens:,} "
@@ -205,6 +230,11 @@ class Config:
 
     def __post_init__(self) -> None:
         _check_overrides(self.model.overrides, "model.overrides")
+        if self.train.epochs and self.data.streaming:
+            raise UsageError(
+                "train.epochs needs the size of the data, and that of a stream is not known ahead. "
+                "Set train.steps or train.tokens, or data.streaming=false."
+            )
         if self.precision.fp8 and self.precision.param_dtype not in ("auto", "bf16"):
             raise UsageError("precision.fp8 computes around bf16 weights; set precision.param_dtype=bf16.")
         if self.lora.rank and (self.mesh.tp != 1 or self.mesh.pp != 1 or self.precision.fp8):

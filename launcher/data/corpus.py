@@ -50,6 +50,7 @@ class Corpus:
     vocab_size: int
     chat: bool  # whether the rows go through the chat template, as a prompt then should
     close: Callable[[], None]
+    sizes: tuple["SourceSize", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -168,7 +169,9 @@ class Opener:
         tokenizer = self._tokenizer if is_text or data.tokenizer else None
         batches = Batches(self._config, [feed for feed, _ in opened], tokenizer)
         vocab_size = self._needed_vocab(tokenizer)
-        return Corpus(batches, held_out or None, tokenizer, vocab_size, chat, batches.close)
+        return Corpus(
+            batches, held_out or None, tokenizer, vocab_size, chat, batches.close, tuple(self.sizes)
+        )
 
     def held_out(self, position: dict[str, Any] | None = None) -> EvalRows:
         if position:

@@ -93,6 +93,8 @@ class Console:
             f"grad norm {_number(row['grad_norm'])}  lr {row['lr']:.2e}  "
             f"mfu {row['mfu']:.0%}  memory {row['peak_memory_bytes'] / 2**30:.2f} GiB"
         )
+        if "epoch" in row:
+            detail += f"  epoch {row['epoch']:.2f}"
         self.bar.set_postfix_str(self.brief + others, refresh=False)
         log.info("%s  %s  %s%s", place, self.brief, detail, others, extra=in_bar)
 

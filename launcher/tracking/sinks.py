@@ -18,7 +18,7 @@ _EVENT_FILE_SECONDS = 300  # at a URL, an event file is then closed and uploaded
 # The trainer's own fields in a row. Any other is a metric of the objective, the model or a callback.
 FIELDS = (
     *("step", "loss", "grad_norm", "lr", "batch_id", "tokens", "skipped", "loss_scale"),
-    *("tokens_per_s", "mfu", "peak_memory_bytes", "eval_loss", "eval_tokens"),
+    *("tokens_per_s", "mfu", "peak_memory_bytes", "eval_loss", "eval_tokens", "epoch"),
 )
 
 

@@ -2,7 +2,7 @@
 
 from launcher.config.keys import imports_code
 from launcher.config.parse import flatten, parse_section
-from launcher.config.schema import ScheduleConfig
+from launcher.config.schema import ScheduleConfig, TrainConfig
 from launcher.storage.rundir import RunDirectory, read_stored_config
 
 
@@ -11,8 +11,12 @@ def words_to_go_on(run: RunDirectory, *, completed: bool) -> list[str]:
     stored = read_stored_config(run.path)
     source, words = run.path, []
     if completed:
-        steps = stored["train"]["steps"]
-        words.append(f"train.steps={2 * steps}")
+        train = parse_section(TrainConfig, stored["train"], "train.")
+        steps, key = train.steps, train.length_key
+        longer = 2 * getattr(train, key)
+        if steps == 1:  # twice a small part of one step may still be one step
+            key, longer = "steps", 2
+        words.append(f"train.{key}={longer}".removesuffix(".0"))
         schedule = parse_section(ScheduleConfig, stored["schedule"], "schedule.")
         if undecayed := run.checkpoints().get(schedule.last_stable_step(steps) or 0):
             source = undecayed

@@ -19,7 +19,7 @@ from launcher.train.model import ShardedModel
 log = logging.getLogger(__name__)
 
 
-def log_start(config: Config, model: ShardedModel, start: StartingPoint) -> None:
+def log_start(config: Config, model: ShardedModel, start: StartingPoint, length: list[str]) -> None:
     world, train, slicer = model.mesh.world, config.train, model.slicer
     ranks = counted(world.size, f"{world.device.type} rank")
     if config.mesh.planned:
@@ -38,6 +38,7 @@ def log_start(config: Config, model: ShardedModel, start: StartingPoint) -> None
         f"Mesh:   {model.mesh.shape.describe(config.mesh)} on {ranks}",
         f"Model:  {size} parameters, computing in {compute}",
         f"Batch:  {counted(train.global_batch, 'row')} of {train.seq_len} tokens; a rank takes {turns}",
+        *length,
         *_experts(model.spec.mixture),
         *start.notes,
     ):

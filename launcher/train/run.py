@@ -48,6 +48,7 @@ from launcher.train.batches import Loader
 from launcher.train.callbacks import Callback, as_callback, load_callback
 from launcher.train.evaluation import evaluate_rows, recorded_eval_loss
 from launcher.train.faults import FailureRecorder
+from launcher.train.length import describe_length, epoch_rows, with_steps
 from launcher.train.loop import Loop, last_step
 from launcher.train.model import ShardedModel, shard_model
 from launcher.train.schedule import resume_schedule
@@ -159,6 +160,8 @@ class _Run:
         if start.checkpoint and position:
             self.progress = start.checkpoint.progress
             world.together(partial(self.corpus.train.seek, self.progress.step, position, self.progress.rows))
+        sizes = self.corpus.sizes
+        config = self.config = world.together(partial(with_steps, config, sizes, start.checkpoint))
 
         vocab_size = world.together(
             partial(choose_vocab_size, config, fixed or self.corpus.vocab_size, start)
@@ -167,7 +170,7 @@ class _Run:
         self.shape = model.mesh.shape
         train_step = TrainStep(model, config)
         state = world.together(partial(self._load_state, train_step, start, vocab_size))
-        log_start(config, model, start)
+        log_start(config, model, start, describe_length(config, sizes))
         if start.checkpoint:
             resume_schedule(config, start.checkpoint, self.progress)
         elif start.weights and self.datasets[0] is None:
@@ -177,7 +180,8 @@ class _Run:
         world.on_main(partial(adopt, self.directory, start, config, self.shape.record(), world))
         meter = Meter(world, model.dtype, model.flops.per_token, model.flops.per_score)
         with watchdog.allowing(CONNECTING_SECONDS):
-            self.tracker = stack.enter_context(Tracker(config, self.directory, meter, self.progress.step))
+            tracker = Tracker(config, self.directory, meter, self.progress.step, epoch_rows(config, sizes))
+            self.tracker = stack.enter_context(tracker)
             world.highest(0)  # the other ranks wait here too
         checkpoints = stack.enter_context(Checkpoints(config, self.directory, world))
         if config.profile.start:

@@ -22,8 +22,8 @@ def shortened(config: Config, directory: str) -> Config:
         config,
         resume="auto",
         run=replace(config.run, dir=directory, time_limit=None),
-        train=replace(config.train, steps=steps, stop_at=None),
-        schedule=replace(config.schedule, name="constant", warmup=0),
+        train=replace(config.train, steps=steps, stop_at=None, epochs=None, tokens=None),
+        schedule=replace(config.schedule, name="constant", warmup=0, decay_steps=None),
         checkpointing=CheckpointingConfig(
             "sync" if config.checkpointing.mode == "sync" else "async", steps - 1
         ),

@@ -35,7 +35,8 @@ def _story(world, corpus, root):
     go(f"{advice(seen['cosine'])} resume={root}/stopped train.stop_at=7")
     seen["stopped"] = go(f"resume={root}/stopped")
 
-    wsd = "schedule=wsd schedule.warmup=2 schedule.decay_fraction=0.4 checkpointing.every=3 checkpointing.keep=1"
+    wsd = "schedule=wsd schedule.warmup=2 schedule.decay_fraction=0.4"
+    wsd += " checkpointing.every=3 checkpointing.keep=1"
     seen["wsd"] = go(f"{wsd} run.dir={root}/wsd")
     seen["longer wsd"] = go(advice(seen["wsd"]))
     go(f"{wsd} train.steps=12 run.dir={root}/long")

@@ -13,7 +13,7 @@ from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 from omegaconf import MISSING, DictConfig, OmegaConf
 
-from launcher.config.hydra import compat, stored
+from launcher.config.hydra import compat, rivals, stored
 from launcher.config.hydra.environment import (
     check_restored,
     read_from_environment,
@@ -92,6 +92,9 @@ class Composer:
         config = parse_config(with_absolute_paths(plain(tree)))
         config = with_texts_hidden(config, from_env)
         check_restored(config, training=training)
+        if not inherits:
+            config = rivals.with_length_as_begun(config)
+        rivals.check_references(tree, config)
         if not inherits:
             return config
         restated = self.stated(arguments)
@@ -179,9 +182,10 @@ class Composer:
             sections = [line for line in choices if line.partition("=")[0] in SECTIONS]
             if sections and (self.file or len(sections) < len(choices)):
                 tree.merge_with(plain(self._hydra(OVERLAY, sections), resolve=False))
-            for override in overrides:
-                if self._is_value(override) and not override.is_sweep_override():
-                    _apply(override, tree)
+            values = [given for given in overrides if self._is_value(given) and not given.is_sweep_override()]
+            for override in values:
+                _apply(override, tree)
+            rivals.settle_command_line(values, tree)
             check_interpolations(plain(tree, resolve=False))
             for override in overrides:  # Hydra's names for the same folder
                 if override.key_or_group in _HYDRA_DIRS and not OmegaConf.select(tree, "run.dir"):

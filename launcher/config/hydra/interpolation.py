@@ -62,6 +62,7 @@ def explained() -> Iterator[None]:
     """For any use of a tree: it has our resolvers, and what Hydra or OmegaConf raise is one message."""
     # Each time, since Hydra's launchers put its own back.
     OmegaConf.register_new_resolver("hydra", _from_hydra, replace=True)
+    OmegaConf.register_new_resolver("unless_streamed", _unless_streamed, replace=True)
     if not OmegaConf.has_resolver("eval"):  # a program that has us as a library keeps its own
         OmegaConf.register_new_resolver("eval", _calculate)
     try:
@@ -84,6 +85,10 @@ def explained() -> Iterator[None]:
 
 def _without_our_names(message: str) -> str:
     return re.sub("_new_run_|_overlay_", "config", message)
+
+
+def _unless_streamed(value: Any, *, _root_: DictConfig) -> Any:
+    return None if OmegaConf.select(_root_, "data.streaming") else value
 
 
 def _from_hydra(path: str, *, _root_: DictConfig) -> Any:

@@ -17,7 +17,7 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from launcher.config.hydra import compat, stored
+from launcher.config.hydra import compat, rivals, stored
 from launcher.config.hydra.environment import referring
 from launcher.config.hydra.interpolation import escaped
 from launcher.config.hydra.limits import check_yaml
@@ -92,6 +92,7 @@ class YamlFolder(ConfigSource):
             if not config:
                 raise UsageError(f"{file} is empty; a recipe sets keys or picks options.")
             header["package"] = header["package"] or "_global_"
+        rivals.settle_file(config, header["package"] or config_path.rpartition("/")[0])
         return ConfigResult(provider=self.provider, path=self.full_path(), config=config, header=header)
 
     def _folders(self, group: str) -> list[Path]:

@@ -1,0 +1,79 @@
+"""Keys that say one thing in different units, such as a run's length. The last layer to set one decides."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import Any
+
+from hydra.core.override_parser.types import Override
+from omegaconf import DictConfig, OmegaConf
+
+from launcher.config.hydra.interpolation import plain
+from launcher.config.parse import flatten
+from launcher.config.schema import Config
+from launcher.errors import UsageError
+from launcher.messages import say
+from launcher.storage.rundir import RunDirectory, read_stored_config
+from launcher.storage.secrets import texts
+
+# By section. The first key always has a value, and any other that is set takes its place.
+_RIVALS = {"train": ("steps", "epochs", "tokens"), "schedule": ("decay_fraction", "decay_steps")}
+_DEFAULTS = flatten(asdict(Config()))
+
+
+def settle_file(content: DictConfig, package: str) -> None:
+    """Make a YAML file that sets one of the keys reset the others, before Hydra lays it over other files."""
+    stated = plain(content, resolve=False)
+    for section, names in _RIVALS.items():
+        prefix, keys = f"{section}.", stated.get(section)
+        if package == section:
+            prefix, keys = "", stated
+        elif package not in ("", "_global_"):
+            continue
+        if isinstance(keys, dict) and any(keys.get(name) is not None for name in names):
+            for name in names:
+                if keys.get(name) is None:
+                    OmegaConf.update(content, prefix + name, _DEFAULTS[f"{section}.{name}"])
+
+
+def settle_command_line(values: Sequence[Override], tree: DictConfig) -> None:
+    """`values` have been applied to `tree`."""
+    given: dict[str, Any] = {}
+    for override in values:
+        if not override.is_delete():
+            given |= flatten({override.key_or_group: override.value()})
+    for section, names in _RIVALS.items():
+        keys = [f"{section}.{name}" for name in names]
+        chosen = [key for key in keys if given.get(key) is not None]
+        if len(chosen) > 1:
+            raise UsageError(f"{chosen[0]} and {chosen[1]} say the same thing in two ways; leave one out.")
+        if chosen:
+            for key in set(keys) - set(chosen):
+                OmegaConf.update(tree, key, _DEFAULTS[key])
+
+
+def with_length_as_begun(config: Config) -> Config:
+    """A recipe may have gained `epochs` beside its `steps`. A run that began by those steps keeps them."""
+    train = config.train
+    if not (train.epochs and config.run.dir) or train.steps == _DEFAULTS["train.steps"]:
+        return config
+    with suppress(OSError):  # the start names the cause
+        if RunDirectory(config.run.dir).checkpoints():
+            begun = flatten(read_stored_config(config.run.dir))
+            if begun.get("train.steps") == train.steps and not begun.get("train.epochs"):
+                say(
+                    f"This run began with train.steps={train.steps} and keeps it; train.epochs=N changes that."
+                )
+                return replace(config, train=replace(train, epochs=None))
+    return config
+
+
+def check_references(tree: DictConfig, config: Config) -> None:
+    if (key := config.train.length_key) == "steps":
+        return
+    for name, value in flatten(plain(tree, resolve=False)).items():
+        if any("${train.steps}" in text for text in texts(value)):
+            raise UsageError(
+                f"{name} refers to train.steps, which train.{key} decides only once the run starts. "
+                f"Give {name} a number, or the length as train.steps."
+            )
