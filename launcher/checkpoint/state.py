@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 import yaml
@@ -32,6 +32,8 @@ class Progress:
     rows: int = 0  # consumed
     rewarmup_step: int = 0  # after which a resume raised the rate
     rewarmup_lr: float | None = None  # the rate from which it climbs
+    recent_norms: list[float] = field(default_factory=list)  # of the gradient, oldest first
+    worst: dict[str, float | None] = field(default_factory=dict)  # fields for the next row of metrics
 
 
 @dataclass

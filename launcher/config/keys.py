@@ -38,6 +38,7 @@ _TRAITS = {
     "train.global_batch": Trait.FIXED,
     "train.stop_at": _OF_ONE_START,
     "train.init_from": Trait.QUIET,
+    "train.skip_steps": Trait.PER_RUN,
     "train.micro_batch": Trait.INCIDENTAL,
     "train.compile": Trait.INCIDENTAL,
     "train.max_skipped": Trait.INCIDENTAL,

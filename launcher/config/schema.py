@@ -157,6 +157,9 @@ class TrainConfig:
     max_skipped: Count = 10  # steps in a row with a non-finite loss or gradient that end the run
     epochs: Annotated[float, Gt(0), Le(10**9)] | None = None  # in place of `steps`, as is the next
     tokens: Steps | None = None  # padding included
+    skip_steps: list[Steps] = field(default_factory=list)  # their batches are consumed and not trained on
+    # A step is skipped if its gradient's norm is above this many times the median of the recent ones.
+    skip_norm_ratio: Annotated[float, Gt(1), Le(10**9)] | None = None
 
     @property
     def length_key(self) -> str:

@@ -19,6 +19,7 @@ _EVENT_FILE_SECONDS = 300  # at a URL, an event file is then closed and uploaded
 FIELDS = (
     *("step", "loss", "grad_norm", "lr", "batch_id", "tokens", "skipped", "loss_scale"),
     *("tokens_per_s", "mfu", "peak_memory_bytes", "eval_loss", "eval_tokens", "epoch"),
+    *("worst_loss", "worst_loss_step", "worst_grad_norm", "worst_grad_norm_step"),
 )
 
 

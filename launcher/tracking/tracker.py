@@ -19,6 +19,7 @@ from launcher.tracking.meters import Meter
 from launcher.tracking.metrics import Metrics, check_name
 from launcher.tracking.sinks import JsonLines, Row, Sink, TensorBoard
 from launcher.tracking.wandb import Wandb
+from launcher.tracking.worst import note_worst, take_worst
 
 log = logging.getLogger(__name__)
 
@@ -68,16 +69,15 @@ class Tracker:
         step = progress.step
         if self.world.is_main:
             self.console.advance()
-        if skipped := result.pop("skipped"):
-            cause = "its loss or gradient is not finite"
-            if not progress.skipped_in_a_row:
-                cause = f"fp16 overflowed, and the loss scale is now {progress.loss_scale:g}"
-            log.warning("Step %d is skipped: %s.", step, cause)
+        skipped, cause = result.pop("skipped"), result.pop("skipped_for")
+        if skipped:
+            log.warning("Step %d is skipped: %s.", step, cause or _what_is_not_finite(progress))
+        note_worst(progress, result)
         if not (step == 1 or leaving or step % self.config.log.every == 0):
             self.record_logged(step)
             return
         metrics = result.pop("metrics")
-        row = {**result, "tokens": progress.tokens, **self.meter.read()}
+        row = {**result, "tokens": progress.tokens, **self.meter.read(), **take_worst(progress)}
         if self.epoch_rows:
             row["epoch"] = progress.rows / self.epoch_rows
         extras = {"skipped": skipped, "loss_scale": progress.loss_scale}
@@ -136,6 +136,12 @@ class Tracker:
             log.warning(
                 "%s failed, and the run goes on with metrics.jsonl alone: %s", self.config.logger.name, error
             )
+
+
+def _what_is_not_finite(progress: Progress) -> str:
+    if progress.skipped_in_a_row:
+        return "its loss or gradient is not finite"
+    return f"fp16 overflowed, and the loss scale is now {progress.loss_scale:g}"
 
 
 def _number(value: Any) -> float:

@@ -52,6 +52,7 @@ from launcher.train.length import describe_length, epoch_rows, with_steps
 from launcher.train.loop import Loop, last_step
 from launcher.train.model import ShardedModel, shard_model
 from launcher.train.schedule import resume_schedule
+from launcher.train.spikes import warn_of_past_skips
 from launcher.train.step import TrainStep
 from launcher.train.stop import Stop
 from launcher.train.vocabulary import choose_vocab_size, fixed_vocab_size, warn_of_added_tokens
@@ -173,6 +174,7 @@ class _Run:
         log_start(config, model, start, describe_length(config, sizes))
         if start.checkpoint:
             resume_schedule(config, start.checkpoint, self.progress)
+            warn_of_past_skips(config, start.checkpoint)
         elif start.weights and self.datasets[0] is None:
             warn_of_demo_data(config, start.weights)
         world.on_main(partial(warn_of_added_tokens, config, model.spec, start))

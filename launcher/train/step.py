@@ -17,6 +17,7 @@ from launcher.train.batches import Batch
 from launcher.train.model import ShardedModel
 from launcher.train.optim import Optimizer
 from launcher.train.schedule import learning_rate
+from launcher.train.spikes import norm_limit, remember_norm
 
 _FIRST_LOSS_SCALE = 2.0**16
 _STEPS_TO_DOUBLE = 2000
@@ -31,8 +32,9 @@ class StepResult:
     lr: float
     batch_id: str
     tokens: int
-    skipped: bool  # something was not finite, and the weights are as they were
+    skipped: bool  # the weights are as they were
     metrics: dict[str, float] = field(default_factory=dict, hash=False)  # of the objective and the model
+    skipped_for: str | None = None  # why, if by choice and not for a value that is not finite
 
 
 class TrainStep:
@@ -53,27 +55,30 @@ class TrainStep:
         """Take the step after `progress`, and advance it. Collective."""
         step, scale = progress.step + 1, self._loss_scale(progress)
         lr = learning_rate(self.config, step, progress)
+        is_listed = step in self.config.train.skip_steps
+        limit = -math.inf if is_listed else norm_limit(self.config.train, progress)
         sums, read = self.reducer.start(self._forward_backward(batch, step, scale))
         before_update()
-        self._update(sums["loss"], sums[_SQUARES], lr)
+        self._update(sums["loss"], sums[_SQUARES], lr, limit)
         # The one time in a step that the host waits, with the update under way.
         loss, norm, metrics = _unpack(read())
         finite = math.isfinite(loss) and math.isfinite(norm)
 
-        if self.model.dtype == torch.float16:
-            _adjust_loss_scale(progress, scale, finite)
-        # A scaled gradient that overflows is how the scaler finds its level, and no sign of trouble.
-        overflowed = scale > 1 and math.isfinite(loss)
-        if finite:
-            progress.skipped_in_a_row = 0
-        elif not overflowed:
-            progress.skipped_in_a_row += 1
+        cause = None
+        if is_listed:  # whatever its batch holds is no sign of the run's health
+            cause = "train.skip_steps lists it"
+        else:
+            self._note_health(progress, scale, loss, finite)
+            remember_norm(progress, norm)
+            if finite and norm > limit:
+                cause = f"its gradient's norm is {norm:.4g}, and train.skip_norm_ratio allows {limit:.4g}"
         progress.step = step
         progress.rows += batch.totals.rows
         progress.tokens += batch.totals.tokens
         progress.loss = loss if math.isfinite(loss) else None
         progress.eval_loss = None
-        return StepResult(step, loss, norm, lr, batch.id, batch.totals.tokens, not finite, metrics)
+        skipped = not finite or cause is not None
+        return StepResult(step, loss, norm, lr, batch.id, batch.totals.tokens, skipped, metrics, cause)
 
     def forward_backward(self, batch: Batch, step: int) -> tuple[float, float, dict[str, float]]:
         """The loss, the gradient's norm and the other metrics, leaving the gradient in place. Collective."""
@@ -93,22 +98,34 @@ class TrainStep:
                 metrics.add(_SQUARES, _sum_of_squares(gradients).to(world.device) / copies, 0)
         return metrics
 
-    def _update(self, loss: Tensor, squares: Tensor, lr: float) -> None:
+    def _update(self, loss: Tensor, squares: Tensor, lr: float, limit: float = math.inf) -> None:
         """Clip, and step or skip. Our optimizers do so without asking the device for a number."""
         optimizer, clip = self.optimizer, self.config.train.clip
         totals = torch.stack([loss, squares]).to(optimizer.device)  # under offload the host, which must wait
         if clip:
             factor = (clip / (totals[1].sqrt() + 1e-6)).clamp(max=1)
             compat.scale_in_place(_local_gradients(list(self.model.trainable.values())), factor.float())
-        finite = totals.isfinite().all()
+        is_taken = totals.isfinite().all()
+        if limit < math.inf:
+            is_taken &= totals[1].sqrt() <= limit  # in float64, as the host compares them
         if not optimizer.is_custom:
-            optimizer.skip_if(~finite)
+            optimizer.skip_if(~is_taken)
             optimizer.step(lr)
-        elif finite:
+        elif is_taken:
             optimizer.step(lr)
         optimizer.zero_grad()
         if self.model.balancer:
-            self.model.balancer.update_biases(finite)
+            self.model.balancer.update_biases(is_taken)
+
+    def _note_health(self, progress: Progress, scale: float, loss: float, finite: bool) -> None:
+        if self.model.dtype == torch.float16:
+            _adjust_loss_scale(progress, scale, finite)
+        # A scaled gradient that overflows is how the scaler finds its level, and no sign of trouble.
+        overflowed = scale > 1 and math.isfinite(loss)
+        if finite:
+            progress.skipped_in_a_row = 0
+        elif not overflowed:
+            progress.skipped_in_a_row += 1
 
     def _loss_scale(self, progress: Progress) -> float:
         if self.model.dtype != torch.float16:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from launcher.checkpoint.resume import find_checkpoint
+from launcher.checkpoint.state import Progress
 from launcher.config.schema import Config
 from launcher.data.corpus import Opener
 from launcher.data.order.readers import ReaderGroup
@@ -19,6 +20,7 @@ from launcher.data.remote.pins import with_pins
 from launcher.data.rows import Rows
 from launcher.parallel.device import random_state
 from launcher.train.batches import batch_id
+from launcher.train.spikes import norm_limit, remember_norm
 from launcher.train.step import StepResult
 from launcher.train.vocabulary import fixed_vocab_size
 from launcher.verify.plain import PlainTrainer
@@ -60,7 +62,7 @@ def judge(config: Config, mesh: Recording, resumed: Recording) -> Verdict:
 
 class _Comparison:
     def __init__(self, config: Config, mesh: Recording) -> None:
-        self.config, self.mesh = config, mesh
+        self.config, self.mesh, self.progress = config, mesh, Progress()
         precision = "fp8" if config.precision.fp8 else str(mesh.dtype).removeprefix("torch.")
         self.tolerance = tolerance = TOLERANCES[precision]
         start = find_checkpoint(config.train.init_from) if config.train.init_from else None
@@ -104,7 +106,12 @@ class _Comparison:
             self.verdict.notes.append(
                 "The model draws random numbers, which differ by mesh; turn its dropout off."
             )
-        self._compare_gradients(result)
+        norm = math.hypot(*(_norm(p.grad) for p in plain.trainable.values() if p.grad is not None))
+        self.norm.note(_ratio(result.grad_norm, norm), f"step {step}")
+        # By the mesh's norm, so that rounding cannot put the two on either side of the limit.
+        if not self._is_skipped(step, result.grad_norm):
+            self._compare_gradients(result, norm)
+            plain.update(result.lr)
         self._compare_update(result)
         self._compare_replicas(self.mesh.snapshot("weights", step), f"after step {step}")
 
@@ -126,16 +133,21 @@ class _Comparison:
             _ratio(again.loss, first.loss), f"step {first.step}"
         )
 
+    def _is_skipped(self, step: int, norm: float) -> bool:
+        if step in self.config.train.skip_steps:
+            return True
+        limit = norm_limit(self.config.train, self.progress)
+        remember_norm(self.progress, norm)
+        return norm > limit
+
     def _as_held(self, name: str, tensor: Tensor) -> Tensor:
         if name in self.plain.spec.lora_base:
             return tensor.to(self.mesh.dtype).float()
         return tensor
 
-    def _compare_gradients(self, result: StepResult) -> None:
+    def _compare_gradients(self, result: StepResult, norm: float) -> None:
         """Leaves the mesh's on the plain parameters."""
         trainable, step, clip = self.plain.trainable, result.step, self.config.train.clip
-        norm = math.hypot(*(_norm(p.grad) for p in trainable.values() if p.grad is not None))
-        self.norm.note(_ratio(result.grad_norm, norm), f"step {step}")
         typical = norm / math.sqrt(sum(p.numel() for p in trainable.values()))
         # Undoing the clip by the mesh's own norm shows a wrong scale, which clipping would hide.
         clipped = min(1.0, clip / (result.grad_norm + 1e-6)) if clip else 1.0
@@ -155,7 +167,6 @@ class _Comparison:
     def _compare_update(self, result: StepResult) -> None:
         """Leaves the mesh's weights on the plain parameters."""
         before, after = (self.mesh.snapshot("weights", step) for step in (result.step - 1, result.step))
-        self.plain.update(result.lr)
         for name, parameter in self.plain.parameters.items():
             found, expected = after.whole(name), self._as_held(name, parameter.cpu())
             # Weights can be so much larger than their update that their own rounding hides it.

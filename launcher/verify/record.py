@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -103,7 +104,7 @@ def _train(config: Config, recording: Recording) -> Recording:
         write_state(loop)
 
     def after_step(loop: Loop, result: StepResult) -> None:
-        if result.skipped:
+        if not (math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
             raise RunError(
                 f"Step {result.step} on {recording.shape} has the loss {result.loss} and the gradient norm "
                 f"{result.grad_norm}, so there is nothing to compare; try precision=fp32 or a lower optim.lr."

@@ -18,6 +18,8 @@ _BYTES_PER_PARAMETER = 24
 def shortened(config: Config, directory: str) -> Config:
     """A new run that saves before its last step. A warm-up would leave its updates too small to see."""
     steps = config.verify.steps
+    if set(config.train.skip_steps) >= set(range(1, steps + 1)):
+        raise UsageError("train.skip_steps leaves no update to verify; raise verify.steps.")
     return replace(
         config,
         resume="auto",

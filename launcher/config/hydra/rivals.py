@@ -61,9 +61,7 @@ def with_length_as_begun(config: Config) -> Config:
         if RunDirectory(config.run.dir).checkpoints():
             begun = flatten(read_stored_config(config.run.dir))
             if begun.get("train.steps") == train.steps and not begun.get("train.epochs"):
-                say(
-                    f"This run began with train.steps={train.steps} and keeps it; train.epochs=N changes that."
-                )
+                say(f"This run began with train.steps={train.steps} and keeps it; or set train.epochs.")
                 return replace(config, train=replace(train, epochs=None))
     return config
 
