@@ -20,7 +20,7 @@ def words_to_go_on(run: RunDirectory, *, completed: bool) -> list[str]:
         schedule = parse_section(ScheduleConfig, stored["schedule"], "schedule.")
         if undecayed := run.checkpoints().get(schedule.last_stable_step(steps) or 0):
             source = undecayed
-        elif schedule.name != "constant":
+        elif schedule.name != "constant" and steps > schedule.decay_start(steps):
             words.append(f"schedule.rewarmup={schedule.rewarmup or schedule.advised_rewarmup(steps)}")
     if any(imports_code(key, value) for key, value in flatten(stored).items()):
         words.append("run.trust_code=true")

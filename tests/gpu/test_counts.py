@@ -1,7 +1,10 @@
 """What decides a GPU's speed, by the counts that `scripts/benchmark --counts` prints."""
 
+from unittest import mock
+
 import pytest
 
+from launcher.checkpoint.state import Progress
 from tests.ranks import on_ranks
 
 
@@ -44,3 +47,18 @@ def test_a_step_waits_once_and_repeats_no_collective():
         "compiled graphs in a step, by default: two a layer, and the loss": 5,
         "the same, under TP": 5,
     }
+
+
+def waits_of_skipped_steps(world):
+    from scripts.bench import counts
+
+    found = []
+    for option, norms in (("train.skip_steps=[1]", []), ("train.skip_norm_ratio=2", [1e-9] * 8)):
+        with mock.patch.object(counts, "Progress", lambda norms=norms: Progress(recent_norms=norms)):
+            events = counts.step(world, f"{counts.EAGER} {option}")
+        found.append((counts.count(events, "wait"), counts.waits(events)))
+    return found
+
+
+def test_skipping_a_step_adds_no_wait():
+    assert on_ranks(1, waits_of_skipped_steps, device="simulated") == [[(1, 0), (1, 0)]]
