@@ -17,7 +17,7 @@ from launcher.redaction import redact, without_credentials
 from launcher.storage.failure import record_failure
 from launcher.storage.files import Location, location, on_disk
 from launcher.storage.lock import FolderLock
-from launcher.storage.rundir import RunDirectory
+from launcher.storage.rundir import RunDirectory, read_stored_config
 from launcher.storage.secrets import without_passwords
 from launcher.sweep.jobs import Folders, Job, settings
 from launcher.sweep.nodes import TorchrunPool
@@ -180,7 +180,8 @@ def _print_ranking(root: Location) -> None:
     print(redact(f"\n{ranking.table()}\n\nThe table is in {root / 'summary.csv'}"))
     print(f"Draw it:               {_command('report', str(root))}")
     if best := ranking.best:
-        overrides = words_to_go_on(best.run, completed=best.status == "completed")
+        stored = read_stored_config(best.run.path)
+        overrides = words_to_go_on(best.run, stored, completed=best.status == "completed")
         print(f"Continue the best job: {_command(*overrides)}")
 
 

@@ -1,14 +1,15 @@
 """The command with which a run goes on soundly. It needs no torch, since a sweep prints it too."""
 
+from typing import Any
+
 from launcher.config.keys import imports_code
 from launcher.config.parse import flatten, parse_section
 from launcher.config.schema import ScheduleConfig, TrainConfig
-from launcher.storage.rundir import RunDirectory, read_stored_config
+from launcher.storage.rundir import RunDirectory
 
 
-def words_to_go_on(run: RunDirectory, *, completed: bool) -> list[str]:
-    """A completed run is made twice as long, without a jump in its learning rate."""
-    stored = read_stored_config(run.path)
+def words_to_go_on(run: RunDirectory, stored: dict[str, Any], *, completed: bool) -> list[str]:
+    """`stored` is its config. A completed run is made twice as long, without a jump in its learning rate."""
     source, words = run.path, []
     if completed:
         train = parse_section(TrainConfig, stored["train"], "train.")
@@ -18,8 +19,8 @@ def words_to_go_on(run: RunDirectory, *, completed: bool) -> list[str]:
             key, longer = "steps", 2
         words.append(f"train.{key}={longer}".removesuffix(".0"))
         schedule = parse_section(ScheduleConfig, stored["schedule"], "schedule.")
-        if undecayed := run.checkpoints().get(schedule.last_stable_step(steps) or 0):
-            source = undecayed
+        if (stable := schedule.last_stable_step(steps)) and stable in run.checkpoints():
+            source = run.checkpoint(stable)
         elif schedule.name != "constant" and steps > schedule.decay_start(steps):
             words.append(f"schedule.rewarmup={schedule.rewarmup or schedule.advised_rewarmup(steps)}")
     if any(imports_code(key, value) for key, value in flatten(stored).items()):

@@ -3,7 +3,7 @@
 import gc
 import logging
 import shlex
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from launcher.checkpoint.resume import StartingPoint
 from launcher.checkpoint.state import Checkpoint
@@ -79,5 +79,5 @@ def log_summary(config: Config, result: Result, world: World) -> None:
     else:
         log.info("Stopped by %s after step %d. The run is in %s", result.reason, result.step, path)
     if config.checkpointing.mode != "none" and world.is_main:
-        words = words_to_go_on(RunDirectory(path), completed=completed)
+        words = words_to_go_on(RunDirectory(path), asdict(config), completed=completed)
         log.info("To go on: python -m launcher %s", shlex.join(words))
