@@ -9,8 +9,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Protocol
 
-from launcher.config.keys import imports_code
-from launcher.config.parse import flatten
 from launcher.config.schema import Config
 from launcher.errors import EXIT_FAILED, EXIT_PREEMPTED, LauncherError, RunError, UsageError
 from launcher.launch.ranks import Placement
@@ -27,6 +25,7 @@ from launcher.sweep.pool import LocalPool
 from launcher.sweep.proposals import Proposals
 from launcher.sweep.slurm import SubmititPool
 from launcher.tracking.report_sweep import objective_of, rank_jobs
+from launcher.train.advice import words_to_go_on
 
 
 class Pool(Protocol):
@@ -181,12 +180,8 @@ def _print_ranking(root: Location) -> None:
     print(redact(f"\n{ranking.table()}\n\nThe table is in {root / 'summary.csv'}"))
     print(f"Draw it:               {_command('report', str(root))}")
     if best := ranking.best:
-        overrides = [f"resume={best.run.path}"]
-        if best.status == "completed":
-            overrides.append(f"train.steps={2 * best.step}")
-        stored = flatten(read_stored_config(best.run.path))
-        if any(imports_code(key, value) for key, value in stored.items()):
-            overrides.append("run.trust_code=true")
+        stored = read_stored_config(best.run.path)
+        overrides = words_to_go_on(best.run, stored, completed=best.status == "completed")
         print(f"Continue the best job: {_command(*overrides)}")
 
 

@@ -18,12 +18,14 @@ _BYTES_PER_PARAMETER = 24
 def shortened(config: Config, directory: str) -> Config:
     """A new run that saves before its last step. A warm-up would leave its updates too small to see."""
     steps = config.verify.steps
+    if set(config.train.skip_steps) >= set(range(1, steps + 1)):
+        raise UsageError("train.skip_steps leaves no update to verify; raise verify.steps.")
     return replace(
         config,
         resume="auto",
         run=replace(config.run, dir=directory, time_limit=None),
-        train=replace(config.train, steps=steps, stop_at=None),
-        schedule=replace(config.schedule, name="constant", warmup=0),
+        train=replace(config.train, steps=steps, stop_at=None, epochs=None, tokens=None),
+        schedule=replace(config.schedule, name="constant", warmup=0, decay_steps=None),
         checkpointing=CheckpointingConfig(
             "sync" if config.checkpointing.mode == "sync" else "async", steps - 1
         ),

@@ -1,0 +1,28 @@
+"""The command with which a run goes on soundly. It needs no torch, since a sweep prints it too."""
+
+from typing import Any
+
+from launcher.config.keys import imports_code
+from launcher.config.parse import flatten, parse_section
+from launcher.config.schema import ScheduleConfig, TrainConfig
+from launcher.storage.rundir import RunDirectory
+
+
+def words_to_go_on(run: RunDirectory, stored: dict[str, Any], *, completed: bool) -> list[str]:
+    """`stored` is its config. A completed run is made twice as long, without a jump in its learning rate."""
+    source, words = run.path, []
+    if completed:
+        train = parse_section(TrainConfig, stored["train"], "train.")
+        steps, key = train.steps, train.length_key
+        longer = 2 * getattr(train, key)
+        if steps == 1:  # twice a small part of one step may still be one step
+            key, longer = "steps", 2
+        words.append(f"train.{key}={longer}".removesuffix(".0"))
+        schedule = parse_section(ScheduleConfig, stored["schedule"], "schedule.")
+        if (stable := schedule.last_stable_step(steps)) and stable in run.checkpoints():
+            source = run.checkpoint(stable)
+        elif schedule.name != "constant" and steps > schedule.decay_start(steps):
+            words.append(f"schedule.rewarmup={schedule.rewarmup or schedule.advised_rewarmup(steps)}")
+    if any(imports_code(key, value) for key, value in flatten(stored).items()):
+        words.append("run.trust_code=true")
+    return [f"resume={source}", *words]
