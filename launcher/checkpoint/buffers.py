@@ -35,12 +35,12 @@ class BufferState:
         return {name: buffer for name, buffer in buffers.items() if digests[name] != self.first.get(name)}
 
 
-def load_buffers(buffers: Buffers, reader: Reader) -> None:
+def load_buffers(buffers: Buffers, reader: Reader, part: str = "model") -> None:
     """Those that the checkpoint has, in the shape that they had."""
-    stored = {name: entry for name in buffers if (entry := reader.tensors.get(f"model.{name}"))}
+    stored = {name: entry for name in buffers if (entry := reader.tensors.get(f"{part}.{name}"))}
     values = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in stored.items()}
     if values:
-        reader.load({"model": values})
+        reader.load({part: values})
     for name, value in values.items():
         buffers[name].data = value.to(buffers[name].device)
 

@@ -46,6 +46,7 @@ class TrainState:
     chat: bool  # whether prompts go through the chat template
     source: dict[str, Any]  # what identifies the model's config.json and the weights that are not held
     moe_rules: int = 2  # that the run began with
+    pack_reference: Callable[[World], Tree] | None = None  # of objective=dpo
 
     @property
     def optimizer(self) -> dict[str, dict[str, Any]]:
@@ -70,7 +71,10 @@ class TrainState:
             "optimizer": form,
             "moe_rules": self.moe_rules,
         }
-        return map_tensors(plain, {"model": model, "optimizer": optimizer}), json.dumps(content)
+        tree = {"model": model, "optimizer": optimizer}
+        if self.pack_reference:
+            tree |= self.pack_reference(world)
+        return map_tensors(plain, tree), json.dumps(content)
 
 
 @dataclass(frozen=True)

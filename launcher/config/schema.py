@@ -184,6 +184,7 @@ class Config:
 
     def __post_init__(self) -> None:
         _check_overrides(self.model.overrides, "model.overrides")
+        self.objective.check_data(self.data)
         if self.precision.fp8 and self.precision.param_dtype not in ("auto", "bf16"):
             raise UsageError("precision.fp8 computes around bf16 weights; set precision.param_dtype=bf16.")
         if self.lora.rank and (self.mesh.tp != 1 or self.mesh.pp != 1 or self.precision.fp8):

@@ -3,16 +3,20 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from launcher.config.data import DataConfig
 from launcher.config.types import Count, Fraction, NonNegative, Positive
 from launcher.errors import Unfinished, UsageError
 
 
 @dataclass(frozen=True)
 class ObjectiveConfig:
-    name: Literal["lm", "custom"] = "lm"
+    name: Literal["lm", "dpo", "custom"] = "lm"
     z_loss: NonNegative = 0.0  # the weight of each token's squared log-sum-exp
     target: str | None = None  # of a custom objective: file.py:name or module.name
     args: dict[str, Any] = field(default_factory=dict)  # for that function
+    beta: Positive = 0.1  # of dpo: the scale of the rewards. A higher one stays closer to the reference
+    loss: Literal["sigmoid", "ipo", "simpo"] = "sigmoid"  # of dpo
+    gamma: NonNegative = 0.5  # the reward margin that simpo aims for
 
     def __post_init__(self) -> None:
         _check_target("objective", self, "my.py:focal")
@@ -21,6 +25,36 @@ class ObjectiveConfig:
                 "objective.z_loss is for objective=lm; set it to 0, "
                 "and add a multiple of tokens.logsumexp ** 2 to your own loss."
             )
+        if self.name == "dpo" and self.z_loss:
+            raise UsageError("objective.z_loss is for objective=lm; set it to 0.")
+        for key in ("beta", "loss", "gamma"):
+            default = getattr(ObjectiveConfig, key)
+            if self.name != "dpo" and getattr(self, key) != default:
+                raise UsageError(f"objective.{key} is for objective=dpo; add that, or set it to {default}.")
+        if self.loss != "simpo" and self.gamma != ObjectiveConfig.gamma:
+            raise UsageError(
+                f"objective.gamma is for objective.loss=simpo; add that, or set it to {ObjectiveConfig.gamma}."
+            )
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.name == "dpo" and self.loss != "simpo"
+
+    def check_data(self, data: DataConfig) -> None:
+        if self.name != "dpo":
+            return
+        if data.packing == "concat":
+            raise UsageError(
+                "objective=dpo needs whole pairs in a row, and data.packing=concat cuts them; "
+                "set data.packing=fit or none."
+            )
+        if any(part.field or part.completion_field for part, _ in data.parts()):
+            raise UsageError(
+                "objective=dpo reads its answers from 'chosen' and 'rejected'; "
+                "set data.field and data.completion_field to null."
+            )
+        if data.first_rules:
+            raise UsageError("data.rules=1 has no pairs for objective=dpo; set data.rules=2.")
 
 
 @dataclass(frozen=True)

@@ -257,7 +257,9 @@ class Opener:
 
     def _encoder(self, source: Source, data: DataConfig) -> Encoder:
         key = [source.identity, data.field, data.prompt_field, data.completion_field]
-        detected = self._cache.value("layouts", key, lambda: vars(format_of_rows(source, data)))
+        if pairs := self._config.objective.name == "dpo":
+            key.append("pairs")
+        detected = self._cache.value("layouts", key, lambda: vars(format_of_rows(source, data, pairs)))
         record_format = RecordFormat(**detected)
         tokenizer = None if record_format.kind == "ids" else self._tokenizer
         self._encoders.append(make_encoder(record_format, tokenizer, data, self._seq_len))
@@ -267,6 +269,10 @@ class Opener:
         return self._checked(source.name, tokenise(source, encoder, data, self._cache), data)
 
     def _map(self, source: TokenFiles, data: DataConfig) -> Tokenised:
+        if self._config.objective.name == "dpo":
+            raise UsageError(
+                f"{source.name} holds token ids; objective=dpo needs 'chosen' and 'rejected' rows."
+            )
         self._maps_tokens = True
         mapped = map_tokens(source, self._end_token, data, self._seq_len, self._cache)
         return self._checked(source.name, mapped, data)

@@ -197,6 +197,8 @@ class _Replay:
         count, shards = self.setting.stored(self.share).everything, self.setting.shards
         moments = 2 * count.trained - count.by_muon
         weights = 4 * (count.total - count.lora_base) + self.setting.itemsize * count.lora_base
+        if self.setting.config.objective.needs_reference:
+            weights += 4 * (count.total - count.lora_base)
         if self.fsdp.offloaded:
             self.on_host += (weights + 4 * (count.trained + moments)) / shards
         else:

@@ -42,6 +42,9 @@ class MicroBatch:
     documents: Tensor  # and their documents: the row in the global batch × its length + the count in the row
     layout: Layout
     totals: Totals
+    reference: Tensor | None = (
+        None  # on the device: the log-probability that DPO's reference gives each label
+    )
 
     def to(self, device: torch.device) -> "MicroBatch":
         tensors = self.tokens, self.is_text, self.labelled, self.labels, self.documents, self.layout.positions
@@ -49,7 +52,7 @@ class MicroBatch:
             tensor.to(device, non_blocking=True) for tensor in tensors
         )
         layout = Layout(positions, self.layout.starts, self.layout.split)
-        return MicroBatch(tokens, is_text, labelled, labels, documents, layout, self.totals)
+        return MicroBatch(tokens, is_text, labelled, labels, documents, layout, self.totals, self.reference)
 
     def document_sum(self, values: Tensor) -> Tensor:
         """For each labelled token, the sum of `values` over its document. Collective under CP."""
@@ -69,9 +72,14 @@ def sum_by_document(values: Tensor, documents: Tensor, span: int, group: str | N
     """`documents` lie within `span` of each other. The ranks of `group` hold other parts of them."""
     slots = documents % span
     sums = values.new_zeros(span, dtype=torch.float64).index_add(0, slots, values.double())
-    if group is not None:
-        sums = _AllReduce.apply(sums, compat.group_named(group))
-    return sums.index_select(0, slots).float()
+    return sum_over_group(sums, group).index_select(0, slots).float()
+
+
+def sum_over_group(values: Tensor, group: str | None) -> Tensor:
+    """Differentiable. Collective, in the backward pass too."""
+    if group is None:
+        return values
+    return _AllReduce.apply(values, compat.group_named(group))
 
 
 class _AllReduce(torch.autograd.Function):

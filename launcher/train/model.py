@@ -2,6 +2,7 @@
 
 import math
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -28,7 +29,9 @@ from launcher.parallel.units import check_class_names
 from launcher.tracking.metrics import Metrics
 from launcher.train.balance import Balancer
 from launcher.train.batches import Batch, Slicer
-from launcher.train.objective import build_objective
+from launcher.train.objective import Objective, build_objective
+from launcher.train.preference import ReferenceScores
+from launcher.train.reference import Reference
 from launcher.train.stage import Stage
 
 
@@ -67,6 +70,10 @@ class ShardedModel:
             for name, parameter in stage.network.named_parameters()
         }
         self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
+        self.reference = None
+        if config.objective.needs_reference:  # with the frozen weights, since a resume may thaw them
+            saved = {name: p for name, p in self.parameters.items() if p.requires_grad or name in spec.frozen}
+            self.reference = Reference(saved, self.buffers, self.mesh.device)
         self.unused, self.call_order = None, None
         if spec.branches:
             self.unused = UnusedParameters(self.mesh.world, list(self.stages.values()), self.trainable)
@@ -83,7 +90,7 @@ class ShardedModel:
         metrics = Metrics()
         if self.balancer:
             self.balancer.loads.zero_()
-        self._pass(batch, scale, metrics)
+        self._pass(self._with_reference(batch), scale, metrics)
         if self.balancer:
             dist.all_reduce(self.balancer.loads)
             metrics.add("moe_imbalance", self.balancer.imbalance(), 1)
@@ -91,14 +98,9 @@ class ShardedModel:
             self.unused.drop_gradients(list(self.rates))
         return metrics
 
-    @torch.no_grad()
     def score(self, batch: Batch, metrics: Metrics) -> None:
         """Add this rank's share of the loss and the other metrics. Collective."""
-        for stage in self.stages.values():
-            stage.eval()
-        self._pass(batch, 1.0, metrics)
-        for stage in self.stages.values():
-            fsdp.reshard(stage.train())
+        self._score(self._with_reference(batch), self.objective, metrics)
 
     def buffers(self) -> dict[str, Tensor]:
         """Those that belong with the weights."""
@@ -116,6 +118,28 @@ class ShardedModel:
         return math.prod(
             mesh.size(dim) for dim, placement in enumerate(placements) if placement.is_replicate()
         )
+
+    def _with_reference(self, batch: Batch) -> Batch:
+        """The batch with the reference's scores, if the objective has one. Collective."""
+        if self.reference is None:
+            return batch
+        micro_batches = [
+            replace(part, reference=torch.empty(len(part.labels), device=self.mesh.device))
+            for part in batch.micro_batches
+        ]
+        batch = replace(batch, micro_batches=micro_batches)
+        with self.reference.swapped_in():
+            self._score(batch, ReferenceScores(), Metrics())
+        return batch
+
+    @torch.no_grad()
+    def _score(self, batch: Batch, objective: Objective, metrics: Metrics) -> None:
+        for stage in self.stages.values():
+            stage.eval().objective = objective
+        self._pass(batch, 1.0, metrics)
+        for stage in self.stages.values():
+            stage.objective = self.objective
+            fsdp.reshard(stage.train())
 
     def _pass(self, batch: Batch, scale: float, metrics: Metrics) -> None:
         if self.config.precision.fp8:
@@ -223,6 +247,11 @@ def shard_model(spec: ModelSpec, config: Config, mesh: Mesh, memory: int | None 
 def check_techniques(spec: ModelSpec, config: Config, shape: MeshShape) -> None:
     """Refuse those that this model cannot take, or that do not combine."""
     check_class_names(spec.network, spec.plan, config.fsdp)
+    if spec.own_mixing and config.objective.name == "dpo":
+        raise UsageError(
+            f"{spec.own_mixing}, so it is exact only where each row is one document, and objective=dpo "
+            "puts two answers in a row. Use a model whose tokens meet only through the layout."
+        )
     if spec.own_mixing and (shape.cp * shape.tp > 1 or config.data.packing != "none"):
         raise UsageError(
             f"{spec.own_mixing}, so it is exact only where each row is one document on one rank; "

@@ -12,6 +12,7 @@ from launcher.tracking.metrics import Metrics
 from launcher.train.batches import MicroBatch, Totals
 from launcher.train.custom_objective import CustomObjective
 from launcher.train.loss import Logits
+from launcher.train.preference import Preference
 
 
 class Objective(Protocol):
@@ -46,4 +47,6 @@ def build_objective(config: Config, mesh: Mesh) -> Objective:
         objective = CustomObjective(config.objective)
         objective.check(mesh.device, cuts_documents=mesh.shape.cp > 1)
         return objective
+    if config.objective.name == "dpo":
+        return Preference(config.objective, config.train.seq_len)
     return LanguageModeling(config.objective.z_loss)

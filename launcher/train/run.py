@@ -216,8 +216,9 @@ class _Run:
             chat=self.corpus.chat,
             source=spec.identity,
             moe_rules=spec.mixture.rules if spec.mixture else 2,
+            pack_reference=model.reference.pack if model.reference else None,
         )
-        _start_weights(model, start.checkpoint or start.weights)
+        _start_weights(model, start.checkpoint, start.weights)
         if start.checkpoint:
             state.optimizer_state.load(Reader(start.checkpoint.path), start.checkpoint.optimizer)
         return state
@@ -239,8 +240,13 @@ def _as_begun(config: Config, start: StartingPoint) -> Config:
     return config
 
 
-def _start_weights(model: ShardedModel, checkpoint: Checkpoint | None) -> None:
-    start_weights(model.parameters, model.spec, checkpoint, model.buffers(), model.mesh)
+def _start_weights(
+    model: ShardedModel, checkpoint: Checkpoint | None, first: Checkpoint | None = None
+) -> None:
+    """From a `checkpoint` of this run, or else from the `first` weights, which are another run's."""
+    start_weights(model.parameters, model.spec, checkpoint or first, model.buffers(), model.mesh)
+    if model.reference:
+        model.reference.start(checkpoint)
 
 
 def _build_model(

@@ -14,6 +14,9 @@ from launcher.data.cache.sums import blocks_of
 
 Ids = NDArray[Any]  # integers of any width
 
+# In place of a label: the first token of a rejected answer's document, which is stored with the chosen one's.
+SECOND_ANSWER = -101
+
 ARRAY_FILES = TOKENS_FILE, LABELS_FILE, STARTS_FILE = "tokens.bin", "labels.bin", "starts.bin"
 
 

@@ -19,8 +19,10 @@ from launcher.errors import UsageError
 
 Encoded = tuple[Record, Ids, Ids]  # with its ids and its labels
 
-_NO_LABEL = "skipped: no token has a label"
-_ANSWER_CUT_OFF = "skipped: cut off before the answer begins (raise train.seq_len)"
+NO_LABEL = "skipped: no token has a label"
+ANSWER_CUT_OFF = "skipped: cut off before the answer begins (raise train.seq_len)"
+TOO_LONG = "skipped: longer than train.seq_len"
+TRUNCATED = "truncated: longer than train.seq_len"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,11 @@ def take(records: Iterator[Record], size: int) -> list[Record]:
 def make_encoder(
     record_format: RecordFormat, tokenizer: Tokenizer | None, config: DataConfig, seq_len: int
 ) -> "Encoder":
+    if record_format.kind == "preference":
+        from launcher.data.encode.preferences import PreferenceEncoder
+
+        assert tokenizer
+        return PreferenceEncoder(record_format, tokenizer, config, seq_len)
     if config.first_rules:
         from launcher.data.encode.first_rules import FirstEncoder
 
@@ -93,7 +100,7 @@ class Encoder:
             bounds[:-1][[record.opens for record in kept]],
         )
 
-        is_label = documents.targets != IGNORE
+        is_label = documents.targets >= 0
         tally.labelled += int(np.count_nonzero(is_label) - np.count_nonzero(is_label[documents.starts]))
         for array in (documents.tokens, documents.targets):
             if array[top := array.argmax()] > tally.top_id:
@@ -103,7 +110,9 @@ class Encoder:
         return documents, [record for record in kept if record.opens]
 
     def _tokenised(self, records: Sequence[Record], tally: Tally) -> Iterator[Encoded]:
-        examples = self._examples(records, tally)
+        return self._encoded(self._examples(records, tally))
+
+    def _encoded(self, examples: list[tuple[Record, Any]]) -> Iterator[Encoded]:
         # All texts in one call, which the tokenizer spreads over the cores.
         texts = [example for _, example in examples if isinstance(example, str)]
         transcripts = [
@@ -192,16 +201,16 @@ class Encoder:
                     "which is one document; set data.text_unit=paragraph or line."
                 )
             if self._lacks_labels(labels):
-                tally.notes[_NO_LABEL] += 1
+                tally.notes[NO_LABEL] += 1
             elif not limit or len(ids) <= limit:
                 if len(ids):
                     yield record, ids, labels
             elif overlong == "drop":
-                tally.notes["skipped: longer than train.seq_len"] += 1
+                tally.notes[TOO_LONG] += 1
             elif self._lacks_labels(labels[:limit]):
-                tally.notes[_ANSWER_CUT_OFF] += 1
+                tally.notes[ANSWER_CUT_OFF] += 1
             else:
-                tally.notes["truncated: longer than train.seq_len"] += 1
+                tally.notes[TRUNCATED] += 1
                 yield record, ids[:limit], labels[:limit]
 
     def _lacks_labels(self, labels: Ids) -> bool:

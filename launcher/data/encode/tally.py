@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from launcher.data.read.records import FOR_PAIRS, holds_pair
 from launcher.errors import UsageError
 from launcher.messages import counted
 
@@ -38,7 +39,10 @@ class Tally:
             names = ", ".join(map(repr, columns[:_MOST]))
             if len(columns) > _MOST:
                 names += f" and {len(columns) - _MOST} more"
-            self.notes[f"with unused columns: {names} (to learn from one, {_NAME_IT})"] += 1
+            cure = f"to learn from one, {_NAME_IT}"
+            if holds_pair(columns):
+                cure += f"; {FOR_PAIRS}"
+            self.notes[f"with unused columns: {names} ({cure})"] += 1
 
     def summary(self) -> str:
         """One line. Unused columns come last, since rows can differ in them without end."""

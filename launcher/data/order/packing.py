@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from launcher import progress
 from launcher.data.cache import Cache
 from launcher.data.cache.store import Recipe
-from launcher.data.encode.documents import Documents, map_array
+from launcher.data.encode.documents import SECOND_ANSWER, Documents, map_array
 from launcher.data.order.places import Trace
 from launcher.data.rows import IGNORE, Rows
 
@@ -47,11 +47,15 @@ class Packed:
         return self.spans[first:last, 1:].tolist()
 
     def firsts_of(self, row: int) -> list[int]:
-        """The first token of each document in the row, or of the part of it that the row holds."""
+        """The first token of each document in the row, or of the part of it that the row holds.
+
+        Both documents of a preference pair have the pair's first token.
+        """
         starts, firsts = self.documents.starts, []
         for start, stop in self.spans_of(row):
             first, last = starts.searchsorted([start, stop - 1], "right")
             firsts += [start, *starts[first:last].tolist()]
+            firsts += [start] * len(_second_answers(self.documents, start, stop))
         return firsts
 
 
@@ -105,7 +109,8 @@ def assemble(places: Sequence[tuple[Packed, int]], seq_len: int) -> Rows:
             following = documents.targets[start + 1 : stop + 1]
             labels[column : column + len(following)] = following
             first, last = documents.starts.searchsorted([start, stop], "right")
-            edges = documents.starts[first:last] - start + column
+            edges = np.append(documents.starts[first:last] - start, _second_answers(documents, start, stop))
+            edges += column
             labels[edges - 1] = IGNORE
             begins[edges] = edges
             column += stop - start
@@ -113,6 +118,13 @@ def assemble(places: Sequence[tuple[Packed, int]], seq_len: int) -> Rows:
         positions[:] = count - np.maximum.accumulate(begins[:-1])
         padding.append(seq_len - column)
     return replace(rows, padding=np.array(padding, np.int64))
+
+
+def _second_answers(documents: Documents, start: int, stop: int) -> NDArray[np.int64]:
+    """Where rejected answers' documents begin, counted from `start`."""
+    if documents.labels is None:
+        return np.empty(0, np.int64)
+    return np.flatnonzero(np.asarray(documents.labels[start:stop]) == SECOND_ANSWER)
 
 
 def _plan(documents: Documents, seq_len: int, packing: str, prune: bool) -> Iterator[NDArray[np.int64]]:

@@ -1,6 +1,7 @@
 """A record as it was read, and the fields in which its document lies."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
@@ -9,7 +10,10 @@ from launcher.config.data import DataConfig
 from launcher.data.remote.files import as_path
 from launcher.errors import UsageError
 
-Kind = Literal["text", "messages", "pair", "ids"]
+Kind = Literal["text", "messages", "pair", "ids", "preference"]
+
+ANSWERS = ["chosen", "rejected"]
+FOR_PAIRS = "to learn from 'chosen' and 'rejected' as preferences, use recipe=dpo"
 
 
 class BadRecord(ValueError):
@@ -102,6 +106,22 @@ def find_field(fields: dict[str, Any], name: str) -> str | None:
     return next(iter(matches), None)
 
 
+def holds_pair(names: Iterable[str]) -> bool:
+    return set(ANSWERS) <= set(map(plain_name, names))
+
+
+def detect_pairs(record: Record, config: DataConfig) -> RecordFormat:
+    """The format of rows for objective=dpo. Whole conversations need no field for the prompt."""
+    names = list(record.value) if isinstance(record.value, dict) else []
+    if not holds_pair(names):
+        found = f"the fields are {', '.join(map(repr, names))}" if names else "this is plain text"
+        raise UsageError(
+            f"{record.place}: objective=dpo reads 'prompt', 'chosen' and 'rejected', and {found}. "
+            "Name such rows in data.path, or train on these with objective=lm."
+        )
+    return RecordFormat("preference", [config.prompt_field or "prompt", *ANSWERS])
+
+
 def candidate_formats(config: DataConfig) -> list[RecordFormat]:
     """The formats that the config allows, best first."""
     if config.field:
@@ -136,8 +156,11 @@ def detect_format(record: Record, config: DataConfig) -> RecordFormat:
             if isinstance(value[0], dict):
                 return RecordFormat("messages", record_format.fields)
             return RecordFormat("ids", record_format.fields)
+    cure = "Name yours with data.field, or with data.prompt_field and data.completion_field"
+    if holds_pair(record.value):
+        cure += f"; or, {FOR_PAIRS}"
     wanted = ", or ".join(" and ".join(map(repr, record_format.fields)) for record_format in candidates)
     raise UsageError(
         f"{record.place}: there is no field {wanted}; the fields are {', '.join(map(repr, record.value))}. "
-        "Name yours with data.field, or with data.prompt_field and data.completion_field."
+        f"{cure}."
     )

@@ -16,7 +16,15 @@ from launcher.data.read import formats
 from launcher.data.read.decoding import can_split, open_text, record_limit, too_large, unreadable
 from launcher.data.read.delimited import read_csv
 from launcher.data.read.nesting import MAX_DEPTH
-from launcher.data.read.records import BadRecord, Record, RecordFormat, RecordOrigin, detect_format, size_of
+from launcher.data.read.records import (
+    BadRecord,
+    Record,
+    RecordFormat,
+    RecordOrigin,
+    detect_format,
+    detect_pairs,
+    size_of,
+)
 from launcher.data.read.suffixes import format_of
 from launcher.data.remote.files import RemoteFile
 from launcher.errors import UsageError
@@ -67,11 +75,12 @@ def origin_names(source: Source) -> list[str]:
     return [source.name]
 
 
-def format_of_rows(source: Source, config: DataConfig) -> RecordFormat:
-    """The first sound record decides."""
+def format_of_rows(source: Source, config: DataConfig, pairs: bool = False) -> RecordFormat:
+    """The first sound record decides. `pairs`: whether the objective takes preferences."""
+    detect = detect_pairs if pairs else detect_format
     for record in read_all(source):
         if isinstance(record.value, dict | str):
-            return detect_format(record, config)
+            return detect(record, config)
         if config.skip_bad_rows:
             continue
         if isinstance(record.value, BadRecord):

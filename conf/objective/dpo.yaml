@@ -1,0 +1,5 @@
+# @package _global_
+objective:
+  name: dpo
+data:
+  packing: fit  # a row holds whole pairs
