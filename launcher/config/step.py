@@ -33,7 +33,8 @@ class ObjectiveConfig:
                 raise UsageError(f"objective.{key} is for objective=dpo; add that, or set it to {default}.")
         if self.loss != "simpo" and self.gamma != ObjectiveConfig.gamma:
             raise UsageError(
-                f"objective.gamma is for objective.loss=simpo; add that, or set it to {ObjectiveConfig.gamma}."
+                "objective.gamma is for objective.loss=simpo; "
+                f"add that, or set it to {ObjectiveConfig.gamma}."
             )
 
     @property

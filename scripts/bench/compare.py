@@ -19,6 +19,7 @@ from launcher.config.hydra.compose import load_config
 from launcher.config.schema import Config
 from launcher.modeling.llama import decoder_spec, shape_from
 from launcher.storage.rundir import RunDirectory, read_rows
+from scripts.bench import tuning
 from scripts.bench.peers import build_model
 
 OURS = {
@@ -66,7 +67,7 @@ class Benchmark:
         tokens = self.job["global_batch"] * self.job["seq_len"]
         if name in OURS:
             run = RunDirectory(self.folder / "run")
-            self._torchrun("-m", "launcher", *self.overrides, *OURS[name], f"run.dir={run.path}")
+            self.torchrun("-m", "launcher", *self.overrides, *OURS[name], f"run.dir={run.path}")
             rows = read_rows(run.metrics_file)
             seconds, memory = [tokens / row["tokens_per_s"] for row in rows], rows[-1]["peak_memory_bytes"]
             shutil.rmtree(run.path)
@@ -74,11 +75,11 @@ class Benchmark:
             result, saved = self.folder / "result.json", self.folder / "mixture"
             if name == "transformers_ep" and not saved.exists():  # here, so that no rank's memory counts it
                 build_model(self.job | {"experts": "eager"}).save_pretrained(saved)
-            self._torchrun(Path(__file__).with_name("peers.py"), name, self.folder / "job.json", result)
+            self.torchrun(Path(__file__).with_name("peers.py"), name, self.folder / "job.json", result)
             seconds, memory = json.loads(result.read_text()).values()
         return tokens / statistics.mean(seconds[self.args.warmup :]), memory
 
-    def _torchrun(self, *words: object) -> None:
+    def torchrun(self, *words: object) -> None:
         ranks = self.args.ranks
         command = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
         environment = {**os.environ, "OMP_NUM_THREADS": str(self.args.threads)}
@@ -144,6 +145,18 @@ def show(table: dict[str, dict[str, Any]]) -> None:
         print(f"| {name} | {row['tokens_per_s']:,.0f} | {spread} | {' | '.join(cells)} |")
 
 
+def compare(benchmark: Benchmark, names: list[str]) -> dict[str, dict[str, Any]]:
+    """Prints the table, and returns it."""
+    runs: dict[str, list[tuple[float, int]]] = {name: [] for name in names}
+    for turn in range(benchmark.args.rounds):
+        for name, pairs in runs.items():
+            pairs.append(benchmark.measure(name))
+            print(f"round {turn + 1}: {name} {pairs[-1][0]:,.0f} tokens/s", file=sys.stderr, flush=True)
+    table = summarise(runs)
+    show(table)
+    return table
+
+
 def main() -> None:
     gpus = torch.cuda.device_count()
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
@@ -159,6 +172,7 @@ def main() -> None:
     parser.add_argument("--only", help=f"default: {','.join(DENSE)}; for a mixture, {','.join(MIXTURE)}")
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"))
     parser.add_argument("--counts", action="store_true", help="time nothing, and count on simulated GPUs")
+    parser.add_argument("--tuning", action="store_true", help=f"time {', '.join(tuning.ENTRIES)} instead")
     args = parser.parse_args()
     if args.counts:
         simulator = Path(__file__).parents[1] / "simulated-gpu"
@@ -166,18 +180,14 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         benchmark = Benchmark(args, Path(folder))
-        known = MIXTURE if "num_local_experts" in benchmark.job["model"] else DENSE
-        runs: dict[str, list[tuple[float, int]]] = {
-            name: [] for name in (args.only or ",".join(known)).split(",")
-        }
-        if unknown := set(runs) - {*OURS, *known}:
+        known: tuple[str, ...] = MIXTURE if "num_local_experts" in benchmark.job["model"] else DENSE
+        allowed = {*OURS, *known}
+        if args.tuning:
+            known, allowed = tuning.ENTRIES, set(tuning.ENTRIES)
+        names = (args.only or ",".join(known)).split(",")
+        if unknown := set(names) - allowed:
             parser.error(f"--only takes {', '.join(known)} for this model, not {min(unknown)}")
-        for turn in range(args.rounds):
-            for name, pairs in runs.items():
-                pairs.append(benchmark.measure(name))
-                print(f"round {turn + 1}: {name} {pairs[-1][0]:,.0f} tokens/s", file=sys.stderr, flush=True)
-    table = summarise(runs)
-    show(table)
+        table = (tuning.compare if args.tuning else compare)(benchmark, names)
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else platform.machine()
     setting = {**benchmark.job, "ranks": args.ranks, "hardware": hardware, "torch": torch.__version__}
     del setting["rows"]

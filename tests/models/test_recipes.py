@@ -8,6 +8,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import launcher
+from tests.preferences.support import write
 from tests.ranks import on_ranks
 from tests.support import training_rows
 
@@ -27,6 +28,9 @@ def test_every_recipe_trains(zoo, corpus, tmp_path):
     chats.write_text(
         "".join(json.dumps({"prompt": f"{n}+1", "completion": f"{n + 1}"}) + "\n" for n in range(99))
     )
+    pairs = write(
+        tmp_path / "pairs.jsonl", [{"prompt": f"{n}", "chosen": "1", "rejected": "2"} for n in range(99)]
+    )
     text = " ".join(corpus)
     recipes = {
         "pretrain": f"{text} {NARROW}",
@@ -35,6 +39,7 @@ def test_every_recipe_trains(zoo, corpus, tmp_path):
         "long_context": f"{text} model.path={zoo['qwen2']}",
         "sft": f"data.path={chats} model.path={zoo['qwen3']} optim.lr=1e-2",
         "lora": f"data.path={chats} model.path={zoo['qwen3']} optim.lr=1e-2",
+        "dpo": f"data.path={pairs} model.path={zoo['qwen3']} optim.lr=1e-2 train.seq_len=64",
     }
     commands = [
         f"recipe={name} {SHORT} {more} run.dir={tmp_path / name}".split() for name, more in recipes.items()
@@ -42,7 +47,7 @@ def test_every_recipe_trains(zoo, corpus, tmp_path):
     results = dict(zip(recipes, on_ranks(4, _run_each, commands)[0], strict=True))
     assert {result.status for result in results.values()} == {"completed"}
     assert results["long_context"].mesh["cp"] == 2 and results["llama3_8b"].mesh["replicate"] == 2
-    for name in ("pretrain", "sft", "lora"):
+    for name in ("pretrain", "sft", "lora", "dpo"):
         first, *_, last = training_rows(tmp_path / name)
         assert last["loss"] < first["loss"], name
 

@@ -19,9 +19,10 @@ COMMON = (
     "model.init_std=0.1 train.seq_len=131 train.global_batch=5 train.micro_batch=2 train.steps=3 "
     "schedule=constant schedule.warmup=0 optim.eps=0.01 optim.lr=0.02 train.compile=false"
 )
+LORA = "objective=dpo objective.loss=ipo lora.rank=4 lora.modules_to_save=[norm]"
 RECIPES = {
     "full": "objective=dpo",
-    "lora": "objective=dpo objective.loss=ipo lora.rank=4 lora.modules_to_save=[norm] train.init_from={first}",
+    "lora": LORA + " train.init_from={first}",
     "simpo": "objective=dpo objective.loss=simpo objective.beta=2 data.packing=none",
     "experts": "objective=dpo model.experts=4 model.active_experts=2 moe.balance=bias moe.weight=0.05",
 }
@@ -47,7 +48,7 @@ def data(tmp_path_factory):
 def alone(data, tmp_path_factory):
     """The folder of each recipe's run in one process. `first` has adapters that are not zero."""
     root = tmp_path_factory.mktemp("alone")
-    recipes = {"first": RECIPES["lora"].rpartition(" ")[0], **RECIPES}
+    recipes = {"first": LORA, **RECIPES}
     lines = [f"{line.format(first=root / 'first')} run.dir={root / name}" for name, line in recipes.items()]
     for outcome in train(data, *lines):
         assert getattr(outcome.value, "status", outcome.value) == "completed"

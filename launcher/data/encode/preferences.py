@@ -95,8 +95,8 @@ def _without_repeats(prompt: Any, answers: list[Any]) -> tuple[Any, list[Any]]:
         if chosen[:shared][: len(prompt)] != prompt:
             return prompt, answers
         shared = len(prompt)
-    elif not any(read_message(message)["role"] == "user" for message in chosen[:shared]):
-        return prompt, answers
-    elif prompt is not None and read_message(chosen[0])["role"] == "assistant":  # they go on from the prompt
-        return prompt, answers
+    else:
+        roles = [read_message(message)["role"] for message in chosen[:shared]]
+        if "user" not in roles or (prompt is not None and roles[0] == "assistant"):  # they follow the prompt
+            return prompt, answers
     return chosen[:shared], [chosen[shared:], rejected[shared:]]
