@@ -11,7 +11,7 @@ from launcher.errors import UsageError
 from launcher.storage.rundir import read_rows
 from launcher.train.run import evaluate
 from tests.preferences.support import pairs, write
-from tests.ranks import on_ranks
+from tests.ranks import has_fp8, on_ranks
 from tests.support import result, training_rows
 from tests.train.runs import train
 
@@ -21,7 +21,7 @@ COMMON = (
 )
 LORA = "objective=dpo objective.loss=ipo lora.rank=4 lora.modules_to_save=[norm]"
 RECIPES = {
-    "full": "objective=dpo",
+    "full": "objective=dpo model.layers=4",
     "lora": LORA + " train.init_from={first}",
     "simpo": "objective=dpo objective.loss=simpo objective.beta=2 data.packing=none",
     "experts": "objective=dpo model.experts=4 model.active_experts=2 moe.balance=bias moe.weight=0.05",
@@ -29,7 +29,11 @@ RECIPES = {
 # The recipe, the mesh of its first two steps, and that of the last.
 CASES = [
     ("full", "mesh=fsdp_cp fsdp.reshard_after_forward=2", "mesh=fsdp_tp mesh.cp=2 mesh.cp_method=ulysses"),
-    ("full", "mesh=fsdp_pp", "mesh=hsdp mesh.replicate=2 mesh.shard=auto offload=cpu recompute=full"),
+    (
+        "full",
+        "mesh=fsdp_pp mesh.pp_schedule=interleaved",
+        "mesh=hsdp mesh.replicate=2 mesh.shard=auto offload=cpu recompute=full",
+    ),
     ("lora", "mesh=hsdp_cp mesh.replicate=2 mesh.shard=auto mesh.cp=2", "mesh=fsdp"),
     ("simpo", "mesh=fsdp_pp mesh.cp=2", "mesh=fsdp_tp"),
     ("experts", "mesh=fsdp_ep mesh.ep=4", "mesh=fsdp_pp mesh.ep=2"),
@@ -91,6 +95,16 @@ def test_so_do_gpus(data, alone, tmp_path):
         ("lora", "mesh=fsdp", "mesh=ddp"),
     ]
     _stopped_and_resumed(data, alone, tmp_path, cases, ranks=2, device="cuda")
+
+
+@pytest.mark.slow
+def test_it_trains_in_fp8(data, tmp_path):
+    if not has_fp8():
+        pytest.skip("needs fp8")
+    line = f"objective=dpo precision=fp8 train.steps=2 run.dir={tmp_path}"
+    assert train(data, line, ranks=2, device="cuda")[0].value.status == "completed"
+    first, second = training_rows(tmp_path)
+    assert first["reward_margin"] == 0 != second["reward_margin"]
 
 
 def test_the_reference_is_the_first_weights(alone):
