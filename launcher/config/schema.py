@@ -238,6 +238,7 @@ class Config:
                 "train.epochs needs the size of the data, and that of a stream is not known ahead. "
                 "Set train.steps or train.tokens, or data.streaming=false."
             )
+        self.objective.check_data(self.data)
         if self.precision.fp8 and self.precision.param_dtype not in ("auto", "bf16"):
             raise UsageError("precision.fp8 computes around bf16 weights; set precision.param_dtype=bf16.")
         if self.lora.rank and (self.mesh.tp != 1 or self.mesh.pp != 1 or self.precision.fp8):

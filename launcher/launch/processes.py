@@ -98,6 +98,13 @@ def catching(numbers: Iterable[int] = STOP_SIGNALS) -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
+def exit_now(status: int) -> None:
+    """Also from an exit handler, where `sys.exit` cannot change the status."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
 def orphaned() -> bool:
     """Whether this is a child from `start` whose parent has died."""
     parent = multiprocessing.parent_process()

@@ -144,6 +144,4 @@ def _exit_with(status: int, placement: Placement) -> None:
     """Tell Slurm, once submitit has left the answer that the sweep waits for. It would exit with 0."""
     if placement.agents > 1:
         time.sleep(_OTHER_TASKS_END)  # this exit may end them, and they owe an answer too
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
+    processes.exit_now(status)
