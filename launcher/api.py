@@ -72,7 +72,7 @@ def generate(run_dir: str | Path, prompt: str, overrides: Sequence[str] = (), **
 
 
 def export(run_dir: str | Path, folder: str | Path, overrides: Sequence[str] = (), **form: Any) -> Location:
-    """`form` is `dtype` and `adapter`. For one process alone."""
+    """`form` is `dtype`, `adapter`, `best` and `average`. For one process alone."""
     return export_run(load_stored_config(run_dir, overrides), folder, **form)
 
 

@@ -45,6 +45,7 @@ class Checkpoints:
         self.thread = ThreadPoolExecutor(1, "checkpoint", world.use_device)
         self.pending: Future[None] | None = None
         self.staged: Tree = {}
+        self.best: set[int] = set()  # steps that are never retired
 
     def __enter__(self) -> Self:
         return self
@@ -148,9 +149,9 @@ class Checkpoints:
         keep, milestone = self.config.checkpointing.keep, self.config.checkpointing.milestone
         if not keep:
             return
-        stable = self.config.schedule.last_stable_step(self.config.train.steps)
+        kept = {self.config.schedule.last_stable_step(self.config.train.steps), *self.best}
         for step, path in list(self.directory.checkpoints().items())[:-keep]:
-            if step != stable and not (milestone and step % milestone == 0):
+            if step not in kept and not (milestone and step % milestone == 0):
                 try:
                     remove(path)
                 except OSError as error:

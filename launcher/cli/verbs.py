@@ -89,7 +89,8 @@ def _export(args: argparse.Namespace) -> None:
     config = load_stored_config(args.run_dir, args.overrides, config_dir=args.config_dir)
     from launcher.inference.export import export_run
 
-    print(export_run(config, args.out_dir, dtype=args.dtype, adapter=args.adapter))
+    form = {name: getattr(args, name) for name in ("dtype", "adapter", "best", "average")}
+    print(export_run(config, args.out_dir, **form))
 
 
 def _plan(args: argparse.Namespace) -> None:
@@ -170,6 +171,8 @@ VERBS = {
         options=(
             ("--dtype", "fp32", "fp32, bf16 or fp16"),
             ("--adapter", False, "write LoRA as a peft adapter, instead of merged"),
+            ("--best", False, "take the checkpoint with the lowest held-out loss"),
+            ("--average", 1, "take the mean of the weights of this many last checkpoints"),
         ),
     ),
     "report": Verb(_report, "write DIR/report.html for a run or a sweep", ("dir",), overrides=False),

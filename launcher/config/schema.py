@@ -69,6 +69,7 @@ class CheckpointingConfig:
     every: Natural = 500  # 0: only at the end
     keep: Natural = 3  # 0: all
     milestone: Natural = 0  # checkpoints at multiples of this step are never removed
+    keep_best: bool | Natural = 0  # so many checkpoints with the lowest held-out loss are kept too
 
 
 @dataclass(frozen=True)
@@ -189,6 +190,11 @@ class LogConfig:
 @dataclass(frozen=True)
 class EvalConfig:
     every: Natural = 0  # 0: only at the end
+    patience: Count | None = None  # evaluations in a row without a new best that end the run
+
+    def __post_init__(self) -> None:
+        if self.patience and not self.every:
+            raise UsageError("eval.patience counts evaluations; add eval.every=100, for example.")
 
 
 @dataclass(frozen=True)
@@ -243,6 +249,8 @@ class Config:
             raise UsageError("precision.fp8 computes around bf16 weights; set precision.param_dtype=bf16.")
         if self.lora.rank and (self.mesh.tp != 1 or self.mesh.pp != 1 or self.precision.fp8):
             raise UsageError("LoRA does not combine with mesh.tp, mesh.pp or fp8; use FSDP, HSDP or CP.")
+        if self.checkpointing.keep_best and self.checkpointing.mode == "none":
+            raise UsageError("checkpointing.keep_best needs checkpoints; set checkpointing=async.")
         if self.log.sample and self.checkpointing.mode == "none":
             raise UsageError(
                 "log.sample draws from the last checkpoint; set it to 0, or checkpointing=async."

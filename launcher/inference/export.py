@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,11 +11,11 @@ from torch import Tensor
 
 from launcher.checkpoint.buffers import load_buffers
 from launcher.checkpoint.changes import check_same_model, check_same_source
-from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.tensors import Reader
 from launcher.config.schema import Config
 from launcher.errors import UsageError
+from launcher.inference.choice import best_checkpoint, last_checkpoints
 from launcher.inference.configs import copy_files, untied, write_config, write_generation_config
 from launcher.inference.destination import appearing_whole, check_free, place_shard, rename_shard
 from launcher.inference.files import write_json
@@ -35,7 +36,13 @@ _METADATA = {"format": "pt"}
 
 
 def export_run(
-    config: Config, folder: str | Location, *, dtype: str = "fp32", adapter: bool = False
+    config: Config,
+    folder: str | Location,
+    *,
+    dtype: str = "fp32",
+    adapter: bool = False,
+    best: bool = False,
+    average: int = 1,
 ) -> Location:
     """Write the run or checkpoint at `config.resume`. LoRA is merged unless `adapter` is asked for."""
     folder = location(folder).resolve()
@@ -44,7 +51,14 @@ def export_run(
     check_free(folder)
     if adapter and not (config.lora.rank and config.model.path and config.model.pretrained):
         raise UsageError("Only LoRA on a pretrained model.path makes an adapter; export the whole model.")
-    checkpoint = find_checkpoint(config.resume)
+    if average < 1:
+        raise UsageError(f"--average {average} is not valid; it takes 1 or more.")
+    if average > 1 and (best or adapter):
+        raise UsageError(
+            "--average is of the last checkpoints' whole weights; leave out --best and --adapter."
+        )
+    checkpoints = [best_checkpoint(config.resume)] if best else last_checkpoints(config.resume, average)
+    checkpoint = checkpoints[0]
     check_same_model(checkpoint, config)
     config = checkpoint.as_begun(config)
     # What train.freeze names is in the checkpoint, like what trained.
@@ -57,7 +71,7 @@ def export_run(
         if spec.publication:
             write_generation_config(aside, spec.publication.config, config, tokenizer)
         if adapter:
-            _write_adapter(aside, _Weights(spec, checkpoint, config, DTYPES[dtype]), config)
+            _write_adapter(aside, _Weights(spec, checkpoints, config, DTYPES[dtype]), config)
             return folder
         if spec.publication:
             publication = _publication(spec, config)
@@ -66,7 +80,7 @@ def export_run(
             copy_files(aside, publication.files, config)
             write_config(aside, publication.config, config, tokenizer, DTYPES[dtype])
             spec = replace(spec, publication=publication)
-        _write_shards(aside, folder, _Weights(spec, checkpoint, config, DTYPES[dtype]))
+        _write_shards(aside, folder, _Weights(spec, checkpoints, config, DTYPES[dtype]))
         if spec.publication and tokenizer:
             warn_if_read_differently(aside, spec.publication.config["model_type"])
     return folder
@@ -86,18 +100,21 @@ def _publication(spec: ModelSpec, config: Config) -> Publication:
 class _Weights:
     """Whole tensors, one at a time, by their names in the network."""
 
-    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, config: Config, dtype: torch.dtype) -> None:
+    def __init__(
+        self, spec: ModelSpec, checkpoints: list[Checkpoint], config: Config, dtype: torch.dtype
+    ) -> None:
+        """The published weights are the mean over `checkpoints`, and the buffers those of the first."""
         self.spec, self.network, self.lora, self.dtype = spec, spec.network, config.lora, dtype
         self.publication = spec.publication or Publication({})
-        self.reader = Reader(checkpoint.path)
-        load_buffers(stored_buffers(self.network), self.reader)
+        self.readers = [Reader(checkpoint.path) for checkpoint in checkpoints]
+        load_buffers(stored_buffers(self.network), self.readers[0])
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str, reader: Reader | None = None) -> Tensor:
         parameter = self.network.get_parameter(name)
         if not parameter.requires_grad:
             return self.spec.weights(name, tuple(slice(0, size) for size in parameter.shape))
         tensor = torch.empty(parameter.shape)
-        self.reader.load({"model": {name: tensor}})
+        (reader or self.readers[0]).load({"model": {name: tensor}})
         return tensor
 
     def cast(self, name: str, tensor: Tensor) -> Tensor:
@@ -116,14 +133,20 @@ class _Weights:
             yield key, tensor
 
     def _merged(self) -> Iterator[tuple[str, Tensor]]:
+        newest, *earlier = map(self._parameters, self.readers)
+        for name, tensor in newest:
+            if earlier:
+                tensor = sum((next(other)[1] for other in earlier), tensor) / len(self.readers)
+            yield name, self.cast(name, tensor)
+        yield from ((name, buffer.clone()) for name, buffer in stored_buffers(self.network).items())
+
+    def _parameters(self, reader: Reader) -> Iterator[tuple[str, Tensor]]:
+        read = partial(self.read, reader=reader)
         if self.lora.rank:
             from launcher.inference.lora import merged
 
-            tensors = merged(self.network, self.read, self.lora)
-        else:
-            tensors = ((name, self.read(name)) for name, _ in self.network.named_parameters())
-        yield from ((name, self.cast(name, tensor)) for name, tensor in tensors)
-        yield from ((name, buffer.clone()) for name, buffer in stored_buffers(self.network).items())
+            return merged(self.network, read, self.lora)
+        return ((name, read(name)) for name, _ in self.network.named_parameters())
 
 
 def _write_shards(folder: Path, destination: Location, weights: _Weights) -> None:

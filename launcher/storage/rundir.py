@@ -38,6 +38,7 @@ class Result:
     format_version: int = FORMAT_VERSION
     precedence: int = 0  # of the reason for a failure; see failure.py
     failed_at: float | None = None  # which also tells one start's failure from the next one's
+    best_step: int | None = None  # by the held-out loss
 
     @property
     def was_cut_short(self) -> bool:

@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -180,9 +180,19 @@ def _print_ranking(root: Location) -> None:
     print(redact(f"\n{ranking.table()}\n\nThe table is in {root / 'summary.csv'}"))
     print(f"Draw it:               {_command('report', str(root))}")
     if best := ranking.best:
+        _link_best(root, best.run)
         stored = read_stored_config(best.run.path)
         overrides = words_to_go_on(best.run, stored, completed=best.status == "completed")
         print(f"Continue the best job: {_command(*overrides)}")
+
+
+def _link_best(root: Location, run: RunDirectory) -> None:
+    """An object store has no links, and nor has every disk."""
+    if isinstance(link := root / "best", Path):
+        with suppress(OSError):
+            if link.is_symlink():
+                link.unlink()
+            link.symlink_to(run.path.name)
 
 
 def _command(*arguments: str) -> str:

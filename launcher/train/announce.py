@@ -78,6 +78,10 @@ def log_summary(config: Config, result: Result, world: World) -> None:
         log.info("Completed step %d. The run is in %s", result.step, path)
     else:
         log.info("Stopped by %s after step %d. The run is in %s", result.reason, result.step, path)
-    if config.checkpointing.mode != "none" and world.is_main:
+    if result.best_step not in (None, result.step):
+        log.info("The held-out loss was lowest at step %d.", result.best_step)
+    if result.reason == "eval.patience":
+        log.info("It has not improved in eval.patience=%d evaluations.", config.eval.patience)
+    elif config.checkpointing.mode != "none" and world.is_main:
         words = words_to_go_on(RunDirectory(path), asdict(config), completed=completed)
         log.info("To go on: python -m launcher %s", shlex.join(words))

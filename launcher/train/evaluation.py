@@ -3,11 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
+from launcher.config.schema import Config
 from launcher.data.rows import EvalRows
-from launcher.storage import journal
-from launcher.storage.rundir import RunDirectory
+from launcher.errors import UsageError
 from launcher.tracking.metrics import Metrics
 from launcher.train.model import ShardedModel
+
+
+def check_held_out(config: Config, rows: EvalRows | None) -> None:
+    asked = {"eval.patience": config.eval.patience, "checkpointing.keep_best": config.checkpointing.keep_best}
+    for key, value in asked.items():
+        if value and not rows:
+            raise UsageError(
+                f"{key} goes by the held-out loss, and nothing is held out; "
+                "set data.eval_path, or raise data.eval_fraction."
+            )
 
 
 def evaluate_rows(
@@ -26,8 +36,3 @@ def evaluate_rows(
     means = metrics.gathered(world).means()
     scores = {"eval_loss": means.pop("loss", 0.0), "eval_tokens": tokens}
     return scores | {f"eval_{name}": mean for name, mean in sorted(means.items())}
-
-
-def recorded_eval_loss(directory: RunDirectory, step: int) -> float | None:
-    rows = (row for row in journal.rows(directory.metrics_file) if row.get("step") == step)
-    return next((row["eval_loss"] for row in rows if "eval_loss" in row), None)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from launcher.data.rows import EvalRows
 from launcher.errors import RunError, Unavailable
 from launcher.storage.files import Location
 from launcher.storage.rundir import Result
+from launcher.storage.scores import Scores, best_steps, evaluations_since_best
 from launcher.tracking.tracker import Tracker
 from launcher.train.batches import Loader
 from launcher.train.callbacks import Callback
@@ -45,7 +46,7 @@ class Loop:
     stop: Stop
     watchdog: Watchdog
     callbacks: Sequence[Callback] = ()
-    recorded_eval: Callable[[int], float | None] = lambda step: None  # what an earlier start found there
+    scores: Scores = field(default_factory=dict)  # of this start's evaluations, and of earlier ones
     _saving: Location | None = field(default=None, init=False)  # one that callbacks have yet to hear of
     _saved_step: int = field(default=0, init=False)
 
@@ -63,6 +64,8 @@ class Loop:
             self._catch_up_on_evaluation()
             first = progress.step + 1
             for step in range(first, last_step(self.config) + 1):
+                if self._is_out_of_patience():
+                    break
                 self._take_step(step, is_first=step == first)
         except _Stopped as reason:
             interrupted = str(reason)
@@ -93,6 +96,8 @@ class Loop:
             self._save()  # first, so that an evaluation that hangs loses nothing
         if self._is_evaluated(step):
             self._evaluate()
+            if step in self._best_steps() or self._is_out_of_patience():
+                self._save()
         if self._saving and self.checkpoints.is_written():
             self._finish_save()
 
@@ -110,7 +115,7 @@ class Loop:
         progress = self.state.progress
         if not progress.step or progress.eval_loss is not None or not self._is_evaluated(progress.step):
             return
-        progress.eval_loss = self.recorded_eval(progress.step)
+        progress.eval_loss = self.scores.get(progress.step)
         if progress.eval_loss is None:
             self._evaluate()
 
@@ -122,11 +127,20 @@ class Loop:
             **evaluate_rows(self.train_step.model, self.held_out, self._heed_stop),
         }
         if math.isfinite(scores["eval_loss"]):
-            progress.eval_loss = scores["eval_loss"]
+            progress.eval_loss = self.scores[progress.step] = scores["eval_loss"]
         self._call("after_eval", dict(scores))
         self.tracker.record_evaluation(scores)
         if progress.step == last_step(self.config) and progress.eval_loss is None:
             raise RunError(f"The run diverged: its held-out loss is {scores['eval_loss']}. {_CURE}")
+
+    def _best_steps(self) -> set[int]:
+        return set(best_steps(self.scores)[: self.config.checkpointing.keep_best])
+
+    def _is_out_of_patience(self) -> bool:
+        patience, every = self.config.eval.patience, self.config.eval.every
+        if not patience or not _due(self.state.progress.step, every):
+            return False
+        return evaluations_since_best(self.scores, every) >= patience
 
     def _heed_stop(self) -> None:
         if reason := self.stop.agreed(self.checkpoints.has_failed()):
@@ -135,6 +149,7 @@ class Loop:
     def _save(self) -> None:
         if self._saved_step != self.state.progress.step:
             self._finish_save()
+            self.checkpoints.best = self._best_steps()
             self._saving, self._saved_step = self.checkpoints.save(self.state), self.state.progress.step
 
     def _finish_save(self) -> None:
@@ -155,11 +170,14 @@ class Loop:
     def _result(self, interrupted: str | None) -> Result:
         progress = self.state.progress
         summary = (progress.step, progress.loss, progress.eval_loss, asdict(self.train_step.model.mesh.shape))
+        best = next(iter(best_steps(self.scores)), None)
         if interrupted:
-            return Result("stopped", *summary, interrupted, preempted=True)
+            return Result("stopped", *summary, interrupted, preempted=True, best_step=best)
         if progress.step >= self.config.train.steps:
-            return Result("completed", *summary)
-        return Result("stopped", *summary, "train.stop_at")
+            return Result("completed", *summary, best_step=best)
+        if self._is_out_of_patience():
+            return Result("completed", *summary, "eval.patience", best_step=best)
+        return Result("stopped", *summary, "train.stop_at", best_step=best)
 
 
 def last_step(config: Config) -> int:

@@ -38,6 +38,7 @@ from launcher.parallel.world import World, join_world
 from launcher.progress import working
 from launcher.storage.lock import RunLock
 from launcher.storage.rundir import Result, writing
+from launcher.storage.scores import read_scores
 from launcher.tracking.console import logging_to
 from launcher.tracking.meters import Meter
 from launcher.tracking.profiler import Profiler
@@ -46,7 +47,7 @@ from launcher.tracking.wandb import CONNECTING_SECONDS
 from launcher.train.announce import log_start, log_summary, warn_of_demo_data
 from launcher.train.batches import Loader
 from launcher.train.callbacks import Callback, as_callback, load_callback
-from launcher.train.evaluation import evaluate_rows, recorded_eval_loss
+from launcher.train.evaluation import check_held_out, evaluate_rows
 from launcher.train.faults import FailureRecorder
 from launcher.train.length import describe_length, epoch_rows, with_steps
 from launcher.train.loop import Loop, last_step
@@ -161,6 +162,7 @@ class _Run:
         if start.checkpoint and position:
             self.progress = start.checkpoint.progress
             world.together(partial(self.corpus.train.seek, self.progress.step, position, self.progress.rows))
+        check_held_out(config, self.corpus.held_out)
         sizes = self.corpus.sizes
         config = self.config = world.together(partial(with_steps, config, sizes, start.checkpoint))
 
@@ -203,7 +205,7 @@ class _Run:
             stop,
             watchdog,
             callbacks,
-            lambda step: world.on_main(partial(recorded_eval_loss, self.directory, step)),
+            world.on_main(partial(read_scores, self.directory)),
         )
 
     def _import_user_code(self) -> list[Callback]:

@@ -162,6 +162,7 @@ def test_a_stored_study_gets_new_trials_from_each_command(tmp_path, corpus):
     losses = [float(row["eval_loss"]) for row in summary(tmp_path / "study")]
     assert len(losses) == 2
     assert sorted(trial.value for trial in trials) == losses
+    assert result(tmp_path / "study/best")["eval_loss"] == losses[0]
 
 
 def test_submitit_saves_requeues_and_resumes_a_job_of_two_tasks(tmp_path, corpus):

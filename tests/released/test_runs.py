@@ -81,7 +81,8 @@ def test_a_sweep_knows_its_finished_job_finishes_the_other_and_reports(tmp_path_
 
     run_forked(*observe.SWEEP, "run.device=cpu")
     assert not differences(observe.swept(), expected("sweep"))
-    starts = {job.name: (job / "starts.jsonl").read_text().count("\n") for job in folder.glob("sweep/*/")}
+    jobs = [job for job in folder.glob("sweep/*/") if not job.is_symlink()]  # as `best` is
+    starts = {job.name: (job / "starts.jsonl").read_text().count("\n") for job in jobs}
     assert starts == {"lr-0.01": 2, "lr-0.03": 2}  # the release started the first twice, and the other once
 
     run_forked("report", "sweep")
