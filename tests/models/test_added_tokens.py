@@ -14,7 +14,7 @@ from launcher.planner.blocks import spec_without_data
 from tests.forked import run_forked
 from tests.models.zoo import VOCAB, load, resized, save_model
 from tests.ranks import on_ranks
-from tests.support import training_rows
+from tests.support import result, training_rows
 from tests.train.runs import attempt
 
 BASE = "train.seq_len=32 train.global_batch=4 train.steps=2 schedule.warmup=0 log.every=1 precision=fp32"
@@ -68,7 +68,8 @@ def test_a_grown_run_resumes_on_another_mesh_and_evaluates(runs):
     assert len(whole) == 2 and resumed == pytest.approx(whole, rel=1e-5)
     checkpoint = find_checkpoint(runs / "untied")
     assert checkpoint.vocab_size == VOCAB + 1
-    assert launcher.evaluate(runs / "halted")["eval_loss"] == pytest.approx(checkpoint.progress.eval_loss)
+    scored = launcher.evaluate(runs / "halted")["eval_loss"]
+    assert scored == pytest.approx(result(runs / "untied")["eval_loss"])
 
 
 def test_an_export_writes_the_added_tokens_as_the_run_does(runs, tmp_path):
