@@ -2,11 +2,9 @@
 
 import argparse
 from dataclasses import replace
-from pathlib import Path
 
+from launcher.cli.words import names_a_run
 from launcher.config.hydra.compose import load_config, load_stored_config
-from launcher.config.hydra.overrides import YAML_SUFFIXES
-from launcher.config.paths import expanded
 from launcher.config.schema import Config
 from launcher.config.types import MAX_ROWS
 from launcher.data.inspection import SavedPosition, inspect_rows
@@ -14,7 +12,6 @@ from launcher.data.preview import as_json, as_text
 from launcher.data.remote.pins import with_pins
 from launcher.errors import UsageError
 from launcher.messages import say
-from launcher.storage.remote import is_url
 from launcher.storage.rundir import locate, read_stored_config
 
 _FIRST_ROWS = 3
@@ -49,16 +46,10 @@ def preview(args: argparse.Namespace) -> str:
 
 
 def _load(words: list[str], config_dir: str | None) -> Config:
-    if not words or not _names_a_run(words[0]):
+    if not words or not names_a_run(words[0]):
         return load_config(words, config_dir=config_dir)
     # A preview imports none of the code that a stored config names, so it asks for no consent.
     return load_stored_config(words[0], ["run.trust_code=true", *words[1:]], config_dir=config_dir)
-
-
-def _names_a_run(word: str) -> bool:
-    if is_url(word) or Path(expanded(word)).is_dir():  # the folder of a sweep's job may have = in its name
-        return True
-    return "=" not in word and not word.startswith("~") and not word.lower().endswith(YAML_SUFFIXES)
 
 
 def model_vocab(config: Config) -> int | None:

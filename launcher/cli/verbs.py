@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from launcher.cli.words import config_to_score
 from launcher.config.hydra.compose import Composer, load_config, load_stored_config
 from launcher.config.hydra.overrides import split_file
 from launcher.errors import UsageError
@@ -71,8 +72,7 @@ class Verb:
 
 
 def _eval(args: argparse.Namespace) -> None:
-    config = load_stored_config(args.run_dir, args.overrides, config_dir=args.config_dir)
-    scores = on_ranks(evaluate_as_rank, config)
+    scores = on_ranks(evaluate_as_rank, config_to_score(args.overrides, args.config_dir))
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps(scores))
 
@@ -153,7 +153,7 @@ VERBS = {
     ),
     "plan": Verb(_plan, "list the meshes and settings that fit a cluster, with no GPU"),
     "verify": Verb(_verify, "check a few steps on a mesh against one plain process"),
-    "eval": Verb(_eval, "score a run on its held-out data, as one line of JSON", ("run_dir",)),
+    "eval": Verb(_eval, "score a run or a model on held-out data, as one line of JSON", optional="run_dir"),
     "generate": Verb(
         _generate,
         "continue a prompt with a run's model",

@@ -82,8 +82,10 @@ def run(
 
 
 def evaluate(config: Config, eval_dataset: Any = None) -> dict[str, Any]:
-    """Score the run or checkpoint at `config.resume` on the held-out data. Every rank must call it."""
+    """Score the run at `config.resume`, or with none the model's first weights. Every rank must call it."""
     with join_world(config.run) as world, Watchdog(world, config.run.timeout), logging_to(world):
+        if config.resume in ("auto", "never"):
+            return _evaluate_published(with_pins(config, world), world)
         checkpoint = find_checkpoint(config.resume, world)
         check_same_model(checkpoint, config)
         held_out = open_held_out(config, world, checkpoint.vocab_size, None, eval_dataset, checkpoint.data)
@@ -92,6 +94,15 @@ def evaluate(config: Config, eval_dataset: Any = None) -> dict[str, Any]:
         )
         world.together(partial(_start_weights, model, checkpoint))
         return {"step": checkpoint.progress.step, **evaluate_rows(model, held_out)}
+
+
+def _evaluate_published(config: Config, world: World) -> dict[str, Any]:
+    with working():
+        vocab_size = world.together(partial(fixed_vocab_size, config))
+    held_out = open_held_out(config, world, vocab_size)
+    model = _build_model(config, world, fit_mesh(config, world), vocab_size or 0)
+    world.together(partial(_start_weights, model, None))
+    return {"step": 0, **evaluate_rows(model, held_out)}
 
 
 def generate(config: Config, prompt: str, **sampling: Any) -> str:

@@ -1,5 +1,6 @@
 """The best step, patience, and exports of the best or the mean."""
 
+import json
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ import launcher
 from launcher.errors import UsageError
 from launcher.storage.rundir import RunDirectory
 from launcher.storage.scores import read_scores
+from tests.forked import run_forked
 from tests.train.runs import train
 
 # The rate climbs until it does harm, so the best step lies in the middle.
@@ -68,3 +70,12 @@ def test_an_average_is_the_mean_of_the_last_exports(runs, tmp_path, name):
 def test_without_held_out_rows_the_keys_are_refused(tmp_path):
     (outcome,) = train([], f"run.dir={tmp_path} data.eval_fraction=0 checkpointing.keep_best=true")
     assert "nothing is held out" in str(outcome.value)
+
+
+def test_an_export_scores_what_its_run_scored(runs, corpus, tmp_path):
+    run_dir, folder = runs[0] / "whole", tmp_path / "my export"
+    launcher.export(run_dir, folder, best=True)
+    output = run_forked("eval", folder, *corpus, "train.seq_len=32", "precision=fp32", "run.device=cpu")
+    best = min(read_scores(RunDirectory(run_dir)).values())
+    assert json.loads(output.splitlines()[-1])["eval_loss"] == pytest.approx(best, rel=1e-5)
+    assert "has no data" in run_forked("eval", folder, status=2)

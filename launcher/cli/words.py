@@ -1,0 +1,36 @@
+"""What the first word of a verb stands for: a run, an export, or an override."""
+
+from pathlib import Path
+
+from launcher.config.hydra.compose import load_config, load_stored_config
+from launcher.config.hydra.overrides import YAML_SUFFIXES, from_mapping
+from launcher.config.paths import expanded
+from launcher.config.schema import Config
+from launcher.errors import UsageError
+from launcher.storage.remote import is_url
+
+
+def names_a_run(word: str) -> bool:
+    if is_url(word) or Path(expanded(word)).is_dir():  # the folder of a sweep's job may have = in its name
+        return True
+    return "=" not in word and not word.startswith("~") and not word.lower().endswith(YAML_SUFFIXES)
+
+
+def config_to_score(words: list[str], config_dir: str | None) -> Config:
+    """That of a run, or one whose `model.path` is scored as it is."""
+    if words and names_a_run(words[0]):
+        folder = Path(expanded(words[0]))
+        if not (folder / "config.json").exists() or (folder / "config.yaml").exists():
+            return load_stored_config(words[0], words[1:], config_dir=config_dir)
+        path = from_mapping({"model.path": str(folder)})[0].input_line
+        words = [*words[1:], "model=hf", str(path)]
+    config = load_config(words, config_dir=config_dir)
+    if config.resume not in ("auto", "never") or config.train.init_from:
+        raise UsageError("To score a run, name it first: python -m launcher eval RUN_DIR.")
+    if not (config.model.path and config.model.pretrained):
+        raise UsageError(
+            "eval scores a RUN_DIR, an export's folder, or the weights of model=hf model.path=NAME."
+        )
+    if config.data.source == "stdlib" and not config.data.eval_path:
+        raise UsageError("A model with no run has no data; add data=files data.eval_path=FILE.")
+    return config
