@@ -90,11 +90,14 @@ class Lease:
 
     def _wait_until_free(self, patience: float) -> tuple[int, dict[str, Any]]:
         began = still_since = looked = time.monotonic()
-        seen, changes = None, -1
+        seen: tuple[int, dict[str, Any]] | None = None
+        changes = -1
         while True:
             asked = time.monotonic()
             number = max(self._numbers(), default=0)
             state = self._read(number)
+            if not state and seen and seen[0] == number:  # on a disk, the file is empty while it is rewritten
+                state = seen[1]
             if _is_free(number, state):
                 return number, state
             now = time.monotonic()

@@ -46,6 +46,14 @@ def test_a_lease_keeps_others_out_until_it_is_released(folder):
     second.release()
 
 
+def test_a_successor_that_reads_during_a_renewal_keeps_waiting(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "SECONDS", 0.6)
+    successor, leaving = Lease(tmp_path), [{"leaving": True, "renewals": count} for count in range(5)]
+    monkeypatch.setattr(successor, "_numbers", lambda: [1])
+    monkeypatch.setattr(successor, "_read", mock.Mock(side_effect=[*leaving, {}, {"released": True}]))
+    assert successor._wait_until_free(60) == (1, {"released": True})
+
+
 def test_one_successor_takes_over_from_a_frozen_holder_which_then_cannot_write(folder):
     frozen = Lease(folder, ".lease")
     with mock.patch.object(frozen, "_keep_renewing"):
