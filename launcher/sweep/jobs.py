@@ -9,6 +9,7 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
+from launcher.config.hydra.rivals import began_by_steps
 from launcher.config.keys import Trait, traits
 from launcher.config.parse import flatten
 from launcher.config.schema import Config
@@ -81,6 +82,8 @@ class Folders:
             raise UsageError(f"{root} holds a single run; give the sweep a run.dir of its own.")
         self.manifest = Manifest.read(root) if Manifest.file(root).exists() else Manifest(objective, common)
         self.manifest.objective = objective
+        if began_by_steps(self.manifest.common, common.get("train.steps")):
+            common = common | {"train.epochs": None}
         if all(map(self._empty, self.manifest.jobs)):
             self.manifest.common = common
         self.manifest.common = _with_defaults(self.manifest.common, ("vars",))

@@ -15,6 +15,7 @@ from launcher.errors import UsageError
 from launcher.messages import say
 from launcher.storage.rundir import RunDirectory, read_stored_config
 from launcher.storage.secrets import texts
+from launcher.storage.sweepdir import Manifest
 
 # By section. The first key always has a value, and any other that is set takes its place.
 _RIVALS = {"train": ("steps", "epochs", "tokens"), "schedule": ("decay_fraction", "decay_steps")}
@@ -58,12 +59,24 @@ def with_length_as_begun(config: Config) -> Config:
     if not (train.epochs and config.run.dir) or train.steps == _DEFAULTS["train.steps"]:
         return config
     with suppress(OSError):  # the start names the cause
-        if RunDirectory(config.run.dir).checkpoints():
-            begun = flatten(read_stored_config(config.run.dir))
-            if begun.get("train.steps") == train.steps and not begun.get("train.epochs"):
-                say(f"This run began with train.steps={train.steps} and keeps it; or set train.epochs.")
-                return replace(config, train=replace(train, epochs=None))
+        if began_by_steps(_first_settings(RunDirectory(config.run.dir)), train.steps):
+            say(f"This run began with train.steps={train.steps} and keeps it; or set train.epochs.")
+            return replace(config, train=replace(train, epochs=None))
     return config
+
+
+def began_by_steps(begun: dict[str, Any], steps: object) -> bool:
+    """Whether by these, which are a recipe's: a user's own epochs leave the default in their place."""
+    return begun.get("train.steps") == steps != _DEFAULTS["train.steps"] and not begun.get("train.epochs")
+
+
+def _first_settings(folder: RunDirectory) -> dict[str, Any]:
+    """Of the sweep or the run that is there, if any."""
+    if Manifest.file(folder.path).exists():
+        return Manifest.read(folder.path).common
+    if folder.checkpoints():
+        return flatten(read_stored_config(folder.path))
+    return {}
 
 
 def check_references(tree: DictConfig, config: Config) -> None:
