@@ -51,7 +51,7 @@ def _rank(rank: int, port: int, counts: Any) -> None:
         dist.all_reduce(torch.zeros(1))
         world.on_main(int)
         dist.scatter_object_list([None], [None] * world.size, group=writers)  # as DCP sends its plans
-        world.highest(0)
+        world.barrier()
         counts[rank] = _open_sockets() - before
 
 

@@ -63,6 +63,10 @@ class World:
         """Of every rank's number. Collective."""
         return int(tree.all_reduce(torch.tensor([number]), self.host_group, torch.maximum))
 
+    def barrier(self) -> None:
+        """Through the neighbours that are connected already, where gloo's own would open more sockets."""
+        self.highest(0)
+
     def first(self, value: T | None) -> T | None:
         """The value of the lowest rank that has one. Collective."""
         claim = self.highest(0 if value is None else self.size - self.rank)
@@ -118,7 +122,7 @@ def join_world(config: RunConfig) -> Iterator[World]:
     yield world
     # Not after a failure: tearing a group down can wait for ranks that will never come.
     if owner:
-        world.highest(0)
+        world.barrier()
         dist.destroy_process_group()
 
 

@@ -3,6 +3,7 @@
 import errno
 import math
 import os
+import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -60,12 +61,11 @@ def retried(call: Callable[[], T], where: object) -> T:
     return value
 
 
-def pause(seconds: float) -> None:
-    """Sleep, and not look stuck."""
-    end = time.monotonic() + seconds
-    while (left := end - time.monotonic()) > 0:
+def pause(seconds: float, stop: threading.Event | None = None) -> None:
+    """Sleep, or wait that long for `stop`, and not look stuck."""
+    end, stop = time.monotonic() + seconds, stop or threading.Event()
+    while (left := end - time.monotonic()) > 0 and not stop.wait(min(left, 0.5)):
         progress.tick()
-        time.sleep(min(left, 0.5))
 
 
 def patience_seconds() -> float:

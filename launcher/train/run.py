@@ -197,7 +197,7 @@ class _Run:
         with watchdog.allowing(CONNECTING_SECONDS):
             tracker = Tracker(config, self.directory, meter, self.progress.step, epoch_rows(config, sizes))
             self.tracker = stack.enter_context(tracker)
-            world.highest(0)  # the other ranks wait here too
+            world.barrier()  # the other ranks wait here too
         checkpoints = stack.enter_context(Checkpoints(config, self.directory, world))
         if config.profile.start:
             profiler = stack.enter_context(

@@ -54,7 +54,7 @@ class Watchdog:
     def __exit__(self, kind: object, *_: object) -> None:
         with self.stack:
             if kind is None:
-                self.world.highest(0)  # nothing would end a wait for a frozen rank after this
+                self.world.barrier()  # nothing would end a wait for a frozen rank after this
         self.listener.join(_ANSWER_TIME)
 
     def tick(self) -> None:

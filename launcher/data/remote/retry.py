@@ -5,13 +5,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeVar
 
 import tenacity
 
 from launcher import progress
 from launcher.errors import LauncherError, Unavailable, first_line
-from launcher.storage.retries import PATIENCE, patience_seconds
+from launcher.storage.retries import PATIENCE, patience_seconds, pause
 
 log = logging.getLogger(__name__)
 
@@ -49,11 +50,6 @@ def retrying(what: str, call: Callable[[], T], waited: float = 0) -> T:
             f"{PATIENCE} says how long to keep trying ({patience_seconds():g})."
         )
 
-    def sleep(seconds: float) -> None:
-        end = time.monotonic() + seconds
-        while (left := end - time.monotonic()) > 0 and not stop.wait(min(left, 0.5)):
-            progress.tick()
-
     def attempt() -> T:
         with progress.working():
             return call()
@@ -62,7 +58,7 @@ def retrying(what: str, call: Callable[[], T], waited: float = 0) -> T:
         retry=tenacity.retry_if_exception(is_outage),
         wait=tenacity.wait_random_exponential(max=_LONGEST_WAIT),  # at random, or all nodes return at once
         stop=is_over,
-        sleep=sleep,
+        sleep=partial(pause, stop=stop),
         before_sleep=announce,
         retry_error_callback=give_up,
     )(attempt)
