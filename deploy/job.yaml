@@ -46,6 +46,8 @@ spec:
           args:
             - model=llama3_1b
             - mesh=hsdp
+            - data=files
+            - data.path=s3://bucket/corpus/
             - run.dir=s3://bucket/runs/1b
           env:
             - name: POD_IP

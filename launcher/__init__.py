@@ -7,8 +7,12 @@ a mistake without waiting for torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from launcher.noise import silence_torchao
+from launcher.system import why_unsupported
+from launcher.version import __version__ as __version__
+
 if TYPE_CHECKING:
-    from launcher.api import Share, Trainer, evaluate, export, generate, sharded
+    from launcher.api import Share, Trainer, evaluate, export, generate, generate_file, sharded
     from launcher.config.hydra.compose import load_config
     from launcher.errors import RunError, UsageError
     from launcher.modeling.decoder import Decoder, DecoderBlock, DecoderShape
@@ -32,6 +36,7 @@ __all__ = [
     "evaluate",
     "export",
     "generate",
+    "generate_file",
     "load_config",
     "sharded",
 ]
@@ -49,8 +54,13 @@ _HOMES = {  # the rest are in `api`
     "DecoderShape": "modeling.decoder",
 }
 
+silence_torchao()  # here, since every rank and every worker imports this file
+
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'launcher' has no attribute '{name}'")
+    reason = why_unsupported()
+    if reason:
+        raise ImportError(reason)
     return getattr(import_module(f"launcher.{_HOMES.get(name, 'api')}"), name)

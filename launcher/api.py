@@ -16,8 +16,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from launcher.config.hydra.compose import load_stored_config
 from launcher.config.schema import Config
 from launcher.errors import UsageError
+from launcher.inference.best import at_best
 from launcher.inference.export import export_run
-from launcher.inference.generate import generate_from_run
+from launcher.inference.generate import answer_file, generate_from_run
 from launcher.modeling.custom import plan_of
 from launcher.parallel import fsdp
 from launcher.parallel.branches import UnusedParameters
@@ -31,7 +32,7 @@ from launcher.planner.auto import choose_mesh
 from launcher.srun import adopt_tasks
 from launcher.storage.files import Location
 from launcher.storage.rundir import Result
-from launcher.train import run
+from launcher.train import finished, run
 from launcher.train.callbacks import Callback
 
 if TYPE_CHECKING:  # it takes seconds to import
@@ -58,17 +59,35 @@ class Trainer:
 
 
 def evaluate(
-    run_dir: str | Path, overrides: Sequence[str] = (), *, eval_dataset: "Dataset | None" = None
+    run_dir: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    eval_dataset: "Dataset | None" = None,
+    best: bool = False,
 ) -> dict[str, Any]:
     """`step`, `eval_loss` and the other metrics of a run or checkpoint. Every rank must call it."""
-    config = load_stored_config(run_dir, overrides)
+    config = _stored(run_dir, overrides, best)
     _check_ranks(config)
-    return run.evaluate(config, eval_dataset)
+    return finished.evaluate(config, eval_dataset)
 
 
-def generate(run_dir: str | Path, prompt: str, overrides: Sequence[str] = (), **sampling: Any) -> str:
+def generate(
+    run_dir: str | Path, prompt: str, overrides: Sequence[str] = (), *, best: bool = False, **sampling: Any
+) -> str:
     """`sampling` is `max_tokens`, `temperature` and `seed`."""
-    return generate_from_run(load_stored_config(run_dir, overrides), prompt, **sampling)
+    return generate_from_run(_stored(run_dir, overrides, best), prompt, **sampling)
+
+
+def generate_file(
+    run_dir: str | Path,
+    prompts: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    best: bool = False,
+    **sampling: Any,
+) -> list[dict[str, Any]]:
+    """The rows of the file `prompts`, each with `generated` and `finish_reason`. For one process alone."""
+    return list(answer_file(_stored(run_dir, overrides, best), str(prompts), **sampling))
 
 
 def export(run_dir: str | Path, folder: str | Path, overrides: Sequence[str] = (), **form: Any) -> Location:
@@ -128,6 +147,11 @@ def sharded(model: nn.Module, config: Config) -> Iterator[Share]:
         unused = UnusedParameters(world, [model], trainable)
         with register_optimizer_step_pre_hook(unused.before_step):
             yield Share(world.rank, world.size, world.device)
+
+
+def _stored(run_dir: str | Path, overrides: Sequence[str], best: bool) -> Config:
+    config = load_stored_config(run_dir, overrides)
+    return at_best(config) if best else config
 
 
 def _release_after_inference(model: nn.Module, args: Any, output: Any) -> None:

@@ -4,7 +4,8 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from launcher.errors import LauncherError, is_shared
 from launcher.redaction import redact
@@ -15,6 +16,21 @@ _PATIENCE = 30  # seconds
 def speaks() -> bool:
     """One process on each node, since each node has its own output."""
     return os.environ.get("LOCAL_RANK", "0") == "0"
+
+
+def is_first_rank() -> bool:
+    """One process of all the nodes, for a result that must appear once."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+@contextmanager
+def reader_may_quit() -> Iterator[None]:
+    """For output that people pipe into `head` or a pager."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:  # Python would flush again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def say(message: object) -> None:

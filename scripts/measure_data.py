@@ -16,7 +16,7 @@ from typing import Any
 
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config, TrainConfig
-from launcher.data.corpus import Corpus, Opener
+from launcher.data.opener import Corpus, Opener
 from launcher.data.order.readers import ReaderGroup
 
 BATCH, SEQ_LEN = 32, 2048

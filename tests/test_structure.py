@@ -9,12 +9,14 @@ from tests.support import ROOT
 
 # Each may import those before it.
 LAYERS = [
+    *("version", "system", "noise"),
     *("errors", "redaction", "messages", "progress", "signals", "srun", "storage", "config"),
     *("parallel", "data", "modeling", "checkpoint"),
     *("tracking", "inference", "train", "planner", "verify", "api", "launch", "sweep", "cli"),
     *("__main__", "__init__"),
 ]
 KNOW_HYDRA = ("config/hydra/", "sweep/proposals.py", "sweep/slurm.py")
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 SOURCES = {
     path.relative_to(ROOT / "launcher").as_posix(): ast.parse(path.read_text())
     for path in sorted(ROOT.glob("launcher/**/*.py"))
@@ -79,7 +81,23 @@ def test_private_torch_imports_are_in_one_file():
     )
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert not [target for target in targets if not (page.parent / target).exists()]
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    text = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    return {
+        re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall("(?m)^#+ (.*)", text)
+    }
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_name_headings_that_exist(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)\)", page.read_text())
+    assert not [
+        (file, name) for file, name in links if name not in anchors(page.parent / (file or page.name))
+    ]

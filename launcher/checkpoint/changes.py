@@ -21,15 +21,22 @@ def describe_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
     """One line for each change. Raises UsageError at one that would make this another run."""
     lines = []
     for key, (old, new) in _differences(checkpoint, config).items():
-        if Trait.FIXED in traits(key):
+        by_phase = Trait.PHASE in traits(key)
+        if Trait.FIXED in traits(key) and not (by_phase and config.train.new_phase):
+            phase = "go on in a new phase with train.new_phase=true, " * by_phase
             raise UsageError(
-                f"{key} is {new} now and was {old} in {checkpoint.path}. Leave it as it was, or start a new "
-                f"run from its weights with train.init_from={checkpoint.path} and a new run.dir."
+                f"{key} is {new} now and was {old} in {checkpoint.path}. Leave it as it was, {phase}or start "
+                f"a new run from its weights with train.init_from={checkpoint.path} and a new run.dir."
             )
         is_derived = key == "train.steps" and config.train.length_key != "steps"
         if Trait.QUIET not in traits(key) and not is_derived:
-            lines.append(f"{key}: {old} -> {new}")
+            lines.append(f"{key}: {_brief(old)} -> {_brief(new)}")
     return lines
+
+
+def needs_a_phase(checkpoint: Checkpoint, config: Config) -> bool:
+    """For other reasons than the data, which are judged by their content."""
+    return any(Trait.PHASE in traits(key) for key in _differences(checkpoint, config))
 
 
 def check_same_model(checkpoint: Checkpoint, config: Config) -> None:
@@ -38,6 +45,15 @@ def check_same_model(checkpoint: Checkpoint, config: Config) -> None:
         if Trait.WEIGHTS in traits(key):
             cure = _CURES[key.partition(".")[0]]
             raise UsageError(f"{key} is {new} now and was {old} in {checkpoint.path}. {cure}")
+
+
+def unset_rope_keys(checkpoint: Checkpoint, config: Config) -> list[str]:
+    """A line for each that the weights were trained with, and that a new run from them may have forgotten."""
+    return [
+        f"{key} is unset, and these weights were trained with {old}. To keep their context, set it again."
+        for key, (old, new) in _differences(checkpoint, config).items()
+        if key.startswith("model.rope_") and new is None
+    ]
 
 
 def check_same_source(checkpoint: Checkpoint, source: dict[str, Any]) -> None:
@@ -59,6 +75,13 @@ def _differences(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any,
         for key, value in new.items()
         if old.get(key) not in (value, shown[key]) and (key not in from_here or from_here[key] != value)
     }
+
+
+def _brief(value: Any) -> Any:
+    """Without the unset keys of a list's entries, such as the parts of a mixture."""
+    if isinstance(value, list) and all(isinstance(entry, dict) for entry in value):
+        return [{key: item for key, item in entry.items() if item is not None} for entry in value]
+    return value
 
 
 def _flatten(config: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from launcher.storage import journal
 from launcher.storage.files import Location, write_atomically
 from launcher.storage.remote import RemotePath, in_parallel
 from launcher.storage.rundir import RunDirectory
+from launcher.storage.tasks import adopt_task_records
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ def adopt_history(directory: RunDirectory, history: RunDirectory, step: int) -> 
     if history.path.resolve() != directory.path.resolve() and any(journal.lines(history.metrics_file)):
         journal.copy(history.metrics_file, directory.metrics_file)
     journal.cut_after(directory.metrics_file, step)
+    adopt_task_records(directory, history, step)
 
 
 def _remove_unfinished(directory: RunDirectory) -> None:
@@ -48,7 +50,7 @@ def _set_aside(directory: RunDirectory, step: int) -> None:
     aside = RunDirectory(directory.path / "superseded" / name)
     aside.checkpoints_dir.mkdir(parents=True)
     journal.copy(directory.metrics_file, aside.metrics_file)
-    for file in (directory.config_file, directory.starts_file, directory.result_file):
+    for file in (directory.config_file, directory.starts_file, directory.result_file, directory.tasks_file):
         if file.exists():
             write_atomically(aside.path / file.name, file.read_bytes())
     for path in later:

@@ -4,17 +4,17 @@ import json
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from launcher.checkpoint import manifest
-from launcher.checkpoint.changes import check_same_model, describe_changes
+from launcher.checkpoint.changes import check_same_model, describe_changes, unset_rope_keys
 from launcher.checkpoint.history import adopt_history
 from launcher.checkpoint.provenance import describe_drift, provenance
-from launcher.checkpoint.state import Checkpoint
+from launcher.checkpoint.state import Checkpoint, Phase
 from launcher.config.repeats import is_repeated, request_of
 from launcher.config.schema import Config
 from launcher.errors import RunError, UsageError
@@ -75,13 +75,18 @@ def find_start(config: Config, directory: RunDirectory, world: World) -> Startin
     source = world.on_main(partial(_source, config, directory, request, world))
     now = world.on_main(partial(provenance, config))
     if source is None:
+        if config.train.new_phase:
+            raise UsageError(
+                "train.new_phase goes on from a checkpoint, and this run has none. "
+                "Add resume=RUN_DIR, or leave it out to start a new run."
+            )
         if config.train.init_from is None:
             return StartingPoint(provenance=now, request=request)
         weights = find_checkpoint(config.train.init_from, world)
         check_same_model(weights, config)
         return StartingPoint(
             weights=weights,
-            notes=[f"Starting from the weights of {weights.path}"],
+            notes=[f"Starting from the weights of {weights.path}", *unset_rope_keys(weights, config)],
             provenance=now,
             request=request,
         )
@@ -184,7 +189,12 @@ def _damage(folder: Location, world: World | None) -> str | None:
 
 
 def adopt(
-    directory: RunDirectory, start: StartingPoint, config: Config, mesh: dict[str, int], world: World
+    directory: RunDirectory,
+    start: StartingPoint,
+    config: Config,
+    mesh: dict[str, int],
+    phases: Sequence[Phase],
+    world: World,
 ) -> None:
     """Make the directory that of a run which stands at `start`. On rank 0, once nothing can be refused."""
     step, history = 0, directory
@@ -194,6 +204,8 @@ def adopt(
         adopt_history(directory, history, step)
         starts = [row for row in read_rows(history.starts_file) if step and row.get("step", 0) <= step]
         starts.append({"step": step, "time": time.time(), "mesh": mesh, **start.provenance})
+        if phases:
+            starts[-1]["phases"] = [phase.step for phase in phases]
         if start.request:
             starts[-1]["request"] = start.request
         directory.result_file.unlink(missing_ok=True)

@@ -18,6 +18,16 @@ from launcher.storage.files import Location
 from launcher.storage.secrets import restored, storable_position
 
 
+@dataclass(frozen=True)
+class Phase:
+    """What a run had done as a phase began."""
+
+    step: int = 0
+    rows: int = 0
+    tokens: int = 0  # padding included
+    epochs: float = 0.0
+
+
 @dataclass
 class Progress:
     """The numbers that a run carries from step to step. The dropout follows from `step`."""
@@ -34,6 +44,18 @@ class Progress:
     rewarmup_lr: float | None = None  # the rate from which it climbs
     recent_norms: list[float] = field(default_factory=list)  # of the gradient, oldest first
     worst: dict[str, float | None] = field(default_factory=dict)  # fields for the next row of metrics
+    phases: list[Phase] = field(default_factory=list)  # after the first
+    epoch_rows: int | None = None  # of this phase's data; a stream has none
+
+    @property
+    def phase(self) -> Phase:
+        return [Phase(), *self.phases][-1]
+
+    @property
+    def epoch(self) -> float | None:
+        if not self.epoch_rows:
+            return None
+        return self.phase.epochs + (self.rows - self.phase.rows) / self.epoch_rows
 
 
 @dataclass
@@ -105,8 +127,10 @@ class Checkpoint:
         config = yaml.safe_load((path / "config.yaml").read_bytes())
         # A checkpoint that does not count its rows had the same batch at every step.
         rows = state["progress"]["step"] * config["train"]["global_batch"]
-        progress = Progress(**{"rows": rows, **state["progress"]})
+        phases = [Phase(**phase) for phase in state["progress"].get("phases", [])]
+        progress = Progress(**{"rows": rows, **state["progress"], "phases": phases})
+        # Before version 3, a position left these to the config.
+        weights = [part["weight"] for part in config["data"]["mix"]] or [1.0]
+        data = {"seq_len": config["train"]["seq_len"], "weights": weights, **restored(state["data"])}
         optional = state.get("source", {}), state.get("optimizer", {}), state.get("moe_rules", 1)
-        return cls(
-            path, progress, state["vocab_size"], state["chat"], restored(state["data"]), config, *optional
-        )
+        return cls(path, progress, state["vocab_size"], state["chat"], data, config, *optional)

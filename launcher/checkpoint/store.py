@@ -7,6 +7,7 @@ import logging
 import shutil
 import time
 import uuid
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -37,15 +38,18 @@ PARTIAL = ".partial-"
 
 
 class Checkpoints:
-    def __init__(self, config: Config, directory: RunDirectory, world: World) -> None:
-        """Collective."""
+    def __init__(
+        self, config: Config, directory: RunDirectory, world: World, kept: Iterable[int] = ()
+    ) -> None:
+        """The steps that are `kept` are never retired. Collective."""
         self.config, self.directory, self.world = config, directory, world
         # A save on the training group would interleave with the step's collectives, and deadlock.
         self.writers = replace(world, host_group=world.new_host_group(gathers=True))
         self.thread = ThreadPoolExecutor(1, "checkpoint", world.use_device)
         self.pending: Future[None] | None = None
         self.staged: Tree = {}
-        self.best: set[int] = set()  # steps that are never retired
+        self.kept = {config.schedule.last_stable_step(config.train.steps), *kept}
+        self.best: set[int] = set()  # steps that are kept for now
 
     def __enter__(self) -> Self:
         return self
@@ -149,7 +153,7 @@ class Checkpoints:
         keep, milestone = self.config.checkpointing.keep, self.config.checkpointing.milestone
         if not keep:
             return
-        kept = {self.config.schedule.last_stable_step(self.config.train.steps), *self.best}
+        kept = self.kept | self.best
         for step, path in list(self.directory.checkpoints().items())[:-keep]:
             if step not in kept and not (milestone and step % milestone == 0):
                 try:

@@ -14,7 +14,7 @@ from launcher.config.hydra.overrides import YAML_SUFFIXES
 from launcher.config.parse import literal_values, schema_keys
 from launcher.errors import UsageError
 
-_FLAGS = ("--cfg", "--config-dir", "--help", "--hydra-help", "--info", "--multirun")
+_FLAGS = ("--cfg", "--config-dir", "--help", "--hydra-help", "--info", "--multirun", "--version")
 _BASH = r"""_meshlaunch() {
     local line=${COMP_LINE:0:$COMP_POINT} IFS=$'\n'
     local word=${line##* }
@@ -59,6 +59,9 @@ def _candidates(earlier: list[str], word: str) -> Iterable[str]:
         return
     elif earlier[-1] in ("--cfg", "-c"):
         yield from ("job", "hydra", "all")
+        return
+    elif earlier[-1] in ("--help", "-h") and earlier[0] not in VERBS:
+        yield from (found.rstrip("=.") for found in _overrides(word, Composer().options))
         return
 
     verb = VERBS.get(next(iter(earlier), ""))

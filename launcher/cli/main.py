@@ -18,6 +18,7 @@ from launcher.launch.training import train
 from launcher.messages import report_error, speaks
 from launcher.srun import adopt_tasks
 from launcher.sweep.proposals import Proposals, asks_for_sweep
+from launcher.version import __version__
 
 
 def main() -> None:
@@ -38,6 +39,10 @@ def main() -> None:
 def _dispatch(arguments: list[str]) -> int:
     if arguments and arguments[0] in VERBS:
         return VERBS[arguments[0]](arguments[0], arguments[1:])
+    if "--version" in arguments:  # Hydra's parser would print Hydra's
+        if speaks():
+            print(f"meshlaunch {__version__}")
+        return 0
     flags, unknown = flags_parser().parse_known_intermixed_args(arguments)
     if flags.shell_completion:
         print(completion.answer(" ".join(flags.overrides)))
@@ -63,6 +68,8 @@ def _check_words(unknown: list[str], flags: argparse.Namespace) -> None:
         raise UsageError("Use --config-dir for a folder of your own YAML, and resume=DIR to rerun.")
     if flags.multirun and (flags.cfg or flags.info):
         raise UsageError("--cfg and --info show one job; leave out -m, and give each key one value.")
+    if flags.help:  # its words are names of keys, of which some are verbs too
+        return
     for word in flags.overrides:
         if "=" not in word and (guess := closest(word, VERBS)):
             raise UsageError(

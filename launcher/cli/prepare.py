@@ -2,10 +2,12 @@
 
 import argparse
 import logging
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from fractions import Fraction
 
 from tabulate import tabulate
 from tqdm import tqdm
@@ -14,7 +16,7 @@ from launcher.cli.preview import model_vocab
 from launcher.config.hydra.compose import load_config
 from launcher.data.cache import Cache
 from launcher.data.cache.upkeep import Stored, list_entries, prune
-from launcher.data.corpus import Opener, SourceSize
+from launcher.data.opener import Opener, SourceSize
 from launcher.data.order.readers import ReaderGroup
 from launcher.data.remote.pins import with_pins
 from launcher.errors import UsageError
@@ -33,9 +35,9 @@ def prepare(args: argparse.Namespace) -> str:
         corpus = opener.corpus()
     with closing(corpus):
         held_out = len(corpus.held_out or ())
-    weights = [weight for _, weight in config.data.parts()]
+    weights = [Fraction(str(weight)) for _, weight in config.data.parts()]
     lines = [
-        _describe(size, config.train.global_batch * weight / sum(weights))
+        _describe(size, config.train.step_reaching(math.ceil(size.rows * sum(weights) / weight)))
         for size, weight in zip(opener.sizes, weights, strict=True)
     ]
     return "\n".join(
@@ -56,9 +58,9 @@ def _logging() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _describe(size: SourceSize, rows_a_step: float) -> str:
-    steps = counted(-int(-size.rows // rows_a_step), "step")
-    return f"{size.title}: {counted(size.rows, 'row')}, {counted(size.tokens, 'token')}, {steps} an epoch"
+def _describe(size: SourceSize, steps: int) -> str:
+    counts = counted(size.rows, "row"), counted(size.tokens, "token"), counted(steps, "step")
+    return f"{size.title}: {', '.join(counts)} an epoch"
 
 
 def cache(args: argparse.Namespace) -> str:

@@ -1,6 +1,7 @@
 """The `preview` verb: whose rows are shown, a new run's or a stored one's, and in what form."""
 
 import argparse
+from bisect import bisect_left
 from dataclasses import replace
 
 from launcher.cli.words import names_a_run
@@ -13,6 +14,7 @@ from launcher.data.remote.pins import with_pins
 from launcher.errors import UsageError
 from launcher.messages import say
 from launcher.storage.rundir import locate, read_stored_config
+from launcher.storage.scores import phase_starts
 
 _FIRST_ROWS = 3
 _LONG_REPLAY = 100  # steps
@@ -24,18 +26,20 @@ def preview(args: argparse.Namespace) -> str:
     if args.count and args.count > MAX_ROWS:
         raise UsageError(f"--count {args.count} is over the limit of {MAX_ROWS:,} rows.")
     config, step = _load(args.overrides, args.config_dir), args.step or 1
-    count = args.count
-    if count is None:
-        count = config.train.global_batch if args.step else _FIRST_ROWS
-    elif args.step:
-        count = min(count, config.train.global_batch)
-
     if config.resume in ("auto", "never"):
         config = with_pins(config)
         saved, vocab_size = None, model_vocab(config)
     else:
-        config, saved, vocab_size = _stored_run(config, step)
-    start = saved.step if saved and saved.step < step else 0
+        config, saved, vocab_size = _stored_run(config, step, args)
+    count = args.count
+    if count is None:
+        count = config.train.batch_at(step) if args.step else _FIRST_ROWS
+    elif args.step:
+        count = min(count, config.train.batch_at(step))
+
+    start = 0
+    if saved:
+        start = saved.step if saved.step < step else saved.phase_step
     if config.data.streaming and step - start > _LONG_REPLAY:
         say(f"A stream has no index, so it is read from step {start + 1:,} up to step {step:,}.")
     rows, tokenizer = inspect_rows(
@@ -64,23 +68,43 @@ def model_vocab(config: Config) -> int | None:
         return None
 
 
-def _stored_run(config: Config, step: int) -> tuple[Config, SavedPosition | None, int | None]:
-    """With the position of the last checkpoint before `step`, or of any other, and the run's vocabulary."""
+def _stored_run(
+    config: Config, step: int, args: argparse.Namespace
+) -> tuple[Config, SavedPosition | None, int | None]:
+    """The config of the phase that `step` is in, a position in that phase, and the run's vocabulary."""
     from launcher.checkpoint.changes import describe_changes
     from launcher.checkpoint.state import Checkpoint
 
     run, named = locate(config.resume)
-    saves = run.checkpoints()
+    starts = phase_starts(run)
+    phase = bisect_left(starts, step)
+    saves = {at: folder for at, folder in run.checkpoints().items() if bisect_left(starts, at) == phase}
     folders = [folder for at, folder in reversed(saves.items()) if at < step]
     folders += [folder for at, folder in saves.items() if at >= step]
+    if config.train.new_phase:  # one that is yet to begin
+        folders = list(run.checkpoints().values())[-1:]
     for folder in [named] if named else folders:
         try:  # not verified, which would read all its weights
             checkpoint = Checkpoint.read(folder)
         except Exception:  # JSON, YAML and the disk each have their own; another checkpoint will do
             continue
+        progress = checkpoint.progress
+        first = progress.step if config.train.new_phase else progress.phase.step
+        if step <= first:
+            raise UsageError(
+                f"That phase begins at step {first + 1}. Add --step {first + 1}, or for step {step} "
+                f"name only {run.path}."
+            )
+        if phase < len(starts) and not named:
+            config = _load([str(folder), *args.overrides[1:]], args.config_dir)
         describe_changes(checkpoint, config)
-        saved = SavedPosition(checkpoint.progress.step, checkpoint.data, checkpoint.progress.rows)
+        saved = SavedPosition(progress.step, checkpoint.data, progress.rows, progress.phase.step)
         return config, saved, checkpoint.vocab_size
+    if starts:
+        raise UsageError(
+            f"Step {step} is in phase {phase + 1}, of which {run.path} has no checkpoint. "
+            "Name the run that it branched from, or wait for the phase's first save."
+        )
     if config.data.rules is None and "rules" not in read_stored_config(config.resume).get("data", {}):
         config = replace(config, data=replace(config.data, rules=1))  # the key came with the second rules
     return config, None, config.model.vocab_size

@@ -1,18 +1,20 @@
 """The flags that print and run nothing: --help, --cfg, --info and --hydra-help."""
 
 import argparse
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 import yaml
 
+from launcher.cli.key_help import help_on
 from launcher.cli.verbs import VERBS
 from launcher.config.hydra import compat
 from launcher.config.hydra.compose import Composer
 from launcher.config.hydra.interpolation import explained
 from launcher.config.hydra.overrides import parse_override
+from launcher.config.schema import Config
 from launcher.errors import Unfinished, UsageError
-from launcher.messages import say
+from launcher.messages import reader_may_quit, say
 
 _HELP = """\
 Train a language model on any device mesh, with the same result on each.
@@ -29,11 +31,16 @@ Verbs (python -m launcher VERB --help):
 An override is GROUP=OPTION or KEY=VALUE, such as mesh=hsdp_cp or optim.lr=3e-4. The groups:
 {groups}
 
+The other keys, and the groups that have no options:
+  {sections}
+
 Flags:
+  --help NAME        explain a group or a key, or search their meanings: --help mesh, --help ZeRO
   --cfg job          show every key with its value, and run nothing
   --config-dir DIR   add options and recipes of your own, from DIR/GROUP/OPTION.yaml
   -m                 sweep over the values that commas separate
   -sc install=bash   print the script for tab completion: eval "$(meshlaunch -sc install=bash)"
+  --version          print the version
   --hydra-help       Hydra's other flags
 
 Exit status: 0 done, 1 failed, 2 bad config or input, 75 saved and stopped by a signal or the time limit."""
@@ -54,9 +61,14 @@ _GROUPS = {
 }
 
 
+@reader_may_quit()
 def show(composer: Composer, flags: argparse.Namespace) -> None:
     if flags.help:
-        print(_help(composer.options))
+        words = [word for word in flags.overrides if "=" not in word and not word.startswith("~")]
+        if words:
+            print(help_on(words, composer.options))
+        else:
+            print(_help(composer.options))
         return
     if flags.cfg in ("job", "all"):
         shown = _part(_job(composer, flags.overrides), flags.package)
@@ -72,7 +84,8 @@ def _help(options: dict[str, list[str]]) -> str:
         f"  {group:<15}{_GROUPS.get(group, 'your own')}\n{'':<19}{' '.join(options[group])}"
         for group in {**_GROUPS, **options}
     ]
-    return _HELP.format(verbs="\n".join(verbs), groups="\n".join(groups))
+    sections = [field.name for field in fields(Config) if field.name not in options]
+    return _HELP.format(verbs="\n".join(verbs), groups="\n".join(groups), sections=" ".join(sections))
 
 
 def _job(composer: Composer, overrides: list[str]) -> dict[str, Any]:

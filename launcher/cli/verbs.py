@@ -2,19 +2,19 @@
 
 import argparse
 import json
-import os
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from launcher.cli.words import config_to_score
+from launcher.cli.words import config_to_score, split_prompt
 from launcher.config.hydra.compose import Composer, load_config, load_stored_config
 from launcher.config.hydra.overrides import split_file
 from launcher.errors import UsageError
+from launcher.inference.best import at_best
 from launcher.launch.ranks import on_ranks
-from launcher.launch.training import evaluate_as_rank, generate_as_rank
+from launcher.launch.training import evaluate_as_rank, generate_as_rank, generate_file_as_rank
 from launcher.launch.verification import verify
+from launcher.messages import is_first_rank, reader_may_quit
 from launcher.storage.files import location
 
 
@@ -72,16 +72,22 @@ class Verb:
 
 
 def _eval(args: argparse.Namespace) -> None:
-    scores = on_ranks(evaluate_as_rank, config_to_score(args.overrides, args.config_dir))
-    if os.environ.get("RANK", "0") == "0":
+    scores = on_ranks(evaluate_as_rank, config_to_score(args.overrides, args.config_dir, best=args.best))
+    if is_first_rank():
         print(json.dumps(scores))
 
 
 def _generate(args: argparse.Namespace) -> None:
-    config = load_stored_config(args.run_dir, args.overrides, config_dir=args.config_dir)
+    prompt, overrides = split_prompt(args.overrides, args.prompts, args.out)
+    config = load_stored_config(args.run_dir, overrides, config_dir=args.config_dir)
+    if args.best:
+        config = at_best(config)
     sampling = {"max_tokens": args.max_tokens, "temperature": args.temperature, "seed": args.seed}
-    text = on_ranks(partial(generate_as_rank, prompt=args.prompt, **sampling), config)
-    if os.environ.get("RANK", "0") == "0":
+    if prompt is None:
+        on_ranks(partial(generate_file_as_rank, prompts=args.prompts, out=args.out, **sampling), config)
+        return
+    text = on_ranks(partial(generate_as_rank, prompt=prompt, **sampling), config)
+    if is_first_rank():
         print(text)
 
 
@@ -109,10 +115,8 @@ def _verify(args: argparse.Namespace) -> int:
 def _preview(args: argparse.Namespace) -> None:
     from launcher.cli.preview import preview
 
-    try:
-        print(preview(args), flush=True)
-    except BrokenPipeError:  # `head` has seen enough; without this, Python would flush again as it exits
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    with reader_may_quit():
+        print(preview(args))
 
 
 def _prepare(args: argparse.Namespace) -> None:
@@ -132,6 +136,8 @@ def _report(args: argparse.Namespace) -> None:
 
     print(write_report(location(args.dir)))
 
+
+_BEST = ("--best", False, "take the checkpoint with the lowest held-out loss")
 
 VERBS = {
     "preview": Verb(
@@ -153,16 +159,25 @@ VERBS = {
     ),
     "plan": Verb(_plan, "list the meshes and settings that fit a cluster, with no GPU"),
     "verify": Verb(_verify, "check a few steps on a mesh against one plain process"),
-    "eval": Verb(_eval, "score a run or a model on held-out data, as one line of JSON", optional="run_dir"),
+    "eval": Verb(
+        _eval,
+        "score a run or a model on held-out data and eval.tasks, as one line of JSON",
+        options=(_BEST,),
+        optional="run_dir",
+    ),
     "generate": Verb(
         _generate,
-        "continue a prompt with a run's model",
-        ("run_dir", "prompt"),
+        "continue a prompt, or each of a file's, with a run's model",
+        ("run_dir",),
         options=(
             ("--max-tokens", 200, "tokens to generate at most"),
             ("--temperature", 0.8, "0 always takes the likeliest token"),
             ("--seed", 0, "of the sampling"),
+            ("--prompts", str, "in place of PROMPT, a file of them: lines of text, JSON lines or a table"),
+            ("--out", str, "a new file for the answers to --prompts, which are otherwise printed"),
+            _BEST,
         ),
+        optional="prompt",
     ),
     "export": Verb(
         _export,
@@ -171,7 +186,7 @@ VERBS = {
         options=(
             ("--dtype", "fp32", "fp32, bf16 or fp16"),
             ("--adapter", False, "write LoRA as a peft adapter, instead of merged"),
-            ("--best", False, "take the checkpoint with the lowest held-out loss"),
+            _BEST,
             ("--average", 1, "take the mean of the weights of this many last checkpoints"),
         ),
     ),

@@ -1,4 +1,4 @@
-"""What the first word of a verb stands for: a run, an export, or an override."""
+"""What the first word of a verb stands for: a run, an export, a prompt, or an override."""
 
 from pathlib import Path
 
@@ -7,6 +7,7 @@ from launcher.config.hydra.overrides import YAML_SUFFIXES, from_mapping
 from launcher.config.paths import expanded
 from launcher.config.schema import Config
 from launcher.errors import UsageError
+from launcher.inference.best import at_best
 from launcher.storage.remote import is_url
 
 
@@ -16,14 +17,17 @@ def names_a_run(word: str) -> bool:
     return "=" not in word and not word.startswith("~") and not word.lower().endswith(YAML_SUFFIXES)
 
 
-def config_to_score(words: list[str], config_dir: str | None) -> Config:
+def config_to_score(words: list[str], config_dir: str | None, *, best: bool = False) -> Config:
     """That of a run, or one whose `model.path` is scored as it is."""
     if words and names_a_run(words[0]):
         folder = Path(expanded(words[0]))
         if not (folder / "config.json").exists() or (folder / "config.yaml").exists():
-            return load_stored_config(words[0], words[1:], config_dir=config_dir)
+            config = load_stored_config(words[0], words[1:], config_dir=config_dir)
+            return at_best(config) if best else config
         path = from_mapping({"model.path": str(folder)})[0].input_line
         words = [*words[1:], "model=hf", str(path)]
+    if best:
+        raise UsageError("--best chooses among a run's checkpoints; name a RUN_DIR first, or leave it out.")
     config = load_config(words, config_dir=config_dir)
     if config.resume not in ("auto", "never") or config.train.init_from:
         raise UsageError("To score a run, name it first: python -m launcher eval RUN_DIR.")
@@ -31,6 +35,22 @@ def config_to_score(words: list[str], config_dir: str | None) -> Config:
         raise UsageError(
             "eval scores a RUN_DIR, an export's folder, or the weights of model=hf model.path=NAME."
         )
-    if config.data.source == "stdlib" and not config.data.eval_path:
-        raise UsageError("A model with no run has no data; add data=files data.eval_path=FILE.")
+    data = config.data
+    if data.source == "stdlib" and not (data.eval_path or data.eval_sets or config.eval.tasks):
+        raise UsageError(
+            "A model with no run has no data; add data=files data.eval_path=FILE, or eval.tasks=[NAME]."
+        )
     return config
+
+
+def split_prompt(words: list[str], file: str | None, out: str | None) -> tuple[str | None, list[str]]:
+    """The prompt of `generate`, or None if a `file` has them, and the overrides."""
+    if file is not None:
+        if words and names_a_run(words[0]):
+            raise UsageError(f"{words[0]!r} is not key=value; give a PROMPT or --prompts FILE, not both.")
+        return None, words
+    if out is not None:
+        raise UsageError("--out is for the answers to --prompts FILE; add that, or leave it out.")
+    if not words:
+        raise UsageError("generate needs a PROMPT after RUN_DIR, or --prompts FILE.")
+    return words[0], words[1:]

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Le, Lt
 
-from launcher.config.types import MAX_VOCAB, Count, Fraction, Positive
+from launcher.config.types import MAX_VOCAB, Count, Fraction, Natural, Positive
 from launcher.errors import Unfinished, UsageError
 
 TokenDtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
@@ -23,7 +23,29 @@ class MixPart:
     """One source of a mixture. A key left at None takes the value it has under `data`."""
 
     path: str
-    weight: Positive = 1.0  # its share of the rows, relative to the other parts
+    """As `data.path`."""
+    weight: Positive = 1.0
+    """Its share of the rows, relative to the other parts."""
+    source: Literal["files", "hub"] | None = None
+    subset: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    field: str | None = None
+    prompt_field: str | None = None
+    completion_field: str | None = None
+    token_dtype: TokenDtype | None = None
+    name: str | None = None
+    """With a name, its own held-out part is scored as `eval_loss/NAME`."""
+
+
+@dataclass(frozen=True)
+class EvalSet:
+    """Held-out data that are scored by themselves. A key left at None takes the value it has under `data`."""
+
+    name: str
+    """It is scored as `eval_loss/NAME`."""
+    path: str
+    """As `data.eval_path`."""
     source: Literal["files", "hub"] | None = None
     subset: str | None = None
     split: str | None = None
@@ -36,45 +58,89 @@ class MixPart:
 
 @dataclass(frozen=True)
 class DataConfig:
-    source: Literal["stdlib", "files", "hub"] = "stdlib"
-    path: str | None = None
-    mix: list[MixPart] = dataclasses.field(default_factory=list)  # instead of `path`
+    """What is trained on and what is held out, and how it becomes rows of tokens."""
 
-    subset: str | None = None  # of a hub data set, as are the next three
+    source: Literal["stdlib", "files", "hub"] = "stdlib"
+    """Where the data are: Python's language reference for a demo, files, or a Hugging Face data set."""
+    path: str | None = None
+    """A file, a folder, a glob or a URL; or the name of a hub data set."""
+    mix: list[MixPart] = dataclasses.field(default_factory=list)
+    """Several weighted sources in place of `data.path`, as in `[{path: web/, weight: 3, name: web}]`."""
+
+    subset: str | None = None
+    """The configuration of a hub data set."""
     split: str = "train"
+    """The split of a hub data set that is trained on."""
     eval_split: str | None = None
+    """The split of a hub data set that is held out."""
     revision: str | None = None
+    """The branch, tag or commit of a hub data set."""
 
     eval_path: str | None = None
-    eval_fraction: Fraction = 0.01  # held out of the training data when no other is named
-    eval_max_tokens: Count = 1_000_000  # a cap on that part
+    """The held-out, or validation, data."""
+    eval_fraction: Fraction = 0.01
+    """The share of each source's tokens that is held out when no held-out data are named."""
+    eval_max_tokens: Count = 1_000_000
+    """The most tokens that `data.eval_fraction` holds out of a source."""
 
-    field: str | None = None  # None: input_ids, messages, prompt and completion, or text
+    field: str | None = None
+    """The field of a row that holds its text, messages or ids. Unset, the usual names are tried."""
     prompt_field: str | None = None
+    """The field that holds the prompt, which carries no loss."""
     completion_field: str | None = None
-    text_unit: Literal["file", "paragraph", "line"] = "file"  # what a document is in a plain text file
-    encoding: str = "utf-8"  # of files that have no byte-order mark
-    quoting: bool | Literal["auto"] = "auto"  # whether quotes enclose CSV cells. auto: unless they look stray
-    token_dtype: TokenDtype | None = None  # of token files with no header or index. None: as they look
-    eos_id: Annotated[int, Ge(0), Lt(MAX_VOCAB)] | None = None  # of token files. None: the tokenizer's
+    """The field that holds the answer to the prompt."""
+    text_unit: Literal["file", "paragraph", "line"] = "file"
+    """What a document is in a plain text file."""
+    encoding: str = "utf-8"
+    """The encoding of files that have no byte-order mark."""
+    quoting: bool | Literal["auto"] = "auto"
+    """Whether quotes enclose CSV cells. `auto` trusts them unless they look stray."""
+    token_dtype: TokenDtype | None = None
+    """The type of the ids in token files with no header or index. Unset, it is told from the first bytes."""
+    eos_id: Annotated[int, Ge(0), Lt(MAX_VOCAB)] | None = None
+    """The id that ends a document in token files. Unset, it is the tokenizer's."""
     max_record_mb: Annotated[float, Gt(0), Le(2**20)] = 32
+    """A record of more megabytes than this is refused."""
     skip_bad_rows: bool = False
-    rules: Literal[1, 2] | None = None  # by which files become tokens. None: the newest, or a resumed run's
+    """Whether a malformed row is skipped and counted. Otherwise it stops the run."""
+    rules: Literal[1, 2] | None = None
+    """The version of the rules by which files become tokens. Unset, it is the newest, or a resumed run's."""
 
-    tokenizer: str | None = None  # None: the model's own if it has one, else bytes
-    chat: bool | Literal["auto"] = "auto"  # whether prompt and completion go through the chat template
-    chat_template: str | None = None  # a Jinja file, or chatml. None: the tokenizer's own
-    template_args: dict[str, Any] = dataclasses.field(default_factory=dict)  # such as enable_thinking
-    special_tokens: list[str] = dataclasses.field(default_factory=list)  # the embedding grows for them
+    tokenizer: str | None = None
+    """`bytes`, a hub name or a folder. Unset, it is the model's own if it has one, and else `bytes`."""
+    chat: bool | Literal["auto"] = "auto"
+    """Whether prompt and completion go through the chat template. `auto` uses one if there is one."""
+    chat_template: str | None = None
+    """A Jinja file, or `chatml`. Unset, it is the tokenizer's own."""
+    template_args: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Arguments of the chat template, such as `enable_thinking`."""
+    special_tokens: list[str] = dataclasses.field(default_factory=list)
+    """Tokens to add to the tokenizer. The embedding grows for them."""
     packing: Literal["concat", "fit", "none"] = "concat"
-    overlong: Literal["split", "truncate", "drop"] = "split"  # a document longer than a row
+    """What a row holds: the next tokens wherever they end, whole documents, or one document and padding."""
+    overlong: Literal["split", "truncate", "drop"] = "split"
+    """What becomes of a document that is longer than a row, under `fit` or `none`."""
     shuffle: bool = True
+    """Whether each epoch has the rows in a new order. Otherwise they keep the order of the files."""
 
     streaming: bool = False
-    stream_lanes: Annotated[int, Ge(1), Le(2**16)] = 16  # places read at once, shared by the ranks
-    stream_block: Annotated[int, Ge(1), Le(2**30)] = 262_144  # characters a lane adds to a window
-    cache_dir: str | None = None  # None: $MESHLAUNCH_CACHE, else ~/.cache/meshlaunch
-    pins: list[str] = dataclasses.field(default_factory=list)  # the first start's commits of hub data sets
+    """Whether the data are tokenised as they are read, and not into the cache first."""
+    stream_lanes: Annotated[int, Ge(1), Le(2**16)] = 16
+    """The places of a stream that are read at once. The ranks share them out."""
+    stream_block: Annotated[int, Ge(1), Le(2**30)] = 262_144
+    """The characters that each lane adds to a stream's shuffle window."""
+    cache_dir: str | None = None
+    """The folder of the token cache. Unset, it is `$MESHLAUNCH_CACHE`, or else `~/.cache/meshlaunch`."""
+    pins: list[str] = dataclasses.field(default_factory=list)
+    """The commits of the hub data sets, which the first start fills in."""
+
+    eval_seed: Natural | None = None
+    """Makes `data.eval_fraction` a random part that this seed chooses. Unset, it is the end of the data."""
+    eval_sets: list[EvalSet] = dataclasses.field(default_factory=list)
+    """More held-out data, each scored by itself, as in `[{name: code, path: code.jsonl}]`."""
+    repack: bool = True
+    """When a new phase changes the row length or the packing, whether the unseen rest of each source's
+    epoch is packed anew. Otherwise the next epoch begins."""
 
     def __post_init__(self) -> None:
         if any(_HOLDS_SECRET.search(path or "") for path in (self.path, self.eval_path)):
@@ -89,7 +155,7 @@ class DataConfig:
                 f"data=stdlib does not read data.{'path' if self.path else 'mix'}; "
                 "add data=files for local files or data=hub for a hub data set."
             )
-        if self.source != "stdlib" and not (self.path or self.mix or self.eval_path):
+        if self.source != "stdlib" and not (self.path or self.mix or self.eval_path or self.eval_sets):
             example = "corpus.jsonl (a file, folder or glob)" if self.source == "files" else "OWNER/NAME"
             raise Unfinished(f"data={self.source} needs data.path, such as data.path={example}.", "data.path")
         if self.field and (self.prompt_field or self.completion_field):
@@ -114,7 +180,21 @@ class DataConfig:
             codecs.lookup(self.encoding)
         except LookupError:
             raise UsageError(f"data.encoding={self.encoding} is unknown; try utf-8 or cp1252.") from None
+        if self.eval_seed is not None and self.streaming:
+            raise UsageError(
+                "data.eval_seed picks from all of the data, and a stream holds out its first records. "
+                "Set data.eval_seed=null, and name a random sample with data.eval_path."
+            )
+        names = [part.name for part in self.mix if part.name is not None]
+        names += [entry.name for entry in self.eval_sets]
+        for name in names:
+            if not re.fullmatch(r"\w[\w.-]*", name) or names.count(name) > 1:
+                raise UsageError(
+                    f"{name!r} cannot name a metric. Give each part of data.mix and data.eval_sets a name "
+                    "of its own, made of letters, digits, dots, hyphens and underscores."
+                )
         self.parts()  # each is checked as it is made
+        self.named_sets()
 
     @property
     def first_rules(self) -> bool:
@@ -123,13 +203,21 @@ class DataConfig:
 
     def parts(self) -> list[tuple["DataConfig", float]]:
         """The config of each training source on its own, and its weight."""
-        parts = []
-        for part in self.mix:
-            keys = {key: value for key, value in dataclasses.asdict(part).items() if value is not None}
-            weight = keys.pop("weight")
-            if keys.keys() & {"field", "prompt_field", "completion_field"}:
-                keys = {"field": None, "prompt_field": None, "completion_field": None, **keys}
-            if part.source == "files":
-                keys = {"subset": None, "split": "train", "eval_split": None, "revision": None, **keys}
-            parts.append((dataclasses.replace(self, mix=[], **keys), weight))
-        return parts or [(self, 1.0)]
+        return [(self._of(part), part.weight) for part in self.mix] or [(self, 1.0)]
+
+    def named_sets(self) -> dict[str, "DataConfig"]:
+        """For each of `eval_sets`, a config that has it as `eval_path`."""
+        sets = {}
+        for entry in self.eval_sets:
+            source = entry.source or self.source.replace("stdlib", "files")
+            own = self._of(entry, source=source, eval_split=entry.split)
+            sets[entry.name] = dataclasses.replace(own, path=None, eval_path=entry.path)
+        return sets
+
+    def _of(self, entry: MixPart | EvalSet, **more: Any) -> "DataConfig":
+        keys = {key: value for key, value in vars(entry).items() if value is not None and key in vars(self)}
+        if keys.keys() & {"field", "prompt_field", "completion_field"}:
+            keys = {"field": None, "prompt_field": None, "completion_field": None, **keys}
+        if entry.source == "files":
+            keys = {"subset": None, "split": "train", "eval_split": None, "revision": None, **keys}
+        return dataclasses.replace(self, mix=[], eval_sets=[], **keys | more)

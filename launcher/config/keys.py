@@ -4,6 +4,8 @@ import re
 from enum import Flag, auto
 from fnmatch import fnmatchcase
 
+from launcher.config.evaluation import is_task_file
+
 
 class Trait(Flag):
     NONE = 0  # may change on a resume, which says so
@@ -14,6 +16,7 @@ class Trait(Flag):
     INCIDENTAL = auto()  # where or how a run is computed, not what: a sweep's job stays the same job
     CODE = auto()  # can import code, so a stored value needs the user's consent
     PER_RUN = auto()  # a new run from the stored weights does not inherit it
+    PHASE = auto()  # of a fixed key: train.new_phase lets it change
 
 
 _OF_ONE_START = Trait.QUIET | Trait.PER_START | Trait.INCIDENTAL
@@ -28,14 +31,14 @@ _TRAITS = {
     "model.target": Trait.CODE,
     "model.trust_remote_code": Trait.CODE,
     "model.init_std": Trait.NONE,
-    "model.rope_*": Trait.FIXED,
+    "model.rope_*": Trait.FIXED | Trait.PHASE,
     "model.*": Trait.FIXED | Trait.WEIGHTS,
     "moe.rules": Trait.FIXED | Trait.WEIGHTS,
     "data.rules": Trait.PER_RUN,
     "lora.dropout": Trait.FIXED,
     "lora.*": Trait.FIXED | Trait.WEIGHTS,
-    "train.seq_len": Trait.FIXED,
-    "train.global_batch": Trait.FIXED,
+    **dict.fromkeys(("train.seq_len", "train.global_batch", "train.batch_ramp"), Trait.FIXED | Trait.PHASE),
+    "train.new_phase": _OF_ONE_START,
     "train.stop_at": _OF_ONE_START,
     "train.init_from": Trait.QUIET,
     "train.skip_steps": Trait.PER_RUN,
@@ -53,7 +56,11 @@ _TRAITS = {
     "run.rewind": _OF_ONE_START,
     "run.from_env": _OF_ONE_START,
     "logger.run_name": Trait.INCIDENTAL | Trait.PER_RUN,
-    "eval.every": Trait.INCIDENTAL,
+    "eval.tasks": Trait.INCIDENTAL | Trait.CODE,
+    **{
+        f"eval.{key}": Trait.INCIDENTAL
+        for key in ("every", "limit", "fewshot", "chat", "max_length", "batch")
+    },
     **dict.fromkeys(("run.*", "mesh.*", "fsdp.*", "offload.*", "recompute.*"), Trait.INCIDENTAL),
     **dict.fromkeys(("checkpointing.*", "log.*", "logger.*", "profile.*"), Trait.INCIDENTAL),
     **dict.fromkeys(("sweep.*", "plan.*", "verify.*"), Trait.QUIET | Trait.INCIDENTAL),
@@ -71,6 +78,8 @@ def traits(key: str) -> Trait:
 def imports_code(key: str, value: object) -> bool:
     if key == "fsdp.shard_dim":
         return value not in ("first", "largest")
+    if key == "eval.tasks" and isinstance(value, list):
+        return any(map(is_task_file, value))
     if key == "optim.target" and re.fullmatch(r"torch\.optim\.[A-Z]\w+", str(value)):
         return False
     return Trait.CODE in traits(key) and bool(value)

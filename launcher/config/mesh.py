@@ -47,14 +47,31 @@ class MeshShape:
 @dataclass(frozen=True)
 class MeshConfig:
     replicate: Degree = 1
+    """The degree of plain data parallelism (DDP). Each replica takes its own rows and holds all the weights.
+    Together with `mesh.shard`, it gives HSDP (hybrid sharding)."""
     shard: Degree = "auto"
+    """The degree of fully sharded data parallelism (FSDP, or ZeRO-3). These ranks take their own rows, and
+    each holds a share of the weights, the gradients and the optimizer state."""
     cp: Degree = 1
+    """The degree of context parallelism, which DeepSpeed calls sequence parallelism. These ranks split each
+    row, and share the weights as those of `mesh.shard` do."""
     tp: Degree = 1
+    """The degree of tensor parallelism. These ranks split each layer's matrices. Megatron's sequence
+    parallelism between the layers, and a loss that is split by vocabulary, always come with it."""
     pp: Degree = 1
+    """The degree of pipeline parallelism. These ranks split the layers into stages."""
     ep: Degree = 1
+    """The degree of expert parallelism. It spreads each layer's experts over ranks that `mesh.shard` and
+    `mesh.cp` already have, so it must divide their product, and the number of experts."""
     cp_method: Literal["ring", "ulysses"] = "ring"
+    """How attention spans the ranks of `mesh.cp`. `ring` (ring attention) sends keys and values from rank to
+    rank, and suits long rows. `ulysses` trades parts of the row for parts of the heads, and suits short
+    documents inside a node."""
     pp_schedule: Literal["1f1b", "interleaved"] = "1f1b"
-    planned: bool = False  # the planner chooses the `auto` degrees of a training run
+    """The pipeline's schedule. `1f1b` gives each rank one stage, and `interleaved` gives it two."""
+    planned: bool = False
+    """Whether the planner chooses the `auto` degrees of a training run, by its estimates of memory and speed.
+    `mesh=auto` sets this."""
 
     def stages(self, pp: int) -> int:
         if pp > 1 and self.pp_schedule == "interleaved":

@@ -19,37 +19,74 @@ _KEYS = {  # what each kind takes; the built-in decoder takes all
 @dataclass(frozen=True)
 class ModelConfig:
     kind: Literal["llama", "hf", "custom"] = "llama"
+    """Whose code the model is. `llama` is the built-in decoder, `hf` is a causal language model of
+    transformers, and `custom` is your own `nn.Module`."""
 
-    path: str | None = None  # a hub name or a folder
-    pretrained: bool = True  # false: only the config of `path`, with random weights
-    overrides: dict[str, Any] = field(default_factory=dict)  # laid over its config.json
+    path: str | None = None
+    """The hub name or the folder of a published model. Its tokenizer becomes the run's default."""
+    pretrained: bool = True
+    """Whether the weights of `model.path` are loaded. With `false`, only its config is used, and the weights
+    are random."""
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """Keys to change in the `config.json` of `model.path`, as in `model.overrides.attn_pdrop=0.0`."""
     trust_remote_code: bool = False
+    """Whether the modelling code that comes with `model.path` may run."""
 
-    target: str | None = None  # of a custom model, or a subclass of the decoder: file.py:Name or module.Name
-    args: dict[str, Any] = field(default_factory=dict)  # for that constructor
+    target: str | None = None
+    """The class of your own model, or a subclass of the built-in decoder, as `file.py:Name` or
+    `module.Name`."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for the constructor of `model.target`."""
 
-    # The shape of the built-in decoder. None takes it from `path`, else from `modeling.decoder.DecoderShape`.
-    vocab_size: VocabSize | None = None  # None: the tokenizer's
+    vocab_size: VocabSize | None = None
+    """The number of rows in the embedding. With null, it follows from `model.path`, the tokenizer or the ids
+    in the data."""
     dim: Width | None = None
+    """The hidden size, which is the width of the embedding and of each block's input."""
     layers: Layers | None = None
+    """The number of transformer blocks."""
     heads: Heads | None = None
+    """The number of attention heads for queries."""
     kv_heads: Heads | None = None
+    """The number of heads for keys and values, which must divide `model.heads`. Fewer than those give
+    grouped-query attention (GQA). With null, there are as many."""
     head_dim: Width | None = None
+    """The width of an attention head. With null, it is `model.dim` divided by `model.heads`."""
     ffn_dim: FfnWidth | None = None
+    """The intermediate size of the SwiGLU feed-forward layer."""
     norm_eps: Positive | None = None
+    """The epsilon of RMSNorm. With null, it is 1e-5."""
     rope_theta: Positive | None = None
-    rope_scaling: dict[str, Any] | None = None  # as in transformers: rope_type, factor, ...
+    """The base of the rotary position embeddings (RoPE), also under `model=hf`. With null, it is that of
+    `model.path`, or 10,000."""
+    rope_scaling: dict[str, Any] | None = None
+    """RoPE scaling for a longer context, also under `model=hf`. It takes transformers' keys, with a
+    `rope_type` such as `linear`, `llama3` or `yarn`, and replaces the model's own scaling."""
     tie_embeddings: bool | None = None
+    """Whether the output head shares the embedding's weight. With null, it does not."""
     qkv_bias: bool | None = None
+    """Whether the query, key and value projections have biases, as in Qwen2. With null, they have none."""
     qk_norm: bool | None = None
+    """Whether each head's queries and keys go through an RMSNorm, as in Qwen3. With null, they do not."""
     init_std: Positive | None = None
-    experts: Heads | None = None  # None: no mixture, and one feed-forward layer in each block
-    active_experts: Heads | None = None  # for each token. None: 2
-    expert_dim: FfnWidth | None = None  # None: ffn_dim
-    shared_experts: Annotated[int, Ge(0), Le(64)] | None = None  # that every token goes through
+    """The standard deviation of the first weights. With null, it is 0.02. For a block's two output
+    projections, it is divided by the square root of twice `model.layers`."""
+    experts: Heads | None = None
+    """The number of experts in each block, which makes the model a mixture of experts (MoE). With null, each
+    block has one feed-forward layer."""
+    active_experts: Heads | None = None
+    """The number of experts that each token chooses (top-k). With null, it is 2, or 1 if there are only two
+    experts."""
+    expert_dim: FfnWidth | None = None
+    """The intermediate size of each expert. With null, it is `model.ffn_dim`."""
+    shared_experts: Annotated[int, Ge(0), Le(64)] | None = None
+    """The number of further experts that every token goes through. With null, there are none."""
 
-    revision: str | None = None  # of a `path` on the hub: a branch, a tag or a commit
-    pins: list[str] = field(default_factory=list)  # the first start's commits of the model and the tokenizer
+    revision: str | None = None
+    """The branch, tag or commit of a `model.path` on the hub, for its tokenizer too."""
+    pins: list[str] = field(default_factory=list)
+    """A run fills this in with the hub commits of its model and tokenizer at its first start, and keeps to
+    them."""
 
     def __post_init__(self) -> None:
         takes_code = self.kind == "custom" or (self.kind == "llama" and self.target)
@@ -83,17 +120,31 @@ class ModelConfig:
 @dataclass(frozen=True)
 class MoeConfig:
     balance: Literal["auto", "loss", "bias", "none"] = "auto"
-    weight: Positive | None = None  # of the loss (None: 0.01), or the bias's step (None: 0.001)
-    rules: Literal[1, 2] | None = None  # None: the newest, or a resumed run's. 1: see docs/experts.md
+    """The kind of load balancing. `loss` adds the Switch auxiliary loss, and `bias` adjusts the router's bias
+    as DeepSeek-V3 does. `auto` follows a published model's own config and routers, and is otherwise `loss`
+    from scratch and `none` in fine-tuning."""
+    weight: Positive | None = None
+    """The weight of the auxiliary loss, or the size of the bias's step. With null, these are 0.01, or what
+    the model's config asks for, and 0.001."""
+    rules: Literal[1, 2] | None = None
+    """The version of the rules for experts. With null, a new run takes the newest and a resumed run keeps its
+    own. Under 1, `moe.balance=auto` is `none`, and neither LoRA nor Muon reaches the experts."""
 
 
 @dataclass(frozen=True)
 class LoraConfig:
-    rank: Width | None = None  # None: every weight trains
-    alpha: Positive | None = None  # None: twice the rank
+    rank: Width | None = None
+    """The rank of each adapter, which turns LoRA on. With null, the model's own weights train."""
+    alpha: Positive | None = None
+    """An adapter's output is scaled by this over `lora.rank`. With null, it is twice the rank."""
     dropout: Fraction = 0.0
-    targets: list[str] = field(default_factory=list)  # how their names end; none: every linear of the blocks
-    modules_to_save: list[str] = field(default_factory=list)  # likewise; these train whole
+    """The probability of dropout on the adapters' inputs. Its masks depend on the mesh."""
+    targets: list[str] = field(default_factory=list)
+    """The layers that get an adapter, by how their names end, as in `[q_proj,v_proj]`. With none, every
+    linear layer of the blocks gets one, and so do experts and routers."""
+    modules_to_save: list[str] = field(default_factory=list)
+    """The modules that train whole beside the adapters, by how their names end, as in
+    `[embed_tokens,lm_head]`."""
 
     def __post_init__(self) -> None:
         if not self.rank and (self.alpha or self.dropout or self.targets or self.modules_to_save):

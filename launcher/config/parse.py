@@ -44,7 +44,7 @@ def parse_section(section: type[T], data: Any, prefix: str = "") -> T:
     for name, value in data.items():
         if name not in hints:
             raise unknown_key(next(iter(flatten({f"{prefix}{name}": value}))))
-        if _is_section(hint := hints[name]):
+        if is_section(hint := hints[name]):
             values[name] = parse_section(hint, value, f"{prefix}{name}.")
         else:
             values[name] = _parse_value(f"{prefix}{name}", hint, value)
@@ -56,7 +56,7 @@ def schema_keys(section: type = Config, prefix: str = "") -> dict[str, Any]:
     """The type of every dotted key that holds a value."""
     keys = {}
     for name, hint in _hints(section).items():
-        if _is_section(hint):
+        if is_section(hint):
             keys.update(schema_keys(hint, f"{prefix}{name}."))
         else:
             keys[prefix + name] = hint
@@ -153,7 +153,7 @@ def _alternatives(hint: Any) -> list[Any]:
     return [hint]
 
 
-def _is_section(hint: Any) -> bool:
+def is_section(hint: Any) -> bool:
     return isinstance(hint, type) and is_dataclass(hint)
 
 

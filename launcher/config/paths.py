@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from launcher.config.evaluation import is_task_file
 from launcher.storage.remote import is_url
 
 _PATH_NAMES = {"path", "eval_path", "tokenizer", "chat_template", "init_from"}
@@ -24,7 +25,7 @@ def with_absolute_paths(value: Any, name: str = "") -> Any:
     if name in _CODE_NAMES and ".py:" in value:
         file, _, symbol = value.rpartition(":")
         return f"{_anchored(file)}:{symbol}"
-    if name in _PATH_NAMES:
+    if name in _PATH_NAMES or (name == "tasks" and is_task_file(value)):
         return _anchored(value)
     if name == "cache_dir":
         return str(Path(expanded(value)).absolute())

@@ -10,18 +10,30 @@ from launcher.config.types import Count, Devices, Fraction, Layers, Positive
 
 @dataclass(frozen=True)
 class PlanConfig:
-    world: Devices | None = None  # None: run.nproc, or else one node
-    device: str | None = None  # a GPU's name, or cpu; None: what this machine has
-    memory_gib: Positive | None = None  # of one device; None: the device's own
-    per_node: Devices | None = None  # devices; None: as that device is usually built
-    host_memory_gib: Positive = 1024  # of a node, which is all that offload may fill
-    reserve: Fraction = 0.1  # the share of the memory that is kept free of tensors
-    top: Count = 10  # entries to list
-    json: str | None = None  # a file to write them to
-    dry_run: bool = False  # take the first entry's training step on fake ranks
+    world: Devices | None = None
+    """The number of devices in all. With null, it is `run.nproc`, or else one node."""
+    device: str | None = None
+    """The kind of device, such as `h100`, `a100` or `cpu`. With null, it is what this machine has."""
+    memory_gib: Positive | None = None
+    """The memory of one device, in GiB. With null, it is that device's own. `mesh=auto` goes by it too."""
+    per_node: Devices | None = None
+    """The number of devices in a node. With null, it is what is usual for that device."""
+    host_memory_gib: Positive = 1024
+    """The host memory of a node that offload may fill, in GiB."""
+    reserve: Fraction = 0.1
+    """The share of a device's memory that tensors may not take. `mesh=auto` goes by it too."""
+    top: Count = 10
+    """The number of entries to list."""
+    json: str | None = None
+    """A file to which the list is written as JSON."""
+    dry_run: bool = False
+    """Whether to take a training step of the first entry, on fake tensors and fake ranks at full scale."""
 
 
 @dataclass(frozen=True)
 class VerifyConfig:
-    steps: Annotated[int, Ge(2), Le(10_000)] = 3  # the last is taken again after a resume
-    layers: Layers | None = None  # cut the model to so many; None: only if it is too large
+    steps: Annotated[int, Ge(2), Le(10_000)] = 3
+    """The number of steps to compare. The last is taken again after a resume."""
+    layers: Layers | None = None
+    """How many of the model's first blocks to keep. With null, the model is cut only if one process cannot
+    hold it."""

@@ -29,7 +29,9 @@ def request_of(config: Config, directory: RunDirectory) -> Request | None:
     if not (source := _source(config.resume, directory)):
         return None
     defaults = flatten(asdict(Config()))
-    ignored = (*_JUDGED_LATER, *(entry.partition("=")[0] for entry in config.run.from_env))
+    ignored = tuple(entry.partition("=")[0] for entry in config.run.from_env)
+    if not config.train.new_phase:  # which would take other data for the next phase, and not rewind
+        ignored += _JUDGED_LATER
     settings = {  # defaults are left out, so that a release with more keys knows the request too
         key: value
         for key, value in flatten(asdict(config)).items()

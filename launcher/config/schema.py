@@ -1,4 +1,7 @@
-"""Every key of a run, with its type and default. Checks that need one group alone sit with that group."""
+"""Every key of a run, with its type, default and meaning. A check of one group alone sits with that group.
+
+The string under a field is its meaning in docs/keys.md and in `--help`.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -6,28 +9,26 @@ from decimal import Decimal
 from importlib.util import find_spec
 from typing import Annotated, Any, Literal
 
-from annotated_types import Ge, Gt, Le
+from annotated_types import Ge, Le
 
 from launcher.config.data import DataConfig
+from launcher.config.evaluation import EvalConfig
 from launcher.config.mesh import MeshConfig
 from launcher.config.model import LoraConfig, ModelConfig, MoeConfig
 from launcher.config.plan import PlanConfig, VerifyConfig
 from launcher.config.step import CallbackConfig, ObjectiveConfig, OptimConfig
 from launcher.config.sweep import SweepConfig
+from launcher.config.train import TrainConfig
 from launcher.config.types import (
     MAX_FFN_WIDTH,
     MAX_LAYERS,
-    MAX_STEP_TOKENS,
     MAX_VOCAB,
     MAX_WIDTH,
     Count,
     Fraction,
-    Length,
     Natural,
-    NonNegative,
     Positive,
     Processes,
-    RowCount,
     Seconds,
     Steps,
     StepsOrZero,
@@ -45,52 +46,88 @@ _OVERRIDE_LIMITS = {
 
 @dataclass(frozen=True)
 class PrecisionConfig:
-    """Master weights and optimizer state are always fp32; these are the dtypes of compute and reduction."""
-
     param_dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The dtype of the forward and backward passes (mixed precision). `auto` is bf16 on a GPU that has it,
+    and otherwise fp32. `fp16` adds dynamic loss scaling."""
     reduce_dtype: Literal["fp32", "bf16"] = "fp32"
+    """The dtype in which the ranks sum their gradients."""
     fp8: bool = False
+    """Whether the blocks' linear layers multiply in fp8 (float8), through torchao. The rest computes in
+    bf16."""
 
 
 @dataclass(frozen=True)
 class OffloadConfig:
-    parameters: bool = False  # with their gradients and optimizer state
+    parameters: bool = False
+    """Whether weights, gradients and optimizer state live in host memory, as in ZeRO-Offload. The host then
+    does the update."""
     activations: bool = False
+    """Whether the activations that the backward pass needs wait in host memory."""
 
 
 @dataclass(frozen=True)
 class RecomputeConfig:
     mode: Literal["none", "selective", "full"] = "none"
+    """How much activation checkpointing (gradient checkpointing) is done. `selective` keeps attention's
+    output and the narrow matrix products, and recomputes the rest. `full` keeps only each block's input."""
 
 
 @dataclass(frozen=True)
 class CheckpointingConfig:
     mode: Literal["async", "sync", "none"] = "async"
-    every: Natural = 500  # 0: only at the end
-    keep: Natural = 3  # 0: all
-    milestone: Natural = 0  # checkpoints at multiples of this step are never removed
-    keep_best: bool | Natural = 0  # so many checkpoints with the lowest held-out loss are kept too
+    """How a checkpoint is written. `async` copies the state to the host and writes it while training goes on,
+    `sync` waits for the write, and `none` saves nothing, not even on a stop."""
+    every: Natural = 500
+    """The number of steps between saves, or 0 for no regular saves. The last step and a stop are saved in
+    either case."""
+    keep: Natural = 3
+    """How many of the newest checkpoints are kept. 0 keeps all."""
+    milestone: Natural = 0
+    """Checkpoints at multiples of this step are never removed. 0 turns that off."""
+    keep_best: bool | Natural = 0
+    """How many checkpoints with the lowest held-out loss are saved and kept as well. `true` means 1."""
 
 
 @dataclass(frozen=True)
 class FsdpConfig:
-    wrap: str = "block"  # block, root, size, or class names joined by commas
-    wrap_min_params: Count = 10_000_000  # for wrap=size
-    shard_dim: str = "first"  # first, largest, or the dotted name of a shard_placement_fn
+    wrap: str = "block"
+    """The wrapping policy, which decides what FSDP gathers as one unit. It is `block` for each block, `root`
+    for the whole model, `size` to go by `fsdp.wrap_min_params`, or class names joined by commas."""
+    wrap_min_params: Count = 10_000_000
+    """Under `fsdp.wrap=size`, the fewest parameters that make a module a unit."""
+    shard_dim: str = "first"
+    """The dimension along which a weight is sharded. It is `first`, `largest`, or the `module.function` of a
+    `shard_placement_fn`."""
     reshard_after_forward: bool | Count | Literal["auto"] = "auto"
-    accumulate: Literal["auto", "whole", "sharded"] = "auto"  # the gradients between micro-batches
+    """Whether a unit's gathered weights are freed after the forward pass. `true` frees them as ZeRO-3 does,
+    `false` keeps them for the whole step as ZeRO-2 does, and a number shards them over that many ranks.
+    `auto` keeps them in a pipeline, and where they take little of the device's memory."""
+    accumulate: Literal["auto", "whole", "sharded"] = "auto"
+    """Where gradients wait during gradient accumulation. `whole` keeps them unsharded and reduces once a
+    step, like `no_sync`. `sharded` reduce-scatters after each micro-batch, which takes less memory. `auto` is
+    `whole` where that takes little of the device's memory."""
     forward_prefetch: Natural = 1
+    """How many units are gathered ahead in the forward pass."""
     backward_prefetch: Natural = 1
+    """How many units are gathered ahead in the backward pass."""
 
 
 @dataclass(frozen=True)
 class ScheduleConfig:
     name: Literal["cosine", "wsd", "linear", "constant"] = "cosine"
-    warmup: StepsOrZero | Fraction = 20  # steps, or below 1 a share of the run
-    final_ratio: Fraction = 0.1  # the last step's learning rate over the peak
-    decay_fraction: Fraction = 0.2  # the share of the steps over which wsd decays
-    rewarmup: StepsOrZero = 0  # steps over which a resume climbs to a higher rate
-    decay_steps: Steps | None = None  # in place of decay_fraction
+    """What the learning rate does after the warm-up. `cosine` and `linear` decay until the last step. `wsd`
+    (warmup-stable-decay) holds the peak and then decays linearly. `constant` holds the peak."""
+    warmup: StepsOrZero | Fraction = 20
+    """The number of steps of linear warmup. A value below 1 is a share of the run, rounded up to a step."""
+    final_ratio: Fraction = 0.1
+    """The learning rate of the last step, as a share of `optim.lr`. `constant` ignores it."""
+    decay_fraction: Fraction = 0.2
+    """The share of the run over which `wsd` decays."""
+    rewarmup: StepsOrZero = 0
+    """If a resume raises the learning rate, the number of steps over which the rate climbs to its new
+    schedule."""
+    decay_steps: Steps | None = None
+    """The number of steps over which `wsd` decays, in place of `schedule.decay_fraction`."""
 
     def __post_init__(self) -> None:
         if self.decay_steps and self.name != "wsd":
@@ -125,83 +162,63 @@ class ScheduleConfig:
 @dataclass(frozen=True)
 class LoggerConfig:
     name: Literal["none", "wandb", "tensorboard"] = "none"
+    """The experiment tracker that gets the rows of `metrics.jsonl`, which is always written."""
     project: str = "meshlaunch"
+    """The wandb project. If it is left at its default, `WANDB_PROJECT` sets it."""
     entity: str | None = None
+    """The wandb user or team. With null, `WANDB_ENTITY` sets it."""
     group: str | None = None
-    run_name: str | None = None  # None: that of the run's folder
+    """The wandb group. With null, `WANDB_RUN_GROUP` sets it, and a sweep names it after its folder."""
+    run_name: str | None = None
+    """The run's name in wandb. With null, it is `WANDB_NAME` or else the name of the run's folder."""
     tags: list[str] = field(default_factory=list)
+    """The run's tags in wandb. With none, `WANDB_TAGS` sets them."""
 
 
 @dataclass(frozen=True)
 class RunConfig:
-    dir: str | None = None  # None: a new folder under runs/
-    nproc: Processes | None = None  # None: the ranks of torchrun, or one
+    dir: str | None = None
+    """The output directory for checkpoints, metrics and the log, as a path or an fsspec URL. With null, a new
+    folder is made under `runs/`, or under `sweeps/` for a sweep."""
+    nproc: Processes | None = None
+    """The number of ranks (processes) to start on this machine. With null, the ranks are those of torchrun or
+    srun, or there is one."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    time_limit: Positive | None = None  # seconds after which the run saves and stops
-    timeout: Seconds = 600  # seconds that a rank may go without progress
-    trust_code: bool = False  # consent to import what a stored config names
-    rewind: Natural = 0  # another number makes a resume from the same checkpoint rewind once more
-    from_env: list[str] = field(default_factory=list)  # KEY=VARIABLE for each text that must not be stored
-
-
-@dataclass(frozen=True)
-class TrainConfig:
-    steps: Steps = 200  # under `epochs` or `tokens`, a run fills it in as it starts
-    seq_len: Length = 256
-    global_batch: RowCount = 16
-    micro_batch: Count | None = None  # None: as many rows as hold 8,192 tokens on a GPU, 2,048 on a CPU
-    stop_at: Count | None = None
-    clip: NonNegative | None = 1.0  # 0 or None: no clipping
-    compile: bool | Literal["auto"] = "auto"  # auto: on a GPU, where the compiler works
-    init_from: str | None = None  # a run or checkpoint whose weights start this new run
-    freeze: list[str] = field(default_factory=list)  # globs over the names of parameters that do not train
-    max_skipped: Count = 10  # steps in a row with a non-finite loss or gradient that end the run
-    epochs: Annotated[float, Gt(0), Le(10**9)] | None = None  # in place of `steps`, as is the next
-    tokens: Steps | None = None  # padding included
-    skip_steps: list[Steps] = field(default_factory=list)  # their batches are consumed and not trained on
-    # A step is skipped if its gradient's norm is above this many times the median of the recent ones.
-    skip_norm_ratio: Annotated[float, Gt(1), Le(10**9)] | None = None
-
-    @property
-    def length_key(self) -> str:
-        """The name of the key that decides the run's length."""
-        if self.epochs:
-            return "epochs"
-        if self.tokens:
-            return "tokens"
-        return "steps"
-
-    def __post_init__(self) -> None:
-        if self.epochs and self.tokens:
-            raise UsageError("train.epochs and train.tokens both give the run's length; set one to null.")
-        if (tokens := self.global_batch * self.seq_len) > MAX_STEP_TOKENS:
-            raise UsageError(
-                f"train.global_batch={self.global_batch} rows of train.seq_len={self.seq_len} are {tokens:,} "
-                f"tokens a step, and the limit is {MAX_STEP_TOKENS:,}. Lower one; the batch counts rows."
-            )
+    """What the ranks compute on. `auto` takes GPUs if torch can use them, and warns if the machine has one
+    that it cannot use."""
+    time_limit: Positive | None = None
+    """The number of seconds after which the run saves and exits with status 75."""
+    timeout: Seconds = 600
+    """The number of seconds without progress on any rank after which the job counts as hung, and is ended."""
+    trust_code: bool = False
+    """Whether a stored config may import the code that it names, and read environment variables whose values
+    have changed."""
+    rewind: Natural = 0
+    """A command that resumes from an older checkpoint goes back to it only once. Another number here makes it
+    go back again."""
+    from_env: list[str] = field(default_factory=list)
+    """A run fills this in with `KEY=VARIABLE` for each text that came from the environment, and so is not
+    stored."""
 
 
 @dataclass(frozen=True)
 class LogConfig:
     every: Count = 10
-    sample: Annotated[int, Ge(0), Le(2**20)] = 0  # tokens of text to generate when the run completes
-
-
-@dataclass(frozen=True)
-class EvalConfig:
-    every: Natural = 0  # 0: only at the end
-    patience: Count | None = None  # evaluations in a row without a new best that end the run
-
-    def __post_init__(self) -> None:
-        if self.patience and not self.every:
-            raise UsageError("eval.patience counts evaluations; add eval.every=100, for example.")
+    """The number of steps between rows of metrics. The first and the last step are always logged."""
+    sample: Annotated[int, Ge(0), Le(2**20)] = 0
+    """The number of tokens of text to generate and print when the run completes."""
 
 
 @dataclass(frozen=True)
 class ProfileConfig:
-    start: Count | None = None  # the first step to trace
+    start: Count | None = None
+    """The first step that `torch.profiler` traces, into the run's `profile/` folder. With null, nothing is
+    traced."""
     steps: Count = 3
+    """The number of steps to trace."""
     memory: bool = False
+    """Whether the trace records allocations too. On a GPU, a snapshot for PyTorch's memory viewer is also
+    written."""
 
     def __post_init__(self) -> None:
         if self.memory and not self.start:
@@ -211,31 +228,62 @@ class ProfileConfig:
 @dataclass(frozen=True)
 class Config:
     seed: Natural = 0
-    resume: str = "auto"  # auto, never, or a path
+    """The random seed of the first weights, the order of the rows and dropout."""
+    resume: str = "auto"
+    """Where the run goes on from. `auto` takes the newest checkpoint in `run.dir`, if there is one. `never`
+    starts afresh. The path of a run or a checkpoint goes on from there, with the config stored in it."""
     model: ModelConfig = field(default_factory=ModelConfig)
+    """These keys say what is trained. The sizes, from `model.dim` on, are those of the built-in decoder,
+    which takes any that are null from `model.path` if that is set."""
     lora: LoraConfig = field(default_factory=LoraConfig)
+    """These keys train low-rank adapters (LoRA, through peft) in place of the model's weights."""
     moe: MoeConfig = field(default_factory=MoeConfig)
+    """These keys balance the load on the experts of a mixture of experts (MoE)."""
     data: DataConfig = field(default_factory=DataConfig)
+    """These keys say what the model is trained on, and how that becomes rows of tokens."""
     train: TrainConfig = field(default_factory=TrainConfig)
+    """These keys set the length of the run, its batches and what a step does."""
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    """These keys choose the loss that a step minimises."""
     optim: OptimConfig = field(default_factory=OptimConfig)
+    """These keys choose the optimizer and its settings."""
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    """These keys set the learning rate over time."""
     mesh: MeshConfig = field(default_factory=MeshConfig)
+    """These keys split the work among the ranks. The product of all degrees but `mesh.ep` is the number of
+    ranks. A number is kept or refused, and the `auto` degrees share the ranks that are left."""
     fsdp: FsdpConfig = field(default_factory=FsdpConfig)
+    """These keys trade FSDP's memory against its traffic."""
     precision: PrecisionConfig = field(default_factory=PrecisionConfig)
+    """These keys choose the dtypes of compute. Master weights and optimizer state are always fp32."""
     offload: OffloadConfig = field(default_factory=OffloadConfig)
+    """These keys move tensors from a GPU to host memory (CPU offload). On a CPU they save nothing."""
     recompute: RecomputeConfig = field(default_factory=RecomputeConfig)
+    """Activation checkpointing saves memory by computing activations again in the backward pass."""
     checkpointing: CheckpointingConfig = field(default_factory=CheckpointingConfig)
+    """These keys say when the run is saved, and which checkpoints are kept."""
     run: RunConfig = field(default_factory=RunConfig)
+    """These keys say where the run is computed and stored, and when it must stop."""
     log: LogConfig = field(default_factory=LogConfig)
+    """These keys say how much the run prints and records."""
     logger: LoggerConfig = field(default_factory=LoggerConfig)
+    """These keys send the metrics to wandb or TensorBoard too."""
     eval: EvalConfig = field(default_factory=EvalConfig)
+    """These keys say when and on what the model is evaluated."""
     profile: ProfileConfig = field(default_factory=ProfileConfig)
+    """These keys record a trace of a few steps on each rank."""
     callbacks: list[str | CallbackConfig] = field(default_factory=list)
-    vars: dict[str, Any] = field(default_factory=dict)  # the user's own keys, for interpolations
+    """Your own code to call during training. Each entry is `file.py:Name`, `module.Name`, or a mapping with
+    the keys below."""
+    vars: dict[str, Any] = field(default_factory=dict)
+    """Any keys of your own, such as `vars.width=256`. They matter only where another key refers to them, as
+    in `${vars.width}`."""
     sweep: SweepConfig = field(default_factory=SweepConfig)
+    """These keys apply to a sweep, which `-m` starts."""
     plan: PlanConfig = field(default_factory=PlanConfig)
+    """These keys describe a cluster to the `plan` command."""
     verify: VerifyConfig = field(default_factory=VerifyConfig)
+    """These keys apply to the `verify` command."""
 
     def __post_init__(self) -> None:
         _check_overrides(self.model.overrides, "model.overrides")
@@ -247,7 +295,10 @@ class Config:
         self.objective.check_data(self.data)
         if self.precision.fp8 and self.precision.param_dtype not in ("auto", "bf16"):
             raise UsageError("precision.fp8 computes around bf16 weights; set precision.param_dtype=bf16.")
-        if self.lora.rank and (self.mesh.tp != 1 or self.mesh.pp != 1 or self.precision.fp8):
+        cuts = {self.mesh.tp, self.mesh.pp} - {1}
+        if self.mesh.planned:  # under LoRA, the planner leaves these degrees at 1
+            cuts.discard("auto")
+        if self.lora.rank and (cuts or self.precision.fp8):
             raise UsageError("LoRA does not combine with mesh.tp, mesh.pp or fp8; use FSDP, HSDP or CP.")
         if self.checkpointing.keep_best and self.checkpointing.mode == "none":
             raise UsageError("checkpointing.keep_best needs checkpoints; set checkpointing=async.")

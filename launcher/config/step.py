@@ -11,12 +11,22 @@ from launcher.errors import Unfinished, UsageError
 @dataclass(frozen=True)
 class ObjectiveConfig:
     name: Literal["lm", "dpo", "custom"] = "lm"
-    z_loss: NonNegative = 0.0  # the weight of each token's squared log-sum-exp
-    target: str | None = None  # of a custom objective: file.py:name or module.name
-    args: dict[str, Any] = field(default_factory=dict)  # for that function
-    beta: Positive = 0.1  # of dpo: the scale of the rewards. A higher one stays closer to the reference
-    loss: Literal["sigmoid", "ipo", "simpo"] = "sigmoid"  # of dpo
-    gamma: NonNegative = 0.5  # the reward margin that simpo aims for
+    """The kind of loss. `lm` is next-token cross-entropy, `dpo` is direct preference optimization on chosen
+    and rejected answers, and `custom` is the function `objective.target`."""
+    z_loss: NonNegative = 0.0
+    """Under `objective=lm`, the weight of the z-loss, which is the square of each token's log-sum-exp."""
+    target: str | None = None
+    """Under `objective=custom`, your loss function, as `file.py:name` or `module.name`."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for `objective.target`."""
+    beta: Positive = 0.1
+    """Under `objective=dpo`, the scale of the rewards. A higher one keeps the model closer to the
+    reference."""
+    loss: Literal["sigmoid", "ipo", "simpo"] = "sigmoid"
+    """Under `objective=dpo`, the loss of a pair. `sigmoid` is DPO's own, `ipo` is IPO's, and `simpo` is
+    SimPO's, which needs no reference model."""
+    gamma: NonNegative = 0.5
+    """Under `objective.loss=simpo`, the margin between the rewards that training aims for."""
 
     def __post_init__(self) -> None:
         _check_target("objective", self, "my.py:focal")
@@ -60,22 +70,38 @@ class ObjectiveConfig:
 
 @dataclass(frozen=True)
 class ParameterGroup:
-    match: str  # a glob over the parameters' names
+    match: str
+    """A glob over the parameters' whole names, such as `embed_tokens.*`."""
     lr_scale: NonNegative = 1.0
-    weight_decay: NonNegative | None = None  # None: optim.weight_decay, and none for norms and biases
+    """The factor by which these parameters' learning rate is multiplied."""
+    weight_decay: NonNegative | None = None
+    """The weight decay of these parameters, norms and biases included. With null, `optim.weight_decay`
+    applies as usual."""
 
 
 @dataclass(frozen=True)
 class OptimConfig:
     name: Literal["adamw", "muon", "custom"] = "adamw"
+    """The optimizer. `muon` orthogonalises the updates of the blocks' matrices and leaves the other
+    parameters to AdamW. `custom` is the class `optim.target`."""
     lr: NonNegative = 3e-3
+    """The peak learning rate. The default suits `model=tiny`, and larger models need a lower one."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    """AdamW's decay rates for its first and second moments."""
     eps: Positive = 1e-8
+    """The epsilon that AdamW adds to its denominator."""
     weight_decay: NonNegative = 0.1
-    momentum: Fraction = 0.95  # Muon's
-    groups: list[ParameterGroup] = field(default_factory=list)  # the first match wins
-    target: str | None = None  # of a custom optimizer: file.py:Name or module.Name
-    args: dict[str, Any] = field(default_factory=dict)  # for that constructor
+    """The weight decay. It does not apply to norms, biases or other vectors."""
+    momentum: Fraction = 0.95
+    """Muon's momentum."""
+    groups: list[ParameterGroup] = field(default_factory=list)
+    """Parameter groups with a learning rate or a weight decay of their own. A parameter belongs to the first
+    entry that matches it."""
+    target: str | None = None
+    """Under `optim=custom`, the optimizer's class, as `file.py:Name` or `module.Name`, such as
+    `torch.optim.SGD`."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for `optim.target`, which also gets `optim.lr` and `optim.weight_decay`."""
 
     def __post_init__(self) -> None:
         _check_target("optim", self, "torch.optim.SGD")
@@ -92,9 +118,13 @@ class OptimConfig:
 
 @dataclass(frozen=True)
 class CallbackConfig:
-    target: str  # file.py:Name or module.Name
+    target: str
+    """The callback's class or function, as `file.py:Name` or `module.Name`."""
     args: dict[str, Any] = field(default_factory=dict)
-    every: Count | None = None  # None: the callback's own, or every step
+    """Keyword arguments for that class or function."""
+    every: Count | None = None
+    """The number of steps between calls of `before_update` and `after_step`. With null, it is the callback's
+    own `every`, or 1."""
 
 
 def _check_target(group: str, config: ObjectiveConfig | OptimConfig, example: str) -> None:

@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from launcher.config.schema import Config
-from launcher.data.corpus import Opener
 from launcher.data.encode.tokenizer import Tokenizer
+from launcher.data.opener import Opener
 from launcher.data.order.batches import Batches
 from launcher.data.order.packing import Packed, assemble
+from launcher.data.order.position import starts_of
 from launcher.data.order.readers import ReaderGroup
 from launcher.data.read.records import RecordOrigin
 from launcher.data.read.suffixes import format_of
@@ -28,6 +29,7 @@ class SavedPosition:
     step: int
     position: dict[str, Any]
     consumed: int  # rows
+    phase_step: int = 0  # after which its phase began
 
 
 @dataclass(frozen=True)
@@ -78,13 +80,14 @@ def inspect_rows(
     """`count` rows from the first of `step` on, and the run's tokenizer if it has one."""
     opener = Opener(config, vocab_size, ReaderGroup())
     with closing(opener.corpus(saved.position if saved else None)) as corpus:
-        batches, size, rows = corpus.train, config.train.global_batch, []
+        batches, rows = corpus.train, list[Row]()
         assert isinstance(batches, Batches)
         if saved:
             _seek(batches, saved, step)
         locator = _Locator(corpus.tokenizer) if locate else None
-        for now, done in enumerate(range(0, count, size), step):
-            for number, (packed, row) in enumerate(batches.locate(now, range(min(size, count - done))), 1):
+        for now in range(step, config.train.step_reaching(count, step - 1) + 1):
+            size = min(config.train.batch_at(now), count - len(rows))
+            for number, (packed, row) in enumerate(batches.locate(now, range(size)), 1):
                 documents = list(_documents(packed, row, locator))
                 padding = packed.seq_len - sum(len(document.tokens) for document in documents)
                 rows.append(Row(now, number, documents, padding))
@@ -92,12 +95,14 @@ def inspect_rows(
 
 
 def _seek(batches: Batches, saved: SavedPosition, step: int) -> None:
-    """Refuses other data than the run's. A stream cannot go back, so for an earlier step it starts over."""
+    """Refuses other data than the run's. A stream cannot go back, so it may start its phase over."""
     if saved.step < step:
         batches.seek(saved.step, saved.position, saved.consumed)
         return
-    sources = [{**source, "cursor": None} for source in saved.position["sources"]]
-    batches.seek(0, {**saved.position, "sources": sources}, 0)
+    position = saved.position
+    sources = zip(position["sources"], starts_of(position), strict=True)
+    rewound = {**position, "sources": [{**source, "cursor": start.cursor} for source, start in sources]}
+    batches.seek(saved.phase_step, rewound, position.get("first_row", 0))
 
 
 def _documents(packed: Packed, row: int, locator: "_Locator | None") -> Iterator[Document]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,8 +44,11 @@ class TrainRows(Protocol):
     def position(self, step: int) -> dict[str, Any]:
         """JSON that `seek` takes to go on after `step`, one of the last few served. Equal on all ranks."""
 
-    def seek(self, step: int, position: dict[str, Any], consumed: int | None = None) -> None:
-        """Go on after `step` and the `consumed` rows, on any number of ranks. Refuses other data."""
+    def seek(self, step: int, position: dict[str, Any], consumed: int | None = None) -> bool:
+        """Go on after `step` and the `consumed` rows, on any number of ranks.
+
+        Returns whether the data or the form of their rows have changed, which only a new phase allows.
+        """
 
     def give_up(self) -> None:
         """Raise Unavailable at a server's next failure, without the minutes of retries. For any thread."""
@@ -57,3 +60,12 @@ class EvalRows(Protocol):
     def __len__(self) -> int: ...
 
     def take(self, rows: Sequence[int]) -> Rows: ...
+
+    def sets(self) -> list["ScoredSet"]:
+        """These rows and any others that are scored, with no row in two sets."""
+
+
+class ScoredSet(NamedTuple):
+    name: str | None  # None: it has no metrics of its own
+    rows: EvalRows
+    is_counted: bool  # in eval_loss

@@ -3,24 +3,13 @@
 from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.state import Checkpoint
 from launcher.errors import UsageError
-from launcher.messages import counted
+from launcher.inference.best import best_folder
+from launcher.messages import counted, say
 from launcher.storage.rundir import locate
-from launcher.storage.scores import best_steps, read_scores
 
 
 def best_checkpoint(path: str) -> Checkpoint:
-    run, named = locate(path)
-    if named:
-        raise UsageError(f"--best chooses among a run's checkpoints; give {run.path}, or leave it out.")
-    ranked, saved = best_steps(read_scores(run)), run.checkpoints()
-    if not ranked:
-        raise UsageError(f"--best goes by the held-out loss, and {run.path} has none; leave it out.")
-    if ranked[0] not in saved:
-        cure = "Train with checkpointing.keep_best=true"
-        if kept := [step for step in ranked if step in saved]:
-            cure += f", or export the best that is left, {saved[kept[0]]}"
-        raise UsageError(f"The best step of {run.path} is {ranked[0]}, which has no checkpoint. {cure}.")
-    return find_checkpoint(saved[ranked[0]])
+    return find_checkpoint(best_folder(path))
 
 
 def last_checkpoints(path: str, count: int) -> list[Checkpoint]:
@@ -34,4 +23,7 @@ def last_checkpoints(path: str, count: int) -> list[Checkpoint]:
             f"{counted(len(earlier) + 1, 'checkpoint')} up to step {newest.progress.step}; "
             "average fewer, or train with a larger checkpointing.keep."
         )
-    return [newest, *map(find_checkpoint, earlier[::-1][: count - 1])]
+    chosen = [newest, *map(find_checkpoint, earlier[::-1][: count - 1])]
+    if count > 1:  # they may lie far apart, since a run keeps its best and those before a phase
+        say(f"Averaging the steps {', '.join(str(each.progress.step) for each in reversed(chosen))}.")
+    return chosen

@@ -14,7 +14,7 @@ from launcher.config.schema import Config
 from launcher.errors import EXIT_FAILED, UsageError
 from launcher.launch import processes
 from launcher.launch.ranks import Placement, on_ranks, placement_of, supervise
-from launcher.messages import counted, say
+from launcher.messages import counted, is_first_rank, say
 
 if TYPE_CHECKING:
     from launcher.verify.record import Recording
@@ -84,7 +84,7 @@ def with_default_world(config: Config) -> Config:
 def _make_folder(config: Config) -> Path | None:
     """On rank 0."""
     several_nodes = placement_of(config).agents > 1
-    if os.environ.get("RANK", "0") != "0":
+    if not is_first_rank():
         return None
     if several_nodes:  # they share the working directory more often than they share /tmp
         return Path(tempfile.mkdtemp(prefix="meshlaunch-verify-", dir=Path.cwd()))

@@ -65,9 +65,7 @@ class ModelSpec:
 
     branches: bool = True  # whether the data may decide which parameters and blocks a pass uses
 
-    frozen: frozenset[str] = (
-        frozenset()
-    )  # the parameters of train.freeze, which checkpoints hold all the same
+    frozen: frozenset[str] = frozenset()  # those of train.freeze, which checkpoints hold all the same
     # The base model's under LoRA. Nothing updates or saves them, so they are held in the compute dtype.
     lora_base: frozenset[str] = frozenset()
     identity: dict[str, Any] = field(default_factory=dict)  # of what a checkpoint relies on and does not hold

@@ -228,6 +228,14 @@ def compile_through_side_effects() -> None:
     dynamo.skip_fwd_side_effects_in_bwd_under_checkpoint = True
 
 
+def allow_shapes(count: int) -> None:
+    """Beyond a few graphs of one function, the compiler would run it uncompiled."""
+    import torch._dynamo.config as dynamo
+
+    dynamo.recompile_limit = max(dynamo.recompile_limit, 8 * count)
+    dynamo.accumulated_recompile_limit = max(dynamo.accumulated_recompile_limit, 8 * count)
+
+
 def uncompiled_on_failure() -> AbstractContextManager[Any]:
     """What the compiler fails on in here runs as it is, with a warning."""
     import torch._dynamo

@@ -62,22 +62,19 @@ class Pipeline:
     """Stages take the previous stage's output, and the last returns the loss of its micro-batch."""
 
     def __init__(
-        self,
-        modules: dict[int, nn.Module],
-        mesh: Mesh,
-        micro_batches: int,
-        tokens: Tensor,
-        hidden: Tensor,
-        tied: nn.Parameter | None,
+        self, modules: dict[int, nn.Module], mesh: Mesh, hidden: Tensor, tied: nn.Parameter | None
     ) -> None:
-        """`tokens` and `hidden` show what travels; `tied` is a weight that both ends hold."""
-        self.modules, self.mesh, self.micro_batches = modules, mesh, micro_batches
-        self.tokens, self.hidden, self.tied = tokens, hidden, tied
+        """`hidden` shows what travels for one row; `tied` is a weight that both ends hold."""
+        self.modules, self.mesh, self.hidden, self.tied = modules, mesh, hidden, tied
         self.stages: list[_Stage] = []
+        self.shape: tuple[int, ...] = ()  # micro-batches, and the rows and columns of each
         self.has_trained = False
 
-    def _connect(self) -> None:
+    def _connect(self, micro_batches: int, rows: int, columns: int) -> None:
+        self.shape, self.has_trained = (micro_batches, rows, columns), False
         count = len(self.modules) * self.mesh.shape.pp
+        tokens = torch.empty(rows, columns, dtype=torch.int64, device="meta")
+        hidden = self.hidden.new_empty(rows, *self.hidden.shape).requires_grad_()
         loss = torch.empty((), device="meta", requires_grad=True)
         self.stages = [
             _Stage(
@@ -85,25 +82,25 @@ class Pipeline:
                 index,
                 count,
                 self.mesh.device,
-                input_args=self.tokens if index == 0 else self.hidden,
-                output_args=loss if index == count - 1 else self.hidden,
+                input_args=tokens if index == 0 else hidden,
+                output_args=loss if index == count - 1 else hidden,
                 group=self.mesh.pp.get_group(),
             )
             for index, module in self.modules.items()
         ]
         options: dict[str, Any] = {"loss_fn": lambda loss, _: loss, "scale_grads": False}
         self.schedule = (
-            Schedule1F1B(self.stages[0], self.micro_batches, **options)
+            Schedule1F1B(self.stages[0], micro_batches, **options)
             if len(self.stages) == 1
-            else ScheduleInterleaved1F1B(list(self.stages), self.micro_batches, **options)
+            else ScheduleInterleaved1F1B(list(self.stages), micro_batches, **options)
         )
 
     def run(self, tokens: Sequence[Tensor], feed: Sequence[dict[str, Any]]) -> None:
         """The forward pass, and where gradients are enabled the backward pass. Collective."""
-        training = torch.is_grad_enabled()
+        training, shape = torch.is_grad_enabled(), (len(tokens), *tokens[0].shape)
         # In torch 2.11, stages whose first use was an evaluation never send gradients.
-        if not self.stages or (training and not self.has_trained):
-            self._connect()
+        if shape != self.shape or (training and not self.has_trained):
+            self._connect(*shape)
         self.has_trained |= training
         for stage in self.stages:
             stage.feed = feed

@@ -43,9 +43,7 @@ class _WithoutValues(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _READS and args[0].untyped_storage().device.type == "meta":
-            return _READS[
-                func
-            ]  # as a metric, or the vote of the pipeline's stages that their shapes are known
+            return _READS[func]  # as a metric, or the stages' vote that their shapes are known
         with self.fake if func is torch.empty_like else nullcontext():
             return func(*args, **(kwargs or {}))
 

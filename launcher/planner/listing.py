@@ -74,7 +74,7 @@ def _heading(planner: Planner, world: int) -> str:
     return (
         f"Model:    {planner.shares.size:,} parameters, computing in "
         f"{str(planner.traces.dtype).removeprefix('torch.')}\n"
-        f"Batch:    {train.global_batch:,} rows of {train.seq_len:,} tokens\n"
+        f"Batch:    {train.largest_batch:,} rows of {train.seq_len:,} tokens\n"
         f"Devices:  {world} × {cluster.figures.name}, {cluster.per_node} to a node; "
         f"tensors may take {_gib(planner.budget)} of each one's {_gib(cluster.memory)} GiB\n"
     )

@@ -289,9 +289,7 @@ class _Replay:
         return Footprint(hidden, hidden, gradient * setting.itemsize + hidden)
 
     def _parked(self, layer: Layer) -> float:
-        if (
-            layer.block is None or not self.is_gpu
-        ):  # on a CPU the host is the device, and offload frees nothing
+        if layer.block is None or not self.is_gpu:  # on a CPU, offload frees nothing
             return 0
         return self.setting.parked_bytes(layer.block)
 

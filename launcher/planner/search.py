@@ -118,7 +118,11 @@ class Planner:
     @cached_property
     def _mesh(self) -> MeshConfig:
         """With every degree that the user left alone set free."""
-        free = {name: "auto" for name in DIMENSIONS if f"mesh.{name}" not in self.stated}
+        free: dict[str, int | str] = {
+            name: "auto" for name in DIMENSIONS if f"mesh.{name}" not in self.stated
+        }
+        if self.config.lora.rank:
+            free |= {"tp": 1, "pp": 1}
         return replace(self.config.mesh, **free, planned=True)  # type: ignore[arg-type]
 
     def _preset(self, world: int) -> MeshShape:

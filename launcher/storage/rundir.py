@@ -62,6 +62,7 @@ class RunDirectory:
         self.metrics_file = self.path / "metrics.jsonl"
         self.starts_file = self.path / "starts.jsonl"  # a row for each start: step, time, mesh, software
         self.result_file = self.path / "result.json"
+        self.tasks_file = self.path / "tasks.jsonl"
         self.checkpoints_dir = self.path / "checkpoints"
 
     def checkpoint(self, step: int) -> Location:

@@ -1,24 +1,36 @@
 """A run's held-out losses by step. They come from its metrics, which a resume cuts and a branch copies."""
 
 import json
+from bisect import bisect_left
 from contextlib import suppress
 
 from launcher import progress
 from launcher.storage import journal
-from launcher.storage.rundir import RunDirectory
+from launcher.storage.rundir import RunDirectory, read_rows
 
 Scores = dict[int, float]
 
 
+def phase_starts(run: RunDirectory) -> list[int]:
+    """For each phase after the first, the step after which it began."""
+    return [{}, *read_rows(run.starts_file)][-1].get("phases", [])
+
+
 def read_scores(run: RunDirectory) -> Scores:
+    """Of the run's last phase, since another's held-out data or row length may differ."""
+    return scores_by_phase(run)[-1]
+
+
+def scores_by_phase(run: RunDirectory) -> list[Scores]:
     """Those that are finite."""
-    scores = {}
+    starts = phase_starts(run)
+    scores: list[Scores] = [{} for _ in range(len(starts) + 1)]
     for line in journal.lines(run.metrics_file):
         progress.tick()
         if b'"eval_loss"' in line:  # which spares parsing the rows of training
             with suppress(ValueError, KeyError, TypeError):
                 row = json.loads(line)
-                scores[row["step"]] = float(row["eval_loss"])
+                scores[bisect_left(starts, row["step"])][row["step"]] = float(row["eval_loss"])
     return scores
 
 

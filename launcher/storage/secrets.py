@@ -26,6 +26,9 @@ def variables(config: Any) -> list[str]:
 def storable(config: Any) -> dict[str, Any]:
     """`config` is a Config."""
     data = asdict(config)
+    for part in data["data"]["mix"]:  # as it was stored before parts had names, so that the two compare equal
+        if part["name"] is None:
+            del part["name"]
     names: dict[str, list[str]] = {}
     for entry in config.run.from_env:
         key, _, name = entry.rpartition("=")
@@ -114,10 +117,8 @@ def _marked(data: Any, names: list[str]) -> Any:
 
     def mark_text(text: str) -> str:
         marked = any_form.sub(lambda found: forms[(found.lastindex or 1) - 1][1], text)
-        if (
-            marked == text and text and any(text in value for value in values.values())
-        ):  # as oc.decode leaves it
-            return HIDDEN
+        if marked == text and text and any(text in value for value in values.values()):
+            return HIDDEN  # a part of a value, as oc.decode leaves it
         return marked
 
     return map_texts(mark_text, data)

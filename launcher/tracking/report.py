@@ -3,8 +3,8 @@
 import math
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import chain, repeat
+from dataclasses import dataclass, replace
+from itertools import chain, cycle, repeat
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,27 @@ from launcher.errors import UsageError
 from launcher.storage import journal
 from launcher.storage.files import Location
 from launcher.storage.rundir import RunDirectory, locate, read_rows, read_stored_config, write_atomically
+from launcher.storage.scores import best_steps, phase_starts, read_scores
 from launcher.storage.secrets import without_passwords
 from launcher.storage.sweepdir import Manifest
-from launcher.tracking.report_charts import COLOURS, FADED, METRICS, Curve, Metric, against_key, over_steps
+from launcher.storage.tasks import TaskScore, read_task_records
+from launcher.tracking.report_charts import (
+    COLOURS,
+    FADED,
+    HELD_OUT,
+    METRICS,
+    Curve,
+    Metric,
+    against_key,
+    over_steps,
+)
 from launcher.tracking.report_series import Series
 from launcher.tracking.report_sweep import brief, is_number, progress, rank_jobs
 from launcher.tracking.sinks import FIELDS
 
 _SHOWN_PER_DIMENSION = 4
+
+Chart = tuple[str, str | None]  # a title, and the SVG if there is anything to draw
 
 
 @dataclass(frozen=True)
@@ -60,12 +73,16 @@ def _run_page(run: RunDirectory) -> dict[str, Any]:
     config = {}
     with suppress(UsageError):
         config = flatten(without_passwords(read_stored_config(run.path)))
+    facts = {"status": status, "step": step, "epoch": latest.get("epoch"), "tokens": latest.get("tokens")}
+    facts |= {"loss": latest.get("loss"), "held-out loss": latest.get("eval_loss")}
+    if scores := read_scores(run):
+        best = best_steps(scores)[0]
+        facts |= {"best step": best, "its held-out loss": scores[best]}
     return {
-        "facts": {"status": status, "step": step, "loss": latest.get("loss")}
-        | {"held-out loss": latest.get("eval_loss"), "tokens": latest.get("tokens")},
+        "facts": facts,
         "reason": result and result.reason,
-        "resumed": bool(curve.resumes),
-        "charts": _charts([curve]),
+        **_sections([curve]),
+        "tasks": _task_scores([run]),
         "meshes": _meshes(starts),
         "config": config,
     }
@@ -88,17 +105,57 @@ def _sweep_page(folder: Location) -> dict[str, Any]:
         "ranking": ranking,
         "jobs": jobs,
         "scatters": scatters,
-        "resumed": any(curve.resumes for curve in curves),
-        "charts": _charts(curves),
+        **_sections(curves),
+        "tasks": _task_scores([job.run for job in ranking.jobs]),
         "meshes": _meshes(used),
     }
 
 
-def _charts(curves: list[Curve]) -> list[tuple[str, str | None]]:
-    """The trainer's own metrics, and then each that a user's code logged."""
-    names = {name for curve in curves for name in curve.series} - set(FIELDS)
-    metrics = [*METRICS, *(Metric(name, name) for name in sorted(names))]
-    return [(metric.title, over_steps(metric, curves)) for metric in metrics]
+def _sections(curves: list[Curve]) -> dict[str, Any]:
+    """The trainer's own metrics, and then each that the objective or a user's code logged."""
+    names = sorted({name for curve in curves for name in curve.series} - set(FIELDS))
+    scored = [name for name in names if name.startswith("eval_")]
+    others = [Metric(name, name) for name in names if not name.startswith(("eval_", "task/"))]
+    return {
+        "resumed": any(set(curve.resumes) - set(curve.phases) for curve in curves),
+        "phased": any(curve.phases for curve in curves),
+        "charts": [(metric.title, over_steps(metric, curves)) for metric in (*METRICS, *others)],
+        "held_out": _held_out_charts(["eval_loss", *scored], curves),
+    }
+
+
+def _held_out_charts(names: list[str], curves: list[Curve]) -> list[Chart]:
+    """A run's named sets share the chart of their metric. In a sweep the colours are the jobs'."""
+    sets: dict[str, list[str]] = {}
+    for name in names:
+        sets.setdefault(name.partition("/")[0], []).append(name)
+    charts = []
+    for key, members in sets.items():
+        metric = HELD_OUT.get(key, Metric(key, key))
+        if len(curves) == 1 and members != [key]:
+            charts.append((metric.title, over_steps(metric, _by_set(curves[0], key, members))))
+            continue
+        for name in members:
+            title = metric.title + name.removeprefix(key).replace("/", ": ", 1)
+            charts.append((title, over_steps(replace(metric, key=name), curves)))
+    return charts
+
+
+def _by_set(curve: Curve, key: str, names: list[str]) -> list[Curve]:
+    lines = [
+        Curve({key: curve.series.get(name, Series())}, [], colour, (), name.partition("/")[2] or "overall")
+        for name, colour in zip(names, cycle(COLOURS))
+    ]
+    return [replace(lines[0], resumes=curve.resumes, phases=curve.phases), *lines[1:]]
+
+
+def _task_scores(runs: list[RunDirectory]) -> list[tuple[str, int, TaskScore]]:
+    return [
+        (run.path.name, record.step, score)
+        for run in runs
+        for record in read_task_records(run)
+        for score in record.scores
+    ]
 
 
 def _curve(run: RunDirectory, colour: str) -> Curve:
@@ -108,7 +165,7 @@ def _curve(run: RunDirectory, colour: str) -> Curve:
             for name, value in row.items():
                 series[name].add(row["step"], value)
     resumes = [step for row in read_rows(run.starts_file) if is_number(step := row.get("step")) and step]
-    return Curve(dict(series), resumes, colour)
+    return Curve(dict(series), resumes, colour, phase_starts(run))
 
 
 def _meshes(uses: list[tuple[str, Any]]) -> list[tuple[dict[str, int], Box, list[str]]]:

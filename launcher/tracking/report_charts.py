@@ -16,6 +16,7 @@ from launcher.tracking.report_sweep import brief, is_number
 
 COLOURS = ("#0b62d6", "#e8710a", "#1a9850", "#d6336c", "#7048e8", "#0ca6b8", "#a67c00", "#7a4a2b")
 FADED = "#b8bec6"
+_GREY = "#57606a"
 
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -29,9 +30,9 @@ _STYLE: Any = {
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
     "grid.color": "#eceef1",
-    "xtick.color": "#57606a",
-    "ytick.color": "#57606a",
-    "axes.labelcolor": "#57606a",
+    "xtick.color": _GREY,
+    "ytick.color": _GREY,
+    "axes.labelcolor": _GREY,
 }
 
 
@@ -45,12 +46,15 @@ class Metric:
 
 METRICS = (
     Metric("loss", "Loss", spans_decades=True),
-    Metric("eval_loss", "Held-out loss", spans_decades=True),
     Metric("grad_norm", "Gradient norm", spans_decades=True),
     Metric("lr", "Learning rate"),
     Metric("tokens_per_s", "Throughput (tokens per second)", unit=""),
     Metric("peak_memory_bytes", "Peak memory", unit="B"),
 )
+HELD_OUT = {
+    "eval_loss": Metric("eval_loss", "Held-out loss", spans_decades=True),
+    "eval_accuracy": Metric("eval_accuracy", "Held-out token accuracy"),
+}
 
 
 @dataclass(frozen=True)
@@ -58,20 +62,28 @@ class Curve:
     series: dict[str, Series]
     resumes: list[int]
     colour: str
+    phases: Sequence[int] = ()  # the steps after which they began
+    label: str = ""
 
 
 def over_steps(metric: Metric, curves: Sequence[Curve]) -> str | None:
-    """The curves overlaid, the first on top, with a dashed line at each resume. None if there is no point."""
+    """The curves overlaid, the first on top. None if there is no point."""
     series = [curve.series.get(metric.key, Series()).points() for curve in curves]
     if not (values := [value for points in series for _, value in points]):
         return None
+    legend = {}
     with _axes() as axes:
         for curve, points in reversed(list(zip(curves, series, strict=True))):
             if points:
                 marker = "o" if len(points) < 16 else ""
-                axes.plot(*zip(*points, strict=True), color=curve.colour, lw=1.4, marker=marker, ms=3.5)
-            for step in curve.resumes:
-                axes.axvline(step, color=curve.colour, lw=0.9, ls="--", alpha=0.7, gid="resume")
+                (line,) = axes.plot(*zip(*points, strict=True), c=curve.colour, lw=1.4, marker=marker, ms=3.5)
+                if curve.label:
+                    legend[curve.label] = line
+            if worst := curve.series.get(f"worst_{metric.key}", Series()).points():
+                axes.plot(*zip(*worst, strict=True), ".", c=curve.colour, ms=3.5, alpha=0.35, gid="worst")
+            _mark_starts(axes, curve)
+        if legend:
+            axes.legend(list(legend.values())[::-1], list(legend)[::-1], frameon=False, fontsize=8)
         axes.set_xlabel("step")
         axes.set_xlim(left=0)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
@@ -105,6 +117,14 @@ def against_key(key: str, objective: str, points: Sequence[tuple[Any, float, str
         axes.scatter(places, scores, c=colours, s=42)
         axes.set(xlabel=key, ylabel=objective)
         return _svg(axes)
+
+
+def _mark_starts(axes: Axes, curve: Curve) -> None:
+    for step in sorted(set(curve.resumes) - set(curve.phases)):
+        axes.axvline(step, color=curve.colour, lw=0.9, ls="--", alpha=0.7, gid="resume")
+    for number, step in enumerate(curve.phases, 2):
+        axes.axvline(step, color=_GREY, lw=0.9, gid="phase")
+        axes.text(step, 1.01, str(number), transform=axes.get_xaxis_transform(), color=_GREY, ha="center")
 
 
 @contextmanager

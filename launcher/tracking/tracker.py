@@ -27,15 +27,7 @@ log = logging.getLogger(__name__)
 class Tracker:
     """Every rank calls it alike, and rank 0 writes."""
 
-    def __init__(
-        self,
-        config: Config,
-        directory: RunDirectory,
-        meter: Meter,
-        first_step: int,
-        epoch_rows: int | None = None,
-    ) -> None:
-        self.epoch_rows = epoch_rows
+    def __init__(self, config: Config, directory: RunDirectory, meter: Meter, first_step: int) -> None:
         self.config, self.directory, self.meter, self.world = config, directory, meter, meter.world
         self.service: Sink | None = None
         self.logged = Metrics()  # by this rank's callbacks, since the last row
@@ -78,9 +70,7 @@ class Tracker:
             return
         metrics = result.pop("metrics")
         row = {**result, "tokens": progress.tokens, **self.meter.read(), **take_worst(progress)}
-        if self.epoch_rows:
-            row["epoch"] = progress.rows / self.epoch_rows
-        extras = {"skipped": skipped, "loss_scale": progress.loss_scale}
+        extras = {"epoch": progress.epoch, "skipped": skipped, "loss_scale": progress.loss_scale}
         self._emit(
             row | {key: value for key, value in extras.items() if value} | metrics | self._take_logged()
         )

@@ -5,7 +5,8 @@ from typing import Any
 from launcher.config.keys import imports_code
 from launcher.config.parse import flatten, parse_section
 from launcher.config.schema import ScheduleConfig, TrainConfig
-from launcher.storage.rundir import RunDirectory
+from launcher.storage.rundir import RunDirectory, read_stored_config
+from launcher.storage.scores import phase_starts
 
 
 def words_to_go_on(run: RunDirectory, stored: dict[str, Any], *, completed: bool) -> list[str]:
@@ -19,10 +20,17 @@ def words_to_go_on(run: RunDirectory, stored: dict[str, Any], *, completed: bool
             key, longer = "steps", 2
         words.append(f"train.{key}={longer}".removesuffix(".0"))
         schedule = parse_section(ScheduleConfig, stored["schedule"], "schedule.")
-        if (stable := schedule.last_stable_step(steps)) and stable in run.checkpoints():
+        if (stable := schedule.last_stable_step(steps)) and _would_decay_again(run, stable):
             source = run.checkpoint(stable)
         elif schedule.name != "constant" and steps > schedule.decay_start(steps):
             words.append(f"schedule.rewarmup={schedule.rewarmup or schedule.advised_rewarmup(steps)}")
     if any(imports_code(key, value) for key, value in flatten(stored).items()):
         words.append("run.trust_code=true")
     return [f"resume={source}", *words]
+
+
+def _would_decay_again(run: RunDirectory, step: int) -> bool:
+    """A resume takes its checkpoint's config, which may be of another schedule or of an earlier phase."""
+    if step not in run.checkpoints() or step <= max(phase_starts(run), default=0):
+        return False
+    return read_stored_config(str(run.checkpoint(step)))["schedule"]["name"] == "wsd"

@@ -14,13 +14,14 @@ from launcher.modeling.mixture import Mixture
 from launcher.parallel.world import World
 from launcher.storage.rundir import Result, RunDirectory
 from launcher.train.advice import words_to_go_on
+from launcher.train.batches import Slicer
 from launcher.train.model import ShardedModel
 
 log = logging.getLogger(__name__)
 
 
 def log_start(config: Config, model: ShardedModel, start: StartingPoint, length: list[str]) -> None:
-    world, train, slicer = model.mesh.world, config.train, model.slicer
+    world = model.mesh.world
     ranks = counted(world.size, f"{world.device.type} rank")
     if config.mesh.planned:
         ranks += ", chosen by mesh=auto"
@@ -32,12 +33,11 @@ def log_start(config: Config, model: ShardedModel, start: StartingPoint, length:
         compute += " and fp8"
     if model.compiler:
         compute += ", compiled"
-    turns = f"{slicer.micro_rows} at a time, {counted(slicer.count, 'time')} a step"
     for line in (
         f"Run:    {config.run.dir}",
         f"Mesh:   {model.mesh.shape.describe(config.mesh)} on {ranks}",
         f"Model:  {size} parameters, computing in {compute}",
-        f"Batch:  {counted(train.global_batch, 'row')} of {train.seq_len} tokens; a rank takes {turns}",
+        *_batches(model.slicer, start.checkpoint.progress.step + 1 if start.checkpoint else 1),
         *length,
         *_experts(model.spec.mixture),
         *start.notes,
@@ -52,6 +52,16 @@ def warn_of_demo_data(config: Config, weights: Checkpoint) -> None:
             "This run trains on the demo's data, and %s did not. Name others with data=files data.path=FILE.",
             weights.path,
         )
+
+
+def _batches(slicer: Slicer, first_step: int) -> list[str]:
+    def describe(step: int) -> str:
+        own = slicer.of_step(step)
+        turns = f"{own.micro_rows} at a time, {counted(own.count, 'time')} a step"
+        return f"{counted(own.global_batch, 'row')} of {own.seq_len} tokens; a rank takes {turns}"
+
+    later = [entry.step for entry in slicer.config.train.batch_ramp if entry.step > first_step]
+    return [f"Batch:  {describe(first_step)}", *(f"        from step {n:,}, {describe(n)}" for n in later)]
 
 
 def _experts(mixture: Mixture | None) -> list[str]:

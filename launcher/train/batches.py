@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,9 +13,10 @@ from torch import Tensor
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.data.rows import IGNORE, Rows
-from launcher.parallel import compat, tree
+from launcher.parallel import tree
 from launcher.parallel.context import ContextSplit, Layout
 from launcher.parallel.mesh import Mesh
+from launcher.train.sums import sum_by_document
 
 _TOKENS_PER_MICRO_BATCH = {"cpu": 2048, "cuda": 8192}
 _STEPS_AHEAD = 2
@@ -42,9 +42,7 @@ class MicroBatch:
     documents: Tensor  # and their documents: the row in the global batch × its length + the count in the row
     layout: Layout
     totals: Totals
-    reference: Tensor | None = (
-        None  # on the device: the log-probability that DPO's reference gives each label
-    )
+    reference: Tensor | None = None  # on the device: each label's log-probability by DPO's reference
 
     def to(self, device: torch.device) -> "MicroBatch":
         tensors = self.tokens, self.is_text, self.labelled, self.labels, self.documents, self.layout.positions
@@ -68,32 +66,6 @@ class Batch:
     id: str
 
 
-def sum_by_document(values: Tensor, documents: Tensor, span: int, group: str | None) -> Tensor:
-    """`documents` lie within `span` of each other. The ranks of `group` hold other parts of them."""
-    slots = documents % span
-    sums = values.new_zeros(span, dtype=torch.float64).index_add(0, slots, values.double())
-    return sum_over_group(sums, group).index_select(0, slots).float()
-
-
-def sum_over_group(values: Tensor, group: str | None) -> Tensor:
-    """Differentiable. Collective, in the backward pass too."""
-    if group is None:
-        return values
-    return _AllReduce.apply(values, compat.group_named(group))
-
-
-class _AllReduce(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group, total = group, tensor.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=group)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _AllReduce.apply(gradient, ctx.group), None
-
-
 @dataclass(frozen=True)
 class Slicing:
     """Every rank gets as many micro-batches, all of one shape: rows and columns of padding make it so."""
@@ -103,11 +75,16 @@ class Slicing:
     length: int  # of a whole row, which the ranks of a CP group share
 
     @classmethod
-    def choose(cls, config: Config, shape: MeshShape, device_type: str) -> "Slicing":
+    def choose(
+        cls, config: Config, shape: MeshShape, device_type: str, batch: int | None = None
+    ) -> "Slicing":
+        """For a `batch` of so many rows, or else for the run's largest."""
         train, chunks = config.train, ContextSplit(config.mesh.cp_method, ranks=shape.cp).chunks
         length = _round_up(train.seq_len, chunks * shape.tp)
-        most = -(-train.global_batch // (shape.replicate * shape.shard))
+        most = -(-(batch or train.largest_batch) // (shape.replicate * shape.shard))
         limit = train.micro_batch or _TOKENS_PER_MICRO_BATCH[device_type] // (length // shape.cp)
+        if batch:  # no step takes more memory than one of the largest batch
+            limit = cls.choose(config, shape, device_type).rows
         count = max(-(-most // max(1, limit)), shape.pp)
         if config.mesh.pp_schedule == "interleaved":
             count = _round_up(count, shape.pp)
@@ -115,16 +92,22 @@ class Slicing:
 
 
 class Slicer:
-    def __init__(self, config: Config, mesh: Mesh) -> None:
-        self.mesh, self.seq_len = mesh, config.train.seq_len
+    def __init__(self, config: Config, mesh: Mesh, batch: int | None = None) -> None:
+        """For a `batch` of so many rows, or else for the run's largest."""
+        self.config, self.mesh, self.seq_len = config, mesh, config.train.seq_len
         self.split = ContextSplit.of(mesh, config.mesh.cp_method)
-        slicing = Slicing.choose(config, mesh.shape, mesh.device.type)
+        slicing = Slicing.choose(config, mesh.shape, mesh.device.type, batch)
         self.count, self.micro_rows, self.length = slicing.count, slicing.rows, slicing.length
         self.columns = self.split.columns(self.length)
 
-        self.global_batch = config.train.global_batch
+        self.global_batch = batch or config.train.largest_batch
         rank, ranks = mesh.batch.get_local_rank(), mesh.batch.size()
         self.rows = range(self.global_batch * rank // ranks, self.global_batch * (rank + 1) // ranks)
+
+    def of_step(self, step: int) -> "Slicer":
+        if (batch := self.config.train.batch_at(step)) == self.global_batch:
+            return self
+        return Slicer(self.config, self.mesh, batch)
 
     def cut(self, rows: Rows, group: dist.ProcessGroup | None) -> Batch:
         """`rows` are this rank's `self.rows`, or the first few of them. Collective over `group`."""
@@ -187,7 +170,8 @@ class Loader:
         self.thread.shutdown()
 
     def _prepare(self, step: int) -> Batch:
-        return self.slicer.cut(self.read(step, self.slicer.rows), self.group)
+        slicer = self.slicer.of_step(step)
+        return slicer.cut(self.read(step, slicer.rows), self.group)
 
 
 def batch_id(rows: Rows) -> str:

@@ -12,8 +12,9 @@ from launcher.config.targets import check_args, import_callable
 from launcher.errors import RankError, UsageError
 from launcher.parallel.device import random_state
 from launcher.tracking.metrics import Metrics, check_name
-from launcher.train.batches import MicroBatch, Totals, sum_by_document
+from launcher.train.batches import MicroBatch, Totals
 from launcher.train.loss import Logits
+from launcher.train.sums import sum_by_document
 
 _TRIAL_TOKENS = 12  # in documents of 4
 
@@ -43,14 +44,18 @@ class CustomObjective:
         return totals.labelled
 
     def __call__(self, logits: Logits, batch: MicroBatch, factor: float, metrics: Metrics) -> Tensor:
-        scores, totals = logits.scores(), batch.totals
+        totals, own = batch.totals, {}
+        if torch.is_grad_enabled():
+            scores = logits.scores()
+        else:
+            scores, own["accuracy"] = logits.scores_and_hits()
         places = batch.labels, batch.layout.positions.flatten()[batch.labelled], batch.documents
         tokens = Tokens(*scores, *places, totals.labelled, totals.documents, batch.document_sum)
         try:
             entries = self.entries(tokens)
         except UsageError as error:  # the trial passed, so it depends on this rank's tokens
             raise RankError(str(error)) from None
-        for name, values in {"cross_entropy": -scores.logprob, **entries}.items():
+        for name, values in {"cross_entropy": -scores.logprob, **own, **entries}.items():
             metrics.add_mean(name, values)
         return factor * entries["loss"].sum()
 

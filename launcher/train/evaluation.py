@@ -23,7 +23,24 @@ def check_held_out(config: Config, rows: EvalRows | None) -> None:
 def evaluate_rows(
     model: ShardedModel, rows: EvalRows, between_batches: Callable[[], None] = lambda: None
 ) -> dict[str, Any]:
-    """In global batches like those of training, the last filled up with unlabelled rows. Collective."""
+    """The scores of the held-out rows, and under `eval_loss/NAME` those of each named set. Collective."""
+    overall, tokens = Metrics(), 0
+    named: dict[str, float] = {}
+    for name, part, is_counted in rows.sets():
+        metrics, labelled = _score(model, part, between_batches)
+        if name:
+            named |= {f"eval_{metric}/{name}": mean for metric, mean in sorted(metrics.means().items())}
+        if is_counted:
+            tokens += labelled
+            for metric, total in metrics.sums.items():
+                overall.add(metric, total, metrics.counts[metric])
+    means = overall.means()
+    scores = {"eval_loss": means.pop("loss", 0.0), "eval_tokens": tokens}
+    return scores | {f"eval_{name}": mean for name, mean in sorted(means.items())} | named
+
+
+def _score(model: ShardedModel, rows: EvalRows, between_batches: Callable[[], None]) -> tuple[Metrics, int]:
+    """And the labelled tokens. In global batches like those of training, the last filled up with padding."""
     slicer, world = model.slicer, model.mesh.world
     metrics, tokens = Metrics(), 0
     for first in range(0, len(rows), slicer.global_batch):
@@ -33,6 +50,4 @@ def evaluate_rows(
         batch = slicer.cut(rows.take(mine), world.host_group)
         model.score(batch, metrics)
         tokens += batch.totals.labelled
-    means = metrics.gathered(world).means()
-    scores = {"eval_loss": means.pop("loss", 0.0), "eval_tokens": tokens}
-    return scores | {f"eval_{name}": mean for name, mean in sorted(means.items())}
+    return metrics.gathered(world), tokens

@@ -1,15 +1,23 @@
-"""A run's length in steps, tokens and epochs. An epoch is as many rows as all its sources hold."""
+"""A run's length in steps, tokens and epochs. An epoch is as many rows as all its sources hold.
 
+Each counts from the run's first step, through all of its phases.
+"""
+
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
 
-from launcher.checkpoint.state import Checkpoint
+from launcher.checkpoint.state import Checkpoint, Phase, Progress
 from launcher.config.schema import Config
-from launcher.data.corpus import SourceSize
+from launcher.data.opener import SourceSize
 from launcher.errors import UsageError
 from launcher.messages import counted
+
+log = logging.getLogger(__name__)
+
+_FEW_STEPS = 20
 
 
 def epoch_rows(config: Config, sizes: Sequence[SourceSize]) -> int | None:
@@ -19,35 +27,49 @@ def epoch_rows(config: Config, sizes: Sequence[SourceSize]) -> int | None:
     return sum(size.rows for size in sizes)
 
 
-def with_steps(config: Config, sizes: Sequence[SourceSize], checkpoint: Checkpoint | None) -> Config:
+def with_steps(config: Config, progress: Progress, checkpoint: Checkpoint | None) -> Config:
     """With the `train.steps` that `train.epochs` or `train.tokens` come to."""
-    train = config.train
+    train, phase, steps = config.train, progress.phase, config.train.steps
     if train.tokens:
-        rows = Fraction(train.tokens, train.seq_len)
-    elif train.epochs:
-        rows = Fraction(str(train.epochs)) * sum(size.rows for size in sizes)
-    else:
-        return config
-    steps = math.ceil(rows / train.global_batch)
-    if checkpoint and checkpoint.progress.step > steps:
+        steps = train.step_reaching(
+            math.ceil(Fraction(train.tokens - phase.tokens, train.seq_len)), phase.step
+        )
+    elif train.epochs and (size := progress.epoch_rows):
+        rows = math.ceil(Fraction(str(train.epochs)) * size) - round(phase.epochs * size)
+        steps = train.step_reaching(rows, phase.step)
+    if checkpoint and steps <= phase.step:
+        raise UsageError(
+            f"{_stated(config)} leaves the new phase no step. It counts from the run's beginning, and "
+            f"{checkpoint.path} is at {_reached(config, phase)}; raise it."
+        )
+    if checkpoint and progress.step > steps:
         raise UsageError(
             f"{_stated(config)} makes {counted(steps, 'step')}, "
-            f"and {checkpoint.path} is at step {checkpoint.progress.step}; raise it."
+            f"and {checkpoint.path} is at step {progress.step}; raise it."
         )
     return replace(config, train=replace(train, steps=steps))
 
 
-def describe_length(config: Config, sizes: Sequence[SourceSize]) -> list[str]:
-    train = config.train
-    rows = train.steps * train.global_batch
-    line = f"Length: {counted(train.steps, 'step')}, {counted(rows * train.seq_len, 'token')}"
+def describe_length(config: Config, sizes: Sequence[SourceSize], progress: Progress) -> list[str]:
+    train, phase = config.train, progress.phase
+    rows = train.rows_between(phase.step, train.steps)
+    line = f"Length: {counted(train.steps, 'step')}, {counted(phase.tokens + rows * train.seq_len, 'token')}"
     if config.data.packing != "concat":
         line += " with the padding"
     if train.length_key != "steps":
         line += f", by {_stated(config)}"
-    if epoch_rows(config, sizes) is None:
-        return [f"{line}; a stream's epochs are not known ahead"]
-    lines, weights = [line], [weight for _, weight in config.data.parts()]
+    is_stream = epoch_rows(config, sizes) is None
+    if is_stream:
+        line += "; a stream's epochs are not known ahead"
+    lines = [line]
+    if progress.phases:
+        lines.append(
+            f"Phase {len(progress.phases) + 1}: steps {phase.step + 1:,} to {train.steps:,}, "
+            f"{counted(rows * train.seq_len, 'token')}"
+        )
+    if is_stream:
+        return lines
+    weights = [weight for _, weight in config.data.parts()]
     for size, weight in zip(sizes, weights, strict=True):
         epochs = rows * weight / sum(weights) / size.rows
         shown = f"{epochs:,.2f}" if epochs >= 0.1 else f"{epochs:.2g}"
@@ -55,6 +77,33 @@ def describe_length(config: Config, sizes: Sequence[SourceSize]) -> list[str]:
     return lines
 
 
+def warn_of_few_steps(config: Config, progress: Progress) -> None:
+    """Packing turns a small file into so few rows that its epochs pass in a step or two."""
+    train, rows = config.train, progress.epoch_rows
+    if not rows or (train.epochs or 0) < 1 or train.steps >= _FEW_STEPS:
+        return
+    cures = ["a lower train.global_batch"] if train.global_batch > 1 else []
+    if config.data.packing != "none":
+        cures.append("a lower train.seq_len if the documents are short")
+    log.warning(
+        "%s makes only %s, since the data fill %s of %s. A model learns little in so few. "
+        "For more, start a new run with %s.",
+        _stated(config),
+        counted(train.steps, "step"),
+        counted(rows, "row"),
+        counted(train.seq_len, "token"),
+        ", or ".join([*cures, "more epochs"]),
+    )
+
+
 def _stated(config: Config) -> str:
     key = config.train.length_key
     return f"train.{key}={getattr(config.train, key)}".removesuffix(".0")
+
+
+def _reached(config: Config, phase: Phase) -> str:
+    if config.train.epochs:
+        return f"epoch {phase.epochs:.2f}"
+    if config.train.tokens:
+        return counted(phase.tokens, "token")
+    return f"step {phase.step}"

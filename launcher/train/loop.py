@@ -46,7 +46,7 @@ class Loop:
     stop: Stop
     watchdog: Watchdog
     callbacks: Sequence[Callback] = ()
-    scores: Scores = field(default_factory=dict)  # of this start's evaluations, and of earlier ones
+    scores: Scores = field(default_factory=dict)  # of this phase's evaluations, in any start
     _saving: Location | None = field(default=None, init=False)  # one that callbacks have yet to hear of
     _saved_step: int = field(default=0, init=False)
 
@@ -113,7 +113,8 @@ class Loop:
     def _catch_up_on_evaluation(self) -> None:
         """A checkpoint is older than its step's evaluation, which may never have been finished."""
         progress = self.state.progress
-        if not progress.step or progress.eval_loss is not None or not self._is_evaluated(progress.step):
+        is_new = progress.step == progress.phase.step
+        if is_new or progress.eval_loss is not None or not self._is_evaluated(progress.step):
             return
         progress.eval_loss = self.scores.get(progress.step)
         if progress.eval_loss is None:

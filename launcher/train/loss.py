@@ -60,6 +60,15 @@ class Logits:
         loss, *scores = _CrossEntropy.apply(self, factor, z_loss, *self._operands())
         return loss, Scores(*scores)
 
+    @torch.no_grad()
+    def scores_and_hits(self) -> tuple[Scores, Tensor]:
+        """Scores that are only to read, and whether each label is the argmax of its logits."""
+        if self.vocabulary is None:
+            return self.scores(), self.hidden.argmax(1) == self.labels
+        tops = self.hidden.new_empty(len(self.hidden), dtype=torch.float32), torch.empty_like(self.labels)
+        scores, _ = _project(self, None, (False,) * 4, tops)
+        return scores, _likeliest(*tops, self.vocabulary) == self.labels
+
     def _operands(self) -> tuple[Tensor | None, ...]:
         """What autograd must be shown, in the order of the gradients that `_project` gives."""
         assert self.vocabulary is not None
@@ -68,6 +77,17 @@ class Logits:
 
 def tokens_at_once(vocab_size: int, device_type: str) -> int:
     return max(1, _LOGITS_AT_ONCE[device_type] // vocab_size // 128) * 128
+
+
+def _likeliest(logits: Tensor, places: Tensor, vocabulary: Vocabulary) -> Tensor:
+    """Token ids, from the highest logits of each rank's part and their places in it. Collective."""
+    ids = places + vocabulary.first
+    if vocabulary.group is not None:
+        highest = logits.clone()
+        dist.all_reduce(highest, dist.ReduceOp.MAX, vocabulary.group)
+        ids.masked_fill_(logits < highest, torch.iinfo(ids.dtype).max)
+        dist.all_reduce(ids, dist.ReduceOp.MIN, vocabulary.group)
+    return ids
 
 
 def _summed_loss(scores: Scores, factor: float, z_loss: float) -> Tensor:
@@ -112,11 +132,12 @@ class _Scores(torch.autograd.Function):
 
 
 def _project(
-    logits: Logits, gains: Tensor | None, wanted: tuple[bool, ...]
+    logits: Logits, gains: Tensor | None, wanted: tuple[bool, ...], tops: tuple[Tensor, Tensor] | None = None
 ) -> tuple[Scores, list[Tensor | None]]:
     """The scores, and the `wanted` gradients of the hidden states, the weight, the bias and the update.
 
     `gains` is (tokens, 3): the gradient of logprob, and that of logsumexp as a + b × logsumexp.
+    `tops` are filled with the highest of this rank's logits for each token, and its place among them.
     """
     vocabulary, options, dtype = logits.vocabulary, logits.options, logits.hidden.dtype
     assert vocabulary is not None
@@ -141,14 +162,18 @@ def _project(
     step = tokens_at_once(vocabulary.widest, hidden.device.type)
     for start in range(0, len(hidden), step):
         rows = slice(start, start + step)
+        product = _multiply(hidden[rows], weight, bias, update)
+        if tops is not None:  # the scale and the softcap keep the order
+            tops[0][rows], tops[1][rows] = product.max(1)
         scores.logprob[rows], scores.logsumexp[rows], dlogits = softmax(
-            _multiply(hidden[rows], weight, bias, update),
+            product,
             labels[rows],
             None if gains is None else gains[rows],
             vocabulary.group,
             options.logit_scale,
             options.softcap,
         )
+        del product
         if dhidden is not None:
             dhidden[rows, own] = matmul(dlogits, weight)
             if update is not None:

@@ -52,6 +52,8 @@ class ShardedModel:
         self.names = canonical_names(spec.network)
         check_techniques(spec, config, self.mesh.shape)
         self.compiler = choose_compiler(config, spec.plan.blocks_of(spec.network), self.mesh)
+        if self.compiler:
+            compat.allow_shapes(1 + len(config.train.batch_ramp))
         self.objective = build_objective(config, self.mesh)
         self.rates = choose_rates(spec, config.optim)
         self.buffer_names = set(stored_buffers(spec.network))
@@ -210,15 +212,15 @@ class PipelinedModel(ShardedModel):
         from launcher.parallel.pipeline import Pipeline  # slow to import
 
         super().__init__(spec, config, slicer, memory)
-        rows, columns, tp = slicer.micro_rows, len(slicer.columns), self.mesh.shape.tp
-        tokens = torch.empty(rows, columns, dtype=torch.int64, device="meta")
         dtype = torch.float32 if spec.fp32_residual else self.dtype
-        hidden = torch.empty(rows, columns // tp, spec.width, dtype=dtype, device="meta")
+        hidden = torch.empty(
+            len(slicer.columns) // self.mesh.shape.tp, spec.width, dtype=dtype, device="meta"
+        )
         # The first stage and the last each hold a tied embedding, and keep them equal by equal updates.
         self.tied = next((first for name, first in self.names.items() if name != first), "")
         stages: dict[int, nn.Module] = dict(self.stages)
         tied = self.parameters.get(self.tied)
-        self.pipeline = Pipeline(stages, self.mesh, slicer.count, tokens, hidden.requires_grad_(), tied)
+        self.pipeline = Pipeline(stages, self.mesh, hidden, tied)
 
     def copies(self, name: str) -> int:
         return super().copies(name) * (2 if name == self.tied else 1)

@@ -31,9 +31,14 @@ class LanguageModeling:
         return totals.labelled
 
     def __call__(self, logits: Logits, batch: MicroBatch, factor: float, metrics: Metrics) -> Tensor:
+        if not torch.is_grad_enabled():  # the held-out loss stays the cross-entropy
+            scores, hits = logits.scores_and_hits()
+            metrics.add_mean("loss", -scores.logprob)
+            metrics.add_mean("accuracy", hits)
+            return -factor * scores.logprob.sum()
         loss, scores = logits.cross_entropy(factor, self.z_loss)
         losses = -scores.logprob
-        if self.z_loss and torch.is_grad_enabled():  # the held-out loss stays the cross-entropy
+        if self.z_loss:
             penalties = self.z_loss * scores.logsumexp.square()
             metrics.add_mean("cross_entropy", losses)
             metrics.add_mean("z_loss", penalties)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from launcher.config.step import ObjectiveConfig
 from launcher.tracking.metrics import Metrics
-from launcher.train.batches import MicroBatch, Totals, sum_over_group
+from launcher.train.batches import MicroBatch, Totals
 from launcher.train.loss import Logits
+from launcher.train.sums import sum_over_group
 
 
 @dataclass(frozen=True)

@@ -8,37 +8,31 @@ from functools import partial
 from typing import Any
 
 from launcher.checkpoint.buffers import BufferState
-from launcher.checkpoint.changes import check_same_model
 from launcher.checkpoint.optimizer import OptimizerState
 from launcher.checkpoint.resume import (
     StartingPoint,
     adopt,
-    find_checkpoint,
     find_directory,
     find_start,
     locked,
 )
-from launcher.checkpoint.state import Checkpoint, Progress, TrainState
+from launcher.checkpoint.state import Progress, TrainState
 from launcher.checkpoint.store import Checkpoints
 from launcher.checkpoint.tensors import Reader
-from launcher.checkpoint.weights import start_weights
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.config.targets import import_callable
-from launcher.data.corpus import Corpus, open_corpus, open_held_out
+from launcher.data.corpus import open_corpus
+from launcher.data.opener import Corpus
 from launcher.data.remote.pins import with_pins
-from launcher.inference.generate import generate_from_run
 from launcher.modeling.catalog import build_spec
-from launcher.modeling.spec import ModelSpec
 from launcher.parallel.device import unused_gpu
-from launcher.parallel.fsdp import device_memory
-from launcher.parallel.mesh import Mesh
 from launcher.parallel.precision import compute_dtype
 from launcher.parallel.world import World, join_world
 from launcher.progress import working
 from launcher.storage.lock import RunLock
 from launcher.storage.rundir import Result, writing
-from launcher.storage.scores import read_scores
+from launcher.storage.scores import best_steps, scores_by_phase
 from launcher.tracking.console import logging_to
 from launcher.tracking.meters import Meter
 from launcher.tracking.profiler import Profiler
@@ -46,12 +40,15 @@ from launcher.tracking.tracker import Tracker
 from launcher.tracking.wandb import CONNECTING_SECONDS
 from launcher.train.announce import log_start, log_summary, warn_of_demo_data
 from launcher.train.batches import Loader
+from launcher.train.benchmarks import check_tasks, score_at_end
+from launcher.train.building import Build, build_model, fit_mesh, load_weights
 from launcher.train.callbacks import Callback, as_callback, load_callback
-from launcher.train.evaluation import check_held_out, evaluate_rows
+from launcher.train.evaluation import check_held_out
 from launcher.train.faults import FailureRecorder
-from launcher.train.length import describe_length, epoch_rows, with_steps
+from launcher.train.finished import evaluate as evaluate  # programs import it from here too
+from launcher.train.length import describe_length, epoch_rows, warn_of_few_steps, with_steps
 from launcher.train.loop import Loop, last_step
-from launcher.train.model import ShardedModel, shard_model
+from launcher.train.phases import resume_progress
 from launcher.train.schedule import resume_schedule
 from launcher.train.spikes import warn_of_past_skips
 from launcher.train.step import TrainStep
@@ -61,12 +58,7 @@ from launcher.train.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
-Build = Callable[[Config, int], ModelSpec]  # from the config and the size of the vocabulary
 Datasets = tuple[Any, Any]  # a caller's own to train on and to score, or None for the config's
-
-
-def fit_mesh(config: Config, world: World) -> MeshShape:
-    return config.mesh.fit(world.size, world.per_node)
 
 
 def run(
@@ -79,36 +71,6 @@ def run(
     """Train as one rank of the job that started this process, or alone. Every rank must call it."""
     with join_world(config.run) as world, Watchdog(world, config.run.timeout) as watchdog:
         return _Run(config, world, choose_mesh, build, callbacks, datasets).execute(watchdog)
-
-
-def evaluate(config: Config, eval_dataset: Any = None) -> dict[str, Any]:
-    """Score the run at `config.resume`, or with none the model's first weights. Every rank must call it."""
-    with join_world(config.run) as world, Watchdog(world, config.run.timeout), logging_to(world):
-        if config.resume in ("auto", "never"):
-            return _evaluate_published(with_pins(config, world), world)
-        checkpoint = find_checkpoint(config.resume, world)
-        check_same_model(checkpoint, config)
-        held_out = open_held_out(config, world, checkpoint.vocab_size, None, eval_dataset, checkpoint.data)
-        model = _build_model(
-            checkpoint.as_begun(config), world, fit_mesh(config, world), checkpoint.vocab_size
-        )
-        world.together(partial(_start_weights, model, checkpoint))
-        return {"step": checkpoint.progress.step, **evaluate_rows(model, held_out)}
-
-
-def _evaluate_published(config: Config, world: World) -> dict[str, Any]:
-    with working():
-        vocab_size = world.together(partial(fixed_vocab_size, config))
-    held_out = open_held_out(config, world, vocab_size)
-    model = _build_model(config, world, fit_mesh(config, world), vocab_size or 0)
-    world.together(partial(_start_weights, model, None))
-    return {"step": 0, **evaluate_rows(model, held_out)}
-
-
-def generate(config: Config, prompt: str, **sampling: Any) -> str:
-    """Continue `prompt` with the run or checkpoint at `config.resume`. Every rank must call it."""
-    with join_world(config.run) as world, Watchdog(world, config.run.timeout):
-        return generate_from_run(config, prompt, **sampling, world=world)
 
 
 class _Run:
@@ -154,7 +116,8 @@ class _Run:
             result = loop.run()
             loop.loader.close()
             self.corpus.close()
-        return result
+            del loop  # and its model, before the tasks load theirs
+            return score_at_end(self.config, result, self.tracker, stop)
 
     def _build_loop(self, stack: ExitStack, stop: Stop, watchdog: Watchdog) -> Loop:
         config, world = self.config, self.world
@@ -170,35 +133,42 @@ class _Run:
             fixed = world.together(partial(fixed_vocab_size, config))
         position = start.checkpoint.data if start.checkpoint else None
         self.corpus: Corpus = open_corpus(config, world, fixed, *self.datasets, position)
-        if start.checkpoint and position:
+        if start.checkpoint:
             self.progress = start.checkpoint.progress
-            world.together(partial(self.corpus.train.seek, self.progress.step, position, self.progress.rows))
+            self.progress = world.together(partial(resume_progress, config, start.checkpoint, self.corpus))
         check_held_out(config, self.corpus.held_out)
+        check_tasks(config, self.corpus, world)
         sizes = self.corpus.sizes
-        config = self.config = world.together(partial(with_steps, config, sizes, start.checkpoint))
+        self.progress.epoch_rows = epoch_rows(config, sizes)
+        config = self.config = world.together(partial(with_steps, config, self.progress, start.checkpoint))
 
         vocab_size = world.together(
             partial(choose_vocab_size, config, fixed or self.corpus.vocab_size, start)
         )
-        model = _build_model(_as_begun(config, start), world, self.shape, vocab_size, self.build)
+        model = build_model(_as_begun(config, start), world, self.shape, vocab_size, self.build)
         self.shape = model.mesh.shape
         train_step = TrainStep(model, config)
         state = world.together(partial(self._load_state, train_step, start, vocab_size))
-        log_start(config, model, start, describe_length(config, sizes))
+        log_start(config, model, start, describe_length(config, sizes, self.progress))
         if start.checkpoint:
             resume_schedule(config, start.checkpoint, self.progress)
             warn_of_past_skips(config, start.checkpoint)
         elif start.weights and self.datasets[0] is None:
             warn_of_demo_data(config, start.weights)
+        warn_of_few_steps(config, self.progress)
         world.on_main(partial(warn_of_added_tokens, config, model.spec, start))
 
-        world.on_main(partial(adopt, self.directory, start, config, self.shape.record(), world))
+        phases = self.progress.phases
+        world.on_main(partial(adopt, self.directory, start, config, self.shape.record(), phases, world))
         meter = Meter(world, model.dtype, model.flops.per_token, model.flops.per_score)
         with watchdog.allowing(CONNECTING_SECONDS):
-            tracker = Tracker(config, self.directory, meter, self.progress.step, epoch_rows(config, sizes))
+            tracker = Tracker(config, self.directory, meter, self.progress.step)
             self.tracker = stack.enter_context(tracker)
             world.barrier()  # the other ranks wait here too
-        checkpoints = stack.enter_context(Checkpoints(config, self.directory, world))
+        *past_scores, scores = world.on_main(partial(scores_by_phase, self.directory))
+        kept = [phase.step for phase in phases]
+        kept += [step for past in past_scores for step in best_steps(past)[: config.checkpointing.keep_best]]
+        checkpoints = stack.enter_context(Checkpoints(config, self.directory, world, kept))
         if config.profile.start:
             profiler = stack.enter_context(
                 Profiler(config.profile, self.directory, world, self.progress.step)
@@ -216,7 +186,7 @@ class _Run:
             stop,
             watchdog,
             callbacks,
-            world.on_main(partial(read_scores, self.directory)),
+            scores,
         )
 
     def _import_user_code(self) -> list[Callback]:
@@ -242,7 +212,7 @@ class _Run:
             moe_rules=spec.mixture.rules if spec.mixture else 2,
             pack_reference=model.reference.pack if model.reference else None,
         )
-        _start_weights(model, start.checkpoint, start.weights)
+        load_weights(model, start.checkpoint, start.weights)
         if start.checkpoint:
             state.optimizer_state.load(Reader(start.checkpoint.path), start.checkpoint.optimizer)
         return state
@@ -262,27 +232,3 @@ def _as_begun(config: Config, start: StartingPoint) -> Config:
     if start.weights and config.lora.rank:
         return start.weights.as_begun(config)
     return config
-
-
-def _start_weights(
-    model: ShardedModel, checkpoint: Checkpoint | None, first: Checkpoint | None = None
-) -> None:
-    """From a `checkpoint` of this run, or else from the `first` weights, which are another run's."""
-    start_weights(model.parameters, model.spec, checkpoint or first, model.buffers(), model.mesh)
-    if model.reference:
-        model.reference.start(checkpoint)
-
-
-def _build_model(
-    config: Config,
-    world: World,
-    shape: MeshShape,
-    vocab_size: int,
-    build: Build = build_spec,
-) -> ShardedModel:
-    with working():
-        spec = world.together(partial(build, config, vocab_size))
-    if spec.mixture:
-        shape = config.mesh.with_experts(shape, spec.mixture.experts)
-    mesh = Mesh(shape, world)
-    return world.together(partial(shard_model, spec, config, mesh, device_memory(world)))

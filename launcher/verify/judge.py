@@ -14,7 +14,7 @@ from torch import Tensor
 from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.state import Progress
 from launcher.config.schema import Config
-from launcher.data.corpus import Opener
+from launcher.data.opener import Opener
 from launcher.data.order.readers import ReaderGroup
 from launcher.data.remote.pins import with_pins
 from launcher.data.rows import Rows
@@ -55,7 +55,8 @@ def judge(config: Config, mesh: Recording, resumed: Recording) -> Verdict:
     comparison = _Comparison(config, mesh)
     with closing(Opener(config, fixed_vocab_size(config), ReaderGroup()).corpus()) as corpus:
         for result in mesh.results:
-            comparison.step(result, corpus.train.batch(result.step, range(config.train.global_batch)))
+            rows = range(config.train.batch_at(result.step))
+            comparison.step(result, corpus.train.batch(result.step, rows))
     comparison.resume(resumed)
     return comparison.verdict
 

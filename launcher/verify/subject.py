@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from launcher.config.evaluation import EvalConfig
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import CheckpointingConfig, Config, LogConfig, LoggerConfig, ProfileConfig
 from launcher.errors import UsageError
@@ -24,11 +25,12 @@ def shortened(config: Config, directory: str) -> Config:
         config,
         resume="auto",
         run=replace(config.run, dir=directory, time_limit=None),
-        train=replace(config.train, steps=steps, stop_at=None, epochs=None, tokens=None),
+        train=replace(config.train, steps=steps, stop_at=None, epochs=None, tokens=None, new_phase=False),
         schedule=replace(config.schedule, name="constant", warmup=0, decay_steps=None),
         checkpointing=CheckpointingConfig(
             "sync" if config.checkpointing.mode == "sync" else "async", steps - 1
         ),
+        eval=EvalConfig(),
         log=LogConfig(every=1),
         logger=LoggerConfig(),
         profile=ProfileConfig(),

@@ -1,5 +1,6 @@
 """trl's trainers on the examples of tuning.py. Run under torchrun: trl_peers.py TASK JOB_FILE RESULT_FILE."""
 
+import gc
 import json
 import sys
 import time
@@ -54,9 +55,10 @@ def main(task: str, job_file: str, result_file: str) -> None:
     trainer.train()
     if trainer.is_world_process_zero():
         Path(result_file).write_text(json.dumps(marks))
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    gc.collect()  # if DDP outlives the group, it joins gloo's threads while it holds the GIL, and can hang
+    if dist.is_initialized():
+        dist.destroy_process_group()

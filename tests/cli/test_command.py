@@ -170,10 +170,11 @@ def test_the_installed_wheel_runs_beside_a_users_own_folders(tmp_path, corpus):
 
     script = site / "bin" / "meshlaunch"
     assert str(site / "launcher" / "conf") in call(script, "--info", "searchpath")
+    assert all(text in call(script, "--help", "mesh") for text in ("ZeRO-3", "mesh=hsdp_cp"))
     assert "steps: 150" in call(script, "recipe=search_lr", "--cfg", "job")
     (project / "models" / "__init__.py").write_text("def place(parameter): return None")
     call(script, *QUICK, *corpus, "run.dir=run", "fsdp.shard_dim=models.place")
     assert result(project / "run")["status"] == "completed"
     assert call(script, "generate", "run", "mesh ", "--max-tokens", "8", "run.trust_code=true").strip("\n")
     call(script, "report", "run")
-    assert (project / "run" / "report.html").read_text().count("<svg") == 6
+    assert (project / "run" / "report.html").read_text().count("<svg") == 7

@@ -10,6 +10,7 @@ from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.storage.rundir import Result, RunDirectory
 from launcher.storage.sweepdir import Entry, Manifest
+from launcher.storage.tasks import TaskRecord, TaskScore, add_task_record
 from launcher.tracking.report import write_report
 from launcher.tracking.report_series import Series
 from launcher.tracking.report_sweep import rank_jobs
@@ -53,6 +54,33 @@ def test_a_run_that_was_resumed_and_is_not_over(tmp_path):
     ranks = [int(rank) for rank in re.findall(r'class="rank">(\d+)', page.source)]
     assert ranks == [*range(8), 0, 1, 7, 8, 9, 15, 504, 505, 511]
     assert all(link.startswith("#") for link in page.links)
+
+
+def add_phases_and_scores(path):
+    run = RunDirectory(path)
+    starts = [{"step": 0}, {"step": 2}, {"step": 4, "phases": [4]}]
+    run.starts_file.write_text("".join(json.dumps(row) + "\n" for row in starts))
+    rows = [
+        {"step": step, "eval_loss": loss, "eval_loss/_web": 1.0, "eval_accuracy": 0.5, "task/a/acc": 0.1}
+        for step, loss in {2: 0.5, 5: 1.25, 6: 2.0}.items()
+    ]
+    rows.append({"step": 6, "loss": 1.0, "worst_loss": 7.0})
+    run.metrics_file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    add_task_record(run, TaskRecord(6, 0, "eval", {}, "0", [TaskScore(MARKUP, "acc", 0.375, 0.0625)]))
+
+
+def test_phases_sets_spikes_and_benchmarks_are_shown(tmp_path):
+    for name in "ab":
+        make_run(tmp_path / name, Result("completed", 6, 1.0, 2.0))
+        add_phases_and_scores(tmp_path / name)
+    page = Page(write_report(tmp_path / "a"))
+    assert page.tags.count("svg") == page.source.count('id="phase"') == page.source.count('id="resume"') == 3
+    assert page.source.count('id="worst"') == 1
+    assert all(words in page.text for words in ("best step5", "loss1.25", "_web", f"{MARKUP}acc0.3750.0625"))
+
+    Manifest("eval_loss", {}, [Entry(name, {}, {}) for name in "ab"]).write(tmp_path)
+    page = Page(write_report(tmp_path))
+    assert "Held-out loss: _web" in page.text and page.text.count(MARKUP) == 2 and "script" not in page.tags
 
 
 def test_a_sweep_ranks_only_jobs_that_ended_and_keeps_text_as_text(tmp_path):

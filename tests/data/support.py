@@ -8,7 +8,7 @@ import numpy as np
 
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config, TrainConfig
-from launcher.data.corpus import Opener
+from launcher.data.opener import Opener
 from launcher.data.order.readers import ReaderGroup
 from launcher.data.rows import IGNORE
 

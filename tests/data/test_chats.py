@@ -7,9 +7,9 @@ import shlex
 import pytest
 
 from launcher import load_config
-from launcher.data.corpus import Opener
 from launcher.data.encode.template import ChatTemplate
 from launcher.data.encode.tokenizer import open_tokenizer
+from launcher.data.opener import Opener
 from launcher.data.order.readers import ReaderGroup
 from launcher.errors import UsageError
 from tests.data.oracle import SYSTEM, TOOLS, answer, call, result, user

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from launcher.config.data import MixPart
-from launcher.data.corpus import Opener
+from launcher.data.opener import Opener
 from launcher.data.order.readers import ReaderGroup
 from launcher.errors import UsageError
 from tests.data.support import all_rows, configure, open_data, steps

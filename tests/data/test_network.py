@@ -17,8 +17,9 @@ from safetensors.torch import load_file
 
 import launcher
 from launcher import progress
-from launcher.data.corpus import Opener, open_corpus
+from launcher.data.corpus import open_corpus
 from launcher.data.encode.tokenizer import open_tokenizer
+from launcher.data.opener import Opener
 from launcher.data.order.readers import ReaderGroup
 from launcher.data.remote import retry
 from launcher.data.remote.pins import with_pins

@@ -64,6 +64,19 @@ def test_runs_resume(corpus, tmp_path):
     assert (tmp_path / "whole3/profile/step2_rank0.memory.pickle").exists()
 
 
+def test_a_batch_ramp_in_a_pipeline_and_a_compiled_phase_equal_the_cpu(corpus, tmp_path):
+    ramp = (
+        "train.global_batch=1 train.batch_ramp=[{step:2,rows:6},{step:3,rows:3}] train.steps=3 eval.every=1"
+    )
+    phase = "train.new_phase=true train.seq_len=48 train.steps=5 train.batch_ramp=[{step:5,rows:4}]"
+    train(corpus, f"{ramp} run.dir={tmp_path}/cpu", f"resume={tmp_path}/cpu {phase}")
+    on_gpus = [f"{ramp} {EAGER} mesh=fsdp_pp run.dir={tmp_path}/gpu"]
+    on_gpus.append(f"resume={tmp_path}/gpu {phase} mesh=fsdp train.compile=true")
+    train(corpus, *on_gpus, ranks=2, device="cuda")
+    cpu, gpu = ([row["grad_norm"] for row in training_rows(tmp_path / name)] for name in ("cpu", "gpu"))
+    assert len(cpu) == 5 and gpu == pytest.approx(cpu, rel=1e-3)
+
+
 def generate(world, run_dir):
     return [
         launcher.generate(run_dir, "mesh", [f"run.device={d}"], max_tokens=8, temperature=0)

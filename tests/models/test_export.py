@@ -16,11 +16,11 @@ from launcher.checkpoint.tensors import Reader
 from launcher.checkpoint.weights import start_weights
 from launcher.config.hydra.compose import load_stored_config
 from launcher.inference import export
-from launcher.inference.generate import Predictor
 from launcher.modeling.catalog import build_spec
 from launcher.modeling.spec import allocate
 from launcher.train.run import run
 from tests.forked import run_forked
+from tests.inference.support import logits_in_turn
 from tests.models.zoo import EXACT, load, save_model
 from tests.ranks import on_ranks
 from tests.support import training_rows
@@ -95,8 +95,7 @@ def logits_of_run(run_dir, tokens=TOKENS):
     allocate(spec.network, torch.device("cpu"))
     start_weights(dict(spec.network.named_parameters()), spec, checkpoint)
     spec.network.eval()
-    predictor = Predictor(spec, 32, torch.device("cpu"))
-    return torch.stack([predictor.next_logits(tokens[:end]) for end in range(1, len(tokens) + 1)])
+    return logits_in_turn(spec, tokens, 1)
 
 
 def logits_of(model):

@@ -7,10 +7,10 @@ import torch
 
 import launcher
 from launcher.errors import UsageError
-from launcher.inference.generate import Predictor
 from launcher.modeling.catalog import build_spec
 from launcher.parallel.context import Layout
 from launcher.verify.plain import PlainTrainer
+from tests.inference.support import logits_in_turn
 from tests.models.hybrids import HYBRIDS, WITH_EXPERTS, case_of, save_hybrids
 from tests.models.test_export import (
     BASE,
@@ -83,11 +83,10 @@ def test_the_plain_process_of_verify_equals_it_too(hybrids, kind):
 
 @pytest.mark.parametrize("kind", MECHANISMS)
 def test_generation_has_the_logits_of_transformers(hybrids, kind):
-    """A prompt, and then one token at a time, past a window and a chunk."""
+    """A prompt, and then one token at a time, past a window and a chunk, beside a longer row."""
     spec = build_spec(configure(hybrids, f"{kind} model=hf"), VOCAB)
     plain_network(spec).eval()
-    predictor = Predictor(spec, 32, torch.device("cpu"))
-    found = torch.stack([predictor.next_logits(TOKENS[:end]) for end in range(6, len(TOKENS) + 1)])
+    found = logits_in_turn(spec, TOKENS, 6)
     assert_same(found, logits_of(load(hybrids[kind], use_cache=False))[5:])
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from scripts.measure_memory import compare
 
-# A short form of the table in docs/plan.md.
+# Some of the cases of scripts/measure_memory.py.
 SMALL = "model.dim=128 model.ffn_dim=352 model.vocab_size=1024 model.layers=2 train.seq_len=128"
 SETTINGS = [
     "mesh=ddp optim=muon",

@@ -41,6 +41,11 @@ def _story(world, corpus, root):
     seen["longer wsd"] = go(advice(seen["wsd"]))
     go(f"{wsd} train.steps=12 run.dir={root}/long")
 
+    go(f"schedule=constant schedule.warmup=2 run.dir={root}/late")
+    seen["late decay"] = go(f"resume={root}/late schedule=wsd schedule.decay_steps=2 train.steps=8")
+    go(f"{wsd} train.stop_at=4 run.dir={root}/phase")
+    seen["decay in a phase"] = go(f"resume={root}/phase train.new_phase=true train.global_batch=2")
+
     seen["config"] = start_from_weights()
     attempt(run, seen["config"])
     shutil.rmtree(root / "gone")
@@ -76,6 +81,12 @@ def test_wsd_goes_on_as_if_it_had_been_longer_from_the_start(story):
     root, seen = story
     assert advice(seen["wsd"]) == f"resume={root}/wsd/checkpoints/step_00000004 train.steps=12"
     assert column(root / "wsd", "loss") == column(root / "long", "loss")
+
+
+def test_the_advice_does_not_go_back_to_another_schedule_or_phase(story):
+    _, seen = story
+    for name in ("late decay", "decay in a phase"):
+        assert "checkpoints" not in advice(seen[name]) and "schedule.rewarmup" in advice(seen[name])
 
 
 def test_weights_bring_their_config_and_the_same_command_goes_on(story, corpus):

@@ -111,10 +111,14 @@ def _story(world, corpus, root):
     mix = f"data.path=null data.mix=[{{path:{paths[0]},weight:3}},{{path:{paths[1]}}}]"
     seen["mix"] = go(f"{mix} train.epochs=0.03 run.dir={root}/mix")
     seen["stream"] = go(f"train.tokens=257 data.streaming=true run.dir={root}/stream")
+    small = f"data.path={root}/small.txt data.eval_path={root}/small.txt"
+    seen["few"] = go(f"{small} train.epochs=3 run.dir={root}/few")
+    seen["cured"] = go(f"{small} train.epochs=3 train.seq_len=8 train.global_batch=2 run.dir={root}/cured")
     return seen
 
 
 def test_runs_by_epochs_and_tokens(corpus, tmp_path):
+    (tmp_path / "small.txt").write_text("x" * 135)
     seen = on_ranks(2, _story, corpus, tmp_path)[0]
     rows, other = (int(n) for n in re.findall(r"tokens in (\d+) rows", seen["mix"].output))
     steps = math.ceil(0.05 * rows / 4)
@@ -133,3 +137,7 @@ def test_runs_by_epochs_and_tokens(corpus, tmp_path):
     assert seen["mix"].value.step == steps
     assert shown == pytest.approx([3 * steps / rows, steps / other], rel=0.05)
     assert seen["stream"].value.step == 3 and "epoch" not in training_rows(tmp_path / "stream")[-1]
+
+    assert [name for name in seen if "makes only" in seen[name].output] == ["few"]
+    assert "train.epochs=3 makes only 4 steps, since the data fill 5 rows of 32 tokens" in seen["few"].output
+    assert seen["cured"].value.step >= 20

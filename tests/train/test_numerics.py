@@ -11,7 +11,8 @@ from torch import nn
 
 from launcher.config.schema import Config, OptimConfig, ScheduleConfig, TrainConfig
 from launcher.data.rows import Rows
-from launcher.inference.generate import Predictor
+from launcher.inference.predictor import Predictor
+from launcher.inference.sampling import Batch
 from launcher.modeling.catalog import build_spec
 from launcher.parallel import compat, matmul
 from launcher.parallel.context import Layout
@@ -102,11 +103,12 @@ def test_schedules(name, rates):
 def test_generation_with_remembered_keys_equals_a_full_pass():
     spec = build_spec(configure(""), 0)
     network, tokens = plain_network(spec), torch.randint(101, (14,)).tolist()
-    predictor = Predictor(spec, 10, torch.device("cpu"))
+    batch = Batch(Predictor(spec, 10, torch.device("cpu")), [tokens[:3]])
     for end in range(3, 15):
         seen = torch.tensor([tokens[0 if end <= 10 else 6 : end]])  # past the context, the latter half of it
         expected = network.lm_head(network(seen, Layout.whole(torch.arange(seen.shape[1])[None])))[0, -1]
-        torch.testing.assert_close(predictor.next_logits(tokens[:end]), expected)
+        torch.testing.assert_close(batch.logits()[0], expected)
+        batch.append(dict(enumerate(tokens[end : end + 1])))
 
 
 def ids_of_changed_batches(world, config):

@@ -56,6 +56,20 @@ def config_loader(config_dir: str | Path | None, file: Path | None) -> ConfigLoa
     return compat.new_loader(f"yaml://{_CONF}", users)
 
 
+def packaged_options(group: str) -> list[Path]:
+    """The files of the options that we ship for a group."""
+    folder = _CONF / group
+    if group in _GROUP_FOLDERS:
+        folder = _CONF.parent / _GROUP_FOLDERS[group]
+    return sorted(folder.glob("*.yaml"))
+
+
+def default_options() -> dict[str, str | None]:
+    """The option that a new run takes in each group."""
+    entries = yaml.safe_load((_CONF / "config.yaml").read_text(encoding="utf-8"))["defaults"]
+    return {group: option for entry in entries for group, option in entry.items()}
+
+
 def with_file(primary: str) -> str:
     """The name of the primary config that is the user's file laid over that one of ours."""
     return f"{primary} file"

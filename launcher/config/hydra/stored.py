@@ -56,6 +56,15 @@ def inherited_with_weights(init_from: str, run_dir: str | None) -> dict[str, Any
     return None
 
 
+def drop_replaced(config: dict[str, Any], restated: Collection[str], keeps_batch: bool) -> None:
+    """Drop the stored keys that would clash with a restated one, or leave it no effect."""
+    for key, other in (("path", "mix"), ("mix", "path")):
+        if f"data.{key}" in restated:
+            config.get("data", {}).pop(other, None)
+    if "train.global_batch" in restated and not keeps_batch:
+        config.get("train", {}).pop("batch_ramp", None)
+
+
 def check_consent(config: Config, restated: Collection[str]) -> None:
     for key, value in flatten(asdict(config)).items():
         if imports_code(key, value) and key not in restated and not config.run.trust_code:

@@ -75,6 +75,10 @@ class ByteTokenizer:
     def encode_chat_prompt(self, text: str) -> list[int]:
         return list(f"user: {text}\nassistant: ".encode())
 
+    def encode_turns(self, chat: Conversation) -> list[int]:
+        ids, _ = next(self.encode_transcripts([self.transcribe(chat)]))
+        return [*ids.tolist(), *b"assistant: "]
+
     def decode(self, ids: Sequence[int]) -> str:
         pieces = (self._PIECES[i] for i in ids if 0 <= i <= self._EOS)
         return b"".join(pieces).decode(errors="replace")

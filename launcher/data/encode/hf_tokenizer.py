@@ -123,6 +123,11 @@ class HfTokenizer:
         prompt = self.template_for(_NO_CHAT).render([{"role": "user", "content": text}], prompt=True)
         return self.encode([prompt])[0].tolist()
 
+    def encode_turns(self, chat: Conversation) -> list[int]:
+        template = self.template_for(chat)
+        messages, _ = template.accepted_form(chat.messages, chat.tools)
+        return self.encode([template.render(messages, chat.tools, prompt=True)])[0].tolist()
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode([i for i in ids if 0 <= i < self.vocab_size], skip_special_tokens=False)
 

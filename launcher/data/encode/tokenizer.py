@@ -50,6 +50,9 @@ class Tokenizer(Protocol):
     def encode_chat_prompt(self, text: str) -> list[int]:
         """`text` as a user's turn, up to where the assistant's answer begins."""
 
+    def encode_turns(self, chat: Conversation) -> list[int]:
+        """The messages, up to where the assistant's next answer begins. Raises ValueError if refused."""
+
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens are spelt out, and ids beyond the vocabulary are left out."""
 

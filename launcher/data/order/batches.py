@@ -1,27 +1,24 @@
 """The global batch of each step, and the position from which a run goes on."""
 
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from dataclasses import asdict, replace
+from typing import Any, Protocol
 
-from launcher.config.data import DataConfig
 from launcher.config.schema import Config
 from launcher.data.encode.tokenizer import Tokenizer, tokenizer_name
+from launcher.data.order import position as stored
 from launcher.data.order.packing import Packed, assemble
+from launcher.data.order.position import Bookmark, Position, Start
+from launcher.data.order.rest import RowForm
 from launcher.data.order.shuffle import Mixture
 from launcher.data.rows import Rows
-from launcher.errors import LauncherError, UsageError
+from launcher.errors import LauncherError
+from launcher.messages import counted
 
-POSITION_VERSION = 2  # version 1 has no "rules", and followed the first
-NEWEST_RULES = 2
+log = logging.getLogger(__name__)
 
 _REMEMBERED = 256  # steps: far more than a loader runs ahead
-# These act through the tokens, so a change is refused only when the tokens differ, and then it is the cause.
-_READING_KEYS = (
-    *("source", "subset", "split", "revision", "field", "prompt_field", "completion_field", "text_unit"),
-    *("encoding", "skip_bad_rows", "chat", "overlong", "eval_path", "eval_split", "eval_fraction"),
-    *("eval_max_tokens", "quoting", "token_dtype", "eos_id", "template_args"),
-)
 
 
 class Feed(Protocol):
@@ -34,7 +31,11 @@ class Feed(Protocol):
     def cursor(self) -> Any:
         """JSON from which `restore` can go on after the last row located."""
 
-    def restore(self, cursor: Any) -> None: ...
+    def restore(self, cursor: Any, key: str | None) -> None:
+        """With no cursor, from the beginning. `key` chooses the shuffle, and None is no shuffle."""
+
+    def reform(self, before: RowForm, index: int) -> None:
+        """After `restore`: the rows before `index` had another form, and none of their tokens comes again."""
 
     def give_up(self) -> None:
         """Wait no longer for a server that is down. Any thread may call it."""
@@ -42,35 +43,21 @@ class Feed(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass(frozen=True)
-class HeldOut:
-    parts: Sequence[Packed]
-    seq_len: int
-
-    def __len__(self) -> int:
-        return sum(map(len, self.parts))
-
-    def take(self, rows: Sequence[int]) -> Rows:
-        return assemble([self._locate(row) for row in rows], self.seq_len)
-
-    def _locate(self, row: int) -> tuple[Packed, int]:
-        for part in self.parts:
-            if row < len(part):
-                return part, row
-            row -= len(part)
-        raise IndexError("there are not that many held-out rows")
-
-
 class Batches:
     def __init__(self, config: Config, feeds: Sequence[Feed], tokenizer: Tokenizer | None) -> None:
         self._config, self._feeds = config, feeds
-        self._rules = config.data.rules or NEWEST_RULES
-        self._parts = [part for part, _ in config.data.parts()]
-        self._mixture = Mixture([weight for _, weight in config.data.parts()])
+        self._parts, self._weights = zip(*config.data.parts(), strict=True)
+        self._mixture = Mixture(self._weights)
         self._tokenizer = tokenizer and {"name": tokenizer_name(config), "identity": tokenizer.identity}
         self._cursors: dict[int, list[Any]] = {}
-        self._start = 0, 0  # a step, and the rows consumed by its end
+        self._at = 0, 0  # a step, and the rows consumed by its end
+        self._first_row = 0  # the rows consumed as the phase began
+        self._starts = [Start(number) for number in range(len(feeds))]
+        self._resting: list[Bookmark] = []  # sources of earlier phases, which may come back
+        self._splits: list[dict[str, Any]] = []  # of earlier phases
         self._failure: LauncherError | None = None
+        for feed, start in zip(feeds, self._starts, strict=True):
+            feed.restore(None, self._key(start.order))
         self._remember(0)
 
     def batch(self, step: int, rows: range) -> Rows:
@@ -83,54 +70,35 @@ class Batches:
             raise
 
     def locate(self, step: int, rows: range) -> list[tuple[Packed, int]]:
-        size, streaming = self._config.train.global_batch, self._config.data.streaming
-        start, consumed = self._start
-        first, places = consumed + (step - start - 1) * size, {}
-        for row in range(size) if streaming else rows:  # every rank follows a stream past every row
+        train, (start, consumed) = self._config.train, self._at
+        first, places = consumed + train.rows_between(start, step - 1) - self._first_row, {}
+        # Every rank follows a stream past every row.
+        for row in range(train.batch_at(step)) if self._config.data.streaming else rows:
             source, index = self._mixture.deal(first + row)
-            places[row] = self._feeds[source].locate(index)
+            places[row] = self._feeds[source].locate(self._starts[source].index + index)
         self._remember(step)
         return [places[row] for row in rows]
 
-    def position(self, step: int) -> dict[str, Any]:
-        cursors = self._cursors[step] if self._config.data.streaming else [None] * len(self._feeds)
-        return {
-            "version": POSITION_VERSION,
-            "rules": self._rules,
-            "tokenizer": self._tokenizer,
-            "settings": self._settings(),
-            "sources": [
-                {"content": feed.content, "cursor": cursor, "keys": _reading_keys(part)}
-                for feed, cursor, part in zip(self._feeds, cursors, self._parts, strict=True)
-            ],
-        }
+    def position(self, step: int) -> Position:
+        if self._config.data.streaming:
+            return self._position(self._cursors[step])
+        return self._position([feed.cursor() for feed in self._feeds])
 
-    def seek(self, step: int, position: dict[str, Any], consumed: int | None = None) -> None:
-        if position.get("version") not in (1, POSITION_VERSION):
-            raise _refusal("The format of the data position", position.get("version"), POSITION_VERSION)
-        if rules_of(position) != self._rules:
-            raise _refusal("data.rules", rules_of(position), self._rules)
-        old, new = position["tokenizer"], self._tokenizer
-        if old and new and old["identity"] != new["identity"]:
-            raise _refusal("data.tokenizer", *(_with_hash(t["name"], t["identity"]) for t in (old, new)))
-        for key, value in self._settings().items():
-            if position["settings"].get(key) != value:
-                raise _refusal(f"data.{key}", position["settings"].get(key), value)
-        for saved, feed, part in zip(position["sources"], self._feeds, self._parts, strict=True):
-            if saved["content"] != feed.content:
-                was, now = saved["keys"], _reading_keys(part)
-                changed = [key for key in _READING_KEYS if was.get(key, now[key]) != now[key]]
-                if changed and was["path"] == now["path"]:
-                    raise _refusal(f"data.{changed[0]}", was[changed[0]], now[changed[0]])
-                raise _refusal(
-                    f"The content of data.{'mix' if self._config.data.mix else 'path'}",
-                    _with_hash(was["path"] or was["source"], saved["content"]),
-                    _with_hash(now["path"] or now["source"], feed.content),
-                )
-            feed.restore(saved["cursor"])
-        if consumed is not None:
-            self._start = step, consumed
+    def seek(self, step: int, position: Position, consumed: int | None = None) -> bool:
+        now = self._position([None] * len(self._feeds))
+        if consumed is None:
+            consumed = self._config.train.rows_between(0, step)
+        stored.check_same_tokens(position, now)
+        change = stored.first_change(position, now, self._sources_key)
+        if change is None:
+            self._go_on(position)
+        elif self._config.train.new_phase:
+            self._begin_phase(position, now, consumed)
+        else:
+            raise stored.needs_a_phase(change)
+        self._at = step, consumed
         self._remember(step)
+        return change is not None
 
     def give_up(self) -> None:
         for feed in self._feeds:
@@ -140,34 +108,71 @@ class Batches:
         for feed in self._feeds:
             feed.close()
 
-    def _settings(self) -> dict[str, Any]:
-        """What decides the order of given tokens."""
+    def _go_on(self, position: Position) -> None:
+        self._first_row, self._starts = position.get("first_row", 0), stored.starts_of(position)
+        self._resting = [Bookmark(**bookmark) for bookmark in position.get("resting", [])]
+        self._splits = position.get("splits", [])
+        for feed, start, source in zip(self._feeds, self._starts, position["sources"], strict=True):
+            feed.restore(source["cursor"], self._key(start.order))
+
+    def _begin_phase(self, position: Position, now: Position, consumed: int) -> None:
+        """A source is known by its content, and goes on from its bookmark if it has one."""
+        self._first_row, self._starts, self._splits = consumed, [], stored.splits_of(position)
+        self._resting = stored.bookmarks_of(position, consumed)
+        unused_order = len(self._resting)
+        for feed, source in zip(self._feeds, now["sources"], strict=True):
+            name = source["keys"]["path"] or source["keys"]["source"]
+            if bookmark := next((mark for mark in self._resting if mark.content == feed.content), None):
+                stored.check_same_order(bookmark, now["settings"])
+                log.info("%s goes on after its %s", name, counted(bookmark.index, "row"))
+                self._resting.remove(bookmark)
+                start = Start(bookmark.order, bookmark.index)
+                feed.restore(bookmark.cursor, self._key(start.order))
+                if bookmark.form != (now["seq_len"], now["settings"]["packing"]):
+                    feed.reform(bookmark.form, bookmark.index)
+            else:
+                stored.warn_of_lost_place(position, source, self._sources_key)
+                start, unused_order = Start(unused_order), unused_order + 1
+                feed.restore(None, self._key(start.order))
+            self._starts.append(replace(start, cursor=feed.cursor()))
+
+    def _position(self, cursors: list[Any]) -> Position:
         data = self._config.data
-        keys = ["packing", "shuffle", "streaming"]
+        ordering = ["packing", "shuffle", "streaming"]
         if data.streaming:
-            keys += ["stream_lanes", "stream_block"]
-        return {key: getattr(data, key) for key in keys} | {"mix weights": self._mixture.fractions}
+            ordering += ["stream_lanes", "stream_block"]
+        sources = zip(self._feeds, cursors, self._parts, self._starts, strict=True)
+        return {
+            "version": stored.POSITION_VERSION,
+            "rules": data.rules or stored.NEWEST_RULES,
+            "tokenizer": self._tokenizer,
+            "settings": {key: getattr(data, key) for key in ordering}
+            | {"mix weights": self._mixture.fractions},
+            "seq_len": self._config.train.seq_len,
+            "weights": list(self._weights),
+            "first_row": self._first_row,
+            "sources": [
+                {
+                    "content": feed.content,
+                    "cursor": cursor,
+                    "keys": stored.reading_keys(part),
+                    "first": asdict(start),
+                }
+                for feed, cursor, part, start in sources
+            ],
+            "resting": list(map(asdict, self._resting)),
+            "splits": self._splits,
+        }
+
+    @property
+    def _sources_key(self) -> str:
+        return "data.mix" if self._config.data.mix else "data.path"
+
+    def _key(self, order: int) -> str | None:
+        if self._config.data.shuffle:
+            return f"{self._config.seed}/{order}"
+        return None
 
     def _remember(self, step: int) -> None:
         self._cursors[step] = [feed.cursor() for feed in self._feeds]
         self._cursors.pop(step - _REMEMBERED, None)
-
-
-def rules_of(position: dict[str, Any]) -> Literal[1, 2]:
-    return position.get("rules", 1)
-
-
-def _reading_keys(config: DataConfig) -> dict[str, Any]:
-    """Kept for the wording of a refusal, and never a reason for one."""
-    return {key: getattr(config, key) for key in ("path", *_READING_KEYS)}
-
-
-def _with_hash(name: str, identity: str) -> str:
-    return name if name == identity else f"{name} (hash {identity})"
-
-
-def _refusal(what: str, old: object, new: object) -> UsageError:
-    return UsageError(
-        f"{what} was {old} and is now {new}, so the run cannot go on with the same batches. "
-        "Restore it, or start a new run from these weights with train.init_from."
-    )

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache as memoised
 from functools import partial
 from pathlib import Path
@@ -28,13 +28,13 @@ from launcher.data.encode.encoder import Encoder
 from launcher.data.encode.tally import Tally
 from launcher.data.order.packing import Packed
 from launcher.data.order.places import MARKS_FILE, PLACES_VERSION, Trace, read_trace
+from launcher.data.order.rest import Packer, RowForm, Taken, rows_in, turn_after
 from launcher.data.order.shuffle import shuffled
 from launcher.data.order.tokenising import FACTS_FILE, write_tokens
 from launcher.data.read.sources import Source, origin_names
+from launcher.messages import counted
 
 log = logging.getLogger(__name__)
-
-_SHORTEST_CUT = 16  # tokens; a held-out part below this would measure nothing
 
 
 @dataclass(frozen=True)
@@ -91,37 +91,72 @@ def _checked_documents(entry: Entry, dtype: str) -> Documents:
     return Documents(guard(TOKENS_FILE, documents.tokens), labels, documents.starts)
 
 
-def held_out_start(documents: Documents, config: DataConfig) -> int:
-    """Where the held-out tail begins: with a document, unless it must be cut from one long text."""
-    wanted = min(int(len(documents) * config.eval_fraction), config.eval_max_tokens)
-    cut = len(documents) - wanted
-    later = documents.starts[documents.starts.searchsorted(cut) :]
-    whole = int(next(iter(later), len(documents)))
-    is_text = documents.labels is None
-    if is_text and wanted >= _SHORTEST_CUT and len(documents) - whole < wanted / 2:
-        return cut
-    return whole
-
-
 class CachedFeed:
     """Every row once an epoch, in a new order each epoch."""
 
-    def __init__(self, packed: Packed, content: str, key: str | None) -> None:
+    def __init__(
+        self, packer: Packer, form: RowForm, content: str, open_trace: Callable[[], Trace], repack: bool
+    ) -> None:
         self.content = content
-        self._packed, self._rows, self._key = packed, len(packed), key
+        self._packer, self._form, self._open_trace, self._repack = packer, form, open_trace, repack
+        self._whole = replace(packer.pack(form), open_trace=open_trace)
+        self.rows = len(self._whole)
 
     def locate(self, index: int) -> tuple[Packed, int]:
-        epoch, row = divmod(index, self._rows)
-        return self._packed, shuffled(row, self._rows, self._key, epoch)
+        row, epoch = index - self._first_row - rows_in(self._taken), self._epoch
+        if row < (size := len(self._first)):
+            return self._first, shuffled(row, size, self._key, turn_after(epoch, self._taken))
+        later, row = divmod(row - size, self.rows)
+        return self._whole, shuffled(row, self.rows, self._key, epoch + 1 + later)
 
-    def cursor(self) -> None:
-        """The index is all there is to know."""
+    def cursor(self) -> dict[str, Any] | None:
+        """None until a phase changes the form of the rows, since the index then says all."""
+        if not (self._epoch or self._taken):
+            return None
+        return {"first_row": self._first_row, "epoch": self._epoch, "taken": self._taken}
 
-    def restore(self, cursor: Any) -> None:
-        """As `cursor`."""
+    def restore(self, cursor: dict[str, Any] | None, key: str | None) -> None:
+        self._key = key
+        self._begin(**cursor or {"first_row": 0, "epoch": 0, "taken": []})
+
+    def reform(self, before: RowForm, index: int) -> None:
+        first_row, epoch, taken = self._first_row, self._epoch, self._taken
+        rows = index - first_row - rows_in(taken)
+        if rows >= (size := len(self._pack(before, taken, epoch))):
+            later, rows = divmod(rows - size, len(self._packer.pack(before)))
+            first_row, epoch, taken = index - rows, epoch + 1 + later, []
+        if rows:
+            taken = [*taken, [*before, rows]]
+        if taken and not self._repack:
+            first_row, epoch, taken = index, epoch + 1, []
+        self._begin(first_row, epoch, taken)
+        if taken and self._form.seq_len > before.seq_len:
+            self._warn_of_short_pieces()
 
     def give_up(self) -> None:
         """It waits for no server."""
 
     def close(self) -> None:
         """The files are unmapped with the arrays."""
+
+    def _begin(self, first_row: int, epoch: int, taken: Taken) -> None:
+        """`epoch` began at the index `first_row`, and earlier phases have `taken` some of it."""
+        self._first_row, self._epoch, self._taken, self._first = first_row, epoch, taken, self._whole
+        if taken:
+            self._first = replace(self._pack(self._form, taken, epoch), open_trace=self._open_trace)
+
+    def _pack(self, form: RowForm, taken: Taken, epoch: int) -> Packed:
+        if taken:
+            return self._packer.pack(form, taken, self._key, epoch)
+        return self._packer.pack(form)
+
+    def _warn_of_short_pieces(self) -> None:
+        spans, documents = self._first.spans, self._whole.documents
+        assert spans is not None
+        piece = (spans[:, 2].sum() - spans[:, 1].sum()) / max(len(spans), 1)
+        if 0 < piece < min(self._form.seq_len, len(documents) / len(documents.starts)) / 2:
+            log.warning(
+                "The unseen rest of this epoch lies in pieces of %d tokens on average, so its %s teach "
+                "little of a longer context. To begin the next epoch instead, add data.repack=false.",
+                *(piece, counted(len(self._first), "row")),
+            )

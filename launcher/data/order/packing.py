@@ -1,9 +1,9 @@
 """Laying documents into rows. A row is a list of spans of the flat token array."""
 
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ from launcher.data.order.places import Trace
 from launcher.data.rows import IGNORE, Rows
 
 Span = tuple[int, int]
+Spans = NDArray[np.int64]  # (spans, 2): start, stop
+Plan = Iterator[NDArray[np.int64]]  # `Packed.spans`, a few thousand at a time
 
 # Documents packed at a time: enough to fill rows well, while memory stays flat.
 _POOL = 8192
@@ -63,11 +65,7 @@ def pack(documents: Documents, seq_len: int, packing: str, prune: bool = False) 
     """`prune` drops the parts of a split document that have no label, such as the start of a long prompt."""
     if packing == "concat":
         return Packed(documents, seq_len)
-    return Packed(
-        documents,
-        seq_len,
-        np.concatenate([np.empty((0, 3), np.int64), *_plan(documents, seq_len, packing, prune)]),
-    )
+    return Packed(documents, seq_len, in_memory(_plan(documents, seq_len, packing, prune)))
 
 
 def pack_cached(
@@ -76,20 +74,34 @@ def pack_cached(
     """As `pack`, with the plan kept in the cache under `key`, which must identify the documents."""
     if packing == "concat":
         return Packed(documents, seq_len)
+    if prune and documents.labels is not None:
+        key = [key, "pruned"]
+    spans = in_cache(lambda: _plan(documents, seq_len, packing, prune), cache, [key, seq_len, packing])
+    return Packed(documents, seq_len, spans)
 
+
+def in_memory(plan: Plan) -> NDArray[np.int64]:
+    return np.concatenate([np.empty((0, 3), np.int64), *plan])
+
+
+def in_cache(plan: Callable[[], Plan], cache: Cache, key: Any) -> NDArray[np.int64]:
     def build(folder: Path) -> None:
         with (folder / "spans.bin").open("wb") as file:
-            file.writelines(spans.data for spans in _plan(documents, seq_len, packing, prune))
+            file.writelines(spans.data for spans in plan())
 
     def vouch(folder: Path) -> bool:
         with (folder / "spans.bin").open("rb") as file:
-            plan = _plan(documents, seq_len, packing, prune)
-            return all(file.read(spans.nbytes) == spans.tobytes() for spans in plan)
+            return all(file.read(spans.nbytes) == spans.tobytes() for spans in plan())
 
-    if prune and documents.labels is not None:
-        key = [key, "pruned"]
-    folder = cache.entry("packing", [key, seq_len, packing], Recipe(build, vouch=vouch)).folder
-    return Packed(documents, seq_len, map_array(folder / "spans.bin", np.int64).reshape(-1, 3))
+    folder = cache.entry("packing", key, Recipe(build, vouch=vouch)).folder
+    return map_array(folder / "spans.bin", np.int64).reshape(-1, 3)
+
+
+def plan_part(documents: Documents, part: Iterable[Spans], seq_len: int, packing: str, prune: bool) -> Plan:
+    """For the tokens of `part` alone. Each of its spans begins a document."""
+    if packing == "concat":
+        return _end_to_end(part, seq_len)
+    return _fit(documents, _pools_within(documents, part), seq_len, packing, prune)
 
 
 def assemble(places: Sequence[tuple[Packed, int]], seq_len: int) -> Rows:
@@ -127,18 +139,51 @@ def _second_answers(documents: Documents, start: int, stop: int) -> NDArray[np.i
     return np.flatnonzero(np.asarray(documents.labels[start:stop]) == SECOND_ANSWER)
 
 
-def _plan(documents: Documents, seq_len: int, packing: str, prune: bool) -> Iterator[NDArray[np.int64]]:
-    done = 0
-    for first in range(0, len(documents.starts), _POOL):
+def _end_to_end(part: Iterable[Spans], seq_len: int) -> Plan:
+    done = 0  # tokens
+    for spans in filter(len, part):
         progress.tick()
+        bounds = np.cumsum(np.append(done, spans[:, 1] - spans[:, 0]))
+        cuts = np.union1d(bounds, np.arange(done + -done % seq_len, bounds[-1], seq_len))
+        within = bounds.searchsorted(cuts[:-1], "right") - 1
+        starts = spans[within, 0] + cuts[:-1] - bounds[within]
+        yield np.stack([cuts[:-1] // seq_len, starts, starts + np.diff(cuts)], axis=1)
+        done = int(bounds[-1])
+
+
+def _plan(documents: Documents, seq_len: int, packing: str, prune: bool) -> Plan:
+    return _fit(documents, _pools(documents), seq_len, packing, prune)
+
+
+def _pools(documents: Documents) -> Iterator[list[Span]]:
+    for first in range(0, len(documents.starts), _POOL):
         bounds = [*documents.starts[first : first + _POOL + 1].tolist(), len(documents)][: _POOL + 1]
+        yield list(pairwise(bounds))
+
+
+def _pools_within(documents: Documents, part: Iterable[Spans]) -> Iterator[list[Span]]:
+    def cut_at_documents() -> Iterator[Span]:
+        for spans in part:
+            for start, stop in spans.tolist():
+                first, last = documents.starts.searchsorted([start, stop - 1], "right")
+                yield from pairwise(chain([start], map(int, documents.starts[first:last]), [stop]))
+
+    pieces = cut_at_documents()
+    return iter(lambda: list(islice(pieces, _POOL)), [])
+
+
+def _fit(documents: Documents, pools: Iterable[list[Span]], seq_len: int, packing: str, prune: bool) -> Plan:
+    """Each span of the `pools` lies within a document."""
+    done = 0
+    for pool in pools:
+        progress.tick()
         pieces = [
-            (start, min(start + seq_len, end))
-            for begin, end in pairwise(bounds)
-            for start in range(begin, end, seq_len)
+            (start, min(start + seq_len, end)) for begin, end in pool for start in range(begin, end, seq_len)
         ]
         if prune and documents.labels is not None:
-            pieces = _labelled(pieces, set(bounds), documents.labels)
+            first, last = documents.starts.searchsorted([min(pool)[0], max(pool)[1] + 1])
+            bounds = {*documents.starts[first:last].tolist(), len(documents)}
+            pieces = _labelled(pieces, bounds, documents.labels)
         if not pieces:
             continue
         rows = _best_fit(pieces, seq_len) if packing == "fit" else [[piece] for piece in pieces]

@@ -1,8 +1,10 @@
 """The order of rows, computed and never stored, so that any step is reached at the same cost."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 
+import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 _ROUNDS = 6
@@ -20,8 +22,7 @@ def permute(index: int, size: int, key: str) -> int:
     while True:
         left, right = index >> half, index & mask
         for round_ in range(_ROUNDS):
-            noise = xxh3_64_intdigest((right * _ROUNDS + round_).to_bytes(8, "little"), seed)
-            left, right = right, left ^ (noise & mask)
+            left, right = right, left ^ (_noise(right, round_, seed) & mask)
         index = left << half | right
         if index < size:
             return index
@@ -32,6 +33,33 @@ def shuffled(index: int, size: int, key: str | None, turn: object) -> int:
     if key is None:
         return index
     return permute(index, size, f"{key}/{turn}")
+
+
+def shuffler(size: int, key: str | None, turn: object) -> Callable[[NDArray[np.int64]], NDArray[np.int64]]:
+    """`shuffled` for arrays of indices, with the noise looked up in tables."""
+    if key is None:
+        return lambda indices: indices
+    half = ((size - 1).bit_length() + 1) // 2
+    mask = (1 << half) - 1
+    seed = xxh3_64_intdigest(f"{key}/{turn}".encode())
+    tables = np.array(
+        [[_noise(x, round_, seed) & mask for x in range(mask + 1)] for round_ in range(_ROUNDS)]
+    )
+
+    def shuffle(indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        left, right = indices >> half, indices & mask
+        for table in tables:
+            left, right = right, left ^ table[right]
+        moved = left << half | right
+        if (beyond := moved >= size).any():
+            moved[beyond] = shuffle(moved[beyond])
+        return moved
+
+    return shuffle
+
+
+def _noise(half: int, round_: int, seed: int) -> int:
+    return xxh3_64_intdigest((half * _ROUNDS + round_).to_bytes(8, "little"), seed)
 
 
 class Mixture:
@@ -51,3 +79,11 @@ class Mixture:
                 return source, given
             row -= given
         return len(self._shares), row
+
+    def counts(self, rows: int) -> list[int]:
+        """How many of the first `rows` each source gives."""
+        counts = []
+        for share, whole in self._shares:
+            counts.append((rows * share + whole // 2) // whole)
+            rows -= counts[-1]
+        return [*counts, rows]

@@ -22,9 +22,10 @@ from launcher.data.encode.documents import Documents
 from launcher.data.encode.encoder import Encoder, take
 from launcher.data.encode.tally import Tally
 from launcher.data.order.head import Place
-from launcher.data.order.packing import Packed, pack
+from launcher.data.order.packing import Packed
 from launcher.data.order.places import BlockTrace, Mark, encode_marked
 from launcher.data.order.readers import ReaderGroup
+from launcher.data.order.rest import Packer, RowForm, Taken, rows_in, turn_after
 from launcher.data.order.shuffle import shuffled
 from launcher.data.read.hub import Hub
 from launcher.data.read.records import Record
@@ -44,6 +45,7 @@ class Cursor:
     dealt: int = 0  # shards of this epoch given to a lane so far
     lanes: list[Place | None] = field(default_factory=list)
     offsets: list[tuple[int, int]] = field(default_factory=list)  # a lane, and the byte of its next record
+    taken: Taken = ()  # of this window, by earlier phases
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,10 @@ class ShuffleBlock:
 Share = dict[int, ShuffleBlock | LauncherError]  # by lane
 
 
+def stream_content(source: Source, encoder: Encoder, config: DataConfig, start: Place) -> str:
+    return digest(source.identity, source.shards, encoder.identity, config.text_unit, start)[:16]
+
+
 class StreamedFeed:
     def __init__(
         self,
@@ -66,48 +72,56 @@ class StreamedFeed:
         config: DataConfig,
         readers: ReaderGroup,
         start: Place,  # the records before it are held out
-        key: str | None,  # chooses the shuffle; None: no shuffle
         seq_len: int,
         vocab_size: int | None,
     ) -> None:
-        self.content = digest(source.identity, source.shards, encoder.identity, config.text_unit, start)[:16]
+        self.content = stream_content(source, encoder, config, start)
         self._source, self._encoder, self._config, self._readers = source, encoder, config, readers
-        self._start, self._key, self._seq_len, self._vocab_size = start, key, seq_len, vocab_size
+        self._start, self._form, self._vocab_size = start, RowForm(seq_len, config.packing), vocab_size
         self._shards = source.shards - start[0]
         self._lanes = readers.lanes(config.stream_lanes, isinstance(source, Hub) and not source.is_local)
         self._giving_up = threading.Event()
         self._reader = ThreadPoolExecutor(1, "stream", giving_up.set, (self._giving_up,))
         self._open: dict[Place, tuple[list[Record], Iterator[Record]]] = {}  # the reader thread's alone
         self._tally = Tally()
-        self.restore(None)
 
     def locate(self, index: int) -> tuple[Packed, int]:
         """Collective: every rank locates every row, in order."""
         while self._window is None or index >= self._next.first_row:
             self._advance()
-        first = self._cursor.first_row
-        return self._window, shuffled(index - first, len(self._window), self._key, f"window/{first}")
+        first, taken = self._cursor.first_row, self._cursor.taken
+        row, turn = index - first - rows_in(taken), turn_after(f"window/{first}", taken)
+        return self._window, shuffled(row, len(self._window), self._key, turn)
 
     def cursor(self) -> dict[str, Any]:
         lanes = [lane and list(lane) for lane in self._cursor.lanes]
         cursor = {**vars(self._cursor), "lanes": lanes, "check": self._check}
         if offsets := cursor.pop("offsets"):
             cursor["offsets"] = list(map(list, offsets))
+        if not cursor["taken"]:
+            del cursor["taken"]
         return cursor
 
-    def restore(self, cursor: dict[str, Any] | None) -> None:
+    def restore(self, cursor: dict[str, Any] | None, key: str | None) -> None:
+        self._key = key
         self._check: str | None = None
         if cursor is None:
             self._cursor = self._deal(Cursor(lanes=[None] * self._config.stream_lanes))
         else:
             lanes = [lane and tuple(lane) for lane in cursor["lanes"]]
             offsets = list(map(tuple, cursor.get("offsets", [])))
-            self._cursor = Cursor(cursor["first_row"], cursor["epoch"], cursor["dealt"], lanes, offsets)
+            place = cursor["first_row"], cursor["epoch"], cursor["dealt"]
+            self._cursor = Cursor(*place, lanes, offsets, cursor.get("taken", ()))
             self._check = cursor["check"]
         self._resumed = self._check is not None
         self._next = self._cursor
         self._window: Packed | None = None
         self._ahead: Future[Share] | None = None
+
+    def reform(self, before: RowForm, index: int) -> None:
+        taken = self._cursor.taken
+        if rows := index - self._cursor.first_row - rows_in(taken):
+            self._next = self._cursor = replace(self._cursor, taken=[*taken, [*before, rows]])
 
     def give_up(self) -> None:
         self._giving_up.set()
@@ -136,15 +150,16 @@ class StreamedFeed:
             )
         firsts = [0, *accumulate(len(block.documents) for block in blocks.values())]
         trace = BlockTrace(firsts[:-1], [block.marks for block in blocks.values()])
-        self._window = pack(documents, self._seq_len, self._config.packing, not self._config.first_rules)
+        packer = Packer(documents, not self._config.first_rules)
+        self._window = packer.pack(self._form, cursor.taken, self._key, f"window/{cursor.first_row}")
         if self._readers.size == 1:
             self._window = replace(self._window, open_trace=lambda: trace)
         self._cursor, self._check = cursor, check
 
         lanes = [place and blocks[lane].next for lane, place in enumerate(cursor.lanes)]
         offsets = [(lane, block.offset) for lane, block in blocks.items() if block.offset]
-        first_row = cursor.first_row + len(self._window)
-        self._next = self._deal(replace(cursor, first_row=first_row, lanes=lanes, offsets=offsets))
+        first_row = cursor.first_row + rows_in(cursor.taken) + len(self._window)
+        self._next = self._deal(replace(cursor, first_row=first_row, lanes=lanes, offsets=offsets, taken=()))
         self._ahead = self._reader.submit(self._read, self._next)
         if self._next.epoch > cursor.epoch:
             if not self._resumed:  # else the labels may all lie before the resume

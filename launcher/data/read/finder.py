@@ -36,9 +36,12 @@ class SourceFinder:
             return self._given[part.path]
         if part.source == "hub" and not _is_elsewhere(part.path):
             return Hub(part.path, part, self._cache)
-        listing, held_out = list_files(part.path, "data.path", part), set()
-        if whole.eval_path and whole.eval_path not in self._given and not _is_on_hub(whole):
-            held_out = {file.resolve() for file in list_files(whole.eval_path, "data.eval_path", whole).files}
+        listing, held_out = list_files(part.path, "data.path", part), set[Path]()
+        for data in (whole, *whole.named_sets().values()):
+            if data.eval_path and data.eval_path not in self._given and not _is_on_hub(data):
+                held_out |= {
+                    file.resolve() for file in list_files(data.eval_path, "data.eval_path", data).files
+                }
         listing.report(held_out)
         files = [file for file in listing.files if file.resolve() not in held_out]
         if not files:

@@ -74,9 +74,7 @@ def _resolved(wanted: Iterator[Wanted], known: list[str]) -> list[str]:
 def _models(config: Config) -> Iterator[Wanted]:
     model, tokenizer = config.model, config.data.tokenizer
     if path := model.path:
-        if (
-            model.revision and Path(path).is_dir()
-        ):  # not refused, so that a run can move to a copy of its model
+        if model.revision and Path(path).is_dir():  # allowed, so that a run can move to a copy of its model
             log.warning("model.revision is for a hub name, and %s is a folder, which is taken as it is", path)
         yield path, model.revision, lambda: snapshot(path, ("config.json",), model.revision).name
     if tokenizer and tokenizer not in ("bytes", path):
@@ -85,8 +83,9 @@ def _models(config: Config) -> Iterator[Wanted]:
 
 def _datasets(data: DataConfig) -> Iterator[Wanted]:
     named = [(part.path, part.revision) for part, _ in data.parts() if part.source == "hub"]
-    if data.source == "hub" or data.eval_split:
-        named.append((data.eval_path, data.revision))
+    for held_out in (data, *data.named_sets().values()):
+        if held_out.source == "hub" or held_out.eval_split:
+            named.append((held_out.eval_path, held_out.revision))
     for path, revision in named:
         if path:
             yield dataset_name(path), revision, partial(_dataset_commit, dataset_name(path), revision)

@@ -27,17 +27,13 @@ def load_from_hub(name: str, revision: str | None, cache: Cache) -> Any:
             repository.file(file)
         try:
             fetched.append(in_turn(name, partial(load, revision=repository.commit)))
-        except (
-            OSError
-        ) as error:  # transformers' word for any fault, which the cache would take for its disk's
+        except OSError as error:  # transformers' word for any fault, and the cache's for a bad disk
             raise ValueError(str(error)) from None
         return _fingerprint(fetched[0])
 
     expected = cache.value("hub-tokenizers", [name, repository.commit], fetch)
     if not fetched:
-        with suppress(
-            Exception
-        ):  # the hub's cache has lost a file, and each parser has its own error for that
+        with suppress(Exception):  # the hub's cache has lost a file, for which each parser has its own
             if _fingerprint(local := load(revision=repository.commit, local_files_only=True)) == expected:
                 return local
         fetch()

@@ -1,0 +1,29 @@
+"""A run's checkpoint with the lowest held-out loss. No torch here: the command line asks before the ranks."""
+
+from dataclasses import replace
+
+from launcher.config.schema import Config
+from launcher.errors import UsageError
+from launcher.storage.files import Location
+from launcher.storage.rundir import locate
+from launcher.storage.scores import best_steps, read_scores
+
+
+def at_best(config: Config) -> Config:
+    """With the best checkpoint of the run at `config.resume` in its place."""
+    return replace(config, resume=str(best_folder(config.resume)))
+
+
+def best_folder(path: str) -> Location:
+    run, named = locate(path)
+    if named:
+        raise UsageError(f"--best chooses among a run's checkpoints; give {run.path}, or leave it out.")
+    ranked, saved = best_steps(read_scores(run)), run.checkpoints()
+    if not ranked:
+        raise UsageError(f"--best goes by the held-out loss, and {run.path} has none; leave it out.")
+    if ranked[0] not in saved:
+        cure = "Train with checkpointing.keep_best=true"
+        if kept := [step for step in ranked if step in saved]:
+            cure += f", or name the best that is left, {saved[kept[0]]}"
+        raise UsageError(f"The best step of {run.path} is {ranked[0]}, which has no checkpoint. {cure}.")
+    return saved[ranked[0]]

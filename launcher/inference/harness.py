@@ -1,0 +1,137 @@
+"""A model as lm-eval sees one. It tokenises and cuts texts as lm-eval's own backend for transformers does."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from launcher.config.schema import Config
+from launcher.data.encode.template import ChatTemplate
+from launcher.errors import UsageError
+from launcher.inference.predictor import Pair
+from launcher.inference.sampling import Request
+from launcher.messages import counted
+
+log = logging.getLogger(__name__)
+
+_NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "top_p": 1, "top_k": 0, "min_p": 0}
+_ONLY_FOR_SAMPLING = ("top_p", "top_k", "min_p")
+_LONGER = "Raise eval.max_length, if the model can read more"
+
+
+def generation_settings(task: str, stated: dict[str, Any], max_length: int) -> dict[str, Any]:
+    """A task's `generation_kwargs`, with `until`, `max_gen_toks` and perhaps `temperature`."""
+    settings = dict(normalize_gen_kwargs(stated))
+    for key, value in settings.items():
+        is_unused = key in _ONLY_FOR_SAMPLING and not settings["do_sample"]
+        is_known = key in ("until", "max_gen_toks", "do_sample", "temperature")
+        if not (is_known or is_unused or value is None or value == _NEUTRAL.get(key)):
+            raise UsageError(
+                f"The task {task} generates with {key}={value}, and eval.tasks decodes greedily or at a "
+                "temperature. Export the run, and give the folder to lm_eval's own command."
+            )
+    if settings["max_gen_toks"] >= max_length:
+        raise UsageError(
+            f"The task {task} writes up to {settings['max_gen_toks']} tokens, which leaves none of "
+            f"{max_length} for the question. {_LONGER}."
+        )
+    return settings
+
+
+class Harness(TemplateLM):
+    """`tokenizer` is transformers'. `ask` gives a result for each of a list of pairs or of requests."""
+
+    def __init__(
+        self, config: Config, tokenizer: Any, max_length: int, ask: Callable[[list[Any]], list[Any]]
+    ) -> None:
+        super().__init__()
+        self.tokenizer, self.max_length, self.ask = tokenizer, max_length, ask
+        self.seed, self.template_args = config.seed, config.data.template_args
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        if self.tokenizer.bos_token_id is None:
+            return self.eot_token_id
+        return self.tokenizer.bos_token_id
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer.name_or_path
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if add_special_tokens is None:
+            add_special_tokens = not string.startswith(self.tokenizer.decode(self.prefix_token_id))
+        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        template = ChatTemplate(self.tokenizer, self.tokenizer.get_chat_template(), self.template_args)
+        if add_generation_prompt:
+            return template.render(chat_history, prompt=True)
+        return self.tokenizer.apply_chat_template(
+            chat_history,
+            chat_template=template.source,
+            tokenize=False,
+            continue_final_message=True,
+            **self.template_args,
+        )
+
+    def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
+        return super().loglikelihood(requests, disable_tqdm)
+
+    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = True) -> list[float]:
+        owners, pairs = [], []
+        for number, request in enumerate(requests):
+            tokens = self.tok_encode(request.args[0])
+            for window in get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, 1):
+                owners.append(number)
+                pairs.append(make_disjoint_window(window))
+        totals = [0.0] * len(requests)
+        for number, (logprob, _) in zip(owners, self.ask(pairs), strict=True):
+            totals[number] += logprob
+        return totals
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = True) -> list[str]:
+        asked, cut = [], 0
+        for number, request in enumerate(requests):
+            context, stated = request.args
+            settings = generation_settings(str(request.task_name), stated, self.max_length)
+            most = settings["max_gen_toks"]
+            tokens, room = self.tok_encode(context) or [self.prefix_token_id], self.max_length - most
+            cut += len(tokens) > room
+            until = tuple(filter(None, settings["until"]))
+            asked.append(
+                Request(tokens[-room:], most, settings.get("temperature", 0), self.seed, number, until)
+            )
+        self._warn_of_cuts(cut)
+        texts = [self.tokenizer.decode(answer.tokens, skip_special_tokens=True) for answer in self.ask(asked)]
+        return [
+            postprocess_generated_text(text, list(request.until), None)
+            for text, request in zip(texts, asked, strict=True)
+        ]
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        pairs: list[Pair] = [(context or [self.prefix_token_id], rest) for _, context, rest in requests]
+        if (longest := max(len(rest) for _, rest in pairs)) > self.max_length:
+            raise UsageError(
+                f"An answer in eval.tasks has {longest} tokens, and the model reads {self.max_length}. "
+                f"{_LONGER}."
+            )
+        self._warn_of_cuts(sum(len(context) + len(rest) > self.max_length + 1 for context, rest in pairs))
+        return self.ask(pairs)
+
+    def _warn_of_cuts(self, count: int) -> None:
+        if count:
+            questions = counted(count, "question")
+            log.warning(
+                "The start of %s is cut off, to fit in %d tokens. %s.", questions, self.max_length, _LONGER
+            )

@@ -1,0 +1,81 @@
+"""What a batch of sequences remembers between tokens. Rows are padded on the right, each to its own place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.parallel.attention.kernels import soft_cap
+from launcher.parallel.context import Layout
+from launcher.parallel.scan import Kernel
+
+_ROOM = 64  # columns by which a cache grows
+
+
+class KvCache:
+    """The inputs of each layer's attention or scan, as (rows, heads, columns, ...)."""
+
+    def __init__(self) -> None:
+        self.layers: dict[int, list[Tensor]] = {}
+
+    def write(self, layer: int, fresh: Sequence[Tensor], positions: Tensor, length: int) -> list[Tensor]:
+        """Put `fresh`, (rows, columns, heads, ...), at `positions`, and give the first `length` columns."""
+        held = self.layers.setdefault(layer, [x.transpose(1, 2)[:, :, :0] for x in fresh])
+        rows = torch.arange(len(positions), device=positions.device)[:, None]
+        for index, x in enumerate(fresh):
+            if held[index].shape[2] < length:
+                held[index] = _grown(held[index], length + _ROOM)
+            held[index].transpose(1, 2)[rows, positions] = x
+        return [x[:, :, :length] for x in held]
+
+    def keep(self, rows: Tensor) -> None:
+        for held in self.layers.values():
+            held[:] = [x[rows] for x in held]
+
+
+def _grown(x: Tensor, columns: int) -> Tensor:
+    larger = x.new_zeros(*x.shape[:2], columns, *x.shape[3:])
+    larger[:, :, : x.shape[2]] = x
+    return larger
+
+
+@dataclass(frozen=True)
+class CachedLayout(Layout):
+    """For whole rows, or one more token of each. It tells the layers apart by the order of their calls."""
+
+    cache: KvCache = field(default_factory=KvCache)
+    length: int = 0  # of the longest row, with these tokens
+    calls: count = field(default_factory=count)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        keys, values = self.cache.write(next(self.calls), [k, v], self.positions, self.length)
+        if self.length == q.shape[1]:
+            return super().attend(q, k, v, **options)
+        # For one query, plain products are a handful of launches, and need no compiling for each length.
+        queries = q[:, 0].unflatten(1, (keys.shape[1], -1)) * (options.get("scale") or q.shape[-1] ** -0.5)
+        scores = soft_cap(queries @ keys.mT, options.get("softcap"))  # (rows, kv_heads, group, length)
+        scores.masked_fill_(~self._visible(options.get("window"), options.get("chunk")), -torch.inf)
+        out = (scores.softmax(-1) @ values).flatten(1, 2)
+        if (sinks := options.get("sinks")) is not None:
+            out *= torch.sigmoid(scores.logsumexp(-1).flatten(1) - sinks).unsqueeze(-1)
+        return out[:, None]
+
+    def scan(
+        self, kernel: Kernel, sequences: Sequence[Tensor], weights: Sequence[Tensor | None] = (), **_: Any
+    ) -> Tensor:
+        """A kernel does not give its state, so it reads its earlier inputs again."""
+        held = self.cache.write(next(self.calls), sequences, self.positions, self.length)
+        out = kernel(*(x.transpose(1, 2).contiguous() for x in held), *weights)
+        return out[torch.arange(len(out), device=out.device)[:, None], self.positions]
+
+    def _visible(self, window: int | None, chunk: int | None) -> Tensor:
+        behind = self.positions - torch.arange(self.length, device=self.positions.device)
+        visible = behind >= 0
+        if window:
+            visible &= behind < window
+        if chunk:
+            visible &= behind <= self.positions % chunk
+        return visible[:, None, None]

@@ -1,0 +1,44 @@
+"""From a config to a sharded model with its weights, for training and for scoring."""
+
+from collections.abc import Callable
+from functools import partial
+
+from launcher.checkpoint.state import Checkpoint
+from launcher.checkpoint.weights import start_weights
+from launcher.config.mesh import MeshShape
+from launcher.config.schema import Config
+from launcher.modeling.catalog import build_spec
+from launcher.modeling.spec import ModelSpec
+from launcher.parallel.fsdp import device_memory
+from launcher.parallel.mesh import Mesh
+from launcher.parallel.world import World
+from launcher.progress import working
+from launcher.train.model import ShardedModel, shard_model
+
+Build = Callable[[Config, int], ModelSpec]  # from the config and the size of the vocabulary
+
+
+def fit_mesh(config: Config, world: World) -> MeshShape:
+    return config.mesh.fit(world.size, world.per_node)
+
+
+def load_weights(model: ShardedModel, checkpoint: Checkpoint | None, first: Checkpoint | None = None) -> None:
+    """From a `checkpoint` of this run, or else from the `first` weights, which are another run's."""
+    start_weights(model.parameters, model.spec, checkpoint or first, model.buffers(), model.mesh)
+    if model.reference:
+        model.reference.start(checkpoint)
+
+
+def build_model(
+    config: Config,
+    world: World,
+    shape: MeshShape,
+    vocab_size: int,
+    build: Build = build_spec,
+) -> ShardedModel:
+    with working():
+        spec = world.together(partial(build, config, vocab_size))
+    if spec.mixture:
+        shape = config.mesh.with_experts(shape, spec.mixture.experts)
+    mesh = Mesh(shape, world)
+    return world.together(partial(shard_model, spec, config, mesh, device_memory(world)))
