@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from launcher.train.sums import sum_by_document
 
 _TOKENS_PER_MICRO_BATCH = {"cpu": 2048, "cuda": 8192}
 _STEPS_AHEAD = 2
+_MOST_WIDTHS = 32  # of trimmed micro-batches, since oneDNN builds and keeps kernels for each shape
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class MicroBatch:
     layout: Layout
     totals: Totals
     reference: Tensor | None = None  # on the device: each label's log-probability by DPO's reference
+    padding: int = 0  # columns of it that end every row, where a rank holds its rows whole
+    trimmed: int = 0  # and those that `trim` has cut off
 
     def to(self, device: torch.device) -> "MicroBatch":
         tensors = self.tokens, self.is_text, self.labelled, self.labels, self.documents, self.layout.positions
@@ -50,11 +53,33 @@ class MicroBatch:
             tensor.to(device, non_blocking=True) for tensor in tensors
         )
         layout = Layout(positions, self.layout.starts, self.layout.split)
-        return MicroBatch(tokens, is_text, labelled, labels, documents, layout, self.totals, self.reference)
+        rest = self.totals, self.reference, self.padding, self.trimmed
+        return MicroBatch(tokens, is_text, labelled, labels, documents, layout, *rest)
+
+    def trim(self, multiple: int) -> "MicroBatch":
+        """Less the padding that ends all rows, to a `multiple` of columns. For whole rows, on the host."""
+        length = self.tokens.shape[1]
+        longest = max(1, length - self.padding)
+        width = _round_up(longest, _round_up(max(8, length // _MOST_WIDTHS), multiple))
+        if width >= length:
+            return self
+        tensors = self.tokens, self.is_text, self.layout.positions, self.layout.starts
+        tokens, is_text, positions, starts = (tensor[:, :width].contiguous() for tensor in tensors)
+        return replace(
+            self,
+            tokens=tokens,
+            is_text=is_text,
+            labelled=self.labelled // length * width + self.labelled % length,
+            layout=Layout(positions, starts, self.layout.split),
+            padding=self.padding - (length - width),
+            trimmed=self.trimmed + length - width,
+        )
 
     def document_sum(self, values: Tensor) -> Tensor:
         """For each labelled token, the sum of `values` over its document. Collective under CP."""
-        return sum_by_document(values, self.documents, self.layout.starts.numel(), self.layout.split.group)
+        rows, length = self.layout.starts.shape
+        span = rows * (length + self.trimmed)
+        return sum_by_document(values, self.documents, span, self.layout.split.group)
 
 
 @dataclass(frozen=True)
@@ -141,7 +166,8 @@ class Slicer:
             layout = Layout(self._staged(positions[part]), torch.from_numpy(starts[part]), self.split)
             arrays = tokens[part], is_text[part], labelled, labels[part].flat[labelled]
             staged = [self._staged(array) for array in (*arrays, documents[part].flat[labelled])]
-            micro_batches.append(MicroBatch(*staged, layout, totals))  # type: ignore[arg-type, call-arg]
+            micro_batch = MicroBatch(*staged, layout, totals)  # type: ignore[arg-type, call-arg]
+            micro_batches.append(replace(micro_batch, padding=int((~is_text[part]).sum(1).min())))
         return Batch(micro_batches, totals, f"{((high << 32) + low) % 2**64:016x}")
 
     def _staged(self, array: NDArray) -> Tensor:

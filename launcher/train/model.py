@@ -28,7 +28,7 @@ from launcher.parallel.tensor import apply_tp, check_tensor_plan
 from launcher.parallel.units import check_class_names
 from launcher.tracking.metrics import Metrics
 from launcher.train.balance import Balancer
-from launcher.train.batches import Batch, Slicer
+from launcher.train.batches import Batch, MicroBatch, Slicer
 from launcher.train.objective import Objective, build_objective
 from launcher.train.preference import ReferenceScores
 from launcher.train.reference import Reference
@@ -157,10 +157,17 @@ class ShardedModel:
         (stage,) = self.stages.values()
         for micro_batch in batch.micro_batches:
             fsdp.prepare_micro_batch(stage, self.reshard_policy, last=micro_batch is batch.micro_batches[-1])
-            inputs = micro_batch.to(self.mesh.device)
+            inputs = self._trim(micro_batch).to(self.mesh.device)
             loss = stage(inputs.tokens, inputs, scale, metrics)
             if torch.is_grad_enabled():
                 loss.backward()
+
+    def _trim(self, micro_batch: MicroBatch) -> MicroBatch:
+        """Compiled blocks, a GPU's kernels and CP's chunks need one shape, and a user's model may too."""
+        shape, is_users = self.mesh.shape, bool(self.config.model.target)
+        if self.compiler or self.mesh.device.type != "cpu" or shape.cp > 1 or is_users:
+            return micro_batch
+        return micro_batch.trim(shape.tp)
 
     def _build_stages(self) -> dict[int, Stage]:
         return {0: self._parallelize(self.spec.network, is_last=True)}
