@@ -1,6 +1,8 @@
 """A model that is asked for logits, in one process or with its weights sharded over many."""
 
-from collections.abc import Callable, Sequence
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -15,6 +17,7 @@ from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config, FsdpConfig
 from launcher.errors import UsageError
 from launcher.inference.kv_cache import CachedLayout, KvCache
+from launcher.messages import say
 from launcher.modeling.spec import ModelSpec, allocate
 from launcher.parallel import fsdp
 from launcher.parallel.attention.kernels import soft_cap
@@ -30,6 +33,7 @@ R = TypeVar("R")
 Pair = tuple[list[int], list[int]]  # a context, and the tokens that go on from it
 
 _LOGITS_AT_ONCE = 256  # tokens
+_SECONDS_BETWEEN_LINES = 60
 
 
 class Predictor(nn.Module):
@@ -51,8 +55,7 @@ class Predictor(nn.Module):
         rank, ranks = (self.world.rank, self.world.size) if self.world else (0, 1)
         results: dict[int, R] = {}
         firsts = range(rank * batch, len(order), ranks * batch)
-        is_quiet = rank > 0 or len(firsts) < 2
-        for first in tqdm(firsts, unit="batch", leave=False, disable=is_quiet or None):  # on a terminal
+        for first in _with_progress(firsts, is_quiet=rank > 0 or len(firsts) < 2):
             indices = order[first : first + batch]
             results.update(zip(indices, work([items[index] for index in indices]), strict=True))
         if self.world:
@@ -123,6 +126,19 @@ class Predictor(nn.Module):
             total += float(logits.log_softmax(1).gather(1, labels[:, None]).sum(dtype=torch.float64))
             is_greedy &= torch.equal(logits.argmax(1), labels)
         return total, is_greedy
+
+
+def _with_progress(batches: range, is_quiet: bool) -> Iterator[int]:
+    """A bar on a terminal, and in a log a line from time to time."""
+    if is_quiet or sys.stderr.isatty():
+        yield from tqdm(batches, unit="batch", leave=False, disable=is_quiet)
+        return
+    said = time.monotonic()
+    for done, batch in enumerate(batches, 1):
+        yield batch
+        if time.monotonic() - said >= _SECONDS_BETWEEN_LINES:
+            say(f"Answered {done:,} of {len(batches):,} batches.")
+            said = time.monotonic()
 
 
 def load_predictor(

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from launcher.data.encode.hf_tokenizer import Changes
 from launcher.data.encode.template import read_template
 from launcher.data.encode.tokenizer import load_tokenizer
 from launcher.errors import UsageError
+from launcher.inference import predictor
 from launcher.inference.generate import answer_file
 from launcher.inference.prompts import read_prompts
 from tests.forked import run_forked
@@ -142,3 +144,13 @@ def test_the_command(trained, file, tmp_path):
     assert list(map(json.loads, out.read_bytes().splitlines())) == expected
     assert "not both" in run_forked(*words, "a prompt", status=2)
     assert json.loads(run_forked("eval", run_dir, "--best")) == pytest.approx(launcher.evaluate(best))
+
+
+def test_a_log_is_told_of_progress_only_when_it_takes_long(monkeypatch, capsys):
+    def double():
+        asked = predictor.Predictor(SimpleNamespace(network=None), 8, torch.device("cpu"))
+        return asked.map(lambda batch: [2 * n for n in batch], [1, 3, 2], 2, int), capsys.readouterr().err
+
+    assert double() == ([2, 6, 4], "")
+    monkeypatch.setattr(predictor, "_SECONDS_BETWEEN_LINES", 0)
+    assert double() == ([2, 6, 4], "Answered 1 of 2 batches.\nAnswered 2 of 2 batches.\n")
