@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from launcher.data.opener import Opener
 from launcher.data.order.readers import ReaderGroup
 from launcher.data.order.shuffle import Mixture, shuffled, shuffler
 from launcher.errors import UsageError
-from tests.data.support import configure, numbered_documents, predictions, write_ids
+from tests.data.support import configure, numbered_documents, open_data, predictions, write_ids
 
 STREAM = {"streaming": True, "stream_lanes": 2, "stream_block": 60}
 FIRST_IDS = {"a": 1, "b": 1000, "c": 2000}
@@ -126,6 +127,22 @@ def test_a_file_that_changed_starts_over_with_a_warning(tmp_path, caplog):
         write_ids(tmp_path / "a.jsonl", documents)
         reader.take(2, {"a": 1})
     assert "rows may come a second time" in caplog.text
+
+
+def test_a_row_length_that_cuts_documents_elsewhere_is_named_as_the_cause(folder, caplog):
+    reader = Reader(folder, packing="fit", overlong="truncate")
+    for seq_len in (32, 64):  # which cut none
+        reader.take(1, {"a": 1}, seq_len=seq_len)
+    assert "a second time" not in caplog.text
+    reader.take(1, {"a": 1}, seq_len=4)
+    assert "train.seq_len was 64 and is now 4, which can change the tokens under data.overlong" in caplog.text
+
+
+def test_the_demo_of_another_python_is_named_as_the_cause(monkeypatch):
+    position = open_data(source="stdlib").train.position(0)
+    monkeypatch.setitem(topics, "new", "A topic that a later Python has.")
+    with pytest.raises(UsageError, match="data=stdlib, which differs between versions of Python"):
+        open_data(source="stdlib").train.seek(0, position)
 
 
 @given(size=st.integers(1, 300), turn=st.integers(0, 3))

@@ -131,7 +131,7 @@ class Batches:
                 if bookmark.form != (now["seq_len"], now["settings"]["packing"]):
                     feed.reform(bookmark.form, bookmark.index)
             else:
-                stored.warn_of_lost_place(position, source, self._sources_key)
+                stored.warn_of_lost_place(position, source, self._sources_key, now["seq_len"])
                 start, unused_order = Start(unused_order), unused_order + 1
                 feed.restore(None, self._key(start.order))
             self._starts.append(replace(start, cursor=feed.cursor()))

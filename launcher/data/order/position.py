@@ -154,14 +154,19 @@ def check_same_order(bookmark: Bookmark, settings: dict[str, Any]) -> None:
             )
 
 
-def warn_of_lost_place(stored: Position, source: dict[str, Any], key: str) -> None:
+def warn_of_lost_place(stored: Position, source: dict[str, Any], key: str, seq_len: int) -> None:
     """Of a `source` that is new by its content, and not by its path."""
     path = source["keys"]["path"]
-    if old := next((old for old in stored["sources"] if old["keys"]["path"] == path), None):
-        log.warning(
-            "%s, so %s starts from its beginning, and rows may come a second time.",
-            *(_other_content(old, source, key), path or "the source"),
-        )
+    old = next((old for old in stored["sources"] if old["keys"]["path"] == path), None)
+    if old is None:
+        return
+    cause, overlong = _other_content(old, source, key), source["keys"]["overlong"]
+    if overlong != "split" and stored["seq_len"] != seq_len:
+        lengths = _was("train.seq_len", stored["seq_len"], seq_len)
+        cause = f"{lengths}, which can change the tokens under data.overlong={overlong}. {cause}"
+    log.warning(
+        "%s, so %s starts from its beginning, and rows may come a second time.", cause, path or "the source"
+    )
 
 
 def _other_content(old: dict[str, Any], new: dict[str, Any], key: str) -> str:
@@ -169,6 +174,8 @@ def _other_content(old: dict[str, Any], new: dict[str, Any], key: str) -> str:
     changed = [name for name in _READING_KEYS if was.get(name, now[name]) != now[name]]
     if changed and was["path"] == now["path"]:
         return _was(f"data.{changed[0]}", was[changed[0]], now[changed[0]])
+    if all(keys["source"] == "stdlib" and not keys["path"] for keys in (was, now)):
+        key = "data=stdlib, which differs between versions of Python,"
     return _was(
         f"The content of {key}",
         _with_hash(was["path"] or was["source"], old["content"]),
