@@ -89,6 +89,19 @@ def test_the_advice_does_not_go_back_to_another_schedule_or_phase(story):
         assert "checkpoints" not in advice(seen[name]) and "schedule.rewarmup" in advice(seen[name])
 
 
+def test_another_schedule_replaces_the_steps_of_a_stored_decay(story):
+    resume = f"resume={story[0]}/late"
+    for words, steps in {
+        "": 2,
+        "schedule=wsd": 2,
+        "schedule=constant": None,
+        "schedule.name=linear": None,
+    }.items():
+        assert load_config([resume, *words.split()]).schedule.decay_steps == steps
+    with pytest.raises(UsageError, match="no effect"):
+        load_config([resume, "schedule=constant", "schedule.decay_steps=2"])
+
+
 def test_weights_bring_their_config_and_the_same_command_goes_on(story, corpus):
     root, seen = story
     config = seen["config"]

@@ -160,6 +160,7 @@ class Composer:
             resume = expanded(str(tree.resume))
             trusted = OmegaConf.select(tree, "run.trust_code") is True
             new_phase = OmegaConf.select(tree, "train.new_phase") is True
+            schedule = OmegaConf.select(tree, "schedule.name")
             run_dir, init_from = _path(tree, "run.dir"), _path(tree, "train.init_from")
         base = None
         if resume not in _NO_PATH:
@@ -168,9 +169,9 @@ class Composer:
             base = stored.inherited_with_weights(init_from, run_dir)
         if base is None:
             return tree, False
-        stored.drop_replaced(
-            base, self.stated(overrides), keeps_batch=resume not in _NO_PATH and not new_phase
-        )
+        restated = self.stated(overrides)
+        stored.drop_replaced(base, restated, keeps_batch=resume not in _NO_PATH and not new_phase)
+        stored.drop_decay(base, restated, schedule)
         return self._layers(overrides, referring(escaped(base), trusted=trusted), OVERLAY), True
 
     def _layers(self, overrides: Sequence[Override], base: dict[str, Any], primary: str) -> DictConfig:

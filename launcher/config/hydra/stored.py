@@ -65,6 +65,12 @@ def drop_replaced(config: dict[str, Any], restated: Collection[str], keeps_batch
         config.get("train", {}).pop("batch_ramp", None)
 
 
+def drop_decay(config: dict[str, Any], restated: Collection[str], schedule: object) -> None:
+    """Drop the length of wsd's decay, if the command names another `schedule`."""
+    if "schedule.name" in restated and schedule != "wsd":
+        config.get("schedule", {}).pop("decay_steps", None)
+
+
 def check_consent(config: Config, restated: Collection[str]) -> None:
     for key, value in flatten(asdict(config)).items():
         if imports_code(key, value) and key not in restated and not config.run.trust_code:
