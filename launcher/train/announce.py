@@ -90,6 +90,10 @@ def log_summary(config: Config, result: Result, world: World) -> None:
         log.info("Stopped by %s after step %d. The run is in %s", result.reason, result.step, path)
     if result.best_step not in (None, result.step):
         log.info("The held-out loss was lowest at step %d.", result.best_step)
+        if world.is_main and result.best_step in RunDirectory(path).checkpoints():
+            log.info("To export that step: python -m launcher export %s OUT_DIR --best", shlex.quote(path))
+        if completed:
+            log.info("More steps on the same data may overfit.")
     if result.reason == "eval.patience":
         log.info("It has not improved in eval.patience=%d evaluations.", config.eval.patience)
     elif config.checkpointing.mode != "none" and world.is_main:

@@ -26,6 +26,7 @@ def runs(corpus, tmp_path_factory):
     first, again, *_ = train(corpus, whole, whole, f"run.dir={root}/lora {lora}")
     pieces = f"run.dir={root}/pieces {CLIMB} {KEPT}"
     *_, resumed = train(corpus, f"{pieces} train.stop_at={first.value.step - 2}", pieces, ranks=2)
+    (root / "said.txt").write_text(first.output)
     return root, [first.value, again.value, resumed.value]
 
 
@@ -44,6 +45,11 @@ def test_a_run_ends_three_evaluations_after_its_best_however_it_was_started(runs
     }
     for name in ("whole", "pieces"):
         assert set(RunDirectory(root / name).checkpoints()) == {best, second, best + 6}
+
+
+def test_the_end_tells_how_to_export_the_best_step(runs):
+    said = (runs[0] / "said.txt").read_text()
+    assert f"python -m launcher export {runs[0]}/whole OUT_DIR --best" in said and "may overfit" in said
 
 
 def test_the_best_step_is_exported_and_its_loss_is_told(runs, tmp_path):
