@@ -33,6 +33,10 @@ def tune_host() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    # oneDNN, and torch's layer over it, keep the kernels of 1,024 shapes. Rows of many lengths fill that,
+    # with most of a GiB.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")
     # With every core busy, gloo's network thread would wake by pre-empting the thread whose lock it needs.
     if sys.platform == "linux":
         with suppress(OSError):
