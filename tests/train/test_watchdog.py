@@ -94,6 +94,7 @@ def test_a_run_saves_when_its_terminal_closes(corpus, tmp_path):
     terminal, line = pty.openpty()
     termios.tcsetwinsize(line, (24, 200))  # the progress bar needs room for the loss
     argv = command(*QUICK, *corpus, ENDLESS, "run.nproc=2", f"run.dir={tmp_path}")
+    argv = ["env", "--default-signal=HUP", *argv]  # the tests themselves may run under nohup
     process = subprocess.Popen(["setsid", "--ctty", *argv], stdin=line, stdout=line, stderr=line)
     try:
         os.close(line)
