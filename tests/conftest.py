@@ -14,6 +14,7 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # trl reports each trainer that it builds
 
 
 @pytest.fixture(scope="session", autouse=True)

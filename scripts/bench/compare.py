@@ -83,6 +83,7 @@ class Benchmark:
         ranks = self.args.ranks
         command = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
         environment = {**os.environ, "OMP_NUM_THREADS": str(self.args.threads)}
+        environment["HF_HUB_DISABLE_TELEMETRY"] = "1"  # trl reports each trainer that it builds
         done = subprocess.run(
             [*command, *map(str, words)], env=environment, capture_output=True, timeout=3600
         )
