@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
 
 from launcher.data.encode.byte_tokenizer import ByteTokenizer
 from tests.models.hybrids import HYBRIDS
-from tests.models.zoo import COMMON, EXACT, GATED, VOCAB, WINDOWED, load, save_model
+from tests.models.zoo import COMMON, EXACT, GATED, VOCAB, WINDOWED, load, perturb, save_model
 
 SHARING = {
     **{**GATED, **WINDOWED, "num_hidden_layers": 4, "layer_types": WINDOWED["layer_types"] * 2},
@@ -78,11 +78,7 @@ def save_family(folder, kind):
     settings["text_config"] = COMMON | settings["text_config"]
     with without_timm():
         model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(kind, **settings))
-    for name, tensor in model.state_dict().items():
-        if tensor.is_floating_point():
-            tensor.add_(torch.randn_like(tensor), alpha=0.1)
-        if kind.startswith(("gemma3n", "gemma4")) and name.endswith("q_norm.weight"):
-            tensor.mul_(0.25)  # their attention has no scale of its own
+    perturb(model)
     model.save_pretrained(folder, max_shard_size="40KB")
     ByteTokenizer().save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text('{"do_resize": true}')

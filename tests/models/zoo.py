@@ -1,5 +1,7 @@
 """Tiny random models of many architectures, and plain transformers on them as the reference."""
 
+import re
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -55,14 +57,26 @@ EXACT = {
 }
 
 
+def perturb(model):
+    """Leave no weight at zero or one, and keep fp32's rounding well below the 1e-5 that the tests allow.
+
+    Gemma 3n and 4 do not scale their attention, and norm each branch's output. With those norms near one,
+    transformers' own fp32 gradients are up to 1.5e-5 from its fp64 ones, so the processor decides a test.
+    """
+    amplifies = model.config.model_type.startswith(("gemma3n", "gemma4"))
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point():
+            tensor.add_(torch.randn_like(tensor), alpha=0.1)
+        if amplifies and re.search(r"\.(q_norm|post_\w*norm\w*)\.weight$", name):
+            tensor.mul_(0.25)
+
+
 def save_model(folder, kind, seed=0, **settings):
-    """In shards, with a tokenizer, and with no weight left at zero or one."""
+    """Perturbed, in shards, and with a tokenizer."""
     torch.manual_seed(seed)
     config = AutoConfig.for_model(kind, **{**COMMON, **EXACT.get(kind, {}), **settings})
     model = AutoModelForCausalLM.from_config(config)
-    for tensor in model.state_dict().values():
-        if tensor.is_floating_point():
-            tensor.add_(torch.randn_like(tensor), alpha=0.1)
+    perturb(model)
     model.save_pretrained(folder, max_shard_size="40KB")
     ByteTokenizer().save_pretrained(folder)
     return str(folder)
