@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from launcher.config.plan import PlanConfig
-from launcher.config.schema import PrecisionConfig
+from launcher.config.schema import Config, PrecisionConfig
 from launcher.errors import UsageError
 from launcher.parallel.fsdp import own_memory
 from launcher.parallel.precision import dtype_on
@@ -64,6 +64,15 @@ class Cluster:
         if self.is_gpu:
             return dtype_on(precision, self.figures.capability, self.figures.name)
         return dtype_on(precision, None, "a CPU")
+
+    def peak_flops(self, dtype: torch.dtype) -> float:
+        """Return the nominal FLOP/s of one device, of which MFU is a share."""
+        return 1e12 * (self.figures.fp32_tflops if dtype == torch.float32 else self.figures.tflops)
+
+
+def present_device(config: Config) -> torch.device:
+    """Return the kind of device on which this machine would train."""
+    return torch.device("cuda" if config.run.device != "cpu" and torch.cuda.is_available() else "cpu")
 
 
 _NAMED = {gpu.name.lower().replace(" ", "_"): gpu for gpu in GPUS}

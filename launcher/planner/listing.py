@@ -7,12 +7,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
 from tabulate import tabulate
 
 from launcher.config.schema import Config
 from launcher.errors import RunError, UsageError
-from launcher.planner.cluster import GIB, Cluster
+from launcher.planner.cluster import GIB, Cluster, present_device
 from launcher.planner.dry_run import dry_run
 from launcher.planner.search import LARGEST_WORLD, OFFLOADS, Candidate, Planner
 
@@ -26,10 +25,7 @@ _COLUMNS = (
 def plan(config: Config, stated: Collection[str], given: Sequence[str]) -> None:
     """`given` are the user's own overrides, which each entry's begin with."""
     world = config.plan.world or config.run.nproc
-    present = torch.device("cpu")
-    if config.run.device != "cpu" and torch.cuda.is_available():
-        present = torch.device("cuda")
-    cluster = Cluster.described(config.plan, world, present)
+    cluster = Cluster.described(config.plan, world, present_device(config))
     world = world or cluster.per_node
     planner = Planner(config, cluster, stated)
     print(_heading(planner, world), flush=True)

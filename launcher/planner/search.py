@@ -37,6 +37,23 @@ class Candidate:
     memory: Memory
     host_bytes: int  # that one rank offloads
 
+    @property
+    def tokens_per_s(self) -> float | None:
+        """The estimated throughput of all devices together, or None on CPUs."""
+        if not self.setting.traces.cluster.is_gpu:
+            return None
+        train = self.setting.config.train
+        return train.largest_batch * train.seq_len / self.speed.seconds
+
+    @property
+    def mfu(self) -> float | None:
+        """The estimated MFU, with FLOPs counted as a run counts them, or None on CPUs."""
+        if self.tokens_per_s is None:
+            return None
+        setting, traces = self.setting, self.setting.traces
+        flops = self.tokens_per_s * traces.spec.flops_per_token(setting.config.train.seq_len)
+        return flops / setting.shape.size / traces.cluster.peak_flops(traces.dtype)
+
 
 class Planner:
     def __init__(self, config: Config, cluster: Cluster, stated: Collection[str]) -> None:
@@ -112,6 +129,9 @@ class Planner:
         )
         return Setting(config, shape, slicing, reshard_policy, self.traces, self.shares)
 
+    def evaluate(self, setting: Setting) -> Candidate:
+        return Candidate(setting, estimate_speed(setting), *peak_memory(setting))
+
     def fits(self, entry: Candidate) -> bool:
         return entry.memory.peak <= self.budget and self._host_holds(entry)
 
@@ -183,7 +203,7 @@ class Planner:
         """The most offload that the host can take, with the most recomputation and the least micro-batch."""
         by_offload = {setting.config.offload: setting for setting in self._settings(shape)}
         for setting in reversed(by_offload.values()):
-            if self._host_holds(entry := Candidate(setting, estimate_speed(setting), *peak_memory(setting))):
+            if self._host_holds(entry := self.evaluate(setting)):
                 break
         return entry
 

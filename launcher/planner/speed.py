@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
-
 from launcher.planner.setting import Setting
 from launcher.planner.shares import Count, StageShare
 
@@ -81,8 +79,7 @@ def _compute_seconds(setting: Setting, share: StageShare, kinds: Counter[int]) -
         # Over the causal half of a row. The backward pass is five products to the forward's two.
         attention = 2 * trace.query_width * setting.slicing.length * (trace.attention_passes + 2.5)
         flops += blocks * (trace.flops + attention)
-    figures = traces.cluster.figures
-    rate = 1e12 * _EFFICIENCY * (figures.fp32_tflops if traces.dtype == torch.float32 else figures.tflops)
+    rate = _EFFICIENCY * traces.cluster.peak_flops(traces.dtype)
     shortness = 1 / setting.tokens + setting.shape.tp / max(1, traces.spec.width)
     if mixture := traces.spec.mixture:  # an expert's product has only the rows that are routed to it
         rows = setting.tokens / setting.shape.tp * mixture.active * setting.shape.ep / mixture.experts
