@@ -4,14 +4,14 @@ import ctypes
 import gc
 import importlib
 import itertools
+import os
 import sys
+from unittest import mock
 
+from launcher.parallel.host import has_gpu_driver
 from tests.support import share_composer
 
-MODULES = [
-    *("torch._dynamo", "peft", "pytest"),
-    *("launcher.cli.main", "launcher.sweep.run", "launcher.api"),
-]
+MODULES = ["torch._dynamo", "pytest", "launcher.cli.main", "launcher.sweep.run", "launcher.api"]
 _PR_SET_TIMERSLACK, _SLACK_NANOSECONDS = 29, 200_000_000
 _GROUPS_OF_A_RUN = 20  # these are left as they are, so a single run is the one that users get
 
@@ -37,10 +37,22 @@ def let_idle_groups_sleep():
     c10d._new_process_group_helper = make_with_slack
 
 
+def import_peft():
+    """Import peft without starting the CUDA driver, after which no forked rank could use a GPU.
+
+    It imports torchao, which looks for a GPU. So the simulated ones are hidden for that time.
+    """
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+        importlib.import_module("peft")
+    sys.modules["torch.utils._triton"].has_triton.cache_clear()  # which has noted that there is no GPU
+
+
 # A collection in a child would walk these objects, and so copy every page that holds one.
 gc.disable()
 for name in MODULES:
     importlib.import_module(name)
+if not has_gpu_driver():  # a real driver starts even if its GPUs are hidden
+    import_peft()
 if sys.platform == "linux":
     let_idle_groups_sleep()
 share_composer().load(["data=files", "data.path=any", "precision=fp32"])

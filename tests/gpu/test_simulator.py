@@ -104,6 +104,36 @@ def test_the_script_gives_any_python_eight_gpus():
     assert done.stdout == "8 cuda:0\n", done.stderr
 
 
+FORK_AFTER = """
+import os, sys, torch
+
+def fork():
+    if os.fork() == 0:
+        try:
+            torch.cuda.set_device(0)
+            print("works")
+        except RuntimeError as error:
+            print(str(error).partition(".")[0])
+        sys.stdout.flush()
+        os._exit(0)
+    os.wait()
+
+from launcher.launch import processes
+import launcher.cli.main, launcher.sweep.run
+processes.preload()
+torch.cuda.device_count()
+fork()
+torch.cuda.is_available()
+fork()
+"""
+
+
+def test_the_launcher_forks_before_the_driver_starts_and_a_later_fork_has_no_gpu():
+    simulation()
+    done = simulated("-c", FORK_AFTER)
+    assert done.stdout == "works\nCannot re-initialize CUDA in forked subprocess\n", done.stderr
+
+
 def test_the_script_says_why_it_cannot_build(tmp_path):
     simulation()
     done = simulated("-c", "pass", CXX="no-such-compiler", XDG_CACHE_HOME=str(tmp_path))
