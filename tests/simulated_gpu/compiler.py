@@ -1,10 +1,13 @@
 """torch.compile up to the point where Inductor would write Triton, and the operators that only it runs.
 
 A graph is traced, differentiated and partitioned as for Inductor, goes through Inductor's pass for
-asynchronous tensor parallelism where that is asked for, and then runs operator by operator.
+asynchronous tensor parallelism where that is asked for, and then runs operator by operator. With
+SIMULATED_GPU_TRITON set, inductor.py sends it through all of Inductor first.
 """
 
+import os
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -29,6 +32,10 @@ def backend(wrapper, graph, inputs, inductor=torch._TorchCompileInductorWrapper.
 
     if not any(isinstance(x, torch.Tensor) and x.is_cuda for x in inputs):
         return inductor(wrapper, graph, inputs, **others)
+    if folder := os.environ.get("SIMULATED_GPU_TRITON"):
+        from tests.simulated_gpu.inductor import lower  # slow to import
+
+        return lower(graph, inputs, wrapper.config, Path(folder))
     finish = partial(runnable, options=wrapper.config)
     views = get_decompositions([torch.ops.aten._unsafe_view])  # of Inductor's, the one that its pass needs
     options = {"decompositions": views, "partition_fn": min_cut_rematerialization_partition}
@@ -46,7 +53,10 @@ def runnable(graph, inputs, *, options):
             micro_pipeline_tp.micro_pipeline_tp_pass(graph.graph)
         graph.graph.eliminate_dead_code()
         graph.recompile()
+    return operator_by_operator(graph)
 
+
+def operator_by_operator(graph):
     def run(arguments):
         note("compiled graph")
         return graph(*arguments)
