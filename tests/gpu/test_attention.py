@@ -1,8 +1,7 @@
-"""Each CUDA attention kernel against dense masked attention, which one is chosen, and its trial."""
+"""Each CUDA attention kernel against dense masked attention, which one is chosen, and its self-test."""
 
 import logging
-import os
-from contextlib import nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from logging.handlers import BufferingHandler
 from unittest import mock
 
@@ -11,7 +10,15 @@ import torch
 
 from launcher.parallel import compat
 from launcher.parallel.attention import choice
-from launcher.parallel.attention.cuda import CudaCudnn, CudaEfficient, CudaFlash, CudaFlash3
+from launcher.parallel.attention.cuda import (
+    CudaCudnn,
+    CudaEfficient,
+    CudaFlash,
+    CudaFlash3,
+    CudaFlash4,
+    RocmFlash,
+    RocmPaddedFlash,
+)
 from launcher.parallel.attention.flex import CudaFlex
 from launcher.parallel.context import Layout
 from tests.parallel.rings import ring_error
@@ -21,30 +28,40 @@ from tests.reference import plain_attention, random_rows
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 TOLERANCES = {BF16: 2e-2, FP16: 3e-3, FP32: 2e-5}
 
-# The kernel, its dtype, and the rows. One row is one document, in chunks that cuDNN takes.
+# The kernel, its dtype, the rows, and the GPU if it is simulated.
+# One row is one document, in chunks that cuDNN takes.
 KERNELS = [
-    *((CudaFlash(0.125, window), FP16, 3) for window in (None, 5, 100)),
-    (CudaFlash(0.125), BF16, 3),
-    *((CudaFlash3(0.125, window, 2.0), FP16, 3) for window in (None, 5)),
-    *((CudaCudnn(0.125), FP16, rows) for rows in (1, 3)),
-    *((CudaEfficient(0.125, window), FP32, 3) for window in (None, 100)),
-    (CudaEfficient(0.125), FP16, 3),
-    *((CudaFlex(0.125, window, 2.0), FP32, 2) for window in (None, 100)),
+    *((CudaFlash(0.125, window), FP16, 3, "H100") for window in (None, 5, 100)),
+    (CudaFlash(0.125), BF16, 3, "H100"),
+    *((CudaFlash3(0.125, window, 2.0), FP16, 3, "H100") for window in (None, 5)),
+    *((CudaFlash4(0.125, window, 2.0), FP16, 2, "B200") for window in (None, 100)),
+    *((CudaCudnn(0.125, fallback=CudaFlash(0.125)), FP16, rows, "H100") for rows in (1, 3)),
+    *((CudaEfficient(0.125, window), FP32, 3, "H100") for window in (None, 100)),
+    (CudaEfficient(0.125), FP16, 3, "H100"),
+    (CudaEfficient(0.125), FP32, 2, "MI250"),
+    *((CudaFlex(0.125, window, 2.0), FP32, 2, "H100") for window in (None, 100)),
+    *((RocmFlash(0.125, window), FP16, 2, "MI300X") for window in (None, 100, 200)),
+    *((RocmPaddedFlash(0.125, window), FP16, 2, "MI250") for window in (None, 5)),
 ]
 
 
-def flash3(installed=True):
-    if not installed or "simulated" not in torch.cuda.get_device_name():
-        return nullcontext()
-    from tests.simulated_gpu.attention import flash3_installed
+@contextmanager
+def simulated(gpu, packages):
+    """Simulate that GPU with those releases of FlashAttention installed. A real GPU is left as it is."""
+    with ExitStack() as stack:
+        if "simulated" in torch.cuda.get_device_name():
+            from tests.simulated_gpu import attention, runtime
 
-    return flash3_installed()
+            stack.enter_context(runtime.simulating(gpu))
+            for release in packages:
+                stack.enter_context({3: attention.flash3_installed, 4: attention.flash4_installed}[release]())
+        yield
 
 
 def ring_errors(world):
     errors = []
-    with flash3():
-        for kernel, dtype, rows in KERNELS:
+    for kernel, dtype, rows, gpu in KERNELS:
+        with simulated(gpu, (3, 4)):
             heads = torch.empty(128, 2, 32, dtype=dtype, device=world.device)
             options = {"dtype": dtype, "device": world.device, "dim": 32, "rows": rows}
             sizes = (1, 2) if kernel.fits(heads, heads) else ()
@@ -60,13 +77,13 @@ def errors():
 @pytest.mark.parametrize("index", range(len(KERNELS)), ids=[" ".join(map(str, case)) for case in KERNELS])
 def test_a_kernel_equals_dense_attention_alone_and_in_a_ring(errors, index):
     if not errors[index]:
-        assert torch.cuda.is_available(), "the simulated H100 has every kernel"
+        assert torch.cuda.is_available(), "the simulated GPUs have every kernel"
         pytest.skip("this GPU lacks the kernel")
     assert all(error < TOLERANCES[KERNELS[index][1]] for error in errors[index]), errors[index]
 
 
-def attend(gpu="H100", dtype=BF16, dim=16, installed=False, sabotage=None, **options):
-    """The kernels that a model's attention runs on, what was said, and the error of both passes."""
+def attend(gpu="H100", dtype=BF16, dim=16, installed=(), sabotage=None, **options):
+    """Return the kernels that run, the log's line for them, any warnings, and the error of both passes."""
     from tests.simulated_gpu.device import tracing
 
     positions = torch.from_numpy(random_rows(2, 40, 9).positions)
@@ -78,10 +95,10 @@ def attend(gpu="H100", dtype=BF16, dim=16, installed=False, sabotage=None, **opt
         return [out, *torch.autograd.grad(out.square().sum(), inputs)]
 
     choice.for_gpu.cache_clear()
+    choice.log.setLevel(logging.INFO)
     with (
-        mock.patch.dict(os.environ, SIMULATED_GPU=gpu),
-        mock.patch.multiple(choice.log, handlers=[said], propagate=False, level=logging.WARNING),
-        flash3(installed),
+        simulated(gpu, installed),
+        mock.patch.multiple(choice.log, handlers=[said], propagate=False),
         sabotage() if sabotage else nullcontext(),
     ):
         layout.attend(*inputs, **options)
@@ -90,7 +107,9 @@ def attend(gpu="H100", dtype=BF16, dim=16, installed=False, sabotage=None, **opt
     expected = both_passes(plain_attention(*exact, positions, **options), exact)
     error = max(((a.cpu() - b).norm() / b.norm()).item() for a, b in zip(found, expected, strict=True))
     kernels = {event.split()[1] for event in trace.events if event.startswith("attention")}
-    return kernels, " ".join(record.getMessage() for record in said.buffer), error
+    (choice_line,) = (record.getMessage() for record in said.buffer if record.levelno == logging.INFO)
+    warnings = " ".join(record.getMessage() for record in said.buffer if record.levelno > logging.INFO)
+    return kernels, choice_line, warnings, error
 
 
 def wrong_backward():
@@ -117,23 +136,43 @@ def broken_package():
     return mock.patch.object(CudaFlash3, "_forward", side_effect=ImportError("undefined symbol"))
 
 
-CHOICES = {  # the options, the kernel that runs, and what is said
+CHOICES = {  # the options, the kernel that runs on packed documents, and the warning
     "documents": ({}, "flash", ""),
     "heads of 256": ({"dim": 256}, "flash", ""),
     "heads of 200 on an L4": ({"dim": 200, "gpu": "L4"}, "efficient", ""),
-    "FlashAttention-3": ({"installed": True, "softcap": 3.0, "window": 7}, "flash3", ""),
-    "FlashAttention-3 on an A100": ({"installed": True, "gpu": "A100"}, "flash", ""),
+    "FlashAttention-3": ({"installed": [3, 4], "softcap": 3.0, "window": 7}, "flash3", ""),
+    "FlashAttention-3 and 4 on an A100": ({"installed": [3, 4], "gpu": "A100"}, "flash", ""),
+    "FlashAttention-4 on Hopper": ({"installed": [4]}, "flash4", ""),
+    "FlashAttention-4 on Blackwell": ({"installed": [3, 4], "gpu": "B200", "window": 7}, "flash4", ""),
+    "heads of 160 on Blackwell": ({"installed": [4], "gpu": "B200", "dim": 160}, "flash", ""),
+    "an MI250": ({"installed": [3, 4], "gpu": "MI250"}, "aotriton", ""),
+    "a window on an MI300X": ({"gpu": "MI300X", "window": 7}, "aotriton", ""),
+    "fp32 on an MI300X": ({"gpu": "MI300X", "dtype": FP32}, "efficient", ""),
     "a cap": ({"softcap": 3.0}, "flex", ""),
     "fp32": ({"dtype": FP32}, "efficient", ""),
     "fp32 with a window": ({"dtype": FP32, "window": 7}, "flex", ""),
     "a V100": ({"dtype": FP16, "gpu": "V100"}, "efficient", ""),
     "heads of 6": ({"dim": 6}, None, "No fused attention kernel"),
-    "a wrong gradient": ({"sabotage": wrong_backward, "gpu": "A100"}, None, "FlashAttention-2 differs"),
-    "a wrong window": ({"sabotage": wrong_window, "window": 7}, None, "FlashAttention-2 differs"),
-    "NaN": ({"sabotage": nan_from_cudnn}, None, "cuDNN differs"),
-    "no cap": ({"sabotage": no_cap, "installed": True, "softcap": 50.0}, None, "FlashAttention-3 differs"),
-    "a broken package": ({"sabotage": broken_package, "installed": True}, "flash", "undefined symbol"),
+    "a wrong gradient": ({"sabotage": wrong_backward}, "efficient", "FlashAttention-2 differs"),
+    "a wrong window": ({"sabotage": wrong_window, "window": 7}, "flex", "FlashAttention-2 differs"),
+    "NaN": ({"sabotage": nan_from_cudnn}, "flash", "cuDNN differs"),
+    "no cap": (
+        {"sabotage": no_cap, "installed": [3, 4], "softcap": 50.0},
+        "flash4",
+        "FlashAttention-3 differs",
+    ),
+    "a broken package": ({"sabotage": broken_package, "installed": [3]}, "flash", "undefined symbol"),
 }
+NAMES = {
+    "flash": "FlashAttention-2",
+    "flash3": "FlashAttention-3",
+    "flash4": "FlashAttention-4",
+    "aotriton": "AOTriton",
+    "efficient": "the memory-efficient kernel",
+    "flex": "FlexAttention",
+    None: "plain matmuls",
+}
+WITH_CUDNN = {"documents", "a wrong gradient", "a broken package"}  # for sequences that are not packed
 
 
 def attend_in_each_way(world):
@@ -148,8 +187,10 @@ def attended():
 
 @pytest.mark.parametrize("case", CHOICES)
 def test_the_quickest_kernel_that_is_right_attends(attended, case):
-    (kernels, said, error), (_, kernel, words) = attended[case], CHOICES[case]
+    (kernels, choice_line, said, error), (_, kernel, words) = attended[case], CHOICES[case]
     assert kernels == ({kernel} if kernel else set())
+    assert choice_line.startswith(f"Attention: {NAMES[kernel]}")
+    assert ("cuDNN" in choice_line) == (case in WITH_CUDNN)
     assert words in said
     assert bool(said) == bool(words), said
     assert error < 1e-2

@@ -37,7 +37,7 @@ def ring_error(kernel, ranks, length, *, dtype=torch.float32, device="cpu", dim=
     generator = torch.Generator().manual_seed(seed)
     q, k, v, dout = (torch.randn(rows, length, h, dim, generator=generator).to(dtype) for h in (4, 2, 2, 4))
     exact = [x.double().requires_grad_() for x in (q, k, v)]
-    out = plain_attention(*exact, positions, **vars(kernel))
+    out = plain_attention(*exact, positions, scale=kernel.scale, window=kernel.window, softcap=kernel.softcap)
     expected = [out.detach(), *torch.autograd.grad(out, exact, dout.double())]
 
     def play(me):

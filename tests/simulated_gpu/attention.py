@@ -2,20 +2,25 @@
 
 Those are in aten/src/ATen/native/transformers/cuda (attention.cu, attention_backward.cu, sdp_utils.cpp,
 flash_attn/flash_api.cpp), and in FlashAttention's csrc/flash_attn/src/mask.h and hopper/flash_api.cpp.
+FlashAttention-4's are in flash_attn/cute/interface.py. AMD's are in ATen's hip/flash_attn/aot/mha_all_aot.hip
+and in AOTriton's masked_load_store.py and fwd_kernel.py.
 """
 
 import sys
+import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from itertools import pairwise
+from pathlib import Path
 from types import ModuleType
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
 from tests.simulated_gpu.device import add_kernel, from_host, host, note, require, values_wanted
-from tests.simulated_gpu.runtime import capability
+from tests.simulated_gpu.runtime import amd_architecture, capability, model
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -25,8 +30,8 @@ class Softmax:
     """Over one sequence on the host: (tokens, heads, dim), with the log-sum-exp as (heads, tokens)."""
 
     scale: float | None
-    left: int = -1  # how far a query sees from its diagonal; -1 is no limit
-    right: int = -1
+    left: int | None = None  # how far a query sees from its diagonal, if there is a limit
+    right: int | None = None
     from_the_end: bool = True  # the diagonal meets the last key; otherwise the first
     softcap: float = 0.0
 
@@ -36,8 +41,8 @@ class Softmax:
             scores = self.softcap * torch.tanh(scores / self.softcap)
         diagonal = torch.arange(len(q))[:, None] + (len(k) - len(q)) * self.from_the_end
         ahead = torch.arange(len(k)) - diagonal
-        hidden = (ahead > self.right) & (self.right >= 0) | (-ahead > self.left) & (self.left >= 0)
-        return scores, hidden
+        left, right = (torch.inf if side is None else side for side in (self.left, self.right))
+        return scores, (ahead > right) | (-ahead > left)
 
     def factor(self, q):
         return q.shape[-1] ** -0.5 if self.scale is None else self.scale
@@ -59,6 +64,11 @@ class Softmax:
         dq = torch.einsum("hqk,khd->qhd", dscores, ungrouped(k, q))
         dk, dv = (torch.einsum("hqk,qhd->khd", a, b) for a, b in ((dscores, q.float()), (weights, dout)))
         return dq, *(grad.unflatten(1, (k.shape[1], -1)).sum(2) for grad in (dk, dv))
+
+
+def limit(side):
+    """Return None for a side of a window that is negative, which most kernels take as no limit."""
+    return None if side is None or side < 0 else side
 
 
 def ungrouped(x, q):
@@ -122,6 +132,10 @@ def by_token(*tensors):
 # FlashAttention-2, which ships with torch
 
 
+def flash_name():
+    return "aotriton" if amd_architecture() else "flash"
+
+
 def flash_fits(q):
     consumer = capability() in ((8, 6), (8, 9))
     dim = q.shape[-1]
@@ -130,33 +144,67 @@ def flash_fits(q):
 
 def flash_softmax(q, keys, causal, scale=None, window_size_left=None, window_size_right=None):
     require(flash_fits(q) and q.shape[-1] % 8 == 0, f"FlashAttention does not take {q.dtype} {q.shape} here")
+    if amd_architecture():
+        return aotriton_softmax(causal, scale, window_size_left, window_size_right)
     left, right = (-1 if n is None or n >= keys else n for n in (window_size_left, window_size_right))
     if causal:
         right = 0
     # A window with one side open is closed at the number of keys, also where there are more queries.
     if left >= 0 > right:
         right = keys
-    return Softmax(scale, left, right)
+    return Softmax(scale, limit(left), limit(right))
+
+
+def aotriton_softmax(causal, scale, left, right):
+    """On ROCm, a side that is given counts from the first key's diagonal, even if it is negative."""
+    if left is None and right is None:
+        return Softmax(scale, right=0 if causal else None)
+    require(None not in (left, right), "a window with one side is not simulated on ROCm")
+    return Softmax(scale, left, right, from_the_end=False)
+
+
+def pads_lse(cuts):
+    """Return True on the simulated MI250, which pads each sequence's log-sum-exp as torch 2.11 does."""
+    return cuts is not None and model() == "MI250"
+
+
+def padded_lse(lse, cuts, longest):
+    parts = host(lse).split(host(cuts).diff().tolist(), dim=1)
+    padded = [F.pad(part, (0, longest - part.shape[1]), value=torch.nan) for part in parts]
+    return from_host(torch.stack(padded), lse.device)
+
+
+def packed_lse(lse, cuts, longest):
+    lengths = host(cuts).diff().tolist()
+    require(lse.ndim == 3 and (len(lse), lse.shape[2]) == (len(lengths), longest), "logsumexp is not padded")
+    parts = [part[:, :length] for part, length in zip(host(lse), lengths, strict=True)]
+    return from_host(torch.cat(parts, dim=1), lse.device)
 
 
 def flash(q, k, v, cuts_q, cuts_k, most_q, most_k, dropout, causal, debug, **options):
     require(not dropout, "dropout is not simulated")
     softmax = flash_softmax(q, k.shape[1] if cuts_k is None else most_k, causal, **options)
-    out, lse = forward("flash", softmax, q, k, v, (cuts_q, cuts_k), (most_q, most_k))
+    out, lse = forward(flash_name(), softmax, q, k, v, (cuts_q, cuts_k), (most_q, most_k))
+    if pads_lse(cuts_q):
+        lse = padded_lse(lse, cuts_q, most_q)
     return out, lse, q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64), q.new_empty(0)
 
 
 def flash_backward(dout, q, k, v, out, lse, cuts_q, cuts_k, most_q, most_k, dropout, causal, *_, **options):
     require(lse.is_contiguous(), "The kernel reads logsumexp as if it were contiguous")
+    if pads_lse(cuts_q):
+        lse = packed_lse(lse, cuts_q, most_q)
+    if amd_architecture() and not causal:  # the window is then left out of the backward pass
+        options = {"scale": options.get("scale")}
     softmax = flash_softmax(q, k.shape[1] if cuts_k is None else most_k, causal, **options)
-    return tuple(backward("flash", softmax, dout, q, k, v, out, lse, (cuts_q, cuts_k), (most_q, most_k)))
+    return tuple(backward(flash_name(), softmax, dout, q, k, v, out, lse, (cuts_q, cuts_k), (most_q, most_k)))
 
 
 # The memory-efficient kernel and cuDNN's, which take (batch, heads, tokens, dim)
 
 
 def from_the_start(causal, scale):
-    return Softmax(scale, right=0 if causal else -1, from_the_end=False)
+    return Softmax(scale, right=0 if causal else None, from_the_end=False)
 
 
 def efficient_fits(q, k):
@@ -167,21 +215,25 @@ def efficient(q, k, v, bias, want_lse, dropout=0.0, causal=False, *, scale=None)
     require(efficient_fits(q, k), "The memory-efficient kernel takes aligned heads, and no grouped ones")
     require(bias is None and not dropout, "a bias and dropout are not simulated")
     out, lse = forward("efficient", from_the_start(causal, scale), *by_token(q, k, v))
-    lse = from_host(F.pad(host(lse), (0, -q.shape[2] % 32), value=torch.inf), q.device)
+    if not amd_architecture():
+        lse = from_host(F.pad(host(lse), (0, -q.shape[2] % 32), value=torch.inf), q.device)
     return *by_token(out), lse, torch.zeros((), dtype=torch.int64), torch.zeros((), dtype=torch.int64)
 
 
 def efficient_backward(
     dout, q, k, v, bias, out, lse, seed, offset, dropout, wanted, causal=False, *, scale=None
 ):
-    require(lse.stride(1) % 8 == 0 or lse.shape[1] == 1, "LSE is not correctly aligned (strideH)")
+    if amd_architecture():
+        require(lse.shape[2] == q.shape[2], "On ROCm, logsumexp has one value for each query")
+    else:
+        require(lse.stride(1) % 8 == 0 or lse.shape[1] == 1, "LSE is not correctly aligned (strideH)")
     inputs = (*by_token(dout, q, k, v, out), lse[..., : q.shape[2]])
     return *by_token(*backward("efficient", from_the_start(causal, scale), *inputs)), None
 
 
 def cudnn_fits(q, k):
     sized = q.shape[-1] % 8 == 0 and q.shape[-1] <= 128 and k.shape[2] > 1
-    return capability() >= (8, 0) and q.dtype in HALVES and sized
+    return capability() >= (8, 0) and q.dtype in HALVES and sized and not amd_architecture()
 
 
 def cudnn(q, k, v, bias, want_lse, dropout=0.0, causal=False, debug=False, *, scale=None):
@@ -210,8 +262,8 @@ def flash3_softmax(q, k, softmax_scale, is_causal, window_size_left, window_size
     cuts = ragged.pop("cu_seqlens_q"), ragged.pop("cu_seqlens_k")
     longest = ragged.pop("max_seqlen_q"), ragged.pop("max_seqlen_k")
     require(not ragged, f"FlashAttention-3 takes no {list(ragged)}")
-    right = 0 if is_causal else window_size_right
-    return Softmax(softmax_scale, window_size_left, right, softcap=softcap), (cuts, longest)
+    right = 0 if is_causal else limit(window_size_right)
+    return Softmax(softmax_scale, limit(window_size_left), right, softcap=softcap), (cuts, longest)
 
 
 def flash3(q, k, v, **options):
@@ -238,6 +290,52 @@ def flash3_installed():
         yield
     finally:
         del sys.modules[name], torch.ops.flash_attn_3.fwd, torch.ops.flash_attn_3.bwd
+
+
+# FlashAttention-4, from the package flash-attn-4
+
+
+def flash4_softmax(
+    q, softmax_scale=None, causal=False, softcap=0.0, window_size_left=None, window_size_right=None, **ragged
+):
+    generation, dim = capability()[0], q.shape[-1]
+    require(generation in (9, 10, 11) and not amd_architecture(), "Unsupported compute capability")
+    require(q.dtype in HALVES and dim % 8 == 0, "FlashAttention-4 trains in 16 bits, with aligned heads")
+    require(dim <= 128 or dim == 256 or (generation == 9 and dim < 256), f"Heads of {dim} are not supported")
+    require(softcap is not None, "The backward pass takes a softcap of 0.0 for none")
+    cuts = ragged.pop("cu_seqlens_q", None), ragged.pop("cu_seqlens_k", None)
+    longest = ragged.pop("max_seqlen_q", None), ragged.pop("max_seqlen_k", None)
+    require(not ragged, f"{list(ragged)} are not simulated")
+    left, right = window_size_left, 0 if causal else window_size_right
+    # As in the earlier betas: a negative side is taken literally, unless the sum of both is negative.
+    if None not in (left, right) and left + right < 0:
+        left, right = None, 0 if causal else None
+    return Softmax(softmax_scale, left, right, softcap=softcap), (cuts, longest)
+
+
+def flash4(q, k, v, *, return_lse=False, **options):
+    softmax, ragged = flash4_softmax(q, **options)
+    out, lse = forward("flash4", softmax, q, k, v, *ragged)
+    return out, lse if return_lse else None, None, None, None
+
+
+def flash4_backward(q, k, v, out, dout, lse, **options):
+    softmax, ragged = flash4_softmax(q, **options)
+    return tuple(backward("flash4", softmax, dout, q, k, v, out, lse, *ragged))
+
+
+@contextmanager
+def flash4_installed():
+    """Make the package's metadata and its two functions available for the time of the block."""
+    interface = ModuleType("flash_attn.cute.interface")
+    vars(interface).update(_flash_attn_fwd=flash4, _flash_attn_bwd=flash4_backward)
+    with tempfile.TemporaryDirectory() as site, mock.patch.object(sys, "path", [*sys.path, site]):
+        Path(site, "flash_attn_4-4.0.0.dist-info").mkdir()
+        sys.modules[interface.__name__] = interface
+        try:
+            yield
+        finally:
+            del sys.modules[interface.__name__]
 
 
 def install():

@@ -2,9 +2,10 @@
 
 import os
 import pickle
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 
@@ -15,13 +16,40 @@ MODELS = {  # the driver's name, the compute capability, GiB, multiprocessors
     "A100": ("NVIDIA A100-SXM4-80GB (simulated)", (8, 0), 79, 108),
     "L4": ("NVIDIA L4 (simulated)", (8, 9), 22, 58),
     "V100": ("Tesla V100-SXM2-32GB (simulated)", (7, 0), 31, 80),
+    "B200": ("NVIDIA B200 (simulated)", (10, 0), 178, 148),
+    "MI250": ("AMD Instinct MI250X/MI250 (simulated)", (9, 0), 63, 104),
+    "MI300X": ("AMD Instinct MI300X (simulated)", (9, 4), 191, 304),
 }
+AMD_ARCHITECTURES = {"MI250": "gfx90a", "MI300X": "gfx942"}
+
+
+def model():
+    return os.environ.get("SIMULATED_GPU", "H100")
+
+
+def amd_architecture():
+    return AMD_ARCHITECTURES.get(model())
+
+
+def hip_version():
+    return "7.1.0" if amd_architecture() else None
+
+
+@contextmanager
+def simulating(name):
+    """Switch a running process to another model of GPU, and to torch's ROCm build if that is AMD's."""
+    with (
+        mock.patch.dict(os.environ, SIMULATED_GPU=name),
+        mock.patch.object(torch.version, "hip", hip_version()),
+    ):
+        yield
 
 
 def properties(device=None):
-    name, (major, minor), gib, processors = MODELS[os.environ.get("SIMULATED_GPU", "H100")]
+    name, (major, minor), gib, processors = MODELS[model()]
     return SimpleNamespace(
         name=name,
+        gcnArchName=f"{amd_architecture()}:sramecc+:xnack-" if amd_architecture() else name,
         major=major,
         minor=minor,
         total_memory=gib << 30,
@@ -44,6 +72,12 @@ def set_device(device):
     index = device if isinstance(device, int) else torch.device(device).index or 0
     require(index < device_count(), "CUDA error: invalid device ordinal")
     torch._C._accelerator_setDeviceIndex(index)
+
+
+def can_access_peer(device, peer):
+    assert 0 <= device < device_count(), "Invalid device id"
+    assert 0 <= peer < device_count(), "Invalid peer device id"
+    return model() != "L4"
 
 
 def exchange_device(index):
@@ -91,6 +125,7 @@ def install():
     add_kernel("record_stream", lambda tensor, stream: None)
     add_kernel("histc", integer_histc)
     torch.UntypedStorage.resize_ = resize_storage
+    torch.version.hip = hip_version()
 
     # Each name has a function of its own, since Dynamo refuses one function under two.
     vars(torch.cuda).update(
@@ -104,7 +139,7 @@ def install():
         current_device=lambda: torch._C._accelerator_getDeviceIndex(),
         _exchange_device=exchange_device,
         _maybe_exchange_device=lambda index: exchange_device(index),
-        can_device_access_peer=lambda device, peer: "L4" not in properties().name,
+        can_device_access_peer=can_access_peer,
         get_device_properties=properties,
         get_device_capability=capability,
         get_device_name=lambda device=None: properties().name,

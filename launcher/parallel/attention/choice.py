@@ -1,4 +1,4 @@
-"""Which kernel attends. A GPU's must first agree with plain products on a small input."""
+"""Choosing the attention kernel. On a GPU, a kernel must first pass a self-test against plain matmuls."""
 
 import logging
 from dataclasses import replace
@@ -8,14 +8,24 @@ import torch
 from torch import Tensor
 
 from launcher.errors import first_line
-from launcher.parallel.attention.cuda import CudaCudnn, CudaEfficient, CudaFlash, CudaFlash3, CudaKernel
+from launcher.parallel.attention.cuda import (
+    PLAIN_MATMULS,
+    CudaCudnn,
+    CudaEfficient,
+    CudaFlash,
+    CudaFlash3,
+    CudaFlash4,
+    CudaKernel,
+    RocmFlash,
+    RocmPaddedFlash,
+)
 from launcher.parallel.attention.kernels import CpuFlash, Tiled
 
 log = logging.getLogger(__name__)
 
 # Of the error's norm over the result's. bf16's rounding gives about a tenth of this.
 _TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 3e-2, torch.float32: 5e-3}
-_TOKENS, _WINDOW = 384, 130  # of the trial
+_TOKENS, _WINDOW = 384, 130  # of the self-test
 
 
 def choose_kernel(q: Tensor, k: Tensor, scale: float, window: int | None, softcap: float | None) -> Tiled:
@@ -30,7 +40,7 @@ def choose_kernel(q: Tensor, k: Tensor, scale: float, window: int | None, softca
 def for_gpu(
     plain: Tiled, device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, dim: int
 ) -> Tiled:
-    """The quickest kernel that runs here. If its results are wrong, `plain`."""
+    """Return the fastest kernel that passes its self-test on this device, or `plain` if none does."""
     generator = torch.Generator().manual_seed(0)
     dout, q, k, v = (
         torch.randn(_TOKENS, n, dim, generator=generator) for n in (heads, heads, kv_heads, kv_heads)
@@ -39,37 +49,49 @@ def for_gpu(
     q *= max(1, (plain.softcap or 0) / 5) / (plain.scale * dim**0.5)
     inputs = [tensor.to(device, dtype) for tensor in (dout, q, k, v)]
 
-    for kind in _by_speed(plain):
-        kernel = kind(plain.scale, plain.window, plain.softcap)
-        try:
-            if not kernel.fits(inputs[1], inputs[2]):
-                continue
-            error = _error(kernel, inputs)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as failure:  # such as a package that was built for another torch
-            log.warning("%s does not run on this GPU, and is not used: %s", kernel.NAME, first_line(failure))
-            continue
-        if error <= _TOLERANCES.get(dtype, 0):
-            log.info("Attention: %s, which agrees with plain products to %.0e", kernel.NAME, error)
-            return kernel
-        log.log(
-            logging.CRITICAL,  # so that it is heard from any rank: the fault may be this one device's
-            "%s differs from plain attention by %.1e on %s (%s). This run uses plain products instead, "
-            "which are right but slow; try another release of torch or of that kernel.",
-            *(kernel.NAME, error, device, torch.cuda.get_device_name(device)),
-        )
-        return plain
-    log.warning("No fused attention kernel takes heads of %d in %s here, so attention is slow.", dim, dtype)
-    return plain
+    options = (plain.scale, plain.window, plain.softcap)
+    candidates = (kind(*options) for kind in _by_speed(plain))
+    chosen = next((kernel for kernel in candidates if _passes(kernel, inputs)), None)
+    if chosen is None:
+        log.warning("No fused attention kernel works for heads of %d in %s; attention is slow.", dim, dtype)
+    # cuDNN hands most shapes to the other kernel, so it is tested once that one is known to be right.
+    cudnn = CudaCudnn(*options, fallback=chosen or plain)
+    if _passes(cudnn, inputs):
+        chosen = cudnn
+    log.info("Attention: %s", chosen.describe() if chosen else PLAIN_MATMULS)
+    return chosen or plain
 
 
 def _by_speed(plain: Tiled) -> list[type[CudaKernel]]:
     from launcher.parallel.attention.flex import CudaFlex  # slow to import
 
+    flash = [CudaFlash3, CudaFlash4, CudaFlash, RocmFlash, RocmPaddedFlash]
     if plain.window:  # the memory-efficient kernel has none
-        return [CudaFlash3, CudaCudnn, CudaFlash, CudaFlex, CudaEfficient]
-    return [CudaFlash3, CudaCudnn, CudaFlash, CudaEfficient, CudaFlex]
+        return [*flash, CudaFlex, CudaEfficient]
+    return [*flash, CudaEfficient, CudaFlex]
+
+
+def _passes(kernel: CudaKernel, inputs: list[Tensor]) -> bool:
+    """Return True if the kernel takes these inputs and agrees with plain matmuls. Log any failure."""
+    _, q, k, _ = inputs
+    try:
+        if not kernel.fits(q, k):
+            return False
+        error = _error(kernel, inputs)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:  # such as a package that was built for another torch
+        log.warning("%s does not run on this GPU, and is not used: %s", kernel.NAME, first_line(failure))
+        return False
+    if error <= _TOLERANCES.get(q.dtype, 0):
+        return True
+    log.log(
+        logging.CRITICAL,  # so that it is heard from any rank: the fault may be this one device's
+        "%s differs from plain attention by %.1e on %s (%s), and is not used. A slower kernel takes its "
+        "place; try another release of torch or of that kernel.",
+        *(kernel.NAME, error, q.device, torch.cuda.get_device_name(q.device)),
+    )
+    return False
 
 
 def _error(kernel: CudaKernel, inputs: list[Tensor]) -> float:
