@@ -9,12 +9,22 @@ from launcher.errors import UsageError
 from launcher.parallel import compat
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# An AMD GPU's compute capability only repeats the digits of its architecture: the MI250, gfx90a, reports 9.0.
+_AMD_WITH_FP8 = ("gfx94", "gfx95", "gfx12")
 
 
 def compute_dtype(config: PrecisionConfig, device: torch.device) -> torch.dtype:
-    if device.type == "cuda":
-        return dtype_on(config, torch.cuda.get_device_capability(device), torch.cuda.get_device_name(device))
-    return dtype_on(config, None, "a CPU")
+    if device.type != "cuda":
+        return dtype_on(config, None, "a CPU")
+    name = torch.cuda.get_device_name(device)
+    if config.fp8 and torch.version.hip:
+        architecture = torch.cuda.get_device_properties(device).gcnArchName.partition(":")[0]
+        if not architecture.startswith(_AMD_WITH_FP8):
+            raise UsageError(
+                "On AMD, precision=fp8 needs an MI300 or later, or a Radeon of RDNA 4, and this is "
+                f"{name} ({architecture}); use precision=bf16."
+            )
+    return dtype_on(config, torch.cuda.get_device_capability(device), name)
 
 
 def dtype_on(config: PrecisionConfig, capability: tuple[int, int] | None, name: str) -> torch.dtype:

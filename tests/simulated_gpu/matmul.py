@@ -9,7 +9,7 @@ from itertools import pairwise
 import torch
 
 from tests.simulated_gpu.device import add_kernel, from_host, host, note, require
-from tests.simulated_gpu.runtime import capability
+from tests.simulated_gpu.runtime import amd_architecture, capability
 
 
 def wide(tensor):
@@ -55,10 +55,15 @@ def addmm(addend, a, b, out_dtype=None, *, beta=1, alpha=1, out=None):
 def scaled_mm(a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False):
     same_device(a, b, scale_a, scale_b)
     require(capability() >= (8, 9), "torch._scaled_mm needs compute capability 8.9 or more")
+    require(amd_architecture() != "gfx90a", "torch._scaled_mm needs an MI300 or later on ROCm")
     require(a.shape[1] % 16 == 0, f"Expected trailing dimension of mat1 to be divisible by 16: {a.shape}")
     require(b.shape[0] % 16 == 0 and b.shape[1] % 16 == 0, f"mat2 shape {b.shape} must be divisible by 16")
     require(a.itemsize == b.itemsize == 1, "Expected mat1 and mat2 to be Float8 matrices")
-    require(torch.float8_e4m3fn in (a.dtype, b.dtype), "Multiplication of two Float8_e5m2 is not supported")
+    e4m3, e5m2 = torch.float8_e4m3fn, torch.float8_e5m2
+    if amd_architecture() == "gfx942":
+        e4m3, e5m2 = torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
+    require({a.dtype, b.dtype} <= {e4m3, e5m2}, f"This GPU multiplies only {e4m3} and {e5m2}")
+    require(e4m3 in (a.dtype, b.dtype), "Multiplication of two Float8_e5m2 is not supported")
     require(scale_a.dtype == scale_b.dtype == torch.float32, "The scales must be fp32")
     require(a.stride(1) == 1 and b.stride(0) == 1, "Only row-major times column-major is supported")
     note("fp8 matmul", launches=1)
@@ -73,7 +78,7 @@ def grouped_mm(a, b, offs=None, bias=None, out_dtype=None):
     for matrix in (a, b):
         least, most = sorted(matrix.stride()[-2:])
         require(least == 1 and most * matrix.itemsize % 16 == 0, "strides should be multiple of 16 bytes")
-    if a.dtype != torch.bfloat16 or capability() < (9, 0):
+    if a.dtype != torch.bfloat16 or capability() < (9, 0) or amd_architecture():
         note("wait: the offsets of a grouped product")
     note("grouped matmul", launches=1)
     groups = [slice(*pair) for pair in pairwise([0, *host(offs).tolist()])]
