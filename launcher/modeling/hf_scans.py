@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from launcher.modeling.delta_rule import working_delta_rule
 from launcher.parallel.context import Layout
 
 Function = Callable[..., Any]
@@ -71,7 +72,8 @@ def _delta_rule(
     """The second result would be the last state, which only a cache wants."""
 
     def kernel(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **boundaries: Tensor) -> Tensor:
-        return function(q, k, v, g=g, beta=beta, **options | boundaries)[0]
+        rule = working_delta_rule(function, (q, k, v, g, beta), packed=bool(boundaries))
+        return rule(q, k, v, g=g, beta=beta, **options | boundaries)[0]
 
     return layout.scan(kernel, [*qkv, g, beta], boundaries="cu_seqlens"), None
 

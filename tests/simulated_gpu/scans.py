@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 CALLS = Counter()  # by the kernel's name, and whether it was told of documents
+GATE_GRADIENT_HOOK = None  # with which a test makes the backward pass of the delta rule faulty
 
 
 def causal_conv1d_fn(x, weight, bias=None, seq_idx=None, initial_states=None, activation=None):
@@ -42,6 +43,9 @@ def chunk_gated_delta_rule(
     if cu_seqlens is not None:
         *firsts, end = cu_seqlens.tolist()
         assert cu_seqlens.is_cuda and rows == 1 and (firsts[0], end) == (0, length)
+    if GATE_GRADIENT_HOOK and g.requires_grad:
+        g = g.clone()
+        g.register_hook(GATE_GRADIENT_HOOK)
     q, k = (x.float().repeat_interleave(heads // x.shape[2], dim=2) for x in (q, k))
     if use_qk_l2norm_in_kernel:
         q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
@@ -99,3 +103,4 @@ def install():
                 setattr(parent, part, module)
             parent = module
         vars(module).update({function.__name__: function for function in functions})
+    sys.modules["fla"].__version__ = "0.6.2"
