@@ -243,6 +243,44 @@ def uncompiled_on_failure() -> AbstractContextManager[Any]:
     return torch._dynamo.config.patch(suppress_errors=True)
 
 
+def inductor_backend(options: dict[str, Any] | None) -> Callable[..., Any]:
+    """Return torch.compile's default backend, made to compile the backward graph with the forward one.
+
+    By default it is compiled in the first backward pass, when it is too late to fall back to eager mode.
+    """
+    import torch._functorch.config as functorch
+
+    inductor = torch._TorchCompileInductorWrapper(None, options, False)
+    return functorch.patch(force_non_lazy_backward_lowering=True)(inductor.__call__)
+
+
+def compiler_control_flow() -> tuple[type[Exception], ...]:
+    """Return the exceptions by which a backend asks Dynamo to trace again or to skip a frame."""
+    from torch._dynamo import exc
+
+    return exc.RestartAnalysis, exc.SkipFrame
+
+
+def compile_data_dependent_shapes() -> None:
+    """Keep an operator whose output size depends on the data inside the graph, instead of breaking it."""
+    import torch._dynamo.config as dynamo
+
+    dynamo.capture_dynamic_output_shape_ops = True
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Return whether a fake tensor belongs to the compiler, which can give it symbolic sizes."""
+    return isinstance(tensor, FakeTensor) and tensor.fake_mode.shape_env is not None
+
+
+def mark_rows_dynamic(*tensors: Tensor) -> None:
+    """Have the compiler make one graph for any size of these tensors' first dimension."""
+    import torch._dynamo
+
+    for tensor in tensors:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
 def async_tp_options(before: Callable[[torch.fx.Graph], None]) -> dict[str, Any]:
     """For torch.compile: Inductor's pass for asynchronous TP, and one of ours to run before it."""
     from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files

@@ -11,6 +11,7 @@ from launcher.config.schema import Config
 from launcher.errors import UsageError, first_line
 from launcher.parallel import compat
 from launcher.parallel.async_tp import async_tp_works, inductor_options
+from launcher.parallel.fallback import EagerFallback
 from launcher.parallel.mesh import Mesh
 
 log = logging.getLogger(__name__)
@@ -19,20 +20,26 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Compiler:
     async_tp: bool = False
-    required: bool = True  # otherwise, what the compiler fails on runs uncompiled
+    expert_parallel: bool = False
+    fallback: EagerFallback | None = None  # without one, a failure to compile is an error
 
     def compile(self, block: nn.Module) -> None:
         """Blocks of one class share one graph. Only `forward` is replaced, so FSDP's hooks stay outside."""
         compat.compile_through_side_effects()
-        options = inductor_options() if self.async_tp else None
-        block.forward = torch.compile(block.forward, dynamic=False, options=options)
+        if self.expert_parallel:
+            compat.compile_data_dependent_shapes()
+        if self.fallback:
+            block.forward = self.fallback.compile(block.forward)
+        else:
+            options = inductor_options() if self.async_tp else None
+            block.forward = torch.compile(block.forward, dynamic=False, options=options)
 
 
 def choose_compiler(config: Config, blocks: list[nn.Module], mesh: Mesh) -> Compiler | None:
-    """The same on every rank. Collective."""
+    """Return how the blocks are to be compiled, or None for eager mode. Collective."""
     wanted = config.train.compile
     if mesh.device.type != "cuda":
-        return Compiler() if wanted is True else None
+        return Compiler(expert_parallel=mesh.shape.ep > 1) if wanted is True else None
     if not wanted or not blocks:
         return None
     if obstacle := mesh.world.first(why_not_compile(mesh.device)):
@@ -42,7 +49,9 @@ def choose_compiler(config: Config, blocks: list[nn.Module], mesh: Mesh) -> Comp
             raise UsageError(f"{problem}. {cure}")
         log.warning("%s, so the run is uncompiled and slower. %s", problem, cure)
         return None
-    return Compiler(mesh.shape.tp > 1 and async_tp_works(mesh), required=wanted is True)
+    async_tp = mesh.shape.tp > 1 and async_tp_works(mesh)
+    fallback = None if wanted is True else EagerFallback(mesh, inductor_options() if async_tp else None)
+    return Compiler(async_tp, mesh.shape.ep > 1, fallback)
 
 
 @cache

@@ -147,8 +147,8 @@ class ShardedModel:
         if self.config.precision.fp8:
             fp8.compute_weight_scales(list(self.stages.values()))
         with ExitStack() as stack:
-            if self.compiler and not self.compiler.required:
-                stack.enter_context(compat.uncompiled_on_failure())
+            if self.compiler and self.compiler.fallback:
+                stack.enter_context(self.compiler.fallback.guard())
             if self.call_order:
                 stack.enter_context(self.call_order.checking())
             self._run(batch, scale, metrics)
