@@ -15,12 +15,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from launcher import progress
 from launcher.checkpoint import manifest, tensors
+from launcher.checkpoint.staging import Staging
 from launcher.checkpoint.state import TrainState
 from launcher.checkpoint.tensors import Tree
 from launcher.config.schema import Config
@@ -47,7 +46,7 @@ class Checkpoints:
         self.writers = replace(world, host_group=world.new_host_group(gathers=True))
         self.thread = ThreadPoolExecutor(1, "checkpoint", world.use_device)
         self.pending: Future[None] | None = None
-        self.staged: Tree = {}
+        self.staging = Staging()
         self.kept = {config.schedule.last_stable_step(config.train.steps), *kept}
         self.best: set[int] = set()  # steps that are kept for now
 
@@ -70,7 +69,7 @@ class Checkpoints:
         if self.config.checkpointing.mode == "sync":
             write(tree)
         else:
-            self.pending = self.thread.submit(write, self._stage(tree))
+            self.pending = self.thread.submit(write, self.staging.copy(tree))
         return self.directory.checkpoint(state.progress.step)
 
     def check(self, state: TrainState) -> None:
@@ -93,13 +92,6 @@ class Checkpoints:
         pending, self.pending = self.pending, None
         if pending is not None:
             pending.result()
-
-    def _stage(self, live: Tree) -> Tree:
-        pinned = self.world.device.type == "cuda"
-        self.staged = _copy_to_host(live, self.staged, pinned)
-        if pinned:
-            torch.cuda.synchronize()
-        return self.staged
 
     def _write(self, step: int, state_json: str, tree: Tree) -> None:
         began, writers, target = time.monotonic(), self.writers, self.directory.checkpoint(step)
@@ -171,25 +163,6 @@ def remove(checkpoint: Location) -> None:
     fence.check(checkpoint)
     with progress.working():
         shutil.rmtree(checkpoint.rename(checkpoint.with_name(f"{PARTIAL}{checkpoint.name}-old")))
-
-
-def _copy_to_host(live: Tree, earlier: Tree, pinned: bool) -> Tree:
-    """Into the tensors of the `earlier` copy, unless a user's optimizer or buffer has changed their form."""
-    copies: Tree = {}
-    for key, source in live.items():
-        if isinstance(source, dict):
-            copies[key] = _copy_to_host(source, earlier.get(key, {}), pinned)
-            continue
-        copy = earlier.get(key)
-        if copy is None or _form(copy) != _form(source):
-            copy = torch.empty_like(source, device="cpu", pin_memory=pinned)
-        local(copy).copy_(local(source), non_blocking=True)
-        copies[key] = copy
-    return copies
-
-
-def _form(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.shape, tensor.dtype, getattr(tensor, "placements", None)
 
 
 def _check_finite(tree: Tree, step: int) -> None:

@@ -1,7 +1,7 @@
 """Activation offload: what the backward pass needs waits in host memory, copied there on a side stream."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from launcher.parallel import compat
+from launcher.parallel.pinned import piece_sizes
 
 _MIN_BYTES = 4096  # below this, a copy costs more than it frees
 LOOKAHEAD = 4  # storages that start their way back before the backward pass asks for them
@@ -24,22 +25,25 @@ class _Parked:
         self.before = [weakref.ref(earlier) for earlier in reversed(before)]
         self.fetched: Tensor | None = None
         source = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-        self.host = torch.empty(len(source), dtype=torch.uint8, pin_memory=stream is not None)
-        self._copy(self.host, source, on_device=source)
+        self.sizes = piece_sizes(len(source))
+        self.host = [torch.empty(n, dtype=torch.uint8, pin_memory=stream is not None) for n in self.sizes]
+        self._copy(self.host, source.split(self.sizes), on_device=source)
 
     def fetch(self) -> Tensor:
         if self.fetched is None:
-            self.fetched = torch.empty_like(self.host, device=self.device, pin_memory=False)
-            self._copy(self.fetched, self.host, on_device=self.fetched)
+            self.fetched = torch.empty(sum(self.sizes), dtype=torch.uint8, device=self.device)
+            self._copy(self.fetched.split(self.sizes), self.host, on_device=self.fetched)
         return self.fetched
 
-    def _copy(self, target: Tensor, source: Tensor, *, on_device: Tensor) -> None:
+    def _copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor], *, on_device: Tensor) -> None:
         if self.stream is None:
-            target.copy_(source)
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source)
             return
         self.stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self.stream):
-            target.copy_(source, non_blocking=True)
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source, non_blocking=True)
         on_device.record_stream(self.stream)  # or the allocator could reuse it in the middle of the copy
         self.copied = self.stream.record_event()
 
