@@ -165,6 +165,16 @@ def dump_cuda_allocations(path: str) -> None:
     torch.cuda.memory._dump_snapshot(path)
 
 
+def set_allocator_settings(settings: str) -> None:
+    """Apply settings in the form of PYTORCH_ALLOC_CONF. Nothing public changes them in a running process."""
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def allocator_settings() -> str:
+    """Return the settings that were last applied. torch 2.11 cannot tell, and gives an empty string."""
+    return getattr(torch._C, "_accelerator_getAllocatorSettings", str)()
+
+
 def fake_tensors() -> AbstractContextManager[Any]:
     """Tensors with shapes and no values. Meta tensors would not take a model's paths for a real device."""
     return FakeTensorMode(allow_non_fake_inputs=True)

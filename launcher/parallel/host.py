@@ -1,4 +1,4 @@
-"""The machine, as seen without torch: whether it has a GPU, and settings that make its CPU quicker."""
+"""The machine, as seen without torch: its GPU driver, its memory, and settings that make its CPU quicker."""
 
 import ctypes
 import os
@@ -6,13 +6,45 @@ import platform
 import resource
 import sys
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import Any
+
+import psutil
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def has_gpu_driver() -> bool:
     return any(Path("/dev", name).exists() for name in ("nvidiactl", "kfd", "dxg"))
+
+
+class _MallocInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in (
+            *("arena", "ordblks", "smblks", "hblks", "hblkhd"),
+            *("usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"),
+        )
+    )
+
+
+@cache
+def _mallinfo() -> Any:
+    function = getattr(ctypes.CDLL(None), "mallinfo2", None)
+    if function:
+        function.restype = _MallocInfo
+    return function
+
+
+def allocated_bytes() -> int:
+    """Return the memory that this process is using, without what glibc keeps of the memory that it freed."""
+    if _mallinfo() is None:
+        return psutil.Process().memory_info().rss
+    info = _mallinfo()()
+    return info.uordblks + info.hblkhd
 
 
 def allow_more_files() -> None:

@@ -15,8 +15,10 @@ import torch.distributed as dist
 from launcher.config.schema import RunConfig
 from launcher.errors import LauncherError, RunError
 from launcher.parallel import tree
+from launcher.parallel.allocator import tuned_allocator
 from launcher.parallel.device import choose_device
 from launcher.parallel.host import allow_more_files
+from launcher.parallel.threads import sharing_cores
 
 T = TypeVar("T")
 
@@ -58,6 +60,11 @@ class World:
         values: list[Any] = [None] * group.size()
         dist.all_gather_object(values, value, group=group)
         return values
+
+    def gather_on_node(self, value: T) -> list[T]:
+        """Return the values of the ranks on this rank's node. Collective over the whole world."""
+        first = self.rank - self.rank % self.per_node
+        return self.gather(value)[first : first + self.per_node]
 
     def highest(self, number: int) -> int:
         """Of every rank's number. Collective."""
@@ -119,7 +126,8 @@ def join_world(config: RunConfig) -> Iterator[World]:
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     world = World(rank, size, per_node, device, _new_host_group(), store, lasting, patience)
-    yield world
+    with tuned_allocator(device), sharing_cores(world.gather_on_node):
+        yield world
     # Not after a failure: tearing a group down can wait for ranks that will never come.
     if owner:
         world.barrier()

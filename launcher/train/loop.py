@@ -19,6 +19,7 @@ from launcher.tracking.tracker import Tracker
 from launcher.train.batches import Loader
 from launcher.train.callbacks import Callback
 from launcher.train.evaluation import evaluate_rows
+from launcher.train.garbage import GarbageCollector
 from launcher.train.step import StepResult, TrainStep
 from launcher.train.stop import Stop
 from launcher.train.watchdog import Watchdog
@@ -63,10 +64,13 @@ class Loop:
         try:
             self._catch_up_on_evaluation()
             first = progress.step + 1
-            for step in range(first, last_step(self.config) + 1):
-                if self._is_out_of_patience():
-                    break
-                self._take_step(step, is_first=step == first)
+            collector = GarbageCollector(self.train_step.model.mesh.world)
+            with collector.in_charge():
+                for step in range(first, last_step(self.config) + 1):
+                    if self._is_out_of_patience():
+                        break
+                    self._take_step(step, is_first=step == first)
+                    collector.after_step(step)
         except _Stopped as reason:
             interrupted = str(reason)
             self._save()
