@@ -350,6 +350,15 @@ def reduce_unused_parameters(root: torch.nn.Module, on_use: Callable[[torch.nn.P
                 group.post_backward = partial(post_backward, group, group.post_backward)
 
 
+def move_fsdp_hooks(unit: torch.nn.Module, block: torch.nn.Module) -> None:
+    """Gather and release an FSDP unit around the block that contains it, and not around its own call."""
+    state: Any = unit._get_fsdp_state()  # type: ignore[operator]
+    state._pre_forward_hook_handle.remove()
+    state._post_forward_hook_handle.remove()
+    block.register_forward_pre_hook(state._pre_forward, with_kwargs=True)
+    block.register_forward_hook(state._post_forward, prepend=True)
+
+
 def _zero_gradient(parameter: Any) -> Tensor:
     """Under TP, that of a replicated parameter is a partial sum, which all ranks must reduce alike."""
     zeros = torch.zeros(local_shape(parameter), dtype=parameter.dtype, device=parameter.device)
