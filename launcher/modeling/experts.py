@@ -44,5 +44,5 @@ def _project(stack: Any, name: str, rows: Tensor, ends: Tensor) -> Tensor:
         out = out + grouped_linear(grouped_linear(rows, a, ends) * stack.lora_scale, b, ends)
     if stack.has_bias:
         biases = own_experts(getattr(stack, f"{name}_bias"))
-        out = out + torch.embedding(biases, expert_of_rows(ends, len(rows)))
+        out = out + torch.embedding(biases, expert_of_rows(ends, rows.shape[0]))
     return out

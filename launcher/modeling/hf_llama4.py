@@ -3,7 +3,7 @@
 transformers runs every one of them on every token, and scales an expert's input by its score, not its output.
 """
 
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from launcher.modeling.experts import run_experts
 from launcher.modeling.hf_forward import EXPERTS
+from launcher.parallel.plan import replace_forward
 
 
 def route_llama4_experts(network: Any) -> None:
@@ -20,10 +21,10 @@ def route_llama4_experts(network: Any) -> None:
         stack = layer.experts
         stack.has_gate, stack.is_transposed, stack.has_bias = True, True, False
         stack.peft_sees_transpose = True  # transformers' own stack has no flags
-        stack._apply_gate = partial(_gate, stack.act_fn)
-        stack.forward = partial(_run_on_scaled_inputs, stack)
-        layer.router.forward = partial(nn.Linear.forward, layer.router)
-        layer.forward = partial(_mix, layer)
+        stack._apply_gate = MethodType(_gate, stack)
+        replace_forward(stack, _run_on_scaled_inputs)
+        replace_forward(layer.router, nn.Linear.forward)
+        replace_forward(layer, _mix)
         network.config._experts_implementation = EXPERTS
 
 
@@ -41,6 +42,6 @@ def _run_on_scaled_inputs(stack: nn.Module, x: Tensor, chosen: Tensor, scores: T
     return outputs.unflatten(0, chosen.shape).sum(1)
 
 
-def _gate(activation: nn.Module, both: Tensor) -> Tensor:
+def _gate(stack: Any, both: Tensor) -> Tensor:
     gate, up = both.chunk(2, dim=-1)
-    return activation(gate) * up
+    return stack.act_fn(gate) * up

@@ -14,6 +14,7 @@ from launcher.config.model import LoraConfig
 from launcher.errors import UsageError
 from launcher.modeling.experts import FACTOR_A, FACTOR_B
 from launcher.modeling.spec import ModelSpec
+from launcher.parallel.plan import replace_forward
 
 # The names that an expert's matrices have in published files, where each is a layer of its own.
 _HALVES = {"gate_up_proj": (("gate_proj", "w1"), ("up_proj", "w3"))}
@@ -65,8 +66,7 @@ def add_factors(network: nn.Module, name: str, config: LoraConfig) -> None:
     module.register_parameter(own + FACTOR_B, nn.Parameter(torch.empty(*experts, outputs, rank)))
     module.lora_scale = config.scale
     if not experts:
-        module.register_forward_pre_hook(_show_update)
-        module.register_forward_hook(_hide_update, always_call=True)
+        replace_forward(module, _route_with_update)
 
 
 def update_of(network: nn.Module, name: str, read: Callable[[str], Tensor]) -> Tensor:
@@ -95,11 +95,11 @@ def as_peft_factor(name: str, factor: Tensor) -> Tensor:
     return factor.permute(1, 2, 0).flatten(1)
 
 
-def _show_update(router: Any, args: Any) -> None:
-    """While it runs, a router finds the updated weight under its parameter's name. The matrix is small."""
+def _route_with_update(router: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run a router's own `forward` with the updated weight in place of its parameter. The matrix is small."""
     update = getattr(router, f"weight{FACTOR_B}") @ getattr(router, f"weight{FACTOR_A}")
     vars(router)["weight"] = router.weight + router.lora_scale * update
-
-
-def _hide_update(router: Any, args: Any, output: Any) -> None:
-    vars(router).pop("weight", None)
+    try:
+        return type(router).forward(router, *args, **kwargs)
+    finally:
+        del vars(router)["weight"]

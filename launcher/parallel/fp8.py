@@ -1,12 +1,12 @@
 """fp8 products in the blocks' linear layers, through torchao. FSDP gathers those weights in fp8 if it can."""
 
-from collections.abc import Callable, Container
-from functools import partial
+from collections.abc import Container
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from launcher.errors import UsageError
+from launcher.parallel.plan import replace_forward
 
 _MULTIPLE = 16  # of every side of an fp8 product
 
@@ -29,7 +29,7 @@ def convert_to_fp8(blocks: list[nn.Module], gathered_in_fp8: Container[nn.Parame
             if name and _fits(layer):
                 config = Float8LinearConfig(enable_fsdp_float8_all_gather=layer.weight in gathered_in_fp8)
                 converted = convert_to_float8_training(layer, config=config)
-                converted.forward = partial(_on_padded_tokens, converted.forward)
+                replace_forward(converted, _on_padded_tokens)
                 block.set_submodule(name, converted)
 
 
@@ -48,9 +48,9 @@ def _fits(module: nn.Module) -> bool:
     return type(module) is nn.Linear and all(side % _MULTIPLE == 0 for side in module.weight.shape)
 
 
-def _on_padded_tokens(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def _on_padded_tokens(layer: nn.Module, x: Tensor) -> Tensor:
     """The tokens are a side of the weight's gradient. Rows of zeros change neither that nor the scales."""
-    rows = x.reshape(-1, x.shape[-1])
+    forward, rows = type(layer).forward, x.reshape(-1, x.shape[-1])
     if missing := -rows.shape[0] % _MULTIPLE:
-        return forward(F.pad(rows, (0, 0, 0, missing)))[:-missing].reshape(*x.shape[:-1], -1)
-    return forward(x)
+        return forward(layer, F.pad(rows, (0, 0, 0, missing)))[:-missing].reshape(*x.shape[:-1], -1)
+    return forward(layer, x)

@@ -1,6 +1,5 @@
 """Matrix products by the quickest route that the processor has, and summed in fp32."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from launcher.parallel import compat
+from launcher.parallel.plan import replace_forward
 from launcher.parallel.precision import matmul_dtype
 
 _LEAST_SIDE = 256  # below this, oneDNN's set-up costs more than it gains
@@ -122,7 +122,7 @@ def route_matmuls(network: nn.Module, dtype: torch.dtype, device: torch.device) 
         if "forward" in vars(module):  # tensor parallelism has wrapped it
             continue
         if type(module) is nn.Linear and (widened or (by_onednn and min(module.weight.shape) >= _LEAST_SIDE)):
-            module.forward = partial(_forward, module)  # type: ignore[method-assign]
+            replace_forward(module, _forward)
         plain_table = type(module) is nn.Embedding and not (module.max_norm or module.scale_grad_by_freq)
         if plain_table and device.type == "cpu" and dtype != torch.float32:
-            module.forward = partial(_look_up, module)  # type: ignore[arg-type]
+            replace_forward(module, _look_up)

@@ -16,18 +16,21 @@ from launcher.parallel import compat
 from launcher.parallel.compiler import Compiler
 
 _MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+_ROUTING = torch.ops.aten.topk.default  # recomputed, a near tie could send a token to another expert
+_EXPERT_ROWS = ("meshlaunch.dispatch.default", "meshlaunch.combine.default")
 
 
 def _is_keepable(op: Any) -> bool:
     ours = getattr(op, "namespace", None) == "meshlaunch"
-    return ours or op in (*_MATMULS, compat.all_gather, compat.reduce_scatter)
+    return ours or op in (*_MATMULS, _ROUTING, compat.all_gather, compat.reduce_scatter)
 
 
 def _is_kept(op: Any, args: tuple[Any, ...]) -> bool:
-    """Attention, all that was sent between ranks, and the products that are no wider than their input.
+    """Keep attention, routing, what TP and CP sent, and matmul outputs no wider than their inputs.
 
-    That leaves the feed-forward layer's wide activations, which take most of the memory, to be recomputed.
-    Widths are those on this rank, so under TP the unreduced output of a row-wise layer is not kept.
+    The feed-forward layer's wide activations take most of the memory, and are recomputed. So are the rows
+    that expert parallelism exchanges, which hold several copies of each token. Widths are those on this rank,
+    so under TP the unreduced output of a row-wise layer is not kept.
     """
     if op in _MATMULS:
         inputs, outputs = compat.local_shape(args[-1])
@@ -38,6 +41,8 @@ def _is_kept(op: Any, args: tuple[Any, ...]) -> bool:
         return all(weight.shape[0] <= weight.shape[1] for weight in args[1])
     if str(op) == "meshlaunch.grouped_linear.default":
         return args[1].shape[1] <= args[1].shape[2]
+    if str(op) in _EXPERT_ROWS:
+        return False
     return _is_keepable(op)
 
 

@@ -14,11 +14,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from launcher.parallel import compat
 from launcher.parallel.matmul import add_matmul, linear, matmul
 from launcher.parallel.precision import matmul_dtype
 from launcher.parallel.tensor import Vocabulary
 
 _LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**28}
+_ALIGNMENT = 16  # Triton vectorises the loads of a row only if this divides its length
 
 
 class Scores(NamedTuple):
@@ -142,9 +144,10 @@ def _project(
     vocabulary, options, dtype = logits.vocabulary, logits.options, logits.hidden.dtype
     assert vocabulary is not None
     wide = matmul_dtype(dtype, logits.hidden.device)
-    hidden, weight = logits.hidden.detach().to(wide), vocabulary.weight.detach().to(wide)
-    bias = None if vocabulary.bias is None else vocabulary.bias.detach().to(wide)
-    update = None if vocabulary.update is None else vocabulary.update.detach().to(wide)
+    hidden, weight = logits.hidden.detach().to(wide), _aligned(vocabulary.weight, wide)
+    bias = None if vocabulary.bias is None else _aligned(vocabulary.bias, wide)
+    update = None if vocabulary.update is None else _aligned(vocabulary.update, wide)
+    size = len(vocabulary.weight)  # without the padding
     own, low_rank = slice(0, weight.shape[1]), slice(weight.shape[1], None)  # columns of the hidden states
     labels = logits.labels - vocabulary.first
     scores = Scores(*(hidden.new_empty(len(hidden), dtype=torch.float32) for _ in Scores._fields))
@@ -157,18 +160,19 @@ def _project(
         dbias = weight.new_zeros(len(weight), dtype=torch.float32)
     if wanted[3] and update is not None:
         dupdate = torch.zeros_like(update, dtype=torch.float32)
-    softmax: Any = _compiled() if options.compile else _softmax
+    softmax: Any = _compiled_softmax if options.compile else _softmax
 
     step = tokens_at_once(vocabulary.widest, hidden.device.type)
     for start in range(0, len(hidden), step):
         rows = slice(start, start + step)
         product = _multiply(hidden[rows], weight, bias, update)
         if tops is not None:  # the scale and the softcap keep the order
-            tops[0][rows], tops[1][rows] = product.max(1)
+            tops[0][rows], tops[1][rows] = product[:, :size].max(1)
         scores.logprob[rows], scores.logsumexp[rows], dlogits = softmax(
             product,
             labels[rows],
             None if gains is None else gains[rows],
+            size,
             vocabulary.group,
             options.logit_scale,
             options.softcap,
@@ -185,7 +189,20 @@ def _project(
         if dupdate is not None:
             add_matmul(dupdate, dlogits.T, hidden[rows, low_rank].contiguous())
         del dlogits
-    return scores, [None if grad is None else grad.to(dtype) for grad in (dhidden, dweight, dbias, dupdate)]
+    of_the_head = [None if grad is None else grad[:size].to(dtype) for grad in (dweight, dbias, dupdate)]
+    return scores, [None if dhidden is None else dhidden.to(dtype), *of_the_head]
+
+
+def _aligned(parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a parameter of the head in `dtype`, padded with zeros so that a GPU's logits are aligned.
+
+    With an odd vocabulary, as after adding a token, cuBLAS and Triton would read one value at a time.
+    """
+    parameter = parameter.detach().to(dtype)
+    missing = -len(parameter) % _ALIGNMENT
+    if not parameter.is_cuda or not missing:
+        return parameter
+    return torch.cat([parameter, parameter.new_zeros(missing, *parameter.shape[1:])])
 
 
 def _multiply(hidden: Tensor, weight: Tensor, bias: Tensor | None, update: Tensor | None) -> Tensor:
@@ -199,19 +216,25 @@ def _softmax(
     logits: Tensor,
     labels: Tensor,
     gains: Tensor | None,
+    size: int,
     group: dist.ProcessGroup | None,
     scale: float,
     softcap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """logprob, logsumexp and the logits' gradient. `labels` may fall in another rank's part."""
+    """Return logprob, logsumexp and the logits' gradient.
+
+    The columns from `size` on are padding. `labels` may fall in another rank's part of the vocabulary.
+    """
     x = logits.float()
     if scale != 1:
         x.mul_(scale)
     if softcap:
         slope = 1 - x.div_(softcap).tanh_().square()
         x.mul_(softcap)
-    here = ((labels >= 0) & (labels < x.shape[1]))[:, None]
-    index = labels.clamp(0, x.shape[1] - 1)[:, None]
+    if size < x.shape[1]:
+        x.masked_fill_(torch.arange(x.shape[1], device=x.device) >= size, -torch.inf)
+    here = ((labels >= 0) & (labels < size))[:, None]
+    index = labels.clamp(0, size - 1)[:, None]
 
     top = x.amax(1, keepdim=True)
     if group is not None:
@@ -228,7 +251,7 @@ def _softmax(
     dlogprob, constant, slope_of_sum = (gains * scale).split(1, dim=1)
     spread = (constant + slope_of_sum * logsumexp - dlogprob) / mass
     if torch.compiler.is_compiling():  # a comparison fuses with its neighbours, where a scatter would not
-        x = x * spread + dlogprob * (torch.arange(x.shape[1], device=x.device) == labels[:, None])
+        x = x * spread + here * dlogprob * (torch.arange(x.shape[1], device=x.device) == index)
     else:
         x.mul_(spread).scatter_add_(1, index, here * dlogprob)
     if softcap:
@@ -236,6 +259,15 @@ def _softmax(
     return logprob[:, 0], logsumexp[:, 0], x.to(logits.dtype)
 
 
+def _compiled_softmax(logits: Tensor, labels: Tensor, gains: Tensor | None, *options: Any) -> Any:
+    """Run `_softmax` as one graph for any number of tokens.
+
+    The vocabulary's size stays static, so that Triton knows how rows are aligned and vectorises its loads.
+    """
+    compat.mark_rows_dynamic(*compat.tensors_in((logits, labels, gains)))
+    return _compiled()(logits, labels, gains, *options)
+
+
 @cache
 def _compiled() -> Any:
-    return torch.compile(_softmax, dynamic=True)
+    return torch.compile(_softmax, dynamic=False)

@@ -54,6 +54,9 @@ class ShardedModel:
         self.compiler = choose_compiler(config, spec.plan.blocks_of(spec.network), self.mesh)
         if self.compiler:
             compat.allow_shapes(1 + len(config.train.batch_ramp))
+        # A hook on the experts would break a compiled block's graph, so the block takes their hooks.
+        # A user's block keeps them where they are, since it might skip its experts on some ranks.
+        self.hooks_outside_blocks = self.compiler is not None and not config.model.target
         self.objective = build_objective(config, self.mesh)
         self.rates = choose_rates(spec, config.optim)
         self.buffer_names = set(stored_buffers(spec.network))
@@ -195,6 +198,8 @@ class ShardedModel:
             stream = torch.cuda.Stream(mesh.device) if mesh.device.type == "cuda" else None
             stage.saving = partial(offloaded_activations, mesh.device, stream)
         fsdp.apply_fsdp(stage, network, plan, mesh, config, self.dtype, self.reshard_policy)
+        if self.hooks_outside_blocks:
+            self._gather_experts_with_blocks(network)
         allocate(stage, self.state_device)
         self._watch_blocks(stage)
         if self.balancer:
@@ -202,14 +207,23 @@ class ShardedModel:
             stage.balancer = self.balancer
         return stage.train()
 
+    def _gather_experts_with_blocks(self, network: nn.Module) -> None:
+        for block in self.spec.plan.blocks_of(network):
+            for stack in self.spec.plan.stacks_of(network):
+                if isinstance(stack, FSDPModule) and stack in block.modules():
+                    compat.move_fsdp_hooks(stack, block)
+
     def _watch_blocks(self, stage: Stage) -> None:
         blocks, shape = self.spec.plan.blocks_of(stage.network), self.mesh.shape
-        spread = self.spec.plan.stacks_of(stage.network) if shape.ep > 1 else []
+        stacks = self.spec.plan.stacks_of(stage.network)
         self.communicating[stage] = "the model"
         for name, module in stage.network.named_modules():
+            if self.hooks_outside_blocks and module in stacks:
+                continue
             if isinstance(module, FSDPModule) or module in blocks:
                 module.register_forward_hook(stage.attach_terms, prepend=True)  # before FSDP's own
-            is_split = module in spread or (module in blocks and shape.cp * shape.tp > 1)
+            has_split_experts = shape.ep > 1 and module in (blocks if self.hooks_outside_blocks else stacks)
+            is_split = has_split_experts or (module in blocks and shape.cp * shape.tp > 1)
             if isinstance(module, FSDPModule) or is_split:
                 self.communicating[module] = name
 

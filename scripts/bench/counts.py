@@ -158,6 +158,7 @@ def expert_counts(world: World) -> dict[str, float]:
         "host waits that experts add, a layer": (count(alone, "wait") - count(dense, "wait")) / LAYERS,
         "the same, with mesh.ep": (count(spread, "wait") - count(dense, "wait")) / LAYERS,
         "compiled graphs in a step with experts": count(alone, "compiled"),
+        "the same, with mesh.ep=2": count(spread, "compiled"),
     }
 
 

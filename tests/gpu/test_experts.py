@@ -57,4 +57,5 @@ def test_the_host_waits_once_a_layer_with_ep_and_never_without():
         "host waits that experts add, a layer": 0,
         "the same, with mesh.ep": 1,
         "compiled graphs in a step with experts": 5,
+        "the same, with mesh.ep=2": 5,
     }

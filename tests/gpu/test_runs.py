@@ -163,7 +163,7 @@ def faults(corpus, tmp_path_factory):
     ("case", "words"),
     [
         ("no compiler", "Python.h is missing), so the run is uncompiled"),
-        ("a model that does not compile", "compiled"),
+        ("a model that does not compile", "Python.h is missing). The run continues uncompiled"),
         ("a CPU build", "is built for CPUs only"),
         ("an old driver", "so the run is on the CPU: RuntimeError: The NVIDIA driver is too old"),
     ],
