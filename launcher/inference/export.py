@@ -18,6 +18,7 @@ from launcher.errors import UsageError
 from launcher.inference.choice import best_checkpoint, last_checkpoints
 from launcher.inference.configs import copy_files, untied, write_config, write_generation_config
 from launcher.inference.destination import appearing_whole, check_free, place_shard, rename_shard
+from launcher.inference.engines import adapt_to_engines
 from launcher.inference.files import write_json
 from launcher.inference.tokenizer_files import (
     is_qwen2_tokenizer,
@@ -77,6 +78,7 @@ def export_run(
             publication = _publication(spec, config)
             if tokenizer and not is_qwen2_tokenizer(aside):
                 publication = qwen2_as_llama(publication)
+            publication = adapt_to_engines(publication, spec, config.model.rope_scaling)
             copy_files(aside, publication.files, config)
             write_config(aside, publication.config, config, tokenizer, DTYPES[dtype])
             spec = replace(spec, publication=publication)

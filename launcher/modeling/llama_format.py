@@ -75,6 +75,8 @@ def _shape_keys(settings: Any, seq_len: int) -> dict[str, Any]:
     windowed = "sliding_attention" in (getattr(settings, "layer_types", None) or ["sliding_attention"])
     window = getattr(settings, "sliding_window", None) if windowed and kind != "llama" else None
     rope = {key: value for key, value in settings.rope_parameters.items() if key != "type"}
+    if "attention_factor" in rope:  # which an export repeats for SGLang
+        rope.pop("attn_factor", None)
     lacking = {
         f"the activation {settings.hidden_act}": settings.hidden_act != "silu",
         "biases in its feed-forward layers": getattr(settings, "mlp_bias", False),

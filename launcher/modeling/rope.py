@@ -16,6 +16,7 @@ _KEYS = {  # what each type needs, and what else it takes
     "yarn": (("factor", _ORIGINAL), ("beta_fast", "beta_slow", "attention_factor")),
 }
 _DEFAULTS = {"llama3": {"low_freq_factor": 1.0, "high_freq_factor": 4.0}}
+YARN_BETAS: dict[str, float] = {"beta_fast": 32, "beta_slow": 1}  # the defaults
 
 
 class Rotary(nn.Module):
@@ -55,11 +56,17 @@ def _frequencies(dim: int, theta: float, scaling: dict[str, Any]) -> tuple[Tenso
     def pair_that_turns(times: float) -> float:
         return dim * math.log(scaling[_ORIGINAL] / (times * 2 * math.pi)) / (2 * math.log(theta))
 
-    low = max(math.floor(pair_that_turns(scaling.get("beta_fast", 32))), 0)
-    high = min(math.ceil(pair_that_turns(scaling.get("beta_slow", 1))), dim - 1)
+    scaling = YARN_BETAS | scaling
+    low = max(math.floor(pair_that_turns(scaling["beta_fast"])), 0)
+    high = min(math.ceil(pair_that_turns(scaling["beta_slow"])), dim - 1)
     slowed = ((torch.arange(dim // 2) - low) / max(high - low, 1e-3)).clamp(0, 1)
-    amplitude = scaling.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    amplitude = scaling.get("attention_factor", yarn_amplitude(factor))
     return torch.lerp(base, base / factor, slowed), amplitude
+
+
+def yarn_amplitude(factor: float) -> float:
+    """Return the number by which YaRN multiplies queries and keys, unless `attention_factor` is given."""
+    return 1 + 0.1 * math.log(max(factor, 1))
 
 
 def complete_scaling(scaling: dict[str, Any]) -> dict[str, Any]:
