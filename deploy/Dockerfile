@@ -3,7 +3,15 @@
 FROM python:3.11-slim-bookworm
 
 # torch.compile builds its launchers with a C++ compiler.
-RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
+# NCCL needs the verbs library and its drivers for InfiniBand and RoCE, and without them falls back to TCP.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends g++ libibverbs1 ibverbs-providers \
+    && rm -rf /var/lib/apt/lists/*
+
+# Some clusters, such as GKE, mount the driver here and leave it to the image to find it.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib
+ENV PATH=$PATH:/usr/local/nvidia/bin
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
