@@ -44,11 +44,18 @@ def port_for(job: str) -> int:
 
 
 def tasks_with_own_gpus(visible: int) -> int:
-    """Among how many tasks Slurm has split this node's GPUs, so that each sees only its own."""
-    is_split = "SLURM_GPUS_PER_TASK" in os.environ or int(os.environ.get("SLURM_GPUS_ON_NODE", 0)) > visible
-    if is_split and "SLURM_STEP_TASKS_PER_NODE" in os.environ:
-        return _tasks_per_node()
-    return 1
+    """Return the number of tasks among which Slurm has split this node's GPUs, or 1 if each sees them all."""
+    if "SLURM_STEP_TASKS_PER_NODE" not in os.environ:
+        return 1
+    on_node = int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+    if per_task := os.environ.get("SLURM_GPUS_PER_TASK"):
+        on_node = max(on_node, count_gpus(per_task) * _tasks_per_node())
+    return _tasks_per_node() if on_node > visible else 1
+
+
+def count_gpus(request: str) -> int:
+    """Return the number of GPUs in the value of one of Slurm's options, such as `8` or `h100:4,a100:2`."""
+    return sum(int(part.rpartition(":")[2]) for part in request.split(","))
 
 
 def _tasks_per_node() -> int:

@@ -12,6 +12,7 @@ from torch import fx
 from launcher.errors import first_line
 from launcher.parallel import compat
 from launcher.parallel.mesh import Mesh
+from launcher.srun import tasks_with_own_gpus
 
 log = logging.getLogger(__name__)
 aten = torch.ops.aten
@@ -44,8 +45,14 @@ def _spell_out_gathers(graph: fx.Graph) -> None:
 
 
 def async_tp_works(mesh: Mesh) -> bool:
-    """Its GPUs write into each other's memory, so they must be peers on one node. Collective."""
+    """Return True if the GPUs of each TP group are peers on one node, and pass a self-test. Collective."""
     world, tp, own = mesh.world, mesh.shape.tp, mesh.device.index
+    if world.highest(tasks_with_own_gpus(torch.cuda.device_count())) > 1:
+        log.warning(
+            "TP's traffic does not overlap compute, because Slurm hides each task's GPUs from the others. "
+            "Ask for GPUs with --gpus-per-node, and not --gpus-per-task or --gpu-bind."
+        )
+        return False
     others = set(range(own - own % tp, own - own % tp + tp)) - {own}
     peers = world.per_node % tp == 0 and all(
         torch.cuda.can_device_access_peer(own, other) for other in others

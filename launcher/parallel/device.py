@@ -1,12 +1,16 @@
 """The device of a rank, and why a GPU that is there may not be it."""
 
 import os
+from pathlib import Path
 
 import torch
 
 from launcher.errors import RankError, UsageError, first_line
+from launcher.messages import say
 from launcher.parallel import host
 from launcher.srun import tasks_with_own_gpus
+
+_DEVICE_FILES = Path("/dev")
 
 
 def choose_device(wanted: str) -> torch.device:
@@ -28,6 +32,8 @@ def choose_device(wanted: str) -> torch.device:
             f"{needed} ranks on this node need a GPU each and torch sees {present}; "
             "start fewer ranks, or set run.device=cpu."
         )
+    if tasks_with_own_gpus(present) > 1 and _other_gpus_are_locked(present):
+        _avoid_peer_access()
     torch.cuda.set_device(index)
     device = torch.device("cuda", index)
     try:
@@ -38,6 +44,24 @@ def choose_device(wanted: str) -> torch.device:
             "Free the GPU if it is in use, install a build of torch that supports it, or set run.device=cpu."
         ) from error
     return device
+
+
+def _other_gpus_are_locked(visible: int) -> bool:
+    """Return True if a cgroup keeps this process from opening any NVIDIA GPU but those that it sees."""
+    usable = sum(os.access(file, os.R_OK | os.W_OK) for file in _DEVICE_FILES.glob("nvidia[0-9]*"))
+    return 0 < usable <= visible
+
+
+def _avoid_peer_access() -> None:
+    """Send NCCL's traffic through host memory. It would otherwise fail as it maps a locked GPU's memory."""
+    if "NCCL_P2P_DISABLE" in os.environ:
+        return
+    os.environ["NCCL_P2P_DISABLE"] = "1"
+    os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
+    say(
+        "Slurm denies each task access to the GPUs of the others, so traffic inside a node goes through host "
+        "memory, which is slow. Ask for GPUs with --gpus-per-node, and not --gpus-per-task or --gpu-bind."
+    )
 
 
 def unused_gpu(wanted: str) -> str | None:

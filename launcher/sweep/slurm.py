@@ -20,7 +20,7 @@ from launcher.errors import EXIT_PREEMPTED, UsageError
 from launcher.launch import processes
 from launcher.launch.ranks import Placement
 from launcher.messages import say
-from launcher.srun import port_for
+from launcher.srun import count_gpus, port_for
 from launcher.sweep.jobs import Job, run_job
 from launcher.sweep.pool import announce
 
@@ -33,6 +33,7 @@ _OTHER_TASKS_END = 5  # seconds
 class SubmititPool:
     def __init__(self, tree: DictConfig, context: HydraContext) -> None:
         self.tree, self.context, self.launcher = tree, context, tree.hydra.launcher
+        self.gpus_per_task = gpus_of_a_task(self.launcher)
         if not self.launcher._target_.endswith("SlurmLauncher"):
             return
         if not shutil.which("sbatch"):
@@ -43,7 +44,7 @@ class SubmititPool:
         ask_of_slurm(self.launcher)
 
     def placement(self, config: Config) -> Placement:
-        tasks, nproc = self.launcher.tasks_per_node, config.run.nproc or gpus_of_a_task(self.launcher) or 1
+        tasks, nproc = self.launcher.tasks_per_node, config.run.nproc or self.gpus_per_task or 1
         return Placement(nproc, agents=self.launcher.nodes * tasks, agents_per_node=tasks)
 
     def run(self, jobs: Sequence[Job]) -> bool:
@@ -73,18 +74,23 @@ class SubmititPool:
 
 
 def gpus_of_a_task(launcher: DictConfig) -> int:
-    """By whichever of Slurm's options asks for them."""
-    options = {**launcher, **launcher.get("additional_parameters", {})}
-    asked = {str(name).replace("-", "_"): str(value) for name, value in options.items() if value}
+    """Return the number of GPUs for each task, by whichever of Slurm's options asks for them."""
+    asked = _gpu_options(launcher)
     for name, sharing in (
         ("gpus_per_task", 1),
         ("gpus_per_node", launcher.tasks_per_node),
         ("gpus", launcher.tasks_per_node * launcher.nodes),
     ):
-        if name in asked:  # a count, or a type and a count
-            return sum(int(part.rpartition(":")[2]) for part in asked[name].split(",")) // sharing
+        if name in asked:
+            return count_gpus(asked[name]) // sharing
     counts = _GPUS_IN_GRES.findall(asked.get("gres", ""))
     return sum(int(count or 1) for count in counts) // launcher.tasks_per_node
+
+
+def _gpu_options(launcher: DictConfig) -> dict[str, str]:
+    options = {name: launcher.get(name) for name in ("gpus_per_task", "gpus_per_node", "gres")}
+    options.update(launcher.get("additional_parameters", {}))
+    return {str(name).replace("-", "_"): str(value) for name, value in options.items() if value}
 
 
 def ask_of_slurm(launcher: DictConfig) -> None:
@@ -94,6 +100,25 @@ def ask_of_slurm(launcher: DictConfig) -> None:
             launcher.additional_parameters.requeue = True  # a cluster's default may be not to
         if launcher.cpus_per_task:  # since Slurm 22.05, srun does not inherit it from sbatch
             launcher.setup = [f"export SRUN_CPUS_PER_TASK={launcher.cpus_per_task}", *(launcher.setup or [])]
+        _request_gpus_per_node(launcher)
+
+
+def _request_gpus_per_node(launcher: DictConfig) -> None:
+    """Turn a request for GPUs per task into one per node, so that each task sees all the job's GPUs there.
+
+    `--gpu-bind=none` is no substitute: Slurm 22.05 then unsets CUDA_VISIBLE_DEVICES, which on a shared node
+    may expose the GPUs of other jobs.
+    """
+    asked, tasks = _gpu_options(launcher), launcher.tasks_per_node
+    if "gpus_per_task" not in asked or tasks == 1:
+        return
+    launcher.gpus_per_task = None
+    for spelling in ("gpus-per-task", "gpus_per_task"):
+        launcher.additional_parameters.pop(spelling, None)
+    if not gpus_of_a_task(launcher):  # no other option asks for them
+        kinds = (part.rpartition(":") for part in asked["gpus_per_task"].split(","))
+        per_node = ",".join(f"{kind}{colon}{int(count) * tasks}" for kind, colon, count in kinds)
+        launcher.additional_parameters["gpus_per_node"] = per_node
 
 
 @dataclass(frozen=True)

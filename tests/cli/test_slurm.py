@@ -13,7 +13,7 @@ from submitit.slurm.slurm import _make_sbatch_string, _parse_node_list
 
 from launcher import srun
 from launcher.errors import UsageError
-from launcher.parallel.device import choose_device
+from launcher.parallel import device
 from launcher.sweep.slurm import ask_of_slurm, gpus_of_a_task
 from tests.forked import forked
 from tests.support import QUICK, command, finish, result
@@ -66,16 +66,38 @@ def test_the_first_node_is_the_one_that_submitit_finds(nodes):
     assert srun.first_host(nodes) == _parse_node_list(nodes)[0]
 
 
-@pytest.mark.parametrize(("visible", "index"), [(1, 0), (2, 1)])
-def test_a_task_that_sees_only_its_own_gpu_takes_that(visible, index):
+@pytest.mark.parametrize(
+    ("visible", "usable", "variables", "index", "peer_access_is_off"),
+    [
+        (2, 2, {}, 1, False),
+        (2, 2, {"SLURM_GPUS_PER_TASK": "h100:1"}, 1, False),
+        (1, 2, {}, 0, False),
+        (1, 1, {}, 0, True),
+        (1, 1, {"NCCL_P2P_DISABLE": "0"}, 0, False),
+        (1, 0, {}, 0, False),
+    ],
+    ids=["per node", "per task, unbound", "per task", "in a cgroup", "the user's setting", "not NVIDIA"],
+)
+def test_a_task_that_sees_only_its_own_gpu_takes_that(
+    tmp_path, capsys, visible, usable, variables, index, peer_access_is_off
+):
+    for name in ("nvidiactl", "nvidia0", "nvidia1"):
+        (tmp_path / name).touch()
+    allowed = {"nvidiactl", *(f"nvidia{number}" for number in range(usable))}
     cuda = {"is_available": lambda: True, "device_count": lambda: visible, "set_device": mock.Mock()}
     with (
-        mock.patch.dict(os.environ, task(0, 1), SLURM_GPUS_ON_NODE="2"),
+        mock.patch.dict(os.environ, task(0, 1) | variables, SLURM_GPUS_ON_NODE="2"),
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.object(torch, "ones"),
+        mock.patch.object(device, "_DEVICE_FILES", tmp_path),
+        mock.patch.object(os, "access", lambda file, mode: file.name in allowed),
+        mock.patch("launcher.messages.speaks"),
     ):
         srun.adopt_tasks()
-        assert choose_device("cuda") == torch.device("cuda", index)
+        assert device.choose_device("cuda") == torch.device("cuda", index)
+        settings = os.environ.get("NCCL_P2P_DISABLE"), os.environ.get("NCCL_NVLS_ENABLE")
+    assert (settings == ("1", "0")) == peer_access_is_off
+    assert ("--gpus-per-node" in capsys.readouterr().err) == peer_access_is_off
 
 
 @pytest.mark.parametrize(
@@ -104,3 +126,24 @@ def test_a_job_asks_to_be_requeued_and_hands_its_cores_to_srun():
     options = {"setup": list(launcher.setup), "additional_parameters": dict(launcher.additional_parameters)}
     lines = _make_sbatch_string("true", "logs", **options).splitlines()
     assert {"#SBATCH --requeue", "export SRUN_CPUS_PER_TASK=64", "module load cuda"} <= set(lines)
+
+
+@pytest.mark.parametrize(
+    ("options", "requested"),
+    [
+        ({"gpus_per_task": 2}, "--gpus-per-node=8"),
+        ({"additional_parameters": {"gpus-per-task": "h100:2"}}, "--gpus-per-node=h100:8"),
+        ({"gpus_per_task": 2, "gres": "gpu:8"}, "--gres=gpu:8"),
+        ({"gpus_per_node": 8}, "--gpus-per-node=8"),
+    ],
+)
+def test_the_tasks_of_a_job_share_the_gpus_of_their_node(options, requested):
+    launcher = OmegaConf.structured(SlurmQueueConf(**options, tasks_per_node=4, name="", submitit_folder=""))
+    ask_of_slurm(launcher)
+    given = {
+        key: launcher[key] for key in ("gpus_per_task", "gpus_per_node", "gres", "additional_parameters")
+    }
+    assert [word for word in _make_sbatch_string("true", "logs", **given).split() if "gpu" in word] == [
+        requested
+    ]
+    assert gpus_of_a_task(launcher) == 2
