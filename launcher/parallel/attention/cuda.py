@@ -337,7 +337,9 @@ def _nvidia_generation(q: Tensor) -> int | None:
 
 def _uses_aotriton() -> bool:
     """Return True on ROCm, unless torch was told to use Composable Kernel, which follows NVIDIA's rules."""
-    return bool(torch.version.hip) and cuda.preferred_rocm_fa_library().name != "Ck"
+    if not torch.version.hip:
+        return False
+    return cuda.preferred_rocm_fa_library().name != "Ck"  # type: ignore[attr-defined]
 
 
 def _sides(window: Window) -> dict[str, int]:
