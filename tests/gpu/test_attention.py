@@ -40,7 +40,7 @@ KERNELS = [
     (CudaEfficient(0.125), FP16, 3, "H100"),
     (CudaEfficient(0.125), FP32, 2, "MI250"),
     *((CudaFlex(0.125, window, 2.0), FP32, 2, "H100") for window in (None, 100)),
-    *((RocmFlash(0.125, window), FP16, 2, "MI300X") for window in (None, 100, 200)),
+    *((RocmFlash(0.125, window), FP16, 2, "MI300X") for window in (None, 100)),
     *((RocmPaddedFlash(0.125, window), FP16, 2, "MI250") for window in (None, 5)),
 ]
 

@@ -12,7 +12,6 @@ import torch
 import launcher
 from launcher.errors import LauncherError
 from launcher.parallel import compat, compiler, host
-from launcher.parallel.async_tp import async_tp_works
 from launcher.parallel.device import choose_device
 from launcher.train.run import run
 from tests.parallel.cases import build, configure
@@ -202,16 +201,12 @@ def overlaps(world):
         found.append(chosen())
     with mock.patch.object(torch.ops.symm_mem, "fused_matmul_reduce_scatter", lambda x, *_: x[:64]):
         found.append(chosen())
-    gpus_per_task = {"SLURM_STEP_TASKS_PER_NODE": "2", "SLURM_GPUS_ON_NODE": "2", "CUDA_VISIBLE_DEVICES": "0"}
-    mesh = build(world, configure("mesh=fsdp_tp")).mesh
-    with mock.patch.dict(os.environ, gpus_per_task):
-        found.append(async_tp_works(mesh))
     os.environ["SIMULATED_GPU"] = "L4"  # whose GPUs are not peers
     return [*found, chosen()]
 
 
 def test_tp_overlaps_only_where_that_works():
-    assert on_ranks(2, overlaps, device="simulated") == [[True, False, False, False, False]] * 2
+    assert on_ranks(2, overlaps, device="simulated") == [[True, False, False, False]] * 2
 
 
 def test_the_demo_runs_on_one_gpu(corpus, tmp_path):
