@@ -11,6 +11,8 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -u
+# Each rank must see all of the node's GPUs, or NCCL and asynchronous TP cannot use NVLink.
+unset SLURM_GPUS_PER_TASK SLURM_GPU_BIND
 
 run_dir=${1:?usage: sbatch train.sbatch RUN_DIR [overrides]}
 shift
@@ -24,6 +26,7 @@ trap 'warned=true; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
 trap : TERM
 
 srun --ntasks=$((ranks * SLURM_JOB_NUM_NODES)) --ntasks-per-node="$ranks" --cpus-per-task="$cores" \
+    ${SLURM_GPUS_ON_NODE:+--gpus-per-node=$SLURM_GPUS_ON_NODE} \
     --kill-on-bad-exit=0 python -m launcher "run.dir=$run_dir" "$@" &
 step=$!
 

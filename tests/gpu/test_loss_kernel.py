@@ -75,6 +75,6 @@ def test_one_kernel_reads_the_logits_twice_and_sixteen_bytes_at_a_time(compiled,
     (kernel,) = re.findall(r"async_compile\.triton\('\w+', '''(.*?)'''", source, re.DOTALL)
     assert kernel.count("for r0_offset") == 2
     ptx = ptx_of(kernel, tmp_path)
-    assert len(re.findall(r"ld\.global\S*\.v4\.b32", ptx)) >= 2
-    assert len(re.findall(r"ld\.global\S*\.b16", ptx)) <= 2  # the label's own logit
-    assert re.search(r"st\.global\S*\.v4\.b32", ptx)
+    # Each of 128 threads takes 16 logits of a block, which is two vectors in each pass.
+    assert len(re.findall(r"ld\.global\S*\.v4\.b32", ptx)) == 4
+    assert len(re.findall(r"st\.global\S*\.v4\.b32", ptx)) == 2

@@ -26,7 +26,7 @@ def library():
     spec = find_spec("torch")
     if spec is None:
         raise Unavailable(f"{sys.executable} has no torch.")
-    torch = Path(spec.origin).parent
+    torch = Path(spec.origin).resolve().parent
     if sys.platform != "linux":
         raise Unavailable("they need Linux.")
     if any((torch / "lib").glob("libc10_[ch]*")):  # cuda or hip, whose devices cannot be replaced
