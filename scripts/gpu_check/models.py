@@ -58,8 +58,12 @@ def model_overrides(kind: str, layers: int, folder: Path) -> list[str]:
     logging.disable_progress_bar()
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings))
-    for parameter in model.parameters():  # a norm's weight of exactly 1, or a bias of 0, could hide a fault
-        parameter.data.add_(torch.randn_like(parameter), alpha=0.02)
+    for name, parameter in model.named_parameters():
+        parameter.data.add_(torch.randn_like(parameter), alpha=0.02)  # values of 0 or 1 could hide a fault
+        if name.endswith("A_log"):
+            # A recurrence starts with a fast decay, which would hide a leak between documents, and whose own
+            # gradient is mostly rounding.
+            parameter.data.sub_(4)
     model.save_pretrained(folder)
     ByteTokenizer().save_pretrained(folder)
     return ["model=hf", f"model.path={folder}"]
