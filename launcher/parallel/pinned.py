@@ -46,7 +46,7 @@ def pinned_like(tensors: Sequence[Tensor]) -> list[Tensor]:
             tensor = tensors[index]
             # A slice of the storage rather than a view, since DCP would clone each view in order to save it.
             storage = block[start : start + tensor.nbytes]
-            packed[index] = torch.empty(0, dtype=tensor.dtype).set_(storage, 0, tensor.shape)
+            packed[index] = torch.empty(0, dtype=tensor.dtype).set_(storage).view(tensor.shape)
             start += size
     return [
         packed[index] if index in packed else torch.empty(tensor.shape, dtype=tensor.dtype)
