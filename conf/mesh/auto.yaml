@@ -1,4 +1,4 @@
-# The quickest mesh that fits the devices present, by the estimates of `plan`. A degree that you set is kept.
+# The quickest mesh that fits the devices present with some headroom, by the estimates of `plan`. A degree that you set is kept.
 replicate: auto
 shard: auto
 cp: auto

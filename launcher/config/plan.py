@@ -19,7 +19,8 @@ class PlanConfig:
     per_node: Devices | None = None
     """The number of devices in a node. With null, it is what is usual for that device."""
     host_memory_gib: Positive = 1024
-    """The host memory of a node that offload may fill, in GiB."""
+    """The host memory of a node that offload and asynchronous saves may fill, in GiB. `mesh=auto` goes by it
+    too."""
     reserve: Fraction = 0.1
     """The share of a device's memory that tensors may not take. `mesh=auto` goes by it too."""
     top: Count = 10

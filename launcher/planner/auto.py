@@ -21,7 +21,8 @@ def choose_mesh(config: Config, world: World) -> MeshShape:
 
 
 def best_mesh(config: Config, cluster: Cluster, world: int) -> MeshShape:
-    from launcher.planner.search import Planner  # only `mesh=auto` waits for it
+    from launcher.planner.advice import cheapest_change  # only `mesh=auto` waits for these
+    from launcher.planner.search import Planner
 
     if config.plan.memory_gib:
         cluster = replace(cluster, memory=int(config.plan.memory_gib * GIB))
@@ -29,8 +30,10 @@ def best_mesh(config: Config, cluster: Cluster, world: int) -> MeshShape:
     if entries := planner.best(world, 1):
         return entries[0].setting.shape
     nearest = planner.leanest(world)
+    advice = "Put `plan` before the same overrides to see how many devices it would take."
+    if change := cheapest_change(planner, world):
+        advice = f"It fits with {' '.join(change[0])}."
     raise UsageError(
-        f"mesh=auto finds no mesh that fits: the leanest, {nearest.setting.shape}, needs "
-        f"{nearest.memory.peak / GIB:.3g} GiB a device, of {planner.budget / GIB:.3g}. "
-        "Put `plan` before the same overrides to see what recompute, offload or more devices would do."
+        f"mesh=auto finds no mesh that fits: the leanest, {nearest.setting.shape}, "
+        f"needs {planner.needs(nearest)}. {advice}"
     )

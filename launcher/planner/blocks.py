@@ -47,6 +47,8 @@ class BlockTraces:
         self.dtype = cluster.dtype(config.precision)
         self.matmul_dtype = self.dtype if cluster.is_gpu else matmul_dtype(self.dtype, torch.device("cpu"))
         self.blocks = spec.plan.blocks_of(spec.network)
+        wanted = cluster.is_gpu if config.train.compile == "auto" else config.train.compile
+        self.compiled = bool(wanted and self.blocks)
         self.kinds = _first_of_its_kind(self.blocks)
         self._fake = compat.fake_tensors()
         self._network = self._materialised(spec.network)
@@ -102,7 +104,8 @@ class BlockTraces:
         with self._tracing():
             own = hidden.new_empty(len(hidden), hidden.shape[1] // tp, *hidden.shape[2:]).requires_grad_()
             ring = split.method == "ring" and split.ranks > 1
-            return Trace(partial(block, own, *args, **kwargs), columns, ring=ring)
+            fused = self.compiled and not self.spec.scanning_layer  # a scan is traced without its kernels
+            return Trace(partial(block, own, *args, **kwargs), columns, ring=ring, compiled=fused)
 
     def _materialised(self, module: nn.Module) -> nn.Module:
         """A copy with fake weights, which computes as it would on the cluster's devices."""
@@ -189,8 +192,9 @@ class _FusedNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, x: Tensor) -> Tensor:
         ctx.save_for_backward(weight, x)
-        return torch.empty_like(x)
+        return x.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        return tuple(map(torch.empty_like, ctx.saved_tensors))
+        weight, x = ctx.saved_tensors
+        return torch.empty_like(weight), grad * x

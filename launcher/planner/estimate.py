@@ -26,6 +26,11 @@ def estimate_here(config: Config, ranks: int = 1) -> Estimate:
     It needs no process group and allocates nothing on a device.
     """
     cluster = Cluster.described(replace(config.plan, device=None), ranks, present_device(config))
+    return estimate_on(config, cluster, ranks)
+
+
+def estimate_on(config: Config, cluster: Cluster, ranks: int) -> Estimate:
+    """Estimate the memory and speed of `config`, as it stands, on `ranks` devices of the cluster."""
     planner = Planner(config, cluster, stated=schema_keys())
     shape = config.mesh.fit(ranks, min(ranks, cluster.per_node))
     if config.mesh.planned and ranks > 1:

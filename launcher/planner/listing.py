@@ -3,23 +3,30 @@
 import json
 import shlex
 from collections.abc import Collection, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
 
-from launcher.config.schema import Config
+from launcher.config.schema import Config, TrainConfig
 from launcher.errors import RunError, UsageError
+from launcher.messages import reader_may_quit
+from launcher.planner.advice import cheapest_change, quicker_than_offload
 from launcher.planner.cluster import GIB, Cluster, present_device
 from launcher.planner.dry_run import dry_run
 from launcher.planner.search import LARGEST_WORLD, OFFLOADS, Candidate, Planner
 
-_COLUMNS = (
-    *("", "mesh", "recompute", "offload", "rows\n× times", "peak\nGiB", "= para-\nmeters", "gradi-\nents"),
-    *("opti-\nmizer", "activa-\ntions", "buffers", "host\nGiB", "sent in\nnode", "between\nnodes"),
-    "s/step\n(estimate)",
+_LAYOUT_COLUMNS = (
+    *("", "mesh", "recompute", "offload", "micro-batch\n× times"),
+    *("peak\nGiB", "headroom\nGiB", "host\nGiB", "s/step\n(estimate)"),
 )
+_DETAIL_COLUMNS = (
+    *("", "parameters", "gradients", "optimizer", "activations", "buffers"),
+    *("host:\noffload", "host:\ncheckpoint", "sent in\nnode", "sent between\nnodes"),
+)
+_BILLION = 10**9
+_MOST_GROWTH = 8
 
 
 def plan(config: Config, stated: Collection[str], given: Sequence[str]) -> None:
@@ -32,17 +39,27 @@ def plan(config: Config, stated: Collection[str], given: Sequence[str]) -> None:
 
     entries = planner.best(world, config.plan.top)
     if config.plan.json:
-        _write(Path(config.plan.json).expanduser(), [_as_json(entry, given) for entry in entries])
+        _write(Path(config.plan.json).expanduser(), [_as_json(planner, entry, given) for entry in entries])
     if not entries:
         raise RunError(_nothing_fits(planner, world))
-    rows = [_row(number, entry) for number, entry in enumerate(entries, 1)]
-    print(tabulate(rows, _COLUMNS, disable_numparse=True, colalign=["left"] * 4 + ["right"] * 11))
-    print("\nTraffic is the GiB that one device sends in a step. Add to your overrides:")
-    for number, entry in enumerate(entries, 1):
-        print(f"{number:>3}  {shlex.join(overrides(entry))}", flush=True)
+    with reader_may_quit():
+        _print_entries(planner, entries)
     if config.plan.dry_run:
         ranks = dry_run(entries[0].setting)
         print(f"\nThe training step of entry 1 ran on fake ranks {', '.join(map(str, ranks))} of {world}.")
+
+
+def _print_entries(planner: Planner, entries: list[Candidate]) -> None:
+    print(_layouts(planner, entries))
+    print("\nIn GiB: the parts of the peak and of a rank's host memory, and what a device sends in a step.\n")
+    print(_details(entries))
+    print("\nAdd to your overrides:")
+    for number, entry in enumerate(entries, 1):
+        print(f"{number:>3}  {shlex.join(overrides(entry))}", flush=True)
+    if change := quicker_than_offload(planner, entries[0]):
+        print(
+            f"\nThese settings fit only by offload. The run is quicker with {_describe(*change)}.", flush=True
+        )
 
 
 def overrides(entry: Candidate) -> list[str]:
@@ -54,10 +71,7 @@ def overrides(entry: Candidate) -> list[str]:
     lines += [f"train.micro_batch={config.train.micro_batch}"]
     # Left at `auto`, the trainer would choose these two by the memory that it finds.
     if config.plan.memory_gib or config.fsdp.accumulate != "auto":
-        lines += [
-            f"fsdp.reshard_after_forward={str(setting.reshard_policy.reshard_after_forward).lower()}",
-            f"fsdp.accumulate={'whole' if setting.reshard_policy.whole_gradients else 'sharded'}",
-        ]
+        lines += setting.fsdp_overrides()
     return lines
 
 
@@ -76,18 +90,50 @@ def _heading(planner: Planner, world: int) -> str:
     )
 
 
-def _row(number: int, entry: Candidate) -> list[object]:
-    setting, speed = entry.setting, entry.speed
-    sizes = (entry.memory.peak, *asdict(entry.memory).values(), entry.host_bytes)
-    return [
-        *(number, setting.shape, setting.config.recompute.mode, _offload_name(setting.config)),
-        f"{setting.slicing.rows} × {setting.slicing.count}",
-        *map(_gib, (*sizes, speed.inside_nodes, speed.between_nodes)),
-        f"~{speed.seconds:.3g}",
-    ]
+def _run_tokens(train: TrainConfig) -> int | None:
+    """Return the tokens of the whole run, or None if only its data can tell."""
+    if train.epochs:
+        return None
+    return train.tokens or train.rows_between(0, train.steps) * train.seq_len
 
 
-def _as_json(entry: Candidate, given: Sequence[str]) -> dict[str, Any]:
+def _layouts(planner: Planner, entries: list[Candidate]) -> str:
+    tokens, columns = _run_tokens(planner.config.train), [*_LAYOUT_COLUMNS]
+    if planner.cluster.is_gpu:
+        columns += ["tokens/s", "MFU", "GPU-hours\nof the run" if tokens else "GPU-hours\nper 1B tokens"]
+    rows = []
+    for number, entry in enumerate(entries, 1):
+        setting = entry.setting
+        row = [number, setting.shape, setting.config.recompute.mode, _offload_name(setting.config)]
+        row.append(f"{setting.slicing.rows} × {setting.slicing.count}")
+        row += map(_gib, (entry.memory.peak, planner.budget - planner.device_bytes(entry), entry.host.total))
+        row.append(f"~{_rounded(entry.speed.seconds)}")
+        if entry.tokens_per_s and (hours := entry.gpu_hours(tokens or _BILLION)):
+            row += [f"~{_rounded(entry.tokens_per_s)}", f"~{entry.mfu:.0%}", f"~{_rounded(hours)}"]
+        rows.append(row)
+    return _table(rows, columns, text_columns=4)
+
+
+def _details(entries: list[Candidate]) -> str:
+    rows = []
+    for number, entry in enumerate(entries, 1):
+        sizes = (
+            *astuple(entry.memory),
+            *astuple(entry.host),
+            entry.speed.inside_nodes,
+            entry.speed.between_nodes,
+        )
+        rows.append([number, *map(_gib, sizes)])
+    return _table(rows, _DETAIL_COLUMNS, text_columns=1)
+
+
+def _table(rows: list[list[object]], columns: Sequence[str], text_columns: int) -> str:
+    alignments = ["left"] * text_columns + ["right"] * (len(columns) - text_columns)
+    return tabulate(rows, columns, disable_numparse=True, colalign=alignments)
+
+
+def _as_json(planner: Planner, entry: Candidate, given: Sequence[str]) -> dict[str, Any]:
+    tokens = _run_tokens(planner.config.train)
     chosen = overrides(entry)
     keys = {line.partition("=")[0] for line in chosen}
     return {
@@ -95,10 +141,15 @@ def _as_json(entry: Candidate, given: Sequence[str]) -> dict[str, Any]:
         "mesh": entry.setting.shape.record(),
         "peak_memory_bytes": entry.memory.peak,
         "memory_bytes": asdict(entry.memory),
-        "host_memory_bytes": entry.host_bytes,
+        "host_memory_bytes": entry.host.total,
+        "host_memory_parts": asdict(entry.host),
+        "headroom_bytes": planner.budget - planner.device_bytes(entry),
         "bytes_sent_inside_nodes": entry.speed.inside_nodes,
         "bytes_sent_between_nodes": entry.speed.between_nodes,
         "estimated_step_seconds": entry.speed.seconds,
+        "estimated_tokens_per_s": entry.tokens_per_s,
+        "estimated_mfu": entry.mfu,
+        "estimated_gpu_hours": entry.gpu_hours(tokens) if tokens else None,
     }
 
 
@@ -111,14 +162,31 @@ def _write(path: Path, entries: list[dict[str, Any]]) -> None:
 
 
 def _nothing_fits(planner: Planner, world: int) -> str:
-    nearest, smallest = planner.leanest(world), planner.smallest_world(above=world)
-    needs = f"{_gib(nearest.memory.peak)} GiB a device"
-    if nearest.host_bytes:
-        needs += f" and {_gib(nearest.host_bytes)} a rank on the host"
-    cure = f"No world up to {LARGEST_WORLD:,} would fit either; fix fewer keys, or use a larger device."
-    if smallest:
-        cure = f"The smallest world that would fit is {smallest}: plan.world={smallest}."
-    return f"Nothing fits a world of {world}: the leanest, {nearest.setting.shape}, needs {needs}. {cure}"
+    nearest = planner.leanest(world)
+    needs = f"the leanest, {nearest.setting.shape}, needs {planner.needs(nearest)}"
+    lines = [f"Nothing fits a world of {world}: {needs}."]
+    if change := cheapest_change(planner, world):
+        lines.append(f"It fits these devices with {_describe(*change)}.")
+    # Once a change of settings is known to fit, a far larger cluster is no useful advice.
+    if smallest := planner.smallest_world(
+        above=world, most=_MOST_GROWTH * world if change else LARGEST_WORLD
+    ):
+        lines.append(f"As it is, the smallest world that would fit is {smallest}: plan.world={smallest}.")
+    elif not change:
+        lines.append(
+            f"No world up to {LARGEST_WORLD:,} would fit either; fix fewer keys, or use a larger device."
+        )
+    return " ".join(lines)
+
+
+def _describe(changed: list[str], entry: Candidate) -> str:
+    cost = f"{_gib(entry.memory.peak)} GiB and about {_rounded(entry.speed.seconds)} s a step"
+    return f"{shlex.join(changed)}, in {cost}"
+
+
+def _rounded(estimate: float) -> str:
+    """Format a number to three significant digits, with no exponent."""
+    return f"{float(f'{estimate:.3g}'):,.10f}".rstrip("0").rstrip(".")
 
 
 def _gib(size: int) -> str:

@@ -11,6 +11,7 @@ from torch import Tensor
 from launcher.modeling.head import base_linear
 from launcher.parallel.fsdp import leaves_experts
 from launcher.parallel.offload import LOOKAHEAD, MAX_IN_FLIGHT
+from launcher.planner.host import HostMemory, host_memory
 from launcher.planner.setting import Setting
 from launcher.planner.shares import Count, Layer, StageShare
 from launcher.planner.trace import Footprint
@@ -34,11 +35,12 @@ class Memory:
         return sum(astuple(self))
 
 
-def peak_memory(setting: Setting) -> tuple[Memory, int]:
-    """And the most that a rank offloads to its host."""
+def peak_memory(setting: Setting) -> tuple[Memory, HostMemory]:
+    """Return the most that any rank holds on its device, and the most that any holds on its host."""
     replays = [_Replay(setting, share) for share in setting.stage_shares()]
     memory = max((replay.step() for replay in replays), key=lambda memory: memory.peak)
-    return memory, int(max(replay.on_host for replay in replays))
+    hosts = (host_memory(setting, replay.share, replay.on_host) for replay in replays)
+    return memory, max(hosts, key=lambda host: host.total)
 
 
 class _Ledger:
@@ -75,7 +77,7 @@ class _Fsdp:
             self.outside = {i: u.trained - self.sent.get(i, Count()).trained for i, u in self.units.items()}
             self.units = self.stored = self.sent
         self.visited: set[int] = set()
-        self.offloaded = setting.config.offload.parameters and setting.traces.cluster.is_gpu
+        self.offloaded = setting.offloads_state
         self.arriving: set[int] = set()
         self.whole: Counter[int] = Counter()  # bytes of gathered weights
         self.accumulated: set[int] = set()
@@ -165,7 +167,7 @@ class _Replay:
         self.is_gpu = setting.traces.cluster.is_gpu
         self.footprints = [self._footprint(layer) for layer in share.layers]
         self.parked = [self._parked(layer) for layer in share.layers]
-        self.on_host = 0.0
+        self.on_host = 0.0  # bytes of offloaded activations
 
     def step(self) -> Memory:
         """Two micro-batches stand for all: the first, and one that finds gradients already there."""
@@ -194,16 +196,10 @@ class _Replay:
         return matrix.numel()
 
     def _hold_state(self) -> None:
-        count, shards = self.setting.stored(self.share).everything, self.setting.shards
-        moments = 2 * count.trained - count.by_muon
-        weights = 4 * (count.total - count.lora_base) + self.setting.itemsize * count.lora_base
-        if self.setting.config.objective.needs_reference:
-            weights += 4 * (count.total - count.lora_base)
-        if self.fsdp.offloaded:
-            self.on_host += (weights + 4 * (count.trained + moments)) / shards
-        else:
-            self.ledger.add("parameters", weights / shards)
-            self.ledger.add("optimizer", 4 * moments / shards)
+        if not self.setting.offloads_state:
+            state = self.setting.state_bytes(self.share)
+            self.ledger.add("parameters", state.weights + state.reference)
+            self.ledger.add("optimizer", state.optimizer)
         self.ledger.add("buffers", self._offload_traffic())
 
     def _pipeline(self) -> None:
@@ -314,7 +310,9 @@ class _Replay:
         if wide != narrow:
             held += (hidden + weight) * wide
         briefly = logits * 4
-        if wide != 4:
+        if setting.traces.compiled:  # one kernel reads the logits and writes their gradient
+            briefly = logits * 2 * wide
+        elif wide != 4:
             briefly += logits * 2 * wide
         if narrow != 4:
             briefly = max(briefly, gradient * narrow)
@@ -332,6 +330,6 @@ class _Replay:
         if not self.share.blocks:
             return 0
         setting, block = self.setting, self.share.blocks[0]
-        storages = setting.block(block).storages if setting.config.recompute.mode == "none" else 1
+        storages = setting.block(block).storages if setting.offloads_all_saved else 1
         moving = min(MAX_IN_FLIGHT if self.is_gpu else LOOKAHEAD, storages * len(self.share.blocks))
         return moving * setting.parked_bytes(block) / max(1, storages)

@@ -1,10 +1,10 @@
 """Going through the ways to lay a run out, for those that the trainer accepts and the devices hold."""
 
+import copy
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import islice, product
+from itertools import product
 
 from launcher.config.mesh import DIMENSIONS, MeshConfig, MeshShape
 from launcher.config.schema import Config, FsdpConfig, OffloadConfig, RecomputeConfig, TrainConfig
@@ -13,6 +13,7 @@ from launcher.parallel.fsdp import ReshardPolicy
 from launcher.parallel.placement import choose_placements
 from launcher.planner.blocks import BlockTraces, spec_without_data
 from launcher.planner.cluster import GIB, Cluster
+from launcher.planner.host import HostMemory
 from launcher.planner.memory import Memory, peak_memory
 from launcher.planner.setting import Setting
 from launcher.planner.shares import Shares
@@ -29,13 +30,18 @@ OFFLOADS = {
 _RECOMPUTES = [RecomputeConfig("none"), RecomputeConfig("selective"), RecomputeConfig("full")]
 LARGEST_WORLD = 2**14
 
+# Running out of memory costs more than a slower step, and the prediction can be off. So a layout that fills
+# more than this share of the budget is ranked as if it were slower, by up to the penalty when it fills all.
+COMFORTABLE = 0.8
+_PENALTY = 0.1
+
 
 @dataclass(frozen=True)
 class Candidate:
     setting: Setting
     speed: Speed
     memory: Memory
-    host_bytes: int  # that one rank offloads
+    host: HostMemory
 
     @property
     def tokens_per_s(self) -> float | None:
@@ -54,6 +60,12 @@ class Candidate:
         flops = self.tokens_per_s * traces.spec.flops_per_token(setting.config.train.seq_len)
         return flops / setting.shape.size / traces.cluster.peak_flops(traces.dtype)
 
+    def gpu_hours(self, tokens: int) -> float | None:
+        """Return the estimated hours of all devices together for so many tokens, or None on CPUs."""
+        if self.tokens_per_s is None:
+            return None
+        return tokens / self.tokens_per_s / 3600 * self.setting.shape.size
+
 
 class Planner:
     def __init__(self, config: Config, cluster: Cluster, stated: Collection[str]) -> None:
@@ -64,26 +76,50 @@ class Planner:
         self.traces, self.shares = BlockTraces(self.spec, config, cluster), Shares(self.spec, config)
         self.budget = int(cluster.memory * (1 - config.plan.reserve))
 
+    def with_config(self, config: Config, stated: Collection[str]) -> "Planner":
+        """Return a planner for other settings of the same model, which shares this one's traces."""
+        other = copy.copy(self)
+        other.config, other.stated = config, stated
+        return other
+
     def best(self, world: int, count: int) -> list[Candidate]:
-        """Of those that fit, quickest first. Each has the micro-batch and the reshard policy that suit it."""
+        """Return the best layouts that fit, each with the micro-batch and the reshard policy that suit it."""
         shapes = [shape for shape in self.shapes(world) if self.fits(self._leanest(shape))]
         timed = [(estimate_speed(setting), setting) for shape in shapes for setting in self._settings(shape)]
-        return list(islice(self._fitting(sorted(timed, key=lambda pair: pair[0].seconds)), count))
+        found: dict[object, Candidate] = {}
+        ranked: list[Candidate] = []
+        for speed, setting in sorted(timed, key=lambda pair: pair[0].seconds):
+            if len(ranked) == count and speed.seconds >= self.cost(ranked[-1]):
+                break  # no cost is below its step time
+            key = (setting.shape, setting.config.recompute, setting.config.offload)
+            to_beat = self.cost(found[key]) if key in found else math.inf
+            if speed.seconds >= to_beat:
+                continue
+            entry = Candidate(setting, speed, *peak_memory(setting))
+            if self.fits(entry) and self.cost(entry) < to_beat:
+                found[key] = entry
+                ranked = sorted(found.values(), key=self.cost)[:count]
+        return ranked
+
+    def cost(self, entry: Candidate) -> float:
+        """Return the step time by which an entry is ranked, with a penalty for leaving little headroom."""
+        tightness = (self.device_bytes(entry) / self.budget - COMFORTABLE) / (1 - COMFORTABLE)
+        return entry.speed.seconds * (1 + _PENALTY * max(0, tightness))
+
+    def device_bytes(self, entry: Candidate) -> int:
+        """Return what must fit the budget. A CPU's memory also holds the copy for asynchronous saves."""
+        return entry.memory.peak + (0 if self.cluster.is_gpu else entry.host.total)
 
     def leanest(self, world: int) -> Candidate:
         """What comes nearest to fitting."""
         entries = (self._leanest(shape) for shape in self.shapes(world))
-        return min(entries, key=lambda entry: (not self._host_holds(entry), entry.memory.peak))
+        return min(entries, key=lambda entry: (not self._host_holds(entry), self.device_bytes(entry)))
 
-    def smallest_world(self, above: int) -> int | None:
+    def smallest_world(self, above: int, most: int = LARGEST_WORLD) -> int | None:
         """In whole nodes, or a part of one. It doubles until a world fits, and then looks back."""
         fixed = [value for name in DIMENSIONS if isinstance(value := getattr(self._mesh, name), int)]
         unit, per_node = math.prod(fixed), self.cluster.per_node
-        worlds = [
-            n
-            for n in range(unit, LARGEST_WORLD + 1, unit)
-            if n > above and (n < per_node or not n % per_node)
-        ]
+        worlds = [n for n in range(unit, most + 1, unit) if n > above and (n < per_node or not n % per_node)]
         doublings = (n for n in worlds if (n // unit).bit_count() == 1 or n == worlds[-1])
         enough = next(filter(self._holds_any, doublings), 0)
         return next(filter(self._holds_any, (n for n in worlds if enough // 2 < n <= enough)), None)
@@ -133,9 +169,9 @@ class Planner:
         return Candidate(setting, estimate_speed(setting), *peak_memory(setting))
 
     def fits(self, entry: Candidate) -> bool:
-        return entry.memory.peak <= self.budget and self._host_holds(entry)
+        return self.device_bytes(entry) <= self.budget and self._host_holds(entry)
 
-    @cached_property
+    @property
     def _mesh(self) -> MeshConfig:
         """With every degree that the user left alone set free."""
         free: dict[str, int | str] = {
@@ -189,7 +225,8 @@ class Planner:
         whole = self.setting(config, shape).reshard_policy.whole_gradients or shape.pp > 1
         if fixed or whole or config.offload != OFFLOADS["none"] or shape.shard * shape.cp == 1:
             return [config.fsdp]
-        return [replace(config.fsdp, reshard_after_forward=False, accumulate="whole"), config.fsdp]
+        whole_weights = replace(config.fsdp, reshard_after_forward=False, accumulate="sharded")
+        return [replace(whole_weights, accumulate="whole"), whole_weights, config.fsdp]
 
     def _micro_batches(self, shape: MeshShape) -> list[TrainConfig]:
         """From four times the trainer's default, in halves, down to one row."""
@@ -207,14 +244,6 @@ class Planner:
                 break
         return entry
 
-    def _fitting(self, timed: list[tuple[Speed, Setting]]) -> Iterator[Candidate]:
-        listed = set()
-        for speed, setting in timed:
-            key = (setting.shape, setting.config.recompute, setting.config.offload)
-            if key not in listed and self.fits(entry := Candidate(setting, speed, *peak_memory(setting))):
-                listed.add(key)
-                yield entry
-
     def _holds_any(self, world: int) -> bool:
         try:
             shapes = self.shapes(world)
@@ -222,6 +251,17 @@ class Planner:
             return False
         return any(self.fits(self._leanest(shape)) for shape in shapes)
 
+    def needs(self, entry: Candidate) -> str:
+        """Say what memory an entry that does not fit needs, and what there is."""
+        if self._host_holds(entry):
+            return f"{self.device_bytes(entry) / GIB:.3g} GiB a device, of {self.budget / GIB:.3g}"
+        return (
+            f"{self._node_bytes(entry) / GIB:,.1f} GiB of a node's host memory, "
+            f"of plan.host_memory_gib={self.config.plan.host_memory_gib:g}"
+        )
+
+    def _node_bytes(self, entry: Candidate) -> int:
+        return entry.host.total * min(self.cluster.per_node, entry.setting.shape.size)
+
     def _host_holds(self, entry: Candidate) -> bool:
-        ranks = min(self.cluster.per_node, entry.setting.shape.size)
-        return entry.host_bytes * ranks <= self.config.plan.host_memory_gib * GIB
+        return self._node_bytes(entry) <= self.config.plan.host_memory_gib * GIB

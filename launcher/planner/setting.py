@@ -14,6 +14,17 @@ from launcher.train.batches import Slicing
 
 
 @dataclass(frozen=True)
+class StateBytes:
+    """One rank's shards of what lasts from step to step, and of the gradients."""
+
+    weights: float
+    lora_base: float  # the part of the weights that no checkpoint holds
+    reference: float
+    gradients: float
+    optimizer: float
+
+
+@dataclass(frozen=True)
 class Setting:
     config: Config
     shape: MeshShape
@@ -37,6 +48,30 @@ class Setting:
     def stored(self, share: StageShare) -> StageShare:
         """The same stage, counted so that a rank stores one part in `shards` of it."""
         return self._counted(share, self.shape.tp)
+
+    def state_bytes(self, share: StageShare) -> StateBytes:
+        count, fp32 = self.stored(share).everything, 4 / self.shards
+        saved, lora_base = (
+            fp32 * (count.total - count.lora_base),
+            self.itemsize * count.lora_base / self.shards,
+        )
+        return StateBytes(
+            weights=saved + lora_base,
+            lora_base=lora_base,
+            reference=saved if self.config.objective.needs_reference else 0,
+            gradients=fp32 * count.trained,
+            optimizer=fp32 * (2 * count.trained - count.by_muon),
+        )
+
+    @property
+    def offloads_state(self) -> bool:
+        return self.config.offload.parameters and self.traces.cluster.is_gpu
+
+    def fsdp_overrides(self) -> list[str]:
+        return [
+            f"fsdp.reshard_after_forward={str(self.reshard_policy.reshard_after_forward).lower()}",
+            f"fsdp.accumulate={'whole' if self.reshard_policy.whole_gradients else 'sharded'}",
+        ]
 
     def without_experts(self, share: StageShare) -> StageShare:
         return self._counted(share, math.inf)
@@ -75,10 +110,15 @@ class Setting:
     def block(self, index: int) -> Trace:
         return self.traces.block(index, self.shape, self.config.recompute.mode)
 
+    @property
+    def offloads_all_saved(self) -> bool:
+        """Uncompiled, recomputation hides all but a block's input from activation offload."""
+        return self.config.recompute.mode == "none" or self.traces.compiled
+
     def parked_bytes(self, index: int) -> float:
-        """What activation offload takes from a block. Recomputation hides all but the input from it."""
+        """Return what activation offload takes from a block."""
         if not self.config.offload.activations:
             return 0
-        if self.config.recompute.mode != "none":
-            return self.hidden_bytes
-        return self.block(index).footprint(self.tokens).kept
+        if self.offloads_all_saved:
+            return self.block(index).footprint(self.tokens).kept
+        return self.hidden_bytes

@@ -9,6 +9,7 @@ from torch import nn
 from launcher.config.schema import Config
 from launcher.modeling.parameters import choose_rates
 from launcher.modeling.spec import ModelSpec
+from launcher.parallel.pinned import rounded_size
 from launcher.parallel.plan import find
 from launcher.parallel.units import choose_units
 
@@ -71,6 +72,12 @@ class Shares:
         self.experts = _parameters(*self.plan.stacks_of(self.network))
         self.expert_size = spec.expert_size()
         self.of, self._block = cache(self._of), cache(self._count_block)
+        self.pinned_ratio = cache(self._pinned_ratio)
+
+    def _pinned_ratio(self, ranks: int) -> float:
+        """Return the factor by which torch's rounding enlarges a rank's shards, if each is pinned alone."""
+        shards = [-(-parameter.numel() // ranks) for parameter in self.network.parameters()]
+        return sum(map(rounded_size, shards)) / sum(shards)
 
     def _of(self, tp: int, pp: int, ep: float = 1) -> list[StageShare]:
         """One for each place that differs from those before it, which hold more micro-batches.

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from launcher.parallel import compat
+from launcher.planner.fusion import Operation, compiled_lifetimes, is_fusible
 
 ROWS = 10_007
 _MATMULS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm)
@@ -31,37 +32,81 @@ class Footprint:
 
 
 class Trace:
-    def __init__(self, run: Callable[[], Any], columns: int, *, ring: bool) -> None:
-        """`run` is a forward pass over ROWS rows of `columns` tokens."""
+    def __init__(self, run: Callable[[], Any], columns: int, *, ring: bool, compiled: bool = False) -> None:
+        """`run` is a forward pass over ROWS rows of `columns` tokens. It always runs uncompiled."""
         self.flops = 0.0  # of the matrix products of both passes, a token
         self.attention_passes = 0  # forward ones: recomputation may add a second
         self.query_width = self.kv_width = 0.0  # numbers a token, the latter of keys and values together
         self._tokens, self._ring = ROWS * columns, ring
-        self._changes: list[tuple[float, float]] = [(0, 0)]  # in the bytes held: fixed, and for each token
-        self._seen = WeakIdKeyDictionary()
+        self._sizes: list[tuple[float, float]] = []  # of each storage, in bytes: fixed, and for each token
+        self._numbers = WeakIdKeyDictionary()  # a storage's place in `_sizes`; None if it was there before
+        self._operations: list[Operation] = []
+        self._freed_after: dict[int, int] = {}  # from a storage to an operation
 
         with compat.WatchOperators(self._watch):
             output = compat.tensors_in(run())[0]
-            self._turn = len(self._changes)
-            self.storages = int(np.sign([sum(change) for change in self._changes]).sum())  # that are kept
+            backward_start = len(self._operations)
             if output.requires_grad:
                 output.backward(torch.empty_like(output))
-        self._held = np.cumsum(self._changes, axis=0)
+        lifetimes = self._lifetimes()
+        if compiled:
+            results = [storage for storage in lifetimes if storage not in self._freed_after]
+            sizes = [fixed + each * columns for fixed, each in self._sizes]
+            lifetimes = compiled_lifetimes(self._operations, backward_start, sizes, results)
+
+        changes = np.zeros((len(self._operations) + 2, 2))
+        for storage, (first, last) in lifetimes.items():
+            changes[first] += self._sizes[storage]
+            changes[last + 1] -= self._sizes[storage]
+        self._held, self._backward_start = np.cumsum(changes, axis=0), backward_start
+        kept = [storage for storage, (first, last) in lifetimes.items() if first < backward_start <= last]
+        self.storages = sum(any(self._sizes[storage]) for storage in kept)  # between the two passes
+        self._kept = np.sum([(0, 0), *(self._sizes[storage] for storage in kept)], axis=0)
         self.footprint = cache(self._footprint)
 
     def _footprint(self, tokens: float) -> Footprint:
-        held, turn = self._held @ (1, tokens), self._turn
-        return Footprint(float(held[turn - 1]), float(held[:turn].max()), float(held[turn - 1 :].max()))
+        kept = float(self._kept @ (1, tokens))
+        forward, backward = np.split(self._held @ (1, tokens), [self._backward_start])
+        return Footprint(kept, float(forward.max(initial=kept)), float(backward.max(initial=kept)))
+
+    def _lifetimes(self) -> dict[int, tuple[int, int]]:
+        """Return, for each storage, the first and the last operation during which it was allocated."""
+        return {
+            storage: (index, self._freed_after.get(storage, len(self._operations)))
+            for index, operation in enumerate(self._operations)
+            for storage in operation.creates
+        }
+
+    def _allocate(self, fixed: float, each: float) -> int:
+        self._sizes.append((fixed, each))
+        return len(self._sizes) - 1
+
+    def _free(self, storage: int) -> None:
+        self._freed_after[storage] = len(self._operations) - 1
 
     def _watch(self, operator: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        for tensor in inputs:  # a view of what existed before the trace allocates nothing
-            self._seen.setdefault(tensor.untyped_storage(), True)
+        numbers = [self._numbers.setdefault(tensor.untyped_storage(), None) for tensor in inputs]
+        created = []
         for storage in (tensor.untyped_storage() for tensor in outputs):
-            if storage not in self._seen:
-                self._seen[storage], size = True, storage.nbytes()
-                fixed, each = (size, 0) if size % ROWS else (0, size / self._tokens)
-                self._changes.append((fixed, each))
-                weakref.finalize(storage, self._changes.append, (-fixed, -each))
+            if storage not in self._numbers:  # a view allocates nothing
+                size = storage.nbytes()
+                number = self._allocate(size, 0) if size % ROWS else self._allocate(0, size / self._tokens)
+                self._numbers[storage] = number
+                created.append(number)
+                weakref.finalize(storage, self._free, number)
+        scratch = []
+        if operator.name() == "meshlaunch::attention_backward" and self._ring:
+            # Inside the operator: keys and values or their gradients, five times, and the sums in fp32.
+            inside = self.kv_width * (5 * inputs[0].element_size() + 4) + self.query_width * 4
+            scratch = [self._allocate(0, inside)]
+            self._freed_after[scratch[0]] = len(self._operations)
+        if created or operator.name().partition(".")[0].endswith("_"):  # the latter works in place
+            reads = tuple(number for number in numbers if number is not None)
+            fusible = bool(created) and is_fusible(operator)
+            self._operations.append(Operation(fusible, reads, (*created, *scratch)))
+        self._count_flops(operator, inputs, outputs)
+
+    def _count_flops(self, operator: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         if operator.overloadpacket in _MATMULS:
             self.flops += 2 * outputs[0].numel() * inputs[-1].shape[-2] / self._tokens
         elif operator.name() == "meshlaunch::grouped_linear":
@@ -72,7 +117,3 @@ class Trace:
             self.attention_passes += 1
             self.query_width = inputs[0].numel() / self._tokens
             self.kv_width = 2 * inputs[1].numel() / self._tokens
-        elif operator.name() == "meshlaunch::attention_backward" and self._ring:
-            # Inside the operator: keys and values or their gradients, five times, and the sums in fp32.
-            inside = self.kv_width * (5 * inputs[0].element_size() + 4) + self.query_width * 4
-            self._changes += [(0, inside), (0, -inside)]

@@ -16,6 +16,12 @@ from tests.ranks import on_ranks
 from tests.support import QUICK, result
 
 LLAMA = ["model=llama3_8b", "train.seq_len=8192", "train.global_batch=64", "plan.device=h100"]
+SMALL_LLAMA = [*LLAMA, "model=llama3_1b", "model.layers=2", "train.seq_len=4096"]
+AS_CONFIGURED = [
+    *("recompute=none", "offload=none", "train.micro_batch=1"),
+    *("fsdp.reshard_after_forward=false", "fsdp.accumulate=whole"),
+]
+BUDGET = 0.9 * 79 * GIB
 
 
 @pytest.fixture
@@ -30,13 +36,13 @@ def plan(tmp_path):
 def test_entries_fit_come_best_first_and_compose_to_what_they_say(plan, capsys):
     entries = plan(*LLAMA, "plan.world=16", "mesh.tp=1", "mesh.cp=1")
     assert len(entries) == 10 and "estimate" in capsys.readouterr().out
-    seconds = [entry["estimated_step_seconds"] for entry in entries]
-    assert seconds == sorted(seconds)
+    roomy = [entry["estimated_step_seconds"] for entry in entries if entry["headroom_bytes"] > 0.2 * BUDGET]
+    assert len(roomy) > 3 and roomy == sorted(roomy)
     for entry in entries:
         config = load_config(entry["overrides"])
         assert config.model.layers == 32 and config.mesh.fit(16).record() == entry["mesh"]
         assert sum(entry["memory_bytes"].values()) + entry["host_memory_bytes"] > 16 * 8.03e9 / 16
-        assert sum(entry["memory_bytes"].values()) == entry["peak_memory_bytes"] <= 0.9 * 79 * GIB
+        assert sum(entry["memory_bytes"].values()) == entry["peak_memory_bytes"] <= BUDGET
 
 
 def test_the_trainer_accepts_every_entry(plan):
@@ -61,7 +67,7 @@ def test_under_lora_no_layer_is_cut_and_no_pipeline_made(plan):
 def test_what_a_recipe_or_the_command_line_fixes_is_kept(plan):
     entries = plan("recipe=llama3_70b", "model.layers=4", "offload=none", "plan.device=h100", "plan.world=64")
     assert [entry["mesh"] for entry in entries] == [MeshShape(shard=8, tp=8).record()]
-    assert {"recompute=selective", "train.micro_batch=2"} <= set(entries[0]["overrides"])
+    assert {"recompute=selective", "train.micro_batch=1"} <= set(entries[0]["overrides"])
 
 
 def test_a_preset_keeps_its_techniques_and_leaves_their_degrees_open(plan):
@@ -71,7 +77,7 @@ def test_a_preset_keeps_its_techniques_and_leaves_their_degrees_open(plan):
 
 def test_weights_stay_whole_where_there_is_room_and_it_saves_traffic(plan):
     fixed = [*LLAMA, "mesh=fsdp", "recompute=full", "offload=none", "train.micro_batch=1", "plan.world=16"]
-    (whole,), (sharded,) = plan(*fixed), plan(*fixed, "plan.memory_gib=40")
+    (whole,), (sharded,) = plan(*fixed), plan(*fixed, "plan.memory_gib=24")
     assert "fsdp.accumulate=whole" in whole["overrides"] and "fsdp.accumulate=sharded" in sharded["overrides"]
     assert whole["bytes_sent_between_nodes"] < sharded["bytes_sent_between_nodes"] / 4
 
@@ -92,6 +98,70 @@ def test_when_nothing_fits_the_smallest_world_is_named(plan):
     assert plan(*fixed, f"plan.world={smallest}")
     with pytest.raises(RunError, match="Nothing fits"):
         plan(*fixed, f"plan.world={smallest - (8 if smallest > 8 else 1)}")
+
+
+def test_a_layout_that_fills_its_devices_gives_way_to_a_slightly_slower_one(plan):
+    fixed = [*SMALL_LLAMA, "mesh=auto", "mesh.tp=1", "mesh.cp=1", "mesh.pp=1", "plan.world=8", *AS_CONFIGURED]
+    fixed += ["fsdp.reshard_after_forward=true", "fsdp.accumulate=sharded"]  # so that replicas save traffic
+    quickest = plan(*fixed)[0]
+    fixed.append(f"plan.memory_gib={1.01 * quickest['peak_memory_bytes'] / 0.9 / GIB}")
+    entries = plan(*fixed)
+    (tight,) = [entry for entry in entries if entry["mesh"] == quickest["mesh"]]
+    assert entries[0]["estimated_step_seconds"] > tight["estimated_step_seconds"]
+    assert entries[0]["headroom_bytes"] > 5 * tight["headroom_bytes"] > 0
+    config = load_config(fixed)
+    cluster = Cluster.described(config.plan, 8, torch.device("cpu"))
+    assert best_mesh(config, cluster, 8).record() == entries[0]["mesh"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "advice"),
+    [
+        ("train.micro_batch=8 plan.memory_gib=11", "train.micro_batch=1"),
+        ("plan.host_memory_gib=1", "checkpointing.mode=sync"),
+        ("mesh=fsdp plan.memory_gib=5.5", "fsdp.reshard_after_forward=true fsdp.accumulate=sharded"),
+        ("mesh=fsdp train.seq_len=65536 plan.memory_gib=14", "recompute.mode=selective"),
+        ("plan.memory_gib=6", r"mesh.replicate=\d mesh.shard=\d"),
+    ],
+)
+def test_when_nothing_fits_the_cheapest_change_comes_first_and_works(plan, overrides, advice):
+    fixed = [*SMALL_LLAMA, "mesh=ddp", "plan.world=8", *AS_CONFIGURED, *overrides.split()]
+    with pytest.raises(RunError, match=f"It fits these devices with {advice}, in") as refusal:
+        plan(*fixed)
+    assert plan(*fixed, *re.search("devices with ([^,]*),", str(refusal.value))[1].split())
+
+
+def test_a_smaller_micro_batch_is_advised_where_only_offload_makes_a_run_fit(plan, capsys):
+    fixed = [*SMALL_LLAMA, "mesh=fsdp", "recompute=none", "train.micro_batch=8", "plan.memory_gib=9"]
+    assert "offload=none" not in plan(*fixed, "plan.world=8")[0]["overrides"]
+    assert re.search("quicker with train.micro_batch=[124],", capsys.readouterr().out)
+
+
+def test_host_memory_holds_the_copy_that_an_asynchronous_save_makes(plan):
+    fixed = [*SMALL_LLAMA, "mesh=fsdp", "plan.world=4", "recompute=full", "train.micro_batch=1"]
+    (usual,), (waiting,) = (
+        plan(*fixed, "offload=none", f"checkpointing={mode}") for mode in ("async", "sync")
+    )
+    (offloaded,) = plan(*fixed, "offload=cpu")
+    shard = usual["memory_bytes"]["optimizer"] / 2  # of the weights, in bytes
+    assert 3 * shard <= usual["host_memory_bytes"] < 1.07 * 3 * shard and waiting["host_memory_bytes"] == 0
+    parts = offloaded["host_memory_parts"]
+    assert parts["checkpoint"] == 3 * shard and 4 * shard <= parts["offload"] < 4.1 * shard
+    assert offloaded["host_memory_bytes"] == sum(parts.values())
+
+
+def test_throughput_mfu_and_gpu_hours_follow_from_the_step_time(plan, capsys):
+    fixed = [*SMALL_LLAMA, "mesh=fsdp", "plan.world=8", *AS_CONFIGURED]
+    (entry,) = plan(*fixed, "train.steps=1000")
+    seconds, rate = entry["estimated_step_seconds"], entry["estimated_tokens_per_s"]
+    assert rate == pytest.approx(64 * 4096 / seconds)
+    assert entry["estimated_gpu_hours"] == pytest.approx(1000 * seconds * 8 / 3600)
+    flops = 6 * (2 * 60_817_408 + 128_256 * 2048) + 6 * 2 * 2048 * 4096  # a token's: matmuls, and attention
+    assert entry["estimated_mfu"] == pytest.approx(rate * flops / (8 * 989e12))
+    assert f"~{entry['estimated_mfu']:.0%}" in capsys.readouterr().out
+    (by_tokens,), (by_epochs,) = plan(*fixed, "train.tokens=3600"), plan(*fixed, "train.epochs=2")
+    assert by_tokens["estimated_gpu_hours"] == pytest.approx(8 / rate)
+    assert by_epochs["estimated_gpu_hours"] is None and "per 1B tokens" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

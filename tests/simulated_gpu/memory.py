@@ -76,7 +76,8 @@ def measuring():
 def allocating_as_inductor():
     """Run compiled graphs by the code that Inductor generates, with its Triton kernels left out.
 
-    Each buffer is then allocated, reused and freed as on a GPU, and holds no meaningful values.
+    Each buffer is then allocated, reused and freed as on a GPU. It holds no meaningful values, so a model
+    that routes tokens by them cannot run.
     """
     from tests.simulated_gpu import inductor  # slow to import
 
