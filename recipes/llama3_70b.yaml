@@ -9,6 +9,8 @@ defaults:
 
 mesh:
   tp: 8
+fsdp:
+  reshard_after_forward: false  # gathers the weights once a step, and not for each of 16 micro-batches
 data:
   path: HuggingFaceFW/fineweb-edu
   tokenizer: meta-llama/Llama-3.1-70B
@@ -22,7 +24,7 @@ train:
   steps: 100000
   seq_len: 8192
   global_batch: 1024
-  micro_batch: 2
+  micro_batch: 1
   compile: true
 eval:
   every: 1000

@@ -1,5 +1,5 @@
 # Continue a model from 8,192 tokens of context to 32,768, with YaRN, on HSDP with context parallelism.
-# Attention stays inside a document, so the data must have long ones.
+# Attention stays inside a document, so the data must have long ones. It fits 8 GPUs of 40 GB.
 #   torchrun --nproc-per-node 8 -m launcher recipe=long_context data.path=books/
 defaults:
   - override /model: llama

@@ -1,4 +1,4 @@
-# Pretrain the shape of SmolLM2-135M on 2.6 billion tokens of streamed web text, on one node.
+# Pretrain the shape of SmolLM2-135M on 2.6 billion tokens of streamed web text, on 8 GPUs of 40 GB.
 #   torchrun --nproc-per-node 8 -m launcher recipe=pretrain
 defaults:
   - override /model: smollm2_135m

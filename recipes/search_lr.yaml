@@ -1,4 +1,5 @@
 # An Optuna search over the learning rate, weight decay and warm-up. Needs the `optuna` extra.
+# A trial runs on two cores.
 #   python -m launcher -m recipe=search_lr run.dir=sweeps/search
 defaults:
   - override /hydra/sweeper: optuna

@@ -27,6 +27,7 @@ SMALL = [*observe.TINY.split(), "train.seq_len=16", "train.global_batch=2", "run
 
 # Defaults that were changed on purpose. They decide how a run is computed, and not what.
 CHANGED = {"train.compile": "auto"}
+CHANGED_IN_70B = {"train.micro_batch": 1, "fsdp.reshard_after_forward": False}  # it did not fit its GPUs
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +64,8 @@ def test_options_and_documented_commands_give_the_configs_that_they_gave(folder,
         then = RELEASED["defaults"] | changes
         if "resume=" not in line:
             then = RELEASED["defaults"] | CHANGED | changes
+        if "recipe=llama3_70b" in line:
+            then |= CHANGED_IN_70B
         if "train.init_from=" in line:  # corrected: the release took the demo's data and model
             then = observe.settings(["resume=adamw"]) | changes | {"resume": "auto"}
             then = {key: _as_stored(value) for key, value in then.items()}
