@@ -14,7 +14,7 @@ from launcher.config.model import LoraConfig
 from launcher.errors import UsageError
 from launcher.modeling.experts import FACTOR_A, FACTOR_B
 from launcher.modeling.spec import ModelSpec
-from launcher.parallel.plan import replace_forward
+from launcher.parallel import compat
 
 # The names that an expert's matrices have in published files, where each is a layer of its own.
 _HALVES = {"gate_up_proj": (("gate_proj", "w1"), ("up_proj", "w3"))}
@@ -66,7 +66,7 @@ def add_factors(network: nn.Module, name: str, config: LoraConfig) -> None:
     module.register_parameter(own + FACTOR_B, nn.Parameter(torch.empty(*experts, outputs, rank)))
     module.lora_scale = config.scale
     if not experts:
-        replace_forward(module, _route_with_update)
+        compat.substitute_parameters(module, _updated_router)
 
 
 def update_of(network: nn.Module, name: str, read: Callable[[str], Tensor]) -> Tensor:
@@ -95,11 +95,7 @@ def as_peft_factor(name: str, factor: Tensor) -> Tensor:
     return factor.permute(1, 2, 0).flatten(1)
 
 
-def _route_with_update(router: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run a router's own `forward` with the updated weight in place of its parameter. The matrix is small."""
+def _updated_router(router: Any) -> dict[str, Tensor]:
+    """Return the router's weight with its update added. The matrix is small."""
     update = getattr(router, f"weight{FACTOR_B}") @ getattr(router, f"weight{FACTOR_A}")
-    vars(router)["weight"] = router.weight + router.lora_scale * update
-    try:
-        return type(router).forward(router, *args, **kwargs)
-    finally:
-        del vars(router)["weight"]
+    return {"weight": router.weight + router.lora_scale * update}

@@ -20,6 +20,8 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from launcher.parallel.plan import replace_forward
+
 aten = torch.ops.aten
 
 # The public attention function keeps the log-sum-exp to itself, and a ring merges its blocks by it.
@@ -142,6 +144,25 @@ def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling the module does more than its class's `forward`. Nothing public tells."""
     forward = module._forward_pre_hooks or module._forward_hooks or "forward" in module.__dict__
     return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
+def substitute_parameters(module: torch.nn.Module, substitutes: Callable[[Any], dict[str, Tensor]]) -> None:
+    """Have a module's forward method find the tensors of `substitutes(module)` in place of its parameters.
+
+    `functional_call` swaps them in the same way. torch 2.11 cannot compile a swap in the module's `__dict__`.
+    """
+    vars(module)["forward_without_substitutes"] = module.forward  # a copy of the module then gets its own
+
+    def with_substitutes(module: Any, *args: Any, **kwargs: Any) -> Any:
+        tensors = substitutes(module)
+        parameters = {name: module._parameters[name] for name in tensors}
+        module._parameters.update(tensors)
+        try:
+            return module.forward_without_substitutes(*args, **kwargs)
+        finally:
+            module._parameters.update(parameters)
+
+    replace_forward(module, with_substitutes)
 
 
 @contextmanager
@@ -276,6 +297,9 @@ def compile_data_dependent_shapes() -> None:
     import torch._dynamo.config as dynamo
 
     dynamo.capture_dynamic_output_shape_ops = True
+    # Under selective recomputation, torch 2.11 saves the check that such a size is not negative for the
+    # backward graph, and Inductor then refuses that graph.
+    dynamo.do_not_emit_runtime_asserts = torch.__version__ < (2, 13)
 
 
 def is_traced(tensor: Tensor) -> bool:

@@ -16,17 +16,16 @@ from launcher.parallel import compat
 from launcher.parallel.compiler import Compiler
 
 _MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
-_ROUTING = torch.ops.aten.topk.default  # recomputed, a near tie could send a token to another expert
 _EXPERT_ROWS = ("meshlaunch.dispatch.default", "meshlaunch.combine.default")
 
 
 def _is_keepable(op: Any) -> bool:
     ours = getattr(op, "namespace", None) == "meshlaunch"
-    return ours or op in (*_MATMULS, _ROUTING, compat.all_gather, compat.reduce_scatter)
+    return ours or op in (*_MATMULS, compat.all_gather, compat.reduce_scatter)
 
 
 def _is_kept(op: Any, args: tuple[Any, ...]) -> bool:
-    """Keep attention, routing, what TP and CP sent, and matmul outputs no wider than their inputs.
+    """Keep attention, what TP and CP sent, and matmul outputs no wider than their inputs.
 
     The feed-forward layer's wide activations take most of the memory, and are recomputed. So are the rows
     that expert parallelism exchanges, which hold several copies of each token. Widths are those on this rank,
@@ -56,6 +55,8 @@ def _selective_contexts() -> Any:
             gathering = op == compat.all_gather
         if gathering and op != compat.all_gather and torch.compiler.is_compiling():
             return CheckpointPolicy.PREFER_SAVE  # which leaves the choice to the compiler
+        if op == torch.ops.aten.topk.default and torch.compiler.is_compiling():
+            return CheckpointPolicy.MUST_SAVE  # recomputed by other kernels, a near tie could route otherwise
         return CheckpointPolicy.MUST_SAVE if _is_kept(op, args) else CheckpointPolicy.PREFER_RECOMPUTE
 
     return compat.selective_contexts(policy, _is_keepable)

@@ -22,6 +22,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 from launcher.errors import UsageError
+from launcher.parallel import compat
 from launcher.parallel.fused_projection import Regrouping
 from launcher.parallel.plan import ParallelPlan, find
 
@@ -107,22 +108,16 @@ def divide_heads(block: nn.Module, plan: ParallelPlan, degree: int) -> None:
 
 def _replicate_own_parameters(block: nn.Module, mesh: DeviceMesh) -> None:
     """The block works on plain tensors, so while it runs it finds those under its parameters' names."""
-    names, forward = [name for name, _ in block.named_parameters(recurse=False)], block.forward
+    names = [name for name, _ in block.named_parameters(recurse=False)]
     for name in names:
         parameter = getattr(block, name)
         data = distribute_tensor(parameter.detach(), mesh, [Replicate()], src_data_rank=None)
         setattr(block, name, nn.Parameter(data))
 
-    def with_plain_parameters(*args: Any, **kwargs: Any) -> Any:
-        for name in names:
-            vars(block)[name] = getattr(block, name).to_local(grad_placements=[Partial()])
-        try:
-            return forward(*args, **kwargs)
-        finally:
-            for name in names:
-                del vars(block)[name]
+    def plain_parameters(module: nn.Module) -> dict[str, Tensor]:
+        return {name: getattr(module, name).to_local(grad_placements=[Partial()]) for name in names}
 
-    block.forward = with_plain_parameters
+    compat.substitute_parameters(block, plain_parameters)
 
 
 def _gather(

@@ -24,7 +24,7 @@ ONE_RANK = {
     "gemma2": 5,
     "qwen3_moe lora.rank=8": 3,
     "deepseek_v3": 3,
-    "llama4_text": 3,
+    "llama4_text lora.rank=8": 4,
     "qwen3_5_text": 9,
     "granitemoehybrid": 14,
 }
