@@ -299,7 +299,7 @@ def compile_data_dependent_shapes() -> None:
     dynamo.capture_dynamic_output_shape_ops = True
     # Under selective recomputation, torch 2.11 saves the check that such a size is not negative for the
     # backward graph, and Inductor then refuses that graph.
-    dynamo.do_not_emit_runtime_asserts = torch.__version__ < (2, 13)
+    dynamo.do_not_emit_runtime_asserts = torch.__version__ < "2.13"
 
 
 def is_traced(tensor: Tensor) -> bool:
