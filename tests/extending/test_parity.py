@@ -206,13 +206,13 @@ def test_held_out_metrics_are_the_same_on_every_mesh(run_of):
 
 @pytest.mark.slow
 @pytest.mark.gpu
-def test_on_eight_gpus(corpus, tmp_path):
+def test_on_four_gpus(corpus, tmp_path):
     cases = {
         "focal": (FOCAL, "mesh=hsdp_cp", "mesh=fsdp_tp mesh.pp=2 offload=cpu"),
         "documents": (DOCUMENTS, "mesh=fsdp_pp mesh.cp=2", "mesh=fsdp_tp mesh.cp=2"),
         "routed": (ROUTED, "mesh=hsdp_cp", "mesh=fsdp_tp mesh.pp=2"),
     }
-    for case, found in run_cases(corpus, tmp_path, cases, 8, "cuda").items():
+    for case, found in run_cases(corpus, tmp_path, cases, 4, "cuda").items():
         check_case(corpus, cases[case][0], *found)
 
 

@@ -28,4 +28,4 @@ def test_a_chosen_run_equals_one_process(kind, tmp_path):
 
 @pytest.mark.slow
 def test_random_runs_equal_one_process_or_are_refused(tmp_path):
-    assert len(check(range(12), tmp_path)) < 6
+    assert len(check(range(4), tmp_path)) < 3

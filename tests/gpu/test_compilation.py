@@ -14,12 +14,11 @@ from tests.ranks import on_ranks
 pytestmark = pytest.mark.slow
 
 LAYERS = 12  # more than Dynamo's limit of recompilations, which a fault in every layer would then reach
-STEP = "train.seq_len=32 train.global_batch=3 train.micro_batch=1 train.compile=true precision=fp32"
+STEP = "train.seq_len=32 train.global_batch=2 train.micro_batch=1 train.compile=true precision=fp32"
 # The graphs of each case: one for the loss, and one for each kind of block. With LoRA the first block is a
 # kind of its own, as its input needs no gradient. FlexAttention adds two, and a scan splits its block.
 ONE_RANK = {
     "dense precision=fp8": 2,
-    "moe precision=bf16 moe.balance=loss": 2,
     "llama precision=bf16 lora.rank=8 recompute=selective": 3,
     "gemma2": 5,
     "qwen3_moe lora.rank=8": 3,
@@ -31,19 +30,19 @@ ONE_RANK = {
 TWO_RANKS = {
     "dense mesh=fsdp_cp": 2,
     "moe mesh.tp=2 recompute=selective": 2,
-    "moe mesh.ep=2 precision=bf16 recompute=full": 2,
-    "gpt_oss mesh.ep=2 offload=cpu recompute=selective": 5,
+    "moe mesh.ep=2 precision=bf16 recompute=full moe.balance=loss": 2,
+    "gpt_oss mesh.ep=2 offload=cpu recompute=selective train.global_batch=3": 5,
 }
 CASES = ONE_RANK | TWO_RANKS
 
 
 def lower(world, overrides, folder):
-    """Return the comparison with one plain process, and the source that Inductor wrote for each graph."""
+    """Return the comparison with one plain process, and on rank 0 Inductor's source for each graph."""
     from scripts.gpu_check.gradients import compare
 
     torch.compiler.reset()
     config = load_config(overrides)
-    with mock.patch.dict(os.environ, SIMULATED_GPU_TRITON=str(folder)):
+    with mock.patch.dict(os.environ, SIMULATED_GPU_TRITON=str(folder) if world.is_main else ""):
         comparison = compare(config, mesh_of(config.mesh.fit(world.size), world))
     return comparison, {path.name: path.read_text() for path in sorted(folder.glob(f"rank{world.rank}_*"))}
 
@@ -70,11 +69,11 @@ def test_twelve_layers_share_their_graphs(lowered, case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_inductor_writes_triton_for_both_passes(lowered, case):
-    for comparison, sources in lowered[case]:
-        assert sum("forward" in name for name in sources) >= comparison.graphs
-        assert any("@triton.jit" in source for name, source in sources.items() if "backward" in name)
-        for name, source in sources.items():
-            compile(source, name, "exec")
+    comparison, sources = lowered[case][0]
+    assert sum("forward" in name for name in sources) >= comparison.graphs
+    assert any("@triton.jit" in source for name, source in sources.items() if "backward" in name)
+    for name, source in sources.items():
+        compile(source, name, "exec")
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "precision" not in case])

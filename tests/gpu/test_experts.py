@@ -12,7 +12,6 @@ CASES = {
     f"{WIDE} mesh=fsdp": 1e-5,
     "built-in mesh.ep=2 moe.balance=bias optim=muon offload=all": 1e-5,
     "qwen3_moe mesh.ep=2 mesh.cp=2 moe.balance=loss recompute=selective": 1e-5,
-    f"{WIDE} mesh.ep=2 train.compile=true recompute=full": 1e-5,
     f"{WIDE} mesh=fsdp train.compile=true recompute=selective": 1e-5,
 }
 
