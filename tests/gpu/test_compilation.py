@@ -30,7 +30,7 @@ ONE_RANK = {
 TWO_RANKS = {
     "dense mesh=fsdp_cp": 2,
     "moe mesh.tp=2 recompute=selective": 2,
-    "moe mesh.ep=2 precision=bf16 recompute=full moe.balance=loss": 2,
+    "moe mesh.ep=2 precision=bf16 recompute=full moe.balance=loss train.global_batch=3": 2,
     "gpt_oss mesh.ep=2 offload=cpu recompute=selective train.global_batch=3": 5,
 }
 CASES = ONE_RANK | TWO_RANKS
