@@ -151,7 +151,7 @@ def substitute_parameters(module: torch.nn.Module, substitutes: Callable[[Any], 
 
     `functional_call` swaps them in the same way. torch 2.11 cannot compile a swap in the module's `__dict__`.
     """
-    vars(module)["forward_without_substitutes"] = module.forward  # a copy of the module then gets its own
+    vars(module)["forward_without_substitutes"] = module.forward  # not a closure, which a copy would share
 
     def with_substitutes(module: Any, *args: Any, **kwargs: Any) -> Any:
         tensors = substitutes(module)

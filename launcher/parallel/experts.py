@@ -96,20 +96,14 @@ def _plan_without_values(ends: Tensor, rows: int, group: str) -> tuple[Tensor, T
 def _dispatch(x: Tensor, sizes: Tensor, order: Tensor, places: Tensor, rows: int, group: str) -> Tensor:
     """Send this rank's rows to their experts' owners, and return those that arrive, sorted by expert."""
     sent, received = sizes.tolist()
-    return _all_to_all(x, sent, received, group).index_select(0, order)
+    return compat.all_to_all(x.contiguous(), sent, received, group).index_select(0, order)
 
 
 @torch.library.custom_op("meshlaunch::combine", mutates_args=())
 def _combine(x: Tensor, sizes: Tensor, order: Tensor, places: Tensor, rows: int, group: str) -> Tensor:
     """Return rows to where `_dispatch` took them from. Each of the two is the other's backward pass."""
     sent, received = sizes.tolist()
-    return _all_to_all(x.index_select(0, places), received, sent, group)
-
-
-def _all_to_all(x: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
-    arrived = x.new_empty(sum(received), x.shape[1])
-    dist.all_to_all_single(arrived, x.contiguous(), received, sent, compat.group_named(group))
-    return arrived
+    return compat.all_to_all(x.index_select(0, places), received, sent, group)
 
 
 def _save_route(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

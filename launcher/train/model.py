@@ -208,6 +208,7 @@ class ShardedModel:
         return stage.train()
 
     def _gather_experts_with_blocks(self, network: nn.Module) -> None:
+        """Have FSDP gather each block's experts when the block begins, outside its compiled graph."""
         for block in self.spec.plan.blocks_of(network):
             for stack in self.spec.plan.stacks_of(network):
                 if isinstance(stack, FSDPModule) and stack in block.modules():

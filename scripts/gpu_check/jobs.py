@@ -29,7 +29,6 @@ class Outcome:
     status: Status
     reason: str = ""
     output: list[str] = field(default_factory=list)
-    seconds: float = 0
 
 
 class Runner:
@@ -53,14 +52,13 @@ class Runner:
                 raise
 
     def _run(self, job: Job) -> Outcome:
-        folder, start = self.folder / job.name, time.monotonic()
+        folder = self.folder / job.name
         if job.skip_reason:
             outcome = Outcome(job, folder, "skipped", job.skip_reason)
-        elif start >= self.deadline:
+        elif time.monotonic() >= self.deadline:
             outcome = Outcome(job, folder, "UNFINISHED", "the stage's time ran out before it started")
         else:
             outcome = self._execute(job, folder)
-            outcome.seconds = time.monotonic() - start
         print(f"  {job.name}: {outcome.status} {outcome.reason}".rstrip(), flush=True)
         return outcome
 
@@ -80,13 +78,11 @@ class Runner:
         self.processes.append(process)
         try:
             code = process.wait(max(0, self.deadline - time.monotonic()))
-            outcome = Outcome(job, folder, "FAILED", f"exit status {code}") if code else None
+            status, reason = ("FAILED", f"exit status {code}") if code else ("passed", "")
         except subprocess.TimeoutExpired:
             _kill(process)
-            outcome = Outcome(job, folder, "UNFINISHED", "the stage's time ran out")
-        outcome = outcome or Outcome(job, folder, "passed")
-        outcome.output = log.read_text(errors="replace").splitlines()
-        return outcome
+            status, reason = "UNFINISHED", "the stage's time ran out"
+        return Outcome(job, folder, status, reason, log.read_text(errors="replace").splitlines())
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:

@@ -39,7 +39,8 @@ def result_of(outcome: Outcome) -> str:
 def attention_kernels(outcome: Outcome) -> str:
     """Return the attention kernels that the case's log names."""
     named = [line.partition("Attention: ")[2] for line in outcome.output if "Attention: " in line]
-    named = [name.partition(" for packed documents")[0] for name in named]  # as all the data here are
+    # Every case trains on packed documents, so leave out the kernel for unpacked ones.
+    named = [name.partition(" for packed documents")[0] for name in named]
     return "; ".join(dict.fromkeys(named))
 
 

@@ -38,9 +38,8 @@ class SameRouting(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func not in (torch.topk, Tensor.topk) or args[0].shape[1:] != (self.mixture.experts,):
             return result
-        sequence, layer = divmod(
-            next(self.calls), len(self.mixture.layers)
-        )  # it takes one sequence at a time
+        # The plain process takes one sequence at a time through all the layers.
+        sequence, layer = divmod(next(self.calls), len(self.mixture.layers))
         chosen = torch.cat(self.chosen[layer]).split(len(args[0]))[sequence]
         self.changed.append((chosen.sort().values != result.indices.sort().values).any(1))
         return torch.return_types.topk((args[0].gather(1, chosen), chosen))

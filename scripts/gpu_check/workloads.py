@@ -9,6 +9,7 @@ import numpy as np
 
 from launcher.config.hydra.compose import load_config
 from launcher.planner.estimate import Estimate, estimate_here
+from launcher.storage.rundir import read_rows
 from scripts.gpu_check import machine
 from scripts.gpu_check.jobs import Job, Outcome, Runner
 
@@ -37,7 +38,7 @@ class Run:
 
     def metrics(self) -> list[dict[str, Any]]:
         """Return the metrics of each step after the warm-up."""
-        return read_metrics(self.outcome.folder / "run")[WARM_UP_STEPS:]
+        return read_rows(self.outcome.folder / "run" / "metrics.jsonl")[WARM_UP_STEPS:]
 
 
 def run_workloads(runner: Runner, workloads: dict[str, str], steps: int, *more: str) -> list[Run]:
@@ -74,10 +75,6 @@ def write_documents(file: Path, tokens: int, seq_len: int, vocab_size: int) -> l
             print(json.dumps({"input_ids": random.integers(vocab_size, size=length).tolist()}), file=lines)
             tokens -= length
     return ["data=files", f"data.path={file.absolute()}", "data.eval_fraction=0"]
-
-
-def read_metrics(run: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
 def fit(overrides: list[str]) -> tuple[Estimate, str]:
