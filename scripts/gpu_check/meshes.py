@@ -12,7 +12,7 @@ from scripts.gpu_check.workloads import write_documents
 # The number of GPUs, the kind of model and the overrides.
 CASES = {
     "fsdp": (2, "dense", "mesh=fsdp"),
-    "hsdp-cp": (4, "dense", "mesh=hsdp_cp"),
+    "hsdp-cp": (4, "dense", "mesh=hsdp_cp mesh.replicate=2"),
     "tp": (2, "dense", "mesh=fsdp_tp"),
     "ep": (2, "moe", "mesh.ep=2 precision=fp32"),
     "cp": (2, "dense", "mesh=fsdp_cp"),

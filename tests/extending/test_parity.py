@@ -208,7 +208,7 @@ def test_held_out_metrics_are_the_same_on_every_mesh(run_of):
 @pytest.mark.gpu
 def test_on_four_gpus(corpus, tmp_path):
     cases = {
-        "focal": (FOCAL, "mesh=hsdp_cp", "mesh=fsdp_tp mesh.pp=2 offload=cpu"),
+        "focal": (FOCAL, "mesh=hsdp_cp mesh.replicate=2", "mesh=fsdp_tp mesh.pp=2 offload=cpu"),
         "documents": (DOCUMENTS, "mesh=fsdp_pp mesh.cp=2", "mesh=fsdp_tp mesh.cp=2"),
         "routed": (ROUTED, "mesh=hsdp_cp", "mesh=fsdp_tp mesh.pp=2"),
     }
