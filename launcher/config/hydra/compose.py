@@ -4,6 +4,7 @@ Four layers, each over the last: the schema's defaults or a stored config; Hydra
 the recipe and the user's file; the options chosen on the command line; the values given there.
 """
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -84,8 +85,16 @@ class Composer:
         self.options = {group: compat.group_options(self.loader, group) for group in groups}
         self._composed: dict[tuple[str, ...], DictConfig] = {}
 
-    def load(self, arguments: Arguments, job_number: int | None = None, *, training: bool = True) -> Config:
-        tree, inherits = self._tree(arguments, training=training)
+    def load(
+        self,
+        arguments: Arguments,
+        job_number: int | None = None,
+        *,
+        training: bool = True,
+        begun: dict[str, Any] | None = None,
+    ) -> Config:
+        """Compose and check a config. `begun` holds stored settings, which take the place of the defaults."""
+        tree, inherits = self._tree(arguments, training=training, begun=begun)
         if job_number is not None:
             tree.hydra.job.num = tree.hydra.job.id = job_number
         from_env = read_from_environment(tree)
@@ -152,8 +161,10 @@ class Composer:
         is_group = override.key_or_group.partition("/")[0] in self.options
         return not override.is_hydra_override() and (not is_group or isinstance(override.value(), dict))
 
-    def _tree(self, arguments: Arguments, *, training: bool = True) -> tuple[DictConfig, bool]:
-        """And whether a stored config is its lowest layer."""
+    def _tree(
+        self, arguments: Arguments, *, training: bool = True, begun: dict[str, Any] | None = None
+    ) -> tuple[DictConfig, bool]:
+        """Return the whole tree, and whether a stored config is its lowest layer."""
         overrides = list(map(parse_override, arguments))
         tree = self.compose(overrides)
         with explained():
@@ -163,7 +174,9 @@ class Composer:
             schedule = OmegaConf.select(tree, "schedule.name")
             run_dir, init_from = _path(tree, "run.dir"), _path(tree, "train.init_from")
         base = None
-        if resume not in _NO_PATH:
+        if begun is not None:
+            base = copy.deepcopy(begun)
+        elif resume not in _NO_PATH:
             base = stored.inherited(config_source(resume, run_dir) if training else resume)
         elif init_from and not _NAME_DATA & self.stated(overrides):
             base = stored.inherited_with_weights(init_from, run_dir)
