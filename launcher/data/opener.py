@@ -16,7 +16,7 @@ from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer
 from launcher.data.order.batches import Batches, Feed
 from launcher.data.order.cached import CachedFeed, Tokenised, tokenise
 from launcher.data.order.head import stream_head
-from launcher.data.order.held_out import HeldOut, hold_out
+from launcher.data.order.held_out import HeldOut, ValidationPart, hold_out, validation_part
 from launcher.data.order.mapped import EndToken, map_tokens
 from launcher.data.order.packing import Packed, pack, pack_cached
 from launcher.data.order.position import History, rules_of
@@ -37,7 +37,7 @@ if TYPE_CHECKING:  # reading data needs no torch
 
 log = logging.getLogger(__name__)
 
-Opened = tuple[Feed, Packed]  # a source's training rows, and its held-out rows
+Opened = tuple[Feed, ValidationPart]  # a source's training rows, and its held-out rows
 
 _VOCAB_MULTIPLE = 64  # for a vocabulary guessed from ids: matrix kernels and tensor parallelism like it
 
@@ -106,8 +106,7 @@ class Opener:
                 "none; set both to null."
             )
 
-        is_text = any(encoder.format.kind != "ids" for encoder in self._encoders)
-        tokenizer = self._tokenizer if is_text or data.tokenizer else None
+        tokenizer = self._used_tokenizer()
         batches = Batches(self._config, [feed for feed, _ in opened], tokenizer)
         vocab_size = self._needed_vocab(tokenizer)
         return Corpus(
@@ -129,7 +128,7 @@ class Opener:
             raise UsageError("These data have no held-out part; name one with data.eval_path.")
         return corpus.held_out
 
-    def _held_out(self, parts: list[Packed], named: dict[str, Packed]) -> HeldOut:
+    def _held_out(self, parts: list[ValidationPart], named: dict[str, ValidationPart]) -> HeldOut:
         """`parts` are those of the training sources."""
         if self._data.eval_path:
             parts = [self._named_held_out(self._data)]
@@ -137,7 +136,14 @@ class Opener:
         for name in [name for name, part in named.items() if not part]:
             log.warning("Nothing of %s is held out, so it has no eval_loss; see data.eval_fraction.", name)
         named = {name: part for name, part in (named | sets).items() if part}
-        return HeldOut([part for part in parts if part] or list(sets.values()), self._seq_len, named)
+        parts = [part for part in parts if part] or list(sets.values())
+        tokenizer = self._used_tokenizer() if parts else None
+        return HeldOut(parts, self._seq_len, named, tokenizer.token_bytes() if tokenizer else None)
+
+    def _used_tokenizer(self) -> Tokenizer | None:
+        """Return the tokenizer, or None if all data are token ids and the config names none."""
+        is_text = any(encoder.format.kind != "ids" for encoder in self._encoders)
+        return self._tokenizer if is_text or self._data.tokenizer else None
 
     def _follow_rules_of(self, position: dict[str, Any]) -> None:
         if self._data.rules is None:
@@ -179,7 +185,7 @@ class Opener:
         packer = Packer(split.documents, not data.first_rules, self._cache, split.identity, split.part)
         form, tokens = RowForm(self._seq_len, data.packing), len(tokenised.documents) - len(split.held_out)
         feed = CachedFeed(packer, form, split.content, tokenised.open_trace, data.repack)
-        held_out = pack(split.held_out, *form)
+        held_out = validation_part(pack(split.held_out, *form))
         self.sizes.append(SourceSize(title, feed.rows, tokens))
         _announce(title, f"{tokens:,} tokens in {feed.rows:,} rows", held_out)
         return feed, held_out
@@ -190,7 +196,7 @@ class Opener:
 
         data = self._history.as_begun(_title(source, encoder), data, content)
         documents, tally, start = stream_head(source, encoder, data, self._cache)
-        held_out = pack(documents, self._seq_len, data.packing)
+        held_out = validation_part(pack(documents, self._seq_len, data.packing))
         tally.check_vocabulary(self._vocab_size)
         _announce(_title(source, encoder), f"a stream of {source.shards:,} shards", held_out)
         vocab_size = self._vocab_size
@@ -201,7 +207,7 @@ class Opener:
         feed = StreamedFeed(source, encoder, data, self._readers, start, self._seq_len, vocab_size)
         return feed, held_out
 
-    def _named_held_out(self, data: DataConfig) -> Packed:
+    def _named_held_out(self, data: DataConfig) -> ValidationPart:
         """data.eval_path or data.eval_split, which is cached even beside a stream."""
         source = self._finder.held_out(data)
         if isinstance(source, TokenFiles):
@@ -210,7 +216,8 @@ class Opener:
             tokenised = self._tokenise(source, self._encoder(source, data), data)
         documents, content = tokenised.documents, tokenised.content
         self.contents["held-out"].append(content)
-        return pack_cached(documents, self._seq_len, data.packing, self._cache, [content, len(documents)])
+        packed = pack_cached(documents, self._seq_len, data.packing, self._cache, [content, len(documents)])
+        return validation_part(packed, content)
 
     def _encoder(self, source: Source, data: DataConfig) -> Encoder:
         key = [source.identity, data.field, data.prompt_field, data.completion_field]

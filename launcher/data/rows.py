@@ -57,9 +57,16 @@ class TrainRows(Protocol):
 class EvalRows(Protocol):
     """The held-out rows, which hold each held-out token once."""
 
+    @property
+    def fingerprint(self) -> str:
+        """A hash of what `eval_loss` is computed on. It depends on neither the mesh nor the files' paths."""
+
     def __len__(self) -> int: ...
 
     def take(self, rows: Sequence[int]) -> Rows: ...
+
+    def scored_bytes(self, rows: Rows) -> float:
+        """Return the UTF-8 bytes that the labels of `rows` stand for, or NaN if that is not known."""
 
     def sets(self) -> list["ScoredSet"]:
         """These rows and any others that are scored, with no row in two sets."""

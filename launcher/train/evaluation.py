@@ -1,5 +1,6 @@
 """The held-out loss and metrics, with every token counted once on any mesh."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,8 @@ from launcher.data.rows import EvalRows
 from launcher.errors import UsageError
 from launcher.tracking.metrics import Metrics
 from launcher.train.model import ShardedModel
+
+_BITS_PER_BYTE = "bits_per_byte"
 
 
 def check_held_out(config: Config, rows: EvalRows | None) -> None:
@@ -23,31 +26,45 @@ def check_held_out(config: Config, rows: EvalRows | None) -> None:
 def evaluate_rows(
     model: ShardedModel, rows: EvalRows, between_batches: Callable[[], None] = lambda: None
 ) -> dict[str, Any]:
-    """The scores of the held-out rows, and under `eval_loss/NAME` those of each named set. Collective."""
+    """Return the validation metrics, and under `eval_loss/NAME` those of each named set. Collective."""
     overall, tokens = Metrics(), 0
     named: dict[str, float] = {}
     for name, part, is_counted in rows.sets():
         metrics, labelled = _score(model, part, between_batches)
         if name:
-            named |= {f"eval_{metric}/{name}": mean for metric, mean in sorted(metrics.means().items())}
+            named |= {f"eval_{metric}/{name}": mean for metric, mean in _means(metrics).items()}
         if is_counted:
             tokens += labelled
             for metric, total in metrics.sums.items():
                 overall.add(metric, total, metrics.counts[metric])
-    means = overall.means()
+    means = _means(overall)
     scores = {"eval_loss": means.pop("loss", 0.0), "eval_tokens": tokens}
-    return scores | {f"eval_{name}": mean for name, mean in sorted(means.items())} | named
+    return scores | {f"eval_{name}": mean for name, mean in means.items()} | named
+
+
+def _means(metrics: Metrics) -> dict[str, float]:
+    """Return the means by name, without bits per byte if the bytes are unknown (NaN) or there are none."""
+    means = dict(sorted(metrics.means().items()))
+    if not metrics.counts.get(_BITS_PER_BYTE, 0) > 0:
+        means.pop(_BITS_PER_BYTE, None)
+    return means
 
 
 def _score(model: ShardedModel, rows: EvalRows, between_batches: Callable[[], None]) -> tuple[Metrics, int]:
-    """And the labelled tokens. In global batches like those of training, the last filled up with padding."""
+    """Evaluate in global batches. Return the metrics and the number of labelled tokens."""
     slicer, world = model.slicer, model.mesh.world
-    metrics, tokens = Metrics(), 0
+    metrics, tokens, own_bytes = Metrics(), 0, 0.0
     for first in range(0, len(rows), slicer.global_batch):
         if first:
             between_batches()
-        mine = range(first + slicer.rows.start, min(first + slicer.rows.stop, len(rows)))
-        batch = slicer.cut(rows.take(mine), world.host_group)
+        mine = rows.take(range(first + slicer.rows.start, min(first + slicer.rows.stop, len(rows))))
+        batch = slicer.cut(mine, world.host_group)
         model.score(batch, metrics)
         tokens += batch.totals.labelled
-    return metrics.gathered(world), tokens
+        own_bytes += rows.scored_bytes(mine)
+    metrics = metrics.gathered(world)
+    if tokens and model.config.objective.name == "lm":  # another objective's loss is no log-likelihood
+        # The ranks of a CP, TP or pipeline group take the same sequences, which must count once.
+        bytes_by_share = dict(world.gather((slicer.rows, own_bytes)))
+        metrics.add(_BITS_PER_BYTE, metrics.sums["loss"] / math.log(2), sum(bytes_by_share.values()))
+    return metrics, tokens

@@ -58,6 +58,33 @@ def test_named_sets_are_not_trained_on_and_count_only_if_nothing_else_is_held_ou
     assert rows.tokens.max() // 1000 == 1
 
 
+def test_the_fingerprint_follows_what_is_scored_and_not_the_paths(tmp_path):
+    documents = numbered_documents(40, longest=12)
+    files = {"a": documents, "moved": documents, "edited": [*documents[:-1], [7, 8]], "b": [[1, 2]]}
+    a, moved, edited, b = (str(write_ids(tmp_path / f"{name}.jsonl", rows)) for name, rows in files.items())
+
+    def fingerprint(path, **keys):
+        return open_data(path, **{"packing": "fit", **keys}).held_out.fingerprint
+
+    named, split_off = fingerprint(b, eval_path=a), fingerprint(a, eval_fraction=0.2)
+    assert named == fingerprint(b, eval_path=moved, seed=3, batch=2, seq_len=20)
+    assert split_off == fingerprint(moved, eval_fraction=0.2)
+    others = [fingerprint(b, eval_path=edited), fingerprint(b, eval_path=a, seq_len=8)]
+    others += [fingerprint(edited, eval_fraction=0.2), fingerprint(a, eval_fraction=0.2, eval_seed=1)]
+    assert len({named, split_off, *others}) == 6
+
+
+def test_the_bytes_of_token_ids_are_known_only_with_a_tokenizer_that_has_them(tmp_path):
+    def scored_bytes(ids, **keys):
+        held_out = open_data(source="stdlib", eval_path=str(write_ids(tmp_path / "a.jsonl", [ids])), **keys)
+        return held_out.held_out.scored_bytes(all_rows(held_out.held_out))
+
+    assert scored_bytes([1, 2, 3, 256]) == 2
+    assert np.isnan(scored_bytes([1, 2, 300]))
+    held_out = open_data(write_ids(tmp_path / "b.jsonl", [[5, 6]]), eval_path=f"{tmp_path}/a.jsonl").held_out
+    assert held_out.token_bytes is None
+
+
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [

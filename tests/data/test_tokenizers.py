@@ -173,3 +173,22 @@ def test_smollm2_whose_template_has_no_generation_marks(tmp_path):
         "<|im_start|>user\nyes<|im_end|>\n<|im_start|>assistant\n[[Say no<|im_end|>]]\n"
     )
     assert text.count("[[") == 2
+
+
+def test_the_bytes_of_a_texts_tokens_add_up_to_its_utf8_length(tmp_path):
+    from tokenizers import Tokenizer, decoders, models, normalizers
+    from transformers import PreTrainedTokenizerFast
+
+    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "n", "o", "é", "▁n", "▁no"]
+    vocab = {piece: token for token, piece in enumerate(pieces)}
+    backend = Tokenizer(models.BPE(vocab, [("▁", "n"), ("▁n", "o")], byte_fallback=True))
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    backend.decoder = decoders.Sequence(steps)
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(tmp_path / "pieces")
+
+    text = "Say no é 日本 no"
+    for name in ("bytes", make_tokenizer(tmp_path / "byte-level"), str(tmp_path / "pieces")):
+        tokenizer = load_tokenizer(name)
+        ids = [*tokenizer.bos_ids, *tokenizer.encode([text])[0], tokenizer.eos_id]
+        assert tokenizer.token_bytes()[ids].sum() == len(text.encode()), name

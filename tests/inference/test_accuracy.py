@@ -1,6 +1,7 @@
-"""`eval_accuracy`, against the argmax of plain logits."""
+"""`eval_accuracy` and `eval_bits_per_byte`, against plain logits."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -41,13 +42,15 @@ def _evaluate_each(world, run_dir, words):
 
 def test_every_mesh_has_the_accuracy_of_plain_logits(trained, tmp_path):
     run_dir, export = trained
-    sets = {"words": ["mesh rank shard", "ring ring step loss", "token"] * 3, "other": ["ranks of meshes"]}
-    model, expected = AutoModelForCausalLM.from_pretrained(export), {}
+    sets = {"words": ["mesh rank shard", "ring ring step loss", "token"] * 3, "other": ["ranks of méshes"]}
+    model, expected, bits = AutoModelForCausalLM.from_pretrained(export), {}, {}
     for name, texts in sets.items():
         (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
         documents = [torch.tensor([*text.encode(), 256]) for text in texts]
         hits = torch.cat([model(ids[None]).logits[0, :-1].argmax(1) == ids[1:] for ids in documents])
         expected[name] = hits.double().mean().item()
+        nats = sum(model(ids[None], labels=ids[None]).loss.item() * (len(ids) - 1) for ids in documents)
+        bits[name] = nats / math.log(2) / sum(len(text.encode()) - 1 for text in texts)
     assert 0 < expected["other"] < expected["words"] < 1
 
     named = f"data.eval_sets=[{{name:other,path:{tmp_path}/other.jsonl}}]"
@@ -56,4 +59,8 @@ def test_every_mesh_has_the_accuracy_of_plain_logits(trained, tmp_path):
     for scores in found:
         assert scores["eval_accuracy"] == pytest.approx(expected["words"])
         assert scores["eval_accuracy/other"] == pytest.approx(expected["other"])
+    for scores in found[:-1]:
+        assert scores["eval_bits_per_byte"] == pytest.approx(bits["words"], rel=1e-5)
+        assert scores["eval_bits_per_byte/other"] == pytest.approx(bits["other"], rel=1e-5)
+    assert "eval_bits_per_byte" not in found[-1]  # a custom loss
     assert hits == plain_hits and any(hits)

@@ -83,6 +83,9 @@ class ByteTokenizer:
         pieces = (self._PIECES[i] for i in ids if 0 <= i <= self._EOS)
         return b"".join(pieces).decode(errors="replace")
 
+    def token_bytes(self) -> NDArray[np.int64]:
+        return (np.arange(self.vocab_size) != self._EOS).astype(np.int64)
+
     def save_pretrained(self, folder: str | Path) -> None:
         """A byte-level BPE with no merges, written directly so that an export needs no transformers."""
         # GPT-2's alphabet: a visible byte stands for itself, and the others take 256, 257, ... in order.

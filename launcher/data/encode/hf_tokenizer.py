@@ -23,6 +23,7 @@ from launcher.data.remote.tokenizers import load_from_hub
 from launcher.errors import LauncherError, UsageError
 
 _FACTS_VERSION = 2
+_BYTE_FALLBACK = re.compile(r"<0x[0-9A-F]{2}>")  # SentencePiece's token for one byte
 _NO_CHAT = Conversation([], [])
 
 
@@ -131,6 +132,10 @@ class HfTokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode([i for i in ids if 0 <= i < self.vocab_size], skip_special_tokens=False)
 
+    def token_bytes(self) -> NDArray[np.int64]:
+        key = ["token bytes", self.identity]
+        return np.array(self._cache.value("tokenizers", key, self._count_token_bytes), np.int64)
+
     def save_pretrained(self, folder: str | Path) -> None:
         self._inner.save_pretrained(folder)
 
@@ -189,6 +194,24 @@ class HfTokenizer:
     @cached_property
     def _added(self) -> dict[int, str]:
         return {token: text for text, token in self._inner.get_added_vocab().items()}
+
+    def _count_token_bytes(self) -> list[int]:
+        backend, counts = self._backend, [0] * self.vocab_size
+        is_byte_level = '"ByteLevel"' in json.dumps(json.loads(backend.to_str())["decoder"])
+        # A decoder drops the space before a text's first word, so each token is decoded after another.
+        before = backend.encode("a", add_special_tokens=False).ids[:1]
+        offset = len(backend.decode(before, skip_special_tokens=False).encode())
+        for text, token in backend.get_vocab(with_added_tokens=False).items():
+            if is_byte_level:  # each character spells one byte
+                counts[token] = len(text)
+            elif _BYTE_FALLBACK.fullmatch(text):
+                counts[token] = 1
+            else:
+                decoded = backend.decode([*before, token], skip_special_tokens=False)
+                counts[token] = len(decoded.encode()) - offset
+        for token, added in backend.get_added_tokens_decoder().items():
+            counts[token] = 0 if added.special else len(added.content.encode())
+        return counts
 
     def _check_args(self) -> None:
         template = self._inner.chat_template or ""

@@ -56,6 +56,9 @@ class Tokenizer(Protocol):
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens are spelt out, and ids beyond the vocabulary are left out."""
 
+    def token_bytes(self) -> NDArray[np.int64]:
+        """Return how many UTF-8 bytes of text each id stands for. A special token stands for none."""
+
     def save_pretrained(self, folder: str | Path) -> None:
         """Write files from which AutoTokenizer gives the same ids."""
 

@@ -1,14 +1,17 @@
 """Which tokens of a source are held out, and the rows that are scored."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import xxhash
+from numpy.typing import NDArray
 
 from launcher.config.data import DataConfig
 from launcher.data.cache import digest
-from launcher.data.encode.documents import Documents
+from launcher.data.encode.documents import Documents, content_hash
 from launcher.data.order.packing import Packed, Span, Spans, assemble
 from launcher.data.order.shuffle import permute
 from launcher.data.rows import Rows, ScoredSet
@@ -19,12 +22,35 @@ _LONGEST_EXCERPT = 8192  # tokens
 
 
 @dataclass(frozen=True)
+class ValidationPart(Packed):
+    """The packed validation examples of one source."""
+
+    fingerprint: str = ""
+
+
+def validation_part(packed: Packed, content: str | None = None) -> ValidationPart:
+    """Add a fingerprint to packed examples. Without a `content` that identifies them, they are hashed."""
+    documents = packed.documents
+    if content is None:
+        arrays = (documents.tokens, documents.targets, documents.starts)
+        content = content_hash(xxhash.xxh3_128(np.asarray(array, np.int64).tobytes()) for array in arrays)
+    is_cut = packed.spans is None or documents.count_longer(packed.seq_len)
+    fingerprint = digest(content, [packed.seq_len, packed.spans is None] if is_cut else None)
+    return ValidationPart(documents, packed.seq_len, packed.spans, fingerprint=fingerprint)
+
+
+@dataclass(frozen=True)
 class HeldOut:
     """`parts` make up `eval_loss`. Those that are `named`, among them or not, are also scored alone."""
 
-    parts: Sequence[Packed]
+    parts: Sequence[ValidationPart]
     seq_len: int
-    named: Mapping[str, Packed] = field(default_factory=dict)
+    named: Mapping[str, ValidationPart] = field(default_factory=dict)
+    token_bytes: NDArray[np.int64] | None = None  # by id; None without a tokenizer
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(sorted(part.fingerprint for part in self.parts))[:16]
 
     def __len__(self) -> int:
         return sum(map(len, self.parts))
@@ -32,11 +58,17 @@ class HeldOut:
     def take(self, rows: Sequence[int]) -> Rows:
         return assemble([self._locate(row) for row in rows], self.seq_len)
 
+    def scored_bytes(self, rows: Rows) -> float:
+        labels = rows.labels[rows.labels >= 0]
+        if self.token_bytes is None or labels.max(initial=0) >= len(self.token_bytes):
+            return math.nan
+        return float(self.token_bytes[labels].sum())
+
     def sets(self) -> list[ScoredSet]:
         counted, named = set(map(id, self.parts)), set(map(id, self.named.values()))
-        rest = HeldOut([part for part in self.parts if id(part) not in named], self.seq_len)
+        rest = replace(self, parts=[part for part in self.parts if id(part) not in named], named={})
         alone = [
-            ScoredSet(name, HeldOut([part], self.seq_len), id(part) in counted)
+            ScoredSet(name, replace(self, parts=[part], named={}), id(part) in counted)
             for name, part in self.named.items()
         ]
         return [ScoredSet(None, rest, True), *alone]
