@@ -29,6 +29,7 @@ import s3fs
 HOST = "127.0.0.1"
 KEY, SECRET = "dummy-key-id", "dummy-secret-key"
 FAULTS = ("503", "drop", "lose_reply", "cut_reply")  # the last two reach the server first
+_ERRORS = {"503": (503, "ServiceUnavailable"), "no_such_upload": (404, "NoSuchUpload")}
 
 Request = namedtuple("Request", "method path sent received")  # the last two in bytes
 
@@ -188,9 +189,10 @@ class _Relay(BaseHTTPRequestHandler):
         if fault == "drop" or len(body) < length:
             self.close_connection = True
             return
-        if fault == "503":
-            text = b"<Error><Code>ServiceUnavailable</Code><Message>Service Unavailable</Message></Error>"
-            self.reply(503, [("Content-Length", str(len(text)))], text)
+        if fault in _ERRORS:
+            status, code = _ERRORS[fault]
+            text = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+            self.reply(status, [("Content-Length", str(len(text)))], text)
             return
         upstream = http.client.HTTPConnection(HOST, proxy.server.port, timeout=60)
         try:

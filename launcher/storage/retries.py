@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tenacity
 
@@ -21,7 +21,11 @@ _LONGEST_PAUSE = 10  # seconds
 _ANSWERS = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
 _REFUSALS = (errno.EINVAL, errno.EPERM, errno.ENOSYS, errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 _MISTAKES = (TypeError, ValueError, AttributeError, NotImplementedError, MemoryError, LauncherError)
-_NO_CURE_IN_TIME = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError")
+# By name, since each comes from an optional client: botocore, google-auth and azure-core.
+_NO_CURE_IN_TIME = {
+    *("NoCredentialsError", "PartialCredentialsError", "ParamValidationError"),
+    *("DefaultCredentialsError", "ClientAuthenticationError"),
+}
 
 _gave_up = -math.inf
 
@@ -75,13 +79,34 @@ def patience_seconds() -> float:
         raise UsageError(f"{PATIENCE} takes a number of seconds, such as 300.") from None
 
 
+def http_status(error: BaseException) -> int:
+    """Return the HTTP status that a client library's error stands for, or 0 if it has none."""
+    response: Any = getattr(error, "response", None)
+    if isinstance(response, dict):  # botocore's
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    if type(error) is OSError and str(error).startswith("Forbidden: "):  # gcsfs keeps only this text
+        return 403
+    found = [getattr(response, "status_code", None)]
+    found += [getattr(error, name, None) for name in ("status_code", "status", "code")]
+    return next((status for status in found if isinstance(status, int)), 0)
+
+
 def _may_pass(error: BaseException) -> bool:
-    """Each backend has errors of its own for the network, so it is the others that are listed."""
-    response = getattr(error.__cause__, "response", None)
+    """Return True if the same request may work later.
+
+    Each backend has errors of its own for the network, so it is the final errors that are listed.
+    """
+    cause = error.__cause__ or error  # s3fs and adlfs wrap their client's error
+    if getattr(cause, "operation_name", None) == "AbortMultipartUpload" and cause.__context__:
+        return _may_pass(cause.__context__)  # s3fs aborts a failed upload, and that error hides the first
+    status, response = http_status(cause), getattr(cause, "response", None)
+    if status in (401, 403):
+        return False
     if isinstance(response, dict):  # botocore's; s3fs gives some of these the errno of a refusal
-        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        if status >= 500 or status in (408, 429) or response.get("Error", {}).get("Code") == "RequestTimeout":
+        timed_out = status == 408 or response.get("Error", {}).get("Code") == "RequestTimeout"
+        if status >= 500 or status == 429 or timed_out:
             return status != 501
     if not isinstance(error, Exception) or isinstance(error, _ANSWERS + _MISTAKES):
         return False
-    return getattr(error, "errno", None) not in _REFUSALS and type(error).__name__ not in _NO_CURE_IN_TIME
+    kinds = {kind.__name__ for kind in (*type(error).__mro__, *type(cause).__mro__)}
+    return getattr(error, "errno", None) not in _REFUSALS and not kinds & _NO_CURE_IN_TIME

@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import tenacity
 
 from launcher import progress
 from launcher.errors import LauncherError, Unavailable, first_line
-from launcher.storage.retries import PATIENCE, patience_seconds, pause
+from launcher.storage.retries import PATIENCE, http_status, patience_seconds, pause
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def is_outage(error: BaseException) -> bool:
     for cause, kinds in causes:
         if kinds & _OF_THE_CONNECTION:
             return True
-        if (status := _status(cause)) >= 400:
+        if (status := http_status(cause)) >= 400:
             return status >= 500 or status in (408, 429)
     return False
 
@@ -85,22 +85,10 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _status(error: BaseException) -> int:
-    response: Any = getattr(error, "response", None)
-    if isinstance(response, dict):  # botocore's
-        return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-    found = (
-        getattr(response, "status_code", None),
-        getattr(error, "status", None),
-        getattr(error, "code", None),
-    )
-    return next((status for status in found if isinstance(status, int)), 0)
-
-
 def _reason(state: tenacity.RetryCallState) -> str:
     assert state.outcome
     causes = list(_causes(state.outcome.exception()))
-    if status := next((status for status in map(_status, causes) if status > 400), None):
+    if status := next((status for status in map(http_status, causes) if status > 400), None):
         return f"HTTP status {status}"  # its text would hold the address, which may be signed
     return first_line(causes[-1])[:200]
 
