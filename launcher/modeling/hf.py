@@ -25,7 +25,14 @@ from launcher.modeling.hf_verdict import find_verdict, plan_of
 from launcher.modeling.pretrained import Pretrained, Rename
 from launcher.modeling.seeded_init import LazyPages, SeededInit
 from launcher.modeling.source import ModelFolder, is_multimodal, language_config, layer_configs, rope_settings
-from launcher.modeling.spec import ModelSpec, Publication, Weights, stored_buffers, with_mixture
+from launcher.modeling.spec import (
+    LocalAttention,
+    ModelSpec,
+    Publication,
+    Weights,
+    stored_buffers,
+    with_mixture,
+)
 
 
 def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
@@ -68,13 +75,15 @@ def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
         forward = hf_forward.hidden_states
         hf_forward.route_through_layout(network)
 
+    attention = _attention_layers(settings)
     scale, softcap = hf_forward.logit_treatment(settings)
     spec = ModelSpec(
         network,
         plan,
         weights,
         width=network.get_output_embeddings().in_features,
-        attention_width=_attention_width(settings),
+        attention_width=sum(layer.width for layer in attention),
+        local_attention=[layer for layer in attention if layer.window or layer.chunk],
         experts_per_token=getattr(settings, "num_experts_per_tok", None),
         forward=partial(run_stage, forward),
         logit_scale=scale,
@@ -96,13 +105,18 @@ def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
     return replace(spec, plan=plan)
 
 
-def _attention_width(settings: Any) -> int:
-    kinds, width = getattr(settings, "layer_types", None) or (), 0
+def _attention_layers(settings: Any) -> list[LocalAttention]:
+    """Return the width of each attention layer, with its sliding window or its chunk if it has one."""
+    kinds, layers = getattr(settings, "layer_types", None) or (), []
     for layer, kind in zip_longest(layer_configs(settings), kinds):
         heads = getattr(layer, "num_attention_heads", 0)
-        if heads and kind not in ("linear_attention", "conv", "mlp", "moe"):
-            width += heads * (getattr(layer, "head_dim", None) or layer.hidden_size // heads)
-    return width
+        if not heads or kind in ("linear_attention", "conv", "mlp", "moe"):
+            continue
+        width = heads * (getattr(layer, "head_dim", None) or layer.hidden_size // heads)
+        window = getattr(layer, "sliding_window", None) if kind in (None, "sliding_attention") else None
+        chunk = getattr(layer, "attention_chunk_size", None) if kind == "chunked_attention" else None
+        layers.append(LocalAttention(width, window, chunk))
+    return layers
 
 
 def _active_experts(settings: Any) -> int:

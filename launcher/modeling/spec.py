@@ -1,12 +1,15 @@
 """A model before it has weights: all that the trainer knows of any model."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
@@ -37,11 +40,25 @@ class Publication:
 
 
 @dataclass(frozen=True)
+class LocalAttention:
+    """A layer that attends to only a part of its document."""
+
+    width: int  # heads × head size
+    window: int | None = None  # the size of its sliding window
+    chunk: int | None = None  # the size of the chunks to which it keeps
+
+    def keys_seen(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return the number of tokens that a token at each of these positions attends to."""
+        seen = (positions % self.chunk if self.chunk else positions) + 1
+        return np.minimum(seen, self.window) if self.window else seen
+
+
+@dataclass(frozen=True)
 class Flops:
     """Of both passes, with no recomputation."""
 
     per_token: int
-    per_score: int  # for each pair of a token and one that it attends to
+    per_score: int  # for each pair that `ModelSpec.attention_pairs` counts
 
 
 @dataclass(frozen=True)
@@ -72,6 +89,7 @@ class ModelSpec:
     publication: Publication | None = None
     added_rows: range = range(0)  # the token ids by which the embedding and the head have grown
     drawn: Sequence[Sequence[str]] = ()  # groups of parameters that `weights` makes whole, and all at once
+    local_attention: Sequence[LocalAttention] = ()  # the other layers attend to their whole document
 
     def has_added_rows(self, name: str) -> bool:
         """Whether that parameter has a row for each token, and more of them than its source."""
@@ -85,9 +103,21 @@ class ModelSpec:
         return sum(p.numel() for stack in self.plan.stacks_of(self.network) for p in stack.parameters())
 
     def flops_per_token(self, seq_len: int) -> int:
-        """In rows that are one document each."""
+        """Return the model FLOPs of a token, in sequences that are one document each."""
         flops = self.flops()
-        return flops.per_token + flops.per_score * seq_len // 2
+        return flops.per_token + flops.per_score * self.attention_pairs(np.arange(seq_len)) // seq_len
+
+    def attention_pairs(self, positions: NDArray[np.int64]) -> int:
+        """Count the pairs of a query and a key that it sees, for tokens at these positions of documents.
+
+        Layers may differ, so this is their mean, weighted by their widths.
+        """
+        causal = int((positions + 1).sum())
+        hidden = sum(
+            count * layer.width * (causal - int(layer.keys_seen(positions).sum()))
+            for layer, count in Counter(self.local_attention).items()
+        )
+        return causal - hidden // max(1, self.attention_width)
 
     def flops(self) -> Flops:
         embedding = find(self.network, self.plan.embedding)

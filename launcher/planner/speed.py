@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from launcher.planner.setting import Setting
 from launcher.planner.shares import Count, StageShare
 
@@ -74,10 +76,11 @@ def _compute_seconds(setting: Setting, share: StageShare, kinds: Counter[int]) -
     flops = 4 * head.total + 2 * head.trained
     if share.is_last:
         flops += traces.ends().flops / setting.shape.tp
+    keys_seen = traces.spec.attention_pairs(np.arange(setting.slicing.length)) / setting.slicing.length
     for kind, blocks in kinds.items():
         trace = setting.block(kind)
-        # Over the causal half of a row. The backward pass is five products to the forward's two.
-        attention = 2 * trace.query_width * setting.slicing.length * (trace.attention_passes + 2.5)
+        # The backward pass is five matmuls to the forward's two.
+        attention = 4 * trace.query_width * keys_seen * (trace.attention_passes + 2.5)
         flops += blocks * (trace.flops + attention)
     rate = _EFFICIENCY * traces.cluster.peak_flops(traces.dtype)
     shortness = 1 / setting.tokens + setting.shape.tp / max(1, traces.spec.width)

@@ -13,6 +13,7 @@ from torch import Tensor
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.data.rows import IGNORE, Rows
+from launcher.modeling.spec import ModelSpec
 from launcher.parallel import tree
 from launcher.parallel.context import ContextSplit, Layout
 from launcher.parallel.mesh import Mesh
@@ -31,7 +32,7 @@ class Totals:
     tokens: int  # padding left out
     labelled: int
     documents: int  # that have a label
-    scores: int  # pairs of a token and one that it attends to, itself among them
+    scores: int  # pairs of a query and a key that it sees, for counting FLOPs
 
 
 @dataclass(frozen=True)
@@ -117,8 +118,9 @@ class Slicing:
 
 
 class Slicer:
-    def __init__(self, config: Config, mesh: Mesh, batch: int | None = None) -> None:
+    def __init__(self, config: Config, mesh: Mesh, spec: ModelSpec, batch: int | None = None) -> None:
         """For a `batch` of so many rows, or else for the run's largest."""
+        self.spec = spec
         self.config, self.mesh, self.seq_len = config, mesh, config.train.seq_len
         self.split = ContextSplit.of(mesh, config.mesh.cp_method)
         slicing = Slicing.choose(config, mesh.shape, mesh.device.type, batch)
@@ -132,7 +134,7 @@ class Slicer:
     def of_step(self, step: int) -> "Slicer":
         if (batch := self.config.train.batch_at(step)) == self.global_batch:
             return self
-        return Slicer(self.config, self.mesh, batch)
+        return Slicer(self.config, self.mesh, self.spec, batch)
 
     def cut(self, rows: Rows, group: dist.ProcessGroup | None) -> Batch:
         """`rows` are this rank's `self.rows`, or the first few of them. Collective over `group`."""
@@ -150,8 +152,11 @@ class Slicer:
 
         # Hash what the model will be fed, with each token's place in the global batch. A sum has no order.
         digest = _hash(*(array[is_text] for array in (row_starts + self.columns, tokens, labels, positions)))
-        counts = is_text, labels != IGNORE, own(_first_labels(rows)), positions[is_text] + 1
-        facts = torch.tensor([*(int(array.sum()) for array in counts), digest >> 32, digest & 0xFFFFFFFF])
+        counts = is_text, labels != IGNORE, own(_first_labels(rows))
+        pairs = self.spec.attention_pairs(positions[is_text])
+        facts = torch.tensor(
+            [*(int(array.sum()) for array in counts), pairs, digest >> 32, digest & 0xFFFFFFFF]
+        )
         if not self.mesh.contributes_to_loss:
             facts.zero_()
         if group is not None:

@@ -265,7 +265,7 @@ class PipelinedModel(ShardedModel):
 def shard_model(spec: ModelSpec, config: Config, mesh: Mesh, memory: int | None = None) -> ShardedModel:
     """Collective."""
     kind = PipelinedModel if mesh.shape.pp > 1 else ShardedModel
-    return kind(spec, config, Slicer(config, mesh), memory or fsdp.device_memory(mesh.world))
+    return kind(spec, config, Slicer(config, mesh, spec), memory or fsdp.device_memory(mesh.world))
 
 
 def check_techniques(spec: ModelSpec, config: Config, shape: MeshShape) -> None:
