@@ -2,9 +2,9 @@
 
 import argparse
 import io
+import os
 import signal
 import sys
-from pathlib import Path
 
 from launcher.cli import completion
 from launcher.cli.show import show
@@ -24,16 +24,28 @@ from launcher.version import __version__
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a letter that the locale lacks must not end a run
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # the console script must find a user's modules, as `python -m` does
     try:
         adopt_tasks()
         status = _dispatch(sys.argv[1:])
     except LauncherError as error:
         status = report_error(error)
+        _tell_other_nodes(error)
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
+    except (Exception, SystemExit) as error:
+        if getattr(error, "code", None) != 0:  # argparse exits after --help, and after a wrong flag
+            _tell_other_nodes(error)
+        raise
     sys.exit(status)
+
+
+def _tell_other_nodes(error: BaseException) -> None:
+    """Let the other nodes stop too, if this one has failed before it met them."""
+    if speaks() and os.environ.get("WORLD_SIZE", "1") != os.environ.get("LOCAL_WORLD_SIZE", "1"):
+        from launcher.parallel import rendezvous
+
+        if not rendezvous.has_attended():
+            rendezvous.decline(0, error)
 
 
 def _dispatch(arguments: list[str]) -> int:

@@ -159,6 +159,8 @@ def _listen(placement: Placement) -> socket.socket:
     try:
         if placement.agents == 1:
             return socket.create_server(("127.0.0.1", 0))
+        if placement.agents == placement.agents_per_node:  # several tasks on one node
+            return socket.create_server(("127.0.0.1", placement.port))
         if socket.has_dualstack_ipv6():
             return socket.create_server(("", placement.port), family=socket.AF_INET6, dualstack_ipv6=True)
         return socket.create_server(("", placement.port))

@@ -1,9 +1,8 @@
 """The processes of a job: their device, their process groups, and ways for them to agree."""
 
 import os
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import count
@@ -13,11 +12,13 @@ import torch
 import torch.distributed as dist
 
 from launcher.config.schema import RunConfig
-from launcher.errors import LauncherError, RunError
-from launcher.parallel import tree
+from launcher.errors import LauncherError, RunError, first_line
+from launcher.parallel import rendezvous, tree
 from launcher.parallel.allocator import tuned_allocator
 from launcher.parallel.device import choose_device
+from launcher.parallel.heartbeat import Heartbeat
 from launcher.parallel.host import allow_more_files
+from launcher.parallel.network import INTERFACE_VARIABLE, choose_interface, gloo_listening_on
 from launcher.parallel.threads import sharing_cores
 
 T = TypeVar("T")
@@ -37,6 +38,9 @@ class World:
     store: dist.Store  # emptied by a restart
     lasting_store: dist.Store  # outlives `torchrun --max-restarts`
     patience: float = 1800  # seconds after which a collective gives up
+    node: str = "node 0"  # this rank's, as messages name it
+    nodes: int = 1
+    leads_node: bool = True  # whether this is the lowest rank of its node
 
     @property
     def is_main(self) -> bool:
@@ -104,62 +108,73 @@ class World:
 @contextmanager
 def join_world(config: RunConfig) -> Iterator[World]:
     """Join the ranks that torchrun's environment describes; with no such environment, be a world of one."""
-    device = choose_device(config.device)
+    job = next(_JOBS)  # a program may train more than once
+    try:
+        device = choose_device(config.device)
+    except LauncherError as error:
+        rendezvous.decline(job, error)
+        raise
     _spare_sockets()
-    patience = 2 * config.timeout + 600  # past the watchdog, which has more to say than a collective
-    timeout = timedelta(seconds=patience)
     owner = not dist.is_initialized()
-    if not owner:
-        lasting, rank, size = dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size()  # type: ignore[union-attr]
-    elif "RANK" in os.environ and "MASTER_ADDR" in os.environ:
-        lasting, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    else:
-        lasting, rank, size = dist.HashStore(), 0, 1
+    meeting = rendezvous.meet(job, {"the command": "one run", "the device": device.type}, config.timeout)
+    addresses = [member.address for member in meeting.members]
+    with gloo_listening_on(choose_interface(meeting.me.address, addresses, len(meeting.nodes))):
+        world = _connect(meeting, device, config.timeout, makes_default_group=owner)
+        with ExitStack() as stack:
+            if world.nodes > 1 and world.leads_node:
+                stack.enter_context(Heartbeat(world.store, meeting.nodes, world.node))
+            with tuned_allocator(device), sharing_cores(world.gather_on_node):
+                yield world
+        # Not after a failure: tearing a group down can wait for ranks that will never come.
+        if owner:
+            world.barrier()
+            dist.destroy_process_group()
 
-    lasting = dist.PrefixStore(f"job{next(_JOBS)}", lasting)  # a program may train more than once
 
-    # torchrun's store outlives its workers, so the keys of an earlier attempt would mislead this one.
-    store = dist.PrefixStore(f"attempt{_agree_on_attempt(lasting, rank, size, patience)}", lasting)
-    if owner:
+def _connect(
+    meeting: rendezvous.Meeting, device: torch.device, timeout: float, *, makes_default_group: bool
+) -> World:
+    """Make the process groups of the ranks that have met."""
+    me, size, patience = meeting.me, len(meeting.members), rendezvous.collective_timeout(timeout)
+    store = dist.PrefixStore(f"attempt{meeting.attempt}", meeting.store)
+    if makes_default_group:
         # Offloaded gradients and Python objects need a CPU backend beside NCCL.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    world = World(rank, size, per_node, device, _new_host_group(), store, lasting, patience)
-    with tuned_allocator(device), sharing_cores(world.gather_on_node):
-        yield world
-    # Not after a failure: tearing a group down can wait for ranks that will never come.
-    if owner:
-        world.barrier()
-        dist.destroy_process_group()
+        dist.init_process_group(backend, store=store, rank=me.rank, world_size=size, timeout=patience)
+    return World(
+        me.rank,
+        size,
+        int(os.environ.get("LOCAL_WORLD_SIZE", size)),
+        device,
+        _first_host_group(meeting, timeout),
+        store,
+        meeting.store,
+        patience.total_seconds(),
+        node=me.node,
+        nodes=len(meeting.nodes),
+        leads_node=me.rank == min(member.rank for member in meeting.members if member.node == me.node),
+    )
+
+
+def _first_host_group(meeting: rendezvous.Meeting, timeout: float) -> dist.ProcessGroup:
+    """Make a gloo group, and explain the failure if the nodes can reach the store and not each other."""
+    if len(meeting.nodes) == 1:
+        return _new_host_group()
+    others = rendezvous.some([node for node in meeting.nodes if node != meeting.me.node])
+    awaited = (
+        f"gloo to connect {meeting.me.node} with {others}. Check that no firewall is between them, "
+        f"and name the network interface that they share, as in {INTERFACE_VARIABLE}=eth0"
+    )
+    try:
+        return rendezvous.wait_aloud(_new_host_group, lambda: awaited, timeout)
+    except RuntimeError as error:
+        raise RunError(f"{first_line(error)}. That came while waiting for {awaited}.") from None
 
 
 def _spare_sockets() -> None:
     """gloo would connect every pair of ranks in each group, which at 200 ranks is past 1,024 open files."""
     os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
     allow_more_files()  # rank 0 still hears from every rank when it saves
-
-
-def _agree_on_attempt(store: dist.Store, rank: int, size: int, patience: float) -> int:
-    """A number that no earlier attempt had.
-
-    TORCHELASTIC_RESTART_COUNT will not do: an agent that restarts because another node failed does not
-    count it. So each rank draws a ticket, and rank 0 answers the newest ticket of each until all have heard.
-    """
-    if rank:
-        ticket = store.add(f"ticket/{rank}", 1)
-        attempt = int(store.get(f"answer/{rank}/{ticket}"))
-        store.add(f"heard/{attempt}", 1)
-        return attempt
-    attempt = store.add("attempts", 1)
-    deadline = time.monotonic() + patience
-    while store.add(f"heard/{attempt}", 0) < size - 1:
-        if time.monotonic() > deadline:
-            raise RunError(f"Not all {size} ranks started; look at the output of the other nodes.")
-        for other in range(1, size):
-            store.set(f"answer/{other}/{store.add(f'ticket/{other}', 0)}", str(attempt))
-        time.sleep(0.01)
-    return attempt
 
 
 def _new_host_group(gathers: bool = False) -> dist.ProcessGroup:

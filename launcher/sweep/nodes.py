@@ -9,64 +9,91 @@ import json
 import os
 import socket
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
-from datetime import timedelta
-from functools import cached_property
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from launcher.config.parse import parse_config
 from launcher.config.schema import Config
-from launcher.errors import EXIT_PREEMPTED
+from launcher.errors import EXIT_PREEMPTED, Interrupted, RunError
 from launcher.launch import processes
 from launcher.launch.ranks import Placement, torchrun_placement
+from launcher.messages import say
 from launcher.storage.rundir import RunDirectory
 from launcher.sweep.jobs import Job
 from launcher.sweep.pool import Start, begin, conclude, wait_for_any
 
-_DISMISSAL_TIMEOUT = timedelta(seconds=20)
+if TYPE_CHECKING:  # a wrong command is refused before torch is imported
+    from torch.distributed import Store
+
+    from launcher.parallel.heartbeat import Heartbeat
+
+T = TypeVar("T")
+
+_DISMISSAL_SECONDS = 20
 
 
 class TorchrunPool:
+    _store: "Store"
+    _heartbeat: "Heartbeat"
+
     def __init__(self) -> None:
         self.here = torchrun_placement(None)
         self._torchrun = os.getppid()
+        self._messages = 0
+
+    @contextmanager
+    def connected(self, command: Mapping[str, str], timeout: float) -> Iterator[None]:
+        """Meet the other nodes, which must have the same `command`, and watch them while the block lasts."""
+        if self.here.agents == 1:
+            yield
+            return
+        from torch.distributed import PrefixStore
+
+        from launcher.parallel import rendezvous
+        from launcher.parallel.heartbeat import Heartbeat
+
+        meeting = rendezvous.meet(0, {"the command": "a sweep", **command}, timeout, one_per_node=True)
+        self._store = PrefixStore(f"sweep{meeting.attempt}", meeting.store)
+        with Heartbeat(self._store, meeting.nodes, meeting.me.node, speaks=False) as self._heartbeat:
+            yield
 
     def placement(self, config: Config) -> Placement:
         return torchrun_placement(config.run.nproc)
 
     def run(self, jobs: Sequence[Job]) -> bool:
-        """On the first node: run the jobs one by one. False if a signal ended the sweep."""
-        with processes.catching() as caught:
+        """On the first node: run the jobs one by one. Return False if a signal ended the sweep."""
+        with processes.catching() as caught, suppress(Interrupted):
             processes.preload()
             for job in jobs:
                 if caught:
                     break
-                port = _free_port()
-                self._tell({"config": asdict(job.config), "port": port})
+                port = 0
+                if self.here.agents > 1:
+                    port = _free_port()
+                    self._tell({"config": asdict(job.config), "port": port}, caught)
                 conclude(job, self._run(job, port, caught))
         return not caught
 
     def follow(self) -> int:
         """On the other nodes: take part in each job, and return the exit status of the sweep."""
-        with processes.catching() as caught:
+        with processes.catching() as caught, suppress(Interrupted):
             processes.preload()
-            while message := self._hear(caught):
-                if "status" in message:
-                    return message["status"]
+            while "status" not in (message := self._hear(caught)):
                 config = parse_config(message["config"])
                 self._run(Job(RunDirectory(str(config.run.dir)), config), message["port"], caught)
+            if message["error"]:
+                say(f"error: The sweep ended on the first node: {message['error']}")
+            return message["status"]
         return EXIT_PREEMPTED
 
-    def dismiss(self, status: int) -> None:
+    def dismiss(self, status: int, error: str | None) -> None:
         """Tell the other nodes that the sweep is over, and keep the store up until they have heard."""
-        with suppress(RuntimeError):  # a node that is gone needs no telling
-            if number := self._tell({"status": status}):
-                self._store.wait(
-                    [f"heard/{number}/{node}" for node in range(1, self.here.agents)], _DISMISSAL_TIMEOUT
-                )
+        if self.here.agents > 1:
+            with suppress(RunError, Interrupted):  # a node that is gone needs no telling
+                self._tell({"status": status, "error": error}, [], _DISMISSAL_SECONDS)
 
     def _run(self, job: Job, port: int, caught: list[int]) -> BaseProcess:
         placement = replace(self.here, port=port) if self.here.agents > 1 else Placement(self.here.nproc)
@@ -77,29 +104,46 @@ class TorchrunPool:
             processes.kill([process])
         return process
 
-    def _tell(self, message: dict[str, Any]) -> int:
-        if self.here.agents == 1:
-            return 0
-        number = self._store.add("told", 1)
-        self._store.set(f"message/{number}", json.dumps(message))
-        return number
+    def _tell(self, message: dict[str, Any], caught: list[int], patience: float = float("inf")) -> None:
+        """Send a message, and wait until every other node has read it."""
+        self._messages += 1
+        key, deadline = f"message/{self._messages}", time.monotonic() + patience
+        receipts = [f"{key}/heard/{node}" for node in range(1, self.here.agents)]
+        self._ask(lambda: self._store.set(key, json.dumps(message)))
+        while not self._ask(lambda: self._store.check(receipts)) and time.monotonic() < deadline:
+            self._pause(caught)
 
-    def _hear(self, caught: list[int]) -> dict[str, Any] | None:
-        number = self._store.add(f"asked/{self.here.agent}", 1)
-        while not (caught or os.getppid() != self._torchrun):
-            if self._store.check([f"message/{number}"]):
-                message = json.loads(self._store.get(f"message/{number}"))
-                self._store.set(f"heard/{number}/{self.here.agent}", "")
-                return message
-            time.sleep(processes.POLL_SECONDS)
-        return None
+    def _hear(self, caught: list[int]) -> dict[str, Any]:
+        self._messages += 1
+        key = f"message/{self._messages}"
+        while caught or not self._ask(lambda: self._store.check([key])):
+            self._pause(caught)
+        message = json.loads(self._ask(lambda: self._store.get(key)))
+        self._ask(lambda: self._store.set(f"{key}/heard/{self.here.agent}", ""))
+        return message
 
-    @cached_property
-    def _store(self) -> Any:
-        import torch.distributed as dist
+    def _pause(self, caught: list[int]) -> None:
+        if caught or os.getppid() != self._torchrun:
+            raise Interrupted
+        self._check_nodes()
+        time.sleep(processes.POLL_SECONDS)
 
-        store, _, _ = next(dist.rendezvous("env://", rank=self.here.agent, world_size=self.here.agents))
-        return dist.PrefixStore("sweep", store)
+    def _ask(self, request: Callable[[], T]) -> T:
+        """Make a request to the store, which never returns if this node has been cut off."""
+        from launcher.parallel.rendezvous import in_background
+
+        answer = in_background(request)
+        while True:
+            try:
+                return answer.result(1)
+            except TimeoutError:
+                self._check_nodes()
+            except RuntimeError:
+                raise RunError("This node has lost its connection to the first node of the sweep.") from None
+
+    def _check_nodes(self) -> None:
+        if missing := self._heartbeat.missing():
+            raise RunError(f"{missing} The sweep stops, and the same command resumes it.")
 
 
 def _free_port() -> int:

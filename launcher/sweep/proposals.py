@@ -1,6 +1,7 @@
 """Hydra's side of a sweep: its sweeper (a grid, or Optuna) turns the command line into jobs."""
 
 import copy
+import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,9 +19,10 @@ from launcher.config.hydra import compat
 from launcher.config.hydra.compose import Composer
 from launcher.config.hydra.interpolation import escaped, explained, plain
 from launcher.config.hydra.overrides import parse_override
-from launcher.config.parse import parse_section
+from launcher.config.nodes import may_differ_between_nodes, without_paths
+from launcher.config.parse import flatten, parse_section
 from launcher.config.paths import expanded
-from launcher.config.schema import Config
+from launcher.config.schema import Config, RunConfig
 from launcher.config.sweep import SweepConfig
 from launcher.errors import UsageError
 
@@ -57,11 +59,25 @@ class Proposals:
         with explained():
             self.run_dir = self.tree.run.dir and expanded(str(self.tree.run.dir))
             self.options = parse_section(SweepConfig, OmegaConf.to_object(self.tree.sweep), "sweep.")
+            self.timeout = parse_section(RunConfig, {"timeout": self.tree.run.timeout}, "run.").timeout
         self.submits = "submitit" in hydra.launcher._target_
         if not self.submits and hydra.launcher._target_ != compat.basic_launcher()._target_:
             raise UsageError("Of Hydra's launchers only submitit's are supported; see sweep.parallel.")
         self._check_size([*space, *self._own])
         self._set_plugin_defaults({override.key_or_group for override in overrides})
+
+    def fingerprints(self) -> dict[str, str]:
+        """Return a hash of each key of the command that all nodes must share. No value shows in it."""
+        swept = {
+            override.key_or_group: override.input_line
+            for override in self._own
+            if override not in self._fixed
+        }
+        return {
+            key: f"<hash {hashlib.sha256(str(without_paths(key, value)).encode()).hexdigest()[:6]}>"
+            for key, value in (flatten(self.common) | swept).items()
+            if not may_differ_between_nodes(key)
+        }
 
     def ask(self, root: Path, submit: Submit) -> None:
         """Run the sweeper, which hands each job to `submit`."""

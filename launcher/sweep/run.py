@@ -46,13 +46,17 @@ def sweep(proposals: Proposals) -> int:
     if not speaks():
         return 0
     pool = TorchrunPool()
-    if pool.here.agent:
-        return pool.follow()
-    status = EXIT_FAILED
-    try:
-        status = _Sweep(proposals, pool).run()
-    finally:
-        pool.dismiss(status)
+    with pool.connected(proposals.fingerprints(), proposals.timeout):
+        if pool.here.agent:
+            return pool.follow()
+        status, cause = EXIT_FAILED, None
+        try:
+            status = _Sweep(proposals, pool).run()
+        except LauncherError as error:
+            status, cause = error.exit_status, redact(str(error))
+            raise
+        finally:
+            pool.dismiss(status, cause)
     return status
 
 

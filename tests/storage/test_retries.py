@@ -56,7 +56,7 @@ def test_a_refusal_by_gcs_or_azure_is_final_and_an_outage_is_not(error, is_retri
     if is_retried:
         assert retries.retried(call, "gs://bucket") == "content"
     else:
-        with pytest.raises(OSError):  # noqa: PT011
+        with pytest.raises(OSError):
             retries.retried(call, "gs://bucket")
     assert is_outage(error) == is_retried
 

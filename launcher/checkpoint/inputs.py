@@ -1,0 +1,145 @@
+"""Fingerprints of the files that a config names: the user's code, a model, a tokenizer and the data.
+
+They depend on content and not on paths, and nothing is imported to compute them.
+"""
+
+import ast
+import hashlib
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from launcher.config.data import DataConfig
+from launcher.config.evaluation import is_task_file
+from launcher.config.keys import imports_code
+from launcher.config.parse import flatten
+from launcher.config.schema import Config
+from launcher.data.cache import Cache, digest
+from launcher.data.read.listing import list_files
+from launcher.data.read.sources import hash_files
+from launcher.errors import UsageError
+from launcher.storage.remote import is_url
+
+MISSING = "missing"
+
+_TOKENIZER_FILES = ("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "chat_template.*")
+_MODEL_FILES = ("config.json", "adapter_config.json", "*.safetensors", "pytorch_model*.bin", "*.py")
+_SAMPLES, _SAMPLE_SIZE = 256, 2**16  # a larger file is known by its size and that many pieces
+
+
+def code_fingerprints(config: Config) -> dict[str, str]:
+    """Return, by key, a hash of the code that the key names and of the user's files that it imports."""
+    return {key: _code_fingerprint(target) for key, target in code_targets(config).items()}
+
+
+def code_targets(config: Config) -> dict[str, str]:
+    """Return the `file.py:Name`, `module.Name` or task file of each key that imports code."""
+    targets = {}
+    for key, value in flatten(asdict(config)).items():
+        if not imports_code(key, value):
+            continue
+        if isinstance(value, str):
+            targets[key] = value
+        elif isinstance(value, list):
+            for index, entry in enumerate(value):
+                if key != "eval.tasks" or is_task_file(entry):
+                    targets[f"{key}[{index}]"] = entry["target"] if isinstance(entry, dict) else entry
+    return targets
+
+
+def model_fingerprints(config: Config) -> dict[str, str]:
+    """Return, by key, a hash of the model, the tokenizer and the chat template that are local files."""
+    own_tokenizer = () if config.data.tokenizer else _TOKENIZER_FILES
+    named = {
+        "model.path": (config.model.path, (*_MODEL_FILES, *own_tokenizer)),
+        "data.tokenizer": (config.data.tokenizer, _TOKENIZER_FILES),
+        "data.chat_template": (config.data.chat_template, ()),
+    }
+    return {
+        key: path_fingerprint(Path(name), patterns)
+        for key, (name, patterns) in named.items()
+        if name and Path(name).is_absolute()  # a config has made those absolute that exist
+    }
+
+
+def path_fingerprint(path: Path, patterns: Sequence[str] = ()) -> str:
+    """Return a hash of a file, or of the files in a folder that match one of the patterns."""
+    try:
+        if not path.is_dir():
+            return _sampled_hash(path)
+        files = sorted({file for pattern in patterns for file in path.glob(pattern) if file.is_file()})
+        return digest([(file.name, _sampled_hash(file)) for file in files])
+    except OSError:
+        return MISSING
+
+
+def data_fingerprint(path: str, key: str, data: DataConfig) -> str | None:
+    """Return a hash of the files that `data.path` or `data.eval_path` names, or None for data on the hub."""
+    if data.source == "hub" and not (is_url(path) or Path(path).is_absolute()):
+        return None
+    try:
+        files = list_files(path, key, data).files
+        # Token files are never read in full before training, and nor is a stream.
+        sampled = data.streaming or files[0].suffix in (".bin", ".npy")
+        return hash_files(files, replace(data, streaming=sampled, eval_seed=None), Cache(data.cache_dir))
+    except (UsageError, OSError):  # the job names the cause as it opens them
+        return MISSING
+
+
+def _sampled_hash(file: Path) -> str:
+    size = file.stat().st_size
+    content = hashlib.sha256(str(size).encode())
+    with file.open("rb") as handle:
+        for start in range(0, size, max(_SAMPLE_SIZE, size // _SAMPLES)):
+            handle.seek(start)
+            content.update(handle.read(_SAMPLE_SIZE))
+    return content.hexdigest()[:16]
+
+
+def _code_fingerprint(target: str) -> str:
+    name = target.rpartition(":")[0] or target
+    if is_task_file(target) or name.endswith(".py"):
+        file = Path(target if is_task_file(target) else name).expanduser()
+        first, roots = [file], [file.parent, Path.cwd()]
+    else:
+        first, roots = list(_module_files(name, [Path.cwd(), *map(Path, sys.path)])), [Path.cwd()]
+        if first and not {"site-packages", "dist-packages"} & set(first[0].parts):
+            roots.append(first[0].parents[first[0].name == "__init__.py"])
+    if not first or not first[0].is_file():
+        return MISSING
+    files = list(first)
+    for file in files:  # which grows meanwhile
+        files += [found for found in dict.fromkeys(_imported_files(file, roots)) if found not in files]
+    return digest(sorted(map(path_fingerprint, files)))
+
+
+def _imported_files(file: Path, roots: Sequence[Path]) -> Iterator[Path]:
+    """Yield the files under `roots` that the import statements of `file` name."""
+    with suppress(OSError, SyntaxError, ValueError, IndexError):  # importing it gives the better message
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                for alias in node.names:
+                    yield from _module_files(alias.name, roots)
+            elif isinstance(node, ast.ImportFrom):
+                folders = [file.parents[node.level - 1]] if node.level else roots
+                for alias in node.names:
+                    yield from _module_files(f"{node.module or ''}.{alias.name}".lstrip("."), folders)
+
+
+def _module_files(name: str, folders: Sequence[Path]) -> Iterator[Path]:
+    """Yield the files of a dotted name's packages and module, up to the first part that is neither."""
+    if name.partition(".")[0] == "launcher":  # ours, in a checkout that is the working directory
+        return
+    search = list(map(str, folders))
+    for part in name.split("."):
+        spec = PathFinder.find_spec(part, search)
+        if spec is None:
+            return
+        if spec.origin:
+            yield Path(spec.origin)
+        if spec.submodule_search_locations is None:
+            return
+        search = [str(Path(folder, part)) for folder in search]
