@@ -10,7 +10,6 @@ model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   packing: fit
-  overlong: truncate  # the second part of a split conversation would lack its prompt
 optim:
   lr: 1e-4  # for a model this small; 1e-5 is usual at 8B
   weight_decay: 0.0

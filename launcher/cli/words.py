@@ -1,5 +1,6 @@
 """What the first word of a verb stands for: a run, an export, a prompt, or an override."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.config.hydra.compose import load_config, load_stored_config
@@ -18,7 +19,15 @@ def names_a_run(word: str) -> bool:
 
 
 def config_to_score(words: list[str], config_dir: str | None, *, best: bool = False) -> Config:
-    """That of a run, or one whose `model.path` is scored as it is."""
+    """Return the config of a run, or one whose `model.path` is scored as it is."""
+    config = _run_or_model(words, config_dir, best)
+    is_stated = any(word.lstrip("+").startswith("train.seq_len=") for word in words)
+    if is_stated and not (config.eval.max_length or config.eval.tasks):  # even if it is the default's value
+        return replace(config, eval=replace(config.eval, max_length=config.train.seq_len))
+    return config
+
+
+def _run_or_model(words: list[str], config_dir: str | None, best: bool) -> Config:
     if words and names_a_run(words[0]):
         folder = Path(expanded(words[0]))
         if not (folder / "config.json").exists() or (folder / "config.yaml").exists():

@@ -78,8 +78,9 @@ class DataConfig:
 
     eval_path: str | None = None
     """The held-out, or validation, data."""
-    eval_fraction: Fraction = 0.01
-    """The share of each source's tokens that is held out when no held-out data are named."""
+    eval_fraction: Fraction | Literal["auto"] = "auto"
+    """The share of each source's tokens that is held out when no validation data are named. `auto` takes a
+    random sample: 1% of a large source, and 10% to 20% of a small one."""
     eval_max_tokens: Count = 1_000_000
     """The most tokens that `data.eval_fraction` holds out of a source."""
 
@@ -116,10 +117,12 @@ class DataConfig:
     """Arguments of the chat template, such as `enable_thinking`."""
     special_tokens: list[str] = dataclasses.field(default_factory=list)
     """Tokens to add to the tokenizer. The embedding grows for them."""
-    packing: Literal["concat", "fit", "none"] = "concat"
-    """What a row holds: the next tokens wherever they end, whole documents, or one document and padding."""
-    overlong: Literal["split", "truncate", "drop"] = "split"
-    """What becomes of a document that is longer than a row, under `fit` or `none`."""
+    packing: Literal["auto", "concat", "fit", "none"] = "auto"
+    """What a training sequence holds: the next tokens wherever they end (`concat`), whole examples (`fit`),
+    or one example and padding (`none`). `auto` is `fit` for examples with a prompt, and `concat` for text."""
+    overlong: Literal["auto", "split", "truncate", "drop"] = "auto"
+    """What becomes of an example that is longer than a sequence, under `fit` or `none`. `auto` splits a
+    text, and truncates an example with a prompt, whose second part would lack that prompt."""
     shuffle: bool = True
     """Whether each epoch has the rows in a new order. Otherwise they keep the order of the files."""
 
@@ -135,7 +138,8 @@ class DataConfig:
     """The commits of the hub data sets, which the first start fills in."""
 
     eval_seed: Natural | None = None
-    """Makes `data.eval_fraction` a random part that this seed chooses. Unset, it is the end of the data."""
+    """The seed that chooses the held-out part at random. Unset, a number in `data.eval_fraction` holds out
+    the end of the data."""
     eval_sets: list[EvalSet] = dataclasses.field(default_factory=list)
     """More held-out data, each scored by itself, as in `[{name: code, path: code.jsonl}]`."""
     repack: bool = True
@@ -169,7 +173,7 @@ class DataConfig:
                 "data.subset, data.split, data.eval_split and data.revision are for data=hub; "
                 "with files, name them in data.path and data.eval_path."
             )
-        if self.overlong != "split" and self.packing == "concat":
+        if self.overlong in ("truncate", "drop") and self.packing == "concat":
             raise UsageError(
                 f"data.overlong={self.overlong} has no effect with data.packing=concat, which cuts "
                 "documents wherever a row ends; set data.packing=fit or none."
@@ -200,6 +204,15 @@ class DataConfig:
     def first_rules(self) -> bool:
         """Whether to read and tokenise as version 1 did, faults and all, so that its runs can go on."""
         return self.rules == 1
+
+    def for_examples(self, *, has_prompts: bool) -> "DataConfig":
+        """Return the config with `auto` in `packing` and `overlong` settled for one kind of example."""
+        packing, overlong = self.packing, self.overlong
+        if packing == "auto":
+            packing = "fit" if has_prompts or overlong in ("truncate", "drop") else "concat"
+        if overlong == "auto":
+            overlong = "truncate" if has_prompts and packing != "concat" else "split"
+        return dataclasses.replace(self, packing=packing, overlong=overlong)
 
     def parts(self) -> list[tuple["DataConfig", float]]:
         """The config of each training source on its own, and its weight."""

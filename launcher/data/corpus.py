@@ -7,7 +7,7 @@ from launcher.config.data import DataConfig
 from launcher.config.schema import Config
 from launcher.data.opener import Corpus, Opener
 from launcher.data.order.readers import GroupLink, ReaderGroup
-from launcher.data.rows import EvalRows
+from launcher.data.order.validation import HeldOut
 from launcher.errors import UsageError
 
 if TYPE_CHECKING:  # reading data needs no torch
@@ -39,10 +39,14 @@ def open_held_out(
     dataset: "Dataset | None" = None,
     eval_dataset: "Dataset | None" = None,
     position: dict[str, Any] | None = None,
-) -> EvalRows:
-    """The held-out rows alone, which need no training data when they are named. Collective."""
+    max_length: int | None = None,
+) -> HeldOut:
+    """Open the validation data alone, which need no training data when they are named. Collective.
+
+    With a `max_length`, the sequences are as long as the longest example needs, up to that.
+    """
     opener = world.together(lambda: Opener(config, vocab_size, ReaderGroup(), dataset, eval_dataset))
-    return _on_every_rank(world, opener, lambda: opener.held_out(position))
+    return _on_every_rank(world, opener, lambda: opener.held_out(position, max_length))
 
 
 def _on_every_rank(world: "World", opener: Opener, work: Callable[[], T]) -> T:

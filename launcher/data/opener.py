@@ -1,32 +1,33 @@
-"""Opening the data of a run in one process: its sources, its tokenizer, and the part that is held out."""
+"""Opening the data of a run in one process: its sources, its tokenizer and its validation examples."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from pathlib import Path
+from itertools import combinations
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config
-from launcher.config.types import MAX_VOCAB
 from launcher.data.cache import Cache
-from launcher.data.encode.encoder import Encoder, make_encoder
-from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer
+from launcher.data.encode.tokenizer import Tokenizer
+from launcher.data.loader import Reading, SourceLoader
 from launcher.data.order.batches import Batches, Feed
-from launcher.data.order.cached import CachedFeed, Tokenised, tokenise
+from launcher.data.order.cached import CachedFeed, Tokenised
+from launcher.data.order.examples import Examples
 from launcher.data.order.head import stream_head
-from launcher.data.order.held_out import HeldOut, ValidationPart, hold_out, validation_part
-from launcher.data.order.mapped import EndToken, map_tokens
-from launcher.data.order.packing import Packed, pack, pack_cached
+from launcher.data.order.held_out import Split, hold_out
+from launcher.data.order.overlap import OTHER_DATA, Separation, all_excerpts
 from launcher.data.order.position import History, rules_of
 from launcher.data.order.readers import ReaderGroup
-from launcher.data.order.rest import Packer, RowForm
-from launcher.data.order.stream import StreamedFeed, stream_content
+from launcher.data.order.rest import RowForm
+from launcher.data.order.spans import total_length
+from launcher.data.order.stream import Stream, StreamedFeed
+from launcher.data.order.validation import HeldOut, ValidationSet
 from launcher.data.read import given
 from launcher.data.read.finder import SourceFinder
-from launcher.data.read.records import RecordFormat
-from launcher.data.read.sources import Source, format_of_rows
+from launcher.data.read.sources import Stdlib
 from launcher.data.read.token_files import TokenFiles
 from launcher.data.rows import EvalRows, TrainRows
 from launcher.errors import UsageError
@@ -37,9 +38,7 @@ if TYPE_CHECKING:  # reading data needs no torch
 
 log = logging.getLogger(__name__)
 
-Opened = tuple[Feed, ValidationPart]  # a source's training rows, and its held-out rows
-
-_VOCAB_MULTIPLE = 64  # for a vocabulary guessed from ids: matrix kernels and tensor parallelism like it
+_STDLIB_FRACTION = 0.05  # what data.eval_fraction=auto holds out of the demo's text
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,33 @@ class SourceSize:
     title: str
     rows: int
     tokens: int
+    packing: str = "concat"  # never `auto`
+
+
+@dataclass(frozen=True)
+class _CachedPart:
+    reading: Reading
+    validation: ValidationSet
+    tokenised: Tokenised
+    split: Split
+
+    @property
+    def content(self) -> str:
+        return self.split.content
+
+
+@dataclass(frozen=True)
+class _StreamedPart:
+    reading: Reading
+    validation: ValidationSet
+    stream: Stream
+
+    @property
+    def content(self) -> str:
+        return self.stream.content
+
+
+_Part = _CachedPart | _StreamedPart  # a training source, with the validation examples that it gives
 
 
 class Opener:
@@ -75,77 +101,84 @@ class Opener:
         self._config, self._vocab_size, self._readers = replace(config, data=self._data), vocab_size, readers
         named = {given.TRAIN_NAME: dataset, given.EVAL_NAME: eval_dataset}
         sets = {name: given.GivenDataset(name, rows) for name, rows in named.items() if rows is not None}
-        self._seq_len = config.train.seq_len
+        self._seq_len = self._eval_len = config.train.seq_len
         self._cache = Cache(config.data.cache_dir)
         self._finder = SourceFinder(sets, self._cache)
-        self._encoders: list[Encoder] = []
-        self._top_id = 0
-        self._maps_tokens = False
-        self._history = History()
+        self._loader = SourceLoader(self._config, vocab_size, self._cache)
+        self._history, self._separation = History(), Separation()
         self.sizes: list[SourceSize] = []
-        self.contents: dict[str, list[str]] = {"training": [], "held-out": []}  # hashes of what was opened
+        self.contents: dict[str, list[str]] = {"held-out": [], "training": []}  # hashes of what was opened
 
     def corpus(self, position: dict[str, Any] | None = None) -> Corpus:
+        """Open the training and validation data. `position` is the checkpoint's, on a resume."""
+        new_phase = self._config.train.new_phase
         if position:
             given.check_resume(position, self._data)
-            self._history = History.of(position, self._config.train.new_phase)
-            self._follow_rules_of(position)
+            self._follow(position, new_phase)
         data = self._data
-        if data.source != "stdlib" and not (data.path or data.mix):
+        if not self._has_training_data:
             raise UsageError(f"data={data.source} needs data.path; data.eval_path is only scored.")
-        names = [part.name for part in data.mix] or [None]
-        opened = [self._open_part(part, name) for (part, _), name in zip(data.parts(), names, strict=True)]
-        chat = any(encoder.chat for encoder in self._encoders)
-        parts = [held_out for _, held_out in opened]
-        held_out = self._held_out(
-            parts, {name: part for name, part in zip(names, parts, strict=True) if name}
-        )
-        if (data.token_dtype or data.eos_id is not None) and not self._maps_tokens:
+        parts = [self._open_part(part, name) for name, part in self._named_parts()]
+        held_out = self._held_out([part.validation for part in parts])
+        if (data.token_dtype or data.eos_id is not None) and not self._loader.maps_tokens:
             raise UsageError(
                 "data.token_dtype and data.eos_id are for token files (.bin or .npy), and these data have "
                 "none; set both to null."
             )
 
-        tokenizer = self._used_tokenizer()
-        batches = Batches(self._config, [feed for feed, _ in opened], tokenizer)
-        vocab_size = self._needed_vocab(tokenizer)
-        return Corpus(
-            batches, held_out or None, tokenizer, vocab_size, chat, batches.close, tuple(self.sizes)
-        )
+        # A run from before overlaps were removed goes on with the examples that it began with, and one
+        # whose sources have changed is refused when it seeks.
+        is_unchanged = all(part.content in self._history.contents for part in parts)
+        separates = not position or new_phase or ("separation" in position and is_unchanged)
+        if separates:
+            parts = self._separate(parts, held_out.every_set)
+            held_out = self._without_trained(held_out)
+        feeds = [self._feed(part, held_out.every_set if separates else []) for part in parts]
+        self.contents["training"] += [feed.content for feed in feeds]
+        tokenizer = self._loader.used_tokenizer
+        batches = Batches(self._config, feeds, tokenizer, self._separation.to_json() if separates else None)
+        _report_cuts(held_out, "train.seq_len")
+        facts = tokenizer, self._loader.needed_vocab, self._loader.is_chat
+        return Corpus(batches, held_out or None, *facts, batches.close, tuple(self.sizes))
 
-    def held_out(self, position: dict[str, Any] | None = None) -> EvalRows:
-        if position:
+    def held_out(self, position: dict[str, Any] | None = None, max_length: int | None = None) -> HeldOut:
+        """Open the validation data alone.
+
+        With a `max_length`, the sequences are as long as the longest example needs, up to that.
+        """
+        self._eval_len, shortest = max_length or self._seq_len, self._seq_len
+        if not position:  # no run has fixed how data.path is cut and split
+            self._seq_len = self._eval_len
+        else:
             given.check_evaluation(position, self._data)
-            self._history = History.of(position, new_phase=False)
-            self._follow_rules_of(position)
-        data = self._data
-        needs_training_data = any(part.name for part in data.mix) or not data.eval_path
-        if not needs_training_data or (data.source != "stdlib" and not (data.path or data.mix)):
-            return self._held_out([], {})
-        corpus = self.corpus()
-        corpus.close()
-        if corpus.held_out is None:
+            self._follow(position, new_phase=False)
+        parts = self._named_parts() if self._has_training_data else []
+        if self._data.eval_path and not any(name for name, _ in parts):
+            parts = []
+        held_out = self._without_trained(self._held_out([self._validation_of(*part) for part in parts]))
+        if not held_out.parts:
             raise UsageError("These data have no held-out part; name one with data.eval_path.")
-        return corpus.held_out
+        if held_out.packing == "concat" and not position:  # there is no training to be comparable with
+            held_out = replace(held_out, packing="in order")
+        if max_length:
+            longest = max((int(one.lengths.max()) for one in held_out.whole_sets), default=0)
+            held_out = replace(held_out, seq_len=min(max(longest, shortest), max_length))
+        _report_cuts(held_out, "eval.max_length" if max_length else "train.seq_len")
+        return held_out
 
-    def _held_out(self, parts: list[ValidationPart], named: dict[str, ValidationPart]) -> HeldOut:
-        """`parts` are those of the training sources."""
-        if self._data.eval_path:
-            parts = [self._named_held_out(self._data)]
-        sets = {name: self._named_held_out(data) for name, data in self._data.named_sets().items()}
-        for name in [name for name, part in named.items() if not part]:
-            log.warning("Nothing of %s is held out, so it has no eval_loss; see data.eval_fraction.", name)
-        named = {name: part for name, part in (named | sets).items() if part}
-        parts = [part for part in parts if part] or list(sets.values())
-        tokenizer = self._used_tokenizer() if parts else None
-        return HeldOut(parts, self._seq_len, named, tokenizer.token_bytes() if tokenizer else None)
+    @property
+    def _has_training_data(self) -> bool:
+        return self._data.source == "stdlib" or bool(self._data.path or self._data.mix)
 
-    def _used_tokenizer(self) -> Tokenizer | None:
-        """Return the tokenizer, or None if all data are token ids and the config names none."""
-        is_text = any(encoder.format.kind != "ids" for encoder in self._encoders)
-        return self._tokenizer if is_text or self._data.tokenizer else None
+    def _named_parts(self) -> list[tuple[str | None, DataConfig]]:
+        names = [part.name for part in self._data.mix] or [None]
+        return [(name, part) for name, (part, _) in zip(names, self._data.parts(), strict=True)]
 
-    def _follow_rules_of(self, position: dict[str, Any]) -> None:
+    def _follow(self, position: dict[str, Any], new_phase: bool) -> None:
+        """Take over the splits and the data rules of the run that stored `position`."""
+        self._history = History.of(position, new_phase)
+        if "separation" in position:
+            self._separation = Separation.from_json(position["separation"])
         if self._data.rules is None:
             self._data = replace(self._data, rules=rules_of(position))
             self._config = replace(self._config, data=self._data)
@@ -156,135 +189,201 @@ class Opener:
                 "from its weights with train.init_from."
             )
 
-    def _open_part(self, data: DataConfig, name: str | None) -> Opened:
+    def _validation_of(self, name: str | None, data: DataConfig) -> ValidationSet:
+        if data.eval_split and not data.eval_path:
+            return self._named_set(data)
+        return self._open_part(data, name).validation
+
+    def _open_part(self, data: DataConfig, name: str | None) -> _Part:
         source = self._finder.training(data, self._data)
         if name and data.eval_path:  # it needs a part of its own to be scored on
             data = replace(data, eval_path=None, eval_split=None)
         if data.eval_path or data.eval_split:
             data = replace(data, eval_fraction=0)
-        if isinstance(source, TokenFiles):  # they need no tokenising, so there is nothing to stream
-            feed, held_out = self._cached(f"{source.name} (token ids)", self._map(source, data), data)
-        else:
-            feed, held_out = self._open_records(source, data)
-        self.contents["training"].append(feed.content)
+        elif isinstance(source, Stdlib) and data.eval_fraction == "auto":
+            data = replace(data, eval_fraction=_STDLIB_FRACTION)
+        reading = self._loader.prepare(source, data, self._seq_len)
+        # Token files need no tokenising, so there is nothing to stream.
+        part = (
+            self._open_stream(reading) if data.streaming and reading.encoder else self._open_cached(reading)
+        )
         if data.eval_split and not data.eval_path:
-            held_out = self._named_held_out(data)
-        return feed, held_out
+            return replace(part, validation=self._named_set(data))
+        return part
 
-    def _open_records(self, source: Source, data: DataConfig) -> Opened:
-        encoder = self._encoder(source, data)
-        if data.packing == "concat" and encoder.format.kind in ("messages", "pair"):
-            log.warning("data.packing=concat cuts answers off from their prompts; data.packing=fit does not")
-        if data.streaming:
-            return self._stream(source, encoder, data)
-        return self._cached(_title(source, encoder), self._tokenise(source, encoder, data), data)
+    def _open_cached(self, reading: Reading) -> _CachedPart:
+        tokenised = self._loader.tokenise(reading)
+        examples = Examples(tokenised.documents, tokenised.content, self._cache)
+        is_whole_files = len(reading.whole_text_files) == len(reading.files) > 0
 
-    def _cached(self, title: str, tokenised: Tokenised, data: DataConfig) -> Opened:
-        divide = partial(hold_out, tokenised.documents, tokenised.content)
-        split = divide(self._history.as_begun(title, data, lambda keys: divide(keys).content))
-        packer = Packer(split.documents, not data.first_rules, self._cache, split.identity, split.part)
-        form, tokens = RowForm(self._seq_len, data.packing), len(tokenised.documents) - len(split.held_out)
-        feed = CachedFeed(packer, form, split.content, tokenised.open_trace, data.repack)
-        held_out = validation_part(pack(split.held_out, *form))
-        self.sizes.append(SourceSize(title, feed.rows, tokens))
-        _announce(title, f"{tokens:,} tokens in {feed.rows:,} rows", held_out)
-        return feed, held_out
+        def divide(keys: DataConfig) -> Split:
+            split = hold_out(examples, keys, has_prompts=reading.has_prompts, is_whole_files=is_whole_files)
+            return self._separation.as_recorded(split)
 
-    def _stream(self, source: Source, encoder: Encoder, data: DataConfig) -> Opened:
-        def content(keys: DataConfig) -> str:
-            return stream_content(source, encoder, keys, stream_head(source, encoder, keys, self._cache)[2])
+        data = self._history.as_begun(reading.title, reading.data, lambda keys: divide(keys).content)
+        split = divide(data)
+        validation = ValidationSet(
+            f"the held-out part of {reading.source.name}",
+            split.validation_documents(),
+            reading.has_prompts,
+            lambda: examples.excerpts(split.held_out),
+            is_default=data.eval_fraction == "auto",
+        )
+        return _CachedPart(replace(reading, data=data), validation, tokenised, split)
 
-        data = self._history.as_begun(_title(source, encoder), data, content)
-        documents, tally, start = stream_head(source, encoder, data, self._cache)
-        held_out = validation_part(pack(documents, self._seq_len, data.packing))
-        tally.check_vocabulary(self._vocab_size)
-        _announce(_title(source, encoder), f"a stream of {source.shards:,} shards", held_out)
-        vocab_size = self._vocab_size
-        if vocab_size is None and encoder.format.kind == "ids":
-            if not data.tokenizer:
-                raise UsageError("The largest id of a stream is not known ahead; set model.vocab_size.")
-            vocab_size = self._tokenizer.vocab_size
-        feed = StreamedFeed(source, encoder, data, self._readers, start, self._seq_len, vocab_size)
-        return feed, held_out
+    def _open_stream(self, reading: Reading) -> _StreamedPart:
+        source, encoder = reading.source, reading.encoder
+        assert encoder and not isinstance(source, TokenFiles)
 
-    def _named_held_out(self, data: DataConfig) -> ValidationPart:
-        """data.eval_path or data.eval_split, which is cached even beside a stream."""
-        source = self._finder.held_out(data)
-        if isinstance(source, TokenFiles):
-            tokenised = self._map(source, data)
-        else:
-            tokenised = self._tokenise(source, self._encoder(source, data), data)
+        def divide(keys: DataConfig) -> Stream:
+            return Stream(source, encoder, keys, stream_head(source, encoder, keys, self._cache))
+
+        stream = divide(
+            self._history.as_begun(reading.title, reading.data, lambda keys: divide(keys).content)
+        )
+        head = stream.head
+        head.tally.check_vocabulary(self._vocab_size)
+        validation = ValidationSet(
+            f"the held-out part of {source.name}",
+            head.documents,
+            reading.has_prompts,
+            Examples(head.documents).excerpts,
+            is_default=stream.config.eval_fraction == "auto",
+        )
+        return _StreamedPart(replace(reading, data=stream.config), validation, stream)
+
+    def _named_set(self, data: DataConfig) -> ValidationSet:
+        """Open data.eval_path or data.eval_split, which is cached even beside a stream."""
+        reading = self._loader.prepare(self._finder.held_out(data), data, self._eval_len)
+        tokenised = self._loader.tokenise(reading)
         documents, content = tokenised.documents, tokenised.content
         self.contents["held-out"].append(content)
-        packed = pack_cached(documents, self._seq_len, data.packing, self._cache, [content, len(documents)])
-        return validation_part(packed, content)
+        title, examples = (
+            f"the validation data {reading.source.name}",
+            Examples(documents, content, self._cache),
+        )
+        return ValidationSet(title, documents, reading.has_prompts, examples.excerpts, content, reading.files)
 
-    def _encoder(self, source: Source, data: DataConfig) -> Encoder:
-        key = [source.identity, data.field, data.prompt_field, data.completion_field]
-        if pairs := self._config.objective.name == "dpo":
-            key.append("pairs")
-        detected = self._cache.value("layouts", key, lambda: vars(format_of_rows(source, data, pairs)))
-        record_format = RecordFormat(**detected)
-        tokenizer = None if record_format.kind == "ids" else self._tokenizer
-        self._encoders.append(make_encoder(record_format, tokenizer, data, self._seq_len))
-        return self._encoders[-1]
+    def _held_out(self, parts: list[ValidationSet]) -> HeldOut:
+        """Gather all validation sets. `parts` are those of the training sources, if any were opened."""
+        named = {name: part for (name, _), part in zip(self._named_parts(), parts, strict=False) if name}
+        if self._data.eval_path:
+            parts = [self._named_set(self._data)]
+        sets = {name: self._named_set(data) for name, data in self._data.named_sets().items()}
+        for name in [name for name, part in named.items() if not part]:
+            log.warning("Nothing of %s is held out, so it has no eval_loss; see data.eval_fraction.", name)
+        named = {name: part for name, part in (named | sets).items() if part}
+        counted_once = {part.content: part for part in [part for part in parts if part] or sets.values()}
+        tokenizer = self._loader.used_tokenizer if counted_once else None
+        packing = self._data.packing if self._data.packing in ("none", "concat") else "in order"
+        token_bytes = tokenizer.token_bytes() if tokenizer else None
+        return HeldOut(list(counted_once.values()), self._seq_len, packing, self._cache, named, token_bytes)
 
-    def _tokenise(self, source: Source, encoder: Encoder, data: DataConfig) -> Tokenised:
-        return self._checked(source.name, tokenise(source, encoder, data, self._cache), data)
+    def _separate(self, parts: list[_Part], sets: list[ValidationSet]) -> list[_Part]:
+        """Remove the validation examples from new sources, and note those that it is too late to remove."""
+        separation, known = self._separation, self._history.contents
+        begun = [part for part in parts if part.content in known]
+        splits = [part.split for part in begun if isinstance(part, _CachedPart)]
+        kept = [part.validation for part in begun if not part.validation.named_content]
+        for one in sets:
+            if known and one.content not in separation.checked and one not in kept:
+                separation.check_new_set(one, splits, self._seq_len)
+        separation.checked = [one.content for one in sets]
+        sets = [one.without(separation.unscored) for one in sets]
 
-    def _map(self, source: TokenFiles, data: DataConfig) -> Tokenised:
-        if self._config.objective.name == "dpo":
+        streams = [part for part in parts if isinstance(part, _StreamedPart)]
+        _check_streams(streams, sets)
+        for stream in streams:
+            separation.add_streamed(stream.reading.files)
+        separated: list[_Part] = []
+        for part in parts:
+            if isinstance(part, _CachedPart):
+                reading, is_new = part.reading, part.content not in known
+                if is_new:
+                    part = replace(part, split=separation.remove_copies(reading.title, part.split, sets))
+                if is_new or self._config.train.new_phase:
+                    separation.add_trained(part.split, self._seq_len if reading.has_prompts else None)
+            separated.append(part)
+        return separated
+
+    def _without_trained(self, held_out: HeldOut) -> HeldOut:
+        """Remove from the run's own validation sets the examples that it had trained on before them."""
+        separation = self._separation
+        left = {
+            one: one.without(separation.unscored) if one.content in separation.checked else one
+            for one in held_out.every_set
+        }
+        named = {name: left[one] for name, one in held_out.named.items() if left[one]}
+        return replace(held_out, parts=[left[one] for one in held_out.parts if left[one]], named=named)
+
+    def _feed(self, part: _Part, sets: list[ValidationSet]) -> Feed:
+        reading, data = part.reading, part.reading.data
+        form = RowForm(self._seq_len, data.packing)
+        if data.packing == "concat" and reading.has_prompts:
+            log.warning("data.packing=concat cuts answers off from their prompts; data.packing=auto does not")
+        if isinstance(part, _StreamedPart):
+            excerpts = all_excerpts(sets)
+            lists_a_file_twice = len({file.resolve() for file in reading.files}) < len(reading.files)
+            if not (part.validation.named_content or lists_a_file_twice):  # it passes over its own head
+                excerpts = excerpts[~np.isin(excerpts[:, 0], part.validation.excerpts[:, 0])]
+            _announce(part, f"a stream of {part.stream.source.shards:,} shards")
+            vocab_size = self._loader.stream_vocab(part.stream.encoder)
+            return StreamedFeed(part.stream, self._readers, form, vocab_size, excerpts)
+        self._report_split_examples(part)
+        packer = part.split.packer(prune=not data.first_rules)
+        feed = CachedFeed(packer, form, part.content, part.tokenised.open_trace, data.repack)
+        tokens = len(part.tokenised.documents) - total_length(part.split.untrained)
+        self.sizes.append(SourceSize(reading.title, feed.rows, tokens, data.packing))
+        _announce(part, f"{tokens:,} tokens in {feed.rows:,} rows")
+        return feed
+
+    def _report_split_examples(self, part: _CachedPart) -> None:
+        reading, documents = part.reading, part.tokenised.documents
+        if reading.data.packing == "concat":
+            return
+        key = [part.tokenised.content, self._seq_len]
+        if count := self._cache.value("overlong", key, lambda: documents.count_longer(self._seq_len)):
+            fate = f"longer than train.seq_len={self._seq_len}, split over rows (see data.overlong)"
+            if reading.has_prompts and not reading.data.first_rules:
+                fate += "; the parts that have no label are dropped"
+            level = logging.WARNING if reading.has_prompts else logging.INFO
+            log.log(level, "%s: %s %s", reading.source.name, counted(count, "document"), fate)
+
+
+def _check_streams(streams: list[_StreamedPart], sets: list[ValidationSet]) -> None:
+    """Refuse the overlaps that a stream cannot remove as it reads."""
+    for part in streams:
+        files = {file.resolve() for file in part.reading.files}
+        for one in sets:
+            if files and files <= {file.resolve() for file in one.files}:
+                raise UsageError(
+                    f"Every training file of {part.reading.title} is in {one.title}. {OTHER_DATA}"
+                )
+    for first, second in combinations(streams, 2):
+        texts = [{file.resolve() for file in part.reading.whole_text_files} for part in (first, second)]
+        holds_out = any(part.validation and not part.validation.named_content for part in (first, second))
+        if holds_out and first.content != second.content and texts[0] & texts[1]:
             raise UsageError(
-                f"{source.name} holds token ids; objective=dpo needs 'chosen' and 'rejected' rows."
+                f"{min(texts[0] & texts[1])} is in two streamed parts of data.mix, so what one holds out the "
+                "other would train on. List it once, or name validation data with data.eval_path."
             )
-        self._maps_tokens = True
-        mapped = map_tokens(source, self._end_token, data, self._seq_len, self._cache)
-        return self._checked(source.name, mapped, data)
 
-    def _end_token(self) -> EndToken:
-        data, model = self._data, self._config.model.path
-        if data.eos_id is not None:
-            return EndToken(data.eos_id)
-        try:
-            return EndToken(self._tokenizer.eos_id, is_default=not (data.tokenizer or model))
-        except UsageError:
-            if data.tokenizer or not Path(model or "").is_dir():
-                raise
-            return EndToken(None)  # a model's folder need not hold a tokenizer
 
-    def _checked(self, name: str, tokenised: Tokenised, data: DataConfig) -> Tokenised:
-        documents, content, tally = tokenised.documents, tokenised.content, tokenised.tally
-        if tally.top_id >= MAX_VOCAB:
-            raise UsageError(
-                f"{tally.top_place}: the token id {tally.top_id} is beyond the limit of a vocabulary, "
-                f"{MAX_VOCAB:,}. Check how the ids were written."
+def _announce(part: _Part, size: str) -> None:
+    if part.validation:
+        size += f", and {len(part.validation.documents):,} tokens held out"
+    elif part.validation.is_default:
+        size += ", which is too little to hold any out"
+    log.info("%s: %s", part.reading.title, size)
+
+
+def _report_cuts(held_out: HeldOut, key: str) -> None:
+    for one in held_out.whole_sets:
+        if one.has_prompts and (count := one.documents.count_longer(held_out.seq_len)):
+            examples = counted(count, "example")
+            log.warning(
+                "In %s, %s will be scored only up to %s=%d", one.title, examples, key, held_out.seq_len
             )
-        tally.check_vocabulary(self._vocab_size)
-        self._top_id = max(self._top_id, tally.top_id)
-        if data.packing != "concat":
-            key = [content, self._seq_len]
-            if count := self._cache.value("overlong", key, lambda: documents.count_longer(self._seq_len)):
-                fate = f"longer than train.seq_len={self._seq_len}, split over rows (see data.overlong)"
-                if documents.labels is not None and not data.first_rules:
-                    fate += "; the parts that have no label are dropped"
-                log.warning("%s: %s %s", name, counted(count, "document"), fate)
-        return tokenised
-
-    def _needed_vocab(self, tokenizer: Tokenizer | None) -> int:
-        if tokenizer and self._top_id < tokenizer.vocab_size:
-            return min(tokenizer.vocab_size, self._vocab_size or tokenizer.vocab_size)
-        return self._vocab_size or (self._top_id // _VOCAB_MULTIPLE + 1) * _VOCAB_MULTIPLE
-
-    @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return open_tokenizer(self._config)
-
-
-def _title(source: Source, encoder: Encoder) -> str:
-    return f"{source.name} ({', '.join(encoder.format.fields)})"
-
-
-def _announce(title: str, size: str, held_out: Packed) -> None:
-    if held_out:
-        size += f", and {len(held_out.documents):,} tokens held out"
-    log.info("%s: %s", title, size)
+        elif key == "eval.max_length" and (count := one.documents.count_longer(held_out.seq_len)):
+            texts = counted(count, "text")
+            log.info("In %s, %s will be scored in windows of %s=%d", one.title, texts, key, held_out.seq_len)

@@ -1,16 +1,20 @@
 """Scoring a model and drawing text from it, on the ranks of a job of its own."""
 
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 from launcher.checkpoint.changes import check_same_model
 from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.state import Checkpoint
+from launcher.config.data import DataConfig
 from launcher.config.schema import Config
 from launcher.data.corpus import open_held_out
 from launcher.data.remote.pins import with_pins
 from launcher.inference.answers import write_answers
+from launcher.inference.context import context_length
 from launcher.inference.generate import answer_file, generate_from_run
+from launcher.modeling.catalog import build_spec
 from launcher.parallel.world import World, join_world
 from launcher.progress import working
 from launcher.tracking.console import logging_to
@@ -41,13 +45,45 @@ def evaluate(config: Config, eval_dataset: Any = None) -> dict[str, Any]:
 def _score_held_out(
     config: Config, world: World, checkpoint: Checkpoint | None, vocab_size: int | None, dataset: Any
 ) -> dict[str, Any]:
-    held_out = open_held_out(
-        config, world, vocab_size, None, dataset, checkpoint.data if checkpoint else None
-    )
+    with working():
+        max_length = world.together(partial(_max_length, config, checkpoint, dataset))
+    position = checkpoint.data if checkpoint else None
+    held_out = open_held_out(config, world, vocab_size, None, dataset, position, max_length)
+    if held_out.seq_len != config.train.seq_len:
+        config = _with_seq_len(config, held_out.seq_len, world.size)
     begun = checkpoint.as_begun(config) if checkpoint else config
-    model = build_model(begun, world, fit_mesh(config, world), vocab_size or 0)
+    with working():
+        spec = world.together(partial(build_spec, begun, vocab_size or 0))
+    if spec.own_mixing and config.data.packing == "auto":  # it would mix the examples of a sequence
+        begun = replace(begun, data=replace(begun.data, packing="none"))
+        held_out = replace(held_out, packing="none")
+    model = build_model(begun, world, fit_mesh(config, world), vocab_size or 0, lambda *_: spec)
     world.together(partial(load_weights, model, checkpoint))
     return evaluate_rows(model, held_out)
+
+
+def _max_length(config: Config, checkpoint: Checkpoint | None, dataset: Any) -> int | None:
+    """Return the length up to which examples are read whole, or None to keep to `train.seq_len`.
+
+    That holds where the user has changed it, and for a run's own validation data, whose loss it logged.
+    """
+    before = checkpoint.config if checkpoint else asdict(Config())
+    if config.train.seq_len != before["train"]["seq_len"]:
+        return None
+    if checkpoint and dataset is None and not config.eval.max_length:
+        stored, now = asdict(DataConfig()) | before["data"], asdict(config.data)
+        if all(stored[key] == now[key] for key in ("eval_path", "eval_split", "eval_sets")):
+            return None
+    return context_length(config, is_trained=True, wanted=config.eval.max_length)
+
+
+def _with_seq_len(config: Config, seq_len: int, ranks: int) -> Config:
+    """Return the config for sequences of another length, with about as many tokens in a batch."""
+    train = config.train
+    batch = min(train.largest_batch, max(ranks, train.largest_batch * train.seq_len // seq_len))
+    return replace(
+        config, train=replace(train, seq_len=seq_len, global_batch=batch, batch_ramp=[], micro_batch=None)
+    )
 
 
 def generate(config: Config, prompt: str, **sampling: Any) -> str:

@@ -24,6 +24,10 @@ def open_data(path=None, *, vocab_size=None, **keys):
     return Opener(configure(path, **keys), vocab_size, ReaderGroup()).corpus()
 
 
+def open_validation(path, *, vocab_size=None, **keys):
+    return Opener(configure(eval_path=str(path), **keys), vocab_size, ReaderGroup()).held_out()
+
+
 def write_jsonl(file, rows):
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return file
@@ -61,7 +65,7 @@ def steps(corpus, numbers, batch=4):
 
 def texts_of(path, **keys):
     """The documents of a file, as the byte tokenizer reads them."""
-    held_out = Opener(configure(eval_path=str(path), seq_len=4096, **keys), None, ReaderGroup()).held_out()
-    tokens = all_rows(held_out).tokens.ravel().tolist()
+    rows = all_rows(open_validation(path, seq_len=4096, **keys))
+    tokens = rows.tokens[rows.is_text].tolist()
     ends = [-1, *(at for at, token in enumerate(tokens) if token == EOS)]
     return [bytes(tokens[a + 1 : b]).decode() for a, b in pairwise(ends)]

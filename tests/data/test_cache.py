@@ -156,7 +156,7 @@ def add_or_die(self, *args):
         print(*(child.pid for child in psutil.Process().children()), flush=True)
         os.kill(os.getpid(), 9)
 tokenising._Draft.add = add_or_die
-open_data(sys.argv[1], cache_dir=sys.argv[2], max_record_mb=32.0)
+open_data(sys.argv[1], cache_dir=sys.argv[2], max_record_mb=32.0, packing="concat")
 """
 
 
@@ -170,7 +170,7 @@ def test_prepare_goes_on_after_a_kill_which_leaves_no_worker(pairs, tmp_path, ca
     VERBS["cache"]("cache", words)
     assert f"{pairs} (unfinished)" in capfd.readouterr().out
     more = f"data=files data.path={pairs} data.eval_fraction=0 train.seq_len=100 train.global_batch=7"
-    VERBS["prepare"]("prepare", [*more.split(), *words])
+    VERBS["prepare"]("prepare", [*more.split(), "data.packing=concat", *words])
     printed = capfd.readouterr()
     assert "tokens that are done" in printed.err
     rows = [json.loads(line) for file in pairs.iterdir() for line in file.open()]
@@ -180,18 +180,18 @@ def test_prepare_goes_on_after_a_kill_which_leaves_no_worker(pairs, tmp_path, ca
     )
 
     monkeypatch.delattr(Encoder, "encode_traced")  # a run has nothing left to tokenise
-    open_data(pairs, cache_dir=str(tmp_path / "cache"), max_record_mb=32.0)
+    open_data(pairs, cache_dir=str(tmp_path / "cache"), max_record_mb=32.0, packing="concat")
     with pytest.raises(UsageError, match="nothing to prepare"):
         VERBS["prepare"]("prepare", ["data.streaming=true"])
 
 
 def test_pruning_spares_what_is_used_or_being_built(pairs, tmp_path, capfd):
     for name in "abc":
-        open_data(pairs / f"{name}.jsonl", cache_dir=str(tmp_path))
+        open_data(pairs / f"{name}.jsonl", cache_dir=str(tmp_path), **KEYS)
     (foreign := tmp_path / "v1" / "tokens" / "notes").mkdir()
     for folder in tmp_path.glob("v1/*/*"):
         os.utime(folder, (0, time.time() - 10 * 86_400))
-    open_data(pairs / "a.jsonl", cache_dir=str(tmp_path))
+    open_data(pairs / "a.jsonl", cache_dir=str(tmp_path), **KEYS)
     (busy,) = (file.parent for file in tmp_path.glob("v1/*/*/title.txt") if "b.jsonl" in file.read_text())
     with lock.locked(busy.with_suffix(".lock"), ""):
         VERBS["cache"]("cache", [f"data.cache_dir={tmp_path}", "--prune", "7"])

@@ -13,7 +13,15 @@ from launcher.data.opener import Opener
 from launcher.data.order.readers import ReaderGroup
 from launcher.errors import UsageError
 from tests.data.oracle import SYSTEM, TOOLS, answer, call, result, user
-from tests.data.support import all_rows, configure, open_data, predictions, steps, write_jsonl
+from tests.data.support import (
+    all_rows,
+    configure,
+    open_data,
+    open_validation,
+    predictions,
+    steps,
+    write_jsonl,
+)
 from tests.data.test_tokenizers import CHATML, EACH, make_tokenizer, shown
 
 CALLS = (
@@ -235,9 +243,7 @@ def test_rows_and_columns_that_are_not_learnt_are_counted(tmp_path, caplog):
         {"prompt": "a", "completion": "b", "label": True},
         {"prompt": "a", "completion": "c", "label": False},
     ]
-    held_out = open_data(
-        write_jsonl(tmp_path / "b.jsonl", pairs), eval_path=str(tmp_path / "b.jsonl")
-    ).held_out
+    held_out = open_validation(write_jsonl(tmp_path / "b.jsonl", pairs))
     assert predictions(all_rows(held_out)) == [(97, 98), (98, 256)]
     assert "1 row skipped: its label is false" in caplog.text
 
@@ -270,7 +276,7 @@ def test_a_prompt_and_its_completion_are_tokenised_as_one_text(tmp_path):
 
 def test_the_parts_of_a_split_chat_that_have_no_label_are_dropped(tmp_path, caplog):
     file = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "x" * 32, "completion": "ab"}])
-    rows = open_data(file, packing="none", shuffle=False).train.batch(1, range(2))
+    rows = open_data(file, packing="none", overlong="split", shuffle=False).train.batch(1, range(2))
     assert predictions(rows) == [(120, 97), (97, 98), (98, 256)]
     assert "the parts that have no label are dropped" in caplog.text
 

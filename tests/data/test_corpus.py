@@ -117,6 +117,7 @@ def test_eval_path_takes_nothing_away_and_is_not_trained_on(tmp_path):
     ],
 )
 def test_overlong_documents(tmp_path, caplog, overlong, expected, report):
+    caplog.set_level("INFO", "launcher")
     file = write_ids(tmp_path / "a.jsonl", [[1, 2, 3, 4], [8, 9]])
     corpus = open_data(file, seq_len=3, packing="fit", overlong=overlong)
     assert sorted(set(predictions(corpus.train.batch(1, range(4))))) == expected
@@ -267,7 +268,7 @@ def test_a_warm_cache_imports_no_heavy_library(tmp_path, text, hub_folder):
         ({"source": "files", "path": "a", "mix": [MixPart("b")]}, "both set"),
         ({"source": "files", "path": "a", "split": "test"}, "are for data=hub"),
         ({"field": "a", "prompt_field": "b"}, "one or the other"),
-        ({"overlong": "drop"}, "data.packing=fit"),
+        ({"overlong": "drop", "packing": "concat"}, "data.packing=fit"),
         ({"encoding": "ansi-1"}, "data.encoding"),
     ],
 )

@@ -113,7 +113,8 @@ def test_a_saved_data_set_gives_what_load_from_disk_gives(tmp_path, caplog):
         assert trained(path) == {"one", "two"}
     assert texts(all_rows(opened(tmp_path, eval_path=str(tmp_path)).held_out)) == {"test"}
 
-    opened(tmp_path, source="hub", eval_path=str(tmp_path))
+    with pytest.raises(UsageError, match="Every training example"):
+        opened(tmp_path, source="hub", eval_path=str(tmp_path))
     assert "is scored on its split train; name another with data.eval_split" in caplog.text
     cured = opened(tmp_path, source="hub", eval_path=str(tmp_path), eval_split="test")
     assert texts(all_rows(cured.held_out)) == {"test"}

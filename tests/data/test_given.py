@@ -131,7 +131,7 @@ def test_a_run_goes_on_only_with_the_same_rows(tmp_path):
 
 def test_a_run_does_not_go_on_without_its_held_out_rows(tmp_path):
     keys = {"source": "files", "path": write_jsonl(tmp_path / "a.jsonl", TEXTS), "eval_fraction": 0.1}
-    position = opener(None, ROWS, **keys).corpus().train.position(0)
+    position = opener(None, ROWS.select([3]), **keys).corpus().train.position(0)
     with pytest.raises(UsageError, match="is scored on a Dataset"):
         opener(**keys).corpus(position)
     with pytest.raises(UsageError, match="held-out rows came from a Dataset"):
@@ -142,7 +142,11 @@ def _open_on_a_rank(world):
     config, own = configure(source="stdlib"), ROWS.shuffle(seed=world.rank)
     with closing(open_corpus(config, world, None, ROWS.shuffle(seed=5))) as corpus:
         seen = [steps(corpus, [1, 2])]
-    for open_, datasets in ((open_corpus, [own]), (open_corpus, [ROWS, own]), (open_held_out, [None, own])):
+    for open_, datasets in (
+        (open_corpus, [own]),
+        (open_corpus, [ROWS, own.select(range(9))]),
+        (open_held_out, [None, own]),
+    ):
         with pytest.raises(UsageError) as caught:
             open_(config, world, None, *datasets)
         seen.append(str(caught.value).partition(" data than")[0])

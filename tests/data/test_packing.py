@@ -8,11 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from launcher.config.data import MixPart
 from launcher.data.encode.documents import Documents
 from launcher.data.order import packing
 from launcher.data.order.packing import assemble, pack
 from launcher.data.order.shuffle import Mixture, permute
-from tests.data.support import predictions
+from tests.data.support import EOS, open_data, predictions, write_jsonl
 
 lengths = st.lists(st.integers(1, 40), min_size=1, max_size=30)
 packings = st.sampled_from(["concat", "fit", "none"])
@@ -82,3 +83,25 @@ def test_a_mixture_takes_each_source_in_order_and_in_proportion(weights):
         assert index == given[source]
         given[source] += 1
         assert abs(given[source] - (row + 1) * weights[source] / sum(weights)) <= len(weights)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("packing", ["auto", "fit"])
+def test_by_default_a_text_is_split_and_an_answer_stays_with_its_prompt(tmp_path, packing, streaming):
+    text = "abcdefghijklmnopqrstuvwxyz"
+    layouts = {
+        "text": [{"text": text}],
+        "pairs": [
+            {"prompt": "0123456", "completion": "789"},
+            {"prompt": "ABCDEFGHIJ", "completion": "KLMNOPQRS"},
+        ],
+        "masked": [{"input_ids": list(range(1, 21)), "labels": [-100] * 10 + list(range(11, 21))}],
+    }
+    mix = [MixPart(str(write_jsonl(tmp_path / f"{name}.jsonl", rows))) for name, rows in layouts.items()]
+    corpus = open_data(mix=mix, packing=packing, batch=12, streaming=streaming, vocab_size=257)
+    rows = corpus.train.batch(1, range(12))
+    seen = {
+        tuple(tokens[is_text].tolist()) for tokens, is_text in zip(rows.tokens, rows.is_text, strict=True)
+    }
+    expected = [text[:16].encode(), [*text[16:].encode(), EOS], [*b"0123456789", EOS], b"ABCDEFGHIJKLMNOP"]
+    assert seen == set(map(tuple, [*expected, range(1, 17)]))

@@ -20,6 +20,7 @@ from tests.data.support import (
     all_rows,
     numbered_documents,
     open_data,
+    open_validation,
     predictions,
     steps,
     write_ids,
@@ -97,10 +98,12 @@ def test_each_form_gives_the_batches_of_input_ids_rows(tmp_path, rows, form):
 @pytest.mark.parametrize("packing", ["fit", "none"])
 @pytest.mark.parametrize("overlong", ["split", "truncate", "drop"])
 def test_packings_across_files(tmp_path, rows, caplog, packing, overlong):
+    caplog.set_level("INFO", "launcher")
     write_shards(tmp_path)
     keys = {"packing": packing, "overlong": overlong}
     expected = steps(open_data(rows, **keys), range(1, 40))
-    note = caplog.messages.pop().partition(": ")[2]
+    note = caplog.messages[-2].partition(": ")[2]
+    assert "longer than" in note
     assert steps(open_data(tmp_path, eos_id=END, **keys), range(1, 40)) == expected
     assert f"{tmp_path}: {note.partition(';')[0]}" in caplog.messages
 
@@ -145,8 +148,7 @@ def test_a_mixture_of_tokens_and_text(tmp_path, streaming):
 
 
 def documents_in(path, **keys):
-    corpus = open_data(path, eval_path=str(path), packing="none", **keys)
-    rows = all_rows(corpus.held_out)
+    rows = all_rows(open_validation(path, packing="none", **keys))
     return [tokens[is_text].tolist() for tokens, is_text in zip(rows.tokens, rows.is_text, strict=True)]
 
 

@@ -25,6 +25,7 @@ class Feed(Protocol):
     """The endless sequence of rows that one source gives."""
 
     content: str  # a hash of what it is trained on
+    form: RowForm
 
     def locate(self, index: int) -> tuple[Packed, int]: ...
 
@@ -44,7 +45,14 @@ class Feed(Protocol):
 
 
 class Batches:
-    def __init__(self, config: Config, feeds: Sequence[Feed], tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        feeds: Sequence[Feed],
+        tokenizer: Tokenizer | None,
+        separation: dict[str, Any] | None,  # see overlap.py; it is stored with each position
+    ) -> None:
+        self._separation = {"separation": separation} if separation else {}
         self._config, self._feeds = config, feeds
         self._parts, self._weights = zip(*config.data.parts(), strict=True)
         self._mixture = Mixture(self._weights)
@@ -128,7 +136,7 @@ class Batches:
                 self._resting.remove(bookmark)
                 start = Start(bookmark.order, bookmark.index)
                 feed.restore(bookmark.cursor, self._key(start.order))
-                if bookmark.form != (now["seq_len"], now["settings"]["packing"]):
+                if bookmark.form != feed.form:
                     feed.reform(bookmark.form, bookmark.index)
             else:
                 stored.warn_of_lost_place(position, source, self._sources_key, now["seq_len"])
@@ -138,7 +146,8 @@ class Batches:
 
     def _position(self, cursors: list[Any]) -> Position:
         data = self._config.data
-        ordering = ["packing", "shuffle", "streaming"]
+        packings = {feed.form.packing for feed in self._feeds}
+        ordering = ["shuffle", "streaming"]
         if data.streaming:
             ordering += ["stream_lanes", "stream_block"]
         sources = zip(self._feeds, cursors, self._parts, self._starts, strict=True)
@@ -146,7 +155,8 @@ class Batches:
             "version": stored.POSITION_VERSION,
             "rules": data.rules or stored.NEWEST_RULES,
             "tokenizer": self._tokenizer,
-            "settings": {key: getattr(data, key) for key in ordering}
+            "settings": {"packing": packings.pop() if len(packings) == 1 else "auto"}
+            | {key: getattr(data, key) for key in ordering}
             | {"mix weights": self._mixture.fractions},
             "seq_len": self._config.train.seq_len,
             "weights": list(self._weights),
@@ -157,11 +167,13 @@ class Batches:
                     "cursor": cursor,
                     "keys": stored.reading_keys(part),
                     "first": asdict(start),
+                    "packing": feed.form.packing,
                 }
                 for feed, cursor, part, start in sources
             ],
             "resting": list(map(asdict, self._resting)),
             "splits": self._splits,
+            **self._separation,
         }
 
     @property

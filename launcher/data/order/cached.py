@@ -98,7 +98,7 @@ class CachedFeed:
         self, packer: Packer, form: RowForm, content: str, open_trace: Callable[[], Trace], repack: bool
     ) -> None:
         self.content = content
-        self._packer, self._form, self._open_trace, self._repack = packer, form, open_trace, repack
+        self._packer, self.form, self._open_trace, self._repack = packer, form, open_trace, repack
         self._whole = replace(packer.pack(form), open_trace=open_trace)
         self.rows = len(self._whole)
 
@@ -130,7 +130,7 @@ class CachedFeed:
         if taken and not self._repack:
             first_row, epoch, taken = index, epoch + 1, []
         self._begin(first_row, epoch, taken)
-        if taken and self._form.seq_len > before.seq_len:
+        if taken and self.form.seq_len > before.seq_len:
             self._warn_of_short_pieces()
 
     def give_up(self) -> None:
@@ -143,7 +143,7 @@ class CachedFeed:
         """`epoch` began at the index `first_row`, and earlier phases have `taken` some of it."""
         self._first_row, self._epoch, self._taken, self._first = first_row, epoch, taken, self._whole
         if taken:
-            self._first = replace(self._pack(self._form, taken, epoch), open_trace=self._open_trace)
+            self._first = replace(self._pack(self.form, taken, epoch), open_trace=self._open_trace)
 
     def _pack(self, form: RowForm, taken: Taken, epoch: int) -> Packed:
         if taken:
@@ -154,7 +154,7 @@ class CachedFeed:
         spans, documents = self._first.spans, self._whole.documents
         assert spans is not None
         piece = (spans[:, 2].sum() - spans[:, 1].sum()) / max(len(spans), 1)
-        if 0 < piece < min(self._form.seq_len, len(documents) / len(documents.starts)) / 2:
+        if 0 < piece < min(self.form.seq_len, len(documents) / len(documents.starts)) / 2:
             log.warning(
                 "The unseen rest of this epoch lies in pieces of %d tokens on average, so its %s teach "
                 "little of a longer context. To begin the next epoch instead, add data.repack=false.",

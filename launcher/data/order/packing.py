@@ -15,10 +15,9 @@ from launcher.data.cache import Cache
 from launcher.data.cache.store import Recipe
 from launcher.data.encode.documents import SECOND_ANSWER, Documents, map_array
 from launcher.data.order.places import Trace
+from launcher.data.order.spans import Span, Spans
 from launcher.data.rows import IGNORE, Rows
 
-Span = tuple[int, int]
-Spans = NDArray[np.int64]  # (spans, 2): start, stop
 Plan = Iterator[NDArray[np.int64]]  # `Packed.spans`, a few thousand at a time
 
 # Documents packed at a time: enough to fill rows well, while memory stays flat.
@@ -186,7 +185,7 @@ def _fit(documents: Documents, pools: Iterable[list[Span]], seq_len: int, packin
             pieces = _labelled(pieces, bounds, documents.labels)
         if not pieces:
             continue
-        rows = _best_fit(pieces, seq_len) if packing == "fit" else [[piece] for piece in pieces]
+        rows = _PLACEMENTS[packing](pieces, seq_len)
         yield np.array([(row, *span) for row, spans in enumerate(rows, done) for span in spans], np.int64)
         done += len(rows)
 
@@ -215,3 +214,23 @@ def _best_fit(pieces: list[Span], seq_len: int) -> list[list[Span]]:
         rows[row].append((start, stop))
         insort(rooms, (room - (stop - start), row))
     return sorted(map(sorted, rows))
+
+
+def _in_order(pieces: list[Span], seq_len: int) -> list[list[Span]]:
+    """Begin a new row whenever the next piece does not fit. Validation data are packed so."""
+    rows: list[list[Span]] = []
+    room = 0
+    for start, stop in pieces:
+        if stop - start > room:
+            rows.append([])
+            room = seq_len
+        rows[-1].append((start, stop))
+        room -= stop - start
+    return rows
+
+
+_PLACEMENTS: dict[str, Callable[[list[Span], int], list[list[Span]]]] = {
+    "fit": _best_fit,
+    "in order": _in_order,
+    "none": lambda pieces, _: [[piece] for piece in pieces],
+}

@@ -1,7 +1,8 @@
 """The data position that a checkpoint stores, and the changes of the data that a resume refuses.
 
 Version 1 has no "rules", and followed the first. Version 3 adds what phases need: "seq_len", "weights",
-"first_row", "resting", "splits", and each source's "first".
+"first_row", "resting", "splits", and each source's "first". Version 4 adds "separation", and each source's
+"packing".
 """
 
 import logging
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 
 Position = dict[str, Any]
 
-POSITION_VERSION = 3
+POSITION_VERSION = 4
 NEWEST_RULES = 2
 
 # These act through the tokens, so a change is refused only when the tokens differ, and then it is the cause.
@@ -58,21 +59,20 @@ class Bookmark:
 
 @dataclass(frozen=True)
 class History:
-    """What a run of several phases has trained on. Each source keeps the held-out part that it began with."""
+    """The sources that a run has trained on. Through phases, each keeps the held-out part it began with."""
 
     contents: Collection[str] = ()
     splits: Sequence[dict[str, Any]] = ()
 
     @classmethod
     def of(cls, position: Position, new_phase: bool) -> "History":
-        if not (new_phase or position.get("first_row")):
-            return cls()
         sources = [*position["sources"], *position.get("resting", [])]
-        return cls({source["content"] for source in sources}, splits_of(position))
+        has_phases = new_phase or position.get("first_row")
+        return cls({source["content"] for source in sources}, splits_of(position) if has_phases else ())
 
     def as_begun(self, name: str, config: DataConfig, content: Callable[[DataConfig], str]) -> DataConfig:
         """The config under which a source has a `content` that the run knows, or else `config`."""
-        if not self.contents or content(config) in self.contents:
+        if not self.splits or content(config) in self.contents:
             return config
         for split in ({"eval_fraction": 0}, *self.splits):
             if config.streaming and split.get("eval_seed") is not None:
@@ -104,11 +104,11 @@ def starts_of(position: Position) -> list[Start]:
 def bookmarks_of(position: Position, consumed: int) -> list[Bookmark]:
     """Of every source that the run has had, those of the last phase first."""
     counts = Mixture(position["weights"]).counts(consumed - position.get("first_row", 0))
-    form = position["seq_len"], position["settings"]
-    active = [
-        Bookmark(source["content"], start.order, start.index + count, source["cursor"], *form)
-        for source, start, count in zip(position["sources"], starts_of(position), counts, strict=True)
-    ]
+    active = []
+    for source, start, count in zip(position["sources"], starts_of(position), counts, strict=True):
+        settings = position["settings"] | {"packing": source.get("packing", position["settings"]["packing"])}
+        place = start.order, start.index + count, source["cursor"]
+        active.append(Bookmark(source["content"], *place, position["seq_len"], settings))
     return [*active, *(Bookmark(**stored) for stored in position.get("resting", []))]
 
 

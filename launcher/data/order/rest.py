@@ -9,8 +9,9 @@ import numpy as np
 from launcher import progress
 from launcher.data.cache import Cache
 from launcher.data.encode.documents import Documents
-from launcher.data.order.packing import Packed, Plan, Spans, in_cache, in_memory, pack, pack_cached, plan_part
+from launcher.data.order.packing import Packed, Plan, in_cache, in_memory, pack, pack_cached, plan_part
 from launcher.data.order.shuffle import shuffler
+from launcher.data.order.spans import Spans
 
 _AT_A_TIME = 1 << 18  # rows or spans, so that memory stays flat
 

@@ -21,12 +21,15 @@ from launcher.data.cache import digest
 from launcher.data.encode.documents import Documents
 from launcher.data.encode.encoder import Encoder, take
 from launcher.data.encode.tally import Tally
-from launcher.data.order.head import Place
+from launcher.data.order.examples import Examples, Excerpts
+from launcher.data.order.head import Head, Place
+from launcher.data.order.overlap import OTHER_DATA
 from launcher.data.order.packing import Packed
 from launcher.data.order.places import BlockTrace, Mark, encode_marked
 from launcher.data.order.readers import ReaderGroup
 from launcher.data.order.rest import Packer, RowForm, Taken, rows_in, turn_after
 from launcher.data.order.shuffle import shuffled
+from launcher.data.order.spans import as_spans, complement, union
 from launcher.data.read.hub import Hub
 from launcher.data.read.records import Record
 from launcher.data.read.sources import Source, ticking
@@ -60,24 +63,38 @@ class ShuffleBlock:
 Share = dict[int, ShuffleBlock | LauncherError]  # by lane
 
 
-def stream_content(source: Source, encoder: Encoder, config: DataConfig, start: Place) -> str:
-    return digest(source.identity, source.shards, encoder.identity, config.text_unit, start)[:16]
+@dataclass(frozen=True)
+class Stream:
+    source: Source
+    encoder: Encoder
+    config: DataConfig
+    head: Head  # the records that are held out
+
+    @property
+    def content(self) -> str:
+        source, head = self.source, self.head
+        reading = source.identity, source.shards, self.encoder.identity, self.config.text_unit
+        return digest(*reading, head.start, *sorted(head.hashes))[:16]
 
 
 class StreamedFeed:
     def __init__(
         self,
-        source: Source,
-        encoder: Encoder,
-        config: DataConfig,
+        stream: Stream,
         readers: ReaderGroup,
-        start: Place,  # the records before it are held out
-        seq_len: int,
+        form: RowForm,
         vocab_size: int | None,
+        validation: Excerpts,  # examples that are left out wherever they occur
     ) -> None:
-        self.content = stream_content(source, encoder, config, start)
-        self._source, self._encoder, self._config, self._readers = source, encoder, config, readers
-        self._start, self._form, self._vocab_size = start, RowForm(seq_len, config.packing), vocab_size
+        source, config, start = stream.source, stream.config, stream.head.start
+        self.content, self.form = stream.content, form
+        self._source, self._encoder, self._config, self._readers = source, stream.encoder, config, readers
+        self._head, self._start, self._vocab_size, self._validation = (
+            stream.head,
+            start,
+            vocab_size,
+            validation,
+        )
         self._shards = source.shards - start[0]
         self._lanes = readers.lanes(config.stream_lanes, isinstance(source, Hub) and not source.is_local)
         self._giving_up = threading.Event()
@@ -100,6 +117,8 @@ class StreamedFeed:
             cursor["offsets"] = list(map(list, offsets))
         if not cursor["taken"]:
             del cursor["taken"]
+        if len(self._copies):
+            cursor["copies"] = self._copies.tolist()
         return cursor
 
     def restore(self, cursor: dict[str, Any] | None, key: str | None) -> None:
@@ -113,6 +132,8 @@ class StreamedFeed:
             place = cursor["first_row"], cursor["epoch"], cursor["dealt"]
             self._cursor = Cursor(*place, lanes, offsets, cursor.get("taken", ()))
             self._check = cursor["check"]
+        self._copies = as_spans((cursor or {}).get("copies", ()))  # of validation examples, in this window
+        self._epoch_ended_at: int | None = None  # a row
         self._resumed = self._check is not None
         self._next = self._cursor
         self._window: Packed | None = None
@@ -150,8 +171,11 @@ class StreamedFeed:
             )
         firsts = [0, *accumulate(len(block.documents) for block in blocks.values())]
         trace = BlockTrace(firsts[:-1], [block.marks for block in blocks.values()])
-        packer = Packer(documents, not self._config.first_rules)
-        self._window = packer.pack(self._form, cursor.taken, self._key, f"window/{cursor.first_row}")
+        if self._window is not None or not self._resumed:  # a resumed window must have the rows that it had
+            self._copies = union(Examples(documents).find(self._validation)[0])
+        part = complement(self._copies, len(documents)) if len(self._copies) else None
+        packer = Packer(documents, not self._config.first_rules, part=part)
+        self._window = packer.pack(self.form, cursor.taken, self._key, f"window/{cursor.first_row}")
         if self._readers.size == 1:
             self._window = replace(self._window, open_trace=lambda: trace)
         self._cursor, self._check = cursor, check
@@ -164,6 +188,11 @@ class StreamedFeed:
         if self._next.epoch > cursor.epoch:
             if not self._resumed:  # else the labels may all lie before the resume
                 self._tally.check_labelled(self._source.name)
+            if first_row == self._epoch_ended_at:
+                raise UsageError(
+                    f"Every example of {self._source.name} is a validation example. {OTHER_DATA}"
+                )
+            self._epoch_ended_at = first_row
             self._report()
 
     def _exchange(self, mine: Future[Share]) -> dict[int, ShuffleBlock]:
@@ -212,7 +241,7 @@ class StreamedFeed:
         if peeked := list(islice(records, 1)):
             after, offset = (shard, done + len(batch)), peeked[0].offset
             self._open[after] = peeked, records
-        documents, marks = encode_marked(self._encoder, batch, tally)
+        documents, marks = encode_marked(self._encoder, self._head.remove_from(batch), tally)
         if self._readers.size > 1:  # only a preview reads them, and that is one process
             marks = []
         # A block's neighbour in the window is another lane's, so a text cut by the block begins anew.

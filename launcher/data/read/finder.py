@@ -44,8 +44,6 @@ class SourceFinder:
                 }
         listing.report(held_out)
         files = [file for file in listing.files if file.resolve() not in held_out]
-        if not files:
-            log.warning("data.eval_path holds the training data, so eval_loss is not a held-out loss")
         self._accounted |= {file.resolve() for file in (*files, *listing.unread, *listing.other_splits)}
         return self._local(part.path, files or listing.files, part)
 

@@ -1,0 +1,162 @@
+"""Turning one source into tokens, and settling the keys that depend on its kind of example."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from launcher.config.data import DataConfig
+from launcher.config.schema import Config
+from launcher.config.types import MAX_VOCAB
+from launcher.data.cache import Cache
+from launcher.data.encode.encoder import Encoder, make_encoder
+from launcher.data.encode.tally import Tally
+from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer
+from launcher.data.order.cached import Tokenised, tokenise
+from launcher.data.order.mapped import EndToken, map_tokens
+from launcher.data.read.records import RecordFormat
+from launcher.data.read.sources import Files, Source, format_of_rows, read_all
+from launcher.data.read.suffixes import format_of
+from launcher.data.read.token_files import TokenFiles
+from launcher.data.rows import IGNORE
+from launcher.errors import UsageError
+
+_VOCAB_MULTIPLE = 64  # for a vocabulary guessed from ids: matrix kernels and tensor parallelism like it
+_RECORDS_PROBED = 256  # of input_ids, for a label mask
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A source, and how it is read. Its `data` has no `auto` in `packing` or `overlong`."""
+
+    source: Source | TokenFiles
+    data: DataConfig
+    seq_len: int
+    encoder: Encoder | None = None  # token files need none
+    has_prompts: bool = False
+
+    @property
+    def title(self) -> str:
+        return (
+            f"{self.source.name} ({', '.join(self.encoder.format.fields) if self.encoder else 'token ids'})"
+        )
+
+    @property
+    def files(self) -> list[Path]:
+        if isinstance(self.source, TokenFiles):
+            return list(self.source.paths)
+        return list(self.source.files) if isinstance(self.source, Files) else []
+
+    @property
+    def whole_text_files(self) -> list[Path]:
+        """The files that are one document each."""
+        return [file for file in self.files if format_of(file) == "text" and self.data.text_unit == "file"]
+
+
+class SourceLoader:
+    """Reads the sources of one run, and learns from them its tokenizer and the vocabulary that it needs."""
+
+    def __init__(self, config: Config, vocab_size: int | None, cache: Cache) -> None:
+        self._config, self._vocab_size, self._cache = config, vocab_size, cache
+        self._encoders: list[Encoder] = []
+        self._top_id = 0
+        self.maps_tokens = False
+
+    @property
+    def is_chat(self) -> bool:
+        return any(encoder.chat for encoder in self._encoders)
+
+    @property
+    def used_tokenizer(self) -> Tokenizer | None:
+        """None if all data are token ids and the config names no tokenizer."""
+        is_text = any(encoder.format.kind != "ids" for encoder in self._encoders)
+        return self._tokenizer if is_text or self._config.data.tokenizer else None
+
+    @property
+    def needed_vocab(self) -> int:
+        tokenizer = self.used_tokenizer
+        if tokenizer and self._top_id < tokenizer.vocab_size:
+            return min(tokenizer.vocab_size, self._vocab_size or tokenizer.vocab_size)
+        return self._vocab_size or (self._top_id // _VOCAB_MULTIPLE + 1) * _VOCAB_MULTIPLE
+
+    def prepare(self, source: Source | TokenFiles, data: DataConfig, seq_len: int) -> Reading:
+        """Find the source's kind of example from its first records."""
+        if isinstance(source, TokenFiles):
+            return Reading(source, data.for_examples(has_prompts=False), seq_len)
+        key = [source.identity, data.field, data.prompt_field, data.completion_field]
+        if pairs := self._config.objective.name == "dpo":
+            key.append("pairs")
+        detected = self._cache.value("layouts", key, lambda: vars(format_of_rows(source, data, pairs)))
+        record_format = RecordFormat(**detected)
+        tokenizer, has_prompts = None, record_format.kind != "text"
+        if record_format.kind == "ids":
+            probe = make_encoder(record_format, None, replace(data, overlong="split"), seq_len)
+            has_prompts = self._cache.value("layouts", [*key, "masks"], lambda: _has_masks(source, probe))
+        else:
+            tokenizer = self._tokenizer
+        data = data.for_examples(has_prompts=has_prompts)
+        self._encoders.append(make_encoder(record_format, tokenizer, data, seq_len))
+        return Reading(source, data, seq_len, self._encoders[-1], has_prompts)
+
+    def tokenise(self, reading: Reading) -> Tokenised:
+        """Return all tokens of a source, from the cache or from its token files."""
+        if isinstance(reading.source, TokenFiles):
+            tokenised = self._map(reading.source, reading)
+        else:
+            assert reading.encoder
+            tokenised = tokenise(reading.source, reading.encoder, reading.data, self._cache)
+        tally = tokenised.tally
+        if tally.top_id >= MAX_VOCAB:
+            raise UsageError(
+                f"{tally.top_place}: the token id {tally.top_id} is beyond the limit of a vocabulary, "
+                f"{MAX_VOCAB:,}. Check how the ids were written."
+            )
+        tally.check_vocabulary(self._vocab_size)
+        self._top_id = max(self._top_id, tally.top_id)
+        return tokenised
+
+    def stream_vocab(self, encoder: Encoder) -> int | None:
+        """Return the size that the ids of a stream are checked against as they are read."""
+        if self._vocab_size is not None or encoder.format.kind != "ids":
+            return self._vocab_size
+        if not self._config.data.tokenizer:
+            raise UsageError("The largest id of a stream is not known ahead; set model.vocab_size.")
+        return self._tokenizer.vocab_size
+
+    def _map(self, source: TokenFiles, reading: Reading) -> Tokenised:
+        if self._config.objective.name == "dpo":
+            raise UsageError(
+                f"{source.name} holds token ids; objective=dpo needs 'chosen' and 'rejected' rows."
+            )
+        self.maps_tokens = True
+        return map_tokens(source, self._end_token, reading.data, reading.seq_len, self._cache)
+
+    def _end_token(self) -> EndToken:
+        data, model = self._config.data, self._config.model.path
+        if data.eos_id is not None:
+            return EndToken(data.eos_id)
+        try:
+            return EndToken(self._tokenizer.eos_id, is_default=not (data.tokenizer or model))
+        except UsageError:
+            if data.tokenizer or not Path(model or "").is_dir():
+                raise
+            return EndToken(None)  # a model's folder need not hold a tokenizer
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return open_tokenizer(self._config)
+
+
+def _has_masks(source: Source, encoder: Encoder) -> bool:
+    """Return True if a leading input_ids example has a prompt: unlabelled tokens before labelled ones."""
+    with suppress(UsageError):  # a bad record is reported when training reads it
+        for record in islice(read_all(source), _RECORDS_PROBED):
+            documents = encoder.encode([record], Tally())
+            is_masked = documents.targets == IGNORE
+            is_masked[documents.starts] = False  # nothing predicts these anyway
+            if np.any(is_masked[:-1] & (documents.targets[1:] != IGNORE)):
+                return True
+    return False
