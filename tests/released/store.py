@@ -4,6 +4,7 @@ It holds runs that the release stopped after two steps, their data and token cac
 the release then made of them and of its own documentation.
 """
 
+import contextlib
 import itertools
 import json
 import os
@@ -99,27 +100,32 @@ def start_runs(observe):
     launch(*first_job, "checkpointing.keep=1")
 
 
-def documented(checkout):
+def documented(checkout, first_run):
     """The overrides of each command line in the release's documentation; of a sweep, those of each job."""
     pages = [checkout / "README.md", *sorted(checkout.glob("docs/*.md"))]
     text = "\n".join(page.read_text() for page in pages).replace("\\\n", " ")
     for name, value in re.findall(r'^([A-Z]+)="(.*)"$', text, re.MULTILINE)[::-1]:
         text = text.replace(f"${name}", value)
     for line in re.findall(r"^(?:\$ )?(?:python|torchrun .*?) -m launcher (.*)", text, re.MULTILINE):
-        words = shlex.split(line.replace("runs/first", "adamw"), comments=True)
+        words = shlex.split(line.replace("runs/first", first_run), comments=True)
         if "--config-dir" in words or any(word.startswith("hydra") for word in words):
             continue  # these say more than the config of a run
         pairs = [word.partition("=") for word in words if "=" in word]
         yield from itertools.product(*([f"{key}={v}" for v in values.split(",")] for key, _, values in pairs))
 
 
-def interface(observe, checkout):
+def interface(observe, checkout, verbs=VERBS, first_run="adamw"):
     defaults = observe.settings([])
 
     def changes(commands):
-        configs = {shlex.join(words): observe.settings(list(words)) for words in commands}
+        configs = {}
+        for words in commands:
+            with contextlib.suppress(
+                observe.launcher.UsageError
+            ):  # it needs a run or a file that is not here
+                configs[shlex.join(words)] = observe.settings(list(words))
         return {
-            line: {key: value for key, value in config.items() if value != defaults[key]}
+            line: {key: value for key, value in config.items() if value != defaults.get(key)}
             for line, config in configs.items()
         }
 
@@ -128,14 +134,14 @@ def interface(observe, checkout):
     options = sorted(f"{group}={file.stem}" for group in files for file in checkout.glob(files[group]))
     needs = {"model=hf": "model.path=llama", "model=llama": "model.path=llama"}
     needs |= {"model=custom": "model.target=buffered.py:Buffered"}
-    wants_data = ("data=files", "data=hub", "recipe=sft", "recipe=lora", "recipe=long_context")
+    wants_data = ("data=files", "data=hub", "recipe=sft", "recipe=lora", "recipe=dpo", "recipe=long_context")
     needs |= dict.fromkeys((*wants_data, "recipe=tinyshakespeare"), "data.path=train.jsonl")
     return {
         "signatures": observe.signatures(),
-        "flags": {verb: observe.flags(*verb.split()) for verb in ("", *VERBS)},
+        "flags": {verb: observe.flags(*verb.split()) for verb in ("", *verbs)},
         "defaults": defaults,
         "options": changes([option, *needs.get(option, "").split()] for option in options),
-        "commands": changes(documented(checkout)),
+        "commands": changes(documented(checkout, first_run)),
     }
 
 
@@ -144,33 +150,48 @@ def snippets(checkout):
     return re.findall(r"```(?:python|yaml)\n(.*?)```", "".join(map(Path.read_text, pages)), re.DOTALL)
 
 
-def main(checkout):
+def begin(checkout):
+    """Make this process and its children work in an empty folder, with the release's code."""
     shutil.rmtree(WORK, ignore_errors=True)
     WORK.mkdir(parents=True)
     os.chdir(WORK)
     os.environ.update(PYTHONPATH=str(checkout), MESHLAUNCH_CACHE=str(WORK / "cache"), OMP_NUM_THREADS="1")
     os.environ.update(PYTHONDONTWRITEBYTECODE="1", CUDA_VISIBLE_DEVICES="")
     sys.path.insert(0, str(checkout))
+
+
+def keep(checkout, name):
+    """Copy what the release has written, and its examples, into the folder of that name. Return it."""
+    stored = HERE / name
+    shutil.rmtree(stored, ignore_errors=True)
+    # The cache's `hashes` go by the times of files, and Hydra's multirun.yaml names the checkout.
+    left_out = shutil.ignore_patterns("hashes", "multirun.yaml", "*.lock", "__pycache__")
+    shutil.copytree(WORK, stored, symlinks=True, ignore=left_out)
+    shutil.copytree(checkout / "docs/examples", stored / "examples", ignore=shutil.ignore_patterns("__*"))
+    return stored
+
+
+def write_expected(stored, expected):
+    (stored / "expected").mkdir()
+    for name, value in expected.items():
+        text = re.sub(r"\[[^][{}]*]", _on_one_line, json.dumps(value, indent=1))
+        (stored / "expected" / f"{name}.json").write_text(f"{text}\n")
+
+
+def main(checkout):
+    begin(checkout)
     import observe
 
     write_inputs()
     start_runs(observe)
-    stored = HERE / "stored"
-    shutil.rmtree(stored, ignore_errors=True)
-    # The cache's `hashes` go by the times of files, and Hydra's multirun.yaml names the checkout.
-    left_out = shutil.ignore_patterns("hashes", "multirun.yaml", "*.lock", "__pycache__")
-    shutil.copytree(WORK, stored, ignore=left_out)
-    shutil.copytree(checkout / "docs/examples", stored / "examples", ignore=shutil.ignore_patterns("__*"))
+    stored = keep(checkout, "stored")
 
     expected = {"interface": interface(observe, checkout), "snippets": snippets(checkout)}
     for name in observe.RUNS:
         expected[name] = {"opened": observe.opened(name), "resumed": observe.resumed(name)}
     launch(*observe.SWEEP)
     expected["sweep"] = observe.swept()
-    (stored / "expected").mkdir()
-    for name, value in expected.items():
-        text = re.sub(r"\[[^][{}]*]", _on_one_line, json.dumps(value, indent=1))
-        (stored / "expected" / f"{name}.json").write_text(f"{text}\n")
+    write_expected(stored, expected)
 
 
 def _on_one_line(match):

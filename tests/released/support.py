@@ -9,15 +9,16 @@ import pytest
 
 from tests.ranks import on_ranks
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parent / "stored"  # by release 8a287a3
+STORED_D7C7CB6 = STORED.with_name("stored_d7c7cb6")
 
 
-def expected(name):
-    return json.loads((STORED / "expected" / f"{name}.json").read_text())
+def expected(name, stored=STORED):
+    return json.loads((stored / "expected" / f"{name}.json").read_text())
 
 
-def copy_stored(tmp_path_factory):
-    return shutil.copytree(STORED, tmp_path_factory.mktemp("released"), dirs_exist_ok=True)
+def copy_stored(tmp_path_factory, stored=STORED):
+    return shutil.copytree(stored, tmp_path_factory.mktemp("released"), symlinks=True, dirs_exist_ok=True)
 
 
 def inside(folder, function, *args, ranks=1):
