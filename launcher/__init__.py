@@ -3,12 +3,16 @@
 The names here are the public API. Each is imported on first use, so that the command line can report
 a mistake without waiting for torch.
 """
+# ruff: noqa: E402
+
+from launcher.system import forget_current_folder, why_unsupported
+
+forget_current_folder()  # before anything else is imported
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from launcher.noise import silence_torchao
-from launcher.system import why_unsupported
 from launcher.version import __version__ as __version__
 
 if TYPE_CHECKING:

@@ -3,6 +3,8 @@
 import traceback
 from enum import IntEnum
 
+from launcher.redaction import redact
+
 EXIT_FAILED = 1
 EXIT_USAGE = 2
 EXIT_PREEMPTED = 75  # EX_TEMPFAIL: the same command will go on from the checkpoint
@@ -65,7 +67,7 @@ class Crashed(RankError):
     @classmethod
     def of(cls, error: BaseException, rank: int) -> "Crashed":
         crash = cls(f"Rank {rank} crashed: {first_line(error)}")
-        crash.trace = "".join(traceback.format_exception(error))
+        crash.trace = redact("".join(traceback.format_exception(error)))
         return crash
 
 

@@ -1,5 +1,9 @@
-"""Which systems can run meshlaunch. A Python that is too old for the rest must be able to import this."""
+"""What comes before all other imports: whether this system can run meshlaunch, and where modules come from.
 
+A Python that is too old for the rest must be able to import this.
+"""
+
+import os
 import sys
 
 OLDEST_PYTHON = (3, 11)
@@ -15,3 +19,14 @@ def why_unsupported() -> str:
         needed, found = (".".join(map(str, version[:2])) for version in (OLDEST_PYTHON, sys.version_info))
         return f"meshlaunch needs Python {needed} or newer, and this is {found}."
     return ""
+
+
+def forget_current_folder() -> None:
+    """Take the current folder off the import path, where `python -m launcher` has put it.
+
+    It may be someone else's run, whose files must not stand in for a library. A clone of meshlaunch stays.
+    """
+    arguments = getattr(sys, "orig_argv", [])
+    is_our_command = sys.argv[:1] == ["-m"] and "launcher" in arguments[: len(arguments) - len(sys.argv) + 1]
+    if is_our_command and sys.path[0] == os.getcwd() and not __file__.startswith(f"{sys.path[0]}/launcher/"):  # noqa: PTH109
+        del sys.path[0]

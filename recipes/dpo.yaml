@@ -1,11 +1,8 @@
 # Tune a chat model on rows of `prompt`, `chosen` and `rejected`, against its own first weights.
 # With its default model, it fits one GPU of 24 GB.
 #   python -m launcher recipe=dpo data.path=pairs.jsonl model.path=OWNER/NAME
-# By LoRA, add lora.rank=16 optim.lr=5e-5.
+# By LoRA, add lora.rank=16.
 defaults:
   - sft
   - _self_
   - override /objective: dpo
-
-optim:
-  lr: 5e-6  # for a model this small; 5e-7 is usual at 8B

@@ -7,5 +7,3 @@ defaults:
 
 lora:
   rank: 16
-optim:
-  lr: 1e-3

@@ -8,10 +8,7 @@ defaults:
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
-data:
-  packing: fit
 optim:
-  lr: 1e-4  # for a model this small; 1e-5 is usual at 8B
   weight_decay: 0.0
 schedule:
   warmup: 5
@@ -19,6 +16,6 @@ train:
   epochs: ${unless_streamed:3}
   steps: 300  # for a stream, whose epoch is not known ahead
   seq_len: 2048
-  global_batch: 16
+  min_epoch_steps: 20  # the batch is 16 sequences, or fewer for a small data set
 eval:
   every: 100

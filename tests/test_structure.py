@@ -10,7 +10,7 @@ from tests.support import ROOT
 # Each may import those before it.
 LAYERS = [
     *("version", "system", "noise"),
-    *("errors", "redaction", "messages", "progress", "signals", "srun", "storage", "config"),
+    *("redaction", "errors", "messages", "progress", "signals", "srun", "storage", "config"),
     *("parallel", "data", "modeling", "checkpoint"),
     *("tracking", "inference", "train", "planner", "verify", "api", "launch", "sweep", "cli"),
     *("__main__", "__init__"),

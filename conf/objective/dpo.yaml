@@ -1,5 +1,1 @@
-# @package _global_
-objective:
-  name: dpo
-data:
-  packing: fit  # a row holds whole pairs
+name: dpo

@@ -17,12 +17,12 @@ class BufferState:
     def __init__(self, current: Callable[[], Buffers]) -> None:
         """`current` is asked each time, since a model may replace a buffer. Build this before loading."""
         self.current = current
-        self.first = {name: _digest(buffer) for name, buffer in current().items()}
+        self.first = {name: digest_of(buffer) for name, buffer in current().items()}
 
     def changed(self, world: World) -> Buffers:
         """Refuses one that differs between ranks, of which DCP would keep any one. Collective."""
         buffers = self.current()
-        digests = {name: _digest(buffer) for name, buffer in buffers.items()}
+        digests = {name: digest_of(buffer) for name, buffer in buffers.items()}
         seen: dict[str, str] = {}
         for rank, found in enumerate(world.gather(digests)):
             for name, digest in found.items():
@@ -45,5 +45,5 @@ def load_buffers(buffers: Buffers, reader: Reader, part: str = "model") -> None:
         buffers[name].data = value.to(buffers[name].device)
 
 
-def _digest(buffer: Tensor) -> str:
+def digest_of(buffer: Tensor) -> str:
     return xxhash.xxh64_hexdigest(buffer.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

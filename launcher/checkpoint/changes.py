@@ -1,7 +1,8 @@
 """What differs between a checkpoint's config and the one that resumes it, and whether it can be honoured."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pathlib import PurePath
 from typing import Any
 
 from launcher.checkpoint.state import Checkpoint
@@ -13,8 +14,9 @@ from launcher.storage.secrets import restored, storable
 _CURES = {
     "model": "Use the model that it was trained with.",
     "moe": "Leave it as it was.",
-    "lora": "Keep its lora keys; or export it, and start from that folder with model=hf model.path=FOLDER.",
+    "lora": "Keep its lora keys, or start a new run from it with train.init_from.",
 }
+_FREE_IN_A_STAGE = ("model.overrides", "model.added_tokens")
 
 
 def describe_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
@@ -34,26 +36,68 @@ def describe_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
     return lines
 
 
+def with_begun_values(config: Config, checkpoint: Checkpoint) -> Config:
+    """Give the keys that a run fills in at its first launch the values that they got then."""
+    stored = _flatten(checkpoint.config)
+    if config.train.min_epoch_steps and not config.train.new_phase:
+        config = replace(
+            config,
+            train=replace(config.train, global_batch=stored["train.global_batch"], min_epoch_steps=None),
+        )
+        if config.data.packing == "auto":
+            config = replace(config, data=replace(config.data, packing=stored["data.packing"]))
+    for key, value in _flatten(asdict(config)).items():
+        if Trait.DERIVED in traits(key) and value is None and stored.get(key) is not None:
+            section, _, name = key.partition(".")
+            config = replace(config, **{section: replace(getattr(config, section), **{name: stored[key]})})
+    return config
+
+
+def changed_training_keys(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any, Any]]:
+    """Return the old and the new value of each changed key that decides what the steps compute.
+
+    Files may move, so the keys that name data, models and code are left to the checks of their content.
+    """
+    unimportant = Trait.INCIDENTAL | Trait.QUIET | Trait.CODE
+    return {
+        key: values
+        for key, values in _differences(checkpoint, config).items()
+        if not unimportant & traits(key) and not key.startswith(("data.", "model.path", "model.revision"))
+    }
+
+
+def has_other_validation(checkpoint: Checkpoint, config: Config) -> bool:
+    """Judge by the config whether the validation loss changes its meaning, where no hash of it was stored."""
+    for key, (old, new) in _differences(checkpoint, config).items():
+        names = {PurePath(str(value)).name for value in (old, new)}
+        is_moved = key in ("data.eval_path", "objective.target") and len(names) == 1
+        if key.startswith(("data.eval_", "objective.")) and not is_moved:
+            return True
+    return False
+
+
 def needs_a_phase(checkpoint: Checkpoint, config: Config) -> bool:
     """For other reasons than the data, which are judged by their content."""
     return any(Trait.PHASE in traits(key) for key in _differences(checkpoint, config))
 
 
 def check_same_model(checkpoint: Checkpoint, config: Config) -> None:
-    """For a use of the weights alone, which may stretch the rotary embeddings."""
+    """Refuse a config that the weights do not fit. The user may still stretch the rotary embeddings."""
     for key, (old, new) in _differences(checkpoint, config).items():
         if Trait.WEIGHTS in traits(key):
             cure = _CURES[key.partition(".")[0]]
             raise UsageError(f"{key} is {new} now and was {old} in {checkpoint.path}. {cure}")
 
 
-def unset_rope_keys(checkpoint: Checkpoint, config: Config) -> list[str]:
-    """A line for each that the weights were trained with, and that a new run from them may have forgotten."""
-    return [
-        f"{key} is unset, and these weights were trained with {old}. To keep their context, set it again."
-        for key, (old, new) in _differences(checkpoint, config).items()
-        if key.startswith("model.rope_") and new is None
-    ]
+def check_same_shape(source: Checkpoint, config: Config) -> None:
+    """Refuse a new stage whose model contradicts the weights that it starts from."""
+    for key, (old, new) in _differences(source, config).items():
+        # As with an export, overrides are the user's affair as long as the weights fit.
+        if key.startswith("model.") and Trait.WEIGHTS in traits(key) and key not in _FREE_IN_A_STAGE:
+            raise UsageError(
+                f"{key} is {new} now and was {old} in {source.path}. Leave it out: a run that starts from "
+                "another takes its model."
+            )
 
 
 def check_same_source(checkpoint: Checkpoint, source: dict[str, Any]) -> None:

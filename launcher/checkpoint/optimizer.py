@@ -5,19 +5,18 @@ so the checkpoint holds its form too: JSON that has the plain values, and a note
 """
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate
 
+from launcher.checkpoint import forms
 from launcher.checkpoint.tensors import Reader, Tree, flatten
 from launcher.errors import UsageError
 from launcher.parallel.mesh import local, plain
 
 Form = dict[str, Any]
-
-_CONTAINERS = {"list": list, "tuple": tuple}
 
 
 class OptimizerState:
@@ -72,7 +71,7 @@ class OptimizerState:
             )
 
         def decode(content: Any, weight: Tensor) -> Any:
-            return _decode(content, weight, reader, tensors)
+            return forms.decode(content, partial(_allocate, weight, reader, tensors))
 
         shared, fresh = decode(form["shared"], next(iter(self.weights.values()))), optimizer.state_dict()
         state, restored = {**fresh["state"], **shared["state"]}, {}
@@ -105,34 +104,11 @@ def merge_forms(forms: list[Form]) -> Form:
 
 
 def _encode(value: Any, key: str, tensors: dict[str, Tensor]) -> Any:
-    if isinstance(value, DTensor):  # a mean over a sharded dimension may still be in parts
-        whole = [Replicate() if placement.is_partial() else placement for placement in value.placements]
-        tensors[key] = value.redistribute(placements=whole) if whole != list(value.placements) else value
-        return {"tensor": key, "place": "mesh"}
-    if isinstance(value, Tensor):
-        tensors[key] = value
-        return {"tensor": key, "place": "host" if value.is_cpu and not value.ndim else "device"}
-    if isinstance(value, dict) and all(isinstance(name, str | int) for name in value):
-        return {"dict": [[name, _encode(item, f"{key}.{name}", tensors)] for name, item in value.items()]}
-    if type(value) in _CONTAINERS.values():
-        return {type(value).__name__: [_encode(item, f"{key}.{n}", tensors) for n, item in enumerate(value)]}
-    if value is None or isinstance(value, str | int | float):
-        return value
-    raise UsageError(
-        f"The optimizer's state {key} is a {type(value).__name__}, which a checkpoint cannot hold; "
-        "keep it as tensors, numbers and text, in lists and dictionaries."
-    )
+    return forms.encode(value, key, tensors, "The optimizer")
 
 
-def _decode(form: Any, weight: Tensor, reader: Reader, tensors: dict[str, Tensor]) -> Any:
-    """With empty tensors, which are also put into `tensors` to be loaded."""
-    if not isinstance(form, dict):
-        return form
-    if "dict" in form:
-        return {name: _decode(item, weight, reader, tensors) for name, item in form["dict"]}
-    if "tensor" not in form:
-        ((kind, items),) = form.items()
-        return _CONTAINERS[kind](_decode(item, weight, reader, tensors) for item in items)
+def _allocate(weight: Tensor, reader: Reader, tensors: dict[str, Tensor], form: Form) -> Tensor:
+    """Return an empty tensor for the state of `weight`, and put it into `tensors` to be loaded."""
     key = f"optimizer.{form['tensor']}"
     shape, dtype = reader.tensors[key].size, reader.tensors[key].properties.dtype
     if form["place"] == "host":

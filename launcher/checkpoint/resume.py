@@ -1,37 +1,32 @@
 """Finding where a run starts from, and readying its directory without destroying anything."""
 
-import json
 import logging
 import os
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from launcher.checkpoint import manifest
-from launcher.checkpoint.changes import check_same_model, describe_changes, unset_rope_keys
-from launcher.checkpoint.history import adopt_history
+from launcher.checkpoint.changes import describe_changes, with_begun_values
 from launcher.checkpoint.provenance import describe_drift, provenance
-from launcher.checkpoint.state import Checkpoint, Phase
-from launcher.config.repeats import is_repeated, request_of
+from launcher.checkpoint.state import Checkpoint
+from launcher.config.repeats import is_repeated
 from launcher.config.schema import Config
 from launcher.errors import RunError, UsageError
 from launcher.parallel.world import World
-from launcher.redaction import remember
+from launcher.storage.claim import choose_directory
 from launcher.storage.files import Location, location
 from launcher.storage.lock import RunLock
 from launcher.storage.remote import RemotePath
 from launcher.storage.rundir import (
+    Result,
     RunDirectory,
-    choose_directory,
     locate,
     read_rows,
-    write_atomically,
-    writing,
 )
-from launcher.storage.secrets import variables
+from launcher.storage.secrets import remember_secrets
 
 log = logging.getLogger(__name__)
 
@@ -42,18 +37,28 @@ class StartingPoint:
     weights: Checkpoint | None = None  # to start a new run from
     notes: list[str] = field(default_factory=list)
     provenance: dict[str, Any] = field(default_factory=dict)  # of this start, taken before any long wait
-    request: dict[str, str] | None = None  # by which the same command is known again
+    ended: Result | None = None  # how the run ended, if it did so at that checkpoint
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the checkpoint is the last one of a run that reached its end."""
+        if self.checkpoint is None:
+            return False
+        is_last = self.checkpoint.progress.step == self.checkpoint.config["train"]["steps"]
+        return is_last or (self.ended is not None and self.ended.status == "completed")
 
 
 def find_directory(config: Config, world: World) -> RunDirectory:
     """Collective. The store remembers a new directory for the workers that torchrun starts again."""
-    remember(variables(config))  # a rank need not be the process that composed the config
+    remember_secrets(config)  # a rank need not be the process that composed the config
 
     def choose() -> RunDirectory:
         store = world.lasting_store
-        if not store.check(["run_dir"]):
-            store.set("run_dir", os.fsencode(str(choose_directory(config.run.dir, config.resume).path)))  # type: ignore[arg-type]
-        return RunDirectory(os.fsdecode(store.get("run_dir")))
+        if store.check(["run_dir"]):
+            return RunDirectory(os.fsdecode(store.get("run_dir")))
+        directory = choose_directory(config.run.dir, config.resume)
+        store.set("run_dir", os.fsencode(str(directory.path)))  # type: ignore[arg-type]
+        return directory
 
     return world.on_main(choose)
 
@@ -71,8 +76,7 @@ def locked(directory: RunDirectory, world: World, patience: float) -> Iterator[R
 
 def find_start(config: Config, directory: RunDirectory, world: World) -> StartingPoint:
     """Collective."""
-    request = world.on_main(partial(request_of, config, directory))
-    source = world.on_main(partial(_source, config, directory, request, world))
+    source = world.on_main(partial(_source, config, directory, world))
     now = world.on_main(partial(provenance, config))
     if source is None:
         if config.train.new_phase:
@@ -81,43 +85,38 @@ def find_start(config: Config, directory: RunDirectory, world: World) -> Startin
                 "Add resume=RUN_DIR, or leave it out to start a new run."
             )
         if config.train.init_from is None:
-            return StartingPoint(provenance=now, request=request)
-        weights = find_checkpoint(config.train.init_from, world)
-        check_same_model(weights, config)
-        return StartingPoint(
-            weights=weights,
-            notes=[f"Starting from the weights of {weights.path}", *unset_rope_keys(weights, config)],
-            provenance=now,
-            request=request,
-        )
+            return StartingPoint(provenance=now)
+        return StartingPoint(weights=find_checkpoint(config.train.init_from, world), provenance=now)
 
     checkpoint = find_checkpoint(source, world)
-    changes, step = describe_changes(checkpoint, config), checkpoint.progress.step
+    changes = describe_changes(checkpoint, with_begun_values(config, checkpoint))
+    step = checkpoint.progress.step
     if config.train.length_key == "steps" and step > config.train.steps:
         raise UsageError(
             f"train.steps is {config.train.steps}, and {checkpoint.path} is at step {step}; raise it."
         )
-    changes += describe_drift(_start_that_saved(checkpoint), now)
+    changes += describe_drift(start_that_saved(checkpoint), now)
     notes = [
         f"Resuming after step {step}, from {checkpoint.path}",
         *(f"  changed {line}" for line in changes),
     ]
-    return StartingPoint(checkpoint, notes=notes, provenance=now, request=request)
+    ended = world.on_main(locate(checkpoint.path)[0].read_result)
+    if ended and (ended.step != step or ended.was_cut_short):
+        ended = None
+    return StartingPoint(checkpoint, notes=notes, provenance=now, ended=ended)
 
 
-def _start_that_saved(checkpoint: Checkpoint) -> dict[str, Any]:
+def start_that_saved(checkpoint: Checkpoint) -> dict[str, Any]:
     """Its row of starts.jsonl, which is empty for a checkpoint that was taken out of its run."""
     starts = read_rows(locate(checkpoint.path)[0].starts_file)
     return next((row for row in reversed(starts) if row.get("step", 0) < checkpoint.progress.step), {})
 
 
-def _source(
-    config: Config, directory: RunDirectory, request: dict[str, str] | None, world: World
-) -> Location | None:
+def _source(config: Config, directory: RunDirectory, world: World) -> Location | None:
     holds_run = bool(directory.checkpoints())
     # Workers that torchrun starts again have the same command line, and so has a job that is requeued.
     restarted = world.lasting_store.check([f"adopted/{directory.path}"])
-    if holds_run and (config.resume == "auto" or restarted or is_repeated(request, directory)):
+    if holds_run and (config.resume == "auto" or restarted or is_repeated(config, directory)):
         return directory.path
     if holds_run and config.resume == "never":
         raise UsageError(
@@ -186,30 +185,3 @@ def _damage(folder: Location, world: World | None) -> str | None:
     except manifest.Damaged as found:
         return str(found)
     return None
-
-
-def adopt(
-    directory: RunDirectory,
-    start: StartingPoint,
-    config: Config,
-    mesh: dict[str, int],
-    phases: Sequence[Phase],
-    world: World,
-) -> None:
-    """Make the directory that of a run which stands at `start`. On rank 0, once nothing can be refused."""
-    step, history = 0, directory
-    if start.checkpoint:
-        step, history = start.checkpoint.progress.step, locate(start.checkpoint.path)[0]
-    with writing(directory.path):
-        adopt_history(directory, history, step)
-        starts = [row for row in read_rows(history.starts_file) if step and row.get("step", 0) <= step]
-        starts.append({"step": step, "time": time.time(), "mesh": mesh, **start.provenance})
-        if phases:
-            starts[-1]["phases"] = [phase.step for phase in phases]
-        if start.request:
-            starts[-1]["request"] = start.request
-        directory.result_file.unlink(missing_ok=True)
-        directory.write_config(config)
-        # Last, since from now on the same command goes on from here.
-        write_atomically(directory.starts_file, "".join(json.dumps(row) + "\n" for row in starts))
-    world.lasting_store.set(f"adopted/{directory.path}", "yes")

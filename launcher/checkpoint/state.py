@@ -9,6 +9,7 @@ import yaml
 from torch import Tensor
 
 from launcher.checkpoint.buffers import Buffers, BufferState
+from launcher.checkpoint.callbacks import CallbackStates
 from launcher.checkpoint.optimizer import Form, OptimizerState, merge_forms
 from launcher.checkpoint.tensors import Tree, map_tensors
 from launcher.config.schema import Config
@@ -46,6 +47,7 @@ class Progress:
     worst: dict[str, float | None] = field(default_factory=dict)  # fields for the next row of metrics
     phases: list[Phase] = field(default_factory=list)  # after the first
     epoch_rows: int | None = None  # of this phase's data; a stream has none
+    rewarmup_steps: int = 0  # the length of that climb, where schedule.rewarmup leaves it open
 
     @property
     def phase(self) -> Phase:
@@ -73,6 +75,7 @@ class TrainState:
     source: dict[str, Any]  # what identifies the model's config.json and the weights that are not held
     moe_rules: int = 2  # that the run began with
     pack_reference: Callable[[World], Tree] | None = None  # of objective=dpo
+    callback_states: CallbackStates = field(default_factory=lambda: CallbackStates({}, {}))
 
     @property
     def optimizer(self) -> dict[str, dict[str, Any]]:
@@ -88,6 +91,7 @@ class TrainState:
         if self.optimizer_state.custom:
             form = merge_forms(world.gather(form))
         model = {**self.weights, **self.frozen, **self.buffer_state.changed(world)}
+        callback_tensors, callback_forms = self.callback_states.pack(world)
         content = {
             "progress": asdict(self.progress),
             "vocab_size": self.vocab_size,
@@ -96,8 +100,9 @@ class TrainState:
             "data": storable_position(self.data_position(self.progress.step), config),
             "optimizer": form,
             "moe_rules": self.moe_rules,
+            "callbacks": callback_forms,
         }
-        tree = {"model": model, "optimizer": optimizer}
+        tree = {"model": model, "optimizer": optimizer, **callback_tensors}
         if self.pack_reference:
             tree |= self.pack_reference(world)
         return map_tensors(plain, tree), json.dumps(content)
@@ -116,6 +121,7 @@ class Checkpoint:
     source: dict[str, Any]
     optimizer: Form
     moe_rules: Literal[1, 2]
+    callbacks: dict[str, Any] = field(default_factory=dict)  # the form of each one's state
 
     def as_begun(self, config: Config) -> Config:
         """The config from which to build the model that this checkpoint holds."""
@@ -133,4 +139,5 @@ class Checkpoint:
         weights = [part["weight"] for part in config["data"]["mix"]] or [1.0]
         data = {"seq_len": config["train"]["seq_len"], "weights": weights, **restored(state["data"])}
         optional = state.get("source", {}), state.get("optimizer", {}), state.get("moe_rules", 1)
-        return cls(path, progress, state["vocab_size"], state["chat"], data, config, *optional)
+        callbacks = state.get("callbacks", {})
+        return cls(path, progress, state["vocab_size"], state["chat"], data, config, *optional, callbacks)

@@ -13,7 +13,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from launcher import progress
 from launcher.checkpoint.manifest import Entries
@@ -51,6 +52,20 @@ class _MetadataUnpickler(pickle.Unpickler):
         if name not in _METADATA_CLASSES.get(module, ()):
             raise pickle.UnpicklingError(f"it refers to {module}.{name}")
         return super().find_class(module, name)
+
+
+class _RegionPlanner(dcp.DefaultLoadPlanner):
+    """Loads the given pieces into one tensor that is a part of the stored one."""
+
+    def __init__(self, items: list[dcp.ReadItem], part: Tensor) -> None:
+        super().__init__()
+        self.items, self.part = items, part
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        return dcp.LoadPlan(self.items)
+
+    def lookup_tensor(self, index: Any) -> Tensor:
+        return self.part
 
 
 class Reader(dcp.FileSystemReader):
@@ -96,10 +111,23 @@ class Reader(dcp.FileSystemReader):
                     f"The model needs {key} as {tuple(tensor.shape)} in {tensor.dtype}, "
                     f"and {self.folder} {has}; use the model that it was trained with."
                 )
+        self._load(flat)
+
+    def read_region(self, key: str, region: tuple[slice, ...]) -> Tensor:
+        """Return a part of a stored tensor, reading only the shards that it overlaps."""
+        stored = self.tensors.get(key)
+        if stored is None:
+            raise UsageError(f"The model needs {key}, and {self.folder} lacks it.")
+        part = torch.empty([piece.stop - piece.start for piece in region], dtype=stored.properties.dtype)
+        chunk = ChunkStorageMetadata(torch.Size(piece.start for piece in region), part.shape)
+        self._load({key: part}, _RegionPlanner(create_read_items_for_chunk_list(key, stored, [chunk]), part))
+        return part
+
+    def _load(self, flat: dict[str, Tensor], planner: dcp.LoadPlanner | None = None) -> None:
         try:
             with warnings.catch_warnings(), reading_wrapped_weights(), progress.working():
                 warnings.filterwarnings("ignore", "torch.distributed is disabled")
-                dcp.load(flat, storage_reader=self, no_dist=True)
+                dcp.load(flat, storage_reader=self, planner=planner, no_dist=True)
         except CheckpointException as error:  # which is no Exception
             raise RunError(f"{self.folder} cannot be loaded: {_first_cause(error)}") from error
 

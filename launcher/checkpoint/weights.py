@@ -28,7 +28,8 @@ def start_weights(
     saved = {}
     if checkpoint:
         check_same_source(checkpoint, spec.identity)
-        saved = {name: p for name, p in parameters.items() if p.requires_grad or name in spec.frozen}
+        held = spec.frozen | spec.saved_base
+        saved = {name: p for name, p in parameters.items() if p.requires_grad or name in held}
     _fill({name: p for name, p in parameters.items() if name not in saved}, spec, mesh)
     if checkpoint:
         reader = Reader(checkpoint.path)

@@ -1,7 +1,10 @@
 """The flags that print and run nothing: --help, --cfg, --info and --hydra-help."""
 
 import argparse
+import contextlib
+import io
 from dataclasses import asdict, fields
+from functools import partial
 from typing import Any
 
 import yaml
@@ -15,6 +18,8 @@ from launcher.config.hydra.overrides import parse_override
 from launcher.config.schema import Config
 from launcher.errors import Unfinished, UsageError
 from launcher.messages import reader_may_quit, say
+from launcher.redaction import redact
+from launcher.storage.secrets import map_texts, without_passwords
 
 _HELP = """\
 Train a language model on any device mesh, with the same result on each.
@@ -90,10 +95,15 @@ def _help(options: dict[str, list[str]]) -> str:
 
 def _job(composer: Composer, overrides: list[str]) -> dict[str, Any]:
     try:
-        return asdict(composer.load(overrides))
+        return _without_secrets(asdict(composer.load(overrides)))
     except Unfinished as unfinished:
         say(f"# Unfinished: {unfinished}")
-        return composer.draft(overrides, unfinished.key)
+        return _without_secrets(composer.draft(overrides, unfinished.key))
+
+
+def _without_secrets(config: dict[str, Any]) -> dict[str, Any]:
+    """Text from the environment is shown as a reference, so that the output still works as a config file."""
+    return without_passwords(map_texts(partial(redact, form="${{oc.env:{}}}"), config))
 
 
 def _part(config: Any, package: str | None) -> Any:
@@ -109,10 +119,11 @@ def _part(config: Any, package: str | None) -> Any:
 def _ask_hydra(composer: Composer, flags: argparse.Namespace) -> None:
     hydra, primary = compat.application(composer.loader), composer.primary()
     choices = composer.choices([parse_override(text) for text in flags.overrides])
-    with explained():
+    with explained(), contextlib.redirect_stdout(io.StringIO()) as output:
         if flags.hydra_help:
             hydra.hydra_help(primary, compat.flags_parser(), argparse.Namespace(overrides=[]))
         elif flags.info:
             hydra.show_info(flags.info, primary, choices)
         else:
             hydra.show_cfg(primary, choices, "hydra", flags.package, flags.resolve)
+    print(redact(output.getvalue()), end="")

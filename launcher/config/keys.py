@@ -17,6 +17,7 @@ class Trait(Flag):
     CODE = auto()  # can import code, so a stored value needs the user's consent
     PER_RUN = auto()  # a new run from the stored weights does not inherit it
     PHASE = auto()  # of a fixed key: train.new_phase lets it change
+    DERIVED = auto()  # if it is unset, the first launch fills it in, and later ones keep that value
 
 
 _OF_ONE_START = Trait.QUIET | Trait.PER_START | Trait.INCIDENTAL
@@ -32,10 +33,14 @@ _TRAITS = {
     "model.trust_remote_code": Trait.CODE,
     "model.init_std": Trait.NONE,
     "model.rope_*": Trait.FIXED | Trait.PHASE,
+    **dict.fromkeys(("model.added_tokens", "model.untie_head"), Trait.FIXED | Trait.WEIGHTS | Trait.DERIVED),
     "model.*": Trait.FIXED | Trait.WEIGHTS,
     "moe.rules": Trait.FIXED | Trait.WEIGHTS,
     "data.rules": Trait.PER_RUN,
     "lora.dropout": Trait.FIXED,
+    **dict.fromkeys(
+        ("lora.token_ids", "lora.save_base"), Trait.FIXED | Trait.WEIGHTS | Trait.DERIVED | Trait.PER_RUN
+    ),
     "lora.*": Trait.FIXED | Trait.WEIGHTS,
     **dict.fromkeys(("train.seq_len", "train.global_batch", "train.batch_ramp"), Trait.FIXED | Trait.PHASE),
     "train.new_phase": _OF_ONE_START,
@@ -47,6 +52,7 @@ _TRAITS = {
     "train.max_skipped": Trait.INCIDENTAL,
     "objective.target": Trait.CODE,
     "optim.name": Trait.FIXED,
+    "optim.lr": Trait.DERIVED,
     "optim.target": Trait.CODE,  # a checkpoint knows its optimizer by the class's name
     "callbacks": Trait.CODE,
     "vars.*": Trait.QUIET | Trait.INCIDENTAL,  # the keys that use them show what changed
@@ -55,6 +61,7 @@ _TRAITS = {
     "run.trust_code": _OF_ONE_START,
     "run.rewind": _OF_ONE_START,
     "run.from_env": _OF_ONE_START,
+    "run.recipe": Trait.QUIET | Trait.INCIDENTAL | Trait.PER_RUN,
     "logger.run_name": Trait.INCIDENTAL | Trait.PER_RUN,
     "eval.tasks": Trait.INCIDENTAL | Trait.CODE,
     **{

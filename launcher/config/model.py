@@ -6,12 +6,13 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Le
 
-from launcher.config.types import FfnWidth, Fraction, Heads, Layers, Positive, VocabSize, Width
+from launcher.config.types import FfnWidth, Fraction, Heads, Layers, Natural, Positive, VocabSize, Width
 from launcher.errors import Unfinished, UsageError
 
 _PUBLISHED = ("path", "pretrained", "overrides", "trust_remote_code", "revision")
+_OF_ANY_KIND = ("kind", "pins", "added_tokens")
 _KEYS = {  # what each kind takes; the built-in decoder takes all
-    "hf": (*_PUBLISHED, "rope_theta", "rope_scaling"),
+    "hf": (*_PUBLISHED, "rope_theta", "rope_scaling", "untie_head"),
     "custom": ("target", "args", "vocab_size"),
 }
 
@@ -87,6 +88,11 @@ class ModelConfig:
     pins: list[str] = field(default_factory=list)
     """A run fills this in with the hub commits of its model and tokenizer at its first start, and keeps to
     them."""
+    added_tokens: list[str] | None = None
+    """A run fills this in with the tokens that earlier stages added, so that they keep their ids."""
+    untie_head: bool | None = None
+    """Whether the head has a weight of its own, though the model ties it to the embedding. A run sets this if
+    it starts from one that trained the two apart."""
 
     def __post_init__(self) -> None:
         takes_code = self.kind == "custom" or (self.kind == "llama" and self.target)
@@ -95,7 +101,7 @@ class ModelConfig:
                 raise UsageError(f"model.{key} is for a model of your own; add model=custom.")
             if key == "vocab_size" and self.kind == "hf":
                 raise UsageError(f"model=hf takes no model.vocab_size. {self.vocabulary_cure}")
-            if key not in ("kind", "pins") and key not in _KEYS.get(self.kind, (key,)):
+            if key not in _OF_ANY_KIND and key not in _KEYS.get(self.kind, (key,)):
                 place = "model.overrides, by its name in config.json" if self.kind == "hf" else "model.args"
                 raise UsageError(f"model={self.kind} takes no model.{key}; set that in {place}.")
         if self.kind == "custom" and not self.target:
@@ -145,10 +151,18 @@ class LoraConfig:
     modules_to_save: list[str] = field(default_factory=list)
     """The modules that train whole beside the adapters, by how their names end, as in
     `[embed_tokens,lm_head]`."""
+    token_ids: list[Natural] | None = None
+    """The tokens whose rows of the embedding and the head train beside the adapters. With null, they are the
+    added tokens and those of the chat template, as far as the model has not learnt them. `[]` trains none."""
+    save_base: bool | None = None
+    """Whether checkpoints hold the frozen weights too, in fp32. A run sets this if they come from
+    `train.init_from`."""
 
     def __post_init__(self) -> None:
-        if not self.rank and (self.alpha or self.dropout or self.targets or self.modules_to_save):
+        if not self.rank and any(vars(self).values()):
             raise UsageError("The lora keys have no effect without a rank; add lora.rank=16, for example.")
+        if self.token_ids and len(set(self.token_ids)) < len(self.token_ids):
+            raise UsageError("lora.token_ids lists a token twice; list each once.")
         if self.rank and find_spec("peft") is None:
             raise UsageError("lora.rank needs peft; run `pip install peft`.")
 

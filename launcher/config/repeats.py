@@ -22,28 +22,49 @@ Request = dict[str, str]
 
 # A resume judges these by their content, and a requeued job may find their files elsewhere.
 _JUDGED_LATER = ("model.", "data.", "train.init_from")
+_FORMER_DEFAULTS = {
+    "optim.lr": 3e-3,
+    "data.packing": "concat",
+    "data.overlong": "split",
+    "data.eval_fraction": 0.01,
+}
 
 
 def request_of(config: Config, directory: RunDirectory) -> Request | None:
-    """None for a command that goes on from the newest checkpoint in any case."""
+    """Return what identifies the command, or None if it resumes from the newest checkpoint in any case."""
     if not (source := _source(config.resume, directory)):
         return None
-    defaults = flatten(asdict(Config()))
+    settings = _settings(config)
+    return {"source": source, "settings": _digest([settings, config.run.rewind]), "version": "2"}
+
+
+def is_repeated(config: Config, directory: RunDirectory) -> bool:
+    request, last = request_of(config, directory), _last_request(directory)
+    if request is None or request["source"] != last.get("source"):
+        return False
+    if "version" in last:
+        return request == last
+    # Version 1 left out the values that were the defaults then.
+    settings = _settings(config, _FORMER_DEFAULTS)
+    return _digest([settings, config.run.rewind]) == last.get("settings")
+
+
+def _settings(config: Config, defaults: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Return the settings that make a command another one.
+
+    Defaults are left out, so that a release with more keys knows the request too.
+    """
+    defaults = flatten(asdict(Config())) | (defaults or {})
     ignored = tuple(entry.partition("=")[0] for entry in config.run.from_env)
     if not config.train.new_phase:  # which would take other data for the next phase, and not rewind
         ignored += _JUDGED_LATER
-    settings = {  # defaults are left out, so that a release with more keys knows the request too
+    if config.train.length_key != "steps":  # the first launch fills it in
+        ignored += ("train.steps",)
+    return {
         key: value
         for key, value in flatten(asdict(config)).items()
         if value != defaults.get(key) and Trait.INCIDENTAL not in traits(key) and not key.startswith(ignored)
     }
-    if config.train.length_key != "steps":  # the first start fills it in, and stores it
-        settings.pop("train.steps", None)
-    return {"source": source, "settings": _digest([settings, config.run.rewind])}
-
-
-def is_repeated(request: Request | None, directory: RunDirectory) -> bool:
-    return request is not None and request == _last_request(directory)
 
 
 def config_source(resume: str, run_dir: str | None) -> str:

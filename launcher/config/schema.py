@@ -4,7 +4,7 @@ The string under a field is its meaning in docs/keys.md and in `--help`.
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from decimal import Decimal
 from importlib.util import find_spec
 from typing import Annotated, Any, Literal
@@ -13,6 +13,7 @@ from annotated_types import Ge, Le
 
 from launcher.config.data import DataConfig
 from launcher.config.evaluation import EvalConfig
+from launcher.config.exclusive import settle_replacement
 from launcher.config.mesh import MeshConfig
 from launcher.config.model import LoraConfig, ModelConfig, MoeConfig
 from launcher.config.plan import PlanConfig, VerifyConfig
@@ -27,6 +28,7 @@ from launcher.config.types import (
     Count,
     Fraction,
     Natural,
+    NonNegative,
     Positive,
     Processes,
     Seconds,
@@ -78,14 +80,22 @@ class CheckpointingConfig:
     """How a checkpoint is written. `async` copies the state to the host and writes it while training goes on,
     `sync` waits for the write, and `none` saves nothing, not even on a stop."""
     every: Natural = 500
-    """The number of steps between saves, or 0 for no regular saves. The last step and a stop are saved in
-    either case."""
+    """The number of steps between saves, or 0 for no saves by the step. The last step and a stop are saved
+    in either case."""
     keep: Natural = 3
     """How many of the newest checkpoints are kept. 0 keeps all."""
     milestone: Natural = 0
     """Checkpoints at multiples of this step are never removed. 0 turns that off."""
-    keep_best: bool | Natural = 0
-    """How many checkpoints with the lowest held-out loss are saved and kept as well. `true` means 1."""
+    keep_best: bool | Natural | None = None
+    """How many checkpoints with the lowest validation loss are saved and kept as well. `true` means 1, and so
+    does null if the run has validation data."""
+    every_minutes: NonNegative = 30
+    """The run also saves after the first step that ends this many minutes after its last save. 0 turns that
+    off."""
+
+    @property
+    def best_count(self) -> int:
+        return 1 if self.keep_best is None else int(self.keep_best)
 
 
 @dataclass(frozen=True)
@@ -125,11 +135,14 @@ class ScheduleConfig:
     """The share of the run over which `wsd` decays."""
     rewarmup: StepsOrZero = 0
     """If a resume raises the learning rate, the number of steps over which the rate climbs to its new
-    schedule."""
+    schedule. With 0, it climbs only if the run is made longer, for about as long as its first warmup took."""
     decay_steps: Steps | None = None
     """The number of steps over which `wsd` decays, in place of `schedule.decay_fraction`."""
 
-    def __post_init__(self) -> None:
+    _previous: InitVar[dict[str, Any] | None] = None
+
+    def __post_init__(self, _previous: dict[str, Any] | None) -> None:
+        settle_replacement(self, "schedule", _previous)
         if self.decay_steps and self.name != "wsd":
             raise UsageError(
                 f"schedule.decay_steps has no effect with schedule={self.name}; "
@@ -154,8 +167,8 @@ class ScheduleConfig:
             return self.decay_start(steps)
         return None
 
-    def advised_rewarmup(self, steps: int) -> int:
-        """After `steps`: as long as the first warm-up, within reason."""
+    def default_rewarmup(self, steps: int) -> int:
+        """Return the length of a climb that begins after `steps`: that of the first warmup, within reason."""
         return min(max(self.warmup_steps(steps), 10), max(steps // 2, 2))
 
 
@@ -199,6 +212,9 @@ class RunConfig:
     from_env: list[str] = field(default_factory=list)
     """A run fills this in with `KEY=VARIABLE` for each text that came from the environment, and so is not
     stored."""
+    recipe: str | None = None
+    """A run fills this in with the name of its recipe, so that a repeated command keeps the keys that the
+    first one laid over the recipe."""
 
 
 @dataclass(frozen=True)

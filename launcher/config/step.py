@@ -84,8 +84,9 @@ class OptimConfig:
     name: Literal["adamw", "muon", "custom"] = "adamw"
     """The optimizer. `muon` orthogonalises the updates of the blocks' matrices and leaves the other
     parameters to AdamW. `custom` is the class `optim.target`."""
-    lr: NonNegative = 3e-3
-    """The peak learning rate. The default suits `model=tiny`, and larger models need a lower one."""
+    lr: NonNegative | None = None
+    """The peak learning rate. With null, it follows from the model's hidden size and from the method:
+    training from scratch, full fine-tuning, LoRA or DPO. A run prints it and stores it."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     """AdamW's decay rates for its first and second moments."""
     eps: Positive = 1e-8
@@ -114,6 +115,12 @@ class OptimConfig:
                     f"optim=custom is not given optim.{key}; set optim.args.{key} instead. "
                     f"If a recipe sets optim.{key}, add '~optim.{key}'."
                 )
+
+    @property
+    def peak_lr(self) -> float:
+        """`lr`, once the run has filled it in."""
+        assert self.lr is not None
+        return self.lr
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,13 @@
 import importlib.util
 import inspect
 import pkgutil
+import re
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Sequence
 from functools import cache
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +22,7 @@ def import_target(key: str, target: str) -> Any:
     try:
         if file.endswith(".py"):
             return getattr(_import_file(Path(file).expanduser().resolve()), name)
-        _search(Path.cwd())  # where `python -m` looks and the console script does not
+        _USER_MODULES.allow(Path.cwd(), re.split(r"[.:]", target)[0])
         return pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError, OSError, SyntaxError) as error:
         raise UsageError(
@@ -43,14 +47,52 @@ def check_args(key: str, function: Callable[..., Any], positional: int, args: di
 
 @cache
 def _import_file(path: Path) -> Any:
-    _search(path.parent)  # for the files beside it
-    found = importlib.util.spec_from_file_location(f"_custom_{path.stem}", path)
+    name = f"_custom_{path.stem}"
+    _USER_MODULES.allow(path.parent, name)
+    found = importlib.util.spec_from_file_location(name, path)
     assert found and found.loader
-    module = sys.modules[found.name] = importlib.util.module_from_spec(found)
+    module = sys.modules[name] = importlib.util.module_from_spec(found)
     found.loader.exec_module(module)
     return module
 
 
-def _search(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+class _UserModules(MetaPathFinder):
+    """Finds modules in the user's folders, but only those that the user names or that their code imports.
+
+    On `sys.path`, such a folder would also answer each library's search for an optional package. A triton.py
+    in a downloaded run would then be executed.
+    """
+
+    def __init__(self) -> None:
+        self.folders: list[str] = []
+        self.named: set[str] = set()
+        self.of_the_user: set[str] = set()  # the top-level modules that may import from the folders
+
+    def allow(self, folder: Path, name: str) -> None:
+        """Look for the module `name` in that folder, after all other places."""
+        if str(folder) not in self.folders:
+            self.folders.append(str(folder))
+        self.named.add(name)
+        if self not in sys.meta_path:
+            sys.meta_path.append(self)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        if path is not None or not (name in self.named or self._is_asked_by_user()):
+            return None
+        found = PathFinder.find_spec(name, self.folders)
+        if found:
+            self.of_the_user.add(name)
+        if found and found.origin is None:  # a package without __init__.py would look on sys.path again
+            found.submodule_search_locations = list(found.submodule_search_locations or ())
+        return found
+
+    def _is_asked_by_user(self) -> bool:
+        importers = (
+            frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe())
+        )
+        outer = (name for name in importers if name != __name__ and "importlib" not in name)
+        importer = next(outer, "").partition(".")[0]
+        return importer in self.of_the_user or (importer in self.named and importer.startswith("_custom_"))
+
+
+_USER_MODULES = _UserModules()

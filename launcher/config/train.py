@@ -1,12 +1,13 @@
 """The `train` group."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from itertools import pairwise
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from annotated_types import Gt, Le
 
+from launcher.config.exclusive import settle_replacement
 from launcher.config.types import MAX_STEP_TOKENS, Count, Length, NonNegative, RowCount, Steps
 from launcher.errors import UsageError
 
@@ -41,7 +42,8 @@ class TrainConfig:
     compile: bool | Literal["auto"] = "auto"
     """Whether `torch.compile` compiles each block. `auto` does so on a GPU where the compiler works."""
     init_from: str | None = None
-    """A run or a checkpoint whose weights start this new run, with a fresh optimizer and schedule."""
+    """A run or a checkpoint whose model, tokenizer and chat template start this new run, with a fresh
+    optimizer and schedule."""
     freeze: list[str] = field(default_factory=list)
     """Globs over the names of parameters that do not train."""
     max_skipped: Count = 10
@@ -60,6 +62,11 @@ class TrainConfig:
     new_phase: bool = False
     """Lets a resume change the data, the batch, the row length or the RoPE scaling. The weights, the
     optimizer and the step go on."""
+    min_epoch_steps: Count | None = None
+    """In place of `train.global_batch`: the batch is 16 sequences, or as many fewer as it takes for an epoch
+    to have this many steps. If one is too many, `data.packing=auto` leaves the examples unpacked."""
+
+    _previous: InitVar[dict[str, Any] | None] = None
 
     @property
     def length_key(self) -> str:
@@ -97,7 +104,8 @@ class TrainConfig:
             if last > max(first, start):
                 yield max(first, start), last, rows
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _previous: dict[str, Any] | None) -> None:
+        settle_replacement(self, "train", _previous)
         if self.epochs and self.tokens:
             raise UsageError("train.epochs and train.tokens both give the run's length; set one to null.")
         for earlier, later in pairwise(self.batch_ramp):

@@ -26,11 +26,13 @@ from launcher.inference.tokenizer_files import (
     warn_if_read_differently,
     write_tokenizer,
 )
+from launcher.messages import say
 from launcher.modeling.catalog import build_spec
 from launcher.modeling.llama_format import qwen2_as_llama
 from launcher.modeling.spec import ModelSpec, Publication, stored_buffers
 from launcher.parallel.precision import DTYPES
 from launcher.storage.files import Location, location
+from launcher.storage.rundir import locate, read_stored_config
 
 SHARD_BYTES = (2**25, 2**31)  # a shard holds an eighth of the model, within these bounds
 _METADATA = {"format": "pt"}
@@ -61,6 +63,7 @@ def export_run(
     checkpoints = [best_checkpoint(config.resume)] if best else last_checkpoints(config.resume, average)
     checkpoint = checkpoints[0]
     check_same_model(checkpoint, config)
+    say(_describe_step(checkpoint))
     config = checkpoint.as_begun(config)
     # What train.freeze names is in the checkpoint, like what trained.
     spec = build_spec(replace(config, train=replace(config.train, freeze=[])), checkpoint.vocab_size)
@@ -88,6 +91,16 @@ def export_run(
     return folder
 
 
+def _describe_step(checkpoint: Checkpoint) -> str:
+    run, step = locate(checkpoint.path)[0], checkpoint.progress.step
+    result = run.read_result()
+    if result and result.status == "completed":
+        return f"Exporting step {step} of {run.path}, which completed at step {result.step}."
+    steps = read_stored_config(run.path if run.config_file.exists() else checkpoint.path)["train"]["steps"]
+    state = "" if step == steps else ", which has not finished"
+    return f"Exporting step {step} of {steps} from {run.path}{state}."
+
+
 def _publication(spec: ModelSpec, config: Config) -> Publication:
     assert spec.publication
     publication = spec.publication
@@ -113,7 +126,7 @@ class _Weights:
 
     def read(self, name: str, reader: Reader | None = None) -> Tensor:
         parameter = self.network.get_parameter(name)
-        if not parameter.requires_grad:
+        if not (parameter.requires_grad or name in self.spec.saved_base):
             return self.spec.weights(name, tuple(slice(0, size) for size in parameter.shape))
         tensor = torch.empty(parameter.shape)
         (reader or self.readers[0]).load({"model": {name: tensor}})
@@ -181,8 +194,7 @@ def _write_shards(folder: Path, destination: Location, weights: _Weights) -> Non
 
 
 def _write_adapter(folder: Path, weights: _Weights, config: Config) -> None:
-    from launcher.inference.lora import adapter_of
-    from launcher.modeling.lora_experts import read_for_peft
+    from launcher.inference.lora import adapter_of, read_adapter
 
     settings, names = adapter_of(weights.spec, config)
     buffers, tensors = stored_buffers(weights.network), {}
@@ -190,6 +202,7 @@ def _write_adapter(folder: Path, weights: _Weights, config: Config) -> None:
         if name in buffers:
             tensors[key] = buffers[name].clone()
         else:
-            tensors[key] = weights.cast(name, read_for_peft(weights.network, name, weights.read)).contiguous()
+            tensor = read_adapter(weights.network, name, weights.read, config.lora)
+            tensors[key] = weights.cast(name, tensor).contiguous()
     save_file(tensors, folder / "adapter_model.safetensors", _METADATA)
     settings.save_pretrained(str(folder))

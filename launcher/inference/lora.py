@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import peft
+import torch
 from peft.tuners.lora import Embedding, LoraLayer
 from torch import Tensor, nn
 
@@ -13,27 +14,47 @@ from launcher.config.model import LoraConfig
 from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.modeling.experts import FACTOR_A, FACTOR_B
-from launcher.modeling.lora import EMBEDDING_A, EMBEDDING_B, LINEAR_A, LINEAR_B, base_name, peft_config
-from launcher.modeling.lora_experts import update_of
+from launcher.modeling.head import TOKEN_UPDATE
+from launcher.modeling.lora import (
+    ADAPTER_ENDINGS,
+    EMBEDDING_A,
+    EMBEDDING_B,
+    LINEAR_A,
+    LINEAR_B,
+    base_name,
+    peft_config,
+)
+from launcher.modeling.lora_experts import read_for_peft, update_of
 from launcher.modeling.lora_targets import choose_saved
 from launcher.modeling.source import ModelFolder
 from launcher.modeling.spec import ModelSpec, canonical_names, stored_buffers
-
-_FACTORS = LINEAR_A, LINEAR_B, EMBEDDING_A, EMBEDDING_B, FACTOR_A, FACTOR_B
 
 
 def merged(
     network: nn.Module, read: Callable[[str], Tensor], config: LoraConfig
 ) -> Iterator[tuple[str, Tensor]]:
-    """The weights of the base model, with each update added, under their names without LoRA."""
-    bare = _updated_parameters(network)
+    """Yield the weights of the base model, with each update added, under their names without LoRA."""
     for name, first in _merged_names(network).items():
-        tensor, layer = read(first), name.removesuffix(".base_layer.weight")
-        if layer != name:
-            tensor = tensor + _update(network.get_submodule(layer), layer, read) * config.scale
-        if name in bare:
-            tensor = tensor + update_of(network, name, read) * config.scale
-        yield base_name(name), tensor
+        update = lora_update(network, name, read, config)
+        yield base_name(name), read(first) if update is None else read(first) + update
+
+
+def lora_update(
+    network: nn.Module, name: str, read: Callable[[str], Tensor], config: LoraConfig
+) -> Tensor | None:
+    """Return what the adapters add to a parameter of the base model, or None if they leave it alone."""
+    owner, _, own = name.rpartition(".")
+    module = network.get_submodule(owner)
+    if (layer := name.removesuffix(".base_layer.weight")) != name:
+        return _update(network.get_submodule(layer), layer, read) * config.scale
+    if hasattr(module, own + FACTOR_A):
+        return update_of(network, name, read) * config.scale
+    if own == "weight" and hasattr(module, TOKEN_UPDATE):
+        rows = read(canonical_names(network)[f"{owner}.{TOKEN_UPDATE}"])
+        return torch.zeros(network.get_parameter(name).shape).index_copy_(
+            0, torch.tensor(config.token_ids), rows
+        )
+    return None
 
 
 def is_tied_when_merged(spec: ModelSpec) -> bool:
@@ -46,6 +67,11 @@ def adapter_of(spec: ModelSpec, config: Config) -> tuple[peft.LoraConfig, dict[s
     if changed or config.model.rope_theta or config.model.rope_scaling:
         raise UsageError(
             "An adapter cannot carry this run's changes to the model's config; export it merged."
+        )
+    if config.train.init_from and config.lora.save_base:
+        raise UsageError(
+            f"This run's adapters fit the model of {config.train.init_from}, and not {config.model.path}; "
+            "export it merged."
         )
     assert spec.publication
     network, published = spec.network, spec.publication.name
@@ -61,6 +87,11 @@ def adapter_of(spec: ModelSpec, config: Config) -> tuple[peft.LoraConfig, dict[s
         more = {"target_parameters": list(map(published, bare)), "rank_pattern": ranks}
         more["alpha_pattern"] = {name: rank * lora.scale for name, rank in ranks.items()}
         lora = replace(lora, dropout=0.0)  # peft refuses dropout beside such parameters
+    # A grown embedding is stored whole, so only the others need peft's trainable tokens.
+    updates = [name for name, _ in network.named_parameters() if name.endswith(f".{TOKEN_UPDATE}")]
+    ends = [name.rpartition(".")[0] for name in updates if not spec.added_rows]
+    if ends:
+        more["trainable_token_indices"] = {published(end): lora.token_ids for end in ends}
     settings = peft_config(
         lora,
         {published(name): layer.get_base_layer() for name, layer in layers.items()},
@@ -75,10 +106,23 @@ def adapter_of(spec: ModelSpec, config: Config) -> tuple[peft.LoraConfig, dict[s
         for name, first in canonical_names(network).items()
         if network.get_parameter(name).requires_grad or spec.has_added_rows(name)  # the base lacks those rows
     }
+    names = {name: first for name, first in names.items() if not name.endswith(f".{TOKEN_UPDATE}")}
+    names |= {f"{end}.token_adapter.trainable_tokens_delta": f"{end}.{TOKEN_UPDATE}" for end in ends}
     inside_saved = tuple(f"{name}." for name in saved)
     names |= {name: name for name in stored_buffers(network) if name.startswith(inside_saved)}
     keys = {f"base_model.model.{published(_peft_name(name, bare))}": names[name] for name in names}
     return settings, keys
+
+
+def read_adapter(network: nn.Module, name: str, read: Callable[[str], Tensor], config: LoraConfig) -> Tensor:
+    """Return a tensor of the adapter's file. peft stores the trained tokens' rows, and not their update."""
+    owner, _, own = name.rpartition(".")
+    if own == TOKEN_UPDATE:
+        return read(canonical_names(network)[f"{owner}.weight"])[config.token_ids] + read(name)
+    has_tokens = hasattr(network.get_submodule(owner), TOKEN_UPDATE)
+    if has_tokens and (update := lora_update(network, name, read, config)) is not None:
+        return read(name) + update
+    return read_for_peft(network, name, read)
 
 
 def _peft_name(name: str, bare: list[str]) -> str:
@@ -103,7 +147,7 @@ def _merged_names(network: nn.Module) -> dict[str, str]:
     return {
         name: first
         for name, first in canonical_names(network).items()
-        if not name.endswith(_FACTORS) and (name == first or ".base_layer." in name + first)
+        if not name.endswith(ADAPTER_ENDINGS) and (name == first or ".base_layer." in name + first)
     }
 
 

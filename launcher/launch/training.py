@@ -10,8 +10,9 @@ from typing import Any
 from launcher.config.schema import Config
 from launcher.errors import RunError
 from launcher.launch.ranks import on_ranks
+from launcher.storage.claim import choose_directory, removed_if_refused
 from launcher.storage.failure import record_failure
-from launcher.storage.rundir import Result, choose_directory
+from launcher.storage.rundir import Result
 
 
 def train(config: Config) -> Result:
@@ -24,7 +25,8 @@ def train(config: Config) -> Result:
     directory = choose_directory(config.run.dir, config.resume)
     earlier = directory.read_result()
     try:
-        return on_ranks(train_as_rank, replace(config, run=replace(config.run, dir=str(directory.path))))
+        with removed_if_refused(directory):
+            return on_ranks(train_as_rank, replace(config, run=replace(config.run, dir=str(directory.path))))
     except RunError as error:
         record_failure(directory, error, earlier)
         raise

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from launcher.config.model import ModelConfig
 from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.modeling.custom import custom_spec
@@ -9,7 +10,7 @@ from launcher.modeling.llama_format import llama_spec
 from launcher.modeling.mixture import choose_balance
 from launcher.modeling.parameters import apply_freeze
 from launcher.modeling.source import ModelFolder
-from launcher.modeling.spec import ModelSpec
+from launcher.modeling.spec import ModelSpec, canonical_names
 
 
 def stated_vocab_size(config: Config) -> int | None:
@@ -29,6 +30,8 @@ def build_spec(config: Config, vocab_size: int) -> ModelSpec:
     """A model that states a smaller vocabulary than `vocab_size` grows to it."""
     stated = stated_vocab_size(config) or vocab_size
     vocab_size = max(stated, vocab_size)
+    if config.model.untie_head:
+        config = replace(config, model=_untied(config.model))
     if config.model.kind == "hf":
         from launcher.modeling.hf import hf_spec
 
@@ -38,8 +41,16 @@ def build_spec(config: Config, vocab_size: int) -> ModelSpec:
     else:
         spec = llama_spec(config, vocab_size)
     spec = replace(spec, added_rows=range(stated, vocab_size), mixture=choose_balance(spec.mixture, config))
+    head = f"{spec.plan.head}.weight"
+    spec = replace(spec, is_tied=canonical_names(spec.network).get(head, head) != head)
     if config.lora.rank:
         from launcher.modeling.lora import with_lora
 
         spec = with_lora(spec, config.lora, config.seed)
     return apply_freeze(spec, config)
+
+
+def _untied(model: ModelConfig) -> ModelConfig:
+    if model.path:
+        return replace(model, tie_embeddings=None, overrides=model.overrides | {"tie_word_embeddings": False})
+    return replace(model, tie_embeddings=False)

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from launcher.config.schema import Config
@@ -22,7 +22,7 @@ from launcher.modeling.hf_scans import scanning_layer
 from launcher.modeling.hf_stages import cut_stage, run_stage
 from launcher.modeling.hf_tensor import with_tensor_plan
 from launcher.modeling.hf_verdict import find_verdict, plan_of
-from launcher.modeling.pretrained import Pretrained, Rename
+from launcher.modeling.pretrained import Pretrained
 from launcher.modeling.seeded_init import LazyPages, SeededInit
 from launcher.modeling.source import ModelFolder, is_multimodal, language_config, layer_configs, rope_settings
 from launcher.modeling.spec import (
@@ -63,11 +63,16 @@ def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
     published = published_config(source, settings, seq_len) | {"architectures": [type(network).__name__]}
     publication = Publication(published, tensors=partial(as_published, network))
     weights: Weights = seeded_init
-    if config.model.pretrained and wrapper:
-        weights = pretrained = _pretrained(source, network, wrapper.renamer(network))
-        publication = wrapper.publication(network, published, pretrained)
-    elif config.model.pretrained:
-        weights = _pretrained(source, network, renamer(network))
+    buffers: dict[str, Tensor] = {}
+    if config.model.pretrained:
+        weights = pretrained = Pretrained(
+            source, network, wrapper.renamer(network) if wrapper else renamer(network)
+        )
+        buffers = pretrained.read_buffers(stored_buffers(network))  # such as a router's bias
+        for name, value in buffers.items():
+            network.get_buffer(name).copy_(value)
+        if wrapper:
+            publication = wrapper.publication(network, published, pretrained)
 
     plan = plan_of(network)
     forward = hf_forward.hidden_states_by_own_attention
@@ -93,6 +98,7 @@ def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
         fp32_residual=any(getattr(block, "residual_in_fp32", False) for block in plan.blocks_of(network)),
         identity=source.identity(),
         publication=publication,
+        published_buffers=buffers,
         drawn=seeded_init.groups if weights is seeded_init else (),
     )
     if network.config._experts_implementation == hf_forward.EXPERTS:
@@ -160,11 +166,3 @@ def _check_length(settings: Any, seq_len: int) -> None:
                 f"{name} has {kind} RoPE, which changes with the longest document that a rank holds beyond "
                 f"{steady} tokens; set train.seq_len={steady} or less, or another model.rope_scaling."
             )
-
-
-def _pretrained(source: ModelFolder, network: nn.Module, rename: Rename) -> Pretrained:
-    weights = Pretrained(source, network, rename)
-    for name, buffer in stored_buffers(network).items():  # such as a router's bias
-        if name in weights.tensors:
-            buffer.copy_(weights(name, ()))
-    return weights

@@ -14,12 +14,15 @@ from transformers.pytorch_utils import Conv1D
 
 from launcher.config.model import LoraConfig
 from launcher.modeling.experts import FACTOR_A, FACTOR_B
+from launcher.modeling.head import TOKEN_UPDATE
 from launcher.modeling.lora_experts import add_factors, choose_parameters
 from launcher.modeling.lora_targets import choose_saved, choose_targets
+from launcher.modeling.lora_tokens import add_token_updates
 from launcher.modeling.spec import ModelSpec, Region, Weights, canonical_names, meta_parameters, sample_region
 
 LINEAR_A, LINEAR_B = ".lora_A.default.weight", ".lora_B.default.weight"
 EMBEDDING_A, EMBEDDING_B = ".lora_embedding_A.default", ".lora_embedding_B.default"
+ADAPTER_ENDINGS = (LINEAR_A, LINEAR_B, EMBEDDING_A, EMBEDDING_B, FACTOR_A, FACTOR_B, f".{TOKEN_UPDATE}")
 
 
 class LoraEmbedding(Embedding):
@@ -32,7 +35,9 @@ class LoraEmbedding(Embedding):
 def with_lora(spec: ModelSpec, config: LoraConfig, seed: int) -> ModelSpec:
     """Changes the spec's network in place."""
     network = spec.network.requires_grad_(False)
-    identity = {**spec.identity, "sample of the frozen weights": _fingerprint(spec)}
+    identity = spec.identity
+    if not config.save_base:
+        identity = {**identity, "sample of the frozen weights": _fingerprint(spec)}
     first_names, saved = canonical_names(network), choose_saved(network, config)
     bare = choose_parameters(spec, config)
     targets = choose_targets(spec, config, saved, {ending for endings in bare.values() for ending in endings})
@@ -49,10 +54,13 @@ def with_lora(spec: ModelSpec, config: LoraConfig, seed: int) -> ModelSpec:
             layer.__class__ = LoraEmbedding
     for module in saved.values():
         _train_a_copy(module)
+    if config.token_ids:
+        add_token_updates(spec, config.token_ids)
     shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
     weights = partial(_first_weights, spec.weights, first_names, shapes, seed)
     base = frozenset(name for name, parameter in network.named_parameters() if not parameter.requires_grad)
-    return replace(spec, weights=weights, identity=identity, lora_base=base, drawn=())
+    spec = replace(spec, weights=weights, identity=identity, drawn=())
+    return replace(spec, saved_base=base) if config.save_base else replace(spec, lora_base=base)
 
 
 def peft_config(config: LoraConfig, targets: dict[str, nn.Module], **more: Any) -> peft.LoraConfig:
@@ -90,7 +98,7 @@ def _first_weights(
     region: Region,
 ) -> Tensor:
     """As in peft: one factor is zero, so that the run starts at the base model."""
-    if name.endswith((LINEAR_B, EMBEDDING_A, FACTOR_B)):
+    if name.endswith((LINEAR_B, EMBEDDING_A, FACTOR_B, TOKEN_UPDATE)):
         return torch.zeros(shapes[name])[region]
     generator = torch.Generator().manual_seed(xxhash.xxh64_intdigest(f"{seed}/{name}".encode()))
     if name.endswith((LINEAR_A, FACTOR_A)):

@@ -17,7 +17,7 @@ _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")  # as p
 def choose_targets(spec: ModelSpec, config: LoraConfig, saved: Modules, in_experts: set[str]) -> Modules:
     """A name is looked for in the blocks, and outside them if no block has it. Experts have `in_experts`."""
     plan = spec.plan
-    layers = {name: module for name, module in spec.network.named_modules() if _takes_lora(module)}
+    layers = {name: module for name, module in spec.network.named_modules() if takes_lora(module)}
     kind = getattr(getattr(spec.network, "config", None), "model_type", None)
     if kind in _MAMBAS:
         if any(ending.endswith("out_proj") for ending in config.targets or ()):
@@ -71,7 +71,7 @@ def choose_saved(network: nn.Module, config: LoraConfig) -> Modules:
     return {name: module for name, module in saved.items() if not _is_inside(name.rpartition(".")[0], saved)}
 
 
-def _takes_lora(module: nn.Module) -> bool:
+def takes_lora(module: nn.Module) -> bool:
     if isinstance(module, nn.Embedding):  # of all that a subclass may do to its rows, peft knows this scale
         return type(module).forward is nn.Embedding.forward or hasattr(module, "embed_scale")
     return type(module) in (nn.Linear, Conv1D)

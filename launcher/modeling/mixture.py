@@ -1,5 +1,6 @@
 """A model's mixtures of experts: where they are, and how their load is balanced."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -83,18 +84,40 @@ def choose_balance(mixture: Mixture | None, config: Config) -> Mixture | None:
 
 
 def _automatic(mixture: Mixture, config: Config) -> tuple[Balance, str]:
-    is_published = bool(config.model.path and config.model.pretrained)
     if config.moe.rules == 1:
         return "none", "as the run began"
+    if config.model.path and config.model.pretrained:
+        return trained_balance(mixture, config)
     if mixture.published_weight and mixture.has_routers:
         return "loss", "as its config asks"
-    if mixture.has_biases and is_published and not config.lora.rank:  # an adapter could not carry them
-        return "bias", "which its routers have"
-    if is_published or not mixture.has_routers:
+    if not mixture.has_routers:
         return "none", "since its config asks for nothing"
     if mixture.has_biases and config.model.kind == "hf":
         return "bias", "which its routers have"
     return "loss", "for a model that starts from scratch"
+
+
+def trained_balance(mixture: Mixture, config: Config) -> tuple[Balance, str]:
+    """Return the default for a model that has been trained before, and the reason for it."""
+    if mixture.published_weight and mixture.has_routers:
+        return "loss", "as its config asks"
+    if mixture.has_biases and not config.lora.rank:  # an adapter could not carry them
+        return "bias", "which its routers have"
+    return "none", "since its config asks for nothing"
+
+
+def without_frozen_biases(mixture: Mixture, frozen: Collection[str], config: Config) -> Mixture:
+    """Stop balancing by the bias in each layer whose router is frozen. `frozen` names parameters."""
+    if mixture.balance != "bias":
+        return mixture
+    layers = tuple(
+        replace(layer, bias=None) if f"{layer.router}.weight" in frozen else layer for layer in mixture.layers
+    )
+    if any(layer.bias for layer in layers):
+        return replace(mixture, layers=layers)
+    if config.moe.balance == "bias" and not config.train.init_from:
+        raise UsageError("moe.balance=bias changes the routers, and train.freeze freezes them; drop one.")
+    return replace(mixture, balance="none", weight=0.0, reason="since its routers are frozen")
 
 
 def _describe(network: nn.Module, stack: str, experts: int) -> MixtureLayer:

@@ -11,6 +11,7 @@ from launcher.config.parse import closest
 from launcher.config.schema import Config
 from launcher.config.step import OptimConfig, ParameterGroup
 from launcher.errors import UsageError
+from launcher.modeling.mixture import without_frozen_biases
 from launcher.modeling.spec import ModelSpec, canonical_names
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,8 @@ def apply_freeze(spec: ModelSpec, config: Config) -> ModelSpec:
         network.get_parameter(name).requires_grad_(False)
     if frozen and not any(parameter.requires_grad for parameter in network.parameters()):
         raise UsageError("train.freeze leaves no parameter to train; narrow its patterns.")
-    return replace(spec, frozen=frozen)
+    mixture = spec.mixture and without_frozen_biases(spec.mixture, matched, config)
+    return replace(spec, frozen=frozen, mixture=mixture)
 
 
 def choose_rates(spec: ModelSpec, config: OptimConfig) -> dict[str, Rates]:

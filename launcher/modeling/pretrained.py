@@ -2,19 +2,21 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from launcher.errors import UsageError
 from launcher.modeling.growth import Grown, grown_dim
 from launcher.modeling.source import ModelFolder, language_config
 from launcher.modeling.spec import Region, canonical_names, sample_region
+from launcher.storage.inputs import BUFFERS_FILE
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 
@@ -82,6 +84,12 @@ class Pretrained:
                 self._check_tie(name, found.setdefault(first, found[name]), found[name])
         return {**found, **{name: self._fitted(name, found.get(name)) for name in self.first_names.values()}}
 
+    def read_buffers(self, names: Collection[str]) -> dict[str, Tensor]:
+        """Return those of the named buffers that the files hold."""
+        if (kept := self.source.folder / BUFFERS_FILE).exists():
+            return {name: buffer for name, buffer in load_file(kept).items() if name in names}
+        return {name: self(name, ()) for name in names if name in self.tensors}
+
     def unused(self) -> Iterator[tuple[str, Tensor]]:
         """What the files hold beside the network's weights, as it is stored."""
         for stored in self._list():
@@ -119,6 +127,11 @@ class Pretrained:
 
     def _list(self) -> list[_Stored]:
         source, entries = self.source, []
+        if (source.folder / BUFFERS_FILE).exists():
+            raise UsageError(
+                "This needs weights of the base model that the run does not hold, and that model's folder is "
+                "gone. Set model.path to a copy of it."
+            )
         with source.explained():
             names = {_SINGLE}
             # Without a network, the hub cannot say that it has no single file.

@@ -85,6 +85,9 @@ class ModelSpec:
     frozen: frozenset[str] = frozenset()  # those of train.freeze, which checkpoints hold all the same
     # The base model's under LoRA. Nothing updates or saves them, so they are held in the compute dtype.
     lora_base: frozenset[str] = frozenset()
+    saved_base: frozenset[str] = frozenset()  # in place of `lora_base`, where checkpoints hold the base
+    is_tied: bool = False  # whether the head shared the embedding's weight, before any LoRA
+    published_buffers: dict[str, Tensor] = field(default_factory=dict)  # read along with pretrained weights
     identity: dict[str, Any] = field(default_factory=dict)  # of what a checkpoint relies on and does not hold
     publication: Publication | None = None
     added_rows: range = range(0)  # the token ids by which the embedding and the head have grown

@@ -2,11 +2,9 @@
 
 import json
 import re
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
-from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -64,6 +62,8 @@ class RunDirectory:
         self.result_file = self.path / "result.json"
         self.tasks_file = self.path / "tasks.jsonl"
         self.checkpoints_dir = self.path / "checkpoints"
+        self.inputs_dir = self.path / "inputs"  # copies of the small files that the model is read with
+        self.new_folders: list[Location] = []  # this one and those above it, if this command makes them
 
     def checkpoint(self, step: int) -> Location:
         return self.checkpoints_dir / f"step_{step:08d}"
@@ -100,24 +100,6 @@ class RunDirectory:
 def _is_published(folder: Location) -> bool:
     """A disk publishes a checkpoint by renaming it. An object store cannot, so there the manifest does."""
     return isinstance(folder, Path) or (folder / "manifest.json").exists()
-
-
-def choose_directory(run_dir: str | None, resume: str) -> RunDirectory:
-    """From the keys `run.dir` and `resume`. If neither names one, a new directory is made."""
-    if run_dir is not None:
-        return RunDirectory(run_dir)
-    if resume not in ("auto", "never"):
-        return run_of(resume)
-    path = stem = Path("runs", time.strftime("%Y-%m-%d_%H-%M-%S"))
-    numbers = count(2)
-    while True:
-        try:
-            path.mkdir(parents=True)
-            return RunDirectory(path)
-        except FileExistsError:
-            path = Path(f"{stem}_{next(numbers)}")
-        except OSError as error:
-            raise UsageError(f"Cannot make {path}: {error.strerror}. Set run.dir.") from None
 
 
 def run_of(path: str | Location) -> RunDirectory:

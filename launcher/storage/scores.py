@@ -16,14 +16,23 @@ def phase_starts(run: RunDirectory) -> list[int]:
     return [{}, *read_rows(run.starts_file)][-1].get("phases", [])
 
 
+def ranking_starts(run: RunDirectory) -> list[int]:
+    """Return the steps after which a new phase, other validation data or another objective began."""
+    last = [{}, *read_rows(run.starts_file)][-1]
+    return sorted({*last.get("phases", []), *last.get("rankings", [])})
+
+
 def read_scores(run: RunDirectory) -> Scores:
-    """Of the run's last phase, since another's held-out data or row length may differ."""
-    return scores_by_phase(run)[-1]
+    """Return the validation losses that compare with that of the newest checkpoint."""
+    rankings = scores_by_ranking(run)
+    if saved := run.checkpoints():
+        return rankings[bisect_left(ranking_starts(run), max(saved))]
+    return rankings[-1]
 
 
-def scores_by_phase(run: RunDirectory) -> list[Scores]:
-    """Those that are finite."""
-    starts = phase_starts(run)
+def scores_by_ranking(run: RunDirectory) -> list[Scores]:
+    """Return the finite validation losses, in groups of those that compare with each other."""
+    starts = ranking_starts(run)
     scores: list[Scores] = [{} for _ in range(len(starts) + 1)]
     for line in journal.lines(run.metrics_file):
         progress.tick()

@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import PurePath
 from typing import Any
 
-from launcher.redaction import HIDDEN, without_credentials
+from launcher.redaction import HIDDEN, is_secret, remember, remember_secret, without_credentials
 
 MARK = re.compile(r"<env:(?P<name>\w+):(?P<fingerprint>[0-9a-f]{16})>")
 
@@ -55,10 +55,29 @@ def storable_position(position: dict[str, Any], config: Any) -> dict[str, Any]:
 
 
 def without_passwords(data: Any) -> Any:
+    """Return plain data without the secrets that it holds literally, also where another key repeats one."""
+
     def hide(text: str) -> str:
         return without_credentials(text, unless="<env:" if "<env:" in text else "${")
 
-    return map_texts(hide, data)
+    return map_texts(hide, _without_named_secrets(data))
+
+
+def remember_secrets(config: Any) -> None:
+    """Keep a config's secrets out of all that this process prints from now on. `config` is a Config."""
+    remember(variables(config))
+    _without_named_secrets(asdict(config))
+
+
+def _without_named_secrets(data: Any, key: object = "") -> Any:
+    if isinstance(data, dict):
+        return {name: _without_named_secrets(item, name) for name, item in data.items()}
+    if isinstance(data, list | tuple):
+        return type(data)(_without_named_secrets(item, key) for item in data)
+    if not is_secret(key, data):
+        return data
+    remember_secret(data)
+    return HIDDEN
 
 
 def restored(data: Any) -> Any:

@@ -26,38 +26,46 @@ class _Terminal(logging.Handler):
                 sys.stdout.flush()
 
 
-class _File(logging.Handler):
-    def __init__(self, journal: Journal) -> None:
+class LogFile(logging.Handler):
+    """train.log. It holds its lines back until `open`, so that a refused command leaves no trace there."""
+
+    def __init__(self, path: Location | None) -> None:
         super().__init__()
-        self.journal = journal
+        self.path, self.waiting = path, list[str]()
+        self.journal: Journal | None = None
         self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
 
+    def open(self) -> None:
+        if self.path and not self.journal:
+            with writing(self.path):
+                self.journal = open_journal(self.path)
+                self.journal.write("".join(self.waiting))
+
     def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError, ValueError, LauncherError):  # the next row of metrics meets it too, and tells
-            self.journal.write(redact(self.format(record)) + "\n")
+        line = redact(self.format(record)) + "\n"
+        if self.journal:
+            with suppress(OSError, ValueError, LauncherError):  # the next record of metrics reports it
+                self.journal.write(line)
+        elif self.path:
+            self.waiting.append(line)
 
 
 @contextmanager
-def logging_to(world: World, file: Location | None = None) -> Iterator[None]:
-    """Rank 0 speaks for all; another rank is heard only when it ends the job."""
+def logging_to(world: World, path: Location | None = None) -> Iterator[LogFile]:
+    """Send rank 0's log to the terminal and to `path`. Another rank is heard only when it ends the job."""
     logger = logging.getLogger("launcher")
-    handlers: list[logging.Handler] = [_Terminal()]
-    journal = None
-    if file and world.is_main:
-        with writing(file):
-            journal = open_journal(file)
-        handlers.append(_File(journal))
+    file = LogFile(path if world.is_main else None)
     before = logger.handlers, logger.level, logger.propagate
-    logger.handlers, logger.propagate = handlers, False
+    logger.handlers, logger.propagate = [_Terminal(), file], False
     logger.setLevel(logging.INFO if world.is_main else logging.CRITICAL)
     try:
-        yield
+        yield file
     finally:
         logger.handlers, level, logger.propagate = before
         logger.setLevel(level)
-        if journal:
+        if file.journal:
             with suppress(OSError):
-                journal.close()
+                file.journal.close()
 
 
 class Console:

@@ -22,8 +22,6 @@ def words_to_go_on(run: RunDirectory, stored: dict[str, Any], *, completed: bool
         schedule = parse_section(ScheduleConfig, stored["schedule"], "schedule.")
         if (stable := schedule.last_stable_step(steps)) and _would_decay_again(run, stable):
             source = run.checkpoint(stable)
-        elif schedule.name != "constant" and steps > schedule.decay_start(steps):
-            words.append(f"schedule.rewarmup={schedule.rewarmup or schedule.advised_rewarmup(steps)}")
     if any(imports_code(key, value) for key, value in flatten(stored).items()):
         words.append("run.trust_code=true")
     return [f"resume={source}", *words]

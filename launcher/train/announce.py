@@ -7,9 +7,11 @@ from dataclasses import asdict, replace
 
 from launcher.checkpoint.resume import StartingPoint
 from launcher.checkpoint.state import Checkpoint
+from launcher.config.learning_rate import describe_learning_rate
 from launcher.config.schema import Config
 from launcher.inference.generate import generate_from_run
 from launcher.messages import counted
+from launcher.modeling.head import TOKEN_UPDATE
 from launcher.modeling.mixture import Mixture
 from launcher.parallel.world import World
 from launcher.storage.rundir import Result, RunDirectory
@@ -39,6 +41,8 @@ def log_start(config: Config, model: ShardedModel, start: StartingPoint, length:
         f"Model:  {size} parameters, computing in {compute}",
         *_batches(model.slicer, start.checkpoint.progress.step + 1 if start.checkpoint else 1),
         *length,
+        f"Optim:  {config.optim.name}, {describe_learning_rate(config, model.spec.width)}",
+        *_trained_tokens(config, model),
         *_experts(model.spec.mixture),
         *start.notes,
     ):
@@ -62,6 +66,13 @@ def _batches(slicer: Slicer, first_step: int) -> list[str]:
 
     later = [entry.step for entry in slicer.config.train.batch_ramp if entry.step > first_step]
     return [f"Batch:  {describe(first_step)}", *(f"        from step {n:,}, {describe(n)}" for n in later)]
+
+
+def _trained_tokens(config: Config, model: ShardedModel) -> list[str]:
+    if not any(name.endswith(TOKEN_UPDATE) for name in model.names):
+        return []
+    tokens = counted(len(config.lora.token_ids or ()), "token")
+    return [f"LoRA:   also trains the rows of {tokens} (lora.token_ids)"]
 
 
 def _experts(mixture: Mixture | None) -> list[str]:

@@ -14,6 +14,7 @@ from launcher.parallel.mesh import Mesh
 from launcher.parallel.world import World
 from launcher.progress import working
 from launcher.train.model import ShardedModel, shard_model
+from launcher.train.stages import load_stage
 
 Build = Callable[[Config, int], ModelSpec]  # from the config and the size of the vocabulary
 
@@ -24,7 +25,10 @@ def fit_mesh(config: Config, world: World) -> MeshShape:
 
 def load_weights(model: ShardedModel, checkpoint: Checkpoint | None, first: Checkpoint | None = None) -> None:
     """From a `checkpoint` of this run, or else from the `first` weights, which are another run's."""
-    start_weights(model.parameters, model.spec, checkpoint or first, model.buffers(), model.mesh)
+    if first and not checkpoint:
+        load_stage(model.parameters, model.spec, model.config, first, model.buffers(), model.mesh)
+    else:
+        start_weights(model.parameters, model.spec, checkpoint, model.buffers(), model.mesh)
     if model.reference:
         model.reference.start(checkpoint)
 

@@ -1,12 +1,14 @@
 """A user's functions, called at the loop's turns. docs/extending.md has the contract."""
 
 import inspect
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from launcher.checkpoint.callbacks import Stateful
 from launcher.config.step import CallbackConfig
 from launcher.config.targets import check_args, import_target
 from launcher.errors import UsageError
@@ -29,6 +31,8 @@ class Callback:
     before_update: Callable[["Loop"], None] | None = None  # with the gradients complete and not yet clipped
     after_eval: Callable[["Loop", dict[str, Any]], None] | None = None
     after_save: Callable[["Loop", Path], None] | None = None  # once the checkpoint is whole on disk
+    state_dict: Callable[[], dict[str, Any]] | None = None  # what each checkpoint saves of it
+    load_state_dict: Callable[[dict[str, Any]], object] | None = None  # on a resume, before `on_start`
 
 
 def as_callback(given: Any) -> Callback:
@@ -44,7 +48,31 @@ def as_callback(given: Any) -> Callback:
             f"{given!r} is not a callback; give a launcher.Callback, a function of (loop, result), "
             f"or an object with some of the methods after_step, {', '.join(_HOOKS)}."
         )
+    hooks |= {name: _method(given, name) for name in ("state_dict", "load_state_dict")}
     return Callback(function, getattr(given, "every", 1), **hooks)
+
+
+def stateful(callbacks: Sequence[Callback]) -> dict[str, Stateful]:
+    """Return the callbacks that have state, by their class's name, with a number from the second on."""
+    found, counts = {}, Counter[str]()
+    for callback in callbacks:
+        save, load = callback.state_dict, callback.load_state_dict
+        if not (method := save or load):
+            continue
+        name = _owner_name(method)
+        if not (save and load):
+            raise UsageError(f"The callback {name} needs both state_dict and load_state_dict, or neither.")
+        counts[name] += 1
+        found[name if counts[name] == 1 else f"{name}_{counts[name]}"] = Stateful(save, load)
+    return found
+
+
+def _owner_name(method: Any) -> str:
+    if isinstance(method, partial) and method.args:  # of a subclass of Callback
+        return type(method.args[0]).__name__
+    if inspect.ismethod(method):
+        return type(method.__self__).__name__
+    return "Callback"
 
 
 def load_callback(entry: str | CallbackConfig) -> Callback:

@@ -3,18 +3,20 @@
 import logging
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Self
 
 import torch
 import torch.distributed as dist
 
 from launcher.config.schema import Config
-from launcher.errors import Crashed, LauncherError, RankError, RankLost, is_shared
+from launcher.errors import Crashed, LauncherError, RankError, RankLost, UsageError, is_shared
 from launcher.parallel.world import World
 from launcher.redaction import redact
 from launcher.storage.failure import record_failure
 from launcher.storage.journal import add_last_words
 from launcher.storage.rundir import Result, RunDirectory
+from launcher.tracking.console import LogFile
 
 log = logging.getLogger(__name__)
 
@@ -28,16 +30,24 @@ class FailureRecorder:
     """Writes what ends its block to train.log and result.json. Make it once the directory is locked."""
 
     def __init__(
-        self, config: Config, directory: RunDirectory, world: World, reached: Callable[[], Result]
+        self,
+        config: Config,
+        directory: RunDirectory,
+        world: World,
+        reached: Callable[[], Result],
+        log_file: LogFile,
     ) -> None:
         """`reached` gives a failed result with the step, loss and mesh of the moment."""
         self.config, self.directory, self.world, self.reached = config, directory, world, reached
-        self.earlier = directory.read_result()
+        self.earlier, self.log_file = directory.read_result(), log_file
+        self.has_begun = False  # until then, a refusal is of the command and no failure of the run
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, UsageError) and not self.has_begun:
+            return
         if isinstance(error, LauncherError):
             self._record(error)
         elif isinstance(error, Exception):
@@ -53,6 +63,8 @@ class FailureRecorder:
     def _record(self, error: LauncherError, *, logged: bool = False) -> None:
         if is_shared(error) and not self.world.is_main:
             return
+        with suppress(LauncherError):  # a full disk must not hide the cause
+            self.log_file.open()
         if not logged:
             add_last_words(self.directory.log_file, redact(f"{error}\n"), self.world.rank)
         record_failure(self.directory, error, self.earlier, self.reached())

@@ -18,6 +18,7 @@ from launcher.modeling.catalog import build_spec
 from launcher.parallel.world import World, join_world
 from launcher.progress import working
 from launcher.tracking.console import logging_to
+from launcher.train.agreement import check_agreement
 from launcher.train.benchmarks import score_with_tasks
 from launcher.train.building import build_model, fit_mesh, load_weights
 from launcher.train.evaluation import evaluate_rows
@@ -28,6 +29,7 @@ from launcher.train.watchdog import Watchdog
 def evaluate(config: Config, eval_dataset: Any = None) -> dict[str, Any]:
     """Score the run at `config.resume`, or with none the model's first weights. Every rank must call it."""
     with join_world(config.run) as world, Watchdog(world, config.run.timeout), logging_to(world):
+        check_agreement(config, world)
         if config.resume in ("auto", "never"):
             config, checkpoint, step = with_pins(config, world), None, 0
             with working():
@@ -89,10 +91,12 @@ def _with_seq_len(config: Config, seq_len: int, ranks: int) -> Config:
 def generate(config: Config, prompt: str, **sampling: Any) -> str:
     """Continue `prompt` with the run or checkpoint at `config.resume`. Every rank must call it."""
     with join_world(config.run) as world, Watchdog(world, config.run.timeout):
+        check_agreement(config, world, prompt=prompt, **sampling)
         return generate_from_run(config, prompt, **sampling, world=world)
 
 
 def generate_file(config: Config, prompts: str, out: str | None, **sampling: Any) -> None:
     """As `generate`, for each prompt of a file. Every rank must call it."""
     with join_world(config.run) as world, Watchdog(world, config.run.timeout):
+        check_agreement(config, world, **sampling)
         write_answers(answer_file(config, prompts, **sampling, world=world), out, world)

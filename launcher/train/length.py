@@ -47,14 +47,14 @@ def with_steps(config: Config, progress: Progress, checkpoint: Checkpoint | None
             f"{_stated(config)} makes {counted(steps, 'step')}, "
             f"and {checkpoint.path} is at step {progress.step}; raise it."
         )
-    return replace(config, train=replace(train, steps=steps))
+    return replace(config, train=replace(train, steps=steps, _previous=None))
 
 
 def describe_length(config: Config, sizes: Sequence[SourceSize], progress: Progress) -> list[str]:
     train, phase = config.train, progress.phase
     rows = train.rows_between(phase.step, train.steps)
     line = f"Length: {counted(train.steps, 'step')}, {counted(phase.tokens + rows * train.seq_len, 'token')}"
-    if config.data.packing != "concat":
+    if config.data.packing in ("fit", "none") or any(size.packing != "concat" for size in sizes):
         line += " with the padding"
     if train.length_key != "steps":
         line += f", by {_stated(config)}"

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -47,7 +48,8 @@ class Loop:
     stop: Stop
     watchdog: Watchdog
     callbacks: Sequence[Callback] = ()
-    scores: Scores = field(default_factory=dict)  # of this phase's evaluations, in any start
+    scores: Scores = field(default_factory=dict)  # of the evaluations that compare with the next one
+    ranked_after: int = 0  # the step after which those began
     _saving: Location | None = field(default=None, init=False)  # one that callbacks have yet to hear of
     _saved_step: int = field(default=0, init=False)
 
@@ -59,6 +61,7 @@ class Loop:
         """Collective."""
         progress, interrupted = self.state.progress, None
         self._saved_step = progress.step
+        self._restart_save_clock()
         self._call("on_start")
         self.tracker.record_logged(progress.step)
         try:
@@ -96,7 +99,7 @@ class Loop:
         if interrupted and not is_last:
             raise _Stopped(interrupted)
         stable = self.config.schedule.last_stable_step(self.config.train.steps)
-        if is_last or step == stable or _due(step, self.config.checkpointing.every):
+        if is_last or step == stable or _due(step, self.config.checkpointing.every) or self.stop.is_save_due:
             self._save()  # first, so that an evaluation that hangs loses nothing
         if self._is_evaluated(step):
             self._evaluate()
@@ -117,7 +120,7 @@ class Loop:
     def _catch_up_on_evaluation(self) -> None:
         """A checkpoint is older than its step's evaluation, which may never have been finished."""
         progress = self.state.progress
-        is_new = progress.step == progress.phase.step
+        is_new = progress.step == self.ranked_after
         if is_new or progress.eval_loss is not None or not self._is_evaluated(progress.step):
             return
         progress.eval_loss = self.scores.get(progress.step)
@@ -139,7 +142,7 @@ class Loop:
             raise RunError(f"The run diverged: its held-out loss is {scores['eval_loss']}. {_CURE}")
 
     def _best_steps(self) -> set[int]:
-        return set(best_steps(self.scores)[: self.config.checkpointing.keep_best])
+        return set(best_steps(self.scores)[: self.config.checkpointing.best_count])
 
     def _is_out_of_patience(self) -> bool:
         patience, every = self.config.eval.patience, self.config.eval.every
@@ -156,6 +159,11 @@ class Loop:
             self._finish_save()
             self.checkpoints.best = self._best_steps()
             self._saving, self._saved_step = self.checkpoints.save(self.state), self.state.progress.step
+            self._restart_save_clock()
+
+    def _restart_save_clock(self) -> None:
+        if minutes := self.config.checkpointing.every_minutes:
+            self.stop.save_by = time.monotonic() + 60 * minutes
 
     def _finish_save(self) -> None:
         self.checkpoints.wait()

@@ -62,7 +62,7 @@ class Optimizer:
             self.parts.append(construct(config, parameter_groups(self.given, model.rates)))
 
     def _adamw(self, groups: list[dict[str, Any]], config: OptimConfig) -> torch.optim.AdamW:
-        adamw = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
+        adamw = torch.optim.AdamW(groups, config.peak_lr, config.betas, config.eps, fused=True)
         # Made now rather than by a first step, so that a checkpoint always has somewhere to load into.
         for group in groups:
             for parameter in group["params"]:

@@ -3,54 +3,68 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 from launcher.checkpoint.buffers import BufferState
+from launcher.checkpoint.callbacks import CallbackStates
+from launcher.checkpoint.changes import with_begun_values
 from launcher.checkpoint.optimizer import OptimizerState
 from launcher.checkpoint.resume import (
     StartingPoint,
-    adopt,
     find_directory,
     find_start,
     locked,
 )
+from launcher.checkpoint.starts import Launch, adopt, final_steps
 from launcher.checkpoint.state import Progress, TrainState
 from launcher.checkpoint.store import Checkpoints
 from launcher.checkpoint.tensors import Reader
+from launcher.config.consent import remember_destinations
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.config.targets import import_callable
+from launcher.data.cache import digest
 from launcher.data.corpus import open_corpus
 from launcher.data.opener import Corpus
 from launcher.data.remote.pins import with_pins
+from launcher.messages import speaks
 from launcher.modeling.catalog import build_spec
+from launcher.modeling.spec import ModelSpec
 from launcher.parallel.device import unused_gpu
 from launcher.parallel.precision import compute_dtype
 from launcher.parallel.world import World, join_world
 from launcher.progress import working
+from launcher.storage.claim import removed_if_refused
+from launcher.storage.inputs import keep_inputs
 from launcher.storage.lock import RunLock
 from launcher.storage.rundir import Result, writing
-from launcher.storage.scores import best_steps, scores_by_phase
+from launcher.storage.scores import best_steps, ranking_starts, scores_by_ranking
 from launcher.tracking.console import logging_to
 from launcher.tracking.meters import Meter
 from launcher.tracking.profiler import Profiler
 from launcher.tracking.tracker import Tracker
 from launcher.tracking.wandb import CONNECTING_SECONDS
+from launcher.train.agreement import check_agreement, check_visible
 from launcher.train.announce import log_start, log_summary, warn_of_demo_data
+from launcher.train.batch_size import with_batch
 from launcher.train.batches import Loader
 from launcher.train.benchmarks import check_tasks, score_at_end
 from launcher.train.building import Build, build_model, fit_mesh, load_weights
-from launcher.train.callbacks import Callback, as_callback, load_callback
+from launcher.train.callbacks import Callback, as_callback, load_callback, stateful
 from launcher.train.evaluation import check_held_out
 from launcher.train.faults import FailureRecorder
+from launcher.train.finality import check_changes, is_idle
 from launcher.train.finished import evaluate as evaluate  # programs import it from here too
+from launcher.train.inputs import read_inputs
 from launcher.train.length import describe_length, epoch_rows, warn_of_few_steps, with_steps
 from launcher.train.loop import Loop, last_step
+from launcher.train.lora_tokens import with_token_ids
 from launcher.train.phases import resume_progress
 from launcher.train.schedule import resume_schedule
 from launcher.train.spikes import warn_of_past_skips
+from launcher.train.stages import begin_stage, describe_stage
 from launcher.train.step import TrainStep
 from launcher.train.stop import Stop
 from launcher.train.vocabulary import choose_vocab_size, fixed_vocab_size, warn_of_added_tokens
@@ -84,25 +98,30 @@ class _Run:
         datasets: Datasets,
     ) -> None:
         self.choose_mesh, self.build, self.datasets = choose_mesh, build, datasets
+        check_agreement(config, world)
         self.shape = fit_mesh(config, world)  # until a planner has seen the pinned model
         compute_dtype(config.precision, world.device)  # refuse it before any data is read
         self.directory = find_directory(config, world)
         self.config = replace(config, run=replace(config.run, dir=str(self.directory.path)))
         self.world, self.callbacks = world, callbacks
         self.progress = Progress()
+        self.unchanged: Result | None = None  # the stored result, if this launch has no step to take
 
     def execute(self, watchdog: Watchdog) -> Result:
         config, world = self.config, self.world
         with Stop(world, config.run.time_limit) as stop, ExitStack() as held:
+            if world.is_main:
+                held.enter_context(removed_if_refused(self.directory))
             with watchdog.allowing(config.run.timeout):
                 lock = held.enter_context(locked(self.directory, world, config.run.timeout))
-            held.enter_context(logging_to(world, self.directory.log_file))
-            failures = FailureRecorder(config, self.directory, world, self._reached)
-            with watchdog.reporting_to(failures.report_stall), failures:
+            check_visible(self.directory.path, world)
+            log_file = held.enter_context(logging_to(world, self.directory.log_file))
+            self.failures = FailureRecorder(config, self.directory, world, self._reached, log_file)
+            with watchdog.reporting_to(self.failures.report_stall), self.failures:
                 result = self._train(stop, watchdog, lock)
                 world.on_main(partial(self._record, result))
             self.tracker.finish(result.exit_status)
-            log_summary(config, result, world)
+            log_summary(self.config, result, world)
         return result
 
     def _train(self, stop: Stop, watchdog: Watchdog, lock: RunLock) -> Result:
@@ -126,13 +145,18 @@ class _Run:
         with working():
             callbacks = world.together(self._import_user_code)
         start = find_start(config, self.directory, world)
+        if start.checkpoint:
+            config = with_begun_values(config, start.checkpoint)
         earlier = (stored.config if stored else None for stored in (start.checkpoint, start.weights))
         config = self.config = with_pins(config, world, *earlier)
         with working():
+            if start.weights:
+                config = self.config = world.together(partial(begin_stage, config, start.weights))
+                start = replace(start, notes=describe_stage(config, start.weights))
             self.shape = self.choose_mesh(config, world)
             fixed = world.together(partial(fixed_vocab_size, config))
         position = start.checkpoint.data if start.checkpoint else None
-        self.corpus: Corpus = open_corpus(config, world, fixed, *self.datasets, position)
+        config = self.config = self._open_data(config, fixed, position)
         if start.checkpoint:
             self.progress = start.checkpoint.progress
             self.progress = world.together(partial(resume_progress, config, start.checkpoint, self.corpus))
@@ -142,13 +166,22 @@ class _Run:
         self.progress.epoch_rows = epoch_rows(config, sizes)
         config = self.config = world.together(partial(with_steps, config, self.progress, start.checkpoint))
 
+        validation = self._validation_hash(start)
+        world.on_main(partial(check_changes, config, start, validation))
+
         vocab_size = world.together(
             partial(choose_vocab_size, config, fixed or self.corpus.vocab_size, start)
         )
-        model = build_model(_as_begun(config, start), world, self.shape, vocab_size, self.build)
+        if not start.checkpoint:
+            with working():
+                choose = partial(with_token_ids, config, start.weights, vocab_size, is_chat=self.corpus.chat)
+                config = replace(config, lora=world.on_main(choose).lora)
+        begun = start.checkpoint.as_begun(config) if start.checkpoint else config
+        model = build_model(begun, world, self.shape, vocab_size, self.build)
         self.shape = model.mesh.shape
         train_step = TrainStep(model, config)
-        state = world.together(partial(self._load_state, train_step, start, vocab_size))
+        config = self.config = replace(config, optim=train_step.config.optim)
+        state = world.together(partial(self._load_state, train_step, start, vocab_size, callbacks))
         log_start(config, model, start, describe_length(config, sizes, self.progress))
         if start.checkpoint:
             resume_schedule(config, start.checkpoint, self.progress)
@@ -158,16 +191,16 @@ class _Run:
         warn_of_few_steps(config, self.progress)
         world.on_main(partial(warn_of_added_tokens, config, model.spec, start))
 
-        phases = self.progress.phases
-        world.on_main(partial(adopt, self.directory, start, config, self.shape.record(), phases, world))
+        self._adopt(start, validation, model.spec)
         meter = Meter(world, model.dtype, model.flops.per_token, model.flops.per_score)
         with watchdog.allowing(CONNECTING_SECONDS):
             tracker = Tracker(config, self.directory, meter, self.progress.step)
             self.tracker = stack.enter_context(tracker)
             world.barrier()  # the other ranks wait here too
-        *past_scores, scores = world.on_main(partial(scores_by_phase, self.directory))
-        kept = [phase.step for phase in phases]
-        kept += [step for past in past_scores for step in best_steps(past)[: config.checkpointing.keep_best]]
+        *past_scores, scores = world.on_main(partial(scores_by_ranking, self.directory))
+        kept = [phase.step for phase in self.progress.phases]
+        kept += world.on_main(partial(final_steps, self.directory))
+        kept += [step for past in past_scores for step in best_steps(past)[: config.checkpointing.best_count]]
         checkpoints = stack.enter_context(Checkpoints(config, self.directory, world, kept))
         if config.profile.start:
             profiler = stack.enter_context(
@@ -187,7 +220,49 @@ class _Run:
             watchdog,
             callbacks,
             scores,
+            max(world.on_main(partial(ranking_starts, self.directory)), default=0),
         )
+
+    def _open_data(self, config: Config, vocab_size: int | None, position: dict[str, Any] | None) -> Config:
+        """Open `self.corpus`, and return the config with its batch sized to the data."""
+        opened: list[tuple[Config, Corpus]] = []
+
+        def open_once(config: Config) -> Corpus:
+            if opened and opened[-1][0] != config:
+                opened.pop()[1].close()
+            if not opened:
+                opened.append((config, open_corpus(config, self.world, vocab_size, *self.datasets, position)))
+            return opened[-1][1]
+
+        if position is None:
+            config = with_batch(config, lambda config: open_once(config).sizes)
+        self.corpus = open_once(config)
+        return replace(config, train=replace(config.train, min_epoch_steps=None))
+
+    def _validation_hash(self, start: StartingPoint) -> str:
+        """Return a hash of what the validation loss is computed on, and of the objective that computes it."""
+        objective = asdict(self.config.objective)
+        objective["target"] = start.provenance["code"].get("objective.target")
+        del objective["z_loss"]  # which the validation loss leaves out
+        held_out = self.corpus.held_out
+        return digest(held_out.fingerprint if held_out else None, objective)[:16]
+
+    def _adopt(self, start: StartingPoint, validation: str, spec: ModelSpec) -> None:
+        """Make the directory this launch's. From here on, the command can no longer be refused."""
+        world, idle = self.world, is_idle(self.config, start, self.directory)
+        if idle and start.ended:
+            self.unchanged = start.ended
+        launch = Launch(self.shape.record(), self.progress.phases, validation, idle)
+        self.failures.has_begun = True
+        if speaks():  # each node may have a home folder of its own
+            remember_destinations(self.config)
+        world.on_main(self.failures.log_file.open)
+        world.on_main(partial(adopt, self.directory, start, self.config, launch, world))
+        world.on_main(partial(self._keep_inputs, spec, afresh=start.checkpoint is None))
+
+    def _keep_inputs(self, spec: ModelSpec, *, afresh: bool) -> None:
+        with writing(self.directory.inputs_dir):
+            keep_inputs(self.directory, read_inputs(self.config, spec), afresh=afresh)
 
     def _import_user_code(self) -> list[Callback]:
         """Before the data are tokenised, which may take hours. Returns the callbacks."""
@@ -195,13 +270,18 @@ class _Run:
         for group in ("model", "objective", "optim"):
             if target := getattr(config, group).target:
                 import_callable(f"{group}.target", target)
-        return [*map(load_callback, config.callbacks), *map(as_callback, self.callbacks)]
+        callbacks = [*map(load_callback, config.callbacks), *map(as_callback, self.callbacks)]
+        stateful(callbacks)  # refuses half of the pair of methods
+        return callbacks
 
-    def _load_state(self, train_step: TrainStep, start: StartingPoint, vocab_size: int) -> TrainState:
+    def _load_state(
+        self, train_step: TrainStep, start: StartingPoint, vocab_size: int, callbacks: Sequence[Callback]
+    ) -> TrainState:
         model, spec, optimizer = train_step.model, train_step.model.spec, train_step.optimizer
+        held = spec.frozen | spec.saved_base
         state = TrainState(
             weights=model.trainable,
-            frozen={name: p for name, p in model.parameters.items() if name in spec.frozen},
+            frozen={name: p for name, p in model.parameters.items() if name in held},
             buffer_state=BufferState(model.buffers),
             optimizer_state=OptimizerState(optimizer.parts, optimizer.given, optimizer.is_custom),
             progress=self.progress,
@@ -211,24 +291,20 @@ class _Run:
             source=spec.identity,
             moe_rules=spec.mixture.rules if spec.mixture else 2,
             pack_reference=model.reference.pack if model.reference else None,
+            callback_states=CallbackStates(stateful(callbacks), model.parameters),
         )
         load_weights(model, start.checkpoint, start.weights)
         if start.checkpoint:
-            state.optimizer_state.load(Reader(start.checkpoint.path), start.checkpoint.optimizer)
+            reader = Reader(start.checkpoint.path)
+            state.optimizer_state.load(reader, start.checkpoint.optimizer)
+            state.callback_states.load(reader, start.checkpoint.callbacks)
         return state
 
     def _record(self, result: Result) -> None:
+        if self.unchanged:
+            result = replace(result, mesh=self.unchanged.mesh)
         with writing(self.directory.result_file):
             self.directory.write_result(result)
 
     def _reached(self) -> Result:
         return Result("failed", self.progress.step, self.progress.loss, mesh=self.shape.record())
-
-
-def _as_begun(config: Config, start: StartingPoint) -> Config:
-    """A new run from another's weights takes the newest rules, unless its adapters must match those."""
-    if start.checkpoint:
-        return start.checkpoint.as_begun(config)
-    if start.weights and config.lora.rank:
-        return start.weights.as_begun(config)
-    return config

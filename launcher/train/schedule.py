@@ -10,7 +10,7 @@ from launcher.config.schema import Config, ScheduleConfig
 
 log = logging.getLogger(__name__)
 
-_SHARP = 1.5  # a change of the rate by this factor, either way
+_SHARP = 1.5  # a change of the rate by this factor, either way, is worth a line in the log
 
 
 def learning_rate(config: Config, step: int, progress: Progress | None = None) -> float:
@@ -19,13 +19,14 @@ def learning_rate(config: Config, step: int, progress: Progress | None = None) -
     if progress is None or progress.rewarmup_lr is None:
         return rate
     taken, floor = step - progress.rewarmup_step, progress.rewarmup_lr
-    if taken >= config.schedule.rewarmup or rate <= floor:
+    length = config.schedule.rewarmup or progress.rewarmup_steps
+    if taken >= length or rate <= floor:
         return rate
-    return floor + (rate - floor) * taken / config.schedule.rewarmup
+    return floor + (rate - floor) * taken / length
 
 
 def _scheduled(config: Config, step: int) -> float:
-    schedule, steps, peak = config.schedule, config.train.steps, config.optim.lr
+    schedule, steps, peak = config.schedule, config.train.steps, config.optim.peak_lr
     warmup, begin = schedule.warmup_steps(steps), schedule.decay_start(steps)
     if step <= warmup:
         return peak * step / warmup
@@ -39,12 +40,12 @@ def _scheduled(config: Config, step: int) -> float:
 
 
 def resume_schedule(config: Config, checkpoint: Checkpoint, progress: Progress) -> None:
-    """Where the resume changes the schedule, begin a re-warm-up in `progress`, or warn of a sharp change."""
+    """Begin a climb in `progress` if the resume makes the run longer, and so raises its learning rate."""
     stored, step = checkpoint.config, progress.step
     before = replace(
         config,
         schedule=parse_section(ScheduleConfig, stored["schedule"], "schedule."),
-        train=replace(config.train, steps=stored["train"]["steps"]),
+        train=replace(config.train, steps=stored["train"]["steps"], _previous=None),
         optim=replace(config.optim, lr=stored["optim"]["lr"]),
     )
     if before == config:  # a re-warm-up that is under way goes on
@@ -54,15 +55,13 @@ def resume_schedule(config: Config, checkpoint: Checkpoint, progress: Progress) 
     progress.rewarmup_lr = None
     if step == config.train.steps:
         return
-    jump = f"from {old:.2e} to {_scheduled(config, step + 1):.2e} in one step"
-    if new > old and (steps := config.schedule.rewarmup):
+    longer = replace(before, train=config.train)
+    if new > old and (config.schedule.rewarmup or _scheduled(longer, step) > _scheduled(before, step)):
         progress.rewarmup_step, progress.rewarmup_lr = step, old
-        log.info("The learning rate climbs from %.2e to its schedule by step %d.", old, step + steps)
-    elif new > old * _SHARP:
-        log.warning(
-            "This resume lifts the learning rate %s, which can undo training. To climb gradually, "
-            "resume from %s with schedule.rewarmup=%d.",
-            *(jump, checkpoint.path, before.schedule.advised_rewarmup(step)),
+        progress.rewarmup_steps = config.schedule.rewarmup or before.schedule.default_rewarmup(step)
+        end = step + progress.rewarmup_steps
+        log.info("The learning rate climbs from %.2e to its schedule by step %d.", old, end)
+    elif max(old, new) > min(old, new) * _SHARP:  # by the user's own change of the rate or the schedule
+        log.info(
+            "This resume changes the learning rate from %.2e to %.2e.", old, _scheduled(config, step + 1)
         )
-    elif old > new * _SHARP:
-        log.warning("This resume drops the learning rate %s.", jump)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from launcher.train.balance import Balancer
 from launcher.train.batches import MicroBatch
 from launcher.train.loss import Logits, LossOptions
 from launcher.train.objective import Objective
+from launcher.train.preference import Preference
 from launcher.train.terms import LossTerms
 
 
@@ -35,6 +36,14 @@ class Stage(nn.Module):
         self.tp_rank, self.tp_size = 0, 1
         self.balancer: Balancer | None = None
         self.terms: LossTerms | None = None  # during a forward pass, and so not while one is recomputed
+
+    def train(self, mode: bool = True) -> Self:
+        """Keep the model's own dropout off under DPO, whose rewards compare it with a model that has none."""
+        super().train(mode)
+        if isinstance(self.objective, Preference):
+            for name, module in self.network.named_modules():
+                module.training = mode and ".lora_dropout" in name  # which only the user turns on
+        return self
 
     def forward(self, inputs: Tensor, batch: MicroBatch, scale: float, metrics: Metrics) -> Tensor:
         """`scale` × this micro-batch's share of the loss; on an earlier stage, the input of the next."""

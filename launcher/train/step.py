@@ -9,6 +9,7 @@ import xxhash
 from torch import Tensor
 
 from launcher.checkpoint.state import Progress
+from launcher.config.learning_rate import with_learning_rate
 from launcher.config.schema import Config
 from launcher.parallel import compat
 from launcher.parallel.mesh import local
@@ -42,8 +43,8 @@ class TrainStep:
 
     def __init__(self, model: ShardedModel, config: Config) -> None:
         """Collective."""
-        self.model, self.config = model, config
-        self.optimizer = Optimizer(model, config.optim)
+        self.model, self.config = model, with_learning_rate(config, model.spec.width)
+        self.optimizer = Optimizer(model, self.config.optim)
         self.reducer = Reducer(model.mesh.world, ["loss", _SQUARES])
         self.by_copies: dict[int, list[Tensor]] = {}
         for name, parameter in model.trainable.items():

@@ -22,6 +22,8 @@ class Stop:
         self.requested = 0
         self.on_request: Callable[[], None] | None = None  # set once there is something to save
         self.deadline = math.inf
+        self.save_by = math.inf  # on the monotonic clock
+        self.is_save_due = False  # as of the last call of `agreed`, on every rank alike
         if time_limit and world.is_main:
             # The clock goes on through torchrun's restarts, as a queue's does.
             began = world.lasting_store.compare_set("began", "", str(time.time()))
@@ -38,8 +40,14 @@ class Stop:
             signal.signal(number, handler)
 
     def agreed(self, save_failed: bool) -> str | None:
-        """Why to stop now, if any rank has a reason. Collective."""
-        if not (number := self.world.highest(self._own_reason(save_failed))):
+        """Return why to stop now, if any rank has a reason. Collective.
+
+        The same all-reduce settles `is_save_due`, since the ranks' clocks differ.
+        """
+        is_late = time.monotonic() >= self.save_by
+        number, is_due = divmod(self.world.highest(2 * self._own_reason(save_failed) + is_late), 2)
+        self.is_save_due = bool(is_due)
+        if not number:
             return None
         return _REASONS.get(number) or signal.Signals(number).name
 

@@ -2,16 +2,19 @@
 
 import logging
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
 
 from launcher.checkpoint.resume import StartingPoint
 from launcher.checkpoint.state import Checkpoint
 from launcher.config.schema import Config
-from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer
+from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
 from launcher.errors import UsageError
 from launcher.modeling.catalog import stated_vocab_size
 from launcher.modeling.spec import ModelSpec
 from launcher.parallel.plan import find
+from launcher.storage.inputs import use_kept_inputs
+from launcher.storage.rundir import locate
+from launcher.storage.secrets import restored
 
 log = logging.getLogger(__name__)
 
@@ -39,17 +42,47 @@ def choose_vocab_size(config: Config, needed: int, start: StartingPoint) -> int:
     return needed
 
 
+def check_same_vocabulary(config: Config, source: Checkpoint) -> None:
+    """Refuse a new stage whose tokenizer gives the source's token ids another meaning."""
+    used = source.data["tokenizer"]
+    if not used or earlier_tokenizer(config, source).identity == used["identity"]:
+        return
+    stored = restored(source.config)
+    use_kept_inputs(stored, locate(source.path)[0])
+    data = replace(config.data, tokenizer=stored["data"]["tokenizer"])
+    now, before = open_tokenizer(config), earlier_tokenizer(replace(config, data=data), source)
+    # The source's own files may have been edited too, which the same name would hide.
+    is_intact = before.identity == used["identity"] or stored["data"].get("chat_template") not in (
+        None,
+        "chatml",
+    )
+    if not is_intact or any(
+        now.decode([token]) != before.decode([token]) for token in range(before.vocab_size)
+    ):
+        raise UsageError(
+            f"The tokenizer {tokenizer_name(config)} is not the one that {source.path} was trained with, "
+            f"which was {used['name']}. Leave out data.tokenizer, or set it to a copy of that one."
+        )
+
+
+def earlier_tokenizer(config: Config, source: Checkpoint | None) -> Tokenizer:
+    """Return the run's tokenizer without this stage's own template and tokens, but with the source's."""
+    template = None
+    if source:
+        stored = restored(source.config)
+        use_kept_inputs(stored, locate(source.path)[0])
+        template = stored["data"].get("chat_template")
+    if template not in (None, "chatml") and not Path(template).is_file():
+        template = None
+    data = replace(config.data, special_tokens=[], chat_template=template, template_args={})
+    return open_tokenizer(replace(config, data=data))
+
+
 def warn_of_added_tokens(config: Config, spec: ModelSpec, start: StartingPoint) -> None:
-    """At a run's first start: of tokens that cannot be learnt, or that take another's learnt row."""
-    if start.checkpoint:
+    """Warn, at a run's first launch, of new tokens whose rows the user has frozen."""
+    if start.checkpoint or not _adds_tokens(config):
         return
-    earlier = start.weights.config["data"] if start.weights else {}
-    if not (_adds_tokens(config) or earlier.get("special_tokens") or earlier.get("chat_template")):
-        return
-    now, before = open_tokenizer(config), _tokenizer_by(config, earlier)
-    if start.weights:
-        _warn_of_moved(now, before, start.weights)
-    known = before.vocab_size
+    now, known = open_tokenizer(config), earlier_tokenizer(config, start.weights).vocab_size
     if start.weights:
         known = min(known, start.weights.vocab_size)
     elif spec.added_rows:
@@ -59,7 +92,7 @@ def warn_of_added_tokens(config: Config, spec: ModelSpec, start: StartingPoint) 
 
 
 def _adds_tokens(config: Config) -> bool:
-    return bool(config.data.special_tokens or config.data.chat_template)
+    return bool(config.data.special_tokens or config.data.chat_template or config.model.added_tokens)
 
 
 def _with_added_tokens(vocab_size: int, config: Config) -> int:
@@ -69,27 +102,6 @@ def _with_added_tokens(vocab_size: int, config: Config) -> int:
     if any(token >= vocab_size for token in tokenizer.added_ids):
         return tokenizer.vocab_size
     return vocab_size
-
-
-def _tokenizer_by(config: Config, data: dict[str, Any]) -> Tokenizer:
-    """The run's tokenizer, but with the tokens that another `data` group adds."""
-    template = data.get("chat_template")
-    if template != "chatml":  # a file adds no token, and may be gone
-        template = None
-    tokens = data.get("special_tokens", [])
-    other = replace(config.data, special_tokens=tokens, chat_template=template, template_args={})
-    return open_tokenizer(replace(config, data=other))
-
-
-def _warn_of_moved(now: Tokenizer, before: Tokenizer, weights: Checkpoint) -> None:
-    for token in before.added_ids:
-        if (text := before.decode([token])) != now.decode([token]):
-            log.warning(
-                "%s had the id %d in %s, and has lost it and its row. Begin data.special_tokens with that "
-                "run's tokens in their order, or export it and start from that folder with model.path.",
-                *(text, token, weights.path),
-            )
-            return
 
 
 def _warn_of_frozen(tokens: list[str], spec: ModelSpec) -> None:

@@ -104,6 +104,11 @@ class Watchdog:
                 reporter = threading.Thread(target=self._report_stall, daemon=True)
                 reporter.start()
                 reporter.join(5 * self.answer_time)
+                if reporter.is_alive():  # in a request to the store, or to the run's file system
+                    _print(
+                        f"The run is stuck, with no progress for run.timeout={self.timeout:g} seconds, and "
+                        f"rank {self.world.rank} is cut off from the first node or from the run directory."
+                    )
                 os._exit(EXIT_FAILED)
 
     def _report_stall(self) -> None:

@@ -51,7 +51,7 @@ _FLOOR = 1e-2
 
 
 def judge(config: Config, mesh: Recording, resumed: Recording) -> Verdict:
-    config = with_pins(shortened(config, str(mesh.folder)))
+    config = with_pins(shortened(mesh.completed(config), str(mesh.folder)))
     comparison = _Comparison(config, mesh)
     with closing(Opener(config, fixed_vocab_size(config), ReaderGroup()).corpus()) as corpus:
         for result in mesh.results:

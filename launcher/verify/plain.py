@@ -12,6 +12,7 @@ from torch import Tensor
 
 from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.weights import start_weights
+from launcher.config.learning_rate import with_learning_rate
 from launcher.config.schema import Config
 from launcher.data.rows import IGNORE, Rows
 from launcher.modeling.parameters import choose_rates
@@ -24,6 +25,7 @@ from launcher.train.custom_objective import CustomObjective, Tokens
 from launcher.train.custom_optim import construct
 from launcher.train.muon import orthogonalise
 from launcher.train.optim import parameter_groups
+from launcher.train.stages import load_stage
 
 
 def dense_attention(
@@ -76,11 +78,14 @@ class PlainTrainer:
     def __init__(
         self, spec: ModelSpec, config: Config, device: torch.device, start: Checkpoint | None
     ) -> None:
-        self.spec, self.optim, self.device = spec, config.optim, device
+        self.spec, self.optim, self.device = spec, with_learning_rate(config, spec.width).optim, device
         allocate(spec.network, device)
         self.network = spec.network.to(device).train()
         self.parameters = dict(self.network.named_parameters())
-        start_weights(self.parameters, spec, start)
+        if start:
+            load_stage(self.parameters, spec, config, start)
+        else:
+            start_weights(self.parameters, spec, None)
 
         self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
         self.rates = choose_rates(spec, self.optim)

@@ -41,6 +41,13 @@ class Recording:
     dtype: torch.dtype = torch.float32
     vocab_size: int = 0
     results: list[StepResult] = field(default_factory=list)
+    config: Config | None = None  # with what the run filled in
+
+    def completed(self, config: Config) -> Config:
+        """Return `config` with the model, the data and the batch that the recorded run settled on."""
+        assert self.config
+        sections = {name: getattr(self.config, name) for name in ("model", "lora", "moe", "data", "train")}
+        return replace(config, **sections)
 
     def snapshot(self, kind: str, step: int) -> Snapshot:
         """The `weights` or the `optimizer` after a step, or the `gradients` that its update was given."""
@@ -66,7 +73,7 @@ def record_resume(config: Config, first: Recording) -> Recording:
     with join_world(config.run) as world:
         folder, shape = first.folder.with_name("resumed"), MeshShape(shard=world.size)
         checkpoint = RunDirectory(first.folder).checkpoint(config.verify.steps - 1)
-        config = replace(shortened(config, str(folder)), resume=str(checkpoint))
+        config = replace(shortened(first.completed(config), str(folder)), resume=str(checkpoint))
         config = replace(config, fsdp=replace(config.fsdp, reshard_after_forward="auto", shard_dim="first"))
         if world.device.type != first.device:
             config = replace(config, precision=PrecisionConfig("fp32"))
@@ -96,7 +103,7 @@ def _train(config: Config, recording: Recording) -> Recording:
 
     def start(loop: Loop) -> None:
         recording.dtype, recording.vocab_size = loop.train_step.model.dtype, loop.state.vocab_size
-        loop.held_out = None
+        recording.config, loop.held_out = loop.config, None
         if recording.dtype == torch.float16 and not loop.state.progress.step:
             loop.state.progress.loss_scale = _LOSS_SCALE
         for part in loop.train_step.optimizer.parts[:1]:  # a frozen stage has none

@@ -28,7 +28,9 @@ def shortened(config: Config, directory: str) -> Config:
         train=replace(config.train, steps=steps, stop_at=None, epochs=None, tokens=None, new_phase=False),
         schedule=replace(config.schedule, name="constant", warmup=0, decay_steps=None),
         checkpointing=CheckpointingConfig(
-            "sync" if config.checkpointing.mode == "sync" else "async", steps - 1
+            "sync" if config.checkpointing.mode == "sync" else "async",
+            steps - 1,
+            every_minutes=0,
         ),
         eval=EvalConfig(),
         log=LogConfig(every=1),

@@ -25,8 +25,14 @@ RELEASED = expected("interface")
 CALLBACK_SNIPPET, LOOP_SNIPPET, RECIPE_SNIPPET, CONFIG_SNIPPET = expected("snippets")
 SMALL = [*observe.TINY.split(), "train.seq_len=16", "train.global_batch=2", "run.device=cpu"]
 
-# Defaults that were changed on purpose. They decide how a run is computed, and not what.
-CHANGED = {"train.compile": "auto"}
+# Defaults that were changed on purpose. The changelog has the upgrade step for each.
+CHANGED = {"train.compile": "auto"}  # since 8a287a3
+NOW_AUTOMATIC = {  # the released values, and today's, unless the command states the key
+    "checkpointing.keep_best": ([0], None),
+    "data.packing": (["concat", "fit"], "auto"),
+    "data.overlong": (["split", "truncate"], "auto"),
+    "data.eval_fraction": ([0.01, 0.05], "auto"),
+}
 CHANGED_IN_70B = {"train.micro_batch": 1, "fsdp.reshard_after_forward": False}  # it did not fit its GPUs
 
 
@@ -36,8 +42,12 @@ def folder(tmp_path_factory):
 
 
 def test_calls_that_were_valid_still_are():
+    check_signatures(RELEASED["signatures"])
+
+
+def check_signatures(released):
     now = observe.signatures()
-    for name, parameters in RELEASED["signatures"].items():
+    for name, parameters in released.items():
         by_position = [p[0] for p in parameters if p[1] == "POSITIONAL_OR_KEYWORD"]
         assert [p[0] for p in now[name][: len(by_position)]] == by_position, name
 
@@ -64,17 +74,41 @@ def test_options_and_documented_commands_give_the_configs_that_they_gave(folder,
         then = RELEASED["defaults"] | changes
         if "resume=" not in line:
             then = RELEASED["defaults"] | CHANGED | changes
-        if "recipe=llama3_70b" in line:
-            then |= CHANGED_IN_70B
         if "train.init_from=" in line:  # corrected: the release took the demo's data and model
             then = observe.settings(["resume=adamw"]) | changes | {"resume": "auto"}
-            then = {key: _as_stored(value) for key, value in then.items()}
-        now = {key: _as_stored(value) for key, value in observe.settings(shlex.split(line)).items()}
-        found += differences(now, then, 0, line)
+            then = {key: as_stored(value) for key, value in then.items()}
+        now = {key: as_stored(value) for key, value in settings_now(line, then).items()}
+        found += differences(now, with_intended_changes(line, then), 0, line)
     assert not found
 
 
-def _as_stored(value):
+def settings_now(line, then):
+    """Return a command's settings. A new run is composed as such, though a stored one has its run.dir."""
+    words = shlex.split(line)
+    if "resume=" in line or not then["run.dir"]:
+        return observe.settings(words)
+    return observe.settings([*words, "run.dir=null"]) | {"run.dir": then["run.dir"]}
+
+
+def with_intended_changes(line, then):
+    """Return the settings that a release gave for a command, with the defaults that were changed since."""
+    then = dict(then)
+    if "recipe=llama3_70b" in line:
+        then |= CHANGED_IN_70B
+    if "resume=" in line or (
+        "train.init_from=" in line and "recipe=" not in line
+    ):  # a stored run keeps its settings
+        return then
+    for key, (released, now) in NOW_AUTOMATIC.items():
+        if key in then and then[key] in released and f"{key}=" not in line:
+            then[key] = now
+    is_tiny_from_scratch = then["model.dim"] == 128 and then.get("objective.name") != "dpo"
+    if not (is_tiny_from_scratch or re.search(r"optim\.lr=|recipe=(?!sft|lora|dpo)", line)):
+        del then["optim.lr"]  # it now goes by the model and the method
+    return then
+
+
+def as_stored(value):
     return value.replace("/tmp/run/stored", ".") if isinstance(value, str) else value
 
 

@@ -86,7 +86,7 @@ def test_a_stored_config_reads_a_changed_variable_only_with_consent(tmp_path, mo
     words = [
         "logger.project=${oc.env:TOKEN}",
         "train.steps=${oc.env:STEPS}",
-        "data.cache_dir=${oc.env:FOLDER}",
+        "data.tokenizer=${oc.env:FOLDER}",
     ]
     config = load_config([*words, "precision.param_dtype=${oc.env:KIND}", "logger.group=${oc.env:NONE,g}"])
     RunDirectory(tmp_path).write_config(config)

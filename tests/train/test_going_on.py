@@ -29,7 +29,7 @@ def _story(world, corpus, root):
     seen = {"cosine": go(f"schedule.warmup=2 run.dir={root}/cosine")}
     for name in ("jump", "stopped", "gone"):
         shutil.copytree(root / "cosine", root / name)
-    seen["jump"] = go(f"resume={root}/jump train.steps=12 train.stop_at=7")
+    seen["jump"] = go(f"resume={root}/jump train.steps=12 schedule.rewarmup=1 train.stop_at=7")
     seen["drop"] = go(f"resume={root}/jump optim.lr=1e-5 train.stop_at=8")
     seen["climb"] = go(advice(seen["cosine"]))
     go(f"{advice(seen['cosine'])} resume={root}/stopped train.stop_at=7")
@@ -61,13 +61,12 @@ def story(corpus, tmp_path_factory):
 
 def test_a_sharp_change_of_rate_is_told(story):
     _, seen = story
-    assert "lifts the learning rate from 3.00e-04" in seen["jump"].output
-    assert "schedule.rewarmup=3" in seen["jump"].output
-    assert "drops the learning rate" in seen["drop"].output
+    assert "climbs from 3.00e-04 to its schedule by step 9" in seen["climb"].output
+    assert "changes the learning rate" in seen["drop"].output
     assert not any("This resume" in seen[name].output for name in ("climb", "stopped", "longer wsd"))
 
 
-def test_the_advice_climbs_and_a_stop_does_not_change_the_climb(story):
+def test_a_longer_run_climbs_by_default_and_a_stop_does_not_change_the_climb(story):
     root, _ = story
     rates, jumped = column(root / "cosine", "lr"), column(root / "jump", "lr")
     assert len(rates) == 12 and all(a < b for a, b in pairwise(rates[5:8]))
@@ -86,7 +85,7 @@ def test_wsd_goes_on_as_if_it_had_been_longer_from_the_start(story):
 def test_the_advice_does_not_go_back_to_another_schedule_or_phase(story):
     _, seen = story
     for name in ("late decay", "decay in a phase"):
-        assert "checkpoints" not in advice(seen[name]) and "schedule.rewarmup" in advice(seen[name])
+        assert "checkpoints" not in advice(seen[name])
 
 
 def test_another_schedule_replaces_the_steps_of_a_stored_decay(story):
@@ -111,11 +110,12 @@ def test_weights_bring_their_config_and_the_same_command_goes_on(story, corpus):
     assert result(root / "second")["status"] == "completed"
 
 
-def test_a_command_that_names_data_takes_the_weights_alone(story, corpus):
-    root, _ = story
+def test_a_command_that_names_data_takes_the_model_alone(story, corpus):
+    root, seen = story
     for data in (corpus, ["data=stdlib"], ["recipe=sft", corpus[1]]):
         config, alone = load_config([f"train.init_from={root}/cosine", *data]), load_config(data)
-        assert (config.model, config.data, config.schedule) == (alone.model, alone.data, alone.schedule)
+        assert (config.data, config.schedule) == (alone.data, alone.schedule)
+        assert config.model == seen["config"].model != alone.model
 
 
 def test_code_in_the_config_of_the_weights_needs_consent(tmp_path):

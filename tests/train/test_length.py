@@ -125,7 +125,7 @@ def test_runs_by_epochs_and_tokens(corpus, tmp_path):
     assert column(tmp_path / "a", "epoch") == [4 * step / rows for step in range(1, steps + 1)]
     assert f"Length: {steps} steps, {steps * 128} tokens, by train.epochs=0.05" in seen["epochs"].output
     assert yaml.safe_load((tmp_path / "a/config.yaml").read_text())["train"]["steps"] == steps
-    assert "train.epochs=0.1 " in advice(seen["epochs"])
+    assert advice(seen["epochs"]).endswith("train.epochs=0.1")
 
     assert "Resuming after step 8" in seen["again"].output
     assert seen["again"].value.step == math.ceil(0.08 * rows / 4)

@@ -6,7 +6,7 @@ import pytest
 
 from launcher.checkpoint.state import Checkpoint
 from launcher.errors import UsageError
-from launcher.storage.rundir import RunDirectory, read_rows
+from launcher.storage.rundir import RunDirectory, read_rows, read_stored_config
 from launcher.storage.scores import phase_starts
 from tests.data.support import write_jsonl
 from tests.data.test_preview import command, id_of  # noqa: F401
@@ -83,7 +83,7 @@ def test_meshes_and_stops_change_nothing(runs, name, steps):
 def test_the_optimizer_and_the_counts_go_on_and_each_boundary_is_kept(runs):
     root, outcomes = runs
     run = RunDirectory(root / "one")
-    assert phase_starts(run) == [6, 9] and set(run.checkpoints()) == {6, 9, 12}
+    assert phase_starts(run) == [6, 9] and set(run.checkpoints()) == {6, 9, 10, 12}  # 10 is the best
     progress = Checkpoint.read(run.checkpoint(12)).progress
     assert [(phase.rows, phase.tokens) for phase in progress.phases] == [(18, 18 * 32), (36, 36 * 32)]
     assert progress.rows == 54
@@ -93,8 +93,8 @@ def test_the_optimizer_and_the_counts_go_on_and_each_boundary_is_kept(runs):
     assert list(evaluations(run.path, "eval_loss/digits")) == [8, 9, 10, 12]
 
 
-def test_a_run_from_the_weights_says_that_it_lacks_their_rope(runs):
-    assert "model.rope_theta is unset, and these weights were trained with 50000" in runs[1][-1].output
+def test_a_run_from_the_weights_keeps_their_rope(runs):
+    assert read_stored_config(runs[0] / "tuned")["model"]["rope_theta"] == 50000
 
 
 def test_refusals_name_a_cure(runs):

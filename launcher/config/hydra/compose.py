@@ -6,7 +6,7 @@ the recipe and the user's file; the options chosen on the command line; the valu
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 from omegaconf import MISSING, DictConfig, OmegaConf
 
-from launcher.config.hydra import compat, rivals, stored
+from launcher.config.consent import with_consent
+from launcher.config.hydra import compat, inheritance, rivals, stored
 from launcher.config.hydra.environment import (
     check_restored,
     read_from_environment,
@@ -31,19 +32,40 @@ from launcher.config.hydra.overrides import (
     parse_override,
     split_file,
 )
-from launcher.config.hydra.sources import LISTED_GROUPS, NEW_RUN, OVERLAY, SECTIONS, config_loader, with_file
+from launcher.config.hydra.sources import (
+    LISTED_GROUPS,
+    NEW_RUN,
+    OVERLAY,
+    SECTIONS,
+    config_loader,
+    packaged_options,
+    with_file,
+)
+from launcher.config.keys import Trait
+from launcher.config.learning_rate import default_learning_rate, with_learning_rate
 from launcher.config.parse import flatten, parse_config, schema_keys
 from launcher.config.paths import expanded, with_absolute_paths
 from launcher.config.repeats import config_source
 from launcher.config.schema import Config
+from launcher.config.stages import as_stage_of, carried_keys
 from launcher.errors import UsageError
 from launcher.storage.files import location
+from launcher.storage.rundir import locate
+from launcher.storage.secrets import remember_secrets
 
 _HYDRA_DIRS = {"hydra.run.dir", "hydra.sweep.dir"}
 _NO_PATH = ("auto", "never")  # of `resume`
 _NAME_DATA = {"data.source", "data.path", "data.mix"}
 
 Arguments = Sequence[str | Override]
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """Where the stored settings in a config come from."""
+
+    run: str | None
+    stage: dict[str, Any] | None = None  # the config of that run, if a new stage starts from it
 
 
 def load_config(
@@ -79,7 +101,7 @@ class Composer:
     ) -> None:
         if file and config_name:
             raise UsageError(f"{file} and --config-name both name the config; leave one out.")
-        self.config_name, self.file = config_name, file
+        self.config_dir, self.config_name, self.file = config_dir, config_name, file
         self.loader = config_loader(config_dir, file)
         groups = [group for group in self.loader.list_groups("") if group != "hydra"]
         self.options = {group: compat.group_options(self.loader, group) for group in groups}
@@ -94,23 +116,42 @@ class Composer:
         begun: dict[str, Any] | None = None,
     ) -> Config:
         """Compose and check a config. `begun` holds stored settings, which take the place of the defaults."""
-        tree, inherits = self._tree(arguments, training=training, begun=begun)
+        tree, origin = self._tree(arguments, training=training, begun=begun)
         if job_number is not None:
             tree.hydra.job.num = tree.hydra.job.id = job_number
-        from_env = read_from_environment(tree)
-        config = parse_config(with_absolute_paths(plain(tree)))
-        config = with_texts_hidden(config, from_env)
+        config = self._parse(tree)
+        remember_secrets(config)
         check_restored(config, training=training)
-        if not inherits:
+        if config.resume in _NO_PATH:
             config = rivals.with_length_as_begun(config)
         rivals.check_references(tree, config)
-        if not inherits:
+        if origin is None:
             return config
         restated = self.stated(arguments)
-        stored.check_consent(config, restated)
+        config = with_consent(config, restated, origin.run, training=training)
+        if origin.stage:
+            config = as_stage_of(config, origin.stage)
         if config.resume not in _NO_PATH:
             config = replace(config, resume=str(location(expanded(config.resume)).absolute()))
         return stored.with_fitting_mesh(config, restated)
+
+    def _parse(self, tree: DictConfig) -> Config:
+        """Resolve and check the tree. The default learning rate is filled in if the model's size is known."""
+        from_env = read_from_environment(tree)
+        needs_rate = OmegaConf.select(tree, "optim.lr", throw_on_resolution_failure=False) is None
+        referrer = rivals.referrer_of(tree, "optim.lr") if needs_rate else None
+        if referrer:
+            tree.optim.lr = 1.0  # for now, so that the rest resolves
+        config = parse_config(with_absolute_paths(plain(tree)))
+        width = config.model.dim
+        if referrer and not width:
+            raise UsageError(
+                f"{referrer} refers to optim.lr, whose default depends on the loaded model; set it."
+            )
+        if referrer and width:
+            tree.optim.lr = default_learning_rate(config, width)
+            config = parse_config(with_absolute_paths(plain(tree)))
+        return with_texts_hidden(with_learning_rate(config, width) if width else config, from_env)
 
     def draft(self, arguments: Arguments, lacking: str) -> dict[str, Any]:
         """Every key of a config that cannot be loaded, because the key `lacking` has no value yet."""
@@ -120,8 +161,11 @@ class Composer:
 
     def stated(self, arguments: Arguments) -> set[str]:
         """The keys that the command line sets, itself or through its options, its recipe and its file."""
+        return set(self._stated_values(arguments))
+
+    def _stated_values(self, arguments: Arguments) -> dict[str, Any]:
         tree = self._layers(list(map(parse_override, arguments)), {}, OVERLAY)
-        return {key for key, value in flatten(plain(tree, resolve=False)).items() if value != MISSING}
+        return {key: value for key, value in flatten(plain(tree, resolve=False)).items() if value != MISSING}
 
     def compose(self, overrides: Sequence[Override]) -> DictConfig:
         """The whole tree of a new run, unchecked, with Hydra's own node and without the swept keys."""
@@ -163,29 +207,108 @@ class Composer:
 
     def _tree(
         self, arguments: Arguments, *, training: bool = True, begun: dict[str, Any] | None = None
-    ) -> tuple[DictConfig, bool]:
-        """Return the whole tree, and whether a stored config is its lowest layer."""
+    ) -> tuple[DictConfig, _Origin | None]:
+        """Return the whole tree, and where any stored settings in it come from."""
         overrides = list(map(parse_override, arguments))
         tree = self.compose(overrides)
         with explained():
             resume = expanded(str(tree.resume))
-            trusted = OmegaConf.select(tree, "run.trust_code") is True
-            new_phase = OmegaConf.select(tree, "train.new_phase") is True
-            schedule = OmegaConf.select(tree, "schedule.name")
             run_dir, init_from = _path(tree, "run.dir"), _path(tree, "train.init_from")
-        base = None
+        recipe = tree.hydra.runtime.choices.get("recipe")
+        own = None  # the run or checkpoint that this command continues
+        if resume not in _NO_PATH:
+            own = config_source(resume, run_dir) if training else resume
+        elif run_dir and begun is None and stored.has_begun(run_dir):
+            own = run_dir
+
+        origin = None
         if begun is not None:
-            base = copy.deepcopy(begun)
-        elif resume not in _NO_PATH:
-            base = stored.inherited(config_source(resume, run_dir) if training else resume)
-        elif init_from and not _NAME_DATA & self.stated(overrides):
-            base = stored.inherited_with_weights(init_from, run_dir)
-        if base is None:
-            return tree, False
+            tree, origin = self._continued(copy.deepcopy(begun), overrides, tree), _Origin(run_dir)
+        elif own:
+            tree = self._continued(
+                stored.to_resume(own) if training else stored.of_weights(own), overrides, tree
+            )
+            origin = _Origin(str(locate(own)[0].path))
+        if not own and init_from and (source := stored.of_earlier_stage(init_from)):
+            tree = self._stage(source, overrides, tree, is_new=begun is None)
+            origin = _Origin(str(locate(init_from)[0].path), source)
+        if recipe and OmegaConf.is_config(tree.get("run")):
+            tree.run.recipe = escaped(recipe)
+        return tree, origin
+
+    def _over(
+        self,
+        base: dict[str, Any],
+        overrides: Sequence[Override],
+        new_run: DictConfig,
+        *,
+        is_resume: bool = False,
+    ) -> DictConfig:
+        """Lay the command over stored settings. `new_run` is the command laid over the defaults."""
+        with explained():
+            new_phase = OmegaConf.select(new_run, "train.new_phase") is True
+            schedule = OmegaConf.select(new_run, "schedule.name")
+            has_lora = OmegaConf.select(new_run, "lora.rank", throw_on_resolution_failure=False) is not None
         restated = self.stated(overrides)
-        stored.drop_replaced(base, restated, keeps_batch=resume not in _NO_PATH and not new_phase)
+        stored.drop_replaced(base, restated, keeps_batch=is_resume and not new_phase)
         stored.drop_decay(base, restated, schedule)
-        return self._layers(overrides, referring(escaped(base), trusted=trusted), OVERLAY), True
+        if "lora.rank" in restated and not has_lora:
+            base.pop("lora", None)
+        return self._layers(overrides, _readable(base, new_run), OVERLAY)
+
+    def _continued(
+        self, base: dict[str, Any], overrides: Sequence[Override], new_run: DictConfig
+    ) -> DictConfig:
+        """Lay the command over the config of the run that it continues.
+
+        That config holds the run's recipe already, with whatever was laid over it.
+        """
+        begun, recipe = _readable(base, new_run), new_run.hydra.runtime.choices.get("recipe")
+        tree = self._over(base, overrides, new_run, is_resume=True)
+        if not recipe:
+            return tree
+        keys = self._recipe_keys(overrides)
+        if recipe != base.get("run", {}).get("recipe"):
+            # Our recipes may have gained keys since. And a stage has its model from the one before it.
+            yielding = keys - inheritance.whole_keys(flatten(base))
+            if base.get("train", {}).get("init_from"):
+                yielding |= keys & {*carried_keys(with_adapters=True)}
+            keys = yielding
+        inheritance.restore(tree, begun, keys)
+        return tree
+
+    def _stage(
+        self, source: dict[str, Any], overrides: Sequence[Override], tree: DictConfig, *, is_new: bool
+    ) -> DictConfig:
+        """Return the tree of a run that starts from `source`. With no data named, it inherits every key."""
+        restated = self.stated(overrides)
+        if is_new and not _NAME_DATA & restated:
+            tree = self._over(stored.without(source, Trait.PER_RUN), overrides, tree)
+        by_recipe = self._recipe_keys(overrides)
+        by_user = inheritance.whole_keys(restated) - by_recipe
+        inheritance.carry_over(tree, _readable(source, tree), by_user, by_recipe)
+        return tree
+
+    def _recipe_keys(self, overrides: Sequence[Override]) -> set[str]:
+        """Return the keys that have their value from one of our recipes, and not from the user."""
+        with explained():
+            listed = self.loader.compute_defaults_list(
+                self.primary(OVERLAY), self.choices(overrides), RunMode.RUN
+            )
+        ours = {f"recipe/{file.stem}" for file in packaged_options("recipe")}
+        recipes = [path for entry in listed.defaults if (path := str(entry.config_path)) in ours]
+        if not recipes:
+            return set()
+        alone = [parse_override(recipes[-1].replace("/", "="))]
+        of_recipe = (Composer() if self.config_dir or self.file else self)._stated_values(alone)
+        typed = [given for given in overrides if self._is_value(given) or given.key_or_group in SECTIONS]
+        by_user = Composer(self.config_dir).stated(typed) if self.file else self.stated(typed)
+        by_user |= {
+            key
+            for key, value in self._stated_values(overrides).items()
+            if of_recipe.get(key, MISSING) != value
+        }
+        return inheritance.whole_keys(of_recipe) - inheritance.whole_keys(by_user)
 
     def _layers(self, overrides: Sequence[Override], base: dict[str, Any], primary: str) -> DictConfig:
         choices = self.choices(overrides)
@@ -226,6 +349,13 @@ class Composer:
                 )
         self._composed[primary, *choices] = tree
         return tree
+
+
+def _readable(stored_config: dict[str, Any], tree: DictConfig) -> dict[str, Any]:
+    """Return a stored config as a layer of the tree: not interpolated, but with its environment variables."""
+    with explained():
+        trusted = OmegaConf.select(tree, "run.trust_code") is True
+    return referring(escaped(stored_config), trusted=trusted)
 
 
 def _path(tree: DictConfig, key: str) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
+from launcher.config.exclusive import EXCLUSIVE_KEYS
 from launcher.config.hydra.interpolation import plain
 from launcher.config.parse import flatten
 from launcher.config.schema import Config
@@ -17,15 +18,13 @@ from launcher.storage.rundir import RunDirectory, read_stored_config
 from launcher.storage.secrets import texts
 from launcher.storage.sweepdir import Manifest
 
-# By section. The first key always has a value, and any other that is set takes its place.
-_RIVALS = {"train": ("steps", "epochs", "tokens"), "schedule": ("decay_fraction", "decay_steps")}
 _DEFAULTS = flatten(asdict(Config()))
 
 
 def settle_file(content: DictConfig, package: str) -> None:
     """Make a YAML file that sets one of the keys reset the others, before Hydra lays it over other files."""
     stated = plain(content, resolve=False)
-    for section, names in _RIVALS.items():
+    for section, names in EXCLUSIVE_KEYS:
         prefix, keys = f"{section}.", stated.get(section)
         if package == section:
             prefix, keys = "", stated
@@ -43,7 +42,7 @@ def settle_command_line(values: Sequence[Override], tree: DictConfig) -> None:
     for override in values:
         if not override.is_delete():
             given |= flatten({override.key_or_group: override.value()})
-    for section, names in _RIVALS.items():
+    for section, names in EXCLUSIVE_KEYS:
         keys = [f"{section}.{name}" for name in names]
         chosen = [key for key in keys if given.get(key) is not None]
         if len(chosen) > 1:
@@ -80,11 +79,14 @@ def _first_settings(folder: RunDirectory) -> dict[str, Any]:
 
 
 def check_references(tree: DictConfig, config: Config) -> None:
-    if (key := config.train.length_key) == "steps":
-        return
-    for name, value in flatten(plain(tree, resolve=False)).items():
-        if any("${train.steps}" in text for text in texts(value)):
-            raise UsageError(
-                f"{name} refers to train.steps, which train.{key} decides only once the run starts. "
-                f"Give {name} a number, or the length as train.steps."
-            )
+    if (key := config.train.length_key) != "steps" and (name := referrer_of(tree, "train.steps")):
+        raise UsageError(
+            f"{name} refers to train.steps, which train.{key} decides only once the run starts. "
+            f"Give {name} a number, or the length as train.steps."
+        )
+
+
+def referrer_of(tree: DictConfig, key: str) -> str | None:
+    """Return the first key whose value refers to `key`."""
+    values = flatten(plain(tree, resolve=False))
+    return next((name for name in values if any(f"${{{key}}}" in text for text in texts(values[name]))), None)

@@ -1,23 +1,26 @@
 """What `resume=DIR` and `train.init_from` take from a stored config, and what needs the user's consent."""
 
+import copy
 import os
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from launcher.config.hydra.limits import check_yaml
-from launcher.config.keys import Trait, imports_code, traits
+from launcher.config.keys import Trait, traits
 from launcher.config.mesh import DIMENSIONS, MeshConfig
-from launcher.config.parse import flatten, schema_keys
+from launcher.config.parse import schema_keys
 from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.messages import say
 from launcher.storage.files import location
+from launcher.storage.inputs import use_kept_inputs
 from launcher.storage.rundir import RunDirectory, locate, read_stored_config
+from launcher.storage.scores import phase_starts
 
 
 def is_of_a_run(file: Path) -> bool:
@@ -26,34 +29,62 @@ def is_of_a_run(file: Path) -> bool:
     return file == run.config_file and (run.starts_file.exists() or (run.path / "manifest.json").exists())
 
 
-def inherited(path: str, afresh: Trait = Trait.PER_START) -> dict[str, Any]:
-    """The stored config of a run or checkpoint, less the keys that start `afresh`."""
+def inherited(path: str) -> dict[str, Any]:
+    """Return the stored config of a run or checkpoint, less the keys that belong to one launch."""
     run, checkpoint = locate(path)
     file = RunDirectory(checkpoint or run.path).config_file
     with suppress(OSError, yaml.YAMLError):  # then another copy is read
         check_yaml(str(file), file.read_bytes())
-    config = read_stored_config(path)
-    dropped = [key for key in schema_keys() if afresh & traits(key)]
+    config = without(read_stored_config(path), Trait.PER_START)
     if "WORLD_SIZE" in os.environ:  # torchrun has started the ranks
-        dropped.append("run.nproc")
-    for key in dropped:
-        section, _, name = key.rpartition(".")
-        if not section:
-            config.pop(name, None)
-        elif isinstance(config.get(section), dict):
-            config[section].pop(name, None)
+        config.get("run", {}).pop("nproc", None)
+    with suppress(OSError):  # then the missing path is reported where it is opened
+        use_kept_inputs(config, run)
     return config
 
 
-def inherited_with_weights(init_from: str, run_dir: str | None) -> dict[str, Any] | None:
-    """The config under `train.init_from`. None if that is no folder, which the run's start refuses."""
+def without(stored: dict[str, Any], trait: Trait) -> dict[str, Any]:
+    """Return a copy of a stored config without the keys that have this trait."""
+    config = copy.deepcopy(stored)
+    for key in schema_keys():
+        section, _, name = key.rpartition(".")
+        holder = config.get(section) if section else config
+        if trait & traits(key) and isinstance(holder, dict):
+            holder.pop(name, None)
+    return config
+
+
+def to_resume(path: str) -> dict[str, Any]:
+    """Return the config with which a run continues from `path`: the run, or one of its checkpoints."""
+    config, (run, checkpoint) = inherited(path), locate(path)
+    if checkpoint and run.config_file.exists():  # an old checkpoint must not undo what the run now keeps
+        config["checkpointing"] = read_stored_config(run.path).get("checkpointing", {})
+    elif not checkpoint and max(run.checkpoints(), default=None) in phase_starts(run)[-1:]:
+        config["train"]["new_phase"] = True  # the last phase has yet to save, so it begins again
+    return config
+
+
+def of_weights(path: str) -> dict[str, Any]:
+    """Return the config that the weights at `path` were trained with. A run's own may be of a later phase."""
+    run, named = locate(path)
+    saved = [] if named else list(run.checkpoints().values())
+    return inherited(str(saved[-1]) if saved else path)
+
+
+def of_earlier_stage(init_from: str) -> dict[str, Any] | None:
+    """Return the config under `train.init_from`, or None if that is no folder, which the start refuses."""
     with suppress(OSError):  # the start names the cause
-        # The same command again goes on, also once the other run has changed or is gone.
-        if run_dir and RunDirectory(run_dir).checkpoints():
-            return inherited(run_dir)
         if location(init_from).is_dir():
-            return inherited(init_from, Trait.PER_START | Trait.PER_RUN)
+            return of_weights(init_from)
     return None
+
+
+def has_begun(run_dir: str) -> bool:
+    """Return True if the directory holds a run, which a command with this `run.dir` resumes."""
+    with suppress(OSError):  # the start names the cause
+        run = RunDirectory(run_dir)
+        return any((folder / "manifest.json").exists() for folder in run.checkpoints().values())
+    return False
 
 
 def drop_replaced(config: dict[str, Any], restated: Collection[str], keeps_batch: bool) -> None:
@@ -69,15 +100,6 @@ def drop_decay(config: dict[str, Any], restated: Collection[str], schedule: obje
     """Drop the length of wsd's decay, if the command names another `schedule`."""
     if "schedule.name" in restated and schedule != "wsd":
         config.get("schedule", {}).pop("decay_steps", None)
-
-
-def check_consent(config: Config, restated: Collection[str]) -> None:
-    for key, value in flatten(asdict(config)).items():
-        if imports_code(key, value) and key not in restated and not config.run.trust_code:
-            raise UsageError(
-                f"The stored config has {key}={value}, which imports code from outside meshlaunch. "
-                f"If you trust it, add run.trust_code=true; or set {key} yourself."
-            )
 
 
 def with_fitting_mesh(config: Config, restated: Collection[str]) -> Config:

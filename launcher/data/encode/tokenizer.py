@@ -81,6 +81,7 @@ def open_tokenizer(config: Config) -> Tokenizer:
         template = read_template(data.chat_template)
     if data.chat_template == CHATML:
         tokens = [*CHATML_TOKENS, *tokens]
+    tokens = [*(config.model.added_tokens or ()), *tokens]  # those of earlier stages keep their ids
     changes = Changes(template, data.template_args, list(dict.fromkeys(tokens)))
     return load_tokenizer(tokenizer_name(config), data.cache_dir, changes, tokenizer_revision(config))
 
