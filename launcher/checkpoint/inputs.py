@@ -52,9 +52,8 @@ def code_targets(config: Config) -> dict[str, str]:
 
 def model_fingerprints(config: Config) -> dict[str, str]:
     """Return, by key, a hash of the model, the tokenizer and the chat template that are local files."""
-    own_tokenizer = () if config.data.tokenizer else _TOKENIZER_FILES
     named = {
-        "model.path": (config.model.path, (*_MODEL_FILES, *own_tokenizer)),
+        "model.path": (config.model.path, (*_MODEL_FILES, *_TOKENIZER_FILES)),
         "data.tokenizer": (config.data.tokenizer, _TOKENIZER_FILES),
         "data.chat_template": (config.data.chat_template, ()),
     }

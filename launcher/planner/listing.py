@@ -38,7 +38,7 @@ def plan(config: Config, stated: Collection[str], given: Sequence[str]) -> None:
     print(_heading(planner, world), flush=True)
 
     entries = planner.best(world, config.plan.top)
-    if config.plan.json:
+    if config.plan.json and "plan.json" in stated:  # a stored config must not choose a file to overwrite
         _write(Path(config.plan.json).expanduser(), [_as_json(planner, entry, given) for entry in entries])
     if not entries:
         raise RunError(_nothing_fits(planner, world))

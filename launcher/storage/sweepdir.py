@@ -1,14 +1,21 @@
-"""sweep.json: the list of the jobs in a sweep's folder."""
+"""sweep.json: the list of the jobs in a sweep's folder.
+
+Version 2 adds the fields that have a default here, but for `began_afresh`. It also has more objectives.
+"""
 
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from launcher.errors import UsageError
 from launcher.storage.files import Location
-from launcher.storage.rundir import FORMAT_VERSION, write_atomically
+from launcher.storage.rundir import write_atomically
 from launcher.storage.secrets import without_passwords
+
+FORMAT_VERSION = 2
 
 
 @dataclass
@@ -16,6 +23,9 @@ class Entry:
     name: str  # of the job's folder
     values: dict[str, Any]  # of the keys that vary
     settings: dict[str, Any]  # the part of its config that tells it from other jobs
+    options: dict[str, Any] | None = None  # that its command chose, by group; None if they are unknown
+    inputs: dict[str, str] = field(default_factory=dict)  # a hash of each file or folder that it reads
+    tokenizer: str | None = None  # a hash of its tokenizer, if that is known
 
 
 @dataclass
@@ -27,6 +37,9 @@ class Manifest:
     jobs: list[Entry] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
     began_afresh: bool = False  # with resume=never, which the same command may then repeat
+    latest: list[str] = field(default_factory=list)  # the names of the last command's jobs
+    inputs: dict[str, str] = field(default_factory=dict)  # the newest hash of each input of any job
+    limits: dict[str, Any] = field(default_factory=dict)  # the other `sweep` keys of the last command
 
     @staticmethod
     def file(folder: Location) -> Location:
@@ -34,15 +47,20 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Location) -> "Manifest":
+        file = cls.file(folder)
         try:
-            stored = json.loads(cls.file(folder).read_bytes())
-            manifest = cls(**{**stored, "jobs": [Entry(**entry) for entry in stored["jobs"]]})
-            if manifest.objective not in ("eval_loss", "loss"):
-                raise ValueError(f"no objective is called {manifest.objective!r}")
-            if any(Path(job.name).name != job.name or job.name == ".." for job in manifest.jobs):
+            stored = json.loads(file.read_bytes())
+            if stored.get("format_version", 1) > FORMAT_VERSION:
+                raise UsageError(f"{file} was written by a later release; upgrade meshlaunch.")
+            manifest = TypeAdapter(cls).validate_python(stored)
+            if not all(_is_folder_name(job.name) for job in manifest.jobs):
                 raise ValueError("a job lies outside the folder")
-        except (OSError, ValueError, TypeError, KeyError) as error:
-            raise UsageError(f"{cls.file(folder)} is damaged ({error}); restore it from a copy.") from None
+        except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
+            cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+            raise UsageError(f"{file} is damaged ({cause}); restore it from a copy.") from None
+        if stored.get("format_version", 1) == 1 and manifest.objective == "eval_loss":
+            manifest.objective = "auto"  # it was the default, and `auto` takes it wherever it compares
+        manifest.format_version = FORMAT_VERSION
         return manifest
 
     def write(self, folder: Location) -> None:
@@ -50,3 +68,12 @@ class Manifest:
             self.file(folder),
             json.dumps(without_passwords(asdict(self)), indent=1, ensure_ascii=False) + "\n",
         )
+
+
+def changed_input(old: dict[str, str], new: dict[str, str]) -> str | None:
+    """Return the first input that both know, and whose content differs."""
+    return next((name for name in old if new.get(name, old[name]) != old[name]), None)
+
+
+def _is_folder_name(name: str) -> bool:
+    return bool(name) and Path(name).name == name and not name.startswith(".") and "\0" not in name

@@ -2,29 +2,36 @@
 
 import os
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
+from itertools import takewhile
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
+from launcher.config.consent import remember_destinations
 from launcher.config.schema import Config
-from launcher.errors import EXIT_FAILED, EXIT_PREEMPTED, LauncherError, RunError, UsageError
+from launcher.errors import EXIT_FAILED, EXIT_PREEMPTED, LauncherError, UsageError
 from launcher.launch.ranks import Placement
 from launcher.messages import counted, say, speaks
-from launcher.redaction import redact, without_credentials
+from launcher.redaction import redact
 from launcher.storage.failure import record_failure
 from launcher.storage.files import Location, location, on_disk
 from launcher.storage.lock import FolderLock
 from launcher.storage.rundir import RunDirectory, read_stored_config
-from launcher.storage.secrets import without_passwords
-from launcher.sweep.jobs import Folders, Job, settings
+from launcher.storage.sweepdir import Entry, Manifest
+from launcher.sweep.folders import Folders, check_folder, settings
+from launcher.sweep.inheritance import Inheritance
+from launcher.sweep.inputs import count_validation_tokens
+from launcher.sweep.jobs import Job
 from launcher.sweep.nodes import TorchrunPool
 from launcher.sweep.pool import LocalPool
-from launcher.sweep.proposals import Proposals
+from launcher.sweep.proposals import Proposal, Proposals
+from launcher.sweep.search import SearchObjective
 from launcher.sweep.slurm import SubmititPool
-from launcher.tracking.report_sweep import objective_of, rank_jobs
+from launcher.tracking.comparison import Scoring, choose_metric
+from launcher.tracking.report_sweep import outcome_of, rank_jobs, scoring_of
 from launcher.train.advice import words_to_go_on
 
 
@@ -67,23 +74,36 @@ class _Sweep:
         if proposals.submits:
             # submitit passes its jobs through a folder that the nodes share.
             shared = self.root if isinstance(self.root, Path) else Path("sweeps", self.root.name)
-            pool = SubmititPool(*proposals.for_launcher(shared))
+            pool = SubmititPool(proposals.for_plugins(shared))
         self.pool = pool or LocalPool(self.options.parallel)
         self.runs: dict[str, RunDirectory] = {}  # of this command's jobs, by name
         self.waiting: list[Job] = []
         self.refused: list[tuple[RunDirectory, UsageError]] = []
+        self.scored: list[tuple[Config, Entry]] = []  # this command's jobs, but for those that are refused
+        self.adds_jobs = False
+        self.search: SearchObjective | None = None
 
     def run(self) -> int:
         with self._lock():
             common = settings(self.proposals.common, ("vars",))  # the keys that use them are not resolved yet
-            self.folders = Folders(self.root, self.options.objective, common)
+            self.folders = Folders(self.root, self.options.objective, common, self.proposals.stated)
+            self.folders.manifest.limits = {
+                "parallel": self.options.parallel,
+                "max_jobs": self.options.max_jobs,
+            }
+            self.inheritance = Inheritance(self.proposals, self.folders)
             if self.proposals.common.get("resume") == "never":
                 self.folders.begin_afresh()
             interrupted = False
             try:
+                if self.proposals.is_search:
+                    self._prepare_search()
                 self._ask()
                 if len(self.refused) == len(self.runs) > 0:
                     raise self.refused[0][1]  # a mistake in the command, rather than in one job
+                # Jobs that an earlier release began are finished in any case, with no rank if need be.
+                if self.adds_jobs and not self.search and self.options.objective != "none":
+                    choose_metric(_scorings(self.scored), self.options.objective)
                 self._flush()
             except (_Ended, KeyboardInterrupt) as end:
                 if isinstance(end.__cause__, LauncherError):
@@ -93,6 +113,12 @@ class _Sweep:
 
     @contextmanager
     def _lock(self) -> Iterator[None]:
+        """Hold the folder. If it was made for a command that is refused, remove it again."""
+        made: list[Path] = []
+        if isinstance(self.root, Path):
+            made = list(takewhile(lambda folder: not folder.exists(), [self.root, *self.root.parents]))
+        with suppress(OSError):  # the lock names the cause
+            check_folder(self.root)
         refusal = f"Another sweep is running in {self.root}; wait, or give a new run.dir."
         lock = FolderLock(self.root, ".sweep", refusal)
         lock.acquire()
@@ -100,53 +126,83 @@ class _Sweep:
             yield
         finally:
             lock.release()
+            with suppress(OSError):
+                if made and not Manifest.file(self.root).exists():
+                    (made[0] / ".sweep.lock").unlink(missing_ok=True)
+                    for folder in made:
+                        folder.rmdir()
 
     def _ask(self) -> None:
-        with on_disk(self.root) as folder:  # Hydra's sweepers write the command's words there
+        with on_disk(self.root) as folder:
             try:
                 self.proposals.ask(folder, self._add)
             finally:
-                for file in folder.glob("*.yaml"):
-                    if file.name in ("multirun.yaml", "optimization_results.yaml"):
-                        file.write_text(without_credentials(file.read_text("utf-8")), "utf-8")
+                # Hydra's sweepers write there, with whatever secrets the command holds.
+                (folder / "multirun.yaml").unlink(missing_ok=True)
+                if (results := folder / "optimization_results.yaml").exists():
+                    results.write_text(redact(results.read_text("utf-8")), "utf-8")
 
-    def _add(self, values: dict[str, Any], load: Callable[[], Config]) -> Callable[[], float]:
+    def _prepare_search(self) -> None:
+        samples, manifest, hashes = [], self.folders.manifest, self.folders.hashes
+        for proposal in self.proposals.samples():
+            with suppress(UsageError):  # a trial with these values fails by itself
+                config = self.inheritance.load(proposal)
+                entry = Entry("", {}, settings(config), tokenizer=hashes.tokenizer(config))
+                samples.append((config, entry))
+                manifest.inputs |= hashes.of(config)
+        self.search = SearchObjective(_scorings(samples), self.options.objective)
+        if self.proposals.remembers_trials:
+            self.search.continue_study([outcome_of(self.root, manifest, job) for job in manifest.jobs])
+
+    def _add(self, proposal: Proposal) -> Callable[[], float]:
         """Queue a job. Jobs run when an objective is first needed, so that a batch runs side by side."""
         config = error = None
         try:
-            config = load()
-            placement = self.pool.placement(config)
-            config.mesh.fit(placement.world, placement.per_node)
+            config = self.inheritance.load(proposal)
         except UsageError as mistake:
             error = mistake
-        run = self.folders.assign(without_passwords(values), config)
-        name = run.path.name
-        if name not in self.runs:
-            self.runs[name] = run
-            job = Job(run, self._placed(config, run)) if config else None
-            if job and job.finished():
-                say(f"{name}: finished already")
+        entry = self.folders.assign(proposal.values, config, self.inheritance.template(proposal))
+        entry.options = self.inheritance.options(proposal)
+        run = RunDirectory(self.root / entry.name)
+        if entry.name not in self.runs:
+            self.runs[entry.name] = run
+            if config:
+                self._queue(proposal, entry, Job(run, config))
             elif error:
                 self.refused.append((run, error))
-            elif job:
-                self.waiting.append(job)
-        return lambda: self._objective(run)
+        return lambda: self._objective(entry)
+
+    def _queue(self, proposal: Proposal, entry: Entry, job: Job) -> None:
+        config = job.config
+        if job.finished():
+            say(f"{job.name}: finished already")
+        else:
+            try:
+                if job.run.config_file.exists():
+                    config = self.inheritance.load(proposal, job.run)
+                placement = self.pool.placement(config)
+                config.mesh.fit(placement.world, placement.per_node)
+            except UsageError as error:
+                self.refused.append((job.run, error))
+                return
+            self.waiting.append(Job(job.run, self._placed(config, job.run)))
+        self.scored.append((config, entry))
+        self.adds_jobs |= all(entry.name != earlier.name for earlier in self.folders.earlier)
 
     def _placed(self, config: Config, run: RunDirectory) -> Config:
         logger = replace(config.logger, group=config.logger.group or self.root.resolve().name)
         return replace(config, run=replace(config.run, dir=str(run.path.absolute())), logger=logger)
 
-    def _objective(self, run: RunDirectory) -> float:
+    def _objective(self, entry: Entry) -> float:
+        assert self.search
         try:
             self._flush()
         except LauncherError as error:
             raise _Ended from error
-        result, objective = run.read_result(), self.options.objective
-        if result and result.eval_loss is None:
-            objective = "loss"
-        if (value := objective_of(result, objective)) is None:
-            raise RunError(f"{run.path.name} has no objective.")
-        return value
+        try:
+            return self.search.value(outcome_of(self.root, self.folders.manifest, entry))
+        except UsageError as error:
+            raise _Ended from error
 
     def _flush(self) -> None:
         self.folders.manifest.write(self.root)
@@ -155,12 +211,14 @@ class _Sweep:
             run.result_file.unlink(missing_ok=True)
             record_failure(run, error)
             say(f"{run.path.name}: failed. {error}")
+        for job in waiting:  # so that a later command may leave out its logger, as a resume may
+            remember_destinations(replace(job.config, run=replace(job.config.run, dir=str(self.root))))
         if waiting and not self.pool.run(waiting):
             raise _Ended
 
     def _conclude(self, interrupted: bool) -> int:
         self.folders.manifest.write(self.root)
-        _print_ranking(self.root)
+        _print_ranking(self.root, self.runs)
         results = [run.read_result() for run in self.runs.values()]
         failed = [result for result in results if result and result.status == "failed"]
         unfinished = [result for result in results if result is None or result.preempted]
@@ -178,25 +236,44 @@ class _Sweep:
         return EXIT_PREEMPTED
 
 
-def _print_ranking(root: Location) -> None:
+def _scorings(jobs: Sequence[tuple[Config, Entry]]) -> list[Scoring]:
+    """Describe jobs that have yet to run. Where they may cut examples differently, only the data can tell."""
+    scorings = [replace(scoring_of(entry), stopped_at=config.train.stop_at) for config, entry in jobs]
+    configs = [config for config, _ in jobs]
+    if len({(config.train.seq_len, config.data.overlong, config.data.packing) for config in configs}) == 1:
+        return scorings
+    counts = count_validation_tokens(configs)
+    return [replace(job, validation_tokens=count) for job, count in zip(scorings, counts, strict=True)]
+
+
+def _print_ranking(root: Location, own_jobs: Collection[str]) -> None:
+    """Print the table, and what to do next. `own_jobs` are the names of those that this command composed."""
     ranking = rank_jobs(root)
     ranking.write_csv(root / "summary.csv")
-    print(redact(f"\n{ranking.table()}\n\nThe table is in {root / 'summary.csv'}"))
+    print(redact(f"\n{ranking.table()}\n"))
+    for note in dict.fromkeys(ranking.notes.values()):
+        names = [name for name in ranking.notes if ranking.notes[name] == note]
+        print(redact(f"{', '.join(names)}: {note}"))
+    print(redact(f"The table is in {root / 'summary.csv'}"))
     print(f"Draw it:               {_command('report', str(root))}")
-    if best := ranking.best:
-        _link_best(root, best.run)
+    best = ranking.best
+    _link_best(root, best.run if best else None)
+    if best:
         stored = read_stored_config(best.run.path)
         overrides = words_to_go_on(best.run, stored, completed=best.status == "completed")
+        if best.run.path.name not in own_jobs:  # its code may be a stranger's
+            overrides = [override for override in overrides if override != "run.trust_code=true"]
         print(f"Continue the best job: {_command(*overrides)}")
 
 
-def _link_best(root: Location, run: RunDirectory) -> None:
-    """An object store has no links, and nor has every disk."""
+def _link_best(root: Location, run: RunDirectory | None) -> None:
+    """Point the link `best` at that job. An object store has no links, and nor has every disk."""
     if isinstance(link := root / "best", Path):
         with suppress(OSError):
             if link.is_symlink():
                 link.unlink()
-            link.symlink_to(run.path.name)
+            if run:
+                link.symlink_to(run.path.name)
 
 
 def _command(*arguments: str) -> str:

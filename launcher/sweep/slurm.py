@@ -1,26 +1,36 @@
-"""Sending a sweep's jobs to Slurm through Hydra's submitit launcher, and what each does on its nodes."""
+"""Sending a sweep's jobs to Slurm by the settings of Hydra's submitit launcher, and running each there.
+
+The launcher itself is not used, since it would pickle the whole command, secrets included, into the shared
+folder. Here the secrets travel in the environment, which Slurm keeps to itself.
+"""
 
 import atexit
+import json
 import os
 import re
 import shutil
 import signal
 import sys
+import tempfile
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.plugins import Plugins
-from hydra.types import HydraContext
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 
+from launcher.config.hydra.interpolation import explained
+from launcher.config.parse import parse_config
 from launcher.config.schema import Config
 from launcher.errors import EXIT_PREEMPTED, UsageError
 from launcher.launch import processes
 from launcher.launch.ranks import Placement
 from launcher.messages import say
 from launcher.srun import count_gpus, port_for
+from launcher.storage.rundir import RunDirectory
+from launcher.storage.secrets import map_texts, storable, texts
 from launcher.sweep.jobs import Job, run_job
 from launcher.sweep.pool import announce
 
@@ -28,11 +38,13 @@ _GPUS_IN_GRES = re.compile(
     r"(?:^|,)(?:gres[/:])?gpu(?::[^,]*?)??(?::(\d+))?(?=,|$)"
 )  # gpu, gpu:8, gpu:h100:8
 _OTHER_TASKS_END = 5  # seconds
+_SECRETS_VARIABLE = "MESHLAUNCH_JOB_SECRETS"
+_REFERENCE = "<secret-in-environment>"
 
 
 class SubmititPool:
-    def __init__(self, tree: DictConfig, context: HydraContext) -> None:
-        self.tree, self.context, self.launcher = tree, context, tree.hydra.launcher
+    def __init__(self, tree: DictConfig) -> None:
+        self.tree, self.launcher = tree, tree.hydra.launcher
         self.gpus_per_task = gpus_of_a_task(self.launcher)
         if not self.launcher._target_.endswith("SlurmLauncher"):
             return
@@ -51,15 +63,26 @@ class SubmititPool:
         """Submit the jobs as one array and wait for them. False if the wait was cut short."""
         from submitit.core.utils import FailedJobError, UncompletedJobError
 
-        task = _Task([(job, self.placement(job.config)) for job in jobs], self.launcher.cpus_per_task)
-        launcher = Plugins.instance().instantiate_launcher(self.context, task, self.tree)
+        secrets = _Secrets()
+        variables = {name: secrets.hide(str(value)) for name, value in self._job_variables().items()}
+        tasks = [
+            _Task(
+                secrets.without(job.config),
+                self.placement(job.config),
+                variables,
+                self.launcher.cpus_per_task,
+            )
+            for job in jobs
+        ]
+        executor, logs = self._executor()
         for job in jobs:
             job.run.result_file.unlink(missing_ok=True)
-        logs = str(self.launcher.submitit_folder).partition("%")[0]
         say(f"Submitting {', '.join(job.name for job in jobs)}; the output is in {logs}")
         try:
-            for answer in launcher.launch([[] for _ in jobs], initial_job_idx=0):
-                answer.return_value  # noqa: B018  # raises what the task raised
+            with secrets.in_environment():
+                submitted = executor.submit_array(tasks)
+            for handle in submitted:
+                handle.results()  # raises if the task did
         except KeyboardInterrupt:
             say("No longer waiting. The jobs go on in the queue, and scancel makes them save and stop.")
             return False
@@ -71,6 +94,30 @@ class SubmititPool:
         for job in jobs:
             announce(job)
         return True
+
+    def _job_variables(self) -> dict[str, Any]:
+        with explained():
+            return dict(self.tree.hydra.job.env_set)
+
+    def _executor(self) -> tuple[Any, str]:
+        """Return submitit's executor, and the folder of its files."""
+        import submitit
+        from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
+
+        with explained():
+            options: Any = OmegaConf.to_container(self.launcher, resolve=True)
+        cluster = "slurm" if options.pop("_target_").endswith("SlurmLauncher") else "local"
+        # A new folder that only this user can open: submitit unpickles whatever result it finds there.
+        parent, mark, pattern = options.pop("submitit_folder").partition("%")
+        parent, _, prefix = parent.rpartition("/") if mark else (parent, "", "")
+        Path(parent).mkdir(parents=True, exist_ok=True)
+        logs = tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d_%H-%M-%S_"), dir=parent or ".")
+        common = {field.name for field in fields(BaseQueueConf)}
+        options = {name if name in common else f"{cluster}_{name}": value for name, value in options.items()}
+        requeues = {name: options.pop(name) for name in list(options) if name.endswith("max_num_timeout")}
+        executor = submitit.AutoExecutor(f"{logs}/{prefix}{mark}{pattern}", cluster, **requeues)
+        executor.update_parameters(**options)
+        return executor, logs
 
 
 def gpus_of_a_task(launcher: DictConfig) -> int:
@@ -121,17 +168,65 @@ def _request_gpus_per_node(launcher: DictConfig) -> None:
         launcher.additional_parameters["gpus_per_node"] = per_node
 
 
+class _Secrets:
+    """The texts that a run would not store. A pickle gets a reference in place of each."""
+
+    def __init__(self) -> None:
+        self._texts: list[str] = []
+
+    def without(self, config: Config) -> dict[str, Any]:
+        """Return the config as plain data, with references."""
+        harmless = set(texts(storable(config)))
+        return map_texts(lambda text: text if text in harmless else self.hide(text), asdict(config))
+
+    def hide(self, text: str) -> str:
+        if text not in self._texts:
+            self._texts.append(text)
+        return f"{_REFERENCE}{self._texts.index(text)}"
+
+    @contextmanager
+    def in_environment(self) -> Iterator[None]:
+        os.environ[_SECRETS_VARIABLE] = json.dumps(self._texts)
+        try:
+            yield
+        finally:
+            del os.environ[_SECRETS_VARIABLE]
+
+
+def _with_secrets(data: Any) -> Any:
+    """Put back, in a Slurm task, the texts that `_Secrets` took out."""
+
+    def restore(text: str) -> str:
+        if not text.startswith(_REFERENCE):
+            return text
+        if _SECRETS_VARIABLE not in os.environ:
+            raise UsageError(f"This job needs {_SECRETS_VARIABLE}; let sbatch export the environment.")
+        return json.loads(os.environ[_SECRETS_VARIABLE])[int(text.removeprefix(_REFERENCE))]
+
+    return map_texts(restore, data)
+
+
 @dataclass(frozen=True)
 class _Task:
-    """What runs in each Slurm task. The jobs travel in its pickle, so no value of theirs meets a shell."""
+    """What runs in each Slurm task. The job travels in its pickle, so no value of the job's meets a shell."""
 
-    jobs: list[tuple[Job, Placement]]
+    config: dict[str, Any]
+    placement: Placement
+    variables: dict[str, str]  # of hydra.job.env_set
     cpus: int | None = None
 
-    def __call__(self, _: DictConfig) -> None:
+    def checkpoint(self) -> Any:
+        """Tell submitit to run the same task again after a requeue."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self)
+
+    def __call__(self) -> None:
         import submitit
 
-        job, placement = self.jobs[HydraConfig.get().job.num]
+        os.environ.update(_with_secrets(self.variables))
+        config, placement = parse_config(_with_secrets(self.config)), self.placement
+        job = Job(RunDirectory(str(config.run.dir)), config)
         if job.finished():  # requeued between its last step and its exit
             return
         where = submitit.JobEnvironment()

@@ -2,15 +2,20 @@
 
 import csv
 import io
+import json
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
+from launcher.errors import UsageError
 from launcher.storage import journal
 from launcher.storage.files import Location
 from launcher.storage.rundir import Result, RunDirectory, write_atomically
-from launcher.storage.sweepdir import Manifest
+from launcher.storage.sweepdir import Entry, Manifest, changed_input
+from launcher.tracking.comparison import ACCURACY, METRICS, TOKENIZER_KEYS, Scoring, choose_metric, obstacle
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Ranking:
     objective: str
     keys: list[str]
     jobs: list[Standing]  # best first
+    notes: dict[str, str]  # by a job's name: why it has no rank, though it may have ended
 
     @property
     def best(self) -> Standing | None:
@@ -62,32 +68,104 @@ class Ranking:
         write_atomically(path, text.getvalue())
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """What one job of a sweep has come to."""
+
+    run: RunDirectory
+    result: Result | None
+    scoring: Scoring | None  # None unless it reached its end: a loss from half-way does not compare
+    metrics: dict[str, Any]  # of its last step
+    changed: str | None  # an input that was edited after the job had read it
+
+    def value(self, metric: str) -> float | None:
+        value = self.metrics.get(metric)
+        return value if is_number(value) else None
+
+
 def rank_jobs(folder: Location) -> Ranking:
-    """Jobs that reached their end, lowest objective first; then the others, in the order of the sweep."""
+    """List the jobs that compare with the last command's, best first, and then the others in their order."""
     manifest = Manifest.read(folder)
-    runs = [RunDirectory(folder / job.name) for job in manifest.jobs]
-    results = [run.read_result() for run in runs]
-    ended = [result for result in results if result and result.exit_status == 0]
-    objective = manifest.objective
-    if ended and all(result.eval_loss is None for result in ended):
-        objective = "loss"
+    if manifest.objective not in ("auto", "none", *METRICS):
+        raise UsageError(f"{Manifest.file(folder)} is damaged (its objective); restore it from a copy.")
+    outcomes = [outcome_of(folder, manifest, entry) for entry in manifest.jobs]
+    metric, notes = _comparable_jobs(manifest, outcomes)
     keys = list(dict.fromkeys(key for job in manifest.jobs for key in job.values))
 
     standings = []
-    for job, run, result in zip(manifest.jobs, runs, results, strict=True):
-        known = {**manifest.common, **job.settings, **job.values}
-        values, reason = {key: known.get(key) for key in keys}, (result and result.reason) or ""
-        standings.append(Standing(None, run, values, *progress(run), objective_of(result, objective), reason))
-    ranked = sorted((job for job in standings if job.objective is not None), key=attrgetter("objective"))
+    for entry, outcome in zip(manifest.jobs, outcomes, strict=True):
+        known = {**manifest.common, **entry.settings, **entry.values}
+        values = {key: known.get(key) for key in keys}
+        is_ranked = outcome.scoring and entry.name not in notes and manifest.objective != "none"
+        value = outcome.value(metric) if is_ranked else None
+        reason = notes.get(entry.name) or (outcome.result and outcome.result.reason) or ""
+        standings.append(Standing(None, outcome.run, values, *progress(outcome.run), value, reason))
+    ranked = [job for job in standings if job.objective is not None]
+    ranked.sort(key=attrgetter("objective"), reverse=metric == ACCURACY)
     placed = [replace(job, place=place) for place, job in enumerate(ranked, 1)]
-    return Ranking(objective, keys, [*placed, *(job for job in standings if job.objective is None)])
+    return Ranking(metric, keys, [*placed, *(job for job in standings if job.objective is None)], notes)
 
 
-def objective_of(result: Result | None, objective: str) -> float | None:
-    """None unless the job reached its end: a loss from half-way does not compare."""
-    if result and result.exit_status == 0 and is_number(value := getattr(result, objective)):
-        return value
-    return None
+def outcome_of(folder: Location, manifest: Manifest, entry: Entry) -> Outcome:
+    run = RunDirectory(folder / entry.name)
+    result, changed = run.read_result(), changed_input(entry.inputs, manifest.inputs)
+    if result is None or result.exit_status:
+        return Outcome(run, result, None, {}, changed)
+    metrics: dict[str, Any] = {}
+    for line in journal.lines(run.metrics_file):
+        with suppress(ValueError, AttributeError):
+            if b'"eval_loss"' in line and (record := json.loads(line)).get("step") == result.step:
+                metrics = record
+    metrics |= {"eval_loss": result.eval_loss, "loss": result.loss}
+    scoring = replace(
+        scoring_of(entry, manifest.jobs),
+        is_validated=result.eval_loss is not None,
+        stopped_at=result.step if result.status == "stopped" else None,
+        validation_tokens=metrics["eval_tokens"] if is_number(metrics.get("eval_tokens")) else None,
+    )
+    if scoring.objective == "lm":
+        metrics["eval_cross_entropy"] = result.eval_loss
+    return Outcome(run, result, scoring, metrics, changed)
+
+
+def scoring_of(entry: Entry, others: Sequence[Entry] = ()) -> Scoring:
+    """Describe a job before it has run. One with no hash of its tokenizer borrows that of a like job."""
+
+    def names(job: Entry) -> str:
+        return json.dumps([job.settings.get(key) or None for key in TOKENIZER_KEYS])
+
+    settings = entry.settings
+    alike = (job.tokenizer for job in (entry, *others) if job.tokenizer and names(job) == names(entry))
+    is_named = any(settings.get(f"data.eval_{name}") for name in ("path", "split", "sets"))
+    return Scoring(settings, next(alike, names(entry)), is_named or settings.get("data.eval_fraction") != 0)
+
+
+def _comparable_jobs(manifest: Manifest, outcomes: Sequence[Outcome]) -> tuple[str, dict[str, str]]:
+    """Return the metric, and for each job that it cannot rank the reason."""
+    notes = {job.run.path.name: f"Not ranked: {job.changed} has changed." for job in outcomes if job.changed}
+    ended = {job.run.path.name: (job, job.scoring) for job in outcomes if job.scoring and not job.changed}
+    fallback = manifest.objective if manifest.objective in METRICS else "eval_loss"
+    if not ended or manifest.objective == "none":
+        return fallback, notes
+    everyone = [scoring for _, scoring in ended.values()]
+    with suppress(UsageError):
+        metric = choose_metric(everyone, manifest.objective)
+        if all(job.value(metric) is not None for job, _ in ended.values()):
+            return metric, notes
+
+    latest = [scoring for name, (_, scoring) in ended.items() if name in manifest.latest] or everyone
+    furthest = max(scoring.stopped_at or math.inf for scoring in latest)
+    group = [scoring for scoring in latest if (scoring.stopped_at or math.inf) == furthest]
+    try:
+        metric = choose_metric(group, manifest.objective)
+    except UsageError as error:
+        return fallback, notes | dict.fromkeys(ended, str(error))
+    for name, (job, scoring) in ended.items():
+        if cause := obstacle([*group, scoring], metric):
+            notes[name] = f"Not ranked with the others, because {cause}."
+        elif job.value(metric) is None:
+            notes[name] = f"Not ranked: it has no {metric}."
+    return metric, notes
 
 
 def progress(run: RunDirectory) -> tuple[str, int]:

@@ -1,9 +1,9 @@
 """Which folder a job gets when a sweep is run again with another command."""
 
 from launcher.config.hydra.compose import Composer
-from launcher.storage.rundir import Result
+from launcher.storage.rundir import Result, RunDirectory
 from launcher.storage.sweepdir import Manifest
-from launcher.sweep.jobs import Folders, settings
+from launcher.sweep.folders import Folders, settings
 from launcher.tracking.report_sweep import rank_jobs
 
 
@@ -12,7 +12,8 @@ def sweep(root, fixed, *jobs, status="completed"):
     folders = Folders(root, "eval_loss", settings(composer.load(fixed)))
     names = []
     for values in jobs:
-        run = folders.assign(values, composer.load([*fixed, *(f"{k}={v}" for k, v in values.items())]))
+        entry = folders.assign(values, composer.load([*fixed, *(f"{k}={v}" for k, v in values.items())]))
+        run = RunDirectory(root / entry.name)
         run.path.mkdir(exist_ok=True)
         run.write_result(Result(status))
         names.append(run.path.name)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import socket
@@ -189,14 +190,28 @@ def test_submitit_saves_requeues_and_resumes_a_job_of_two_tasks(tmp_path, corpus
     assert [row["step"] for row in training_rows(job)] == list(range(1, result(job)["step"] + 1))
 
 
-def test_submitit_runs_a_sweep_and_submits_only_what_is_not_done(tmp_path, corpus):
-    sweep = ["-m", "hydra/launcher=submitit_local", *QUICK, *corpus, "run.dir=sweep"]
-    output = run_forked(*sweep, "logger.project=a;touch hacked,$(touch hacked)", cwd=tmp_path)
+CHECKS_SECRETS = """
+class Check:
+    def __init__(self, api_key, address):
+        assert (api_key[::-1], address[::-1]) == ("terces-depyt", "terces-tnemnorivne")
+
+    def after_step(self, *_):
+        pass
+"""
+
+
+def test_submitit_runs_a_sweep_stores_no_secret_and_submits_only_what_is_not_done(tmp_path, corpus):
+    (tmp_path / "check.py").write_text(CHECKS_SECRETS)
+    callback = "callbacks=[{target: 'check.py:Check', args: {api_key: typed-secret, address: '${oc.env:X}'}}]"
+    sweep = ["-m", "hydra/launcher=submitit_local", *QUICK, *corpus, callback, "run.dir=sweep"]
+    sweep.append("logger.project=a;touch hacked,$(touch hacked)")
+    output = run_forked(*sweep, cwd=tmp_path, env={"X": "environment-secret"})
     assert [row["status"] for row in summary(tmp_path / "sweep")] == ["completed"] * 2, output
     assert not list(tmp_path.rglob("hacked"))
-    assert "Submitting" not in run_forked(
-        *sweep, "logger.project=a;touch hacked,$(touch hacked)", cwd=tmp_path
-    )
+    files = [file for file in (tmp_path / "sweep").rglob("*") if file.is_file()]
+    assert any(file.suffix == ".pkl" for file in files)
+    assert not [file for file in files if re.search(b"(typed|environment)-secret", file.read_bytes())]
+    assert "Submitting" not in run_forked(*sweep, cwd=tmp_path, env={"X": "environment-secret"})
 
 
 PRETEND_GPUS = """

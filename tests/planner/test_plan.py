@@ -10,6 +10,7 @@ from launcher.config.mesh import MeshShape
 from launcher.errors import RunError, UsageError
 from launcher.planner.auto import best_mesh
 from launcher.planner.cluster import GIB, Cluster
+from tests.cli.support import store
 from tests.forked import run_forked
 from tests.parallel.cases import BASE, measure_all
 from tests.ranks import on_ranks
@@ -205,3 +206,9 @@ def test_auto_says_what_it_chose_and_chooses_again_on_another_world(corpus, tmp_
     assert MeshShape(**result(tmp_path)["mesh"]).size == 2
     assert "on 3 cpu ranks, chosen by mesh=auto" in run_forked(f"resume={tmp_path}", "run.nproc=3")
     assert MeshShape(**result(tmp_path)["mesh"]).size == 3 and result(tmp_path)["status"] == "completed"
+
+
+def test_a_stored_config_does_not_choose_the_file_that_plan_writes(tmp_path):
+    resume = store(tmp_path / "run", *QUICK, f"plan.json={tmp_path}/precious")
+    VERBS["plan"]("plan", [resume, "plan.device=h100", "plan.world=1"])
+    assert not (tmp_path / "precious").exists()
