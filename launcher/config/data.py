@@ -145,6 +145,9 @@ class DataConfig:
     repack: bool = True
     """When a new phase changes the row length or the packing, whether the unseen rest of each source's
     epoch is packed anew. Otherwise the next epoch begins."""
+    max_expansion: Annotated[float, Ge(1), Le(10**12)] = 200
+    """A compressed file is refused if it expands to more than this many times its size, beyond the first
+    64 MB."""
 
     def __post_init__(self) -> None:
         if any(_HOLDS_SECRET.search(path or "") for path in (self.path, self.eval_path)):

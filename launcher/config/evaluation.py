@@ -24,8 +24,8 @@ class EvalConfig:
     chat: bool = False
     """Whether the questions of a task go through the chat template."""
     max_length: Length | None = None
-    """The most tokens that the model reads of a task's question, or of an example in the `eval` command.
-    Unset, it is a pretrained model's own limit, or else `train.seq_len`."""
+    """The most tokens that the model reads at once for a task, for `generate` and for `eval`. Unset, it is a
+    pretrained model's own limit, or else `train.seq_len`."""
     batch: RowCount = 16
     """The sequences that a rank takes at a time, for tasks and for `generate --prompts`."""
 

@@ -1,20 +1,36 @@
-"""Where the answers to a file of prompts go: a file of JSON lines, or the standard output."""
+"""Writing the answers to a file of prompts, in the format that the name of the output asks for."""
 
+import csv
+import io
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 from launcher.errors import UsageError
+from launcher.inference.generate import Answers
 from launcher.parallel.world import World
 from launcher.storage import journal
 from launcher.storage.files import Location, location
+from launcher.tracking.report_sweep import _inert
+
+Format = Callable[[Answers], Iterator[str]]  # gives the text piece by piece, as the answers come
 
 
-def write_answers(rows: Iterator[dict[str, Any]], out: str | None, world: World) -> None:
-    """Rank 0 writes each as it comes, so that an interruption keeps the earlier ones. Collective."""
+def output_format(out: str | None) -> Format:
+    suffix = PurePath(out or "").suffix.lower()
+    if suffix not in _FORMATS:
+        raise UsageError(
+            f"--out cannot write a {suffix} file; end its name in one of {' '.join(filter(None, _FORMATS))}."
+        )
+    return _FORMATS[suffix]
+
+
+def write_answers(pieces: Iterator[str], out: str | None, world: World) -> None:
+    """Write each piece on rank 0 as it comes, so that an interruption keeps the earlier ones. Collective."""
     path = location(out) if out else None
     with ExitStack() as stack:
         file = None
@@ -27,13 +43,12 @@ def write_answers(rows: Iterator[dict[str, Any]], out: str | None, world: World)
                         raise UsageError(f"{path} exists; remove it, or give --out another name.")
                     file = stack.enter_context(closing(journal.open_journal(path)))
 
-        def write(row: dict[str, Any]) -> None:
-            line = json.dumps(row, ensure_ascii=False, default=str) + "\n"
+        def write(text: str) -> None:
             with _writing(path):
                 if file:
-                    file.write(line)
+                    file.write(text)
                 else:  # JSON is UTF-8, whatever the locale
-                    sys.stdout.buffer.write(line.encode(errors="backslashreplace"))
+                    sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
                     sys.stdout.buffer.flush()
 
         def flush() -> None:
@@ -42,9 +57,44 @@ def write_answers(rows: Iterator[dict[str, Any]], out: str | None, world: World)
                     journal.flush(path)
 
         world.on_main(open_file)
-        for row in rows:
-            world.on_main(partial(write, row))
+        for piece in pieces:
+            world.on_main(partial(write, piece))
         world.on_main(flush)
+
+
+def _json_lines(answers: Answers) -> Iterator[str]:
+    return (f"{_as_json(record)}\n" for record in answers)
+
+
+def _json_array(answers: Answers) -> Iterator[str]:
+    for number, record in enumerate(answers):
+        yield (",\n" if number else "[\n") + _as_json(record)
+    yield "\n]\n"
+
+
+def _table(answers: Answers, delimiter: str) -> Iterator[str]:
+    def line(cells: list[Any]) -> str:
+        text = io.StringIO()
+        cells = [_as_json(cell) if isinstance(cell, list | dict) else cell for cell in cells]
+        csv.writer(text, delimiter=delimiter).writerow(map(_inert, cells))
+        return text.getvalue()
+
+    header = "\ufeff" + line(answers.columns)  # without the byte-order mark, Excel misreads UTF-8
+    for record in answers:
+        yield header + line([record.get(column) for column in answers.columns])
+        header = ""
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+_FORMATS: dict[str, Format] = {
+    **dict.fromkeys(("", ".jsonl", ".ndjson"), _json_lines),
+    ".json": _json_array,
+    ".csv": partial(_table, delimiter=","),
+    ".tsv": partial(_table, delimiter="\t"),
+}
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,17 @@ log = logging.getLogger(__name__)
 _BATCHES_AT_ONCE = 8  # a rank's, among which prompts are sorted by length before their answers are given
 
 
+@dataclass(frozen=True)
+class Answers:
+    """The records of a file of prompts with their answers, which are generated as they are iterated."""
+
+    columns: list[str]  # every field that one of them has
+    records: Iterator[dict[str, Any]]
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return self.records
+
+
 def generate_from_run(
     config: Config,
     prompt: str,
@@ -43,6 +55,7 @@ def generate_from_run(
     tokens = encode(prompt) or list(tokenizer.stop_ids)[:1]
     _check_tokens(tokens, checkpoint, "The prompt")
     sampler = _sampler(config, checkpoint, tokenizer, world)
+    _report_long_prompts([len(tokens)], sampler, world)
     (answer,) = sampler.answer([Request(tokens, max_tokens, temperature, seed)], 1)
     return tokenizer.decode(answer.tokens)
 
@@ -55,8 +68,8 @@ def answer_file(
     temperature: float = 0.8,
     seed: int = 0,
     world: World | None = None,
-) -> Iterator[dict[str, Any]]:
-    """Each row of the file in turn, with `generated` and `finish_reason`. Collective over `world`."""
+) -> Answers:
+    """Return each record of the file with `generated` and `finish_reason`. Collective over `world`."""
     checkpoint, tokenizer = _open(config, world)
     read = partial(read_prompts, path, config.data, tokenizer, chat=checkpoint.chat)
     prompts = world.on_main(read) if world else read()
@@ -64,19 +77,29 @@ def answer_file(
     for number, prompt in enumerate(prompts):
         _check_tokens(prompt.tokens, checkpoint, f"Prompt {number + 1} of {path}")
         requests.append(Request(prompt.tokens, max_tokens, temperature, seed, number))
-    sampler = _sampler(config, checkpoint, tokenizer, world)
-    context = sampler.predictor.context
-    if (cut := sum(len(prompt.tokens) > context for prompt in prompts)) and (not world or world.is_main):
-        log.warning("The model reads only the last %d tokens of %s.", context, counted(cut, "longer prompt"))
 
-    at_once = _BATCHES_AT_ONCE * config.eval.batch * (world.size if world else 1)
-    for first in range(0, len(prompts), at_once):
-        part = slice(first, first + at_once)
-        for prompt, answer in zip(
-            prompts[part], sampler.answer(requests[part], config.eval.batch), strict=True
-        ):
-            reason = "stop" if answer.stopped else "length"
-            yield prompt.fields | {"generated": tokenizer.decode(answer.tokens), "finish_reason": reason}
+    def answered() -> Iterator[dict[str, Any]]:
+        sampler = _sampler(config, checkpoint, tokenizer, world)
+        _report_long_prompts([len(prompt.tokens) for prompt in prompts], sampler, world)
+        at_once = _BATCHES_AT_ONCE * config.eval.batch * (world.size if world else 1)
+        for first in range(0, len(prompts), at_once):
+            part = slice(first, first + at_once)
+            answers = sampler.answer(requests[part], config.eval.batch)
+            for prompt, answer in zip(prompts[part], answers, strict=True):
+                reason = "stop" if answer.stopped else "length"
+                yield prompt.fields | {"generated": tokenizer.decode(answer.tokens), "finish_reason": reason}
+
+    fields = [name for prompt in prompts for name in prompt.fields]
+    return Answers(list(dict.fromkeys([*fields, "generated", "finish_reason"])), answered())
+
+
+def _report_long_prompts(lengths: list[int], sampler: Sampler, world: World | None) -> None:
+    context = sampler.predictor.context
+    if (cut := sum(length > context for length in lengths)) and (not world or world.is_main):
+        log.warning(
+            "The model reads only the last %d tokens of %s. To have it read more, set eval.max_length=%d.",
+            *(context, counted(cut, "longer prompt"), max(lengths)),
+        )
 
 
 def _open(config: Config, world: World | None) -> tuple[Checkpoint, Tokenizer]:
@@ -96,6 +119,6 @@ def _check_tokens(tokens: list[int], checkpoint: Checkpoint, whose: str) -> None
 def _sampler(config: Config, checkpoint: Checkpoint, tokenizer: Tokenizer, world: World | None) -> Sampler:
     with working():
         spec = build_spec(checkpoint.as_begun(config), checkpoint.vocab_size)
-        context = context_length(config, is_trained=True)
+        context = context_length(config, is_trained=True, wanted=config.eval.max_length)
     predictor = load_predictor(spec, checkpoint, config, context, world)
     return Sampler(predictor, tokenizer.vocab_size, tokenizer.stop_ids, tokenizer.decode)

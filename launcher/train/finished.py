@@ -11,7 +11,7 @@ from launcher.config.data import DataConfig
 from launcher.config.schema import Config
 from launcher.data.corpus import open_held_out
 from launcher.data.remote.pins import with_pins
-from launcher.inference.answers import write_answers
+from launcher.inference.answers import output_format, write_answers
 from launcher.inference.context import context_length
 from launcher.inference.generate import answer_file, generate_from_run
 from launcher.modeling.catalog import build_spec
@@ -97,6 +97,7 @@ def generate(config: Config, prompt: str, **sampling: Any) -> str:
 
 def generate_file(config: Config, prompts: str, out: str | None, **sampling: Any) -> None:
     """As `generate`, for each prompt of a file. Every rank must call it."""
+    as_text = output_format(out)
     with join_world(config.run) as world, Watchdog(world, config.run.timeout):
         check_agreement(config, world, **sampling)
-        write_answers(answer_file(config, prompts, **sampling, world=world), out, world)
+        write_answers(as_text(answer_file(config, prompts, **sampling, world=world)), out, world)

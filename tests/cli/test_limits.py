@@ -35,6 +35,14 @@ def test_a_file_without_end(tmp_path, case):
         load_config([str(tmp_path / "my.yaml")])
 
 
+@pytest.mark.parametrize("form", ["[f{0}, f{0}]", "[f{0}@a, f{0}@b]"])
+def test_files_that_each_list_the_next_twice(tmp_path, form):
+    files = {f"f{n}.yaml": f"defaults: {form.format(n + 1)}\n" for n in range(30)}
+    write(tmp_path, files | {"f30.yaml": "seed: 1\n"})
+    with pytest.raises(UsageError, match="`defaults` lists reach more than 500 entries"):
+        load_config([str(tmp_path / "f0.yaml")])
+
+
 @pytest.mark.parametrize("case", ENDLESS)
 def test_a_stored_config_without_end(tmp_path, case):
     text, message = ENDLESS[case]

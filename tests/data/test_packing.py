@@ -1,5 +1,6 @@
 """Packing and ordering neither lose nor repeat a token."""
 
+import tracemalloc
 from collections import Counter
 from itertools import accumulate, pairwise
 
@@ -105,3 +106,14 @@ def test_by_default_a_text_is_split_and_an_answer_stays_with_its_prompt(tmp_path
     }
     expected = [text[:16].encode(), [*text[16:].encode(), EOS], [*b"0123456789", EOS], b"ABCDEFGHIJKLMNOP"]
     assert seen == set(map(tuple, [*expected, range(1, 17)]))
+
+
+@pytest.mark.parametrize(("count", "length"), [(60_000, 5), (2, 16 * 30_000)])
+def test_fitting_holds_little_more_than_its_result(monkeypatch, count, length):
+    monkeypatch.setattr(packing, "_POOL", 512)
+    documents = Documents(np.zeros(count * length, np.uint8), None, np.arange(count) * length)
+    tracemalloc.start()
+    spans = pack(documents, 16, "fit").spans
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(spans) == 60_000 and peak < 60 * len(spans)

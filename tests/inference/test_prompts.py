@@ -1,5 +1,7 @@
 """`generate --prompts`, against transformers' generate."""
 
+import csv
+import io
 import json
 import shutil
 from types import SimpleNamespace
@@ -16,7 +18,8 @@ from launcher.data.encode.template import read_template
 from launcher.data.encode.tokenizer import load_tokenizer
 from launcher.errors import UsageError
 from launcher.inference import predictor
-from launcher.inference.generate import answer_file
+from launcher.inference.answers import output_format
+from launcher.inference.generate import Answers, answer_file
 from launcher.inference.prompts import read_prompts
 from tests.forked import run_forked
 from tests.ranks import on_ranks
@@ -130,7 +133,7 @@ def test_a_bad_file_is_refused(trained, content, message, tmp_path):
 
 
 def test_the_command(trained, file, tmp_path):
-    run_dir, out = shutil.copytree(trained[0], tmp_path / "run"), tmp_path / "answers.jsonl"
+    run_dir, out = shutil.copytree(trained[0], tmp_path / "run"), tmp_path / "answers.csv"
     with (run_dir / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 50, "eval_loss": 0.1}\n')
     best = run_dir / "checkpoints/step_00000050"
@@ -141,9 +144,45 @@ def test_the_command(trained, file, tmp_path):
     assert list(map(json.loads, run_forked(*words).splitlines())) == expected
     run_forked(*words, "--out", out, "run.nproc=2", "run.device=cpu")
     assert "exists; remove it" in run_forked(*words, "--out", out, status=2)
-    assert list(map(json.loads, out.read_bytes().splitlines())) == expected
+    with out.open(encoding="utf-8-sig", newline="") as table:
+        assert [row["generated"] for row in csv.DictReader(table)] == [row["generated"] for row in expected]
     assert "not both" in run_forked(*words, "a prompt", status=2)
     assert json.loads(run_forked("eval", run_dir, "--best")) == pytest.approx(launcher.evaluate(best))
+
+
+def test_the_output_has_the_format_of_its_name():
+    records = [
+        {"prompt": '=1+1, "é"\nb', "n": -3, "generated": "@x"},
+        {"prompt": "a\tb", "tools": [{"k": None}], "generated": ""},
+    ]
+
+    def written(name):
+        return "".join(output_format(name)(Answers(["prompt", "n", "tools", "generated"], iter(records))))
+
+    table = [["prompt", "n", "tools", "generated"], ['\'=1+1, "é"\nb', "-3", "", "'@x"]]
+    table.append(["a\tb", "", '[{"k": null}]', ""])
+    for name, delimiter in (("a.CSV", ","), ("a.tsv", "\t")):
+        assert (
+            list(csv.reader(io.StringIO(written(name).removeprefix("\ufeff")), delimiter=delimiter)) == table
+        )
+    assert json.loads(written("a.json")) == records
+    for name in (None, "a", "s3://bucket/a.jsonl"):
+        assert list(map(json.loads, written(name).splitlines())) == records
+    for name in ("a.txt", "a.parquet", "a.xlsx", "a.csv.gz"):
+        with pytest.raises(UsageError, match=r"end its name in one of \.jsonl"):
+            output_format(name)
+
+
+def test_a_single_long_prompt_is_cut_with_a_notice_or_read_whole(trained, caplog):
+    prompt, greedy = "pear " * 40, {"max_tokens": 1, "temperature": 0}
+    launcher.generate(trained[0], prompt, **greedy)
+    assert "only the last 96 tokens" in caplog.text and "eval.max_length=200" in caplog.text
+    caplog.clear()
+    logits = AutoModelForCausalLM.from_pretrained(trained[1])(torch.tensor([list(prompt.encode())])).logits
+    assert launcher.generate(trained[0], prompt, ["eval.max_length=200"], **greedy) == chr(
+        logits[0, -1].argmax()
+    )
+    assert "only the last" not in caplog.text
 
 
 def test_a_log_is_told_of_progress_only_when_it_takes_long(monkeypatch, capsys):

@@ -2,10 +2,11 @@
 
 import argparse
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from hydra._internal import defaults_list
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.basic_launcher import BasicLauncherConf
@@ -20,6 +21,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
 from launcher.config.hydra.interpolation import escaped
+from launcher.config.hydra.limits import check_defaults
 
 APP_NAME = "meshlaunch"
 
@@ -30,6 +32,20 @@ def new_loader(ours: str, users: list[str]) -> ConfigLoader:
     for source in users:
         search_path.prepend("command-line", source, anchor=SearchPathQuery(provider="main"))
     return ConfigLoaderImpl(search_path)
+
+
+def _counting_defaults(expand: Callable[..., Any]) -> Callable[..., Any]:
+    """Hydra expands a file anew each time it is listed, with a new repository object for each composition."""
+
+    def count_and_expand(repo: Any, root: Any, **options: Any) -> Any:
+        repo.entries_reached = getattr(repo, "entries_reached", 0) + 1
+        check_defaults(repo.entries_reached)
+        return expand(repo=repo, root=root, **options)
+
+    return count_and_expand
+
+
+defaults_list._create_defaults_tree_impl = _counting_defaults(defaults_list._create_defaults_tree_impl)
 
 
 def group_options(loader: ConfigLoader, group: str) -> list[str]:

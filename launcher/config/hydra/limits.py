@@ -1,4 +1,4 @@
-"""Refusing YAML that nests without end, or that multiplies itself through aliases or interpolations."""
+"""Refusing YAML that nests without end, or multiplies itself by aliases, interpolations or `defaults`."""
 
 import re
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from launcher.errors import UsageError
 
 MAX_DEPTH = 32
 MAX_REPEATED = 10_000  # values that the aliases of a file, or the interpolations of a config, stand for
+MAX_DEFAULTS = 500  # entries of all the `defaults` lists of a config, counted each time they are reached
 
 _REFERENCE = re.compile(r"(?<!\\)\$\{\s*(?:oc\.(?:select|dict\.values):\s*['\"]?)?([\w.\[\]-]+)['\"]?\s*[,}]")
 
@@ -56,6 +57,15 @@ def check_yaml(file: Path | str, text: str | bytes) -> None:
             closed[node.anchor] = node
             opened[-1].size += node.size
             opened[-1].depth = max(opened[-1].depth, node.depth)
+
+
+def check_defaults(count: int) -> None:
+    """Refuse a config in whose composition Hydra has reached too many entries."""
+    if count > MAX_DEFAULTS:
+        raise UsageError(
+            f"The `defaults` lists reach more than {MAX_DEFAULTS} entries, which is the limit. "
+            "Look for files that list the same file more than once."
+        )
 
 
 def check_interpolations(data: dict[str, Any]) -> None:

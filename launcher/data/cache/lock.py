@@ -11,6 +11,7 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from launcher import progress
+from launcher.data.cache.private import refuse_link
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ _SAY_AFTER = 10  # looks
 def locked(path: Path, task: str, *, wait: bool = True) -> Iterator[None]:
     """`task` is what the holder does, for the log. Without `wait`, a lock that is held raises Timeout."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    refuse_link(path)
     with ExitStack() as stack:
         try:
             lock = _acquire(FileLock(path, fallback_to_soft=False), path, task, wait)
@@ -61,6 +63,7 @@ def _acquire(lock: BaseFileLock, path: Path, task: str, wait: bool) -> BaseFileL
 def _reporting(file: Path) -> Iterator[None]:
     """The file changes while this process gets somewhere, so that waiting for a stuck one is no progress."""
     done = threading.Event()
+    file.unlink(missing_ok=True)  # it might be a link, which a write would follow
 
     def report() -> None:
         while not done.wait(_LOOK_EVERY):

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import shutil
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +15,14 @@ import xxhash
 
 from launcher import progress
 from launcher.data.cache.lock import locked
+from launcher.data.cache.private import (
+    OWNER_ONLY,
+    is_plain_folder,
+    make_private,
+    own_root,
+    refuse_link,
+    remove,
+)
 from launcher.data.cache.sums import (
     BLOCK,
     SIZES_FILE,
@@ -66,10 +73,13 @@ class Recipe:
 class Cache:
     def __init__(self, root: str | None = None) -> None:
         root = root or os.environ.get("MESHLAUNCH_CACHE") or "~/.cache/meshlaunch"
-        self.root = Path(root).expanduser() / f"v{VERSION}"
+        self.root = own_root(Path(root).expanduser() / f"v{VERSION}")
 
     def entry(self, kind: str, key: Any, recipe: Recipe) -> "Entry":
         """One process builds it while the others wait."""
+        refuse_link(self.root)
+        make_private(self.root)
+        refuse_link(self.root / kind)
         entry = Entry(self.root / kind / digest(key), recipe)
         if not entry.open():
             with entry.writing():
@@ -100,9 +110,13 @@ class Entry:
         folder = self.folder
         progress.tick()
         try:
+            if not is_plain_folder(folder) or not read_sizes(folder).keys() <= {
+                file.name for file in folder.iterdir()
+            }:
+                return False
             if any((folder / name).stat().st_size != size for name, size in read_sizes(folder).items()):
                 return False
-            file = next(filter(Path.exists, (folder / SUMS_FILE, sums_beside(folder))), None)
+            file = next(filter(Path.is_file, (folder / SUMS_FILE, sums_beside(folder))), None)
             if file is None:
                 return self._adopt()
             self._sums = read_sums(file, folder)
@@ -150,9 +164,9 @@ class Entry:
             ) from None
 
     def publish(self) -> None:
-        if self.folder.exists():
+        if os.path.lexists(self.folder):
             _announce(f"{self.folder} is damaged")
-            shutil.rmtree(self.folder, ignore_errors=True)
+            remove(self.folder)
         with self._built() as (draft, sums), progress.working():
             write_sums(draft / SUMS_FILE, sums)
             for file in draft.iterdir():
@@ -178,8 +192,9 @@ class Entry:
         recipe, draft = self._recipe, self.folder.with_suffix(PARTIAL)
         if not recipe.resumable:
             draft = self.folder.with_suffix(DRAFT)
-            shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(exist_ok=True)
+        if not (recipe.resumable and is_plain_folder(draft)):
+            remove(draft)
+        draft.mkdir(OWNER_ONLY, exist_ok=True)
         keep = recipe.resumable
         try:
             for leftover in (draft / SIZES_FILE, draft / SUMS_FILE):
@@ -196,7 +211,7 @@ class Entry:
             raise
         finally:
             if not keep:
-                shutil.rmtree(draft, ignore_errors=True)
+                remove(draft)
 
     def _adopt(self) -> bool:
         vouch = self._recipe.vouch

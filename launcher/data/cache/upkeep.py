@@ -39,7 +39,8 @@ def list_entries(cache: Cache) -> list[Stored]:
     """The largest first."""
     entries = []
     for folder in cache.root.glob("*/*"):
-        if _ENTRY.fullmatch(folder.name):
+        is_linked = any(path.is_symlink() for path in (folder, folder.parent, cache.root))
+        if _ENTRY.fullmatch(folder.name) and not is_linked:
             with suppress(OSError):  # another process has just finished or removed it
                 entries.append(_describe(folder))
     return sorted(entries, key=lambda entry: -entry.size)

@@ -33,12 +33,12 @@ class Joined:
     has_stop: bool  # the chat's own, so that it needs no end token
 
 
-def take(records: Iterator[Record], size: int) -> list[Record]:
-    """The next records, until they hold `size` characters."""
+def take(records: Iterator[Record], size: int, least: int = 16) -> list[Record]:
+    """Return the next records, until they hold `size` characters. Each counts for at least `least`."""
     batch = []
     while size > 0 and (record := next(records, None)):
         batch.append(record)
-        size -= max(size_of(record.value), 16)  # so that a batch of empty records ends too
+        size -= max(size_of(record.value), least)
     return batch
 
 

@@ -13,6 +13,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from launcher.data.encode import template_limits
 from launcher.data.encode.chat import Message
 from launcher.errors import UsageError
 
@@ -229,21 +230,26 @@ class ChatTemplate:
         """As `render`, with the messages just as they are."""
         from jinja2 import TemplateSyntaxError
 
+        limits = template_limits.limits_for(list(messages), tools, self._args)
         try:
-            return self._tokenizer.apply_chat_template(
+            text = self._tokenizer.apply_chat_template(
                 list(messages),
                 tools,
-                chat_template=source or self.source,
+                chat_template=template_limits.with_checks(source or self.source),
                 add_generation_prompt=prompt,
                 tokenize=False,
-                **self._args,
+                **self._args | limits,
             )
+            template_limits.check_length(text, limits)
+            return text
         except TemplateSyntaxError as error:
+            line = error.lineno - template_limits.ADDED_LINES
             raise UsageError(
-                f"The chat template is not valid Jinja: {error.message} (line {error.lineno}) "
+                f"The chat template is not valid Jinja: {error.message} (line {line}) "
                 "Mend it, or name another with data.chat_template."
             ) from None
         except Exception as error:  # a template is a program, and can raise anything
+            template_limits.refuse_if_over_limit(error)
             raise Refused(f"the chat template refuses it ({error})") from None
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from launcher import progress
 from launcher.data.cache import Cache
 from launcher.data.cache.store import Recipe
-from launcher.data.encode.documents import SECOND_ANSWER, Documents, map_array
+from launcher.data.encode.documents import SECOND_ANSWER, Documents, Ids, map_array
 from launcher.data.order.places import Trace
 from launcher.data.order.spans import Span, Spans
 from launcher.data.rows import IGNORE, Rows
@@ -172,32 +172,46 @@ def _pools_within(documents: Documents, part: Iterable[Spans]) -> Iterator[list[
 
 
 def _fit(documents: Documents, pools: Iterable[list[Span]], seq_len: int, packing: str, prune: bool) -> Plan:
-    """Each span of the `pools` lies within a document."""
-    done = 0
-    for pool in pools:
+    """Place each pool's spans in rows. Each of them lies within a document."""
+    rows = enumerate(row for pool in pools for row in _rows_of(documents, pool, seq_len, packing, prune))
+    placed = ((number, *span) for number, spans in rows for span in spans)
+    while len(some := np.fromiter(islice(placed, _POOL), (np.int64, 3))):
         progress.tick()
-        pieces = [
-            (start, min(start + seq_len, end)) for begin, end in pool for start in range(begin, end, seq_len)
-        ]
-        if prune and documents.labels is not None:
-            first, last = documents.starts.searchsorted([min(pool)[0], max(pool)[1] + 1])
-            bounds = {*documents.starts[first:last].tolist(), len(documents)}
-            pieces = _labelled(pieces, bounds, documents.labels)
-        if not pieces:
-            continue
-        rows = _PLACEMENTS[packing](pieces, seq_len)
-        yield np.array([(row, *span) for row, spans in enumerate(rows, done) for span in spans], np.int64)
-        done += len(rows)
+        yield some
 
 
-def _labelled(pieces: list[Span], bounds: set[int], labels: NDArray[np.int32]) -> list[Span]:
-    kept = []
-    for start, stop in pieces:
-        is_whole = start in bounds and stop in bounds
-        reach = stop if stop in bounds else stop + 1  # its last token predicts the next piece's first
-        if is_whole or np.any(np.asarray(labels[start:reach]) != IGNORE):
-            kept.append((start, stop))
-    return kept
+def _rows_of(
+    documents: Documents, pool: list[Span], seq_len: int, packing: str, prune: bool
+) -> Iterator[list[Span]]:
+    """Yield the rows of one pool. The full rows of a long document stay one span until their turn."""
+    bounds: set[int] = set()
+    if prune and documents.labels is not None:
+        first, last = documents.starts.searchsorted([min(pool)[0], max(pool)[1] + 1])
+        bounds = {*documents.starts[first:last].tolist(), len(documents)}
+
+    def is_kept(piece: Span) -> bool:
+        return not bounds or _is_labelled(piece, bounds, documents.targets)
+
+    pieces = []
+    for begin, end in pool:
+        cut = end - (end - begin) % seq_len
+        if begin < cut:
+            pieces.append((begin, cut))
+        if cut < end and is_kept((cut, end)):
+            pieces.append((cut, end))
+    for row in _PLACEMENTS[packing](pieces, seq_len):
+        begin, end = row[0]
+        if end - begin < seq_len:
+            yield row
+        else:
+            yield from ([piece] for piece in pairwise(range(begin, end + 1, seq_len)) if is_kept(piece))
+
+
+def _is_labelled(piece: Span, bounds: set[int], labels: Ids) -> bool:
+    """Return True for a piece with a label, and for a whole document. `bounds` are those of documents."""
+    start, stop = piece
+    reach = stop if stop in bounds else stop + 1  # its last token predicts the next piece's first
+    return (start in bounds and stop in bounds) or bool(np.any(np.asarray(labels[start:reach]) != IGNORE))
 
 
 def _best_fit(pieces: list[Span], seq_len: int) -> list[list[Span]]:

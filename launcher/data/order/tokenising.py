@@ -31,6 +31,7 @@ FACTS_FILE = "facts.json"
 _JOURNAL = "journal.v1.json"
 _FILES = (*ARRAY_FILES, MARKS_FILE)
 _BATCH = 1 << 21  # characters tokenised at a time
+_RECORD_COST = 256  # characters that a short record counts for, since its objects take memory too
 _LOG_EVERY, _SAVE_EVERY = 15, 2  # seconds
 
 Place = tuple[int, int]  # a file of the source, and how many of its records come before
@@ -78,7 +79,7 @@ def _batches(source: Source, start: Place) -> Iterator[tuple[tuple[Place, Record
             done = 0
 
     records = read()
-    while batch := take(records, _BATCH):
+    while batch := take(records, _BATCH, _RECORD_COST):
         yield (place, batch[-1]), batch
 
 

@@ -13,6 +13,7 @@ from typing import IO, Any
 from xopen import xopen
 
 from launcher.config.data import DataConfig
+from launcher.data.read.expansion import LimitedExpansion
 from launcher.data.read.records import RecordOrigin
 from launcher.data.remote.files import RemoteFile
 from launcher.errors import LauncherError, UsageError
@@ -33,6 +34,10 @@ class Text:
 
     def read(self, size: int) -> str:
         return self._checked(self._stream.read(size))
+
+    def skip(self, size: int) -> None:
+        """Pass over characters without checking their encoding."""
+        self._stream.read(size)
 
     def lines(self) -> Iterator[tuple[int, str]]:
         while line := self._stream.readline(record_limit(self.config) + 1):
@@ -76,13 +81,15 @@ def too_large(place: str, config: DataConfig) -> UsageError:
 @contextmanager
 def open_text(path: Path, config: DataConfig, span: tuple[int, int] | None = None) -> Iterator[Text]:
     """The whole file or, of one that `can_split`, the lines that begin in a span of its bytes."""
-    with _unpacked(path) as binary:
+    with _unpacked(path) as (binary, stored):
         start, ends_file = 0, True
         if span:
             start, stop = (_next_line(binary, path, offset, config) for offset in span)
             binary.seek(start)
             binary = io.BufferedReader(io.BytesIO(binary.read(stop - start)))
             ends_file = stop >= path.stat().st_size
+        else:
+            binary = io.BufferedReader(LimitedExpansion(path, binary, stored, config), 1 << 16)
         encoding = "utf-8" if start else _encoding(binary.peek(4), config)
         with io.TextIOWrapper(binary, encoding, errors="surrogateescape") as stream:
             yield Text(stream, RecordOrigin(str(path), offset=start), config, ends_file)
@@ -97,21 +104,22 @@ def unreadable(path: object, error: Exception) -> UsageError:
 
 def can_split(path: Path, config: DataConfig) -> bool:
     """Whether a file is plain UTF-8 in lines, which can be read from the middle."""
-    with _unpacked(path) as binary, path.open("rb") as stored:
+    with _unpacked(path) as (binary, _), path.open("rb") as stored:
         head = binary.read(1 << 20)
         is_plain = head == stored.read(len(head))
     return is_plain and b"\n" in head and _encoding(head, config) in ("utf-8", "utf-8-sig")
 
 
 @contextmanager
-def _unpacked(path: Path) -> Iterator[Any]:
+def _unpacked(path: Path) -> Iterator[tuple[Any, IO[bytes]]]:
+    """Open a file's decompressed content, and the stored bytes that it is read from."""
     # A download is often unpacked, or packed, under the name it had, so xopen gets a file with no name and
     # goes by the content.
     try:
         with _open_nameless(path) as nameless:
             form: Any = "zst" if nameless.peek().startswith(_PZSTD) else None
             with xopen(nameless, "rb", threads=0, format=form) as binary:
-                yield binary
+                yield binary, nameless
     except LauncherError:
         raise
     except Exception as error:  # each of xopen's decompressors has its own

@@ -9,10 +9,11 @@ from typing import Any
 
 from launcher.config.data import DataConfig
 from launcher.data.cache import Cache, digest
+from launcher.data.cache.private import make_private
 from launcher.data.read.hub_files import holds_json_lines, json_rows, parquet_rows
 from launcher.data.read.listing import visible_files
 from launcher.data.read.records import Record, RecordOrigin
-from launcher.data.read.sources import hash_files, ticking
+from launcher.data.read.sources import hash_files, probe_expansion, ticking
 from launcher.data.remote.files import as_path
 from launcher.data.remote.pins import commit_of, dataset_name
 from launcher.data.remote.retry import retrying
@@ -72,7 +73,7 @@ class Hub:
             return None
         file = as_path(urls[shard])
         if builder.name == "parquet" and file.suffix == ".parquet":
-            return parquet_rows(file, builder.info.features, origin, done)
+            return parquet_rows(file, builder.info.features, self._config, origin, done)
         # `datasets` fills in a row's missing fields, which moves the blocks of a run that began with no pin.
         if builder.name == "json" and self.commit and (offset or holds_json_lines(file, self._config)):
             return json_rows(file, self._config, origin, done, offset)
@@ -105,12 +106,16 @@ class Hub:
         def load() -> Any:
             if self._config.streaming:
                 return self._builder.as_streaming_dataset(self._config.split)
+            if self.is_local:  # `datasets` copies the files into its own cache
+                make_private(Path(self._builder.cache_dir).parent)
             self._builder.download_and_prepare()
             return self._builder.as_dataset(self._config.split)
 
         with self._explained():
             if any((self._folder / name).exists() for name in ("state.json", "dataset_dict.json")):
                 return self._split_of(datasets.load_from_disk(str(self._folder)))
+            for file in visible_files(self._folder) if self.is_local else ():
+                probe_expansion(file, self._config)
             return retrying(f"the data set {self.name}", load)
 
     @cached_property

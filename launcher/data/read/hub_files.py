@@ -7,13 +7,16 @@ from typing import Any
 
 from launcher.config.data import DataConfig
 from launcher.data.read.decoding import record_limit, too_large, unreadable
+from launcher.data.read.expansion import check_parquet
 from launcher.data.read.nesting import check_parsed, too_deep
 from launcher.data.read.records import BadRecord, Record, RecordOrigin
 
 _BATCH = 64  # rows
 
 
-def parquet_rows(file: Path, features: Any, origin: RecordOrigin, done: int) -> Iterator[Record] | None:
+def parquet_rows(
+    file: Path, features: Any, config: DataConfig, origin: RecordOrigin, done: int
+) -> Iterator[Record] | None:
     """The rows after `done`, from their row group on. None if `datasets` would convert their values."""
     import pyarrow.parquet
 
@@ -25,6 +28,7 @@ def parquet_rows(file: Path, features: Any, origin: RecordOrigin, done: int) -> 
     def read() -> Iterator[Record]:
         number = 0
         try:
+            check_parquet(file, table.metadata, file.stat().st_size, config)
             for group in range(table.num_row_groups):
                 if number + (count := table.metadata.row_group(group).num_rows) <= done:
                     number += count

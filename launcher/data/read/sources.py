@@ -1,5 +1,6 @@
 """Where records come from. A source is a numbered set of shards, each of which is read on its own."""
 
+import zipfile
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -15,6 +16,7 @@ from launcher.data.cache import Cache, digest, stamp
 from launcher.data.read import formats
 from launcher.data.read.decoding import can_split, open_text, record_limit, too_large, unreadable
 from launcher.data.read.delimited import read_csv
+from launcher.data.read.expansion import check_expansion, check_parquet
 from launcher.data.read.nesting import MAX_DEPTH
 from launcher.data.read.records import (
     BadRecord,
@@ -25,7 +27,7 @@ from launcher.data.read.records import (
     detect_pairs,
     size_of,
 )
-from launcher.data.read.suffixes import format_of
+from launcher.data.read.suffixes import format_of, unpacked
 from launcher.data.remote.files import RemoteFile
 from launcher.errors import UsageError
 
@@ -217,10 +219,13 @@ def _read_table(file: Path, row_group: int | None, config: DataConfig) -> Iterat
     import pyarrow
 
     origin = RecordOrigin(str(file), "row" if row_group is None else f"row group {row_group}, row")
-    number = 0
+    number = expanded = 0
     try:
         with file.open("rb") as handle:
-            for batch in _table_batches(file, handle, row_group):
+            stored = file.stat().st_size
+            for batch in _table_batches(file, handle, row_group, config):
+                expanded += max(batch.nbytes, batch.num_rows)
+                check_expansion(file, expanded, stored, config)
                 suspect = batch.nbytes > record_limit(config)
                 for fields in batch.to_pylist():
                     number += 1
@@ -231,17 +236,33 @@ def _read_table(file: Path, row_group: int | None, config: DataConfig) -> Iterat
         raise unreadable(file, error) from None
 
 
-def _table_batches(file: Path, handle: BufferedReader, row_group: int | None) -> Iterator[Any]:
+def _table_batches(
+    file: Path, handle: BufferedReader, row_group: int | None, config: DataConfig
+) -> Iterator[Any]:
     import pyarrow.parquet
 
     if format_of(file) == "parquet":
         table = pyarrow.parquet.ParquetFile(handle, buffer_size=_MIB, pre_buffer=False)
+        check_parquet(file, table.metadata, file.stat().st_size, config)
         groups = None if row_group is None else [row_group]
         return table.iter_batches(_TABLE_BATCH, groups, use_threads=False)
     if handle.peek(6).startswith(b"ARROW1"):
         table = pyarrow.ipc.open_file(handle)
         return map(table.get_batch, range(table.num_record_batches))
     return pyarrow.ipc.open_stream(handle)
+
+
+def probe_expansion(file: Path, config: DataConfig) -> None:
+    """Refuse a file that another library is about to unpack, if its sizes or its start are over the limit."""
+    if format_of(file) in ("parquet", "arrow"):
+        next(_read_table(file, None, config), None)
+    elif unpacked(file) != file:
+        with open_text(file, config) as text:
+            text.skip(1 << 20)
+    elif zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            stated = sum(member.file_size for member in archive.infolist())
+        check_expansion(file, stated, file.stat().st_size, config)
 
 
 def hash_files(files: Sequence[Path], config: DataConfig, cache: Cache) -> Any:
