@@ -89,6 +89,16 @@ def check_same_model(checkpoint: Checkpoint, config: Config) -> None:
             raise UsageError(f"{key} is {new} now and was {old} in {checkpoint.path}. {cure}")
 
 
+def check_same_phase(checkpoint: Checkpoint, newest: dict[str, Any]) -> None:
+    """Refuse a checkpoint that stands in for a damaged one, with the config `newest`, if RoPE differs."""
+    for key in ("rope_theta", "rope_scaling"):
+        if checkpoint.config["model"].get(key) != newest["model"].get(key):
+            raise UsageError(
+                f"The newest checkpoint is damaged, and the one before it has another model.{key}. "
+                f"To use that one with its own settings, name it: {checkpoint.path}."
+            )
+
+
 def check_same_shape(source: Checkpoint, config: Config) -> None:
     """Refuse a new stage whose model contradicts the weights that it starts from."""
     for key, (old, new) in _differences(source, config).items():

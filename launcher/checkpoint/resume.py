@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from launcher.checkpoint import manifest
-from launcher.checkpoint.changes import describe_changes, with_begun_values
+from launcher.checkpoint.changes import check_same_phase, describe_changes, with_begun_values
 from launcher.checkpoint.provenance import describe_drift, provenance
 from launcher.checkpoint.state import Checkpoint
 from launcher.config.repeats import is_repeated
@@ -25,6 +25,7 @@ from launcher.storage.rundir import (
     RunDirectory,
     locate,
     read_rows,
+    read_stored_config,
 )
 from launcher.storage.secrets import remember_secrets
 
@@ -152,9 +153,8 @@ def find_checkpoint(path: str | Location, world: World | None = None) -> Checkpo
         if damage is None:
             for fault in faults:
                 log.warning("Passing over a damaged checkpoint. %s", fault)
-            if world:
-                return world.together(partial(Checkpoint.read, folder))
-            return Checkpoint.read(folder)
+            read = partial(_read, folder, folders[0] if faults else None)
+            return world.together(read) if world else read()
         if isinstance(folder, RemotePath):
             folder.downloaded.clear()
         faults.append(f"{folder}: {damage}.")
@@ -162,6 +162,14 @@ def find_checkpoint(path: str | Location, world: World | None = None) -> Checkpo
         f"No whole checkpoint is in {path}. {' '.join(faults)} "
         "Restore one from a copy, resume from another, or start over in another run.dir."
     )
+
+
+def _read(folder: Location, damaged: Location | None) -> Checkpoint:
+    """Read a checkpoint. The command's config came from the `damaged` one, which may be of a later phase."""
+    checkpoint = Checkpoint.read(folder)
+    if damaged:
+        check_same_phase(checkpoint, read_stored_config(damaged))
+    return checkpoint
 
 
 def _candidates(path: str | Location) -> list[Location]:

@@ -4,7 +4,6 @@ Adapters inside the blocks cannot teach a model a token that it has never seen. 
 is like that of other unused tokens, so no hidden state can single it out, and an answer would never stop.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -18,12 +17,14 @@ from launcher.config.stages import continues_adapters
 from launcher.config.step import OptimConfig
 from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer
 from launcher.modeling.catalog import build_spec
-from launcher.modeling.spec import Region
+from launcher.modeling.spec import canonical_names
 from launcher.parallel.plan import find
 from launcher.train.stages import SourceModel
 from launcher.train.vocabulary import earlier_tokenizer
 
-_SAME_DIRECTION = 0.99  # the cosine above which a token's row cannot be told from another's
+# The cosine above which a token's row cannot be told from another's. For <|im_end|> it is 0.9999 in
+# SmolLM2-135M, which never saw that token, and 0.991 in SmolLM2-135M-Instruct.
+_SAME_DIRECTION = 0.999
 _ROWS_AT_ONCE = 8192
 
 
@@ -42,13 +43,15 @@ def with_token_ids(config: Config, source: Checkpoint | None, vocab_size: int, *
 def _unlearnt_tokens(config: Config, source: Checkpoint | None, vocab_size: int, is_chat: bool) -> list[int]:
     """Return those that this run gives a meaning, or else those that the weights show to be untrained."""
     tokenizer = open_tokenizer(config)
-    used = set(tokenizer.added_ids)
+    used = {token for token in tokenizer.added_ids if tokenizer.decode([token]) in config.data.special_tokens}
     if is_chat:
         used |= _template_tokens(tokenizer)
     tokens = sorted(token for token in used if token < vocab_size)
     if not tokens or tokenizer.identity != earlier_tokenizer(config, source).identity:
         return tokens
-    return _with_twins(tokens, config, source, vocab_size)
+    # Only stop tokens tell, since even a model that knows the template never predicts its other tokens.
+    stops = [token for token in tokenizer.stop_ids if token in tokens]
+    return tokens if stops and _has_twin(stops, config, source, vocab_size) else []
 
 
 def _template_tokens(tokenizer: Tokenizer) -> set[int]:
@@ -56,26 +59,21 @@ def _template_tokens(tokenizer: Tokenizer) -> set[int]:
     return framing | set(tokenizer.stop_ids)
 
 
-def _with_twins(tokens: list[int], config: Config, source: Checkpoint | None, vocab_size: int) -> list[int]:
-    """Return the tokens whose row of the head is zero, or nearly that of another token."""
+def _has_twin(tokens: list[int], config: Config, source: Checkpoint | None, vocab_size: int) -> bool:
+    """Return True if the head's row for one of the tokens is zero, or nearly that of another token."""
     plain = replace(config, lora=LoraConfig(), optim=OptimConfig(), train=replace(config.train, freeze=[]))
     spec = build_spec(plain, vocab_size)
     if (head := find(spec.network, spec.plan.head)) is None:
-        return []
-    name, (size, width) = f"{spec.plan.head}.weight", head.weight.shape  # type: ignore[misc]
-    read: Callable[[str, Region], Tensor] = spec.weights
-    if source:
-        read = SourceModel(config, source).weights_for(spec)
-    name = next(
-        first for first, p in spec.network.named_parameters() if p is spec.network.get_parameter(name)
-    )
+        return False
+    size, width = head.get_parameter("weight").shape
+    name = canonical_names(spec.network)[f"{spec.plan.head}.weight"]
+    read = SourceModel(config, source).weights_for(spec) if source else spec.weights
 
     def directions(first: int, count: int) -> Tensor:
         return F.normalize(read(name, (slice(first, min(first + count, size)), slice(0, width))), dim=1)
 
     rows = torch.cat([directions(token, 1) for token in tokens])
-    alike = sum(
-        (rows @ directions(first, _ROWS_AT_ONCE).T > _SAME_DIRECTION).sum(1)
-        for first in range(0, size, _ROWS_AT_ONCE)
-    )
-    return [token for token, count in zip(tokens, alike.tolist(), strict=True) if count != 1]  # type: ignore[union-attr]
+    alike = torch.zeros(len(tokens))  # a row is like itself, unless it is zero
+    for first in range(0, size, _ROWS_AT_ONCE):
+        alike += (rows @ directions(first, _ROWS_AT_ONCE).T > _SAME_DIRECTION).sum(1)
+    return bool((alike != 1).any())

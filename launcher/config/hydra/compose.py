@@ -284,7 +284,7 @@ class Composer:
         restated = self.stated(overrides)
         if is_new and not _NAME_DATA & restated:
             tree = self._over(stored.without(source, Trait.PER_RUN), overrides, tree)
-        by_recipe = self._recipe_keys(overrides)
+        by_recipe = self._recipe_keys(overrides) if tree.hydra.runtime.choices.get("recipe") else set()
         by_user = inheritance.whole_keys(restated) - by_recipe
         inheritance.carry_over(tree, _readable(source, tree), by_user, by_recipe)
         return tree
