@@ -6,7 +6,6 @@ import shlex
 from dataclasses import asdict, replace
 
 from launcher.checkpoint.resume import StartingPoint
-from launcher.checkpoint.state import Checkpoint
 from launcher.config.learning_rate import describe_learning_rate
 from launcher.config.schema import Config
 from launcher.inference.generate import generate_from_run
@@ -47,15 +46,6 @@ def log_start(config: Config, model: ShardedModel, start: StartingPoint, length:
         *start.notes,
     ):
         log.info("%s", line)
-
-
-def warn_of_demo_data(config: Config, weights: Checkpoint) -> None:
-    """A run on a caller's Dataset stores no data that a new run could take over."""
-    if config.data.source == "stdlib" and weights.data["sources"][0]["keys"]["path"]:
-        log.warning(
-            "This run trains on the demo's data, and %s did not. Name others with data=files data.path=FILE.",
-            weights.path,
-        )
 
 
 def _batches(slicer: Slicer, first_step: int) -> list[str]:

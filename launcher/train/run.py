@@ -47,7 +47,7 @@ from launcher.tracking.profiler import Profiler
 from launcher.tracking.tracker import Tracker
 from launcher.tracking.wandb import CONNECTING_SECONDS
 from launcher.train.agreement import check_agreement, check_visible
-from launcher.train.announce import log_start, log_summary, warn_of_demo_data
+from launcher.train.announce import log_start, log_summary
 from launcher.train.batch_size import with_batch
 from launcher.train.batches import Loader
 from launcher.train.benchmarks import check_tasks, score_at_end
@@ -63,8 +63,8 @@ from launcher.train.loop import Loop, last_step
 from launcher.train.lora_tokens import with_token_ids
 from launcher.train.phases import resume_progress
 from launcher.train.schedule import resume_schedule
-from launcher.train.spikes import warn_of_past_skips
-from launcher.train.stages import begin_stage, describe_stage
+from launcher.train.spikes import check_past_skips
+from launcher.train.stages import begin_stage, check_has_data, describe_stage
 from launcher.train.step import TrainStep
 from launcher.train.stop import Stop
 from launcher.train.vocabulary import choose_vocab_size, fixed_vocab_size, warn_of_added_tokens
@@ -147,6 +147,9 @@ class _Run:
         start = find_start(config, self.directory, world)
         if start.checkpoint:
             config = with_begun_values(config, start.checkpoint)
+            check_past_skips(config, start.checkpoint)
+        elif start.weights and self.datasets[0] is None:
+            check_has_data(config, start.weights)
         earlier = (stored.config if stored else None for stored in (start.checkpoint, start.weights))
         config = self.config = with_pins(config, world, *earlier)
         with working():
@@ -185,9 +188,6 @@ class _Run:
         log_start(config, model, start, describe_length(config, sizes, self.progress))
         if start.checkpoint:
             resume_schedule(config, start.checkpoint, self.progress)
-            warn_of_past_skips(config, start.checkpoint)
-        elif start.weights and self.datasets[0] is None:
-            warn_of_demo_data(config, start.weights)
         warn_of_few_steps(config, self.progress)
         world.on_main(partial(warn_of_added_tokens, config, model.spec, start))
 

@@ -1,13 +1,11 @@
 """Steps that are not trained on: those that the config lists, and those with a spike of the gradient."""
 
-import logging
 import math
 import statistics
 
 from launcher.checkpoint.state import Checkpoint, Progress
 from launcher.config.schema import Config, TrainConfig
-
-log = logging.getLogger(__name__)
+from launcher.errors import UsageError
 
 _RECENT = 32  # norms
 _FEWEST = 8  # of them, to judge by
@@ -26,10 +24,11 @@ def remember_norm(progress: Progress, norm: float) -> None:
         progress.recent_norms = [*progress.recent_norms, norm][-_RECENT:]
 
 
-def warn_of_past_skips(config: Config, checkpoint: Checkpoint) -> None:
+def check_past_skips(config: Config, checkpoint: Checkpoint) -> None:
+    """Refuse to record as skipped a step that has been trained on."""
     added = set(config.train.skip_steps) - set(checkpoint.config["train"].get("skip_steps", ()))
     if added and (first := min(added)) <= checkpoint.progress.step:
-        log.warning(
-            "train.skip_steps lists step %d, and %s is past it. To skip it, resume from an earlier one.",
-            *(first, checkpoint.path),
+        raise UsageError(
+            f"train.skip_steps lists step {first}, and {checkpoint.path} is past it. "
+            "To skip it, resume from an earlier checkpoint."
         )

@@ -53,6 +53,16 @@ def begin_stage(config: Config, source: Checkpoint) -> Config:
     return config
 
 
+def check_has_data(config: Config, source: Checkpoint) -> None:
+    """Refuse to train on the demo's data, which is all that the config of a run on a Dataset passes on."""
+    was_given = source.config["data"]["source"] == "stdlib" and source.data["sources"][0]["keys"]["path"]
+    if was_given and config.data.source == "stdlib":
+        raise UsageError(
+            f"{source.path} was trained on a Dataset from Python, which a new run cannot take over. "
+            "Pass one to Trainer, or name data with data=files data.path=FILE."
+        )
+
+
 def describe_stage(config: Config, source: Checkpoint) -> list[str]:
     lines = [f"Starting from the model of {source.path}"]
     if continues_adapters(config, source.config):

@@ -110,7 +110,8 @@ def test_other_files_may_share_the_folder_and_a_refused_command_leaves_nothing(t
 def test_the_best_and_each_final_checkpoint_are_kept(train):
     Path("other.jsonl").write_text('{"text": "0123456789"}\n')  # which training makes less and less likely
     train(
-        "data.eval_path=other.jsonl schedule=constant schedule.warmup=0 eval.every=1 checkpointing.keep=1 run.dir=run"
+        "data.eval_path=other.jsonl schedule=constant schedule.warmup=0",
+        "eval.every=1 checkpointing.keep=1 run.dir=run",
     )
     assert saved("run") == [result("run")["best_step"], 6]
     support.train("resume=run train.steps=8")
