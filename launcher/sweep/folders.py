@@ -103,6 +103,8 @@ class Folders:
             if config and not old.inputs:
                 old.inputs = edited_code(RunDirectory(self.root / old.name), config)
         entry = next((entry for entry in alike if not changed_input(entry.inputs, inputs)), None)
+        if not (entry or values) and alike and not self._is_completed(alike[-1]):
+            entry = alike[-1]  # one run that was sent to Slurm, which resumes after an edit as any run does
         known, tokenizer = (entry.inputs, entry.tokenizer) if entry else ({}, None)
         entry = entry or next((entry for entry in free if self._replaceable(entry, values)), None)
         if entry is None:
@@ -136,6 +138,10 @@ class Folders:
         """Whether this job had the same values, and got nowhere with a config that has since been mended."""
         same = all(key in entry.values and entry.values[key] == values[key] for key in values)
         return same and self._empty(entry)
+
+    def _is_completed(self, entry: Entry) -> bool:
+        result = RunDirectory(self.root / entry.name).read_result()
+        return result is not None and result.status == "completed"
 
     def _empty(self, entry: Entry) -> bool:
         run = RunDirectory(self.root / entry.name)

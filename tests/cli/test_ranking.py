@@ -134,15 +134,15 @@ def test_optuna_is_told_the_metric_that_compares(sweep):
 
 def test_after_an_edit_the_jobs_run_anew_and_the_old_results_have_no_rank(sweep):
     command = [*VALIDATED, *CUSTOM, "seed=1"]
-    sweep(*command)
+    sweep(*command, "train.stop_at=2")
+    Path("helper.py").write_text("loss = 1  # a lone run that has not finished resumes after an edit")
+    assert [Path(config.run.dir).name for config in sweep(*command)] == ["run"]
     Path("a.jsonl").touch()
     assert not sweep(*command)
     for number, file in enumerate(map(Path, ("a.jsonl", "valid.jsonl", "mine.py", "helper.py")), 2):
         file.write_text(file.read_text() + "\n")
         assert len(sweep(*command)) == 1
         assert {job: rank for job, rank in ranks().items() if rank} == {f"run_{number}": "1"}
-    Path("helper.py").write_text("loss = 1")
-    assert not sweep(*command)
 
 
 def test_a_key_that_a_repeated_command_omits_keeps_its_value(sweep):
