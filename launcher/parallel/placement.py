@@ -1,12 +1,12 @@
 """Along which dimension FSDP cuts each parameter."""
 
-import pkgutil
 from collections.abc import Callable
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
+from launcher.config.targets import import_callable
 from launcher.errors import UsageError
 from launcher.parallel.mesh import local
 
@@ -58,13 +58,4 @@ def _chooser(shard_dim: str, shards: int) -> Callable[[nn.Parameter], object]:
         return lambda parameter: None
     if shard_dim == "largest":
         return largest
-    try:
-        function = pkgutil.resolve_name(shard_dim)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UsageError(
-            f"fsdp.shard_dim={shard_dim} cannot be imported ({error}); "
-            "use first, largest, or module.function with the module on PYTHONPATH."
-        ) from error
-    if not callable(function):
-        raise UsageError(f"fsdp.shard_dim={shard_dim} is not a function; give one as module.function.")
-    return function
+    return import_callable("fsdp.shard_dim", shard_dim)
