@@ -161,8 +161,8 @@ def test_a_key_that_a_repeated_command_omits_keeps_its_value(sweep):
 
 def test_a_job_keeps_what_it_last_ran_with_and_nothing_of_another_option(sweep):
     sweep("seed=1,2", "train.stop_at=2", "mesh=ddp", "model=tiny", "train.seq_len=16")
-    sweep("seed=range(2,3)", "train.stop_at=3", "checkpointing.keep=0")
-    assert [config.checkpointing.keep for config in sweep("seed=1,2")] == [3, 0]
+    sweep("seed=range(2,3)", "train.steps=9", "train.stop_at=3", "checkpointing.keep=0")
+    assert [config.checkpointing.keep for config in sweep("seed=1,2", "train.steps=9")] == [3, 0]
     (other,) = sweep("seed=range(1,2)", "model=hf", "model.path=one")
     assert (other.model.dim, other.train.seq_len, other.mesh.shard) == (None, 16, 1)
 
