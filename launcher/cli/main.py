@@ -16,6 +16,7 @@ from launcher.config.parse import closest
 from launcher.errors import LauncherError, UsageError
 from launcher.launch.training import train
 from launcher.messages import report_error, speaks
+from launcher.redaction import redact_tracebacks
 from launcher.srun import adopt_tasks
 from launcher.sweep.proposals import Proposals, asks_for_sweep
 from launcher.version import __version__
@@ -24,6 +25,7 @@ from launcher.version import __version__
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a letter that the locale lacks must not end a run
+    redact_tracebacks()
     try:
         adopt_tasks()
         status = _dispatch(sys.argv[1:])

@@ -172,9 +172,9 @@ def _presets(group: str) -> Iterator[Preset]:
     for file in sorted(packaged_options(group), key=lambda file: file.stem != default):
         text = file.read_text(encoding="utf-8")
         head = list(takewhile(lambda line: line.startswith("#"), text.splitlines()))
-        comment = " ".join(line.lstrip("# ") for line in head if "@package" not in line)
+        comment = " ".join(line.lstrip("# ") for line in head)
         settings = {}
         if group != "recipe":  # a recipe is too long to list
-            prefix = "" if "# @package _global_" in head else f"{group}."
+            prefix = f"{group}."
             settings = {key: _as_typed(value) for key, value in flatten(yaml.safe_load(text), prefix).items()}
         yield Preset(file.stem, file.stem == default, comment, settings)

@@ -8,7 +8,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from launcher.checkpoint import inputs
+from launcher.checkpoint import fingerprints
 from launcher.config.keys import Trait, traits
 from launcher.config.parse import flatten
 from launcher.config.schema import Config
@@ -37,12 +37,12 @@ class InputHashes:
         """Return a hash of each local file or URL that shapes the job. A missing one has none."""
         found: dict[str, str | None] = {}
         for key, target in _shaping_code(config).items():
-            found[_name(key, target)] = inputs.code_fingerprints(config)[key]
+            found[_name(key, target)] = fingerprints.code_fingerprints(config)[key]
         models = {"model.path": config.model.path, "data.tokenizer": config.data.tokenizer}
         models["data.chat_template"] = config.data.chat_template
         for key, path in models.items():
             if path and _name(key, path) not in self._known:
-                self._known[_name(key, path)] = inputs.model_fingerprints(config).get(key)
+                self._known[_name(key, path)] = fingerprints.model_fingerprints(config).get(key)
             if path:
                 found[_name(key, path)] = self._known[_name(key, path)]
         sources = [("data.path", part.path, part) for part, _ in config.data.parts()]
@@ -53,9 +53,9 @@ class InputHashes:
                 continue
             name = _name(key, path) + (", streamed" if data.streaming else "")
             if name not in self._known:
-                self._known[name] = inputs.data_fingerprint(path, key, data)
+                self._known[name] = fingerprints.data_fingerprint(path, key, data)
             found[name] = self._known[name]
-        return {name: value for name, value in found.items() if value and value != inputs.MISSING}
+        return {name: value for name, value in found.items() if value and value != fingerprints.MISSING}
 
     def tokenizer(self, config: Config) -> str | None:
         """Return the hash of the job's tokenizer, or None if it has none that opens."""
@@ -125,7 +125,7 @@ def edited_code(run: RunDirectory, config: Config) -> dict[str, str]:
 
 
 def _shaping_code(config: Config) -> dict[str, str]:
-    targets = inputs.code_targets(config).items()
+    targets = fingerprints.code_targets(config).items()
     return {key: target for key, target in targets if Trait.INCIDENTAL not in traits(key.partition("[")[0])}
 
 

@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from launcher.checkpoint import inputs
+from launcher.checkpoint import fingerprints
 from launcher.config.nodes import may_differ_between_nodes, without_paths
 from launcher.config.parse import flatten, literal_values
 from launcher.config.schema import Config
@@ -112,7 +112,7 @@ def _compare(facts: Mapping[str, _Fact] | None, world: World, cure: str) -> None
                 continue
             if mine.shown and theirs.shown:
                 differences.append(f"{name} is {mine.shown} there and {theirs.shown} on rank 0")
-            elif inputs.MISSING in (mine.digest, theirs.digest):
+            elif fingerprints.MISSING in (mine.digest, theirs.digest):
                 differences.append(f"{name} is missing on one of the two")
             else:
                 differences.append(f"{name} differs")
@@ -143,13 +143,15 @@ def _software() -> dict[str, _Fact]:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     facts = {f"the version of {name}": _Fact(version, version) for name, version in versions.items()}
-    source = inputs.path_fingerprint(Path(__file__).parents[1], ["**/*.py"])
+    source = fingerprints.path_fingerprint(Path(__file__).parents[1], ["**/*.py"])
     return facts | {"the source code of meshlaunch": _Fact(source)}
 
 
 def _files(config: Config) -> dict[str, _Fact]:
-    code = {f"the code of {key}": _Fact(found) for key, found in inputs.code_fingerprints(config).items()}
-    models = inputs.model_fingerprints(config)
+    code = {
+        f"the code of {key}": _Fact(found) for key, found in fingerprints.code_fingerprints(config).items()
+    }
+    models = fingerprints.model_fingerprints(config)
     return code | {f"the content of {key}": _Fact(found) for key, found in models.items()}
 
 

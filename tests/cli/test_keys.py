@@ -35,7 +35,7 @@ def test_every_key_and_group_has_a_meaning_in_sentences():
 
 
 def test_the_defaults_shown_are_those_of_a_run():
-    config = flatten(asdict(load_config([])))
+    config = flatten(asdict(load_config([]))) | {"optim.lr": None}  # which follows from the model
     for name in schema_keys():
         shown = re.sub(r".* \(\w+=\w+: (.*)\)", r"\1", all_keys()[name].default)
         assert load_value(shown, config[name]) == config[name], name
@@ -69,7 +69,7 @@ def test_what_a_resume_does_is_told():
     assert (told["seed"], told["optim.lr"]) == (ON_RESUME[Trait.FIXED], "")
     assert "new phase" in told["train.seq_len"]
     assert "trust_code" in told["callbacks"] and "not inherited" in told["run.rewind"]
-    untold = {Trait.WEIGHTS, Trait.QUIET, Trait.INCIDENTAL, Trait.PER_RUN}
+    untold = {Trait.WEIGHTS, Trait.QUIET, Trait.INCIDENTAL, Trait.PER_RUN, Trait.DERIVED}
     assert set(Trait) - untold == set(ON_RESUME), "Word the new trait in config/reference.py."
 
 
@@ -79,7 +79,7 @@ def test_the_presets_are_those_that_hydra_finds():
     }
     assert presets == {name: sorted(options) for name, options in Composer().options.items()}
     dpo = next(preset for preset in groups()["objective"].presets if preset.name == "dpo")
-    assert dpo.settings == {"objective.name": "dpo", "data.packing": "fit"}
+    assert dpo.settings == {"objective.name": "dpo"}
 
 
 def test_help_on_a_group_or_a_key():

@@ -12,7 +12,7 @@ from launcher.errors import UsageError
 from launcher.storage.rundir import RunDirectory, read_stored_config
 from tests.forked import run_forked
 from tests.stages.support import train
-from tests.support import QUICK, environment
+from tests.support import QUICK, environment, launch
 
 TRAP = "open('executed', 'a').write(__name__)\n"
 TOKEN = "hf_" + "aB3" * 12
@@ -82,8 +82,11 @@ def test_secrets_are_neither_shown_nor_stored(folder, corpus):
     env = {"WORD": "from-the-environment"}
     shown = run_forked(*words, "--cfg", "job", env=env)
     assert "${oc.env:WORD}" in shown and "end-of-the-text" in shown
-    for ranks in (1, 2):
-        output = run_forked(*words, f"run.nproc={ranks}", f"run.dir=run{ranks}", env=env, status=1)
+    for ranks, start in (
+        (1, launch),
+        (2, run_forked),
+    ):  # a forked command's own traceback is multiprocessing's
+        output = start(*words, f"run.nproc={ranks}", f"run.dir=run{ranks}", env=env, status=1)
         assert "AssertionError" in output
         shown += output
     stored = b"".join(file.read_bytes() for file in folder.glob("run*/**/*") if file.is_file())

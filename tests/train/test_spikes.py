@@ -67,7 +67,7 @@ def test_another_mesh_and_resumes_skip_alike_and_rows_tell_the_worst(whole, corp
         f"resume={tmp_path} train.skip_steps=[3,7]",
         ranks=2,
     )
-    assert "lists step 3" in late.output
+    assert "lists step 3" in str(late.value)
     every, rows = training_rows(whole[0]), training_rows(tmp_path)
     assert column(tmp_path, "step") == [1, 8, 16]
     for row, since in zip(rows, (every[:1], every[1:8], every[8:]), strict=True):
