@@ -3,7 +3,7 @@ import pytest
 import launcher
 from tests.train.runs import train
 
-TRAINED = "train.steps=100 train.seq_len=96 optim.lr=0.007 model.init_std=0.1 schedule.warmup=2"
+TRAINED = "seed=1 train.steps=100 train.seq_len=96 optim.lr=0.007 model.init_std=0.1 schedule.warmup=2"
 KEPT = "eval.every=50 checkpointing.every=50"
 
 
