@@ -15,7 +15,7 @@ from launcher.inference.generate import Answers
 from launcher.parallel.world import World
 from launcher.storage import journal
 from launcher.storage.files import Location, location
-from launcher.tracking.report_sweep import _inert
+from launcher.tracking.report_sweep import spreadsheet_text
 
 Format = Callable[[Answers], Iterator[str]]  # gives the text piece by piece, as the answers come
 
@@ -76,7 +76,7 @@ def _table(answers: Answers, delimiter: str) -> Iterator[str]:
     def line(cells: list[Any]) -> str:
         text = io.StringIO()
         cells = [_as_json(cell) if isinstance(cell, list | dict) else cell for cell in cells]
-        csv.writer(text, delimiter=delimiter).writerow(map(_inert, cells))
+        csv.writer(text, delimiter=delimiter).writerow(map(spreadsheet_text, cells))
         return text.getvalue()
 
     header = "\ufeff" + line(answers.columns)  # without the byte-order mark, Excel misreads UTF-8

@@ -64,7 +64,7 @@ class Ranking:
 
     def write_csv(self, path: Location) -> None:
         text = io.StringIO()
-        csv.writer(text).writerows([_inert(cell) for cell in row] for row in self.rows())
+        csv.writer(text).writerows([spreadsheet_text(cell) for cell in row] for row in self.rows())
         write_atomically(path, text.getvalue())
 
 
@@ -188,7 +188,7 @@ def brief(value: Any) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in str(value))
 
 
-def _inert(cell: Any) -> Any:
+def spreadsheet_text(cell: Any) -> Any:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
     if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{cell}"

@@ -107,11 +107,11 @@ def _story(world, corpus, root):
     seen["branch"], seen["again"] = go(f"{branch} train.stop_at=8"), go(branch)
     seen["shorter"] = go(f"resume={root}/b train.epochs=0.01")
     seen["steps"] = go(f"resume={root}/b train.steps=11")
-    paths = [word.partition("=")[2] for word in corpus[1:]]
-    mix = f"data.path=null data.mix=[{{path:{paths[0]},weight:3}},{{path:{paths[1]}}}]"
+    path = corpus[1].partition("=")[2]
+    mix = f"data.path=null data.mix=[{{path:{path},weight:3}},{{path:{root}/small.txt}}]"
     seen["mix"] = go(f"{mix} train.epochs=0.03 run.dir={root}/mix")
     seen["stream"] = go(f"train.tokens=257 data.streaming=true run.dir={root}/stream")
-    small = f"data.path={root}/small.txt data.eval_path={root}/small.txt"
+    small = f"data.path={root}/small.txt"
     seen["few"] = go(f"{small} train.epochs=3 run.dir={root}/few")
     seen["cured"] = go(f"{small} train.epochs=3 train.seq_len=8 train.global_batch=2 run.dir={root}/cured")
     return seen
