@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from launcher.cli.preview import model_vocab
 from launcher.config.hydra.compose import load_config
+from launcher.data.batch_size import as_a_run_would_size
 from launcher.data.cache import Cache
 from launcher.data.cache.upkeep import Stored, list_entries, prune
 from launcher.data.opener import Opener, SourceSize
@@ -31,7 +32,9 @@ def prepare(args: argparse.Namespace) -> str:
         )
     with _logging():
         config = with_pins(config)
-        opener = Opener(config, model_vocab(config), ReaderGroup())
+        vocab_size = model_vocab(config)
+        config = as_a_run_would_size(config, vocab_size)
+        opener = Opener(config, vocab_size, ReaderGroup())
         corpus = opener.corpus()
     with closing(corpus):
         held_out = len(corpus.held_out or ())

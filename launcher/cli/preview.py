@@ -8,6 +8,7 @@ from launcher.cli.words import names_a_run
 from launcher.config.hydra.compose import load_config, load_stored_config
 from launcher.config.schema import Config
 from launcher.config.types import MAX_ROWS
+from launcher.data.batch_size import as_a_run_would_size
 from launcher.data.inspection import SavedPosition, inspect_rows
 from launcher.data.preview import as_json, as_text
 from launcher.data.remote.pins import with_pins
@@ -29,6 +30,7 @@ def preview(args: argparse.Namespace) -> str:
     if config.resume in ("auto", "never"):
         config = with_pins(config)
         saved, vocab_size = None, model_vocab(config)
+        config = as_a_run_would_size(config, vocab_size)
     else:
         config, saved, vocab_size = _stored_run(config, step, args)
     count = args.count

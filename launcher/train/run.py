@@ -25,6 +25,7 @@ from launcher.config.consent import remember_destinations
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.config.targets import import_callable
+from launcher.data.batch_size import with_batch
 from launcher.data.cache import digest
 from launcher.data.corpus import open_corpus
 from launcher.data.opener import Corpus
@@ -48,7 +49,6 @@ from launcher.tracking.tracker import Tracker
 from launcher.tracking.wandb import CONNECTING_SECONDS
 from launcher.train.agreement import check_agreement, check_visible
 from launcher.train.announce import log_start, log_summary
-from launcher.train.batch_size import with_batch
 from launcher.train.batches import Loader
 from launcher.train.benchmarks import check_tasks, score_at_end
 from launcher.train.building import Build, build_model, fit_mesh, load_weights

@@ -12,6 +12,7 @@ import launcher
 from launcher.config.learning_rate import default_learning_rate
 from launcher.errors import UsageError
 from launcher.storage.rundir import read_stored_config
+from tests.forked import run_forked
 from tests.models.zoo import load, save_model
 from tests.preferences.support import write
 from tests.ranks import on_ranks
@@ -77,6 +78,8 @@ def test_the_fine_tuning_batch_is_sized_to_the_data_unless_it_is_set(folder):
         stored = read_stored_config(name)["train"]
         assert (stored["global_batch"], stored["steps"]) == (batch, pytest.approx(steps, rel=0.1)), name
     assert train(words, "train.stop_at=2 run.dir=default").value.step == 2
+    previews = [run_forked("preview", *start.split(), "--step", "2") for start in (words, "default")]
+    assert previews[0] == previews[1]
 
 
 def test_dpo_begins_at_ln_2_whatever_dropout_the_model_has(folder):

@@ -1,11 +1,12 @@
 """Sizing the global batch to the data, for `train.min_epoch_steps`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import replace
 
 from launcher.config.schema import Config
-from launcher.data.opener import SourceSize
-from launcher.train.length import epoch_rows
+from launcher.data.opener import Opener, SourceSize
+from launcher.data.order.readers import ReaderGroup
 
 
 def with_batch(config: Config, measure: Callable[[Config], Sequence[SourceSize]]) -> Config:
@@ -22,9 +23,20 @@ def with_batch(config: Config, measure: Callable[[Config], Sequence[SourceSize]]
         return config
     sizes = measure(config)
     is_packed_whole = config.data.packing == "auto" and all(size.packing == "fit" for size in sizes)
-    if is_packed_whole and (epoch_rows(config, sizes) or 0) < wanted:
+    if is_packed_whole and sum(size.rows for size in sizes) < wanted:
         config = replace(config, data=replace(config.data, packing="none"))
         sizes = measure(config)
-    sequences = epoch_rows(config, sizes) or 0
+    sequences = sum(size.rows for size in sizes)
     batch = min(config.train.global_batch, max(1, sequences // wanted))
     return replace(config, train=replace(config.train, global_batch=batch))
+
+
+def as_a_run_would_size(config: Config, vocab_size: int | None) -> Config:
+    """Return the config with the batch that a new run would take. For one process alone."""
+
+    def measure(config: Config) -> Sequence[SourceSize]:
+        opener = Opener(config, vocab_size, ReaderGroup())
+        with closing(opener.corpus()):
+            return opener.sizes
+
+    return with_batch(config, measure)
