@@ -17,7 +17,7 @@ from tests.cli.support import store, write
 
 def test_the_default_options_agree_with_the_schema():
     config = load_config()
-    assert replace(config, model=Config().model, data=Config().data) == Config()
+    assert replace(config, model=Config().model, optim=replace(config.optim, lr=None)) == Config()
 
 
 def test_every_option_that_needs_no_path_composes_and_reads_back():
@@ -111,14 +111,14 @@ RECIPE = (
     ],
 )
 def test_a_users_recipe_however_it_was_saved(tmp_path, files):
-    expected = load_config(["mesh=ddp", "mesh.cp=2", "optim.lr=1e-4"])
+    expected = load_config(["mesh=ddp", "mesh.cp=2", "optim.lr=1e-4", "run.recipe=mine"])
     assert load_config(["recipe=mine"], config_dir=write(tmp_path, files)) == expected
 
 
 def test_the_command_line_wins_over_a_recipe(tmp_path):
     write(tmp_path, {"recipe/mine.yaml": RECIPE})
     config = load_config(["mesh=fsdp", "optim.lr=0.5", "recipe=mine"], config_dir=tmp_path)
-    assert config == load_config(["optim.lr=0.5"])
+    assert config == load_config(["optim.lr=0.5", "run.recipe=mine"])
 
 
 def test_a_users_option_wins_over_ours_and_a_users_group_needs_no_plus(tmp_path):

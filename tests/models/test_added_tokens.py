@@ -90,12 +90,11 @@ def test_a_run_from_earlier_weights_grows_those(runs, tmp_path, name):
     torch.testing.assert_close(found.state_dict(), expected.state_dict())
 
 
-def test_a_vocabulary_never_shrinks_and_a_moved_token_is_told(runs, zoo, corpus, tmp_path):
-    start = *corpus, f"model=llama model.path={zoo['llama']} train.init_from={runs}/untied {STILL}"
-    moved = train(*start, f"data.special_tokens=[ring] run.dir={tmp_path}/a")
-    assert "mesh had the id 257" in moved.output
+def test_a_vocabulary_never_shrinks_and_added_tokens_keep_their_ids(runs, corpus, tmp_path):
+    train(*corpus, f"train.init_from={runs}/untied {STILL} data.special_tokens=[ring] run.dir={tmp_path}/a")
     assert find_checkpoint(tmp_path / "a").vocab_size == VOCAB + 1
-    assert "had the id" not in train(*start, f"{THREE} run.dir={tmp_path}/b").output
+    tokenizer = AutoTokenizer.from_pretrained(launcher.export(tmp_path / "a", tmp_path / "out"))
+    assert tokenizer.convert_tokens_to_ids(["mesh", "ring"]) == [257, 258]
 
 
 @pytest.mark.parametrize(("tokens", "rows"), [("[]", VOCAB), ("[a1]", VOCAB), ("[a1,b2,c3]", VOCAB + 2)])
@@ -165,7 +164,7 @@ def test_a_resume_cannot_grow_and_its_advice_can(unresized, corpus, tmp_path):
 
 def test_new_rows_that_cannot_train_are_told_with_a_cure(unresized, corpus, tmp_path):
     start = f"model=hf {unresized} data.special_tokens=['<plan>'] optim.weight_decay=0"
-    frozen = train(start, f"lora.rank=2 run.dir={tmp_path}/frozen")
+    frozen = train(start, f"lora.rank=2 lora.token_ids=[] run.dir={tmp_path}/frozen")
     assert "cannot learn <plan>" in frozen.output
     cure = advised(r"lora.modules_to_save=\[.*\]", frozen)
     assert "cannot learn" not in train(start, cure, f"lora.rank=2 run.dir={tmp_path}/cured").output

@@ -131,7 +131,9 @@ def test_peft_loads_the_adapter(runs, tmp_path, name):
         expected,
     )
     held = Reader(find_checkpoint(runs / name).path).tensors
-    assert all(any(part in key for part in ["lora_", *config.lora.modules_to_save]) for key in held)
+    assert all(
+        any(part in key for part in ["lora_", "token_update", *config.lora.modules_to_save]) for key in held
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
@@ -166,7 +168,7 @@ def test_another_base_is_noticed(runs, tmp_path):
     other = save_model(tmp_path / "another", "llama", rms_norm_eps=0.5)
     with pytest.raises(launcher.UsageError, match=r"rms_norm_eps is 0\.5 now"):
         launcher.export(runs / "llama", tmp_path / "out", [f"model.path={other}"])
-    with pytest.raises(launcher.UsageError, match=r"lora\.rank is 4 now .* export it"):
+    with pytest.raises(launcher.UsageError, match=r"lora\.rank is 4 now .* train\.init_from"):
         launcher.generate(runs / "llama", "a", ["lora.rank=4"])
     assert not (tmp_path / "out").exists()
 

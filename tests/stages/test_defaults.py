@@ -146,7 +146,7 @@ def test_lora_trains_the_tokens_of_a_models_own_template_only_if_they_are_unlear
         )
         launcher.export(f"{name}-sft", name)
         train(words, f"recipe=lora model.path={name} run.dir={name}-lora")
-    assert read_stored_config("unlearnt-lora")["lora"]["token_ids"] == [257, 258]
+    assert read_stored_config("unlearnt-lora")["lora"]["token_ids"] == [256, 257, 258]
     adapter = launcher.export("learnt-lora", "adapter", adapter=True)
     assert read_json(adapter / "adapter_config.json")["trainable_token_indices"] is None
     assert all("lora_" in key for key in load_file(adapter / "adapter_model.safetensors"))

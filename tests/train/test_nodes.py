@@ -136,6 +136,9 @@ def test_a_node_that_refuses_the_command_stops_the_others(tmp_path, both, own, l
 
 
 def roll_call(monkeypatch, number, port, nodes):
+    monkeypatch.setattr(
+        dist, "is_initialized", lambda: False
+    )  # an earlier test's refused run leaves its group
     with mock.patch.dict(os.environ, node(number, port, nodes)):
         attendee = rendezvous._RollCall(0, {}, 60)
     for name, value in node(number, port, nodes).items():
