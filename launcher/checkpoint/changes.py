@@ -16,7 +16,7 @@ _CURES = {
     "moe": "Leave it as it was.",
     "lora": "Keep its lora keys, or start a new run from it with train.init_from.",
 }
-_FREE_IN_A_STAGE = ("model.overrides", "model.added_tokens")
+_FREE_IN_A_STAGE = ("model.overrides", "model.added_tokens", "model.untie_head")
 
 
 def describe_changes(checkpoint: Checkpoint, config: Config) -> list[str]:

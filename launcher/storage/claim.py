@@ -11,6 +11,7 @@ from pathlib import Path
 from launcher.errors import LauncherError, UsageError
 from launcher.storage import journal
 from launcher.storage.files import Location
+from launcher.storage.inputs import KEYS as INPUT_KEYS
 from launcher.storage.remote import RemotePath
 from launcher.storage.rundir import RunDirectory, run_of
 
@@ -27,7 +28,19 @@ def choose_directory(run_dir: str | None, resume: str) -> RunDirectory:
                 f"A run in {directory.path} would overwrite {foreign[0]}, which no run wrote. "
                 "Set run.dir to a new folder."
             )
+        inputs = [directory.inputs_dir, *(directory.inputs_dir / kind for kind in INPUT_KEYS)]
+        refuse_links(directory.log_file, directory.metrics_file, directory.tasks_file, *inputs)
     return directory
+
+
+def refuse_links(*paths: Location) -> None:
+    """Refuse to append to or clear what is a link, which in someone else's run may lead anywhere."""
+    for path in paths:
+        if isinstance(path, Path) and path.is_symlink():
+            raise UsageError(
+                f"{path} is a symbolic link, through which a run does not write. Replace it by a copy, or "
+                "set another run.dir."
+            )
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""inputs/: a run's copies of the small files that its model is read with, for when the originals are gone.
+"""saved_inputs/: a run's copies of the small files that its model is read with, in case those are deleted.
 
 Only local files are copied, since a hub repository is pinned to a commit and can be fetched again.
 """

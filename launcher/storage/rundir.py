@@ -62,7 +62,7 @@ class RunDirectory:
         self.result_file = self.path / "result.json"
         self.tasks_file = self.path / "tasks.jsonl"
         self.checkpoints_dir = self.path / "checkpoints"
-        self.inputs_dir = self.path / "inputs"  # copies of the small files that the model is read with
+        self.inputs_dir = self.path / "saved_inputs"  # copies of the small files that a model is read with
         self.new_folders: list[Location] = []  # this one and those above it, if this command makes them
 
     def checkpoint(self, step: int) -> Location:

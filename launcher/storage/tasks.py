@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from launcher.errors import UsageError
 from launcher.storage import journal
+from launcher.storage.claim import refuse_links
 from launcher.storage.files import write_atomically
 from launcher.storage.rundir import RunDirectory
 
@@ -63,6 +64,7 @@ def read_task_records(run: RunDirectory) -> list[TaskRecord]:
 
 
 def add_task_record(run: RunDirectory, record: TaskRecord) -> None:
+    refuse_links(run.tasks_file)
     with closing(journal.open_journal(run.tasks_file)) as file:
         file.write(json.dumps(asdict(record)) + "\n")
         journal.flush(run.tasks_file)

@@ -1,4 +1,4 @@
-"""Choosing the files that a run copies into its inputs/ folder."""
+"""Choosing the files that a run copies into its saved_inputs/ folder."""
 
 from pathlib import Path
 

@@ -82,7 +82,9 @@ def load_stage(
 ) -> None:
     """Give a new stage its initial weights. `buffers` default to the network's. Collective over `mesh`."""
     model = SourceModel(config, source)
-    if continues_adapters(config, source.config) or not (config.lora.rank or model.lora.rank):
+    has_same_head = config.model.untie_head == source.config["model"].get("untie_head")
+    is_converted = config.lora.rank or model.lora.rank or not has_same_head
+    if continues_adapters(config, source.config) or not is_converted:
         updates = {name: p for name, p in parameters.items() if name.endswith(TOKEN_UPDATE)}
         others = {name: p for name, p in parameters.items() if name not in updates}
         start_weights(others, spec, source, buffers, mesh)

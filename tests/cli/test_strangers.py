@@ -69,6 +69,16 @@ def test_a_stored_cache_folder_is_written_only_if_it_is_the_users_own(folder, co
     assert not Path("victim").exists()
 
 
+@pytest.mark.parametrize("name", ["train.log", "metrics.jsonl", "saved_inputs"])
+def test_a_link_in_a_run_is_not_written_through(folder, corpus, name):
+    Path("victim").write_text("mine")
+    Path("run").mkdir()
+    Path("run/starts.jsonl").write_text('{"step": 0, "mesh": {}}\n')
+    Path("run", name).symlink_to(folder / "victim")
+    assert "symbolic link" in str(train(*QUICK, *corpus, "run.dir=run").value)
+    assert Path("victim").read_text() == "mine"
+
+
 def test_secrets_are_neither_shown_nor_stored(folder, corpus):
     Path("own.py").write_text(
         "class Upload:\n"

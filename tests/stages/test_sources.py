@@ -1,6 +1,7 @@
 """What a stage takes from its source, what it refuses, and what a run needs once its base model is gone."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -67,6 +68,17 @@ def test_lora_continues_its_adapters_without_their_keys_and_gains_tokens(folder)
 
     assert "are merged" in train("train.init_from=first lora.rank=null run.dir=back").output
     assert read_stored_config("back")["lora"]["targets"] == []
+
+
+def test_a_stage_that_was_killed_before_its_first_save_starts_again_with_its_untied_head():
+    train(TEXT, TINY, "lora.rank=2 lora.targets=[lm_head] optim.lr=0.03 run.dir=first")
+    train(TEXT, "train.init_from=first run.dir=second")
+    losses = [row["loss"] for row in training_rows("second")]
+    shutil.rmtree("second/checkpoints")
+    Path("second/result.json").unlink()
+    assert train("resume=second").value.status == "completed"
+    assert [row["loss"] for row in training_rows("second")] == losses
+    assert read_stored_config("second")["model"]["untie_head"]
 
 
 def test_a_recipes_model_yields_to_the_source_and_its_rope_does_not():
