@@ -69,17 +69,20 @@ class _UserModules(MetaPathFinder):
         self.of_the_user: set[str] = set()  # the top-level modules that may import from the folders
 
     def allow(self, folder: Path, name: str) -> None:
-        """Look for the module `name` in that folder, after all other places."""
+        """Look for the module `name` in that folder, unless one of that name is installed."""
         if str(folder) not in self.folders:
             self.folders.append(str(folder))
         self.named.add(name)
         if self not in sys.meta_path:
-            sys.meta_path.append(self)
+            sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if path is not None or not (name in self.named or self._is_asked_by_user()):
             return None
-        found = PathFinder.find_spec(name, self.folders)
+        installed, found = PathFinder.find_spec(name), PathFinder.find_spec(name, self.folders)
+        # As on sys.path, a mere folder of that name, such as a clone's models/, yields to a real package.
+        if installed and (installed.origin or not (found and found.origin)):
+            return None
         if found:
             self.of_the_user.add(name)
         if found and found.origin is None:  # a package without __init__.py would look on sys.path again

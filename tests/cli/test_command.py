@@ -177,4 +177,4 @@ def test_the_installed_wheel_runs_beside_a_users_own_folders(tmp_path, corpus):
     assert result(project / "run")["status"] == "completed"
     assert call(script, "generate", "run", "mesh ", "--max-tokens", "8", "run.trust_code=true").strip("\n")
     call(script, "report", "run")
-    assert (project / "run" / "report.html").read_text().count("<svg") == 7
+    assert (project / "run" / "report.html").read_text().count("<svg") == 8

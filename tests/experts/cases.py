@@ -47,7 +47,7 @@ def by_one_process(config):
     plain = PlainTrainer(build_spec(config, 0), config, torch.device("cpu"), None)
     loss = plain.forward_backward(rows())
     gradients = {name: p.grad.clone().numpy() for name, p in plain.trainable.items()}
-    plain.update(config.optim.lr)
+    plain.update(plain.optim.lr)
     changed = {name: value for name, value in plain.network.state_dict().items() if "correction" in name}
     if config.optim.name == "muon":
         changed |= {name: plain.parameters[name].detach() for name in plain.momenta}
@@ -63,7 +63,7 @@ def measure(world, config, true_loss, gradients, after):
     errors = {
         name: relative_error(p.grad, torch.tensor(gradients[name])) for name, p in model.trainable.items()
     }
-    step._update(*torch.tensor([loss, 0.0], dtype=torch.float64, device=world.device), config.optim.lr)
+    step._update(*torch.tensor([loss, 0.0], dtype=torch.float64, device=world.device), step.config.optim.lr)
     state = model.parameters | model.buffers()
     for name in after.keys() & state.keys():
         errors[f"{name} after the step"] = relative_error(state[name], torch.tensor(after[name])) / 10

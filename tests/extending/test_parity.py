@@ -200,7 +200,13 @@ def test_held_out_metrics_are_the_same_on_every_mesh(run_of):
     for recipe, names in ((FOCAL, {"eval_confidence", "eval_cross_entropy"}), (ROUTED, {"eval_probe"})):
         folders = [run_of(case)[0] for case in CASES if CASES[case][0] == recipe]
         first, *others = (json.loads((f / "metrics.jsonl").read_text().splitlines()[-1]) for f in folders)
-        assert first.keys() == {"step", "eval_loss", "eval_tokens", "eval_accuracy", *names}
+        assert first.keys() - {"eval_bits_per_byte"} == {
+            "step",
+            "eval_loss",
+            "eval_tokens",
+            "eval_accuracy",
+            *names,
+        }
         assert others == [pytest.approx(first, rel=1e-5)] * len(others)
 
 

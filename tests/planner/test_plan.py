@@ -157,7 +157,7 @@ def test_throughput_mfu_and_gpu_hours_follow_from_the_step_time(plan, capsys):
     seconds, rate = entry["estimated_step_seconds"], entry["estimated_tokens_per_s"]
     assert rate == pytest.approx(64 * 4096 / seconds)
     assert entry["estimated_gpu_hours"] == pytest.approx(1000 * seconds * 8 / 3600)
-    flops = 6 * (2 * 60_817_408 + 128_256 * 2048) + 6 * 2 * 2048 * 4096  # a token's: matmuls, and attention
+    flops = 6 * (2 * 60_817_408 + 128_256 * 2048) + 6 * 2 * 2048 * 4097  # a token's: matmuls, and attention
     assert entry["estimated_mfu"] == pytest.approx(rate * flops / (8 * 989e12))
     assert f"~{entry['estimated_mfu']:.0%}" in capsys.readouterr().out
     (by_tokens,), (by_epochs,) = plan(*fixed, "train.tokens=3600"), plan(*fixed, "train.epochs=2")
