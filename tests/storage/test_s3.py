@@ -178,7 +178,7 @@ def test_the_same_command_takes_over_after_a_kill_and_the_verbs_read_the_run(cor
     with pytest.raises(UsageError, match="overwrites nothing"):
         launcher.export(url, f"{s3.url}/out")
     (outcome,) = train(corpus, f"run.dir={tmp_path}/new train.init_from={url} train.steps=1")
-    assert f"Starting from the weights of {url}/checkpoints/step_00000006" in outcome.output
+    assert f"Starting from the model of {url}/checkpoints/step_00000006" in outcome.output
 
 
 @pytest.mark.slow
