@@ -108,3 +108,11 @@ def test_a_full_fine_tune_needs_no_base_folder(folder):
     assert any(t.any() for key, t in load_file(next(after.glob("*.safetensors"))).items() if "e_score" in key)
     train("resume=moved")
     assert training_rows("moved")[-1]["loss"] == training_rows("twin")[-1]["loss"]
+
+
+def test_a_run_at_a_url_needs_no_base_folder_either(folder):
+    base, url = save_model(folder / "base", "llama"), f"memory://{folder.name}/run"
+    train(SHORT, f"recipe=sft model.path={base} data.path=chats.jsonl train.steps=1 run.dir={url}")
+    before = load(launcher.export(url, "before")).state_dict()
+    shutil.rmtree(base)
+    torch.testing.assert_close(load(launcher.export(url, "after")).state_dict(), before)
