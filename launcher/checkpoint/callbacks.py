@@ -21,6 +21,8 @@ _PREFIX = "callbacks"  # of the tensors' keys in a checkpoint
 
 @dataclass(frozen=True)
 class Stateful:
+    """The two methods with which a callback saves and restores its state."""
+
     state_dict: Callable[[], dict[str, Any]]
     load_state_dict: Callable[[dict[str, Any]], object]
 

@@ -90,7 +90,7 @@ def check_same_model(checkpoint: Checkpoint, config: Config) -> None:
 
 
 def check_same_phase(checkpoint: Checkpoint, newest: dict[str, Any]) -> None:
-    """Refuse a checkpoint that stands in for a damaged one, with the config `newest`, if RoPE differs."""
+    """Refuse to fall back to an older checkpoint whose RoPE differs from the damaged `newest` config."""
     for key in ("rope_theta", "rope_scaling"):
         if checkpoint.config["model"].get(key) != newest["model"].get(key):
             raise UsageError(

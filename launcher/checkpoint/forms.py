@@ -1,4 +1,4 @@
-"""Nested state of a user's, as JSON that has its plain values and names the tensors that are saved apart."""
+"""Storing a callback's nested state: plain values go into JSON, which refers to the tensors by name."""
 
 from collections.abc import Callable
 from typing import Any

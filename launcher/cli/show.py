@@ -102,7 +102,7 @@ def _job(composer: Composer, overrides: list[str]) -> dict[str, Any]:
 
 
 def _without_secrets(config: dict[str, Any]) -> dict[str, Any]:
-    """Text from the environment is shown as a reference, so that the output still works as a config file."""
+    """Hide passwords, and show values from the environment as `${oc.env:NAME}`, which still loads."""
     return without_passwords(map_texts(partial(redact, form="${{oc.env:{}}}"), config))
 
 

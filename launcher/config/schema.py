@@ -168,7 +168,10 @@ class ScheduleConfig:
         return None
 
     def default_rewarmup(self, steps: int) -> int:
-        """Return the length of a climb that begins after `steps`: that of the first warmup, within reason."""
+        """Return how many steps the learning rate warms up again when a run is extended after `steps`.
+
+        It is the length of the first warmup, raised to 10 steps and then capped at half of `steps` (or 2).
+        """
         return min(max(self.warmup_steps(steps), 10), max(steps // 2, 2))
 
 

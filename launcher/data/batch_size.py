@@ -10,7 +10,7 @@ from launcher.data.order.readers import ReaderGroup
 
 
 def with_batch(config: Config, measure: Callable[[Config], Sequence[SourceSize]]) -> Config:
-    """Return the config with a global batch that gives an epoch enough steps, and without that request.
+    """Return the config with a global batch that gives an epoch `train.min_epoch_steps`, now cleared.
 
     `measure` opens the data of a config. It is called again if packing leaves too few sequences even for a
     batch of one, since the examples are then left unpacked.
@@ -32,7 +32,7 @@ def with_batch(config: Config, measure: Callable[[Config], Sequence[SourceSize]]
 
 
 def as_a_run_would_size(config: Config, vocab_size: int | None) -> Config:
-    """Return the config with the batch that a new run would take. For one process alone."""
+    """Return the config with the global batch that a new run would choose. Call it in a single process."""
 
     def measure(config: Config) -> Sequence[SourceSize]:
         opener = Opener(config, vocab_size, ReaderGroup())

@@ -258,10 +258,8 @@ class Opener:
         tokenised = self._loader.tokenise(reading)
         documents, content = tokenised.documents, tokenised.content
         self.contents["held-out"].append(content)
-        title, examples = (
-            f"the validation data {reading.source.name}",
-            Examples(documents, content, self._cache),
-        )
+        title = f"the validation data {reading.source.name}"
+        examples = Examples(documents, content, self._cache)
         return ValidationSet(title, documents, reading.has_prompts, examples.excerpts, content, reading.files)
 
     def _held_out(self, parts: list[ValidationSet]) -> HeldOut:

@@ -16,7 +16,7 @@ from launcher.parallel.plan import find
 
 
 def frozen_ends(spec: ModelSpec) -> list[Any]:
-    """Return those of the embedding and the head that nothing trains, and whose rows can take an update."""
+    """Return the embedding and the output head, where they are frozen and LoRA can update single rows."""
     ends = [module for name in (spec.plan.embedding, spec.plan.head) if (module := find(spec.network, name))]
     frozen = [end for end in ends if takes_lora(end) and not end.weight.requires_grad]
     is_tied = len(ends) == 2 and ends[0].weight is ends[1].weight

@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 def user_cache() -> Path:
-    return Path(os.environ.get("MESHLAUNCH_CACHE") or "~/.cache/meshlaunch").expanduser().absolute()
+    return Path(os.environ.get("MESHLAUNCH_CACHE") or "~/.cache/meshlaunch").expanduser()
 
 
 def remember_consent(*subject: object) -> None:

@@ -50,7 +50,7 @@ def _on_this_machine(folder: Location) -> Path:
         return folder.absolute()
     files = {file.name: file.read_bytes() for file in sorted(folder.iterdir(), key=str)}
     digest = hashlib.sha256(repr(files).encode()).hexdigest()[:32]
-    copy = user_cache() / "inputs" / digest
+    copy = user_cache().absolute() / "inputs" / digest
     copy.mkdir(mode=0o700, parents=True, exist_ok=True)
     for name, content in files.items():
         write_atomically(copy / name, content)

@@ -1,6 +1,7 @@
 """sweep.json: the list of the jobs in a sweep's folder.
 
-Version 2 adds the fields that have a default here, but for `began_afresh`. It also has more objectives.
+Version 1 lacks a job's `options`, `inputs` and `tokenizer`, and the sweep's `latest`, `inputs` and `limits`.
+These then take their defaults. Version 2 also allows more values of `objective`.
 """
 
 import json

@@ -36,8 +36,9 @@ class InputHashes:
     def of(self, config: Config) -> dict[str, str]:
         """Return a hash of each local file or URL that shapes the job. A missing one has none."""
         found: dict[str, str | None] = {}
-        for key, target in _shaping_code(config).items():
-            found[_name(key, target)] = fingerprints.code_fingerprints(config)[key]
+        if targets := _shaping_code(config):
+            code = fingerprints.code_fingerprints(config)
+            found = {_name(key, target): code[key] for key, target in targets.items()}
         models = {"model.path": config.model.path, "data.tokenizer": config.data.tokenizer}
         models["data.chat_template"] = config.data.chat_template
         for key, path in models.items():

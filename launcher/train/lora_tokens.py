@@ -41,7 +41,10 @@ def with_token_ids(config: Config, source: Checkpoint | None, vocab_size: int, *
 
 
 def _unlearnt_tokens(config: Config, source: Checkpoint | None, vocab_size: int, is_chat: bool) -> list[int]:
-    """Return those that this run gives a meaning, or else those that the weights show to be untrained."""
+    """Return the special tokens that the data use, if the model has yet to learn them.
+
+    That is so if this run changes the tokenizer or the template, or if the weights look untrained for them.
+    """
     tokenizer = open_tokenizer(config)
     used = {token for token in tokenizer.added_ids if tokenizer.decode([token]) in config.data.special_tokens}
     if is_chat:

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from launcher.checkpoint.resume import StartingPoint
 from launcher.checkpoint.state import Checkpoint
@@ -47,15 +48,12 @@ def check_same_vocabulary(config: Config, source: Checkpoint) -> None:
     used = source.data["tokenizer"]
     if not used or earlier_tokenizer(config, source).identity == used["identity"]:
         return
-    stored = restored(source.config)
-    use_kept_inputs(stored, locate(source.path)[0])
-    data = replace(config.data, tokenizer=stored["data"]["tokenizer"])
+    stored = _data_config_of(source)
+    data = replace(config.data, tokenizer=stored["tokenizer"])
     now, before = open_tokenizer(config), earlier_tokenizer(replace(config, data=data), source)
     # The source's own files may have been edited too, which the same name would hide.
-    is_intact = before.identity == used["identity"] or stored["data"].get("chat_template") not in (
-        None,
-        "chatml",
-    )
+    has_template_file = stored.get("chat_template") not in (None, "chatml")
+    is_intact = before.identity == used["identity"] or has_template_file
     if not is_intact or any(
         now.decode([token]) != before.decode([token]) for token in range(before.vocab_size)
     ):
@@ -67,11 +65,7 @@ def check_same_vocabulary(config: Config, source: Checkpoint) -> None:
 
 def earlier_tokenizer(config: Config, source: Checkpoint | None) -> Tokenizer:
     """Return the run's tokenizer without this stage's own template and tokens, but with the source's."""
-    template = None
-    if source:
-        stored = restored(source.config)
-        use_kept_inputs(stored, locate(source.path)[0])
-        template = stored["data"].get("chat_template")
+    template = _data_config_of(source).get("chat_template") if source else None
     if template not in (None, "chatml") and not Path(template).is_file():
         template = None
     data = replace(config.data, special_tokens=[], chat_template=template, template_args={})
@@ -89,6 +83,13 @@ def warn_of_added_tokens(config: Config, spec: ModelSpec, start: StartingPoint) 
         known = min(known, spec.added_rows.start)
     if new := [now.decode([token]) for token in now.added_ids if token >= known]:
         _warn_of_frozen(new, spec)
+
+
+def _data_config_of(source: Checkpoint) -> dict[str, Any]:
+    """Return a checkpoint's `data` keys, with paths that lead to the run's saved copies of its inputs."""
+    stored = restored(source.config)
+    use_kept_inputs(stored, locate(source.path)[0])
+    return stored["data"]
 
 
 def _adds_tokens(config: Config) -> bool:

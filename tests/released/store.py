@@ -160,14 +160,13 @@ def begin(checkout):
     sys.path.insert(0, str(checkout))
 
 
-def keep(checkout, name):
-    """Copy what the release has written, and its examples, into the folder of that name. Return it."""
+def keep(name):
+    """Copy what the release has written into the folder of that name. Return it."""
     stored = HERE / name
     shutil.rmtree(stored, ignore_errors=True)
     # The cache's `hashes` go by the times of files, and Hydra's multirun.yaml names the checkout.
     left_out = shutil.ignore_patterns("hashes", "multirun.yaml", "*.lock", "__pycache__")
     shutil.copytree(WORK, stored, symlinks=True, ignore=left_out)
-    shutil.copytree(checkout / "docs/examples", stored / "examples", ignore=shutil.ignore_patterns("__*"))
     return stored
 
 
@@ -184,7 +183,8 @@ def main(checkout):
 
     write_inputs()
     start_runs(observe)
-    stored = keep(checkout, "stored")
+    stored = keep("stored")
+    shutil.copytree(checkout / "docs/examples", stored / "examples", ignore=shutil.ignore_patterns("__*"))
 
     expected = {"interface": interface(observe, checkout), "snippets": snippets(checkout)}
     for name in observe.RUNS:

@@ -94,7 +94,7 @@ def main(checkout):
     write_inputs()
     start_runs(stored)
     leave_a_lease()
-    folder = store.keep(checkout, "stored_d7c7cb6")
+    folder = store.keep("stored_d7c7cb6")
 
     expected = {"interface": store.interface(observe, checkout, VERBS, first_run="defaults")}
     expected["previews"] = {name: stored.previewed(name) for name in ("sft", "dpo", "streamed")}

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import traceback
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,17 @@ def _inside(world, folder, function, args):
     os.chdir(folder)
     os.environ["MESHLAUNCH_CACHE"] = str(folder / "cache")
     return function(*args)
+
+
+def observe_each(function, names, *args):
+    """A run that fails gives its traceback, so that it fails its own test alone."""
+    seen = {}
+    for name in names:
+        try:
+            seen[name] = function(name, *args)
+        except Exception:
+            seen[name] = traceback.format_exc()
+    return seen
 
 
 def differences(now, then, tolerance=1e-5, place=""):

@@ -1,7 +1,6 @@
 """What release d7c7cb6 stored and documented still works. store_d7c7cb6.py says how it was made."""
 
 import json
-import traceback
 
 import pytest
 
@@ -25,13 +24,8 @@ def copy_stored(tmp_path_factory):
 
 
 def _each(function, names):
-    observe.RUNS, seen = stored.RUNS, {}
-    for name in names:
-        try:
-            seen[name] = function(name)
-        except Exception:  # so that it fails its own test alone
-            seen[name] = traceback.format_exc()
-    return seen
+    observe.RUNS = stored.RUNS
+    return support.observe_each(function, names)
 
 
 def _open_and_resume():

@@ -1,30 +1,20 @@
 """Runs that the release stored open, and go on as the release went on. store.py says how they were made."""
 
-import traceback
-
 import pytest
 
 from tests.forked import run_forked
 from tests.released import observe
-from tests.released.support import STORED, copy_stored, differences, expected, inside
+from tests.released.support import STORED, copy_stored, differences, expected, inside, observe_each
 
 # Muon orthogonalises in bf16, so there as in fp16 the order of a sum shows.
 TOLERANCE = {"fp16": 5e-3, "muon": 2e-3, "norms_2d": 2e-3, "experts": 2e-3}
 
 
-def _observe_each(function, *args):
-    """A run that fails gives its traceback, so that it fails its own test alone."""
-    seen = {}
-    for name in observe.RUNS:
-        try:
-            seen[name] = function(name, *args)
-        except Exception:
-            seen[name] = traceback.format_exc()
-    return seen
-
-
 def _open_and_resume():
-    return {"opened": _observe_each(observe.opened), "resumed": _observe_each(observe.resumed)}
+    return {
+        "opened": observe_each(observe.opened, observe.RUNS),
+        "resumed": observe_each(observe.resumed, observe.RUNS),
+    }
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +29,8 @@ def seen(folder):
 
 @pytest.fixture(scope="module")
 def seen_on_three_ranks(tmp_path_factory):
-    return inside(copy_stored(tmp_path_factory), _observe_each, observe.resumed, "mesh=fsdp", ranks=3)
+    folder = copy_stored(tmp_path_factory)
+    return inside(folder, observe_each, observe.resumed, list(observe.RUNS), "mesh=fsdp", ranks=3)
 
 
 def check(now, name, part):

@@ -37,6 +37,7 @@ from launcher.data.cache.sums import (
     write_sums,
 )
 from launcher.errors import LauncherError, RankError, UsageError
+from launcher.storage.consent import user_cache
 
 log = logging.getLogger(__name__)
 
@@ -72,8 +73,7 @@ class Recipe:
 
 class Cache:
     def __init__(self, root: str | None = None) -> None:
-        root = root or os.environ.get("MESHLAUNCH_CACHE") or "~/.cache/meshlaunch"
-        self.root = own_root(Path(root).expanduser() / f"v{VERSION}")
+        self.root = own_root((Path(root).expanduser() if root else user_cache()) / f"v{VERSION}")
 
     def entry(self, kind: str, key: Any, recipe: Recipe) -> "Entry":
         """One process builds it while the others wait."""
@@ -110,11 +110,12 @@ class Entry:
         folder = self.folder
         progress.tick()
         try:
-            if not is_plain_folder(folder) or not read_sizes(folder).keys() <= {
-                file.name for file in folder.iterdir()
-            }:
+            if not is_plain_folder(folder):
                 return False
-            if any((folder / name).stat().st_size != size for name, size in read_sizes(folder).items()):
+            sizes = read_sizes(folder)
+            if not sizes.keys() <= {file.name for file in folder.iterdir()}:
+                return False
+            if any((folder / name).stat().st_size != size for name, size in sizes.items()):
                 return False
             file = next(filter(Path.is_file, (folder / SUMS_FILE, sums_beside(folder))), None)
             if file is None:

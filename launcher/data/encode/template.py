@@ -18,7 +18,6 @@ from launcher.data.encode.chat import Message
 from launcher.errors import UsageError
 
 CHATML = "chatml"
-CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 
 # Some templates print today's date, which would make a run's tokens depend on the day.
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")

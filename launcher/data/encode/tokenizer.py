@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from launcher.config.schema import Config
+from launcher.config.stages import CHATML_TOKENS
 from launcher.data.cache import Cache
 from launcher.data.encode.byte_tokenizer import ByteTokenizer
 from launcher.data.encode.chat import Conversation, Transcript
 from launcher.data.encode.documents import Ids
 from launcher.data.encode.hf_tokenizer import UNCHANGED, Changes, HfTokenizer
-from launcher.data.encode.template import CHATML, CHATML_TOKENS, read_template
+from launcher.data.encode.template import CHATML, read_template
 from launcher.data.remote.pins import commit_of
 
 

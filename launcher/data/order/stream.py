@@ -89,12 +89,8 @@ class StreamedFeed:
         source, config, start = stream.source, stream.config, stream.head.start
         self.content, self.form = stream.content, form
         self._source, self._encoder, self._config, self._readers = source, stream.encoder, config, readers
-        self._head, self._start, self._vocab_size, self._validation = (
-            stream.head,
-            start,
-            vocab_size,
-            validation,
-        )
+        self._head, self._start = stream.head, start
+        self._vocab_size, self._validation = vocab_size, validation
         self._shards = source.shards - start[0]
         self._lanes = readers.lanes(config.stream_lanes, isinstance(source, Hub) and not source.is_local)
         self._giving_up = threading.Event()
