@@ -126,8 +126,8 @@ def test_overlong_documents(tmp_path, caplog, overlong, expected, report):
 
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_mixture_follows_its_weights(tmp_path, streaming):
-    one = write_jsonl(tmp_path / "one.jsonl", [{"text": "a" * 9}] * 50)
-    two = write_jsonl(tmp_path / "two.jsonl", [{"body": "b" * 9}] * 50)
+    one = write_jsonl(tmp_path / "one.jsonl", [{"text": f"a{number:08}"} for number in range(50)])
+    two = write_jsonl(tmp_path / "two.jsonl", [{"body": f"b{number:08}"} for number in range(50)])
     mix = [MixPart(str(one), 3), MixPart(str(two), field="body")]
     corpus = open_data(mix=mix, packing="none", batch=400, eval_fraction=0.1, streaming=streaming)
     firsts = corpus.train.batch(1, range(400)).tokens[:, 0].tolist()

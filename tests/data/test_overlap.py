@@ -224,11 +224,20 @@ def test_a_run_that_began_with_an_overlap_keeps_its_batches(folder):
     assert steps(resumed, range(2, 20)) == steps(open_data(path), range(2, 20))
 
 
-def test_a_source_of_a_few_repeated_examples_keeps_them(tmp_path, caplog):
+def test_a_validation_example_leaves_training_however_often_it_is_repeated(tmp_path):
     run, path = Run(), write_ids(tmp_path / "a.jsonl", A[:4] * 20)
-    run.launch(path=path, eval_path=str(write_ids(tmp_path / "b.jsonl", A[:4])))
-    assert run.trained == pairs_of(A[:4]) and "partly a training loss" in caplog.text
+    scored = run.launch(path=path, eval_path=str(write_ids(tmp_path / "b.jsonl", A[:2])))
+    assert scored == pairs_of(A[:2]) and run.trained == pairs_of(A[2:4])
+    with pytest.raises(UsageError, match="Every training example"):
+        Run().launch(path=path, eval_path=str(write_ids(tmp_path / "c.jsonl", A[:4])))
     assert not Run().launch(path=path, eval_fraction="auto")
+
+
+def test_a_repeated_example_that_was_trained_on_is_not_scored_later(tmp_path):
+    run, path = Run(), write_ids(tmp_path / "a.jsonl", A[:4] * 20)
+    run.launch(path=path)
+    later = str(write_ids(tmp_path / "b.jsonl", A[2:6]))
+    assert run.launch(path=path, eval_path=later, new_phase=False) == pairs_of(A[4:6])
 
 
 def test_the_default_share_falls_to_a_hundredth_and_has_a_limit():

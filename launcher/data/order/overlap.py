@@ -27,8 +27,6 @@ from launcher.messages import counted
 log = logging.getLogger(__name__)
 
 _SAMPLE_SIZE = 8192  # hashes of training examples that a checkpoint keeps
-_MOST_COPIES = 3  # an example that a source holds more often is a repeated one, and no sign of an overlap
-_MOST_LOST = 0.1  # of a source, to the removal of such repeated examples
 _CHANCE_MATCHES = 0.05  # the share of validation examples that may equal training examples by chance
 _MOST_DECODED = 1 << 30  # bytes
 
@@ -71,16 +69,6 @@ class Separation:
         split, examples = replace(split, copies=as_spans()), split.examples
         spans, hashes = examples.find(all_excerpts(sets))
         is_copy = ~lies_within(spans, union(split.held_out))
-        is_stated = np.isin(hashes, all_excerpts([one for one in sets if not one.is_default])[:, 0])
-        is_repeated = is_copy & is_stated & _is_repeated(hashes, examples.documents.starts, spans)
-        is_same = any(one.named_content == examples.content for one in sets)
-        if not is_same and total_length(spans[is_repeated]) > _MOST_LOST * len(examples.documents):
-            log.warning(
-                "%s repeats a few examples many times, and %d of them are validation examples too. The data "
-                "cannot spare them, so eval_loss is partly a training loss; remove the repeats.",
-                *(title, len(np.unique(hashes[is_repeated]))),
-            )
-            is_copy &= ~is_repeated
         if not is_copy.any():
             return split
         names = " and ".join(one.title for one in sets if np.isin(one.excerpts[:, 0], hashes[is_copy]).any())
@@ -99,8 +87,7 @@ class Separation:
         hashes, is_trained = new.excerpts[:, 0], self._matches_sample(new, seq_len)
         for split in begun:
             spans, found = split.examples.find(new.excerpts)
-            is_repeated = _is_repeated(found, split.examples.documents.starts, spans)
-            is_trained |= np.isin(hashes, found[~lies_within(spans, split.untrained) & ~is_repeated])
+            is_trained |= np.isin(hashes, found[~lies_within(spans, split.untrained)])
         if not is_trained.any():
             return
         if new.is_default and is_too_small(new.without(hashes[is_trained]).documents):
@@ -117,8 +104,7 @@ class Separation:
         if len(numbers) > _SAMPLE_SIZE:
             self.bound = min(self.bound, int(examples.hashes[numbers[-1]]) - 1)
         numbers = numbers[~lies_within(document_spans(examples.documents, numbers), split.untrained)]
-        hashes, counts = np.unique(examples.hashes[numbers], return_counts=True)
-        trained = np.union1d(self.trained, hashes[counts <= _MOST_COPIES])
+        trained = np.union1d(self.trained, examples.hashes[numbers])
         if len(trained) > _SAMPLE_SIZE:
             self.bound = min(self.bound, int(trained[_SAMPLE_SIZE]) - 1)
         self.trained = trained[trained <= self.bound]
@@ -145,13 +131,6 @@ class Separation:
 
 def all_excerpts(sets: Iterable[ValidationSet]) -> Excerpts:
     return np.concatenate([np.empty((0, 3), np.int64), *(one.excerpts for one in sets)])
-
-
-def _is_repeated(hashes: Hashes, starts: NDArray[np.int64], spans: Spans) -> NDArray[np.bool_]:
-    """Return, for each place found, whether the source holds that example more than a few times."""
-    _, firsts = np.unique(starts.searchsorted(spans[:, 0], "right"), return_index=True)  # one a document
-    distinct, counts = np.unique(hashes[firsts], return_counts=True)
-    return np.isin(hashes, distinct[counts > _MOST_COPIES])
 
 
 def _hash_paths(files: Sequence[Path]) -> Hashes:
