@@ -38,14 +38,14 @@ def test_a_pod_without_a_gpu_does_not_train_on_its_cpus():
 
 
 def run_init_container(index, host, port, minutes=1):
-    """Run its script in this process, and return the value that it exits with."""
+    """Run its script in this process, and return its error message, or None if it succeeds."""
     with (
         mock.patch.dict(os.environ, JOB_COMPLETION_INDEX=str(index), POD_IP="127.0.0.1"),
         mock.patch.object(sys, "argv", ["-c", host, str(port), str(minutes)]),
         pytest.raises(SystemExit) as exited,
     ):
         exec(WAITER["command"][-1], {})
-    return exited.value.code
+    return exited.value.code or None  # wandb replaces sys.exit with one whose default is 0
 
 
 def test_the_first_pod_waits_until_the_name_resolves_to_itself():
