@@ -2,7 +2,6 @@
 
 import argparse
 from bisect import bisect_left
-from dataclasses import replace
 
 from launcher.cli.words import names_a_run
 from launcher.config.hydra.compose import load_config, load_stored_config
@@ -14,7 +13,7 @@ from launcher.data.preview import as_json, as_text
 from launcher.data.remote.pins import with_pins
 from launcher.errors import UsageError
 from launcher.messages import say
-from launcher.storage.rundir import locate, read_stored_config
+from launcher.storage.rundir import locate
 from launcher.storage.scores import phase_starts
 
 _FIRST_ROWS = 3
@@ -107,6 +106,4 @@ def _stored_run(
             f"Step {step} is in phase {phase + 1}, of which {run.path} has no checkpoint. "
             "Name the run that it branched from, or wait for the phase's first save."
         )
-    if config.data.rules is None and "rules" not in read_stored_config(config.resume).get("data", {}):
-        config = replace(config, data=replace(config.data, rules=1))  # the key came with the second rules
     return config, None, config.model.vocab_size

@@ -203,11 +203,6 @@ class DataConfig:
         self.parts()  # each is checked as it is made
         self.named_sets()
 
-    @property
-    def first_rules(self) -> bool:
-        """Whether to read and tokenise as version 1 did, faults and all, so that its runs can go on."""
-        return self.rules == 1
-
     def for_examples(self, *, has_prompts: bool) -> "DataConfig":
         """Return the config with `auto` in `packing` and `overlong` settled for one kind of example."""
         packing, overlong = self.packing, self.overlong

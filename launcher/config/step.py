@@ -64,8 +64,6 @@ class ObjectiveConfig:
                 "objective=dpo reads its answers from 'chosen' and 'rejected'; "
                 "set data.field and data.completion_field to null."
             )
-        if data.first_rules:
-            raise UsageError("data.rules=1 has no pairs for objective=dpo; set data.rules=2.")
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from launcher.data.order.examples import Examples
 from launcher.data.order.head import stream_head
 from launcher.data.order.held_out import Split, hold_out
 from launcher.data.order.overlap import OTHER_DATA, Separation, all_excerpts
-from launcher.data.order.position import History, rules_of
+from launcher.data.order.position import History
 from launcher.data.order.readers import ReaderGroup
 from launcher.data.order.rest import RowForm
 from launcher.data.order.spans import total_length
@@ -179,15 +179,6 @@ class Opener:
         self._history = History.of(position, new_phase)
         if "separation" in position:
             self._separation = Separation.from_json(position["separation"])
-        if self._data.rules is None:
-            self._data = replace(self._data, rules=rules_of(position))
-            self._config = replace(self._config, data=self._data)
-        if self._data.first_rules and self._data.source != "stdlib":
-            log.warning(
-                "This run began by the old data rules (data.rules=1) and goes on by them, with the same "
-                "tokens and labels. The new rules correct masks, rows and splits; for those, start a new run "
-                "from its weights with train.init_from."
-            )
 
     def _validation_of(self, name: str | None, data: DataConfig) -> ValidationSet:
         if data.eval_split and not data.eval_path:
@@ -328,7 +319,7 @@ class Opener:
             vocab_size = self._loader.stream_vocab(part.stream.encoder)
             return StreamedFeed(part.stream, self._readers, form, vocab_size, excerpts)
         self._report_split_examples(part)
-        packer = part.split.packer(prune=not data.first_rules)
+        packer = part.split.packer(prune=True)
         feed = CachedFeed(packer, form, part.content, part.tokenised.open_trace, data.repack)
         tokens = len(part.tokenised.documents) - total_length(part.split.untrained)
         self.sizes.append(SourceSize(reading.title, feed.rows, tokens, data.packing))
@@ -342,7 +333,7 @@ class Opener:
         key = [part.tokenised.content, self._seq_len]
         if count := self._cache.value("overlong", key, lambda: documents.count_longer(self._seq_len)):
             fate = f"longer than train.seq_len={self._seq_len}, split over rows (see data.overlong)"
-            if reading.has_prompts and not reading.data.first_rules:
+            if reading.has_prompts:
                 fate += "; the parts that have no label are dropped"
             level = logging.WARNING if reading.has_prompts else logging.INFO
             log.log(level, "%s: %s %s", reading.source.name, counted(count, "document"), fate)

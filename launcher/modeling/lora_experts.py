@@ -24,7 +24,7 @@ _OTHER_NAMES = {"down_proj": ("w2",)}
 def candidates(spec: ModelSpec) -> dict[str, list[str]]:
     """For each parameter that can take an update, the names by which lora.targets may ask for it."""
     found: dict[str, list[str]] = {}
-    if spec.mixture is None or spec.mixture.rules == 1:
+    if spec.mixture is None:
         return found
     for layer in spec.mixture.layers:
         for name, parameter in spec.network.get_submodule(layer.experts).named_parameters():

@@ -36,7 +36,6 @@ class Mixture:
     balance: Balance = "none"
     weight: float = 0.0
     reason: str = ""  # for that choice
-    rules: int = 2  # 1: experts are not balanced unless asked, and neither LoRA nor Muon reaches them
 
     @property
     def has_biases(self) -> bool:
@@ -78,14 +77,10 @@ def choose_balance(mixture: Mixture | None, config: Config) -> Mixture | None:
     weight = _DEFAULT_WEIGHTS[balance]
     if balance == "loss" and mixture.published_weight:
         weight = mixture.published_weight
-    return replace(
-        mixture, balance=balance, weight=asked.weight or weight, reason=reason, rules=asked.rules or 2
-    )
+    return replace(mixture, balance=balance, weight=asked.weight or weight, reason=reason)
 
 
 def _automatic(mixture: Mixture, config: Config) -> tuple[Balance, str]:
-    if config.moe.rules == 1:
-        return "none", "as the run began"
     if config.model.path and config.model.pretrained:
         return trained_balance(mixture, config)
     if mixture.published_weight and mixture.has_routers:

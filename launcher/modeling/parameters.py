@@ -82,7 +82,7 @@ def _is_block_matrix(spec: ModelSpec, name: str) -> bool:
     if any(end and name.startswith(f"{end}.") for end in (plan.embedding, plan.head)):
         return False
     if spec.network.get_parameter(name).ndim == 3:  # Muon takes each expert's matrix on its own
-        return bool(spec.mixture and spec.mixture.rules > 1 and name.rpartition(".")[0] in plan.experts)
+        return name.rpartition(".")[0] in plan.experts
     in_blocks = not plan.blocks or name.startswith(f"{plan.blocks}.")
     return in_blocks and spec.network.get_parameter(name).ndim == 2
 

@@ -289,7 +289,6 @@ class _Run:
             vocab_size=vocab_size,
             chat=self.corpus.chat,
             source=spec.identity,
-            moe_rules=spec.mixture.rules if spec.mixture else 2,
             pack_reference=model.reference.pack if model.reference else None,
             callback_states=CallbackStates(stateful(callbacks), model.parameters),
         )

@@ -9,8 +9,6 @@ import pytest
 from launcher import load_config
 from launcher.data.encode.template import ChatTemplate
 from launcher.data.encode.tokenizer import open_tokenizer
-from launcher.data.opener import Opener
-from launcher.data.order.readers import ReaderGroup
 from launcher.errors import UsageError
 from tests.data.oracle import SYSTEM, TOOLS, answer, call, result, user
 from tests.data.support import (
@@ -19,7 +17,6 @@ from tests.data.support import (
     open_data,
     open_validation,
     predictions,
-    steps,
     write_jsonl,
 )
 from tests.data.test_tokenizers import CHATML, EACH, make_tokenizer, shown
@@ -279,31 +276,6 @@ def test_the_parts_of_a_split_chat_that_have_no_label_are_dropped(tmp_path, capl
     rows = open_data(file, packing="none", overlong="split", shuffle=False).train.batch(1, range(2))
     assert predictions(rows) == [(120, 97), (97, 98), (98, 256)]
     assert "the parts that have no label are dropped" in caplog.text
-
-
-def test_a_run_of_the_first_rules_goes_on_by_them_and_says_so(tmp_path, caplog):
-    template = turns(THINKS + "{{ m.content }}<stop>")
-    chat = [user("a"), answer("41", weight=0), user("b"), answer("42", reasoning_content="Hm.")]
-    keys = {"tokenizer": make_tokenizer(tmp_path / "tokenizer", template), "seq_len": 128, "packing": "none"}
-    assert learnt(shown(tmp_path, {"messages": chat}, rules=1, **keys)) == ["41<stop>", "Hm.</think>42<stop>"]
-    file = tmp_path / "a.jsonl"
-    first = open_data(file, rules=1, **keys)
-    position = {**first.train.position(0), "version": 1}
-    del position["rules"], position["sources"][0]["keys"]["template_args"]
-
-    def resumed(**more):
-        corpus = Opener(configure(file, **keys, **more), None, ReaderGroup()).corpus(position)
-        corpus.train.seek(0, position)
-        return corpus
-
-    assert steps(resumed(), [1]) == steps(first, [1]) != steps(open_data(file, **keys), [1])
-    assert "began by the old data rules (data.rules=1) and goes on by them" in caplog.text
-    assert resumed().train.position(0)["rules"] == 1
-    with pytest.raises(UsageError, match=r"data\.rules was 1 and is now 2"):
-        resumed(rules=2)
-    write_jsonl(file, [{"messages": chat[2:]}])
-    with pytest.raises(UsageError, match=r"The content of data\.path was"):
-        resumed()
 
 
 def test_a_marker_that_the_text_has_is_not_added_again(show, tmp_path, base):

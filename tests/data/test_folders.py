@@ -6,10 +6,8 @@ import re
 import pytest
 
 from launcher.config.data import MixPart
-from launcher.data.opener import Opener
-from launcher.data.order.readers import ReaderGroup
 from launcher.errors import UsageError
-from tests.data.support import all_rows, configure, open_data, steps
+from tests.data.support import all_rows, open_data
 
 
 def fill(folder, names):
@@ -132,23 +130,3 @@ def test_files_left_out_are_counted_by_suffix_in_one_line(tmp_path, caplog):
 def test_a_folder_with_no_data_says_what_it_holds(tmp_path):
     with pytest.raises(UsageError, match=r"holds no data file \(1 .pdf\)"):
         trained(fill(tmp_path, ["a.pdf"]))
-
-
-def test_a_run_of_the_first_rules_keeps_its_files(tmp_path):
-    fill(tmp_path, ["train.jsonl", "test.jsonl", "ids.npy"])
-    assert trained(tmp_path, rules=1) == {"train.jsonl", "test.jsonl"}
-    first = open_data(tmp_path, rules=1)
-    position = first.train.position(0)
-    del position["rules"]
-    for key in ("quoting", "token_dtype", "eos_id"):
-        del position["sources"][0]["keys"][key]
-
-    def resumed():
-        corpus = Opener(configure(tmp_path), None, ReaderGroup()).corpus(position)
-        corpus.train.seek(0, position)
-        return steps(corpus, [1, 2])
-
-    assert resumed() == steps(first, [1, 2])
-    (tmp_path / "test.jsonl").unlink()
-    with pytest.raises(UsageError, match=r"The content of data\.path"):
-        resumed()

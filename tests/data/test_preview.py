@@ -15,7 +15,6 @@ from launcher.data.read.sources import Files
 from launcher.data.rows import IGNORE, Rows
 from launcher.errors import UsageError
 from launcher.train.batches import batch_id
-from tests.cli.support import store
 from tests.data.support import EOS, configure, open_data, steps, write_jsonl
 from tests.forked import run_forked
 from tests.released.observe import RUNS
@@ -216,13 +215,3 @@ def test_a_reader_may_stop_early():
         ["sh", "-c", f"{sys.executable} -m launcher preview --step 1 --tokens | head -1"]
     ) as process:
         assert process.communicate(timeout=60)[0] == "The loss is on the tokens between [[ and ]].\n"
-
-
-def test_a_run_with_no_checkpoint_follows_the_rules_of_its_config(tmp_path, command):
-    (data := tmp_path / "data").mkdir()
-    for name in ("train", "test"):
-        write_jsonl(data / f"{name}.jsonl", [{"text": name}])
-    store(run := tmp_path / "run", "data=files", f"data.path={data}")
-    assert "test.jsonl" not in command(run, "--step", 1)
-    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("  rules: null\n", ""))
-    assert "test.jsonl" in command(run, "--step", 1)

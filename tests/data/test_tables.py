@@ -97,19 +97,6 @@ def test_quotes_that_do_enclose_a_cell_can_be_trusted(write):
     assert texts_of(file, quoting=True) == ["a table\n2,3"]
 
 
-@pytest.mark.parametrize(
-    ("content", "first"),
-    [
-        ("question,answer\nKind?,text\nHamlet?,Shakespeare\n", ["Shakespeare"]),
-        ('id\ttext\n1\t"Open\n2\tshut"\n', ["Open\n2\tshut"]),
-    ],
-)
-def test_the_first_rules_keep_their_faults_and_their_cache_to_themselves(write, content, first):
-    assert texts_of(write(content), rules=1) == first
-    with pytest.raises(UsageError):
-        texts_of(write(content))
-
-
 def nested(depth):
     return "[" * depth + "]" * depth
 
@@ -123,10 +110,9 @@ def test_a_record_that_nests_too_deeply_is_refused(write, form, depth):
             steps(open_data(file, streaming=streaming), [1])
 
 
-def test_a_deep_record_is_skipped_only_by_the_new_rules(write):
+def test_a_deep_record_can_be_skipped(write):
     file = write(f'{{"text": "a"}}\n{{"text": "b", "notes": {nested(100)}}}\n', "a.jsonl")
     assert texts_of(file, skip_bad_rows=True) == ["a"]
-    assert texts_of(file, skip_bad_rows=True, rules=1) == ["a", "b"]
 
 
 def test_json_in_a_cell():

@@ -50,10 +50,6 @@ def make_encoder(
 
         assert tokenizer
         return PreferenceEncoder(record_format, tokenizer, config, seq_len)
-    if config.first_rules:
-        from launcher.data.encode.first_rules import FirstEncoder
-
-        return FirstEncoder(record_format, tokenizer, config, seq_len)
     return Encoder(record_format, tokenizer, config, seq_len)
 
 
@@ -75,14 +71,9 @@ class Encoder:
     @property
     def identity(self) -> list[Any]:
         """All that the tokens of given records depend on."""
-        if self.format.kind == "text" and not self._tokenizer.eos_text and not self._tokenizer.bos_ids:
-            return self._first_identity  # both rules give the same tokens, so they share the cache
-        return [*self._first_identity, {"rules": 2, "args": self._config.template_args, "gap": self._gap}]
-
-    @property
-    def _first_identity(self) -> list[Any]:
-        tokenizer, overlong = self._tokenizer and self._tokenizer.identity, self._config.overlong
-        return [self.format.kind, self.format.fields, tokenizer, self.chat, overlong, self._limit]
+        config, tokenizer = self._config, self._tokenizer and self._tokenizer.identity
+        layout = [self.format.kind, self.format.fields, self._gap]
+        return [*layout, tokenizer, self.chat, config.template_args, config.overlong, self._limit]
 
     def encode(self, records: Sequence[Record], tally: Tally) -> Documents:
         return self.encode_traced(records, tally)[0]

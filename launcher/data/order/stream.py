@@ -170,7 +170,7 @@ class StreamedFeed:
         if self._window is not None or not self._resumed:  # a resumed window must have the rows that it had
             self._copies = union(Examples(documents).find(self._validation)[0])
         part = complement(self._copies, len(documents)) if len(self._copies) else None
-        packer = Packer(documents, not self._config.first_rules, part=part)
+        packer = Packer(documents, True, part=part)
         self._window = packer.pack(self.form, cursor.taken, self._key, f"window/{cursor.first_row}")
         if self._readers.size == 1:
             self._window = replace(self._window, open_trace=lambda: trace)

@@ -45,7 +45,7 @@ def read_csv(text: Text) -> Iterator[Record]:
         return
     header = _find_header(head, text)
     names = [name.strip() for name in header.cells]
-    checks_quotes = text.config.quoting == "auto" and not text.config.first_rules
+    checks_quotes = text.config.quoting == "auto"
     for number, cells, spanned in _rows(chain(head[header.number :], lines), header, text):
         if checks_quotes and len(spanned) > 1:
             _check_quotes(spanned, cells, header, text.origin.at(number))
@@ -131,10 +131,9 @@ def _find_header(head: list[str], text: Text) -> _Line:
     first = next(number for number, line in enumerate(head, 1) if line.strip())
     header = next((line for line in lines if _names_fields(line, text)), None)
     if header is None:  # a line stands in, so that the message about a missing field can list its cells
-        if not text.config.first_rules:
-            first = next((line.number for line in lines if _is_tabular(line)), first)
+        first = next((line.number for line in lines if _is_tabular(line)), first)
         return _widest(lines, first)
-    if not text.config.first_rules and (above := _table_above(header, lines)):
+    if above := _table_above(header, lines):
         fields = ", ".join(repr(cell.strip()) for cell in _widest(lines, above.number).filled)
         raise UsageError(
             f"{text.origin.at(above.number)}: the header has none of the fields that are looked for; the "

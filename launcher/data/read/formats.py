@@ -66,7 +66,7 @@ def read_json_lines(text: Text) -> Iterator[Record]:
         # Files joined with `cat` have a byte-order mark in the middle.
         if line := line.strip().lstrip("\ufeff").removesuffix(","):
             try:
-                value = _within_limit(_JSON.decode(line), line, text)
+                value = _within_limit(_JSON.decode(line), line)
             except RecursionError:
                 value = too_deep()
             except ValueError as error:
@@ -102,15 +102,14 @@ def read_json_values(text: Text) -> Iterator[Record]:
                 reason = "the array is never closed"
             raise UsageError(f"{place}: this is not JSON ({reason}). Mend the file.") from None
         text.check_size(end - at, line)
-        yield Record(_within_limit(value, buffer[at:end], text), text.origin, line)
+        yield Record(_within_limit(value, buffer[at:end]), text.origin, line)
         line, at = line + buffer.count("\n", at, end), end
 
 
-def _within_limit(value: Any, source: str, text: Text) -> Any:
-    """The value, or a BadRecord in its place. The first rules had no limit but Python's own."""
-    if not text.config.first_rules:
-        try:
-            check_parsed(value, source)
-        except BadRecord as fault:
-            return fault
+def _within_limit(value: Any, source: str) -> Any:
+    """Return the value, or a BadRecord in its place if it nests too deeply."""
+    try:
+        check_parsed(value, source)
+    except BadRecord as fault:
+        return fault
     return value

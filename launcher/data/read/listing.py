@@ -60,8 +60,6 @@ class Listing:
 def list_files(path: str, key: str, config: DataConfig) -> Listing:
     """Of data with splits, data.eval_path gets the held-out one, and any other key the training split."""
     root = as_path(path)
-    if config.first_rules:
-        return _first_listing(root, path, key)
     found = visible_files(root) if root.is_dir() else _matches(root, path, key)
     if not root.is_dir():  # Megatron names a pair by its index too, or by what the two names share
         found = sorted({_beside_index(file) for file in found})
@@ -102,19 +100,6 @@ def _common_folder(files: list[Path]) -> Path:
     return folder
 
 
-def _first_listing(root: Path, path: str, key: str) -> Listing:
-    """The first rules take every file of records, whatever its split, and know no token files."""
-    if root.is_dir():
-        found = visible_files(root)
-        files = [file for file in found if format_of(file) and not _NOT_DATA.fullmatch(file.name)]
-        if not files:
-            raise UsageError(f"{key}={path} holds no data file. {KNOWN_NAMES}")
-        return Listing(path, key, files, not_data=sorted(set(found) - set(files)))
-    files = _matches(root, path, key)
-    _check_named([file for file in files if not format_of(file)])
-    return Listing(path, key, files)
-
-
 def _matches(root: Path, path: str, key: str) -> list[Path]:
     if isinstance(root, RemoteFile):
         if not (found := root.matches()):
@@ -149,7 +134,7 @@ def _check_named(unread: list[Path]) -> None:
     if unread:
         raise UsageError(
             f"{unread[0]} cannot be read with the other files, since only some of them hold token ids "
-            "(.npy or .bin, by the newest data.rules). Name each kind as a part of data.mix."
+            "(.npy or .bin). Name each kind as a part of data.mix."
         )
 
 

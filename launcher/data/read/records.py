@@ -129,15 +129,14 @@ def candidate_formats(config: DataConfig) -> list[RecordFormat]:
     pair = RecordFormat("pair", [config.prompt_field or "prompt", config.completion_field or "completion"])
     if config.prompt_field or config.completion_field:
         return [pair]
-    formats = [
+    return [
         RecordFormat("ids", ["input_ids"]),
         RecordFormat("messages", ["messages"]),
         pair,
         RecordFormat("text", ["text"]),
+        SHAREGPT,
+        ALPACA,
     ]
-    if config.first_rules:
-        return formats
-    return [*formats, SHAREGPT, ALPACA]
 
 
 def detect_format(record: Record, config: DataConfig) -> RecordFormat:

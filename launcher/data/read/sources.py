@@ -17,7 +17,6 @@ from launcher.data.read import formats
 from launcher.data.read.decoding import can_split, open_text, record_limit, too_large, unreadable
 from launcher.data.read.delimited import read_csv
 from launcher.data.read.expansion import check_expansion, check_parquet
-from launcher.data.read.nesting import MAX_DEPTH
 from launcher.data.read.records import (
     BadRecord,
     Record,
@@ -128,13 +127,8 @@ class Files:
     @cached_property
     def identity(self) -> str:
         config, forms = self._config, list(map(format_of, self.files))
-        parts = [forms, hash_files(self.files, config, self._cache)]
-        # Only where the same bytes can give other records than by the first rules, whose caches stay valid.
-        if "csv" in forms and not (config.first_rules and config.quoting):
-            parts.append({"first rules": config.first_rules, "quoting": bool(config.quoting)})
-        if "json" in forms and config.skip_bad_rows and not config.first_rules:
-            parts.append({"depth": MAX_DEPTH})
-        return digest(*parts)
+        quoting = config.quoting if "csv" in forms else None
+        return digest(forms, hash_files(self.files, config, self._cache), quoting)
 
     @cached_property
     def size(self) -> int:
