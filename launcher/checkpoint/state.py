@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import yaml
 from torch import Tensor
@@ -17,6 +17,7 @@ from launcher.parallel.mesh import plain
 from launcher.parallel.world import World
 from launcher.storage.files import Location
 from launcher.storage.secrets import restored, storable_position
+from launcher.storage.upgrade import STATE_VERSION, upgrade_config, upgrade_state
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,6 @@ class TrainState:
     vocab_size: int
     chat: bool  # whether prompts go through the chat template
     source: dict[str, Any]  # what identifies the model's config.json and the weights that are not held
-    moe_rules: int = 2  # that the run began with
     pack_reference: Callable[[World], Tree] | None = None  # of objective=dpo
     callback_states: CallbackStates = field(default_factory=lambda: CallbackStates({}, {}))
 
@@ -93,13 +93,13 @@ class TrainState:
         model = {**self.weights, **self.frozen, **self.buffer_state.changed(world)}
         callback_tensors, callback_forms = self.callback_states.pack(world)
         content = {
+            "version": STATE_VERSION,
             "progress": asdict(self.progress),
             "vocab_size": self.vocab_size,
             "chat": self.chat,
             "source": self.source,
             "data": storable_position(self.data_position(self.progress.step), config),
             "optimizer": form,
-            "moe_rules": self.moe_rules,
             "callbacks": callback_forms,
         }
         tree = {"model": model, "optimizer": optimizer, **callback_tensors}
@@ -120,24 +120,21 @@ class Checkpoint:
     config: dict[str, Any]
     source: dict[str, Any]
     optimizer: Form
-    moe_rules: Literal[1, 2]
     callbacks: dict[str, Any] = field(default_factory=dict)  # the form of each one's state
-
-    def as_begun(self, config: Config) -> Config:
-        """The config from which to build the model that this checkpoint holds."""
-        return replace(config, moe=replace(config.moe, rules=config.moe.rules or self.moe_rules))
 
     @classmethod
     def read(cls, path: Location) -> "Checkpoint":
-        state = json.loads((path / "state.json").read_bytes())
-        config = yaml.safe_load((path / "config.yaml").read_bytes())
-        # A checkpoint that does not count its rows had the same batch at every step.
-        rows = state["progress"]["step"] * config["train"]["global_batch"]
-        phases = [Phase(**phase) for phase in state["progress"].get("phases", [])]
-        progress = Progress(**{"rows": rows, **state["progress"], "phases": phases})
-        # Before version 3, a position left these to the config.
-        weights = [part["weight"] for part in config["data"]["mix"]] or [1.0]
-        data = {"seq_len": config["train"]["seq_len"], "weights": weights, **restored(state["data"])}
-        optional = state.get("source", {}), state.get("optimizer", {}), state.get("moe_rules", 1)
-        callbacks = state.get("callbacks", {})
-        return cls(path, progress, state["vocab_size"], state["chat"], data, config, *optional, callbacks)
+        config = upgrade_config(yaml.safe_load((path / "config.yaml").read_bytes()), lambda: path)
+        state = upgrade_state(json.loads((path / "state.json").read_bytes()), config, path)
+        phases = [Phase(**phase) for phase in state["progress"]["phases"]]
+        return cls(
+            path=path,
+            progress=Progress(**state["progress"] | {"phases": phases}),
+            vocab_size=state["vocab_size"],
+            chat=state["chat"],
+            data=restored(state["data"]),
+            config=config,
+            source=state["source"],
+            optimizer=state["optimizer"],
+            callbacks=state["callbacks"],
+        )

@@ -104,8 +104,6 @@ class DataConfig:
     """A record of more megabytes than this is refused."""
     skip_bad_rows: bool = False
     """Whether a malformed row is skipped and counted. Otherwise it stops the run."""
-    rules: Literal[1, 2] | None = None
-    """The version of the rules by which files become tokens. Unset, it is the newest, or a resumed run's."""
 
     tokenizer: str | None = None
     """`bytes`, a hub name or a folder. Unset, it is the model's own if it has one, and else `bytes`."""

@@ -35,8 +35,6 @@ _TRAITS = {
     "model.rope_*": Trait.FIXED | Trait.PHASE,
     **dict.fromkeys(("model.added_tokens", "model.untie_head"), Trait.FIXED | Trait.WEIGHTS | Trait.DERIVED),
     "model.*": Trait.FIXED | Trait.WEIGHTS,
-    "moe.rules": Trait.FIXED | Trait.WEIGHTS,
-    "data.rules": Trait.PER_RUN,
     "lora.dropout": Trait.FIXED,
     **dict.fromkeys(
         ("lora.token_ids", "lora.save_base"), Trait.FIXED | Trait.WEIGHTS | Trait.DERIVED | Trait.PER_RUN
@@ -52,6 +50,7 @@ _TRAITS = {
     "train.max_skipped": Trait.INCIDENTAL,
     "objective.target": Trait.CODE,
     "optim.name": Trait.FIXED,
+    "optim.adamw_for": Trait.FIXED,
     "optim.lr": Trait.DERIVED,
     "optim.target": Trait.CODE,  # a checkpoint knows its optimizer by the class's name
     "callbacks": Trait.CODE,

@@ -132,9 +132,6 @@ class MoeConfig:
     weight: Positive | None = None
     """The weight of the auxiliary loss, or the size of the bias's step. With null, these are 0.01, or what
     the model's config asks for, and 0.001."""
-    rules: Literal[1, 2] | None = None
-    """The version of the rules for experts. With null, a new run takes the newest and a resumed run keeps its
-    own. Under 1, `moe.balance=auto` is `none`, and neither LoRA nor Muon reaches the experts."""
 
 
 @dataclass(frozen=True)

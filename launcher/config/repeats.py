@@ -17,17 +17,12 @@ from launcher.errors import UsageError
 from launcher.redaction import without_credentials
 from launcher.storage.files import location
 from launcher.storage.rundir import RunDirectory, read_rows, run_of
+from launcher.storage.upgrade import RELEASED_DEFAULTS
 
 Request = dict[str, str]
 
 # A resume judges these by their content, and a requeued job may find their files elsewhere.
 _JUDGED_LATER = ("model.", "data.", "train.init_from")
-_FORMER_DEFAULTS = {
-    "optim.lr": 3e-3,
-    "data.packing": "concat",
-    "data.overlong": "split",
-    "data.eval_fraction": 0.01,
-}
 
 
 def request_of(config: Config, directory: RunDirectory) -> Request | None:
@@ -44,8 +39,7 @@ def is_repeated(config: Config, directory: RunDirectory) -> bool:
         return False
     if "version" in last:
         return request == last
-    # Version 1 left out the values that were the defaults then.
-    settings = _settings(config, _FORMER_DEFAULTS)
+    settings = _settings(config, RELEASED_DEFAULTS)
     return _digest([settings, config.run.rewind]) == last.get("settings")
 
 

@@ -101,6 +101,9 @@ class OptimConfig:
     `torch.optim.SGD`."""
     args: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for `optim.target`, which also gets `optim.lr` and `optim.weight_decay`."""
+    adamw_for: list[str] = field(default_factory=list)
+    """Under `optim=muon`, globs over the whole names of further matrices to leave to AdamW, such as
+    `*.experts.*`."""
 
     def __post_init__(self) -> None:
         _check_target("optim", self, "torch.optim.SGD")

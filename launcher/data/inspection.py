@@ -20,6 +20,7 @@ from launcher.data.order.readers import ReaderGroup
 from launcher.data.read.records import RecordOrigin
 from launcher.data.read.suffixes import format_of
 from launcher.data.rows import IGNORE
+from launcher.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,11 @@ def inspect_rows(
     with closing(opener.corpus(saved.position if saved else None)) as corpus:
         batches, rows = corpus.train, list[Row]()
         assert isinstance(batches, Batches)
-        if saved:
-            _seek(batches, saved, step)
+        if saved and _seek(batches, saved, step) and not config.train.new_phase:
+            raise UsageError(
+                "The batches that this run has had cannot be shown, since its data now give other tokens. "
+                "To see those that it would continue with, add train.new_phase=true."
+            )
         locator = _Locator(corpus.tokenizer) if locate else None
         for now in range(step, config.train.step_reaching(count, step - 1) + 1):
             size = min(config.train.batch_at(now), count - len(rows))
@@ -94,15 +98,17 @@ def inspect_rows(
     return rows, corpus.tokenizer
 
 
-def _seek(batches: Batches, saved: SavedPosition, step: int) -> None:
-    """Refuses other data than the run's. A stream cannot go back, so it may start its phase over."""
+def _seek(batches: Batches, saved: SavedPosition, step: int) -> bool:
+    """Go to a place before `step`, and return True if the data differ from the run's.
+
+    A stream cannot go back, so it may start its phase over.
+    """
     if saved.step < step:
-        batches.seek(saved.step, saved.position, saved.consumed)
-        return
+        return batches.seek(saved.step, saved.position, saved.consumed)
     position = saved.position
     sources = zip(position["sources"], starts_of(position), strict=True)
     rewound = {**position, "sources": [{**source, "cursor": start.cursor} for source, start in sources]}
-    batches.seek(saved.phase_step, rewound, position.get("first_row", 0))
+    return batches.seek(saved.phase_step, rewound, position["first_row"])
 
 
 def _documents(packed: Packed, row: int, locator: "_Locator | None") -> Iterator[Document]:

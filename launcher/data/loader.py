@@ -18,11 +18,12 @@ from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer
 from launcher.data.order.cached import Tokenised, tokenise
 from launcher.data.order.mapped import EndToken, map_tokens
 from launcher.data.read.records import RecordFormat
-from launcher.data.read.sources import Files, Source, format_of_rows, read_all
+from launcher.data.read.sources import Files, Source, format_of_rows, hash_files, read_all
 from launcher.data.read.suffixes import format_of
 from launcher.data.read.token_files import TokenFiles
 from launcher.data.rows import IGNORE
 from launcher.errors import UsageError
+from launcher.storage.upgrade import TOKENISATION_VERSION, SourceFacts
 
 _VOCAB_MULTIPLE = 64  # for a vocabulary guessed from ids: matrix kernels and tensor parallelism like it
 _RECORDS_PROBED = 256  # of input_ids, for a label mask
@@ -86,7 +87,7 @@ class SourceLoader:
         """Find the source's kind of example from its first records."""
         if isinstance(source, TokenFiles):
             return Reading(source, data.for_examples(has_prompts=False), seq_len)
-        key = [source.identity, data.field, data.prompt_field, data.completion_field]
+        key = [TOKENISATION_VERSION, source.identity, data.field, data.prompt_field, data.completion_field]
         if pairs := self._config.objective.name == "dpo":
             key.append("pairs")
         detected = self._cache.value("layouts", key, lambda: vars(format_of_rows(source, data, pairs)))
@@ -117,6 +118,24 @@ class SourceLoader:
         tally.check_vocabulary(self._vocab_size)
         self._top_id = max(self._top_id, tally.top_id)
         return tokenised
+
+    def source_facts(self, reading: Reading) -> SourceFacts:
+        """Return what earlier releases identified the tokens of a source of records by."""
+        source, encoder = reading.source, reading.encoder
+        assert encoder and not isinstance(source, TokenFiles)
+        tokenizer = None if encoder.format.kind == "ids" else self._tokenizer
+        return SourceFacts(
+            identity=source.identity,
+            formats=list(map(format_of, reading.files)),
+            file_hashes=hash_files(reading.files, reading.data, self._cache) if reading.files else None,
+            data=vars(reading.data),
+            kind=encoder.format.kind,
+            fields=list(encoder.format.fields),
+            tokenizer=tokenizer.identity if tokenizer else None,
+            frames_text=bool(tokenizer and (tokenizer.eos_text or tokenizer.bos_ids)),
+            chat=encoder.chat,
+            seq_len=reading.seq_len,
+        )
 
     def stream_vocab(self, encoder: Encoder) -> int | None:
         """Return the size that the ids of a stream are checked against as they are read."""

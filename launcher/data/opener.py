@@ -19,7 +19,7 @@ from launcher.data.order.examples import Examples
 from launcher.data.order.head import stream_head
 from launcher.data.order.held_out import Split, hold_out
 from launcher.data.order.overlap import OTHER_DATA, Separation, all_excerpts
-from launcher.data.order.position import History
+from launcher.data.order.position import History, is_outdated
 from launcher.data.order.readers import ReaderGroup
 from launcher.data.order.rest import RowForm
 from launcher.data.order.spans import total_length
@@ -32,6 +32,7 @@ from launcher.data.read.token_files import TokenFiles
 from launcher.data.rows import EvalRows, TrainRows
 from launcher.errors import UsageError
 from launcher.messages import counted
+from launcher.storage import upgrade
 
 if TYPE_CHECKING:  # reading data needs no torch
     from datasets import Dataset
@@ -106,6 +107,7 @@ class Opener:
         self._finder = SourceFinder(sets, self._cache)
         self._loader = SourceLoader(self._config, vocab_size, self._cache)
         self._history, self._separation = History(), Separation()
+        self._renamed: dict[str, str] = {}  # today's name of each source that the position calls otherwise
         self.sizes: list[SourceSize] = []
         self.contents: dict[str, list[str]] = {"held-out": [], "training": []}  # hashes of what was opened
 
@@ -129,14 +131,20 @@ class Opener:
         # A run from before overlaps were removed goes on with the examples that it began with, and one
         # whose sources have changed is refused when it seeks.
         is_unchanged = all(part.content in self._history.contents for part in parts)
-        separates = not position or new_phase or ("separation" in position and is_unchanged)
+        if position and is_outdated(position) and not is_unchanged:
+            new_phase = True  # which a correction of the tokens begins
+        separates = not position or new_phase or (position["separation"] is not None and is_unchanged)
         if separates:
             parts = self._separate(parts, held_out.every_set)
             held_out = self._without_trained(held_out)
         feeds = [self._feed(part, held_out.every_set if separates else []) for part in parts]
         self.contents["training"] += [feed.content for feed in feeds]
         tokenizer = self._loader.used_tokenizer
-        batches = Batches(self._config, feeds, tokenizer, self._separation.to_json() if separates else None)
+        if position and upgrade.keeps_unlabelled_parts(position):
+            pruned = [feed.content for feed in feeds if isinstance(feed, CachedFeed) and feed.is_pruned]
+            self._renamed |= {content: f"{content}/unpruned" for content in pruned}
+        separation = self._separation.to_json() if separates else None
+        batches = Batches(self._config, feeds, tokenizer, separation, self._renamed)
         _report_cuts(held_out, "train.seq_len")
         facts = tokenizer, self._loader.needed_vocab, self._loader.is_chat
         return Corpus(batches, held_out or None, *facts, batches.close, tuple(self.sizes))
@@ -175,9 +183,9 @@ class Opener:
         return [(name, part) for name, (part, _) in zip(names, self._data.parts(), strict=True)]
 
     def _follow(self, position: dict[str, Any], new_phase: bool) -> None:
-        """Take over the splits and the data rules of the run that stored `position`."""
+        """Take over the validation splits of the run that stored `position`."""
         self._history = History.of(position, new_phase)
-        if "separation" in position:
+        if position["separation"] is not None:
             self._separation = Separation.from_json(position["separation"])
 
     def _validation_of(self, name: str | None, data: DataConfig) -> ValidationSet:
@@ -227,7 +235,10 @@ class Opener:
         assert encoder and not isinstance(source, TokenFiles)
 
         def divide(keys: DataConfig) -> Stream:
-            return Stream(source, encoder, keys, stream_head(source, encoder, keys, self._cache))
+            stream = Stream(source, encoder, keys, stream_head(source, encoder, keys, self._cache))
+            if self._history.contents:
+                self._recognise(stream, reading)
+            return stream
 
         stream = divide(
             self._history.as_begun(reading.title, reading.data, lambda keys: divide(keys).content)
@@ -242,6 +253,14 @@ class Opener:
             is_default=stream.config.eval_fraction == "auto",
         )
         return _StreamedPart(replace(reading, data=stream.config), validation, stream)
+
+    def _recognise(self, stream: Stream, reading: Reading) -> None:
+        """Note if the run knows this stream by the name that an earlier release gave it."""
+        facts = self._loader.source_facts(reading)
+        names = upgrade.released_stream_names(facts, stream.source.shards, stream.head.start)
+        for name in names.intersection(self._history.contents):
+            self._renamed[name] = stream.content
+            self._history = replace(self._history, contents={*self._history.contents, stream.content})
 
     def _named_set(self, data: DataConfig) -> ValidationSet:
         """Open data.eval_path or data.eval_split, which is cached even beside a stream."""
@@ -319,7 +338,7 @@ class Opener:
             vocab_size = self._loader.stream_vocab(part.stream.encoder)
             return StreamedFeed(part.stream, self._readers, form, vocab_size, excerpts)
         self._report_split_examples(part)
-        packer = part.split.packer(prune=True)
+        packer = part.split.packer()
         feed = CachedFeed(packer, form, part.content, part.tokenised.open_trace, data.repack)
         tokens = len(part.tokenised.documents) - total_length(part.split.untrained)
         self.sizes.append(SourceSize(reading.title, feed.rows, tokens, data.packing))

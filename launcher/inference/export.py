@@ -64,7 +64,6 @@ def export_run(
     checkpoint = checkpoints[0]
     check_same_model(checkpoint, config)
     say(_describe_step(checkpoint))
-    config = checkpoint.as_begun(config)
     # What train.freeze names is in the checkpoint, like what trained.
     spec = build_spec(replace(config, train=replace(config.train, freeze=[])), checkpoint.vocab_size)
     check_same_source(checkpoint, spec.identity)

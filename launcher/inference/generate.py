@@ -118,7 +118,7 @@ def _check_tokens(tokens: list[int], checkpoint: Checkpoint, whose: str) -> None
 
 def _sampler(config: Config, checkpoint: Checkpoint, tokenizer: Tokenizer, world: World | None) -> Sampler:
     with working():
-        spec = build_spec(checkpoint.as_begun(config), checkpoint.vocab_size)
+        spec = build_spec(config, checkpoint.vocab_size)
         context = context_length(config, is_trained=True, wanted=config.eval.max_length)
     predictor = load_predictor(spec, checkpoint, config, context, world)
     return Sampler(predictor, tokenizer.vocab_size, tokenizer.stop_ids, tokenizer.decode)

@@ -35,7 +35,7 @@ class Prompt:
 
 def read_prompts(path: str, data: DataConfig, tokenizer: Tokenizer, *, chat: bool) -> list[Prompt]:
     """In the order of the file. With `chat`, a text is a user's turn; messages always take the template."""
-    data = replace(data, text_unit="line", streaming=False, rules=None)
+    data = replace(data, text_unit="line", streaming=False)
     listing = list_files(expanded(path), "--prompts", data)
     listing.report(())
     if holds_tokens(listing.files[0]):

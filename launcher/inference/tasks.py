@@ -62,8 +62,7 @@ def score_tasks(
     tasks = world.together(lambda: load_tasks(config) if world.is_main else None)
     with working():
         tokenizer = world.together(partial(_tokenizer, config, checkpoint))
-        begun = checkpoint.as_begun(config) if checkpoint else config
-        spec = world.together(partial(build_spec, begun, vocab_size))
+        spec = world.together(partial(build_spec, config, vocab_size))
         theirs, stop_ids = world.together(partial(_as_exported, tokenizer, spec, config))
         context = context_length(config, is_trained=checkpoint is not None, wanted=config.eval.max_length)
     predictor = load_predictor(spec, checkpoint, config, context, world)

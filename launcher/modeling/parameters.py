@@ -30,10 +30,12 @@ class Rates:
 
 
 def apply_freeze(spec: ModelSpec, config: Config) -> ModelSpec:
-    """Changes the spec's network in place. Refuses a pattern of either key that matches nothing."""
+    """Changes the spec's network in place. Refuses a glob of any key that matches nothing."""
     network = spec.network
     for group in config.optim.groups:
         _matching(network, "optim.groups", group.match)
+    for glob in config.optim.adamw_for:
+        _matching(network, "optim.adamw_for", glob)
     matched = {name for glob in config.train.freeze for name in _matching(network, "train.freeze", glob)}
     frozen = frozenset(name for name in matched if network.get_parameter(name).requires_grad)
     for name in frozen:
@@ -61,7 +63,8 @@ def choose_rates(spec: ModelSpec, config: OptimConfig) -> dict[str, Rates]:
         if decay is None:
             decay = 0.0 if is_spared else config.weight_decay
         by_muon = config.name == "muon" and not is_spared and _is_block_matrix(spec, name)
-        rates[name] = Rates(group.lr_scale, decay, by_muon)
+        is_excepted = any(fnmatchcase(name, glob) for glob in config.adamw_for)
+        rates[name] = Rates(group.lr_scale, decay, by_muon and not is_excepted)
     return rates
 
 

@@ -17,6 +17,7 @@ from launcher.storage.files import Location, location, write_atomically
 from launcher.storage.files import writing as writing
 from launcher.storage.remote import RemotePath
 from launcher.storage.secrets import storable
+from launcher.storage.upgrade import upgrade_config
 
 FORMAT_VERSION = 1
 _CHECKPOINT_NAME = re.compile(r"step_(\d{8,})")
@@ -71,6 +72,9 @@ class RunDirectory:
     def checkpoints(self) -> dict[int, Location]:
         """The published checkpoints by step, oldest first, whether or not they are whole."""
         return {step: path for step, path in self.step_folders().items() if _is_published(path)}
+
+    def newest_checkpoint(self) -> Location | None:
+        return next(reversed(self.checkpoints().values()), None)
 
     def step_folders(self) -> dict[int, Location]:
         """At a URL these include saves that were never finished."""
@@ -154,7 +158,7 @@ def read_stored_config(path: str | Location) -> dict[str, Any]:
         except (OSError, yaml.YAMLError):
             continue
         if isinstance(stored, dict):
-            return stored
+            return upgrade_config(stored, lambda: checkpoint or run.newest_checkpoint())
     raise UsageError(f"{folders[0] / 'config.yaml'} is missing or damaged; restore it from a copy.")
 
 

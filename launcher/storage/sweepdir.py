@@ -1,8 +1,4 @@
-"""sweep.json: the list of the jobs in a sweep's folder.
-
-Version 1 lacks a job's `options`, `inputs` and `tokenizer`, and the sweep's `latest`, `inputs` and `limits`.
-These then take their defaults. Version 2 also allows more values of `objective`.
-"""
+"""sweep.json: the list of the jobs in a sweep's folder."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -13,10 +9,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from launcher.errors import UsageError
 from launcher.storage.files import Location
-from launcher.storage.rundir import write_atomically
+from launcher.storage.rundir import RunDirectory, write_atomically
 from launcher.storage.secrets import without_passwords
-
-FORMAT_VERSION = 2
+from launcher.storage.upgrade import SWEEP_VERSION, upgrade_sweep
 
 
 @dataclass
@@ -36,7 +31,7 @@ class Manifest:
     objective: str
     common: dict[str, Any]  # the first command's value of each key that it did not sweep
     jobs: list[Entry] = field(default_factory=list)
-    format_version: int = FORMAT_VERSION
+    format_version: int = SWEEP_VERSION
     began_afresh: bool = False  # with resume=never, which the same command may then repeat
     latest: list[str] = field(default_factory=list)  # the names of the last command's jobs
     inputs: dict[str, str] = field(default_factory=dict)  # the newest hash of each input of any job
@@ -51,18 +46,13 @@ class Manifest:
         file = cls.file(folder)
         try:
             stored = json.loads(file.read_bytes())
-            if stored.get("format_version", 1) > FORMAT_VERSION:
-                raise UsageError(f"{file} was written by a later release; upgrade meshlaunch.")
-            manifest = TypeAdapter(cls).validate_python(stored)
-            if not all(_is_folder_name(job.name) for job in manifest.jobs):
+            if not all(_is_folder_name(job["name"]) for job in stored.get("jobs", [])):
                 raise ValueError("a job lies outside the folder")
-        except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
+            stored = upgrade_sweep(stored, file, lambda job: RunDirectory(folder / job).newest_checkpoint())
+            return TypeAdapter(cls).validate_python(stored)
+        except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
             raise UsageError(f"{file} is damaged ({cause}); restore it from a copy.") from None
-        if stored.get("format_version", 1) == 1 and manifest.objective == "eval_loss":
-            manifest.objective = "auto"  # it was the default, and `auto` takes it wherever it compares
-        manifest.format_version = FORMAT_VERSION
-        return manifest
 
     def write(self, folder: Location) -> None:
         write_atomically(

@@ -8,7 +8,6 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from launcher.config.hydra.rivals import began_by_steps
 from launcher.config.keys import Trait, traits
 from launcher.config.parse import flatten
 from launcher.config.schema import Config
@@ -60,8 +59,6 @@ class Folders:
         self.root, self.hashes = root, InputHashes()
         self.manifest = Manifest.read(root) if Manifest.file(root).exists() else Manifest(objective, common)
         self.manifest.objective, self.manifest.latest = objective, []
-        if began_by_steps(self.manifest.common, common.get("train.steps")):
-            common = common | {"train.epochs": None}
         self.earlier: list[Entry] = []  # the jobs of earlier commands, unless none of them got anywhere
         if all(map(self._empty, self.manifest.jobs)):
             self.manifest.common = common

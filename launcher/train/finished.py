@@ -53,13 +53,12 @@ def _score_held_out(
     held_out = open_held_out(config, world, vocab_size, None, dataset, position, max_length)
     if held_out.seq_len != config.train.seq_len:
         config = _with_seq_len(config, held_out.seq_len, world.size)
-    begun = checkpoint.as_begun(config) if checkpoint else config
     with working():
-        spec = world.together(partial(build_spec, begun, vocab_size or 0))
+        spec = world.together(partial(build_spec, config, vocab_size or 0))
     if spec.own_mixing and config.data.packing == "auto":  # it would mix the examples of a sequence
-        begun = replace(begun, data=replace(begun.data, packing="none"))
+        config = replace(config, data=replace(config.data, packing="none"))
         held_out = replace(held_out, packing="none")
-    model = build_model(begun, world, fit_mesh(config, world), vocab_size or 0, lambda *_: spec)
+    model = build_model(config, world, fit_mesh(config, world), vocab_size or 0, lambda *_: spec)
     world.together(partial(load_weights, model, checkpoint))
     return evaluate_rows(model, held_out)
 

@@ -37,7 +37,9 @@ def with_steps(config: Config, progress: Progress, checkpoint: Checkpoint | None
     elif train.epochs and (size := progress.epoch_rows):
         rows = math.ceil(Fraction(str(train.epochs)) * size) - round(phase.epochs * size)
         steps = train.step_reaching(rows, phase.step)
-    if checkpoint and steps <= phase.step:
+    if checkpoint and steps <= phase.step == checkpoint.config["train"]["steps"] and not train.new_phase:
+        steps = phase.step  # the run has finished, and its data have been corrected since
+    elif checkpoint and steps <= phase.step:
         raise UsageError(
             f"{_stated(config)} leaves the new phase no step. It counts from the run's beginning, and "
             f"{checkpoint.path} is at {_reached(config, phase)}; raise it."

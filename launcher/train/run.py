@@ -179,8 +179,7 @@ class _Run:
             with working():
                 choose = partial(with_token_ids, config, start.weights, vocab_size, is_chat=self.corpus.chat)
                 config = replace(config, lora=world.on_main(choose).lora)
-        begun = start.checkpoint.as_begun(config) if start.checkpoint else config
-        model = build_model(begun, world, self.shape, vocab_size, self.build)
+        model = build_model(config, world, self.shape, vocab_size, self.build)
         self.shape = model.mesh.shape
         train_step = TrainStep(model, config)
         config = self.config = replace(config, optim=train_step.config.optim)

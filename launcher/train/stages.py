@@ -38,7 +38,7 @@ def begin_stage(config: Config, source: Checkpoint) -> Config:
     check_same_vocabulary(config, source)
     model = SourceModel(config, source)
     if continues_adapters(config, source.config):
-        return source.as_begun(config)
+        return config
     if model.lora.rank and model.ends_tie():
         if config.model.kind == "custom":
             raise UsageError(
@@ -124,7 +124,7 @@ class SourceModel:
             mesh=MeshConfig(),
             precision=PrecisionConfig(),
         )
-        return build_spec(self.checkpoint.as_begun(config), self.checkpoint.vocab_size)
+        return build_spec(config, self.checkpoint.vocab_size)
 
     def ends_tie(self) -> bool:
         """Return True if merging the adapters makes a head differ from the embedding that it was tied to."""

@@ -216,7 +216,7 @@ def test_an_excerpt_of_a_long_text_leaves_every_source_that_has_the_text(tmp_pat
 def test_a_run_that_began_with_an_overlap_keeps_its_batches(folder):
     path = folder / "all/a.jsonl"
     position = open_data(path).train.position(1)
-    del position["separation"]
+    position["separation"] = None
     resumed = Opener(configure(path, eval_path=str(folder / "some.jsonl")), None, ReaderGroup()).corpus(
         position
     )

@@ -1,6 +1,7 @@
 """What release d7c7cb6 stored and documented still works. store_d7c7cb6.py says how it was made."""
 
 import json
+import shutil
 
 import pytest
 
@@ -103,6 +104,11 @@ def test_a_sweep_continues_with_the_settings_that_it_began_with(tmp_path_factory
     assert not differences(observe.swept(), expected("sweep"))
     steps = int(expected("sweep")["table"][0][3])
     assert list(RunDirectory("sweep/seed-1").checkpoints()) == list(range(1, steps + 1))
+
+
+def test_a_copy_of_a_stored_config_still_names_a_run(tmp_path):
+    copy = shutil.copy(STORED_D7C7CB6 / "truncated/config.yaml", tmp_path / "mine.yaml")
+    assert launcher.load_config([str(copy), "run.dir=null"]).data.overlong == "truncate"
 
 
 def test_calls_and_flags_that_were_valid_still_are(folder):

@@ -93,7 +93,7 @@ def settings_now(line, then):
 
 def with_intended_changes(line, then):
     """Return the settings that a release gave for a command, with the defaults that were changed since."""
-    then = dict(then)
+    then = {key: value for key, value in then.items() if key not in ("data.rules", "moe.rules")}
     if "recipe=llama3_70b" in line:
         then |= CHANGED_IN_70B
     if "resume=" in line or (

@@ -122,8 +122,6 @@ class Composer:
         config = self._parse(tree)
         remember_secrets(config)
         check_restored(config, training=training)
-        if config.resume in _NO_PATH:
-            config = rivals.with_length_as_begun(config)
         rivals.check_references(tree, config)
         if origin is None:
             return config

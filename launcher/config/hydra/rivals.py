@@ -1,8 +1,7 @@
 """Keys that say one thing in different units, such as a run's length. The last layer to set one decides."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from hydra.core.override_parser.types import Override
@@ -13,10 +12,7 @@ from launcher.config.hydra.interpolation import plain
 from launcher.config.parse import flatten
 from launcher.config.schema import Config
 from launcher.errors import UsageError
-from launcher.messages import say
-from launcher.storage.rundir import RunDirectory, read_stored_config
 from launcher.storage.secrets import texts
-from launcher.storage.sweepdir import Manifest
 
 _DEFAULTS = flatten(asdict(Config()))
 
@@ -50,32 +46,6 @@ def settle_command_line(values: Sequence[Override], tree: DictConfig) -> None:
         if chosen:
             for key in set(keys) - set(chosen):
                 OmegaConf.update(tree, key, _DEFAULTS[key])
-
-
-def with_length_as_begun(config: Config) -> Config:
-    """A recipe may have gained `epochs` beside its `steps`. A run that began by those steps keeps them."""
-    train = config.train
-    if not (train.epochs and config.run.dir) or train.steps == _DEFAULTS["train.steps"]:
-        return config
-    with suppress(OSError):  # the start names the cause
-        if began_by_steps(_first_settings(RunDirectory(config.run.dir)), train.steps):
-            say(f"This run began with train.steps={train.steps} and keeps it; or set train.epochs.")
-            return replace(config, train=replace(train, epochs=None))
-    return config
-
-
-def began_by_steps(begun: dict[str, Any], steps: object) -> bool:
-    """Whether by these, which are a recipe's: a user's own epochs leave the default in their place."""
-    return begun.get("train.steps") == steps != _DEFAULTS["train.steps"] and not begun.get("train.epochs")
-
-
-def _first_settings(folder: RunDirectory) -> dict[str, Any]:
-    """Of the sweep or the run that is there, if any."""
-    if Manifest.file(folder.path).exists():
-        return Manifest.read(folder.path).common
-    if folder.checkpoints():
-        return flatten(read_stored_config(folder.path))
-    return {}
 
 
 def check_references(tree: DictConfig, config: Config) -> None:

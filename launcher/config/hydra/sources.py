@@ -24,6 +24,7 @@ from launcher.config.hydra.limits import check_yaml
 from launcher.config.hydra.overrides import YAML_SUFFIXES
 from launcher.config.schema import Config
 from launcher.errors import UsageError
+from launcher.storage.upgrade import without_removed_keys
 
 # Our two primary configs go by names of their own, so that a user's config.yaml is never taken for one.
 NEW_RUN, OVERLAY = "_new_run_", "_overlay_"
@@ -161,6 +162,7 @@ class YamlFile(YamlFolder):
             raise UsageError(f"{file} is empty; a config sets keys or picks options.")
         if stored.is_of_a_run(file):
             content = referring(escaped(stored.inherited(str(file.parent))))
+        content = without_removed_keys(content)
         ours = [primary for primary in _PRIMARY_FILES if config_path == with_file(primary)]
         content["defaults"] = [*ours, *_take_defaults(file, content), "_self_"]
         result.config, result.header["package"] = OmegaConf.create(content), "_global_"

@@ -33,7 +33,6 @@ from launcher.data.cache.sums import (
     compute_sums,
     read_sizes,
     read_sums,
-    sums_beside,
     write_sums,
 )
 from launcher.errors import LauncherError, RankError, UsageError
@@ -41,8 +40,7 @@ from launcher.storage.consent import user_cache
 
 log = logging.getLogger(__name__)
 
-# Raise this whenever the same input would give other tokens, other rows or other files.
-VERSION = 1
+VERSION = 1  # of the layout of the entries; the keys of tokens hold TOKENISATION_VERSION
 TITLE_FILE = "title.txt"
 DRAFT, PARTIAL = ".draft", ".partial"  # an entry in the making; a later start goes on with the second
 
@@ -68,7 +66,6 @@ class Recipe:
     title: str = ""  # for the list of entries
     resumable: bool = False  # whether `build` goes on with what an interrupted one left in the folder
     large: Collection[str] = ()  # files that are left to `Entry.check`; the rest are checked on opening
-    vouch: Callable[[Path], bool] | None = None  # for an entry from before there were checksums
 
 
 class Cache:
@@ -117,10 +114,7 @@ class Entry:
                 return False
             if any((folder / name).stat().st_size != size for name, size in sizes.items()):
                 return False
-            file = next(filter(Path.is_file, (folder / SUMS_FILE, sums_beside(folder))), None)
-            if file is None:
-                return self._adopt()
-            self._sums = read_sums(file, folder)
+            self._sums = read_sums(folder)
             is_sound = all(map(self.is_sound, self._sums.keys() - self._recipe.large))
         except (OSError, ValueError, TypeError):
             return False
@@ -166,10 +160,11 @@ class Entry:
 
     def publish(self) -> None:
         if os.path.lexists(self.folder):
-            _announce(f"{self.folder} is damaged")
+            if (self.folder / SUMS_FILE).exists():  # without checksums it is only of unknown state
+                _announce(f"{self.folder} is damaged")
             remove(self.folder)
         with self._built() as (draft, sums), progress.working():
-            write_sums(draft / SUMS_FILE, sums)
+            write_sums(draft, sums)
             for file in draft.iterdir():
                 with file.open("rb") as handle:
                     os.fsync(handle.fileno())
@@ -213,16 +208,6 @@ class Entry:
         finally:
             if not keep:
                 remove(draft)
-
-    def _adopt(self) -> bool:
-        vouch = self._recipe.vouch
-        if vouch and not vouch(self.folder):
-            return False
-        self._sums = compute_sums(self.folder)
-        with suppress(OSError):  # a cache that cannot be written is vouched for at each start
-            write_sums(sums_beside(self.folder), self._sums)
-        self._touch()
-        return True
 
     def _touch(self) -> None:
         """The folder's time is that of its last use, by which the cache is pruned."""

@@ -1,7 +1,6 @@
 """A checksum for each block of an entry's files, so that a part can be checked without reading the rest."""
 
 import json
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -38,21 +37,14 @@ def compute_sums(folder: Path) -> Sums:
     return {name: block_sums(folder / name) for name in read_sizes(folder)}
 
 
-def sums_beside(folder: Path) -> Path:
-    """Where they lie for an entry that was built without them, and is left as it is."""
-    return folder.with_suffix(f".{SUMS_FILE}")
-
-
-def write_sums(file: Path, sums: Sums) -> None:
+def write_sums(folder: Path, sums: Sums) -> None:
     content = b"".join(part.tobytes() for part in sums.values())
-    aside = file.with_name(f"{uuid.uuid4().hex}.tmp")
-    aside.write_bytes(content + xxhash.xxh3_64_intdigest(content).to_bytes(8, "little"))
-    aside.replace(file)
+    (folder / SUMS_FILE).write_bytes(content + xxhash.xxh3_64_intdigest(content).to_bytes(8, "little"))
 
 
-def read_sums(file: Path, folder: Path) -> Sums:
-    """Raises ValueError if they are damaged themselves."""
-    stored = np.asarray(np.memmap(file, "<u8", "r"))
+def read_sums(folder: Path) -> Sums:
+    """Return the checksums of an entry's files. Raises ValueError if they are damaged themselves."""
+    stored = np.asarray(np.memmap(folder / SUMS_FILE, "<u8", "r"))
     if len(stored) <= BLOCK:  # a map holds a file descriptor, and a run may have thousands of entries
         stored = stored.copy()
     sizes = read_sizes(folder)

@@ -12,7 +12,6 @@ from filelock import Timeout
 
 from launcher.data.cache.lock import locked
 from launcher.data.cache.store import TITLE_FILE, Cache
-from launcher.data.cache.sums import sums_beside
 from launcher.errors import UsageError
 
 _DAY = 86_400  # seconds
@@ -54,7 +53,6 @@ def prune(cache: Cache, days: float) -> Iterator[Stored]:
         try:
             with locked(entry.folder.with_suffix(".lock"), "", wait=False):
                 shutil.rmtree(entry.folder)
-                sums_beside(entry.folder).unlink(missing_ok=True)
         except (Timeout, FileNotFoundError):
             continue
         except OSError as error:

@@ -1,7 +1,7 @@
 """The global batch of each step, and the position from which a run goes on."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Protocol
 
@@ -15,10 +15,16 @@ from launcher.data.order.shuffle import Mixture
 from launcher.data.rows import Rows
 from launcher.errors import LauncherError
 from launcher.messages import counted
+from launcher.storage.upgrade import POSITION_VERSION, TOKENISATION_VERSION, rename_sources
 
 log = logging.getLogger(__name__)
 
 _REMEMBERED = 256  # steps: far more than a loader runs ahead
+_CORRECTED = (
+    "The data give other tokens than they did in the release that began this run: either the way they are "
+    "read has been corrected (see CHANGELOG.md), or they were edited. After step %d the run continues with "
+    "today's tokens, as a new phase."
+)
 
 
 class Feed(Protocol):
@@ -38,6 +44,12 @@ class Feed(Protocol):
     def reform(self, before: RowForm, index: int) -> None:
         """After `restore`: the rows before `index` had another form, and none of their tokens comes again."""
 
+    def has_same_tokens(self) -> bool:
+        """After `restore`: return False if the tokens at the cursor are not those that it was stored with."""
+
+    def restart_window(self, index: int) -> None:
+        """After `restore`: begin the examples at the cursor anew, as the row `index`."""
+
     def give_up(self) -> None:
         """Wait no longer for a server that is down. Any thread may call it."""
 
@@ -51,8 +63,9 @@ class Batches:
         feeds: Sequence[Feed],
         tokenizer: Tokenizer | None,
         separation: dict[str, Any] | None,  # see overlap.py; it is stored with each position
+        renamed: Mapping[str, str],  # today's name of each source that the stored position calls otherwise
     ) -> None:
-        self._separation = {"separation": separation} if separation else {}
+        self._separation, self._renamed = separation, renamed
         self._config, self._feeds = config, feeds
         self._parts, self._weights = zip(*config.data.parts(), strict=True)
         self._mixture = Mixture(self._weights)
@@ -96,17 +109,22 @@ class Batches:
         now = self._position([None] * len(self._feeds))
         if consumed is None:
             consumed = self._config.train.rows_between(0, step)
+        position = rename_sources(position, self._renamed)
         stored.check_same_tokens(position, now)
         change = stored.first_change(position, now, self._sources_key)
+        is_outdated = stored.is_outdated(position)
         if change is None:
             self._go_on(position)
-        elif self._config.train.new_phase:
+        is_same = change is None and (not is_outdated or all(feed.has_same_tokens() for feed in self._feeds))
+        if not is_same:
+            if is_outdated and stored.has_same_inputs(position, now):
+                log.warning(_CORRECTED, step)
+            elif not self._config.train.new_phase:
+                raise stored.needs_a_phase(change or "A stream's tokens have changed")
             self._begin_phase(position, now, consumed)
-        else:
-            raise stored.needs_a_phase(change)
         self._at = step, consumed
         self._remember(step)
-        return change is not None
+        return not is_same
 
     def give_up(self) -> None:
         for feed in self._feeds:
@@ -117,9 +135,9 @@ class Batches:
             feed.close()
 
     def _go_on(self, position: Position) -> None:
-        self._first_row, self._starts = position.get("first_row", 0), stored.starts_of(position)
-        self._resting = [Bookmark(**bookmark) for bookmark in position.get("resting", [])]
-        self._splits = position.get("splits", [])
+        self._first_row, self._starts = position["first_row"], stored.starts_of(position)
+        self._resting = [Bookmark(**bookmark) for bookmark in position["resting"]]
+        self._splits = position["splits"]
         for feed, start, source in zip(self._feeds, self._starts, position["sources"], strict=True):
             feed.restore(source["cursor"], self._key(start.order))
 
@@ -136,7 +154,9 @@ class Batches:
                 self._resting.remove(bookmark)
                 start = Start(bookmark.order, bookmark.index)
                 feed.restore(bookmark.cursor, self._key(start.order))
-                if bookmark.form != feed.form:
+                if stored.is_outdated(position) and not feed.has_same_tokens():
+                    feed.restart_window(bookmark.index)
+                elif bookmark.form != feed.form:
                     feed.reform(bookmark.form, bookmark.index)
             else:
                 stored.warn_of_lost_place(position, source, self._sources_key, now["seq_len"])
@@ -152,8 +172,8 @@ class Batches:
             ordering += ["stream_lanes", "stream_block"]
         sources = zip(self._feeds, cursors, self._parts, self._starts, strict=True)
         return {
-            "version": stored.POSITION_VERSION,
-            "rules": data.rules or stored.NEWEST_RULES,
+            "version": POSITION_VERSION,
+            "tokenisation": TOKENISATION_VERSION,
             "tokenizer": self._tokenizer,
             "settings": {"packing": packings.pop() if len(packings) == 1 else "auto"}
             | {key: getattr(data, key) for key in ordering}
@@ -173,7 +193,7 @@ class Batches:
             ],
             "resting": list(map(asdict, self._resting)),
             "splits": self._splits,
-            **self._separation,
+            "separation": self._separation,
         }
 
     @property

@@ -21,7 +21,6 @@ from launcher.data.encode.documents import (
     TOKENS_FILE,
     Documents,
     Ids,
-    hash_documents,
     read_documents,
 )
 from launcher.data.encode.encoder import Encoder
@@ -30,9 +29,11 @@ from launcher.data.order.packing import Packed
 from launcher.data.order.places import MARKS_FILE, PLACES_VERSION, Trace, read_trace
 from launcher.data.order.rest import Packer, RowForm, Taken, rows_in, turn_after
 from launcher.data.order.shuffle import shuffled
+from launcher.data.order.spans import total_length
 from launcher.data.order.tokenising import FACTS_FILE, write_tokens
 from launcher.data.read.sources import Source, origin_names
 from launcher.messages import counted
+from launcher.storage.upgrade import TOKENISATION_VERSION
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class Tokenised:
 def tokenise(source: Source, encoder: Encoder, config: DataConfig, cache: Cache) -> Tokenised:
     build, key = partial(write_tokens, source, encoder), tokens_key(source, encoder, config)
     large = (TOKENS_FILE, LABELS_FILE, MARKS_FILE)
-    entry = cache.entry("tokens", key, Recipe(build, source.name, True, large, _matches_its_hash))
+    entry = cache.entry("tokens", key, Recipe(build, source.name, True, large))
     facts = json.loads((entry.folder / FACTS_FILE).read_text())
     content = facts.pop("content")
     tally = Tally.from_json(facts)
@@ -73,11 +74,7 @@ def tokenise(source: Source, encoder: Encoder, config: DataConfig, cache: Cache)
 
 def tokens_key(source: Source, encoder: Encoder, config: DataConfig) -> list[Any]:
     reading = [config.text_unit, config.encoding, config.skip_bad_rows, config.max_record_mb]
-    return [source.identity, reading, encoder.identity]
-
-
-def _matches_its_hash(folder: Path) -> bool:
-    return json.loads((folder / FACTS_FILE).read_text()).get("content") == hash_documents(folder)
+    return [TOKENISATION_VERSION, source.identity, reading, encoder.identity]
 
 
 def _checked_documents(entry: Entry, dtype: str) -> Documents:
@@ -101,6 +98,13 @@ class CachedFeed:
         self._packer, self.form, self._open_trace, self._repack = packer, form, open_trace, repack
         self._whole = replace(packer.pack(form), open_trace=open_trace)
         self.rows = len(self._whole)
+
+    @property
+    def is_pruned(self) -> bool:
+        """Whether the rows leave out parts of split examples, because those have no label."""
+        spans, part = self._whole.spans, self._packer.part
+        tokens = len(self._packer.documents) if part is None else total_length(part)
+        return spans is not None and total_length(spans[:, 1:]) < tokens
 
     def locate(self, index: int) -> tuple[Packed, int]:
         row, epoch = index - self._first_row - rows_in(self._taken), self._epoch
@@ -132,6 +136,12 @@ class CachedFeed:
         self._begin(first_row, epoch, taken)
         if taken and self.form.seq_len > before.seq_len:
             self._warn_of_short_pieces()
+
+    def has_same_tokens(self) -> bool:
+        return True  # `content` is a hash of them
+
+    def restart_window(self, index: int) -> None:
+        self._begin(index, self._epoch + 1, [])
 
     def give_up(self) -> None:
         """It waits for no server."""

@@ -49,11 +49,11 @@ class Split:
     def untrained(self) -> Spans:
         return union(self.held_out, self.copies)
 
-    def packer(self, prune: bool) -> Packer:
+    def packer(self) -> Packer:
         documents, cache = self.examples.documents, self.examples.cache
         if self.is_tail and not len(self.copies):
-            return Packer(documents.head(self._tail_start), prune, cache, self.identity)
-        return Packer(documents, prune, cache, self.identity, complement(self.untrained, len(documents)))
+            return Packer(documents.head(self._tail_start), cache, self.identity)
+        return Packer(documents, cache, self.identity, complement(self.untrained, len(documents)))
 
     def validation_documents(self) -> Documents:
         if self.is_tail:

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from launcher import progress
 from launcher.data.cache import Cache
-from launcher.data.cache.store import Recipe
 from launcher.data.encode.documents import SECOND_ANSWER, Documents, Ids, map_array
 from launcher.data.order.places import Trace
 from launcher.data.order.spans import Span, Spans
@@ -88,19 +87,15 @@ def in_cache(plan: Callable[[], Plan], cache: Cache, key: Any) -> NDArray[np.int
         with (folder / "spans.bin").open("wb") as file:
             file.writelines(spans.data for spans in plan())
 
-    def vouch(folder: Path) -> bool:
-        with (folder / "spans.bin").open("rb") as file:
-            return all(file.read(spans.nbytes) == spans.tobytes() for spans in plan())
-
-    folder = cache.entry("packing", key, Recipe(build, vouch=vouch)).folder
+    folder = cache.folder("packing", key, build)
     return map_array(folder / "spans.bin", np.int64).reshape(-1, 3)
 
 
-def plan_part(documents: Documents, part: Iterable[Spans], seq_len: int, packing: str, prune: bool) -> Plan:
+def plan_part(documents: Documents, part: Iterable[Spans], seq_len: int, packing: str) -> Plan:
     """For the tokens of `part` alone. Each of its spans begins a document."""
     if packing == "concat":
         return _end_to_end(part, seq_len)
-    return _fit(documents, _pools_within(documents, part), seq_len, packing, prune)
+    return _fit(documents, _pools_within(documents, part), seq_len, packing, prune=True)
 
 
 def assemble(places: Sequence[tuple[Packed, int]], seq_len: int) -> Rows:

@@ -1,26 +1,20 @@
-"""The data position that a checkpoint stores, and the changes of the data that a resume refuses.
-
-Version 1 has no "rules", and followed the first. Version 3 adds what phases need: "seq_len", "weights",
-"first_row", "resting", "splits", and each source's "first". Version 4 adds "separation", and each source's
-"packing".
-"""
+"""The data position that a checkpoint stores, and the changes of the data that a resume refuses."""
 
 import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from pathlib import PurePath
+from typing import Any
 
 from launcher.config.data import DataConfig
 from launcher.data.order.rest import RowForm
 from launcher.data.order.shuffle import Mixture
 from launcher.errors import UsageError
+from launcher.storage.upgrade import TOKENISATION_VERSION
 
 log = logging.getLogger(__name__)
 
 Position = dict[str, Any]
-
-POSITION_VERSION = 4
-NEWEST_RULES = 2
 
 # These act through the tokens, so a change is refused only when the tokens differ, and then it is the cause.
 _READING_KEYS = (
@@ -66,8 +60,8 @@ class History:
 
     @classmethod
     def of(cls, position: Position, new_phase: bool) -> "History":
-        sources = [*position["sources"], *position.get("resting", [])]
-        has_phases = new_phase or position.get("first_row")
+        sources = [*position["sources"], *position["resting"]]
+        has_phases = new_phase or position["first_row"]
         return cls({source["content"] for source in sources}, splits_of(position) if has_phases else ())
 
     def as_begun(self, name: str, config: DataConfig, content: Callable[[DataConfig], str]) -> DataConfig:
@@ -85,31 +79,26 @@ class History:
 
 def splits_of(position: Position) -> list[dict[str, Any]]:
     """The ways in which the phases so far were told to hold data out."""
-    splits, keys = position.get("splits", []), position["sources"][0]["keys"]
+    splits, keys = position["splits"], position["sources"][0]["keys"]
     latest = {key: keys.get(key) for key in _SPLIT_KEYS}
     if latest in splits:
         return splits
     return [*splits, latest]
 
 
-def rules_of(position: Position) -> Literal[1, 2]:
-    return position.get("rules", 1)
-
-
 def starts_of(position: Position) -> list[Start]:
-    sources = enumerate(position["sources"])
-    return [Start(**source.get("first", {"order": number})) for number, source in sources]
+    return [Start(**source["first"]) for source in position["sources"]]
 
 
 def bookmarks_of(position: Position, consumed: int) -> list[Bookmark]:
     """Of every source that the run has had, those of the last phase first."""
-    counts = Mixture(position["weights"]).counts(consumed - position.get("first_row", 0))
+    counts = Mixture(position["weights"]).counts(consumed - position["first_row"])
     active = []
     for source, start, count in zip(position["sources"], starts_of(position), counts, strict=True):
-        settings = position["settings"] | {"packing": source.get("packing", position["settings"]["packing"])}
+        settings = position["settings"] | {"packing": source["packing"]}
         place = start.order, start.index + count, source["cursor"]
         active.append(Bookmark(source["content"], *place, position["seq_len"], settings))
-    return [*active, *(Bookmark(**stored) for stored in position.get("resting", []))]
+    return [*active, *(Bookmark(**stored) for stored in position["resting"])]
 
 
 def reading_keys(config: DataConfig) -> dict[str, Any]:
@@ -119,26 +108,53 @@ def reading_keys(config: DataConfig) -> dict[str, Any]:
 
 def check_same_tokens(stored: Position, now: Position) -> None:
     """Refuse what no phase may change."""
-    if stored.get("version") not in range(1, POSITION_VERSION + 1):
-        raise _refusal(_was("The format of the data position", stored.get("version"), POSITION_VERSION))
-    if rules_of(stored) != rules_of(now):
-        raise _refusal(_was("data.rules", rules_of(stored), rules_of(now)))
     old, new = stored["tokenizer"], now["tokenizer"]
     if old and new and old["identity"] != new["identity"]:
         raise _refusal(_was("data.tokenizer", *(_with_hash(t["name"], t["identity"]) for t in (old, new))))
 
 
 def first_change(stored: Position, now: Position, key: str) -> str | None:
-    """What would give other batches, if anything. `key` names the sources in the config."""
-    if stored.get("seq_len", now["seq_len"]) != now["seq_len"]:
-        return _was("train.seq_len", stored["seq_len"], now["seq_len"])
-    for name, value in now["settings"].items():
-        if stored["settings"].get(name) != value:
-            return _was(f"data.{name}", stored["settings"].get(name), value)
+    """Describe what would give other batches, if anything. `key` names the sources in the config."""
+    if change := _other_setting(stored, now):
+        return change
     for old, new in zip(stored["sources"], now["sources"], strict=True):
         if old["content"] != new["content"]:
             return _other_content(old, new, key)
     return None
+
+
+def is_outdated(position: Position) -> bool:
+    """Return True if we have corrected how data become tokens since this position was stored."""
+    return position["tokenisation"] < TOKENISATION_VERSION
+
+
+def has_same_inputs(stored: Position, now: Position) -> bool:
+    """Return True if both positions have the same settings and the same sources by name. Files may move."""
+    if _other_setting(stored, now):
+        return False
+    return all(
+        set(_other_keys(old, new)) <= {"eval_path"} and _file_name(old) == _file_name(new)
+        for old, new in zip(stored["sources"], now["sources"], strict=True)
+    )
+
+
+def _other_setting(stored: Position, now: Position) -> str | None:
+    if stored["seq_len"] != now["seq_len"]:
+        return _was("train.seq_len", stored["seq_len"], now["seq_len"])
+    for name, value in now["settings"].items():
+        if stored["settings"].get(name) != value:
+            return _was(f"data.{name}", stored["settings"].get(name), value)
+    return None
+
+
+def _other_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """Return the keys for reading in which two sources differ."""
+    was, now = old["keys"], new["keys"]
+    return [name for name in _READING_KEYS if was.get(name, now[name]) != now[name]]
+
+
+def _file_name(source: dict[str, Any]) -> str:
+    return PurePath(source["keys"]["path"] or "").name
 
 
 def needs_a_phase(change: str) -> UsageError:
@@ -170,8 +186,7 @@ def warn_of_lost_place(stored: Position, source: dict[str, Any], key: str, seq_l
 
 
 def _other_content(old: dict[str, Any], new: dict[str, Any], key: str) -> str:
-    was, now = old["keys"], new["keys"]
-    changed = [name for name in _READING_KEYS if was.get(name, now[name]) != now[name]]
+    was, now, changed = old["keys"], new["keys"], _other_keys(old, new)
     if changed and was["path"] == now["path"]:
         return _was(f"data.{changed[0]}", was[changed[0]], now[changed[0]])
     if all(keys["source"] == "stdlib" and not keys["path"] for keys in (was, now)):

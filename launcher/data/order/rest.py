@@ -41,7 +41,6 @@ class Packer:
     """Packs the training tokens of one source, or of one window."""
 
     documents: Documents
-    prune: bool
     cache: Cache | None = None
     identity: Any = None  # of the documents and of `part`, for the cache
     part: Spans | None = None  # None: all of the documents
@@ -50,15 +49,15 @@ class Packer:
         """All but the rows that were `taken`, in the order that `key` and `turn` gave them."""
         if not taken and self.part is None:
             if self.cache:
-                return pack_cached(self.documents, *form, self.cache, self.identity, self.prune)
-            return pack(self.documents, *form, self.prune)
+                return pack_cached(self.documents, *form, self.cache, self.identity, prune=True)
+            return pack(self.documents, *form, prune=True)
 
         def plan() -> Plan:
-            return plan_part(self.documents, self._left(taken, key, turn), *form, self.prune)
+            return plan_part(self.documents, self._left(taken, key, turn), *form)
 
         if not self.cache:
             return Packed(self.documents, form.seq_len, in_memory(plan()))
-        name = ["part", self.identity, self.prune, form, taken, key, turn]
+        name = ["part", self.identity, form, taken, key, turn]
         return Packed(self.documents, form.seq_len, in_cache(plan, self.cache, name))
 
     def _left(self, taken: Taken, key: str | None, turn: object) -> Iterator[Spans]:

@@ -140,6 +140,17 @@ class StreamedFeed:
         if rows := index - self._cursor.first_row - rows_in(taken):
             self._next = self._cursor = replace(self._cursor, taken=[*taken, [*before, rows]])
 
+    def has_same_tokens(self) -> bool:
+        """Collective."""
+        if self._check is None:
+            return True
+        blocks = self._exchange(self._reader.submit(self._read, self._cursor))
+        return self._check == _hash_window(Documents.join([block.documents for block in blocks.values()]))
+
+    def restart_window(self, index: int) -> None:
+        self._next = self._cursor = replace(self._cursor, first_row=index, taken=())
+        self._check, self._copies, self._resumed = None, as_spans(), False
+
     def give_up(self) -> None:
         self._giving_up.set()
 
@@ -159,7 +170,7 @@ class StreamedFeed:
                 self._tally.notes += block.tally.notes
         documents = Documents.join([block.documents for block in blocks.values()])
 
-        check = xxhash.xxh3_64_hexdigest(documents.tokens.data)
+        check = _hash_window(documents)
         if self._window is None and self._check not in (None, check):
             raise UsageError(
                 f"data.path: {self._source.name} has changed where the run stopped (its hash there was "
@@ -170,7 +181,7 @@ class StreamedFeed:
         if self._window is not None or not self._resumed:  # a resumed window must have the rows that it had
             self._copies = union(Examples(documents).find(self._validation)[0])
         part = complement(self._copies, len(documents)) if len(self._copies) else None
-        packer = Packer(documents, True, part=part)
+        packer = Packer(documents, part=part)
         self._window = packer.pack(self.form, cursor.taken, self._key, f"window/{cursor.first_row}")
         if self._readers.size == 1:
             self._window = replace(self._window, open_trace=lambda: trace)
@@ -247,3 +258,7 @@ class StreamedFeed:
         if self._tally.notes:
             log.warning("%s, as far as it was read: %s", self._source.name, self._tally.summary())
             self._tally.notes.clear()
+
+
+def _hash_window(documents: Documents) -> str:
+    return xxhash.xxh3_64_hexdigest(documents.tokens.data)
