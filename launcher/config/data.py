@@ -146,6 +146,9 @@ class DataConfig:
     max_expansion: Annotated[float, Ge(1), Le(10**12)] = 200
     """A compressed file is refused if it expands to more than this many times its size, beyond the first
     64 MB."""
+    eos_token: str | None = None
+    """The special token that ends a text. Unset, it is the tokenizer's, or else the model's. An empty string
+    trains without one."""
 
     def __post_init__(self) -> None:
         if any(_HOLDS_SECRET.search(path or "") for path in (self.path, self.eval_path)):

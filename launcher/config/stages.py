@@ -13,7 +13,7 @@ from launcher.config.schema import Config
 Stored = dict[str, Any]  # a checkpoint's config
 
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
-_TOKENIZER_KEYS = ("data.tokenizer", "data.chat_template", "data.template_args")
+_TOKENIZER_KEYS = ("data.tokenizer", "data.chat_template", "data.template_args", "data.eos_token")
 ADAPTER_KEYS = ("rank", "alpha", "targets", "modules_to_save")
 
 

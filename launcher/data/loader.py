@@ -14,7 +14,7 @@ from launcher.config.types import MAX_VOCAB
 from launcher.data.cache import Cache
 from launcher.data.encode.encoder import Encoder, make_encoder
 from launcher.data.encode.tally import Tally
-from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer
+from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
 from launcher.data.order.cached import Tokenised, tokenise
 from launcher.data.order.mapped import EndToken, map_tokens
 from launcher.data.read.records import RecordFormat
@@ -118,6 +118,15 @@ class SourceLoader:
         tally.check_vocabulary(self._vocab_size)
         self._top_id = max(self._top_id, tally.top_id)
         return tokenised
+
+    def check_end_token(self) -> None:
+        """Refuse to train on texts that nothing would end, unless the user has asked for that."""
+        needs_one = any(encoder.format.kind != "ids" and not encoder.chat for encoder in self._encoders)
+        if needs_one and self._tokenizer.eos_id is None and self._config.data.eos_token is None:
+            raise UsageError(
+                f"The tokenizer {tokenizer_name(self._config)} names no end token, so the model would never "
+                "learn where a text ends. Name one with data.eos_token, or set data.eos_token='' for none."
+            )
 
     def source_facts(self, reading: Reading) -> SourceFacts:
         """Return what earlier releases identified the tokens of a source of records by."""

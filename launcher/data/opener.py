@@ -108,12 +108,13 @@ class Opener:
         self._loader = SourceLoader(self._config, vocab_size, self._cache)
         self._history, self._separation = History(), Separation()
         self._renamed: dict[str, str] = {}  # today's name of each source that the position calls otherwise
+        self._is_new_run = False
         self.sizes: list[SourceSize] = []
         self.contents: dict[str, list[str]] = {"held-out": [], "training": []}  # hashes of what was opened
 
     def corpus(self, position: dict[str, Any] | None = None) -> Corpus:
         """Open the training and validation data. `position` is the checkpoint's, on a resume."""
-        new_phase = self._config.train.new_phase
+        new_phase, self._is_new_run = self._config.train.new_phase, not position
         if position:
             given.check_resume(position, self._data)
             self._follow(position, new_phase)
@@ -202,6 +203,8 @@ class Opener:
         elif isinstance(source, Stdlib) and data.eval_fraction == "auto":
             data = replace(data, eval_fraction=_STDLIB_FRACTION)
         reading = self._loader.prepare(source, data, self._seq_len)
+        if self._is_new_run:
+            self._loader.check_end_token()
         # Token files need no tokenising, so there is nothing to stream.
         part = (
             self._open_stream(reading) if data.streaming and reading.encoder else self._open_cached(reading)

@@ -52,7 +52,7 @@ def generate_from_run(
     """
     checkpoint, tokenizer = _open(config, world)
     encode = tokenizer.encode_chat_prompt if checkpoint.chat else tokenizer.encode_prompt
-    tokens = encode(prompt) or list(tokenizer.stop_ids)[:1]
+    tokens = encode(prompt) or tokenizer.stop_ids[:1]
     _check_tokens(tokens, checkpoint, "The prompt")
     sampler = _sampler(config, checkpoint, tokenizer, world)
     _report_long_prompts([len(tokens)], sampler, world)

@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
+from jinja2 import TemplateError
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from launcher.config.schema import Config
-from launcher.data.encode.template import ChatTemplate
+from launcher.data.encode.template import ChatTemplate, Refused
 from launcher.errors import UsageError
 from launcher.inference.predictor import Pair
 from launcher.inference.sampling import Request
@@ -51,6 +53,7 @@ class Harness(TemplateLM):
         super().__init__()
         self.tokenizer, self.max_length, self.ask = tokenizer, max_length, ask
         self.seed, self.template_args = config.seed, config.data.template_args
+        self._has_dropped_system = False
 
     @property
     def eot_token_id(self) -> int:
@@ -74,16 +77,34 @@ class Harness(TemplateLM):
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        template = ChatTemplate(self.tokenizer, self.tokenizer.get_chat_template(), self.template_args)
+        try:
+            return self._render(chat_history, add_generation_prompt)
+        except (Refused, TemplateError):
+            # A task's description becomes a system turn, which lm-eval leaves out if the template has none.
+            others = [message for message in chat_history if message["role"] != "system"]
+            text = self._render(others, add_generation_prompt)
+        if not self._has_dropped_system:
+            log.info(
+                "The chat template has no system role, so task descriptions are left out, as in lm-eval."
+            )
+        self._has_dropped_system = True
+        return text
+
+    def _render(self, messages: list[dict[str, str]], add_generation_prompt: bool) -> str:
+        """Return the text of a chat, up to a new answer or else to the end of its last message's content."""
         if add_generation_prompt:
-            return template.render(chat_history, prompt=True)
+            return self._template.render(messages, prompt=True)
         return self.tokenizer.apply_chat_template(
-            chat_history,
-            chat_template=template.source,
+            messages,
+            chat_template=self._template.source,
             tokenize=False,
             continue_final_message=True,
             **self.template_args,
         )
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.tokenizer.get_chat_template(), self.template_args)
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
         return super().loglikelihood(requests, disable_tqdm)

@@ -7,21 +7,17 @@ from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from launcher.checkpoint.state import Checkpoint
 from launcher.config.schema import Config
 from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
 from launcher.errors import LauncherError, UsageError
-from launcher.inference.configs import write_generation_config
 from launcher.inference.context import context_length
-from launcher.inference.files import read_json
 from launcher.inference.predictor import load_predictor
 from launcher.inference.sampling import Request, Sampler
 from launcher.inference.tokenizer_files import tokenizer_of_run
 from launcher.modeling.catalog import build_spec
-from launcher.modeling.spec import ModelSpec
 from launcher.parallel.world import World
 from launcher.progress import working
 from launcher.storage.tasks import TaskRecord, TaskScore
@@ -63,11 +59,13 @@ def score_tasks(
     with working():
         tokenizer = world.together(partial(_tokenizer, config, checkpoint))
         spec = world.together(partial(build_spec, config, vocab_size))
-        theirs, stop_ids = world.together(partial(_as_exported, tokenizer, spec, config))
+        theirs = world.together(partial(_as_exported, tokenizer))
         context = context_length(config, is_trained=checkpoint is not None, wanted=config.eval.max_length)
     predictor = load_predictor(spec, checkpoint, config, context, world)
     predictor.before_pass = before_pass
-    server = _Server(Sampler(predictor, tokenizer.vocab_size, stop_ids, tokenizer.decode), config, world)
+    server = _Server(
+        Sampler(predictor, tokenizer.vocab_size, tokenizer.stop_ids, tokenizer.decode), config, world
+    )
 
     def lead() -> list[TaskScore]:
         from launcher.inference.harness import Harness
@@ -84,20 +82,20 @@ def _tokenizer(config: Config, checkpoint: Checkpoint | None) -> Tokenizer:
     tokenizer = tokenizer_of_run(config, checkpoint) if checkpoint else open_tokenizer(config)
     if tokenizer is None:
         raise UsageError("eval.tasks are texts, and this run was given token ids; set data.tokenizer.")
+    if tokenizer.eos_id is None:
+        raise UsageError(
+            "eval.tasks need an end token, and the tokenizer has none; name it with data.eos_token."
+        )
     return tokenizer
 
 
-def _as_exported(tokenizer: Tokenizer, spec: ModelSpec, config: Config) -> tuple[Any, list[int]]:
-    """transformers' tokenizer, and the ids that end an answer."""
+def _as_exported(tokenizer: Tokenizer) -> Any:
+    """Return the tokenizer as transformers would load it from an export."""
     from transformers import PreTrainedTokenizerFast
 
-    with tempfile.TemporaryDirectory(prefix="meshlaunch-") as name:
-        tokenizer.save_pretrained(name)
-        theirs, stop_ids = PreTrainedTokenizerFast.from_pretrained(name), tokenizer.stop_ids
-        if spec.publication:
-            write_generation_config(Path(name), spec.publication.config, config, tokenizer)
-            stop_ids = read_json(Path(name, "generation_config.json"))["eos_token_id"] or []
-    return theirs, stop_ids
+    with tempfile.TemporaryDirectory(prefix="meshlaunch-") as folder:
+        tokenizer.save_pretrained(folder)
+        return PreTrainedTokenizerFast.from_pretrained(folder)
 
 
 class _Server:

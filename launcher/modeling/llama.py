@@ -16,6 +16,7 @@ from launcher.modeling.decoder import Decoder, DecoderShape
 from launcher.modeling.spec import ModelSpec, Region, meta_parameters, with_mixture
 from launcher.parallel.plan import ParallelPlan
 
+RESIDUAL_LAYERS = ("o_proj", "down_proj")
 _ROWS_PER_DRAW = 64
 
 
@@ -75,7 +76,7 @@ def decoder_spec(shape: DecoderShape, seed: int) -> ModelSpec:
         tensor_units={"KV heads": shape.kv_heads, "feed-forward features": shape.ffn_dim},
         stage=_stage,
     )
-    weights = partial(_first_weights, shape, sizes, seed)
+    weights = partial(initial_weights, shape, sizes, seed)
     spec = ModelSpec(
         network, plan, weights, shape.dim, shape.layers * shape.heads * shape.head_dim, branches=False
     )
@@ -96,16 +97,24 @@ def _stage(network: nn.Module, blocks: range, first: bool, last: bool) -> nn.Mod
     return stage
 
 
-def _first_weights(
+def initial_weights(
     shape: DecoderShape, sizes: dict[str, torch.Size], seed: int, name: str, region: Region
 ) -> Tensor:
-    """Each run of rows has a generator of its own, so a rank draws little more than its part."""
+    """Return one region of a parameter's initial weights.
+
+    Each run of rows has a generator of its own, so a rank draws little more than its part.
+    """
     if len(region) == 1:
         return torch.full(sizes[name], 0.0 if name.endswith("bias") else 1.0)[region]
     if len(region) == 3:  # each expert is a matrix of its own
         experts = range(region[0].start, region[0].stop)
         return torch.stack([_draw(shape, sizes[name][2], seed, f"{e}/{name}", region[1:]) for e in experts])
     return _draw(shape, sizes[name][1], seed, name, region)
+
+
+def residual_divisor(shape: DecoderShape) -> float:
+    """Return by how much the layers that write to the residual stream start smaller than the others."""
+    return (2 * shape.layers) ** 0.5
 
 
 def _draw(shape: DecoderShape, width: int, seed: int, name: str, region: Region) -> Tensor:
@@ -115,8 +124,7 @@ def _draw(shape: DecoderShape, width: int, seed: int, name: str, region: Region)
     for draw, out in zip(draws, values, strict=True):
         generator = np.random.default_rng([seed, xxhash.xxh64_intdigest(name.encode()), draw])
         generator.standard_normal(dtype=np.float32, out=out)
-    # What a block adds to the residual stream starts smaller in a deeper model.
-    depth = (2 * shape.layers) ** 0.5 if name.removesuffix(".weight").endswith(("o_proj", "down_proj")) else 1
+    depth = residual_divisor(shape) if name.removesuffix(".weight").endswith(RESIDUAL_LAYERS) else 1
     start = rows.start % _ROWS_PER_DRAW
     part = torch.from_numpy(values).flatten(0, 1)[start : start + rows.stop - rows.start, columns]
     return part.mul_(shape.init_std / depth)

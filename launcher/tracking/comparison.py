@@ -25,7 +25,7 @@ _OBJECTIVES_THAT_LOG = {
 }
 _READING_KEYS = (
     *("data.subset", "data.revision", "data.field", "data.prompt_field", "data.completion_field"),
-    *("data.text_unit", "data.encoding", "data.token_dtype", "data.eos_id"),
+    *("data.text_unit", "data.encoding", "data.token_dtype", "data.eos_id", "data.eos_token"),
 )
 _SOURCE_KEYS = ("data.source", "data.path", "data.mix", "data.split")
 _HOLD_OUT_KEYS = ("data.eval_fraction", "data.eval_max_tokens", "data.eval_seed", "data.streaming")

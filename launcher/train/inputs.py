@@ -5,14 +5,11 @@ from pathlib import Path
 from safetensors.torch import save
 
 from launcher.config.schema import Config
+from launcher.data.encode.tokenizer_folder import FILE_PATTERNS
 from launcher.modeling.spec import ModelSpec
 from launcher.storage.inputs import BUFFERS_FILE, TEMPLATE_FILE
 
-_TOKENIZER_FILES = (
-    *("config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.*", "merges.txt", "*.model", "*.tiktoken", "chat_template.*"),
-)
-_MODEL_FILES = (*_TOKENIZER_FILES, "generation_config.json", "*processor*config.json")
+_MODEL_FILES = (*FILE_PATTERNS, "*processor*config.json")
 
 
 def read_inputs(config: Config, spec: ModelSpec) -> dict[str, dict[str, bytes]]:
@@ -23,7 +20,7 @@ def read_inputs(config: Config, spec: ModelSpec) -> dict[str, dict[str, bytes]]:
     patterns = (*_MODEL_FILES, "*.py") if model.trust_remote_code else _MODEL_FILES
     if not spec.lora_base and (files := _read(model.path, patterns)):
         inputs["model"] = files | {BUFFERS_FILE: save(spec.published_buffers)}
-    if files := _read(data.tokenizer, _TOKENIZER_FILES):
+    if files := _read(data.tokenizer, FILE_PATTERNS):
         inputs["tokenizer"] = files
     if data.chat_template and Path(data.chat_template).is_file():
         inputs["template"] = {TEMPLATE_FILE: Path(data.chat_template).read_bytes()}

@@ -22,6 +22,19 @@ def test_it_has_the_decoders_first_weights_but_for_those_that_it_sets(corpus):
     assert torch.equal(own["layers.1.gain"], torch.full((32,), 0.9))
 
 
+def test_a_swapped_module_starts_like_the_one_that_it_replaces(corpus):
+    base, own = (
+        plain_network(build_spec(config_of(corpus, f"seed=3 {words}"), 64)).layers["1"]
+        for words in ("", f"model.target={TARGET}.Swapped")
+    )
+    for layer, replaced in ((own.mlp[0], base.mlp.up_proj), (own.mlp[2], base.mlp.down_proj)):
+        assert layer.weight.std().item() == pytest.approx(replaced.weight.std().item(), rel=0.06)
+        assert not layer.bias.any()
+    assert not own.input_layernorm.weight.any()
+    assert own.self_attn.q_proj.weight.eq(3).all()
+    assert torch.equal(own.self_attn.k_proj.weight, base.self_attn.k_proj.weight)
+
+
 def test_a_forward_of_its_own_rules_out_a_pipeline(corpus):
     spec = build_spec(config_of(corpus, f"model.target={TARGET}.Scaled"), 64)
     assert spec.plan.tensor

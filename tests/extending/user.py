@@ -118,6 +118,26 @@ class Routed(launcher.Decoder):
         return RoutedBlock(self.shape)
 
 
+class OffsetNorm(nn.Module):
+    """As in Gemma, whose norms scale by one plus their weight."""
+
+    def __init__(self, dim):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(dim))
+
+    def forward(self, x):
+        return nn.functional.rms_norm(x, x.shape[-1:]) * (1 + self.weight)
+
+
+class Swapped(launcher.Decoder):
+    def make_block(self, index):
+        block, dim = launcher.DecoderBlock(self.shape), self.shape.dim
+        block.mlp = nn.Sequential(nn.Linear(dim, 8 * dim), nn.GELU(), nn.Linear(8 * dim, dim))
+        block.input_layernorm = OffsetNorm(dim)
+        block.self_attn.q_proj.weight = nn.Parameter(torch.empty(dim, dim).fill_(3))
+        return block
+
+
 class Scaled(launcher.Decoder):
     def forward(self, tokens, layout):
         return 2 * super().forward(tokens, layout)

@@ -158,6 +158,20 @@ def test_a_run_on_two_ranks_has_the_scores_of_lm_eval_on_its_export(trained, run
     assert {(score.samples, score.fewshot) for score in second.scores} == {(7, 2)}
 
 
+def test_a_template_with_no_system_role_leaves_out_the_description(trained, folder, tmp_path):
+    export = shutil.copytree(trained[1], tmp_path / "export")
+    settings = json.loads((export / "tokenizer_config.json").read_text())
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no system turns') }}{% endif %}"
+    (export / "chat_template.jinja").write_text(refusal + settings["chat_template"])
+    for name, more in {"plain": {}, "prefixed": {"gen_prefix": "It is"}}.items():
+        task = {"include": f"{folder}/choice.yaml", "task": name, "description": "About words.", **more}
+        (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(task))
+
+    scores = launcher.evaluate(export, [key(tmp_path, "plain", "prefixed"), "eval.chat=true", "eval.limit=4"])
+    expected = by_lm_eval(export, tmp_path, ["plain", "prefixed"], apply_chat_template=True, limit=4)
+    assert expected and of_tasks(scores) == pytest.approx(expected, rel=1e-4)
+
+
 def test_an_export_needs_no_data(trained, folder):
     output = run_forked("eval", trained[1], key(folder, "rolling"))
     scores = json.loads(output.splitlines()[-1])

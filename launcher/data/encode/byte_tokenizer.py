@@ -33,6 +33,7 @@ class ByteTokenizer:
         self.eos_text = ""
         self.stop_ids = [self._EOS]
         self.identity = "bytes"
+        self.additions: dict[str, str] = {}
         self.is_chat = False
         self.added_ids: list[int] = []
 

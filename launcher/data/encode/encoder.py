@@ -71,7 +71,10 @@ class Encoder:
     @property
     def identity(self) -> list[Any]:
         """All that the tokens of given records depend on."""
-        config, tokenizer = self._config, self._tokenizer and self._tokenizer.identity
+        config, tokenizer = (
+            self._config,
+            self._tokenizer and [self._tokenizer.identity, self._tokenizer.additions],
+        )
         layout = [self.format.kind, self.format.fields, self._gap]
         return [*layout, tokenizer, self.chat, config.template_args, config.overlong, self._limit]
 

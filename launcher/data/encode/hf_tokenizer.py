@@ -15,14 +15,16 @@ from numpy.typing import NDArray
 
 from launcher import progress
 from launcher.data.cache import Cache, digest, stamp
+from launcher.data.encode import tokenizer_folder
 from launcher.data.encode.chat import Conversation, Transcript
 from launcher.data.encode.documents import Ids
 from launcher.data.encode.template import ChatTemplate, Refused, is_free_argument
 from launcher.data.encode.transcribe import transcribe
+from launcher.data.remote.repository import TOKENIZER_FILES
 from launcher.data.remote.tokenizers import load_from_hub
 from launcher.errors import LauncherError, UsageError
 
-_FACTS_VERSION = 2
+_FACTS_VERSION = 3
 _BYTE_FALLBACK = re.compile(r"<0x[0-9A-F]{2}>")  # SentencePiece's token for one byte
 _NO_CHAT = Conversation([], [])
 
@@ -34,6 +36,8 @@ class Changes:
     template: str | None = None  # its text
     args: dict[str, Any] = field(default_factory=dict)  # for the template
     special_tokens: list[str] = field(default_factory=list)
+    eos_token: str | None = None  # "" for none
+    stop_ids: list[int] | None = None  # in place of those in the model's folder
 
 
 UNCHANGED = Changes()
@@ -48,9 +52,10 @@ class HfTokenizer:
         self._name, self._changes, self._cache, self._revision = name, changes, cache, revision
         self._template = lru_cache(maxsize=64)(self._make_template)
         self._pickled: bytes | None = None
-        if not (files := _local_files(name, revision)):
-            _ = self._inner  # downloads them
-            files = _local_files(name, revision)
+        self._as_loaded: dict[str, Any] = {}  # its template and end token before the additions
+        if _local_folder(name, revision) is None:
+            _ = self._inner  # downloads its files
+        files = _files_in(_local_folder(name, revision))
         key = [_FACTS_VERSION, stamp(files), asdict(changes)]
         facts = cache.value("tokenizers", key, self._facts) if files else self._facts()
         self.vocab_size: int = facts["vocab_size"]
@@ -59,6 +64,7 @@ class HfTokenizer:
         self.eos_text: str = facts["eos_text"]
         self.stop_ids: list[int] = facts["stop_ids"]
         self.identity: str = facts["identity"]
+        self.additions: dict[str, str] = facts["additions"]
         self.is_chat: bool = facts["is_chat"]
         self.added_ids: list[int] = facts["added_ids"]
 
@@ -176,7 +182,29 @@ class HfTokenizer:
             inner.add_special_tokens({"extra_special_tokens": tokens}, replace_extra_special_tokens=False)
         if self._changes.template is not None:
             inner.chat_template = self._changes.template
+        self._as_loaded = {
+            name: getattr(inner, name) for name in ("chat_template", "eos_token", "eos_token_id")
+        }
+        self._complete(inner)
         return inner
+
+    def _complete(self, inner: Any) -> None:
+        """Give the tokenizer the chat template and the end token that are stated outside its own files."""
+        folder, eos_token = _local_folder(self._name, self._revision), self._changes.eos_token
+        if folder and self._changes.template is None:
+            template = tokenizer_folder.processor_template(
+                folder, tokenizer_has_one=bool(inner.chat_template)
+            )
+            inner.chat_template = template or inner.chat_template
+        if eos_token and eos_token not in inner.get_added_vocab():
+            raise UsageError(
+                f"data.eos_token is {eos_token}, which is no special token of the tokenizer {self._name}. "
+                "Correct it, or list it in data.special_tokens too."
+            )
+        if eos_token is not None:
+            inner.eos_token = eos_token or None
+        elif folder and inner.eos_token is None:
+            inner.eos_token = tokenizer_folder.find_end_token(folder, inner)
 
     @cached_property
     def _backend(self) -> Any:
@@ -184,12 +212,6 @@ class HfTokenizer:
         backend.no_truncation()  # a tokenizer.json can have either switched on
         backend.no_padding()
         return backend
-
-    @cached_property
-    def added_pattern(self) -> re.Pattern[str]:
-        """Matches any added token, after any white space."""
-        added = sorted(filter(str.strip, self._inner.get_added_vocab()), key=len, reverse=True)
-        return re.compile(rf"\s*({'|'.join(map(re.escape, added)) or '(?!)'})")
 
     @cached_property
     def _added(self) -> dict[int, str]:
@@ -227,34 +249,51 @@ class HfTokenizer:
         inner, backend = self._inner, self._backend
         self._check_args()
         framed = backend.encode("a")
-        stops = {inner.eos_token_id}
-        if inner.chat_template:
-            with suppress(Refused):  # a template that wants more must not bar training on plain text
-                stops.add(inner.get_added_vocab().get(self.template_for(_NO_CHAT).endings.last))
+        vocab_size, loaded = max(inner.get_vocab().values()) + 1, self._as_loaded
+        now = {name: getattr(inner, name) for name in ("chat_template", "eos_token")}
         return {
-            "vocab_size": max(inner.get_vocab().values()) + 1,
+            "vocab_size": vocab_size,
             "bos_ids": framed.ids[: [*framed.special_tokens_mask, 0].index(0)],
             "eos_id": inner.eos_token_id,
             "eos_text": inner.eos_token or "",
-            "stop_ids": sorted(stops - {None}),
-            "identity": digest(json.loads(backend.to_str()), inner.chat_template, inner.eos_token_id)[:16],
+            "stop_ids": [token for token in self._stop_ids() if 0 <= token < vocab_size],
+            "identity": digest(json.loads(backend.to_str()), loaded["chat_template"], loaded["eos_token_id"])[
+                :16
+            ],
+            "additions": {name: digest(value) for name, value in now.items() if value != loaded[name]},
             "is_chat": bool(inner.chat_template),
             "added_ids": inner.convert_tokens_to_ids(self._changes.special_tokens),
         }
 
+    def _stop_ids(self) -> list[int]:
+        """Return the end token, the token that ends the template's answers, and the model's stop tokens."""
+        inner, of_model = self._inner, self._changes.stop_ids
+        stops = [inner.eos_token_id]
+        if inner.chat_template:
+            with suppress(Refused):  # a template that wants more must not bar training on plain text
+                stops.append(inner.get_added_vocab().get(self.template_for(_NO_CHAT).endings.last))
+        if of_model is None and (folder := _local_folder(self._name, self._revision)):
+            of_model = tokenizer_folder.stop_ids(folder)
+        return [token for token in dict.fromkeys([*stops, *(of_model or [])]) if token is not None]
 
-def _local_files(name: str, revision: str | None) -> list[Path]:
-    """The tokenizer's files, in its folder or in the hub's download cache."""
+
+def _local_folder(name: str, revision: str | None) -> Path | None:
+    """Return the tokenizer's own folder, or that in the hub's cache if it has been downloaded."""
     folder = Path(name).expanduser()
-    if not folder.is_dir():
-        from huggingface_hub import try_to_load_from_cache
+    if folder.is_dir():
+        return folder
+    from huggingface_hub import try_to_load_from_cache
 
-        try:
-            found = try_to_load_from_cache(name, "tokenizer_config.json", revision=revision)
-        except ValueError:  # not a hub name
-            return []
-        if not isinstance(found, str):
-            return []
-        folder = Path(found).parent
-    patterns = ("*token*", "vocab*", "merges*", "chat_template*", "*.model")
+    with suppress(ValueError):  # not a hub name
+        for file in TOKENIZER_FILES[:2]:  # a model's download has fetched its config.json already
+            if isinstance(found := try_to_load_from_cache(name, file, revision=revision), str):
+                return Path(found).parent
+    return None
+
+
+def _files_in(folder: Path | None) -> list[Path]:
+    """Return the files of a folder that bear on its tokenizer."""
+    if folder is None:
+        return []
+    patterns = (*tokenizer_folder.FILE_PATTERNS, "additional_chat_templates/*")
     return sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})

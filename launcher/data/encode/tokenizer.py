@@ -15,6 +15,7 @@ from launcher.data.encode.chat import Conversation, Transcript
 from launcher.data.encode.documents import Ids
 from launcher.data.encode.hf_tokenizer import UNCHANGED, Changes, HfTokenizer
 from launcher.data.encode.template import CHATML, read_template
+from launcher.data.encode.tokenizer_folder import as_ids
 from launcher.data.remote.pins import commit_of
 
 
@@ -25,6 +26,7 @@ class Tokenizer(Protocol):
     eos_text: str  # how a text spells it; "" if none can
     stop_ids: list[int]  # every id that ends a generation
     identity: str  # a hash of the content, not of the path
+    additions: dict[str, str]  # a hash of its template and end token, if these are not from its own files
     is_chat: bool  # whether it comes with a chat template
     added_ids: list[int]  # of the special tokens that the config asks for, new to the tokenizer or not
 
@@ -83,7 +85,10 @@ def open_tokenizer(config: Config) -> Tokenizer:
     if data.chat_template == CHATML:
         tokens = [*CHATML_TOKENS, *tokens]
     tokens = [*(config.model.added_tokens or ()), *tokens]  # those of earlier stages keep their ids
-    changes = Changes(template, data.template_args, list(dict.fromkeys(tokens)))
+    stop_ids = None
+    if "eos_token_id" in config.model.overrides and data.tokenizer in (None, config.model.path):
+        stop_ids = as_ids(config.model.overrides["eos_token_id"])
+    changes = Changes(template, data.template_args, list(dict.fromkeys(tokens)), data.eos_token, stop_ids)
     return load_tokenizer(tokenizer_name(config), data.cache_dir, changes, tokenizer_revision(config))
 
 

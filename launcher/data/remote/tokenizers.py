@@ -9,6 +9,13 @@ from launcher.data.remote.repository import TOKENIZER_FILES, Repository, in_turn
 
 # In an outage transformers takes these for absent, and gives another tokenizer with no error.
 _OPTIONAL = ("chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
+# AutoProcessor and `generate` take a chat template and stop tokens from these.
+_OF_THE_MODEL = (
+    "chat_template.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "generation_config.json",
+)
 
 
 def load_from_hub(name: str, revision: str | None, cache: Cache) -> Any:
@@ -23,7 +30,7 @@ def load_from_hub(name: str, revision: str | None, cache: Cache) -> Any:
     fetched = []
 
     def fetch() -> str:
-        for file in (*TOKENIZER_FILES, *_OPTIONAL):
+        for file in (*TOKENIZER_FILES, *_OPTIONAL, *_OF_THE_MODEL):
             repository.file(file)
         try:
             fetched.append(in_turn(name, partial(load, revision=repository.commit)))
@@ -31,7 +38,7 @@ def load_from_hub(name: str, revision: str | None, cache: Cache) -> Any:
             raise ValueError(str(error)) from None
         return _fingerprint(fetched[0])
 
-    expected = cache.value("hub-tokenizers", [name, repository.commit], fetch)
+    expected = cache.value("hub-tokenizers", [name, repository.commit, _OF_THE_MODEL], fetch)
     if not fetched:
         with suppress(Exception):  # the hub's cache has lost a file, for which each parser has its own
             if _fingerprint(local := load(revision=repository.commit, local_files_only=True)) == expected:
