@@ -12,6 +12,19 @@ from launcher.config.types import MAX_VOCAB, Count, Fraction, Natural, Positive
 from launcher.errors import Unfinished, UsageError
 
 TokenDtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
+ColumnMeaning = Literal[
+    "context",
+    "input",
+    "system",
+    "history",
+    "reasoning",
+    "tools",
+    "documents",
+    "label",
+    "weight",
+    "chosen",
+    "rejected",
+]
 
 _HOLDS_SECRET = re.compile(
     r"\w://[^/@]*:[^/@]*@|^s3a?://[^/]*:|^https?://.*\?.*="
@@ -36,6 +49,8 @@ class MixPart:
     token_dtype: TokenDtype | None = None
     name: str | None = None
     """With a name, its own held-out part is scored as `eval_loss/NAME`."""
+    columns: dict[str, ColumnMeaning] | None = None
+    ignore_columns: list[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +69,8 @@ class EvalSet:
     prompt_field: str | None = None
     completion_field: str | None = None
     token_dtype: TokenDtype | None = None
+    columns: dict[str, ColumnMeaning] | None = None
+    ignore_columns: list[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -149,6 +166,13 @@ class DataConfig:
     eos_token: str | None = None
     """The special token that ends a text. Unset, it is the tokenizer's, or else the model's. An empty string
     trains without one."""
+    columns: dict[str, ColumnMeaning] = dataclasses.field(default_factory=dict)
+    """What further columns mean, by name, as in `data.columns.passage=context`."""
+    ignore_columns: list[str] = dataclasses.field(default_factory=list)
+    """Columns and message keys to train without. A pattern such as `*` matches only those that nothing
+    reads."""
+    ignore_files: list[str] = dataclasses.field(default_factory=list)
+    """Patterns of the files to leave out of a folder or a glob, such as `*.html`."""
 
     def __post_init__(self) -> None:
         if any(_HOLDS_SECRET.search(path or "") for path in (self.path, self.eval_path)):
@@ -171,6 +195,7 @@ class DataConfig:
                 "data.field names a whole document, data.prompt_field and data.completion_field "
                 "its two halves; set one or the other."
             )
+        self._check_columns()
         hub = self.source == "hub" or any(part.source == "hub" for part in self.mix)
         if not hub and (self.subset or self.eval_split or self.revision or self.split != "train"):
             raise UsageError(
@@ -204,6 +229,15 @@ class DataConfig:
         self.parts()  # each is checked as it is made
         self.named_sets()
 
+    def _check_columns(self) -> None:
+        named = [self.field, self.prompt_field, self.completion_field, *self.columns, *self.ignore_columns]
+        for name in filter(None, (self.field, self.prompt_field, self.completion_field, *self.columns)):
+            if named.count(name) > 1:
+                raise UsageError(
+                    f"The column {name!r} has two meanings. Name it in only one of data.field, "
+                    "data.prompt_field, data.completion_field, data.columns and data.ignore_columns."
+                )
+
     def for_examples(self, *, has_prompts: bool) -> "DataConfig":
         """Return the config with `auto` in `packing` and `overlong` settled for one kind of example."""
         packing, overlong = self.packing, self.overlong
@@ -229,7 +263,7 @@ class DataConfig:
     def _of(self, entry: MixPart | EvalSet, **more: Any) -> "DataConfig":
         keys = {key: value for key, value in vars(entry).items() if value is not None and key in vars(self)}
         if keys.keys() & {"field", "prompt_field", "completion_field"}:
-            keys = {"field": None, "prompt_field": None, "completion_field": None, **keys}
+            keys = {"field": None, "prompt_field": None, "completion_field": None, "columns": {}, **keys}
         if entry.source == "files":
             keys = {"subset": None, "split": "train", "eval_split": None, "revision": None, **keys}
         return dataclasses.replace(self, mix=[], eval_sets=[], **keys | more)

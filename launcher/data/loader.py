@@ -13,9 +13,10 @@ from launcher.config.schema import Config
 from launcher.config.types import MAX_VOCAB
 from launcher.data.cache import Cache
 from launcher.data.encode.encoder import Encoder, make_encoder
+from launcher.data.encode.probe import probe_stream
 from launcher.data.encode.tally import Tally
 from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
-from launcher.data.order.cached import Tokenised, tokenise
+from launcher.data.order.cached import Tokenised, tokenise, tokens_key
 from launcher.data.order.mapped import EndToken, map_tokens
 from launcher.data.read.records import RecordFormat
 from launcher.data.read.sources import Files, Source, format_of_rows, hash_files, read_all
@@ -87,7 +88,8 @@ class SourceLoader:
         """Find the source's kind of example from its first records."""
         if isinstance(source, TokenFiles):
             return Reading(source, data.for_examples(has_prompts=False), seq_len)
-        key = [TOKENISATION_VERSION, source.identity, data.field, data.prompt_field, data.completion_field]
+        fields = [data.field, data.prompt_field, data.completion_field, data.columns, data.ignore_columns]
+        key = [TOKENISATION_VERSION, source.identity, *fields]
         if pairs := self._config.objective.name == "dpo":
             key.append("pairs")
         detected = self._cache.value("layouts", key, lambda: vars(format_of_rows(source, data, pairs)))
@@ -100,6 +102,11 @@ class SourceLoader:
             tokenizer = self._tokenizer
         data = data.for_examples(has_prompts=has_prompts)
         self._encoders.append(make_encoder(record_format, tokenizer, data, seq_len))
+        if data.streaming:
+            encoder = self._encoders[-1]
+            self._cache.value(
+                "probes", tokens_key(source, encoder, data), lambda: probe_stream(source, encoder)
+            )
         return Reading(source, data, seq_len, self._encoders[-1], has_prompts)
 
     def tokenise(self, reading: Reading) -> Tokenised:

@@ -12,8 +12,9 @@ from launcher.data.cache import Cache
 from launcher.data.encode.chat import Conversation
 from launcher.data.encode.examples import Row
 from launcher.data.encode.fields import as_list, as_text, sample
-from launcher.data.encode.messages import read_message
+from launcher.data.encode.messages import read_messages
 from launcher.data.encode.tokenizer import Tokenizer
+from launcher.data.read.cells import messages_or_text
 from launcher.data.read.listing import list_files
 from launcher.data.read.records import BadRecord, Record, RecordFormat, find_field, plain_name
 from launcher.data.read.sources import Files, read_all
@@ -53,7 +54,9 @@ def read_prompts(path: str, data: DataConfig, tokenizer: Tokenizer, *, chat: boo
 
 def _records(file: Path, data: DataConfig) -> Iterator[Record]:
     def read(name: str) -> Iterator[Record]:
-        own = replace(data, field=name, prompt_field=None, completion_field=None)
+        own = replace(
+            data, field=name, prompt_field=None, completion_field=None, columns={}, ignore_columns=[]
+        )
         return read_all(Files(str(file), [file], own, Cache(data.cache_dir)))
 
     names, faults = _names(data), []
@@ -86,27 +89,25 @@ def _prompt(record: Record, data: DataConfig, tokenizer: Tokenizer, chat: bool) 
     if not isinstance(fields, dict):
         raise BadRecord(f"it is {sample(fields)}, not a text or a row of named fields")
     name = _field(fields, data, record)
-    value = fields[name]
+    value, is_templated = messages_or_text(fields[name]), False
     if plain_name(name) in _CHATS or isinstance(value, list):
         value, chat = _unanswered(as_list(value, name)), True
     elif not as_text(value, name).strip():
         raise BadRecord(f"{name!r} is empty")
-    elif chat and tokenizer.stop_after(as_text(value, name)):  # it has been through the template
-        chat = False
+    else:
+        is_templated = chat and bool(tokenizer.stop_after(as_text(value, name)))
 
-    # With a stand-in for the answer it is a training row, whose system, history, input and tools are read.
-    row = {key: item for key, item in fields.items() if plain_name(key) != "label"}
-    row |= {name: value, _ANSWER: "answer"}
-    example = Row(replace(record, value=row), RecordFormat("pair", [name, _ANSWER])).example(chat)
+    # With a stand-in for the answer it is a training row, whose system, history, context and tools are read.
+    row = replace(record, value=fields | {name: value, _ANSWER: "answer"})
+    example = Row(row, RecordFormat("pair", [name, _ANSWER]), replace(data, field=None)).example(
+        chat, is_templated
+    )
     if isinstance(example, Conversation):
         return Prompt(
             fields, tokenizer.encode_turns(replace(example, messages=example.messages[:-1], turns=[]))
         )
     assert isinstance(example, list)
-    text = example[0]
-    if plain_name(name) == "instruction" and not (data.prompt_field or data.completion_field):
-        text += "\n\n"  # as before the answers of Alpaca's rows in training
-    return Prompt(fields, tokenizer.encode_prompt(text))
+    return Prompt(fields, tokenizer.encode_prompt(example[0]))
 
 
 def _field(fields: dict[str, Any], data: DataConfig, record: Record) -> str:
@@ -123,7 +124,7 @@ def _field(fields: dict[str, Any], data: DataConfig, record: Record) -> str:
 def _unanswered(messages: list[Any]) -> list[Any]:
     """Less the answer that they end with, so that held-out rows can be asked."""
     messages = list(messages)
-    while messages and read_message(messages[-1])["role"] == "assistant":
+    while messages and read_messages(messages[-1:])[-1]["role"] == "assistant":
         messages.pop()
     if not messages:
         raise BadRecord("it has no message to answer")

@@ -26,6 +26,7 @@ _OBJECTIVES_THAT_LOG = {
 _READING_KEYS = (
     *("data.subset", "data.revision", "data.field", "data.prompt_field", "data.completion_field"),
     *("data.text_unit", "data.encoding", "data.token_dtype", "data.eos_id", "data.eos_token"),
+    *("data.columns", "data.ignore_columns", "data.ignore_files"),
 )
 _SOURCE_KEYS = ("data.source", "data.path", "data.mix", "data.split")
 _HOLD_OUT_KEYS = ("data.eval_fraction", "data.eval_max_tokens", "data.eval_seed", "data.streaming")
@@ -143,7 +144,7 @@ def _first_differing(
         value = job.get(key)
         if key == "data.mix" and not with_weights and isinstance(value, list):
             value = [part | {"weight": None} if isinstance(part, dict) else part for part in value]
-        if key == "data.template_args":
+        if key in ("data.template_args", "data.columns"):
             value = {name: item for name, item in job.settings.items() if name.startswith(key)}
         return json.dumps(value, sort_keys=True)
 

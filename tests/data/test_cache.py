@@ -34,7 +34,7 @@ def pairs(tmp_path):
         rows = [
             {"prompt": rng.randbytes(40).hex(), "completion": "é" * rng.randrange(200)} for _ in range(200)
         ]
-        write_jsonl(folder / f"{name}.jsonl", [row | {"unused": 1} for row in rows])
+        write_jsonl(folder / f"{name}.jsonl", [*rows[1:], {"prompt": "a", "completion": ""}])
     return folder
 
 

@@ -10,6 +10,7 @@ from launcher import load_config
 from launcher.data.encode.template import ChatTemplate
 from launcher.data.encode.tokenizer import open_tokenizer
 from launcher.errors import UsageError
+from tests.data.layouts import documents
 from tests.data.oracle import SYSTEM, TOOLS, answer, call, result, user
 from tests.data.support import (
     all_rows,
@@ -189,7 +190,7 @@ def test_template_arguments_come_from_the_config_and_the_row(show):
         show({"messages": chat, "chat_template_kwargs": {"tokenize": True}})
 
 
-def test_what_a_template_leaves_out_is_counted_and_chatml_keeps_it(show, caplog):
+def test_what_a_template_cannot_write_is_refused_and_chatml_keeps_it(show, caplog):
     chat = [
         user("Tide?"),
         answer("Wait.", tool_calls=[call(1, "Hull")]),
@@ -197,13 +198,21 @@ def test_what_a_template_leaves_out_is_counted_and_chatml_keeps_it(show, caplog)
         answer("<think>Hm.</think>2"),
     ]
     row, drops = {"messages": chat, "tools": TOOLS}, turns("{{ m.content.split('</think>')[-1] }}<stop>")
-    assert learnt(show(row, drops)) == ["Wait.<stop>", "2<stop>"]
-    (line,) = caplog.messages
-    for what in ("reasoning", "a tool call", "a list of tools"):
-        assert f"1 row with {what} that the chat template leaves out" in line
-    assert "data.chat_template, such as chatml" in line
+    only_words = EACH.replace("BODY", "{% if m.role != 'system' %}<go>{{ m.content }}<stop>{% endif %}")
+    only_call = turns("{{ '' if m.tool_calls else m.content }}" + CALLS + "<stop>")
+    for lossy, template, what in [
+        (row, drops, "the list of tools"),
+        (chat, drops, "a tool call"),
+        ({"prompt": chat[:3], "completion": "2"}, drops, "a tool call"),
+        ([chat[0], chat[3]], drops, "the reasoning of message 2"),
+        ([SYSTEM, chat[0], chat[3]], only_words, "message 1, whose role is system"),
+        (chat, only_call, "the text of message 2 beside its tool call"),
+    ]:
+        with pytest.raises(
+            UsageError, match=f"line 1: the chat template cannot write {what} .*such as chatml"
+        ):
+            show(lossy, template)
 
-    caplog.clear()
     assert learnt(show(row, "chatml")) == [
         'Wait.\n<tool_call>{"name": "tide", "arguments": {"port": "Hull"}}</tool_call><|im_end|>',
         "<think>Hm.</think>2<|im_end|>",
@@ -213,14 +222,12 @@ def test_what_a_template_leaves_out_is_counted_and_chatml_keeps_it(show, caplog)
 
 @pytest.mark.parametrize("turn", [USED[1], answer(None, reasoning="Hm.")])
 def test_an_empty_answer_is_refused_and_the_cure_works(show, turn):
-    with pytest.raises(
-        UsageError, match=r"line 1: .* message 2 would teach an empty answer .*such as chatml"
-    ):
+    with pytest.raises(UsageError, match=r"line 1: the chat template cannot write .*such as chatml"):
         show([USED[0], turn])
     assert len(learnt(show([USED[0], turn], "chatml"))[0]) > len("<think></think><|im_end|>")
 
 
-def test_rows_and_columns_that_are_not_learnt_are_counted(tmp_path, caplog):
+def test_rows_that_are_not_learnt_are_counted(tmp_path, caplog):
     rows = [
         {"messages": [user("a"), answer(""), user("b"), answer("c")], "id": 1, "note": None},
         {"messages": [user("long " * 20), answer("cut off")], "id": 2},
@@ -234,7 +241,7 @@ def test_rows_and_columns_that_are_not_learnt_are_counted(tmp_path, caplog):
     (line,) = caplog.messages
     assert "1 row skipped: cut off before the answer begins (raise train.seq_len)" in line
     assert "1 row with an empty answer" in line
-    assert "2 rows with unused columns: 'id' (" in line
+    assert "'id'" not in line
 
     pairs = [
         {"prompt": "a", "completion": "b", "label": True},
@@ -243,6 +250,68 @@ def test_rows_and_columns_that_are_not_learnt_are_counted(tmp_path, caplog):
     held_out = open_validation(write_jsonl(tmp_path / "b.jsonl", pairs))
     assert predictions(all_rows(held_out)) == [(97, 98), (98, 256)]
     assert "1 row skipped: its label is false" in caplog.text
+
+
+def test_a_result_inside_the_assistants_turn_carries_no_loss(show):
+    inline = "{% if m.tool_calls and not loop.last %} RESULT {{ loop.nextitem.content }}{% endif %}"
+    body = (
+        "{% if m.role != 'tool' %}<go>{{ m.role }}\n{{ m.content }}" + CALLS + inline + "<stop>\n{% endif %}"
+    )
+    text = show(USED, EACH.replace("BODY", body))
+    assert learnt(text) == ['CALL tide {"port": "Hull"}', "At two.<stop>"]
+    assert "RESULT 14:05" in text
+
+
+def test_reasoning_that_a_later_turn_removes_is_learnt_in_an_example_of_its_own(tmp_path, base):
+    (file := tmp_path / "last.jinja").write_text(
+        turns(
+            THINKS.replace("m.role == 'assistant'", "m.reasoning_content and loop.last")
+            + "{{ m.content }}<stop>"
+        )
+    )
+    chat = [
+        user("1?"),
+        answer("A", thinking="Hm."),
+        user("2?"),
+        answer("B"),
+        user("3?"),
+        answer("C", thinking="So."),
+    ]
+    rows = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat}])
+    first, second = documents(rows, tokenizer=base, chat_template=str(file))
+    assert first == "<go>user\n1?<stop><go>assistant\n[[<think>Hm.</think>A<stop>]]"
+    assert learnt(second) == ["B<stop>", "<think>So.</think>C<stop>"]
+    assert "assistant\nA<stop>" in second
+
+
+def test_a_message_key_must_be_read_or_known_or_ignored(show):
+    chat = [{**user("a"), "mood": "cross", "id": 7}, answer("b")]
+    with pytest.raises(UsageError, match=r"does not read the message key 'mood'.*ignore_columns=\[mood\]"):
+        show(chat, skip_bad_rows=True)
+    assert (
+        show(chat, ignore_columns=["mood"])
+        == show(chat, ignore_columns=["*"])
+        == show([user("a"), answer("b")])
+    )
+    assert "cross: a" in show(chat, turns("{{ m.mood }}: {{ m.content }}<stop>"))
+    group = [{**user("a"), "name": "Ann"}, {**user("b"), "name": "Bob"}, answer("c")]
+    with pytest.raises(UsageError, match="does not write their names"):
+        show(group)
+    assert learnt(show(group, ignore_columns=["name"])) == ["c<stop>"]
+
+
+def test_parquet_keeps_a_whole_number_among_a_tools_arguments(tmp_path):
+    import pyarrow.parquet
+
+    def row(depth):
+        function = {"name": "dig", "arguments": {"depth": depth, "at": [depth]}}
+        return {"messages": [user("?"), answer("", tool_calls=[{"function": function}])]}
+
+    rows = [row(1), row(1.5)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    texts = documents(tmp_path / "a.parquet", chat_template="chatml")
+    assert texts == documents(write_jsonl(tmp_path / "a.jsonl", rows), chat_template="chatml")
+    assert '{"depth": 1, "at": [1]}' in texts[0]
 
 
 def test_trls_masks_and_packed_rows(tmp_path):

@@ -257,7 +257,7 @@ def test_a_warm_cache_imports_no_heavy_library(tmp_path, text, hub_folder):
         "print({'datasets', 'transformers', 'pandas', 'pyarrow', 'torch'} & sys.modules.keys())"
     )
     with started([sys.executable, "-c", script]) as process:
-        assert process.communicate(timeout=60)[0].endswith("\nset()\n")
+        assert process.communicate(timeout=60)[0].splitlines()[-1] == "set()"
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,11 @@
 
 import json
 import re
+import shlex
 
 import pytest
 
+from launcher import load_config
 from launcher.config.data import MixPart
 from launcher.errors import UsageError
 from tests.data.support import all_rows, open_data
@@ -118,13 +120,74 @@ def test_a_saved_data_set_gives_what_load_from_disk_gives(tmp_path, caplog):
     assert texts(all_rows(cured.held_out)) == {"test"}
 
 
-def test_files_left_out_are_counted_by_suffix_in_one_line(tmp_path, caplog):
-    fill(tmp_path, ["a.txt", "b.html", "c.HTML", "part-00000", "README.md"])
-    assert trained(tmp_path) == {"a.txt"}
+def cure_in(refusal, key):
+    """Return the value that a refusal proposes for a key, as the command line would read it."""
+    (override,) = shlex.split(re.search(rf"'data\.{key}=.*?'", str(refusal.value))[0])
+    return getattr(load_config(["data=files", "data.path=x", override]).data, key)
+
+
+def test_a_few_files_left_out_are_counted_by_suffix_in_one_line(tmp_path, caplog):
+    fill(
+        tmp_path,
+        ["a-long-chapter.txt", "another-chapter.txt", "b.html", "c.HTML", "notes", "README.md", "LICENSE"],
+    )
+    assert trained(tmp_path) == {"a-long-chapter.txt", "another-chapter.txt"}
     [warning] = caplog.messages
     assert "3 files left out (2 .html, 1 with no suffix). To read them, rename" in warning
-    (tmp_path / "part-00000").rename(tmp_path / "part-00000.txt")
-    assert trained(tmp_path) == {"a.txt", "part-00000"}
+
+
+def test_a_folder_of_code_is_refused_and_both_cures_work(tmp_path):
+    code = {"m0.py", "m1.py", "lib/test_m2.py"}
+    fill(tmp_path, ["a.md", *code])
+    with pytest.raises(UsageError, match=r"is mostly files that would be left out \(3 .py\)") as refusal:
+        trained(tmp_path)
+    assert trained(cure_in(refusal, "path")) == code
+    assert trained(tmp_path, ignore_files=cure_in(refusal, "ignore_files")) == {"a.md"}
+
+
+def test_a_script_beside_the_data_is_not_trained_on(tmp_path):
+    assert trained(fill(tmp_path, ["a.jsonl", "how-the-rows-were-prepared.py"])) == {"a.jsonl"}
+    with pytest.raises(UsageError, match="is source code"):
+        trained(tmp_path / "*")
+
+
+@pytest.mark.parametrize("name", ["part-00001", "b.zip", "b.xlsx", "b.jsonl.part"])
+def test_data_that_cannot_be_read_are_refused_however_small(tmp_path, name):
+    fill(tmp_path, ["the-first-shard.jsonl", name])
+    with pytest.raises(UsageError, match=f"has data that cannot be read: .*{name}") as refusal:
+        trained(tmp_path)
+    assert trained(tmp_path, ignore_files=cure_in(refusal, "ignore_files")) == {"the-first-shard.jsonl"}
+
+
+@pytest.mark.parametrize(
+    ("first", "others"),
+    [
+        (
+            "data/train_gen-00000-of-00001.jsonl",
+            "data/train_sft-00000-of-00001.jsonl data/test_sft-00000-of-00001.jsonl",
+        ),
+        ("train-00000-of-00001.jsonl", "unsupervised-00000-of-00001.jsonl"),
+        ("train.jsonl", "train_small.jsonl"),
+        ("train_prefs/0.jsonl", "train_sft/0.jsonl"),
+        ("train.json", "train.jsonl"),
+        ("main/train.jsonl", "socratic/train.jsonl"),
+    ],
+)
+def test_several_training_splits_are_refused_and_the_cure_chooses_one(tmp_path, first, others):
+    fill(tmp_path, [first, *others.split()])
+    (tmp_path / "README.md").write_text("configs:\n- config_name: main\n- config_name: socratic\n")
+    with pytest.raises(UsageError, match="has several splits") as refusal:
+        trained(tmp_path)
+    assert trained(cure_in(refusal, "path")) == {first}
+
+
+def test_parts_of_one_split_and_splits_that_a_glob_names_are_joined(tmp_path):
+    parts = ["train_part1.jsonl", "train_part2.jsonl", "train_maths.jsonl", "code_train.jsonl"]
+    assert trained(fill(tmp_path / "parts", parts)) == set(parts)
+    fill(tmp_path, ["train_sft.jsonl", "train_gen.jsonl", "test_sft.jsonl", "test_gen.jsonl"])
+    assert trained(tmp_path / "train_*") == {"train_sft.jsonl", "train_gen.jsonl"}
+    with pytest.raises(UsageError, match=r"data\.eval_path=.* has several splits .*test_gen, test_sft"):
+        trained(tmp_path / "train_*", eval_path=str(tmp_path / "*.jsonl"))
 
 
 def test_a_folder_with_no_data_says_what_it_holds(tmp_path):

@@ -17,6 +17,18 @@ from launcher.data.rows import IGNORE
 from launcher.errors import UsageError
 from tests.data import oracle
 
+SUPPLIED = ["Look it up", "14:05"]
+ANSWERED = [
+    "Six sevens",
+    "Hm.",
+    "So.",
+    "Hull first",
+    "Now Leith",
+    "Both known",
+    "Hull",
+    "Leith",
+    "Let me see",
+]
 REASONED = {name for name, row in oracle.CHATS.items() if re.search("reasoning_content|<think>", str(row))}
 
 
@@ -48,9 +60,6 @@ def allowed(template, chat, got, want, notes):
     """The published template's result and trl's, less a difference that has a reason."""
     both = got, want
     if template.startswith("deepseek"):
-        if chat == "inline reasoning" and "Six sevens" not in got:
-            assert "reasoning that the chat template leaves out" in notes
-            return [text[text.rindex("42") :] for text in both]
         if template in ("deepseekv3_v5", "deepseekv3_v6") and "as the generation prompt does" in notes:
             both = [text.replace("<think>", "</think>") for text in both]
         return [text.replace("[[</think>", "</think>[[") for text in both]
@@ -76,18 +85,35 @@ def differences(pair, folder):
     for chat, row in oracle.CHATS.items():
         if (want := oracle.expected(tokenizer, pair.training, row)) is None:
             continue
-        if "tool_calls" in str(row) and "Hull" not in want and chat != "words beside a call":
-            assert "would teach an empty answer" in marks[chat][0]
-            assert "would teach an empty answer" in published[chat][0]
-            continue
         got, notes = published[chat]
         case = f"{pair.name}, {chat}"
+        if loses_words(tokenizer, pair.training, row):
+            yield f"{case}, with marks", is_refused_or_whole(marks[chat][0], row), "yes"
+            if loses_words(tokenizer, pair.published, row):
+                yield case, is_refused_or_whole(got, row), "yes"
+            continue
+        if loses_words(tokenizer, pair.published, row):
+            yield f"{case}, with marks", marks[chat][0], want
+            yield case, is_refused_or_whole(got, row), "yes"
+            continue
         if chat in oracle.UNUSUAL:
             for text in (got, marks[chat][0]):
                 yield case, learnt_words(text, row), learnt_words(want, row)
             continue
         yield f"{case}, with marks", marks[chat][0], want
         yield case, *allowed(pair.name, chat, through_the_stop(got), through_the_stop(want), notes)
+
+
+def loses_words(tokenizer, template, row):
+    """Return True if transformers' own text of the conversation lacks a part of it."""
+    text = oracle.expected(tokenizer, template, row) or str(row)
+    return any(words in str(row) and words not in text for words in (*SUPPLIED, *ANSWERED))
+
+
+def is_refused_or_whole(text, row):
+    learnt = "".join(re.findall(r"(?s)\[\[.*?\]\]", text))
+    is_whole = all(words in learnt for words in ANSWERED if words in str(row))
+    return "yes" if is_whole or re.search("the chat template (cannot write|refuses)", text) else text
 
 
 def learnt_words(text, row):

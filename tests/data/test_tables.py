@@ -76,11 +76,23 @@ def test_stray_quotes_are_named_and_the_cure_gives_each_row(write, row, texts):
     assert texts_of(file, quoting=False) == texts
 
 
-def test_stray_quotes_in_a_single_column_are_warned_of(write, caplog):
-    file = write("\n".join(["text", *STRAY]))
-    assert len(texts_of(file)) == 2
-    assert 'line 2: a quote (") joins 3 lines into one row' in caplog.text
-    assert texts_of(file, quoting=False) == STRAY
+@pytest.mark.parametrize("more", [[], ["Well, then."], ['"Hello"', '"Yes, you"']])
+def test_stray_quotes_in_a_single_column_are_refused(write, more):
+    file = write("\n".join(["text", *STRAY, *more]))
+    assert len(texts_of(file, quoting=True)) == 2 + len(more)  # and the cache must not hide the refusal
+    with pytest.raises(UsageError, match=r'line 2: a quote \("\) joins 3 lines .*data.quoting=false'):
+        texts_of(file)
+    assert texts_of(file, quoting=False) == STRAY + more
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [["One\ntwo", "Three\nfour"], ["Plain", 'Say\n"yes"'], ["One\ntwo", "Plain", "Well, then", "No, thanks"]],
+)
+def test_a_single_column_from_a_csv_writer_may_hold_line_ends(tmp_path, texts):
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([text] for text in ["text", *texts])
+    assert texts_of(tmp_path / "a.csv") == texts
 
 
 def test_cells_with_line_ends_are_not_suspected(tmp_path):

@@ -1,5 +1,6 @@
 """From a file of preferences to rows, and what is refused."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -79,11 +80,71 @@ def test_a_pair_is_kept_or_skipped_whole(tmp_path, caplog, overlong):
         assert shown(rows[0]) == shown(rows[1]) and "2 rows skipped" in caplog.text
 
 
-def test_preferences_under_lm_name_the_recipe(tmp_path, caplog):
+@pytest.mark.parametrize("record", [ROW, ROW | {"text": "2+2 is four"}])
+def test_preferences_under_lm_name_the_recipe(tmp_path, record):
     with pytest.raises(UsageError, match="recipe=dpo"):
-        rows_of(tmp_path, [ROW], objective="lm")
-    rows_of(tmp_path, [ROW | {"text": "2+2=4"}], objective="lm")
-    assert "recipe=dpo" in caplog.text
+        rows_of(tmp_path, [record], objective="lm")
+
+
+KIND, ASKED = turn("system", "Be kind."), turn("user", "2+2")
+GOOD, WRONG = turn("assistant", "=4"), turn("assistant", "=five")
+
+
+@pytest.mark.parametrize(
+    ("record", "before"),
+    [
+        (
+            {"prompt": [ASKED], "chosen": [KIND, ASKED, GOOD], "rejected": [KIND, ASKED, WRONG]},
+            "system: Be kind.\n",
+        ),
+        (
+            {"prompt": [KIND, ASKED], "chosen": [ASKED, GOOD], "rejected": [ASKED, WRONG]},
+            "system: Be kind.\n",
+        ),
+        ({"prompt": "2+2", "chosen": [ASKED, GOOD], "rejected": [turn("user", "2+2 "), WRONG]}, ""),
+        ({"prompt": "2+2", "chosen": [ASKED, GOOD], "rejected": "=five"}, ""),
+        ({"prompt": "2+2", "chosen": [GOOD], "rejected": [ASKED, WRONG]}, ""),
+        ({"prompt": "2+2", "chosen": "2+2 =4", "rejected": "2+2 =five"}, ""),
+        ({"prompt": "2+2", "chosen": json.dumps([ASKED, GOOD]), "rejected": json.dumps([ASKED, WRONG])}, ""),
+    ],
+)
+def test_a_prompt_that_the_answers_repeat_is_asked_once(tmp_path, record, before):
+    (row,), _ = rows_of(tmp_path, [record], "data.packing=none data.chat=true")
+    assert shown(row) == [(f"{before}user: 2+2\nassistant: {text}", text) for text in ("=4$", "=five$")]
+
+
+def test_one_answer_may_quote_the_prompt(tmp_path):
+    (row,), _ = rows_of(tmp_path, [ROW | {"rejected": "2+2 is hard"}], "data.packing=none")
+    assert shown(row)[1] == ("2+22+2 is hard$", "2+2 is hard$")
+
+
+HH = "\n\nHuman: Hi.\n\nAssistant: Hello.\n\nHuman: Name a fruit.\n\nAssistant:"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "chosen", "rejected", "more"),
+    [
+        (HH, " Pear.", " Granite.", {}),
+        (HH, " A pear.", " A pebble.", {"prompt": "Name a fruit."}),
+        ("The sky is", " blue.", " black.", {}),
+        ("The sky is", " blue", " blue and vast.", {}),
+    ],
+)
+@pytest.mark.parametrize("words", ["", "data.chat=true"])
+def test_an_implied_prompt_is_what_both_texts_begin_with(tmp_path, prompt, chosen, rejected, more, words):
+    record = {"chosen": prompt + chosen, "rejected": prompt + rejected, **more}
+    (row,), _ = rows_of(tmp_path, [record], f"data.packing=none train.seq_len=256 {words}")
+    assert shown(row) == [(f"{prompt}{text}$", f"{text}$") for text in (chosen, rejected)]
+
+
+def test_pairs_with_the_same_tokens_on_both_sides_are_skipped_and_counted(tmp_path, caplog):
+    late = {"chosen": "x" * 40 + "4", "rejected": "x" * 40 + "5"}
+    same = {"chosen": [ASKED, GOOD], "rejected": "=4"}
+    records = [ROW | {"rejected": "=4"}, ROW | late, ROW | same, ROW]
+    rows, _ = rows_of(tmp_path, records, "data.packing=none train.seq_len=64", count=2)
+    assert [one.location.number for row in rows for one in row.documents] == [4] * 4
+    assert "2 rows skipped: both answers are the same" in caplog.text
+    assert "1 row skipped: its answers differ only beyond train.seq_len" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -91,6 +152,11 @@ def test_preferences_under_lm_name_the_recipe(tmp_path, caplog):
     [
         ({"text": "a"}, "", "objective=dpo reads 'prompt', 'chosen' and 'rejected'"),
         ({"chosen": "a", "rejected": "b"}, "", "line 1: it has no 'prompt'"),
+        ({"chosen": [KIND, ASKED, GOOD], "rejected": [ASKED, WRONG]}, "", "follow different prompts"),
+        (ROW | {"chosen": [ASKED, GOOD], "rejected": [turn("user", "3+3"), WRONG]}, "", "different prompts"),
+        ({"prompt": "3+3", "chosen": [ASKED, GOOD], "rejected": [ASKED, WRONG]}, "", r"columns=\[prompt\]"),
+        ({"problem": "2+2", "chosen": "It is 4", "rejected": "It is 5"}, "", "the column 'problem'"),
+        (ROW | {"label": 0}, "", "the column 'label'"),
         (ROW | {"rejected": 1.5}, "", "line 1: 'rejected' is 1.5, not text"),
         (ROW, "data.packing=concat", "data.packing=fit or none"),
         (ROW, "data.completion_field=chosen", "data.completion_field to null"),

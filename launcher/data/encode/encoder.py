@@ -7,13 +7,18 @@ from typing import Any
 import numpy as np
 
 from launcher.config.data import DataConfig
+from launcher.data.encode.byte_tokenizer import ByteTokenizer
 from launcher.data.encode.chat import Conversation, Transcript
+from launcher.data.encode.column_names import is_meaningful
+from launcher.data.encode.columns import UnknownInput
 from launcher.data.encode.documents import Documents, Ids
-from launcher.data.encode.examples import Labelled, Row, documents_of
-from launcher.data.encode.fields import Skip
+from launcher.data.encode.examples import Example, Row, answer_gap
+from launcher.data.encode.fields import Skip, main_fields
 from launcher.data.encode.tally import Tally
+from launcher.data.encode.token_rows import Labelled
 from launcher.data.encode.tokenizer import Tokenizer
-from launcher.data.read.records import ALPACA, Record, RecordFormat, size_of
+from launcher.data.encode.transcribe import for_bytes
+from launcher.data.read.records import Record, RecordFormat, size_of
 from launcher.data.rows import IGNORE
 from launcher.errors import UsageError
 
@@ -23,6 +28,9 @@ NO_LABEL = "skipped: no token has a label"
 ANSWER_CUT_OFF = "skipped: cut off before the answer begins (raise train.seq_len)"
 TOO_LONG = "skipped: longer than train.seq_len"
 TRUNCATED = "truncated: longer than train.seq_len"
+_ONE_FOR_EACH_ANSWER = (
+    "made into several examples, since the chat template keeps an answer's reasoning only until the next turn"
+)
 
 
 @dataclass(frozen=True)
@@ -61,25 +69,29 @@ class Encoder:
         self.format, self._config = record_format, config
         self._tokenizer: Any = tokenizer
         wants_chat = config.chat is True or (config.chat == "auto" and bool(tokenizer and tokenizer.is_chat))
-        self.chat = record_format.kind == "messages" or (record_format.kind == "pair" and wants_chat)
+        has_halves = record_format.kind in ("pair", "preference")
+        self.chat = record_format.kind == "messages" or (has_halves and wants_chat)
         self.dtype = "uint16" if tokenizer and tokenizer.vocab_size <= 2**16 else "int32"
         self._limit = None if config.overlong == "split" else seq_len
-        self._gap = ""  # between a prompt and its completion
-        if record_format == ALPACA and not (config.prompt_field or config.completion_field):
-            self._gap = "\n\n"
 
     @property
     def identity(self) -> list[Any]:
         """All that the tokens of given records depend on."""
-        config, tokenizer = (
-            self._config,
-            self._tokenizer and [self._tokenizer.identity, self._tokenizer.additions],
-        )
-        layout = [self.format.kind, self.format.fields, self._gap]
+        config = self._config
+        tokenizer = self._tokenizer and [self._tokenizer.identity, self._tokenizer.additions]
+        layout: list[Any] = [self.format.kind, self.format.fields, answer_gap(self.format, config)]
+        # Ignoring any other column only lifts a refusal, and must not make a stream count as changed.
+        dropped = sorted(filter(is_meaningful, config.ignore_columns))
+        if config.columns or dropped:
+            layout.append([list(config.columns.items()), dropped])
         return [*layout, tokenizer, self.chat, config.template_args, config.overlong, self._limit]
 
     def encode(self, records: Sequence[Record], tally: Tally) -> Documents:
         return self.encode_traced(records, tally)[0]
+
+    def check(self, records: Sequence[Record]) -> None:
+        """Refuse what `encode` would refuse in these records, without tokenising them."""
+        self._examples(records, Tally())
 
     def encode_traced(self, records: Sequence[Record], tally: Tally) -> tuple[Documents, list[Record]]:
         """The documents, and for each of their `starts` the record that it came from."""
@@ -120,7 +132,7 @@ class Encoder:
             chats = self._tokenizer.encode_transcripts(transcripts)
         for record, example in examples:
             if isinstance(example, Labelled):
-                yield from ((record, *document) for document in documents_of(example))
+                yield from ((record, *document) for document in example.documents())
             elif isinstance(example, str):
                 before, after = self._frame(record, tokens := next(ids), example)
                 tokens = _join(before, tokens, after)
@@ -141,37 +153,53 @@ class Encoder:
         examples = []
         for record in records:
             try:
-                examples.append((record, self._example(record, tally)))
+                examples += [(record, example) for example in self._read(record, tally)]
             except Skip as reason:
                 tally.notes[f"skipped: {reason}"] += 1
+            except UnknownInput as error:
+                raise UsageError(f"{record.place}: {error}.") from None
             except ValueError as error:
                 if not self._config.skip_bad_rows:
                     raise record.refusal(error) from None
                 tally.notes["skipped: malformed"] += 1
         return examples
 
-    def _example(self, record: Record, tally: Tally) -> Any:
-        row = Row(record, self.format)
-        stop = ""
-        if self.chat and self.format.kind == "pair" and isinstance(row.prompt, str):
-            stop = self._tokenizer.stop_after(row.prompt)  # if the prompt has been through the template
-        example: Any = row.example(self.chat and not stop)
-        if isinstance(example, Conversation):
-            example = self._tokenizer.transcribe(example)
-            row.notes |= example.notes
-        elif isinstance(example, list):
-            example = self._plain(example, stop)
+    def _read(self, record: Record, tally: Tally) -> list[Any]:
+        """Return the record's examples, ready to be tokenised. Most records have one."""
+        values, row = main_fields(record, self.format), Row(record, self.format, self._config)
+        row.check_wanted()
+        stop = self._stop_after(values[0]) if self.format.kind == "pair" else ""
+        example = row.example(self.chat, is_templated=bool(stop))
+        row.columns.check_rest(is_plain=not isinstance(example, Conversation))
+        written = self._write(example, stop, row.notes)
         tally.notes.update(row.notes)
-        tally.count_unused(row.unused)
-        return example
+        return written
+
+    def _stop_after(self, prompt: Any) -> str:
+        """Return the token that ends the answer, if the prompt has been through the chat template."""
+        return self._tokenizer.stop_after(prompt) if self.chat and isinstance(prompt, str) else ""
+
+    def _write(self, example: Example, stop: str, notes: set[str]) -> list[Any]:
+        """Return the example's texts. An answer that later turns shorten gets a chat of its own."""
+        if isinstance(example, Labelled):
+            return [example]
+        if isinstance(example, list):
+            return [self._plain(example, stop)]
+        if isinstance(self._tokenizer, ByteTokenizer):
+            example = for_bytes(example)
+        transcripts = [self._tokenizer.transcribe(example)]
+        while shortened := transcripts[0].shortened:
+            transcripts.insert(0, self._tokenizer.transcribe(example.up_to(list(shortened))))
+            notes.add(_ONE_FOR_EACH_ANSWER)
+        for transcript in transcripts:
+            notes |= transcript.notes
+        return [transcript for transcript in transcripts if transcript.spans] or transcripts
 
     def _plain(self, texts: list[str], stop: str) -> str | Joined:
         if len(texts) == 1:
             return texts[0]
         prompt, completion = texts
-        if not stop:
-            prompt += self._gap
-        elif not completion.rstrip().endswith(stop):
+        if stop and not completion.rstrip().endswith(stop):
             completion += stop
         text = prompt + completion
         return Joined(Transcript(text, [(len(prompt), len(text))]), bool(stop))

@@ -1,27 +1,32 @@
 """The kinds of row, checked and brought to three forms: texts, a conversation, or ids."""
 
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
+from launcher.config.data import DataConfig
 from launcher.data.encode import messages as forms
 from launcher.data.encode.chat import Conversation, Message
-from launcher.data.encode.documents import Ids
-from launcher.data.encode.fields import Skip, as_integers, as_list, as_object, as_text, main_fields, optional
+from launcher.data.encode.column_names import is_metadata
+from launcher.data.encode.columns import Columns, ignoring
+from launcher.data.encode.fields import (
+    Skip,
+    as_integers,
+    as_list,
+    as_object,
+    as_text,
+    as_verdict,
+    as_weight,
+    is_empty,
+    main_fields,
+    sample,
+)
+from launcher.data.encode.shared_prompt import split_conversations
+from launcher.data.encode.token_rows import Labelled, read_labelled
+from launcher.data.read.cells import messages_or_text
 from launcher.data.read.records import BadRecord, Record, RecordFormat, plain_name
-from launcher.data.rows import IGNORE
 
 _EMPTY_ANSWER = "with an empty answer, which is kept out of the loss"
-
-
-@dataclass(frozen=True)
-class Labelled:
-    ids: Ids
-    labels: Ids  # unshifted
-    lengths: tuple[int, ...] = ()  # of its documents, if it holds several
-
+_GAP = "\n\n"  # between the parts of a prompt
 
 # A text, or a prompt and its completion.
 Texts = list[str]
@@ -29,78 +34,134 @@ Example = Texts | Conversation | Labelled
 
 
 class Row:
-    """A record that remembers which of its columns were read. Its methods raise BadRecord or Skip."""
+    """Makes examples of a record, and uses its other columns for them. Methods raise BadRecord or Skip."""
 
-    def __init__(self, record: Record, record_format: RecordFormat) -> None:
-        self._values, self._format = main_fields(record, record_format), record_format
-        self._columns: dict[str, Any] = record.value if isinstance(record.value, dict) else {}
-        self._is_table = record.origin.is_table
-        self._read = set(map(plain_name, record_format.fields))
+    def __init__(self, record: Record, record_format: RecordFormat, config: DataConfig) -> None:
+        self._record, self._format, self._config = record, record_format, config
+        self.columns = Columns(record, record_format, config)
         self.notes: set[str] = set()
 
-    @property
-    def unused(self) -> list[str]:
-        filled = (name for name, value in self._columns.items() if value not in (None, "", [], {}))
-        return [name for name in filled if plain_name(name) not in self._read]
+    def check_wanted(self) -> None:
+        """Raise Skip if a label or a weight says that the example must not be learnt."""
+        has_answer = self._format.kind in ("pair", "messages")
+        for name, value in self.columns.items("label", usual=has_answer):
+            verdict = as_verdict(value)
+            if verdict is None:
+                raise BadRecord(
+                    f"{name!r} is {sample(value)}, which does not say whether the answer is good or bad (if "
+                    f"it means something else, add {self._ignoring(name)})"
+                )
+            if not verdict:
+                raise Skip(f"its {name} is false, which marks a bad completion")
+        for name, value in self.columns.items("weight"):
+            weight = as_weight(value)
+            if weight is None:
+                raise BadRecord(
+                    f"its {name} is {sample(value)}, and an example can weigh only 0 or 1 (to weigh all "
+                    f"alike, add {self._ignoring(name)})"
+                )
+            if not weight:
+                raise Skip(f"its {name} is 0")
 
-    @property
-    def prompt(self) -> Any:
-        return self._values[0]
+    def example(self, chat: bool, is_templated: bool = False) -> Example:
+        """Return the record's example.
 
-    def example(self, chat: bool) -> Example:
-        """`chat`: whether a prompt and its completion go through the chat template."""
-        kind, names = self._format.kind, self._format.fields
-        if kind == "text":
-            return [as_text(self._values[0], names[0])]
-        if kind == "ids":
-            return self._labelled(as_integers(self._values[0], names[0]))
-        if kind == "messages":
-            return self._conversation([], _messages(self._values[0]))
-        return self._pair(chat)
+        `chat`: whether a prompt and its completion go through the chat template. `is_templated`: whether the
+        prompt has been through it already.
+        """
+        values, names = main_fields(self._record, self._format), self._format.fields
+        if self._format.kind == "text":
+            return [as_text(values[0], names[0])]
+        if self._format.kind == "ids":
+            return read_labelled(as_integers(values[0], names[0]), self.columns)
+        if self._format.kind == "messages":
+            return self._conversation([], self._with_prompt_parts(self.messages(values[0])))
+        prompt, completion = self._halves(*values)
+        return self.answered(prompt, completion, chat, is_templated)
 
-    def _get(self, name: str) -> Any:
-        self._read.add(plain_name(name))
-        return optional(self._columns, name)
+    def messages(self, value: Any) -> list[Message]:
+        """Read a list of messages, without the keys that the user has said to ignore."""
+        items = as_list(value, "messages")
+        if self._config.ignore_columns:
+            items = [self._without_dropped(item) if isinstance(item, dict) else item for item in items]
+        return forms.read_messages(items)
 
-    def _pair(self, chat: bool) -> Texts | Conversation:
-        (prompt, completion), names = self._values, self._format.fields
-        label = str(optional(self._columns, "label")).lower()  # of trl's unpaired preferences
-        if label == "false":
-            raise Skip("its label is false, which marks a bad completion")
-        if label == "true":
-            self._read.add("label")
-        if plain_name(names[0]) == "instruction" and (given := self._get("input")) is not None:  # Alpaca
-            parts = as_text(prompt, names[0]), as_text(given, "input")
-            prompt = "\n\n".join(filter(str.strip, parts))
-        if isinstance(prompt, str) and not prompt.strip():
-            self.notes.add("with an empty prompt (check data.prompt_field)")
-        if not (chat or isinstance(completion, list)):
-            return [as_text(prompt, names[0]), as_text(completion, names[1])]
+    def read_half(self, value: Any, name: str) -> str | list[Message]:
+        """Read a prompt or an answer, which is text or messages."""
+        value = messages_or_text(value)
+        return self.messages(value) if isinstance(value, list) else as_text(value, name)
 
-        context = []
-        for exchange in as_list(self._get("history") or [], "history"):
-            if not isinstance(exchange, list) or len(exchange) != 2:
-                raise BadRecord("each item of 'history' must be a question and its answer")
-            context += _turns(exchange[0], "history", "user") + _turns(exchange[1], "history", "assistant")
-        context += _turns(prompt, names[0], "user")
-        return self._conversation(context, _turns(completion, names[1], "assistant"))
+    def answered(
+        self, prompt: str | list[Message], answer: str | list[Message], chat: bool, is_templated: bool = False
+    ) -> Texts | Conversation:
+        """Return the example in which `answer` is learnt after `prompt`."""
+        if isinstance(prompt, str) and isinstance(answer, str) and is_templated:
+            return [prompt, answer]
+        if isinstance(prompt, str):
+            prompt = self._whole_prompt(prompt, usual=True)
+            if not prompt.strip():
+                self.notes.add("with an empty prompt (check data.prompt_field)")
+        else:
+            prompt = self._with_prompt_parts(prompt)
+        if isinstance(prompt, str) and isinstance(answer, str) and not chat:
+            prompt = _GAP.join([*self._new_texts("system", prompt), prompt])
+            return [prompt + answer_gap(self._format, self._config), answer]
+        return self._conversation(as_messages(prompt, "user"), as_messages(answer, "assistant"))
+
+    def _halves(self, prompt: Any, completion: Any) -> tuple[str | list[Message], str | list[Message]]:
+        """Read a prompt and its completion. A completion that is a whole chat gives the prompt only once."""
+        prompt_name, completion_name = self._format.fields
+        question, answer = self.read_half(prompt, prompt_name), self.read_half(completion, completion_name)
+        if isinstance(answer, str):
+            return question, answer
+        asked = as_messages(question, "user") if question else []
+        try:
+            context, (rest,) = split_conversations(asked, [answer])
+        except BadRecord:
+            if isinstance(question, str) and isinstance(completion, str):
+                return question, completion  # the task is to write a chat as JSON
+            raise
+        return question if context == asked else context, rest
+
+    def _whole_prompt(self, prompt: str, usual: bool) -> str:
+        """Return the prompt with its context before it and its input after it."""
+        is_alpaca = plain_name(self._format.fields[0]) == "instruction"
+        contexts = self._new_texts("context", prompt, usual)
+        inputs = [_lines(value, name) for name, value in self.columns.items("input", usual and is_alpaca)]
+        if not (contexts or inputs):
+            return prompt
+        return _GAP.join(filter(str.strip, [*contexts, prompt, *inputs]))
+
+    def _with_prompt_parts(self, messages: list[Message]) -> list[Message]:
+        """Put the columns that the user named as context or input into the first question."""
+        for number, message in enumerate(messages):
+            if message["role"] == "user":
+                content = self._whole_prompt(message.get("content", ""), usual=False)
+                return [*messages[:number], {**message, "content": content}, *messages[number + 1 :]]
+        return messages
+
+    def _new_texts(self, meaning: str, present: str, usual: bool = True) -> list[str]:
+        """Return the texts of the columns with this meaning, less those that `present` holds already."""
+        texts = [_lines(value, name) for name, value in self.columns.items(meaning, usual)]
+        return [text for text in dict.fromkeys(texts) if not _holds(present, text)]
 
     def _conversation(self, context: list[Message], messages: list[Message]) -> Conversation:
         """The assistant's turns are learnt in `messages`, and not in `context`."""
-        if not any(message["role"] == "system" for message in context + messages):
-            for name in ("system", "system_prompt"):
-                if (system := self._get(name)) is not None:
-                    context = [{"role": "system", "content": as_text(system, name)}, *context]
-                    break
+        is_context = [True] * len(context) + [False] * len(messages)
+        whole = [dict(message) for message in context + messages]
+        opening = int(bool(whole) and whole[0]["role"] in ("system", "developer"))
+        for added in (self._history(), self._system(whole)):
+            whole[opening:opening] = added
+            is_context[opening:opening] = [True] * len(added)
         tools, filled = self._tools()
-        chat = Conversation(context + messages, [], tools or None, self._template_args())
+        chat = Conversation(whole, [], tools or None, self._template_args())
         for number, message in enumerate(chat.messages):
             if calls := message.get("tool_calls"):
                 message["tool_calls"] = [forms.with_object_arguments(call, tools, filled) for call in calls]
             if text := message.pop(forms.CALL_TEXT, None):
                 chat.call_texts[number] = text
             weight = message.pop(forms.WEIGHT, 1)
-            if message["role"] != "assistant" or number < len(context) or not weight:
+            if message["role"] != "assistant" or is_context[number] or not weight:
                 continue
             if _is_empty(message):
                 self.notes.add(_EMPTY_ANSWER)
@@ -108,91 +169,117 @@ class Row:
                 chat.turns.append(number)
         if not chat.turns:
             raise Skip("no assistant turn")
-        return chat
+        self._add_reasoning(chat)
+        return replace(chat, needs=self._needs(chat))
+
+    def _system(self, messages: list[Message]) -> list[Message]:
+        """Return the system message that the columns give, unless the messages have it."""
+        own = [one.get("content", "") for one in messages if one["role"] in ("system", "developer")]
+        texts = self._new_texts("system", _GAP.join(own))
+        if texts and own:
+            name = self.columns.items("system")[0][0]
+            raise BadRecord(
+                f"its system message differs from its column {name!r} (to use only the messages, add "
+                f"{self._ignoring(name)})"
+            )
+        return [{"role": "system", "content": _GAP.join(texts)}] if texts else []
+
+    def _history(self) -> list[Message]:
+        history: list[Message] = []
+        for name, value in self.columns.items("history"):
+            items = as_list(value, name)
+            if all(isinstance(item, dict) for item in items):
+                history += self.messages(items)
+                continue
+            for exchange in items:
+                if not isinstance(exchange, list) or len(exchange) != 2:
+                    raise BadRecord(f"each item of {name!r} must be a question and its answer")
+                for half, role in zip(exchange, ("user", "assistant"), strict=True):
+                    history += as_messages(self.read_half(half, name), role)
+        return history
+
+    def _add_reasoning(self, chat: Conversation) -> None:
+        """Give a column's reasoning to the answer. A pair has two answers, so it cannot be placed there."""
+        if self._format.kind == "preference":
+            return
+        answers = [chat.messages[turn] for turn in chat.turns]
+        present = [answer.get(key, "") for answer in answers for key in ("reasoning_content", "content")]
+        if not (texts := self._new_texts("reasoning", _GAP.join(present))):
+            return
+        if len(answers) > 1 or "reasoning_content" in answers[0]:
+            name = self.columns.items("reasoning")[0][0]
+            raise BadRecord(
+                f"it is unclear which answer the column {name!r} belongs to (put it in that message as "
+                f"'reasoning_content', or add {self._ignoring(name)})"
+            )
+        answers[0]["reasoning_content"] = _GAP.join(texts)
 
     def _tools(self) -> tuple[list[Any], bool]:
-        """The tools, and whether the row has the nulls that Arrow fills in."""
-        tools, functions = self._get("tools") or [], self._get("functions") or []
-        filled = self._is_table or forms.has_null_properties([tools, functions])
-        tools = forms.read_tools(tools, filled)
-        if plain_name(self._format.fields[0]) == "conversations":  # ShareGPT lists bare functions
-            tools = list(map(forms.as_function, tools))
-        return tools + list(map(forms.as_function, forms.read_tools(functions, filled))), filled
+        """Return the tools, and whether the row has been through a table, which alters objects."""
+        columns = self.columns.items("tools")
+        filled = self._record.origin.is_table or forms.has_null_properties([value for _, value in columns])
+        is_sharegpt = plain_name(self._format.fields[0]) == "conversations"
+        tools: list[Any] = []
+        for name, value in columns:
+            listed = forms.read_tools(value, filled)
+            are_bare = is_sharegpt or plain_name(name) == "functions"
+            tools += list(map(forms.as_function, listed)) if are_bare else listed
+        return tools, filled
 
     def _template_args(self) -> dict[str, Any]:
-        args = dict(as_object(self._get("chat_template_kwargs") or {}, "chat_template_kwargs"))
-        if documents := self._get("documents"):
-            args["documents"] = forms.read_tools(documents, self._is_table)
+        args: dict[str, Any] = {}
+        for name, value in self.columns.items("template_args"):
+            args |= self._without_dropped(as_object(value, name))
+        for _, value in self.columns.items("documents"):
+            args["documents"] = forms.read_tools(value, self._record.origin.is_table)
         return {name: value for name, value in args.items() if value is not None}
 
-    def _labelled(self, ids: Ids) -> Labelled:
-        def column(name: str, default: Ids) -> Ids:
-            return aligned(self._get(name), name, ids, default)
+    def _needs(self, chat: Conversation) -> dict[str, str]:
+        """Return the names that the template must read, each with its description for a refusal."""
+        needs = {}
+        for name, value in chat.args.items():
+            if not (isinstance(value, bool) or is_empty(value)):  # a switch of another template adds no text
+                needs[name] = f"the template argument {name!r}"
+        for message in chat.messages:
+            for key in message.keys() - forms.KNOWN_KEYS:
+                if not (is_metadata(key) or is_empty(message[key])):
+                    needs[key] = f"the message key {key!r}"
+        return {
+            name: f"{what}, which may change what the example means. To train without it, add "
+            f"{self._ignoring(name)}"
+            for name, what in sorted(needs.items())
+            if not self.columns.ignores(name)
+        }
 
-        ones = np.ones_like(ids)
-        labels = column("labels", ids)
-        for name in ("completion_mask", "assistant_masks", "loss_mask"):
-            labels = np.where(column(name, ones), labels, IGNORE)
-        row = unpadded(ids, labels, column("attention_mask", ones))
-        if (lengths := self._get("seq_lengths")) is None:  # as trl packs rows
-            return row
-        lengths = as_integers(lengths, "seq_lengths")
-        if lengths.sum() != len(row.ids) or lengths.min(initial=0) < 0:
-            raise BadRecord(f"it has {len(row.ids)} input_ids, and its seq_lengths add up to {lengths.sum()}")
-        return replace(row, lengths=tuple(lengths))
+    def _without_dropped(self, fields: dict[str, Any]) -> dict[str, Any]:
+        kept = ("role", "content", "from", "value")  # a column may have one of these names too
+        return {key: value for key, value in fields.items() if key in kept or not self.columns.drops(key)}
 
-
-def documents_of(row: Labelled) -> list[tuple[Ids, Ids]]:
-    bounds = np.cumsum([0, *(row.lengths or [len(row.ids)])])
-    return [(row.ids[start:stop], row.labels[start:stop]) for start, stop in pairwise(bounds)]
-
-
-def aligned(value: Any, name: str, ids: Ids, default: Ids) -> Ids:
-    """A column with one number for each id."""
-    if value is None:
-        return default
-    array = as_integers(value, name)
-    if len(array) != len(ids):
-        raise BadRecord(f"it has {len(ids)} input_ids and {len(array)} {name}")
-    return array
+    def _ignoring(self, name: str) -> str:
+        return ignoring([*self._config.ignore_columns, name])
 
 
-def unpadded(ids: Ids, labels: Ids, attention_mask: Ids) -> Labelled:
-    real = attention_mask != 0
-    row = Labelled(ids[real], labels[real])
-    if not len(row.ids):
-        raise Skip("empty")
-    for array in (row.ids, row.labels[row.labels != IGNORE]):
-        if len(outside := array[(array < 0) | (array >= 2**31)]):
-            raise BadRecord(f"the id {outside[0]} is outside every vocabulary (only a label may be {IGNORE})")
-    return row
+def answer_gap(record_format: RecordFormat, config: DataConfig) -> str:
+    """Return what stands between a prompt and its answer with no template: a blank line in Alpaca's rows."""
+    is_named = config.field or config.prompt_field or config.completion_field
+    return _GAP if plain_name(record_format.fields[0]) == "instruction" and not is_named else ""
 
 
-def _turns(value: Any, name: str, role: str) -> list[Message]:
-    """A prompt or a completion, which is either messages or the text of one."""
+def as_messages(half: str | list[Message], role: str) -> list[Message]:
+    return [{"role": role, "content": half}] if isinstance(half, str) else half
+
+
+def _lines(value: Any, name: str) -> str:
+    """Return a text, or a list of texts with one on each line."""
     if isinstance(value, list):
-        return _messages(value)
-    return [{"role": role, "content": as_text(value, name)}]
+        return "\n".join(as_text(item, name) for item in value)
+    return as_text(value, name)
 
 
-def _messages(value: Any) -> list[Message]:
-    messages: list[Message] = []
-    for message in map(forms.read_message, as_list(value, "messages")):
-        if messages and _is_further_call(messages[-1], message):
-            earlier = messages[-1]
-            earlier["tool_calls"] += message["tool_calls"]
-            if forms.CALL_TEXT in earlier and forms.CALL_TEXT in message:
-                earlier[forms.CALL_TEXT] += "\n" + message[forms.CALL_TEXT]
-        else:
-            messages.append(message)
-    return messages
-
-
-def _is_further_call(earlier: Message, message: Message) -> bool:
-    """Some formats give each of a turn's calls a message. A model writes them all before it stops."""
-    is_bare = not (message.get("content") or message.get("reasoning_content"))
-    weighs_alike = earlier.get(forms.WEIGHT, 1) == message.get(forms.WEIGHT, 1)
-    return "tool_calls" in earlier and "tool_calls" in message and is_bare and weighs_alike
+def _holds(whole: str, text: str) -> bool:
+    """Return True if `whole` repeats the text. A word or two can occur in it by chance."""
+    text = text.strip()
+    return text in whole if len(text.split()) > 2 or len(text) >= 20 else text in whole.split(_GAP)
 
 
 def _is_empty(message: Message) -> bool:

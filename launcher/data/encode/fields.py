@@ -1,14 +1,18 @@
 """The fields of a record, checked to be text, a list or whole numbers."""
 
-import json
-from contextlib import suppress
+import math
 from typing import Any
 
 import numpy as np
 
 from launcher.data.encode.documents import Ids
-from launcher.data.read.nesting import load_json
+from launcher.data.read.cells import parse_cell
 from launcher.data.read.records import BadRecord, Record, RecordFormat, find_field
+
+_VERDICTS = {
+    **dict.fromkeys(("true", "1", "+1", "yes", "good", "correct", "desirable", "chosen", "accepted"), True),
+    **dict.fromkeys(("false", "0", "-1", "no", "bad", "incorrect", "undesirable", "rejected"), False),
+}
 
 
 class Skip(Exception):
@@ -40,11 +44,23 @@ def _values(value: Any, record_format: RecordFormat) -> list[Any]:
     return values
 
 
-def optional(fields: dict[str, Any], name: str) -> Any:
-    key = find_field(fields, name)
-    if key is None or fields[key] == "":
-        return None
-    return fields[key]
+def is_empty(value: Any) -> bool:
+    """Return True for what stands in a cell that holds nothing."""
+    if isinstance(value, str):
+        return not value or value.isspace()
+    if isinstance(value, list):
+        return all(item is None for item in value)
+    return value is None or value == {} or (isinstance(value, float) and math.isnan(value))
+
+
+def as_verdict(value: Any) -> bool | None:
+    """Return whether a label marks a good answer or a bad one, or None if it says neither."""
+    return _VERDICTS.get(str(value).strip().lower().removesuffix(".0"))
+
+
+def as_weight(value: Any) -> int | None:
+    """Return a weight of 0 or 1, however it is spelt, or None for any other value."""
+    return {"0": 0, "false": 0, "1": 1, "true": 1}.get(str(value).strip().lower().removesuffix(".0"))
 
 
 def as_text(value: Any, name: str) -> str:
@@ -63,11 +79,8 @@ def as_text(value: Any, name: str) -> str:
 
 
 def decoded(value: Any) -> Any:
-    """The value of JSON text, as a CSV cell holds a list or an object. Anything else stays as it is."""
-    if isinstance(value, str):
-        with suppress(json.JSONDecodeError):
-            return load_json(value)
-    return value
+    """Return the list or object that a cell spells. Anything else stays as it is."""
+    return parse_cell(value) if isinstance(value, str) else value
 
 
 def as_list(value: Any, name: str) -> list[Any]:

@@ -4,63 +4,120 @@ from datetime import date, datetime, time
 from typing import Any
 
 from launcher.data.encode.chat import Message
-from launcher.data.encode.fields import as_list, as_object, as_text, decoded, sample
+from launcher.data.encode.column_names import MASKED_KEY, WEIGHT_KEYS, is_media
+from launcher.data.encode.fields import as_list, as_object, as_text, as_weight, decoded, is_empty, sample
+from launcher.data.encode.parts import read_content
+from launcher.data.read.cells import ROLES
 from launcher.data.read.records import BadRecord
 
-# A role outside these is refused: were it a misspelt `assistant`, the turn would silently teach nothing.
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
-    **{"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"},
-    **{"function_call": "assistant", "tool_call": "assistant"},
-    **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
-}
 _CALL_ROLES = ("function_call", "tool_call")  # the content is the call, as JSON
+_CONTENT_KEYS = ("value", "content", "refusal", "text")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 KNOWN_KEYS = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name"}
 WEIGHT, CALL_TEXT = "weight", "call text"  # kept in a message until its conversation is made
 
 
-def read_message(item: Any) -> Message:
-    """A tool call's `content` stays absent if it was, since templates tell that from an empty one."""
+def read_messages(items: list[Any]) -> list[Message]:
+    messages: list[Message] = []
+    for message in (message for item in items for message in _read_item(item)):
+        if messages and _is_further_call(messages[-1], message):
+            earlier = messages[-1]
+            earlier["tool_calls"] += message["tool_calls"]
+            if CALL_TEXT in earlier and CALL_TEXT in message:
+                earlier[CALL_TEXT] += "\n" + message[CALL_TEXT]
+        else:
+            messages.append(message)
+    return messages
+
+
+def _read_item(item: Any) -> list[Message]:
+    """Return the message, after the results of tools that it carries as parts.
+
+    A tool call's `content` stays absent if it was, since templates tell that from an empty one.
+    """
     message = {}
     if isinstance(item, dict):  # Arrow fills in None for every key that any other message has
         message = {key.lower(): value for key, value in item.items() if value not in (None, [])}
     role = message.pop("from", message.get("role"))
-    content = message.pop("value", message.pop("content", message.pop("refusal", None)))
     if not isinstance(role, str):
         raise BadRecord(f"the message {sample(item)} needs a 'role' and a 'content'")
     name = role.strip().lower()
-    if name not in _ROLES:
-        raise BadRecord(f"the role {role!r} is none of {', '.join(_ROLES)}")
-    message["role"] = _ROLES[name]
+    if name not in ROLES:
+        raise BadRecord(f"the role {role!r} is none of {', '.join(ROLES)}")
+    message["role"] = ROLES[name]
+    if media := [key for key, value in message.items() if is_media(key) and not is_empty(value)]:
+        raise BadRecord(f"a message has {media[0]!r}, and images, audio and video are not supported")
+    _settle_weight(message)
 
+    content = _pop_first(message, _CONTENT_KEYS)
+    calls = _calls_in(message.pop("function_call", None) or [])  # OpenAI's earlier form
+    listed = as_list(message.pop("tool_calls", None) or [], "tool_calls")
+    calls += [as_object(call, "a tool call") for call in listed]
     if name in _CALL_ROLES:
         if isinstance(content, str):
             message[CALL_TEXT] = content
-        message["tool_calls"], content = _calls_in(content), None
-    if call := message.pop("function_call", None):  # OpenAI's earlier form
-        message["tool_calls"] = _calls_in(call)
-    if calls := message.pop("tool_calls", None):
-        message["tool_calls"] = [as_object(call, "a tool call") for call in as_list(calls, "tool_calls")]
-
-    reasoning = [message.pop(key) for key in _REASONING_KEYS if key in message]
-    if any(reasoning):
-        message["reasoning_content"] = as_text(next(filter(None, reasoning)), "reasoning_content")
+        calls, content = calls or _calls_in(content), None
+    parts = read_content("" if content is None else content)
+    reasoning = as_text(_pop_first(message, _REASONING_KEYS) or "", "reasoning_content") + parts.reasoning
+    if calls or parts.calls:
+        message["tool_calls"] = calls + parts.calls
+    if reasoning:
+        message["reasoning_content"] = reasoning
     if content is not None:
-        message["content"] = _content(content)
-    elif not message.keys() & {"tool_calls", "reasoning_content"}:
+        message["content"] = parts.text
+    elif not (calls or reasoning):
         raise BadRecord(f"the message {sample(item)} needs a 'role' and a 'content'")
-    if message.get(WEIGHT, 1) not in (0, 1):
-        raise BadRecord(f"a message's weight is {sample(message[WEIGHT])}, not 0 or 1")
-    return message
+    if message["role"] != "assistant" and message.keys() & {"tool_calls", "reasoning_content"}:
+        raise BadRecord(f"a {message['role']} message has a tool call or reasoning, which only an answer can")
+    if parts.results and not parts.text:
+        return parts.results
+    return [*parts.results, message]
+
+
+def _pop_first(message: Message, keys: tuple[str, ...]) -> Any:
+    """Remove and return the value that has one of these names. A second, other value stays as unknown."""
+    present = [key for key in keys if key in message]
+    if not present:
+        return None
+    first = next((key for key in present if not is_empty(message[key])), present[0])
+    value = message[first]
+    for key in present:
+        if is_empty(message[key]) or message[key] == value:
+            del message[key]
+        elif key in KNOWN_KEYS:
+            raise BadRecord(f"a message has both {first!r} and {key!r}, and they differ")
+    return value
+
+
+def _settle_weight(message: Message) -> None:
+    """Replace the keys that say whether a message carries the loss with one weight."""
+    weights = []
+    for key in (*WEIGHT_KEYS, MASKED_KEY):
+        if is_empty(value := message.pop(key, None)):
+            continue
+        weight = as_weight(value)
+        if weight is None:
+            raise BadRecord(f"a message's {key} is {sample(value)}, not 0 or 1")
+        if weight and key in ("train", "training") and message["role"] != "assistant":
+            raise BadRecord(f"a {message['role']} message has {key}=true, and only answers carry the loss")
+        weights.append(1 - weight if key == MASKED_KEY else weight)
+    if weights:
+        message[WEIGHT] = min(weights)
+
+
+def _is_further_call(earlier: Message, message: Message) -> bool:
+    """Some formats give each of a turn's calls a message. A model writes them all before it stops."""
+    is_bare = not (message.get("content") or message.get("reasoning_content"))
+    weighs_alike = earlier.get(WEIGHT, 1) == message.get(WEIGHT, 1)
+    return "tool_calls" in earlier and "tool_calls" in message and is_bare and weighs_alike
 
 
 def read_tools(value: Any, filled: bool) -> list[Any]:
     """`filled`: whether Arrow gave each object a null for every key of any other."""
     tools = [as_object(tool, "a tool") for tool in as_list(value, "tools")]
     if filled and not isinstance(value, str):
-        return _without_nulls(tools)
+        return _with_whole_numbers(_without_nulls(tools))
     return tools
 
 
@@ -80,12 +137,14 @@ def with_object_arguments(call: Message, tools: list[Any], filled: bool) -> Mess
     """A tool call whose arguments are an object, with the nulls that its author wrote and no others."""
     function = function_of(call)
     arguments = function.get("arguments")
+    if arguments is None:  # Llama's format calls them parameters
+        arguments = function.get("parameters")
     if isinstance(arguments, str):
         arguments = as_object(arguments.strip() or "{}", "a tool call's arguments")
     elif filled and isinstance(arguments, dict):
         required = _required(function.get("name"), tools)
         kept = {key: value for key, value in arguments.items() if value is not None or key in required}
-        arguments = {key: _without_nulls(value) for key, value in kept.items()}
+        arguments = _with_whole_numbers({key: _without_nulls(value) for key, value in kept.items()})
     function = {**_without_nulls(function), "arguments": arguments or {}}
     if isinstance(call.get("function"), dict):
         return {**_without_nulls(call), "function": function}
@@ -129,14 +188,12 @@ def _without_nulls(value: Any) -> Any:
     return value
 
 
-def _content(value: Any) -> str:
-    """A text, or a list of parts that are all text."""
-    if not isinstance(value, list):
-        value = [value]
-    return "".join(map(_text_of_part, value))
-
-
-def _text_of_part(part: Any) -> str:
-    if isinstance(part, dict) and part.get("text") is not None:
-        part = part["text"]
-    return as_text(part, "content")
+def _with_whole_numbers(value: Any) -> Any:
+    """Turn 1.0 back into 1. A table stores a whole number as a float if another row has a fraction there."""
+    if isinstance(value, dict):
+        return {key: _with_whole_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_whole_numbers, value))
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        return int(value)
+    return value

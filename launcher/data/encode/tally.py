@@ -6,12 +6,10 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from launcher.data.read.records import FOR_PAIRS, holds_pair
 from launcher.errors import UsageError
 from launcher.messages import counted
 
-_MOST = 8  # columns named in a note
-_NAME_IT = "name it in data.field, data.prompt_field or data.completion_field"
+_MOST = 16  # notes in a summary
 
 
 @dataclass
@@ -34,20 +32,10 @@ class Tally:
         if later.top_id > self.top_id:
             self.top_id, self.top_place, self.top_token = later.top_id, later.top_place, later.top_token
 
-    def count_unused(self, columns: list[str]) -> None:
-        if columns:
-            names = ", ".join(map(repr, columns[:_MOST]))
-            if len(columns) > _MOST:
-                names += f" and {len(columns) - _MOST} more"
-            cure = f"to learn from one, {_NAME_IT}"
-            if holds_pair(columns):
-                cure += f"; {FOR_PAIRS}"
-            self.notes[f"with unused columns: {names} ({cure})"] += 1
-
     def summary(self) -> str:
-        """One line. Unused columns come last, since rows can differ in them without end."""
-        notes = sorted(self.notes.items(), key=lambda item: (_NAME_IT in item[0], -item[1], item[0]))
-        parts = [f"{counted(count, 'row')} {note}" for note, count in notes[: 2 * _MOST]]
+        """Return the most frequent notes as one line."""
+        notes = sorted(self.notes.items(), key=lambda item: (-item[1], item[0]))
+        parts = [f"{counted(count, 'row')} {note}" for note, count in notes[:_MOST]]
         if len(notes) > len(parts):
             parts.append(f"and {counted(len(notes) - len(parts), 'other note')}")
         return "; ".join(parts)

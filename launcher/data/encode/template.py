@@ -137,7 +137,7 @@ class ChatTemplate:
         alone = self._closing(self._trial([_QUESTION, _ANSWER]))
         followed = self._trial([_QUESTION, _ANSWER, {"role": "user", "content": _NEXT}], prompt=True)
         between = self._markers_after_answer(followed.partition(_NEXT)[0])
-        if shared := _shared(alone, between):
+        if shared := shared_start(alone, between):
             last = earlier = self._stop_among(shared)
         elif alone:  # as in gpt-oss, whose <|return|> becomes <|end|> once the chat goes on
             last, earlier = self._stop_among(alone), next(iter(between), "")
@@ -165,7 +165,7 @@ class ChatTemplate:
             return ""
         alone, followed = self._call_trials
         closing, between = self._closing(alone), self._markers_after_answer(followed.partition(_NEXT)[0])
-        shared = _shared(closing, between)
+        shared = shared_start(closing, between)
         if not has_closer:
             return self._opener_as_stop(between[len(shared) :])
         return self._stop_among(shared or closing)
@@ -252,8 +252,8 @@ class ChatTemplate:
             raise Refused(f"the chat template refuses it ({error})") from None
 
 
-def _shared(first: list[str], second: list[str]) -> list[str]:
-    """What the two begin with."""
+def shared_start(first: list[str], second: list[str]) -> list[str]:
+    """Return the items that both lists begin with."""
     return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))]
 
 

@@ -12,7 +12,7 @@ from difflib import SequenceMatcher
 
 from launcher.data.encode.chat import Message
 from launcher.data.encode.tags import Tag, TaggedChat
-from launcher.data.encode.template import Refused
+from launcher.data.encode.template import Refused, shared_start
 
 
 @dataclass(frozen=True)
@@ -130,11 +130,22 @@ class TurnFinder:
             return at
         message = self._chat.messages[number]
         if "tool_calls" in message:
-            return max(words, self._text.rfind("\n", words, limit))
+            return max(words, self._text.rfind("\n", words, limit), self._calls_end(number, start, limit))
         content = message.get("content", "").strip()
         if (at := self._text.find(content, start, limit)) >= 0:
             return max(words, at + len(content))
         return words
+
+    def _calls_end(self, number: int, start: int, limit: int) -> int:
+        """Return how far a turn agrees with the same turn as the last one, where no result can follow it."""
+        question = [{"role": "user", "content": "?"}]
+        try:
+            prompt = self._template.render(question, prompt=True)
+            alone = self._template.render([*question, self._chat.messages[number]])
+        except Refused:
+            return start
+        own, found = map(self._template.pieces, (alone.removeprefix(prompt), self._text[start:limit]))
+        return start + len("".join(shared_start(own, found)).rstrip())
 
     def _words_end(self, number: int, start: int, limit: int) -> int:
         return max([start, *(at for at in self._chat.words(number, start) if at <= limit)])

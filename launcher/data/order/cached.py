@@ -74,7 +74,9 @@ def tokenise(source: Source, encoder: Encoder, config: DataConfig, cache: Cache)
 
 def tokens_key(source: Source, encoder: Encoder, config: DataConfig) -> list[Any]:
     reading = [config.text_unit, config.encoding, config.skip_bad_rows, config.max_record_mb]
-    return [TOKENISATION_VERSION, source.identity, reading, encoder.identity]
+    # Tokens that were cached with a column ignored must not hide its refusal from another run.
+    accepted = [config.ignore_columns, config.field]
+    return [TOKENISATION_VERSION, source.identity, reading, encoder.identity, accepted]
 
 
 def _checked_documents(entry: Entry, dtype: str) -> Documents:

@@ -21,6 +21,7 @@ _READING_KEYS = (
     *("source", "subset", "split", "revision", "field", "prompt_field", "completion_field", "text_unit"),
     *("encoding", "skip_bad_rows", "chat", "overlong", "eval_path", "eval_split", "eval_fraction"),
     *("eval_max_tokens", "quoting", "token_dtype", "eos_id", "template_args", "eval_seed", "eos_token"),
+    *("columns", "ignore_columns", "ignore_files"),
 )
 _SPLIT_KEYS = ("eval_fraction", "eval_max_tokens", "eval_seed")
 _NEW_RUN = "start a new run from these weights with train.init_from"

@@ -1,23 +1,26 @@
 """The reader of CSV and TSV: finding the header, and telling a quoted cell from stray quotes."""
 
 import csv
-import logging
 import re
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 
 from launcher.data.read.decoding import Text, record_limit, too_large
-from launcher.data.read.records import BadRecord, Record, candidate_formats, plain_name
+from launcher.data.read.detection import candidate_formats
+from launcher.data.read.records import BadRecord, Record, plain_name
 from launcher.errors import UsageError
-
-log = logging.getLogger(__name__)
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # of a single column, so that a comma in it is text
 _HEADER_WITHIN = 30  # lines
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.:/-]*\s*")  # or a date
 _NO_QUOTING = "If quotes in this file are plain text, set data.quoting=false"
+_QUOTING_CURE = f"{_NO_QUOTING}; if they enclose cells, set data.quoting=true."
+_EVIDENCE_WITHIN = 1000  # rows
+
+_Row = tuple[int, list[str], list[str]]  # the number of its first line, its cells, and its lines
 
 
 @dataclass(frozen=True)
@@ -45,17 +48,16 @@ def read_csv(text: Text) -> Iterator[Record]:
         return
     header = _find_header(head, text)
     names = [name.strip() for name in header.cells]
-    checks_quotes = text.config.quoting == "auto"
-    for number, cells, spanned in _rows(chain(head[header.number :], lines), header, text):
-        if checks_quotes and len(spanned) > 1:
-            _check_quotes(spanned, cells, header, text.origin.at(number))
-            checks_quotes = header.delimiter != _NO_DELIMITER  # one warning is enough
+    rows = _rows(chain(head[header.number :], lines), header, text)
+    if text.config.quoting == "auto":
+        check = _check_single_column if header.delimiter == _NO_DELIMITER else _check_columns
+        rows = check(rows, header, text)
+    for number, cells, _ in rows:
         if any(map(str.strip, cells)):
             yield Record(_fields(names, cells, header.delimiter), text.origin, number)
 
 
-def _rows(lines: Iterator[str], header: _Line, text: Text) -> Iterator[tuple[int, list[str], list[str]]]:
-    """The number of each row's first line, its cells, and the lines that it spans."""
+def _rows(lines: Iterator[str], header: _Line, text: Text) -> Iterator[_Row]:
     spanned: list[str] = []
 
     def noted() -> Iterator[str]:
@@ -74,7 +76,7 @@ def _rows(lines: Iterator[str], header: _Line, text: Text) -> Iterator[tuple[int
     number = header.number + 1
     try:
         for cells in reader:
-            yield number, cells, spanned
+            yield number, cells, list(spanned)
             number += len(spanned)
             spanned.clear()
     except csv.Error as error:
@@ -95,18 +97,52 @@ def _fields(header: list[str], cells: list[str], delimiter: str) -> dict[str, st
     return {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
-def _check_quotes(lines: list[str], cells: list[str], header: _Line, place: str) -> None:
-    """A row of several lines has a cell with line ends in it, or is several rows between stray quotes."""
-    cure = f"{_NO_QUOTING}; if they enclose cells, set data.quoting=true."
-    if header.delimiter == _NO_DELIMITER:  # any line could be a row, so nothing tells the two apart
-        log.warning('%s: a quote (") joins %d lines into one row. %s', place, len(lines), cure)
-        return
-    is_row = [_could_be_row(line, cells, header) for line in lines if line.strip()]
-    if is_row[0] and 2 * sum(is_row[1:]) >= len(is_row[1:]):
-        raise UsageError(
-            f'{place}: a quote (") joins {len(lines)} lines into one row, though they look like rows '
-            f"of their own. {cure}"
-        )
+def _check_columns(rows: Iterator[_Row], header: _Line, text: Text) -> Iterator[_Row]:
+    """Yield the rows, and refuse one whose lines look like several rows between stray quotes."""
+    for number, cells, lines in rows:
+        if len(lines) > 1:
+            is_row = [_could_be_row(line, cells, header) for line in lines if line.strip()]
+            if is_row[0] and 2 * sum(is_row[1:]) >= len(is_row[1:]):
+                raise UsageError(
+                    f'{text.origin.at(number)}: a quote (") joins {len(lines)} lines into one row, though '
+                    f"they look like rows of their own. {_QUOTING_CURE}"
+                )
+        yield number, cells, lines
+
+
+def _check_single_column(rows: Iterator[_Row], header: _Line, text: Text) -> Iterator[_Row]:
+    """Yield the rows, and refuse one of several lines unless the rows around it show a CSV writer's work.
+
+    In one column any line could be a row, so the joined lines themselves show nothing.
+    """
+    earlier: deque[list[str]] = deque(maxlen=_EVIDENCE_WITHIN)
+    for row in rows:
+        number, _, lines = row
+        if len(lines) > 1:
+            ahead = [row, *islice(rows, _EVIDENCE_WITHIN)]
+            if not _is_by_csv_writer([*earlier, *(spanned for _, _, spanned in ahead)]):
+                raise UsageError(
+                    f'{text.origin.at(number)}: a quote (") joins {len(lines)} lines into one row, and they '
+                    f"may be rows of their own. {_QUOTING_CURE}"
+                )
+            yield from chain(ahead, rows)
+            return
+        earlier.append(lines)
+        yield row
+
+
+def _is_by_csv_writer(rows: list[list[str]]) -> bool:
+    """Return True if just the cells that need quotes have them, and stray quotes could hardly give that."""
+    cells = ["".join(lines).removesuffix("\n") for lines in rows]
+    quoted = [cell[1:-1] for cell in cells if cell.startswith('"')]
+    if 1 < len(quoted) == len(cells):  # some writers quote every cell
+        return True
+    bare = "".join(cell for cell in cells if not cell.startswith('"'))
+    if '"' not in bare and any('""' in cell for cell in quoted):
+        return True
+    if re.search('[,"]', bare) or any(cell and not re.search("[,\n]", cell) for cell in quoted):
+        return False
+    return len(quoted) >= 3 or any(cell and "\n" not in cell for cell in quoted)
 
 
 def _could_be_row(line: str, joined: list[str], header: _Line) -> bool:

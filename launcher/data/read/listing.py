@@ -1,24 +1,35 @@
 """The files that a name, a folder or a glob stands for, and a word on those that are left out."""
 
 import glob
+import json
 import logging
 import os
 import re
+import shlex
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from launcher.config.data import DataConfig
-from launcher.data.read.splits import Split, find_splits, leftovers
-from launcher.data.read.suffixes import KNOWN_NAMES, format_of, holds_tokens, unpacked
+from launcher.data.read.splits import Split, find_splits, leftovers, rival_splits
+from launcher.data.read.suffixes import KNOWN_NAMES, format_of, holds_tokens, is_code, unpacked
 from launcher.data.remote.files import RemoteFile, as_path
 from launcher.errors import UsageError
 from launcher.messages import counted
 
 log = logging.getLogger(__name__)
 
-_NOT_DATA = re.compile(r"(readme|licen[sc]e)\.(md|rst|txt)|(dataset_infos?|dataset_dict|state)\.json", re.I)
+_NOT_DATA = re.compile(
+    r"(readme|licen[sc]e)(\.(md|rst|txt))?|(dataset_infos?|dataset_dict|state)\.json|_success|citation\.cff"
+    r"|(md5|sha\d+)sums(\.txt)?|.*\.(md5|sha\d+|crc|lock)",
+    re.I,
+)
+# These hold a part of the data, however small: archives, other kinds of table, and unfinished downloads.
+_UNREAD_DATA = re.compile(
+    r".*\.(zip|tar|tgz|7z|lz4|xlsx?|orc|avro|feather|tfrecords?|mds|part|partial|incomplete)|part-\d+", re.I
+)
 _SUFFIXES_SHOWN = 8
 
 
@@ -40,9 +51,10 @@ class Listing:
             log.info("%s: not data: %s", name, _some(self.not_data))
         if unread := [file for file in self.unread if file.resolve() not in used]:
             cure = f"To read them, rename or convert them. {KNOWN_NAMES}"
-            if known := [file for file in unread if format_of(file) or holds_tokens(file)]:
+            known = [file for file in unread if format_of(file) or holds_tokens(file)]
+            if known:
                 cure = (
-                    "Token files and other data are not read together; to read these, name them with a glob, "
+                    "Token files and source code are not read with other data; name them with a glob, "
                     f"such as '{self.key}={known[0].parent / '*'}{known[0].suffix}'."
                 )
             log.warning(
@@ -69,16 +81,22 @@ def list_files(path: str, key: str, config: DataConfig) -> Listing:
     if root.is_dir():
         not_data |= {file for file in found if _NOT_DATA.fullmatch(file.name)}
     found = [file for file in found if file not in not_data and _beside_index(file) == file]
-    readable = _of_one_kind(found, config)
-    unread = sorted(set(found) - set(readable))
+    kept = [file for file in found if not _is_ignored(file, config.ignore_files)]
+    if found and not kept:
+        raise UsageError(f"data.ignore_files leaves out every file of {key}={path}. Narrow its patterns.")
+    readable = _of_one_kind(kept, config, reads_code=not root.is_dir())
+    unread = sorted(set(kept) - set(readable))
     if not root.is_dir():
         _check_named(unread)
+    elif readable or any(map(is_code, unread)):
+        _check_left_out(unread, readable, path, key, config)
     if not readable:
         held = f" ({_by_suffix(unread)})" if unread else ""
         raise UsageError(f"{key}={path} holds no data file{held}. {KNOWN_NAMES}")
-    if not root.is_dir():
-        root = _common_folder(readable)
-    files = _of_one_split(readable, find_splits(root, readable), path, key)
+    folder = root if root.is_dir() else _common_folder(readable)
+    files = _of_one_split(readable, find_splits(folder, readable), path, key)
+    if root.is_dir() or len(files) < len(readable):  # a glob that matches nothing else is the user's choice
+        _check_one_split(folder, files, readable, path, key)
     return Listing(path, key, files, unread, sorted(not_data), sorted(set(readable) - set(files)))
 
 
@@ -129,6 +147,11 @@ def _check_named(unread: list[Path]) -> None:
     for file in unread:
         if file.suffix == ".idx":
             raise UsageError(f"{file} is an index, and its {file.stem}.bin is missing. Put that beside it.")
+        if is_code(file):
+            raise UsageError(
+                f"{file} is source code, and the other files are not plain text. Narrow the glob, or name "
+                "each kind as a part of data.mix."
+            )
         if not (format_of(file) or holds_tokens(file)):
             raise UsageError(f"The format of {file} is unknown. {KNOWN_NAMES}")
     if unread:
@@ -138,9 +161,56 @@ def _check_named(unread: list[Path]) -> None:
         )
 
 
-def _of_one_kind(files: list[Path], config: DataConfig) -> list[Path]:
+def _is_ignored(file: Path, patterns: list[str]) -> bool:
+    """Return True if a pattern matches the end of the file's path, as `*.html` or `drafts/*` may."""
+    return any(fnmatchcase("/" + "/".join(file.parts), f"*/{pattern}") for pattern in patterns)
+
+
+def _check_left_out(
+    unread: list[Path], readable: list[Path], path: str, key: str, config: DataConfig
+) -> None:
+    """Refuse a folder whose bulk would be left out, or a file that evidently holds some of its data."""
+    lost = [file for file in unread if _UNREAD_DATA.fullmatch(unpacked(file).name)]
+    cause = f"has data that cannot be read: {_some(lost)}"
+    # Beside a few large tables, one script or picture is not the bulk, even if it is the larger.
+    is_loose = len(unread) > len(readable) or all(format_of(file) == "text" for file in readable)
+    if not lost and unread and is_loose and _bulk(unread) > sum(file.stat().st_size for file in readable):
+        lost, cause = unread, f"is mostly files that would be left out ({_by_suffix(unread)})"
+    if not lost:
+        return
+    largest = max(lost, key=lambda file: file.stat().st_size)
+    cure = f"To read them, rename or convert them. {KNOWN_NAMES}"
+    if is_code(largest) or holds_tokens(largest):
+        cure = (
+            f"To read them, name them with a glob, such as '{key}={path.rstrip('/')}/**/*{largest.suffix}'."
+        )
+    if readable:
+        names = (f"*{file.suffix}" if file.suffix else file.name for file in lost)
+        patterns = ",".join(map(json.dumps, dict.fromkeys([*config.ignore_files, *names])))
+        cure += f" To leave them out, add {shlex.quote(f'data.ignore_files=[{patterns}]')}."
+    raise UsageError(f"{key}={path} {cause}. {cure}")
+
+
+def _bulk(files: list[Path]) -> int:
+    """Return the files' bytes. Token files count for less, since they may be the text beside them again."""
+    return sum(file.stat().st_size // (8 if holds_tokens(file) else 1) for file in files)
+
+
+def _check_one_split(folder: Path, files: list[Path], readable: list[Path], path: str, key: str) -> None:
+    """Refuse to join splits that are meant as alternatives, such as train_sft and train_gen."""
+    if rivals := rival_splits(folder, files, readable):
+        first = next(iter(rivals.values()))
+        raise UsageError(
+            f"{key}={path} has several splits for this purpose: {', '.join(rivals)}. Choose one, as in "
+            f"'{key}={first}', or name each as a part of data.{'mix' if key == 'data.path' else 'eval_sets'}."
+        )
+
+
+def _of_one_kind(files: list[Path], config: DataConfig, reads_code: bool) -> list[Path]:
     """A .bin or .npy beside records may hold anything, so it takes data.token_dtype to prefer it."""
     records = [file for file in files if format_of(file)]
+    if not reads_code or any(format_of(file) != "text" for file in records):
+        records = [file for file in records if not is_code(file)]
     tokens = [file for file in files if holds_tokens(file)]
     if config.token_dtype:
         return tokens or records

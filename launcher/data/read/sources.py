@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from io import BufferedReader
+from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,14 +17,13 @@ from launcher.data.cache import Cache, digest, stamp
 from launcher.data.read import formats
 from launcher.data.read.decoding import can_split, open_text, record_limit, too_large, unreadable
 from launcher.data.read.delimited import read_csv
+from launcher.data.read.detection import check_named_columns, detect_format, detect_pairs
 from launcher.data.read.expansion import check_expansion, check_parquet
 from launcher.data.read.records import (
     BadRecord,
     Record,
     RecordFormat,
     RecordOrigin,
-    detect_format,
-    detect_pairs,
     size_of,
 )
 from launcher.data.read.suffixes import format_of, unpacked
@@ -32,6 +32,7 @@ from launcher.errors import UsageError
 
 _MIB = 1 << 20
 _TABLE_BATCH = 64  # rows
+_STREAM_SEARCH = 10_000  # records of a stream, among which a named column must occur
 
 
 class Source(Protocol):
@@ -81,7 +82,10 @@ def format_of_rows(source: Source, config: DataConfig, pairs: bool = False) -> R
     detect = detect_pairs if pairs else detect_format
     for record in read_all(source):
         if isinstance(record.value, dict | str):
-            return detect(record, config)
+            record_format = detect(record, config)
+            searched = islice(read_all(source), _STREAM_SEARCH if config.streaming else None)
+            check_named_columns(searched, config, source.name)
+            return record_format
         if config.skip_bad_rows:
             continue
         if isinstance(record.value, BadRecord):

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,6 +20,10 @@ _WORDS: dict[str, Split] = {
 _SHARD_NUMBER = re.compile(r"\d+-of-\d+(-[0-9a-f]{8,})?")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # also of camelCase
 _FILLERS = {"set", "data", "split", "part", "shard"}
+# After a split's word, these mark one of several versions of it, and not a further part.
+_VERSIONS = {"sft", "gen", "prefs", "pref", "dpo", "rl", "rm", "small", "mini", "sample", "subset", "full"}
+_VERSIONS |= {"raw", "clean", "cleaned", "filtered"}
+_HUB_NAME = re.compile(r"(.+?)-\d{5}-of-\d{5}")
 _LEFTOVER = re.compile(r"cache-.*\.arrow")
 
 
@@ -37,6 +41,61 @@ def find_splits(root: Path, files: Sequence[Path]) -> dict[Path, Split]:
         if inside != [entry] and named.get(entry, "train") == "train":
             splits |= find_splits(entry, inside)
     return splits
+
+
+def rival_splits(root: Path, chosen: Sequence[Path], every: Sequence[Path]) -> dict[str, str]:
+    """Return the splits among the `chosen` files that are not meant to be joined, each with a glob for it.
+
+    The result is empty if the files are one split. `every` also has the files of the other splits.
+    """
+    groups: dict[str, str] = {}
+    marked = False  # whether a name shows that they are separate splits
+    qualifiers = {tuple(words[1:]) for _, words in _split_parts(root, set(every) - set(chosen))}
+    for file in chosen:
+        if match := _HUB_NAME.match(file.name):
+            groups.setdefault(match[1], f"{file.parent / match[1]}-*")
+    if len(groups) > 1 and any(_words(name)[:1] == [word] for name in groups for word in _WORDS):
+        return groups
+    groups = {}
+    for entry, words in _split_parts(root, chosen):
+        name = "_".join(words)
+        groups.setdefault(name, str(entry))
+        marked |= len(words) > 1 and (tuple(words[1:]) in qualifiers or words[1] in _VERSIONS)
+    if len(groups) > 1 and marked:
+        return groups
+    return _subsets(root, chosen) or _formats(chosen)
+
+
+def _split_parts(root: Path, files: Iterable[Path]) -> Iterator[tuple[Path, list[str]]]:
+    """Yield each file's first folder or name that begins with a split's word, and its words. Not of prose."""
+    for file in sorted(file for file in files if format_of(file) != "text"):
+        entry = root
+        for part in file.parts[len(root.parts) :]:
+            entry = entry / part
+            words = _words(_stem(entry, [file]))
+            if words and words[0] in _WORDS:
+                yield entry, words
+                break
+
+
+def _subsets(root: Path, files: Sequence[Path]) -> dict[str, str]:
+    """Return the folders that a hub dataset's card lists as its configurations, if there are several."""
+    folders = {file.parts[len(root.parts)] for file in files if len(file.parts) > len(root.parts) + 1}
+    if len(folders) < 2 or not (root / "README.md").is_file():
+        return {}
+    listed = re.findall(r"config_name:\s*['\"]?([\w.-]+)", (root / "README.md").read_text("utf-8", "replace"))
+    subsets = {name: str(root / name) for name in listed if name in folders}
+    return subsets if len(subsets) > 1 else {}
+
+
+def _formats(files: Sequence[Path]) -> dict[str, str]:
+    """Return the files that are one split in several formats, such as train.csv and train.parquet."""
+    by_stem: dict[tuple[Path, str], dict[str, str]] = defaultdict(dict)
+    for file in files:
+        stem = unpacked(file).stem
+        if stem.lower() in _WORDS and format_of(file) != "text":
+            by_stem[file.parent, stem][file.name] = str(file)
+    return next((names for names in by_stem.values() if len(names) > 1), {})
 
 
 def leftovers(files: Sequence[Path]) -> set[Path]:

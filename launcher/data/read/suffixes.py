@@ -2,6 +2,11 @@
 
 from pathlib import Path
 
+# Source code is read as plain text when a glob names it. In a folder it may be a script that made the data.
+_CODE = (
+    *(".py", ".c", ".h", ".cc", ".cpp", ".hpp", ".cu", ".cs", ".java", ".kt", ".scala", ".go", ".rs"),
+    *(".js", ".jsx", ".ts", ".tsx", ".rb", ".php", ".pl", ".lua", ".jl", ".r", ".hs", ".sh", ".sql", ".tex"),
+)
 _FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst", ".raw"), "text"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
@@ -27,7 +32,11 @@ def unpacked(file: Path) -> Path:
 
 def format_of(file: Path) -> str | None:
     """Of a file of records."""
-    return _FORMATS.get(unpacked(file).suffix.lower())
+    return "text" if is_code(file) else _FORMATS.get(unpacked(file).suffix.lower())
+
+
+def is_code(file: Path) -> bool:
+    return unpacked(file).suffix.lower() in _CODE
 
 
 def holds_tokens(file: Path) -> bool:
