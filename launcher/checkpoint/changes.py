@@ -16,6 +16,10 @@ _CURES = {
     "moe": "Leave it as it was.",
     "lora": "Keep its lora keys, or start a new run from it with train.init_from.",
 }
+_MISREAD = (
+    " If it is that model, and has fp8 weights or transformers_weights in its config, a release before 0.2.0 "
+    "misread it; start a new run."
+)
 _FREE_IN_A_STAGE = ("model.overrides", "model.added_tokens", "model.untie_head")
 
 
@@ -117,6 +121,8 @@ def check_same_source(checkpoint: Checkpoint, source: dict[str, Any]) -> None:
             raise UsageError(
                 f"The model's {key} is {new} now and was {old} in {checkpoint.path}. "
                 "Set model.path or model.target to the model that it was trained from."
+                + _MISREAD
+                * ("frozen weights" in key)
             )
 
 

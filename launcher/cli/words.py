@@ -1,5 +1,6 @@
 """What the first word of a verb stands for: a run, an export, a prompt, or an override."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from launcher.config.paths import expanded
 from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.inference.best import at_best
+from launcher.storage.files import Location, location
 from launcher.storage.remote import is_url
 
 
@@ -29,8 +31,8 @@ def config_to_score(words: list[str], config_dir: str | None, *, best: bool = Fa
 
 def _run_or_model(words: list[str], config_dir: str | None, best: bool) -> Config:
     if words and names_a_run(words[0]):
-        folder = Path(expanded(words[0]))
-        if not (folder / "config.json").exists() or (folder / "config.yaml").exists():
+        folder = location(expanded(words[0]))
+        if not _is_model(folder):
             config = load_stored_config(words[0], words[1:], config_dir=config_dir)
             return at_best(config) if best else config
         path = from_mapping({"model.path": str(folder)})[0].input_line
@@ -50,6 +52,14 @@ def _run_or_model(words: list[str], config_dir: str | None, best: bool) -> Confi
             "A model with no run has no data; add data=files data.eval_path=FILE, or eval.tasks=[NAME]."
         )
     return config
+
+
+def _is_model(folder: Location) -> bool:
+    """Return True if the folder holds a model or an adapter, and not a run."""
+    with suppress(OSError):  # opening it as a run names the cause
+        is_run = (folder / "config.yaml").exists()
+        return not is_run and any((folder / name).exists() for name in ("config.json", "adapter_config.json"))
+    return False
 
 
 def split_prompt(words: list[str], file: str | None, out: str | None) -> tuple[str | None, list[str]]:

@@ -28,6 +28,8 @@ _TRAITS = {
     "resume": _OF_ONE_START,
     "model.path": Trait.NONE,  # a checkpoint knows its source by what that holds
     "model.revision": Trait.NONE,
+    **dict.fromkeys(("model.base", "model.skip_tensors"), Trait.DERIVED),
+    "model.use_adapter": Trait.FIXED | Trait.WEIGHTS | Trait.DERIVED,
     **dict.fromkeys(("model.pins", "data.pins"), Trait.QUIET | Trait.INCIDENTAL),
     "model.target": Trait.CODE,
     "model.trust_remote_code": Trait.CODE,
@@ -35,7 +37,8 @@ _TRAITS = {
     "model.rope_*": Trait.FIXED | Trait.PHASE,
     **dict.fromkeys(("model.added_tokens", "model.untie_head"), Trait.FIXED | Trait.WEIGHTS | Trait.DERIVED),
     "model.*": Trait.FIXED | Trait.WEIGHTS,
-    "lora.dropout": Trait.FIXED,
+    "lora.rank_is_default": _OF_ONE_START,
+    "lora.dropout": Trait.FIXED | Trait.DERIVED,
     **dict.fromkeys(
         ("lora.token_ids", "lora.save_base"), Trait.FIXED | Trait.WEIGHTS | Trait.DERIVED | Trait.PER_RUN
     ),

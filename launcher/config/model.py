@@ -9,7 +9,8 @@ from annotated_types import Ge, Le
 from launcher.config.types import FfnWidth, Fraction, Heads, Layers, Natural, Positive, VocabSize, Width
 from launcher.errors import Unfinished, UsageError
 
-_PUBLISHED = ("path", "pretrained", "overrides", "trust_remote_code", "revision")
+_OF_ITS_FILES = ("base", "use_adapter", "skip_tensors")
+_PUBLISHED = ("path", "pretrained", "overrides", "trust_remote_code", "revision", *_OF_ITS_FILES)
 _OF_ANY_KIND = ("kind", "pins", "added_tokens")
 _KEYS = {  # what each kind takes; the built-in decoder takes all
     "hf": (*_PUBLISHED, "rope_theta", "rope_scaling", "untie_head"),
@@ -24,7 +25,8 @@ class ModelConfig:
     transformers, and `custom` is your own `nn.Module`."""
 
     path: str | None = None
-    """The hub name or the folder of a published model. Its tokenizer becomes the run's default."""
+    """The hub name, folder or URL of a published model or of a peft adapter. Its tokenizer becomes the run's
+    default."""
     pretrained: bool = True
     """Whether the weights of `model.path` are loaded. With `false`, only its config is used, and the weights
     are random."""
@@ -92,7 +94,16 @@ class ModelConfig:
     """A run fills this in with the tokens that earlier stages added, so that they keep their ids."""
     untie_head: bool | None = None
     """Whether the head has a weight of its own, though the model ties it to the embedding. A run sets this if
-    it starts from one that trained the two apart."""
+    it starts from weights in which the two differ."""
+    base: str | None = None
+    """The hub name, folder or URL of the model beneath an adapter in `model.path`. With null, it is the one
+    that the adapter names."""
+    use_adapter: bool | None = None
+    """Whether a peft adapter in `model.path` is applied. With null, it is. With `false`, the model is its
+    base alone."""
+    skip_tensors: list[str] | None = None
+    """Patterns of stored tensors to leave out, as in `['score.*']`. Otherwise an unknown tensor that the
+    model has no place for is refused."""
 
     def __post_init__(self) -> None:
         takes_code = self.kind == "custom" or (self.kind == "llama" and self.target)
@@ -108,7 +119,8 @@ class ModelConfig:
             raise Unfinished(
                 "model=custom needs model.target, such as model.target=my_model.py:MyModel.", "model.target"
             )
-        if not self.path and (self.kind == "hf" or self.overrides or self.trust_remote_code or self.revision):
+        of_files = self.revision or self.base or self.skip_tensors or self.use_adapter is not None
+        if not self.path and (self.kind == "hf" or self.overrides or self.trust_remote_code or of_files):
             raise Unfinished(
                 "This model needs model.path, a hub name or a folder with a config.json.", "model.path"
             )
@@ -137,11 +149,13 @@ class MoeConfig:
 @dataclass(frozen=True)
 class LoraConfig:
     rank: Width | None = None
-    """The rank of each adapter, which turns LoRA on. With null, the model's own weights train."""
+    """The rank of each adapter, which turns LoRA on. With null, the model's own weights train. If
+    `model.path` is an adapter, that continues to train, and fills in the other `lora` keys that are unset."""
     alpha: Positive | None = None
     """An adapter's output is scaled by this over `lora.rank`. With null, it is twice the rank."""
-    dropout: Fraction = 0.0
-    """The probability of dropout on the adapters' inputs. Its masks depend on the mesh."""
+    dropout: Fraction | None = None
+    """The probability of dropout on the adapters' inputs. Its masks depend on the mesh. With null, there is
+    none."""
     targets: list[str] = field(default_factory=list)
     """The layers that get an adapter, by how their names end, as in `[q_proj,v_proj]`. With none, every
     linear layer of the blocks gets one, and so do experts and routers."""
@@ -153,7 +167,10 @@ class LoraConfig:
     added tokens and those of the chat template, as far as the model has not learnt them. `[]` trains none."""
     save_base: bool | None = None
     """Whether checkpoints hold the frozen weights too, in fp32. A run sets this if they come from
-    `train.init_from`."""
+    `train.init_from`. With `true`, an adapter in `model.path` is merged into them, and new adapters train."""
+    rank_is_default: bool | None = None
+    """Whether `lora.rank` yields to the rank of an adapter in `model.path`. It is set if the rank is that of
+    a packaged recipe."""
 
     def __post_init__(self) -> None:
         if not self.rank and any(vars(self).values()):
@@ -162,6 +179,11 @@ class LoraConfig:
             raise UsageError("lora.token_ids lists a token twice; list each once.")
         if self.rank and find_spec("peft") is None:
             raise UsageError("lora.rank needs peft; run `pip install peft`.")
+
+    @property
+    def trains_adapter(self) -> bool:
+        """Whether an adapter in `model.path` continues to train. Otherwise it is merged."""
+        return bool(self.rank and not self.save_base)
 
     @property
     def scale(self) -> float:

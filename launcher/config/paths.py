@@ -8,7 +8,7 @@ from typing import Any
 from launcher.config.evaluation import is_task_file
 from launcher.storage.remote import is_url
 
-_PATH_NAMES = {"path", "eval_path", "tokenizer", "chat_template", "init_from"}
+_PATH_NAMES = {"path", "eval_path", "tokenizer", "chat_template", "init_from", "base"}
 _CODE_NAMES = {"target", "callbacks"}
 
 

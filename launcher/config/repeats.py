@@ -48,7 +48,9 @@ def _settings(config: Config, defaults: dict[str, Any] | None = None) -> dict[st
 
     Defaults are left out, so that a release with more keys knows the request too.
     """
-    defaults = flatten(asdict(Config())) | (defaults or {})
+    values = flatten(asdict(config))
+    released = {key: value for key, value in (defaults or {}).items() if values[key] is not None}
+    defaults = flatten(asdict(Config())) | released
     ignored = tuple(entry.partition("=")[0] for entry in config.run.from_env)
     if not config.train.new_phase:  # which would take other data for the next phase, and not rewind
         ignored += _JUDGED_LATER
@@ -56,7 +58,7 @@ def _settings(config: Config, defaults: dict[str, Any] | None = None) -> dict[st
         ignored += ("train.steps",)
     return {
         key: value
-        for key, value in flatten(asdict(config)).items()
+        for key, value in values.items()
         if value != defaults.get(key) and Trait.INCIDENTAL not in traits(key) and not key.startswith(ignored)
     }
 

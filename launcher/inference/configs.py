@@ -1,7 +1,6 @@
 """An export's config.json and generation_config.json."""
 
 import shutil
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -40,15 +39,6 @@ def untied(settings: Json) -> Json:
     if "text_config" in settings:
         settings["text_config"] = untied(settings["text_config"])
     return settings
-
-
-def copy_files(folder: Path, names: Iterable[str], config: Config) -> None:
-    """Those of them that the model's source has. A processor's older template yields to the run's."""
-    for name in names:
-        if name == "chat_template.json" and (folder / "chat_template.jinja").exists():
-            continue
-        if file := ModelFolder(config.model).file(name):
-            shutil.copyfile(file, folder / name)
 
 
 def write_generation_config(

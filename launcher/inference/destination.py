@@ -9,17 +9,17 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from launcher.data.remote.models import UNFINISHED
 from launcher.errors import RunError, UsageError
 from launcher.storage.files import Location
 from launcher.storage.remote import RemotePath
 
-_UNFINISHED = ".unfinished-export"
 _LAST = ("model.safetensors.index.json", "config.json", "adapter_config.json")  # loaders look for these
 
 
 def check_free(folder: Location) -> None:
     with _explained(folder):
-        if not folder.exists() or (folder / _UNFINISHED).exists():
+        if not folder.exists() or (folder / UNFINISHED).exists():
             return
         if not folder.is_dir() or any(folder.iterdir()):
             raise UsageError(f"{folder} already exists, and an export overwrites nothing; name a new folder.")
@@ -66,9 +66,9 @@ def _renamed(folder: Path) -> Iterator[Path]:
 def _uploaded(folder: RemotePath) -> Iterator[Path]:
     check_free(folder)
     folder.mkdir()
-    (folder / _UNFINISHED).write_bytes(b"")
+    (folder / UNFINISHED).write_bytes(b"")
     for leftover in folder.iterdir():
-        if leftover.name != _UNFINISHED:
+        if leftover.name != UNFINISHED:
             leftover.unlink()
     with tempfile.TemporaryDirectory(prefix="meshlaunch-") as scratch:
         yield Path(scratch)
@@ -77,7 +77,7 @@ def _uploaded(folder: RemotePath) -> Iterator[Path]:
                 target = folder / file.relative_to(scratch).as_posix()
                 target.parent.mkdir()
                 target.upload(file)
-    (folder / _UNFINISHED).unlink()
+    (folder / UNFINISHED).unlink()
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """A run as a Hugging Face folder, written in one process and one shard at a time."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -16,10 +18,11 @@ from launcher.checkpoint.tensors import Reader
 from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.inference.choice import best_checkpoint, last_checkpoints
-from launcher.inference.configs import copy_files, untied, write_config, write_generation_config
+from launcher.inference.configs import untied, write_config, write_generation_config
 from launcher.inference.destination import appearing_whole, check_free, place_shard, rename_shard
 from launcher.inference.engines import adapt_to_engines
 from launcher.inference.files import write_json
+from launcher.inference.side_files import copy_side_files
 from launcher.inference.tokenizer_files import (
     is_qwen2_tokenizer,
     tokenizer_of_run,
@@ -28,6 +31,7 @@ from launcher.inference.tokenizer_files import (
 )
 from launcher.messages import say
 from launcher.modeling.catalog import build_spec
+from launcher.modeling.leftovers import has_prediction_layers, without_prediction_layers
 from launcher.modeling.llama_format import qwen2_as_llama
 from launcher.modeling.spec import ModelSpec, Publication, stored_buffers
 from launcher.parallel.precision import DTYPES
@@ -73,6 +77,8 @@ def export_run(
         write_tokenizer(aside, tokenizer, config)
         if spec.publication:
             write_generation_config(aside, spec.publication.config, config, tokenizer)
+        if config.model.path and config.model.pretrained:
+            copy_side_files(aside, config)
         if adapter:
             _write_adapter(aside, _Weights(spec, checkpoints, config, DTYPES[dtype]), config)
             return folder
@@ -81,10 +87,11 @@ def export_run(
             if tokenizer and not is_qwen2_tokenizer(aside):
                 publication = qwen2_as_llama(publication)
             publication = adapt_to_engines(publication, spec, config.model.rope_scaling)
-            copy_files(aside, publication.files, config)
-            write_config(aside, publication.config, config, tokenizer, DTYPES[dtype])
             spec = replace(spec, publication=publication)
-        _write_shards(aside, folder, _Weights(spec, checkpoints, config, DTYPES[dtype]))
+        keys = _write_shards(aside, folder, _Weights(spec, checkpoints, config, DTYPES[dtype]))
+        if spec.publication:
+            settings = _describing(spec.publication.config, keys)
+            write_config(aside, settings, config, tokenizer, DTYPES[dtype])
         if spec.publication and tokenizer:
             warn_if_read_differently(aside, spec.publication.config["model_type"])
     return folder
@@ -98,6 +105,15 @@ def _describe_step(checkpoint: Checkpoint) -> str:
     steps = read_stored_config(run.path if run.config_file.exists() else checkpoint.path)["train"]["steps"]
     state = "" if step == steps else ", which has not finished"
     return f"Exporting step {step} of {steps} from {run.path}{state}."
+
+
+def _describing(settings: dict[str, Any], keys: list[str]) -> dict[str, Any]:
+    """Return the config, without any layers for multi-token prediction that the exported tensors lack."""
+    without = without_prediction_layers(settings)
+    if without == settings or has_prediction_layers(settings, keys):
+        return settings
+    say("The source's layers for multi-token prediction are not at hand, so the export has none.")
+    return without
 
 
 def _publication(spec: ModelSpec, config: Config) -> Publication:
@@ -132,6 +148,10 @@ class _Weights:
         return tensor
 
     def cast(self, name: str, tensor: Tensor) -> Tensor:
+        """Return the tensor in the export's dtype. `name` is the one that transformers knows it by."""
+        kept = self.publication.kept_in_fp32.get(self.dtype, ())
+        if any(re.search(pattern.replace("*", ".*"), name) for pattern in kept):
+            return tensor.float()
         narrow = tensor.to(self.dtype)
         if self.dtype == torch.float16 and (narrow.isinf() & tensor.isfinite()).any():
             raise UsageError(f"{name} has values beyond the range of fp16; export in bf16 or fp32.")
@@ -141,7 +161,7 @@ class _Weights:
         for name, tensor in self._merged():
             for key, part in self.publication.tensors(self.publication.name(name), tensor).items():
                 yield key, part.contiguous() if part.shape == tensor.shape else part.contiguous().clone()
-        for key, tensor in self.publication.towers():
+        for key, tensor in self.publication.passed_on():
             if tensor.is_floating_point():
                 tensor = self.cast(key, tensor)
             yield key, tensor
@@ -151,7 +171,7 @@ class _Weights:
         for name, tensor in newest:
             if earlier:
                 tensor = sum((next(other)[1] for other in earlier), tensor) / len(self.readers)
-            yield name, self.cast(name, tensor)
+            yield name, self.cast(self.publication.name(name), tensor)
         yield from ((name, buffer.clone()) for name, buffer in stored_buffers(self.network).items())
 
     def _parameters(self, reader: Reader) -> Iterator[tuple[str, Tensor]]:
@@ -163,7 +183,8 @@ class _Weights:
         return ((name, read(name)) for name, _ in self.network.named_parameters())
 
 
-def _write_shards(folder: Path, destination: Location, weights: _Weights) -> None:
+def _write_shards(folder: Path, destination: Location, weights: _Weights) -> list[str]:
+    """Write the tensors and their index, and return their keys."""
     total = sum(parameter.numel() for parameter in weights.network.parameters()) * weights.dtype.itemsize
     limit = min(max(total // 8, SHARD_BYTES[0]), SHARD_BYTES[1])
     written: list[dict[str, int]] = []  # the bytes of each tensor of each shard
@@ -190,6 +211,7 @@ def _write_shards(folder: Path, destination: Location, weights: _Weights) -> Non
     write_json(
         folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": places}
     )
+    return list(places)
 
 
 def _write_adapter(folder: Path, weights: _Weights, config: Config) -> None:
@@ -202,6 +224,6 @@ def _write_adapter(folder: Path, weights: _Weights, config: Config) -> None:
             tensors[key] = buffers[name].clone()
         else:
             tensor = read_adapter(weights.network, name, weights.read, config.lora)
-            tensors[key] = weights.cast(name, tensor).contiguous()
+            tensors[key] = weights.cast(key, tensor).contiguous()
     save_file(tensors, folder / "adapter_model.safetensors", _METADATA)
     settings.save_pretrained(str(folder))

@@ -1,6 +1,5 @@
 """A LoRA run as whole weights, or as a peft adapter."""
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -15,16 +14,9 @@ from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.modeling.experts import FACTOR_A, FACTOR_B
 from launcher.modeling.head import TOKEN_UPDATE
-from launcher.modeling.lora import (
-    ADAPTER_ENDINGS,
-    EMBEDDING_A,
-    EMBEDDING_B,
-    LINEAR_A,
-    LINEAR_B,
-    base_name,
-    peft_config,
-)
+from launcher.modeling.lora import ADAPTER_ENDINGS, base_name, peft_config
 from launcher.modeling.lora_experts import read_for_peft, update_of
+from launcher.modeling.lora_start import EMBEDDING_A, EMBEDDING_B, LINEAR_A, LINEAR_B
 from launcher.modeling.lora_targets import choose_saved
 from launcher.modeling.source import ModelFolder
 from launcher.modeling.spec import ModelSpec, canonical_names, stored_buffers
@@ -44,11 +36,12 @@ def lora_update(
 ) -> Tensor | None:
     """Return what the adapters add to a parameter of the base model, or None if they leave it alone."""
     owner, _, own = name.rpartition(".")
-    module = network.get_submodule(owner)
+    module: Any = network.get_submodule(owner)
     if (layer := name.removesuffix(".base_layer.weight")) != name:
-        return _update(network.get_submodule(layer), layer, read) * config.scale
+        wrapper: Any = network.get_submodule(layer)
+        return _update(wrapper, layer, read) * wrapper.scaling["default"]
     if hasattr(module, own + FACTOR_A):
-        return update_of(network, name, read) * config.scale
+        return update_of(network, name, read) * module.lora_scale
     if own == "weight" and hasattr(module, TOKEN_UPDATE):
         rows = read(canonical_names(network)[f"{owner}.{TOKEN_UPDATE}"])
         return torch.zeros(network.get_parameter(name).shape).index_copy_(
@@ -68,6 +61,12 @@ def adapter_of(spec: ModelSpec, config: Config) -> tuple[peft.LoraConfig, dict[s
         raise UsageError(
             "An adapter cannot carry this run's changes to the model's config; export it merged."
         )
+    source = ModelFolder(config.model)
+    if source.adapter and config.lora.save_base:
+        raise UsageError(
+            f"This run's adapters fit {config.model.path} with its own adapter merged, and not the base of "
+            "that; export it merged."
+        )
     if config.train.init_from and config.lora.save_base:
         raise UsageError(
             f"This run's adapters fit the model of {config.train.init_from}, and not {config.model.path}; "
@@ -80,31 +79,33 @@ def adapter_of(spec: ModelSpec, config: Config) -> tuple[peft.LoraConfig, dict[s
     bare = _updated_parameters(network)
     more: dict[str, Any] = {}
     lora = config.lora
+    own = {published(name): (layer.r["default"], layer.scaling["default"]) for name, layer in layers.items()}
+    for name in bare:
+        owner: Any = network.get_submodule(name.rpartition(".")[0])
+        own[published(name)] = network.get_parameter(name + FACTOR_A).shape[-2], owner.lora_scale
     if bare:
-        ranks = {
-            re.escape(published(name)): network.get_parameter(name + FACTOR_A).shape[-2] for name in bare
-        }
-        more = {"target_parameters": list(map(published, bare)), "rank_pattern": ranks}
-        more["alpha_pattern"] = {name: rank * lora.scale for name, rank in ranks.items()}
+        more = {"target_parameters": list(map(published, bare))}
         lora = replace(lora, dropout=0.0)  # peft refuses dropout beside such parameters
-    # A grown embedding is stored whole, so only the others need peft's trainable tokens.
+    # An embedding that differs from the base's is stored whole, so it needs no trainable tokens.
     updates = [name for name, _ in network.named_parameters() if name.endswith(f".{TOKEN_UPDATE}")]
-    ends = [name.rpartition(".")[0] for name in updates if not spec.added_rows]
+    ends = [name.rpartition(".")[0] for name in updates]
+    ends = [end for end in ends if not _differs_from_base(spec, f"{end}.weight")]
     if ends:
         more["trainable_token_indices"] = {published(end): lora.token_ids for end in ends}
     settings = peft_config(
         lora,
         {published(name): layer.get_base_layer() for name, layer in layers.items()},
+        own,
         modules_to_save=[published(name) for name in saved] or None,
         task_type="CAUSAL_LM",
-        base_model_name_or_path=config.model.path,
-        revision=ModelFolder(config.model).repository.commit,
+        base_model_name_or_path=source.name,
+        revision=source.repository.commit,
         **more,
     )
     names = {
         name: first
         for name, first in canonical_names(network).items()
-        if network.get_parameter(name).requires_grad or spec.has_added_rows(name)  # the base lacks those rows
+        if network.get_parameter(name).requires_grad or _differs_from_base(spec, name)
     }
     names = {name: first for name, first in names.items() if not name.endswith(f".{TOKEN_UPDATE}")}
     names |= {f"{end}.token_adapter.trainable_tokens_delta": f"{end}.{TOKEN_UPDATE}" for end in ends}
@@ -123,6 +124,11 @@ def read_adapter(network: nn.Module, name: str, read: Callable[[str], Tensor], c
     if has_tokens and (update := lora_update(network, name, read, config)) is not None:
         return read(name) + update
     return read_for_peft(network, name, read)
+
+
+def _differs_from_base(spec: ModelSpec, name: str) -> bool:
+    """Return True if a frozen parameter has more rows than the base's, or came from an earlier adapter."""
+    return spec.has_added_rows(name) or bool(spec.adapter and base_name(name) in spec.adapter.replaced)
 
 
 def _peft_name(name: str, bare: list[str]) -> str:

@@ -15,6 +15,7 @@ from launcher.checkpoint.state import Checkpoint
 from launcher.config.schema import Config
 from launcher.data.encode.byte_tokenizer import ByteTokenizer
 from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer, tokenizer_name, tokenizer_revision
+from launcher.data.remote.models import local_name
 from launcher.data.remote.repository import TOKENIZER_FILES, Repository
 from launcher.errors import Unavailable, UsageError, first_line
 from launcher.inference.files import read_json, write_json
@@ -107,9 +108,10 @@ def _source_files(config: Config) -> dict[str, Path]:
 
 def _source(config: Config) -> Repository:
     name = tokenizer_name(config)
-    if not config.data.tokenizer:
-        return ModelFolder(config.model).repository
+    if not config.data.tokenizer and name == (model := ModelFolder(config.model)).name:
+        return model.repository
     try:
+        name = local_name(name, "data.tokenizer")
         return Repository(name, "data.tokenizer", *TOKENIZER_FILES, revision=tokenizer_revision(config))
     except Unavailable:
         raise

@@ -30,7 +30,7 @@ def build_spec(config: Config, vocab_size: int) -> ModelSpec:
     """A model that states a smaller vocabulary than `vocab_size` grows to it."""
     stated = stated_vocab_size(config) or vocab_size
     vocab_size = max(stated, vocab_size)
-    if config.model.untie_head:
+    if config.model.untie_head or must_untie(config):
         config = replace(config, model=_untied(config.model))
     if config.model.kind == "hf":
         from launcher.modeling.hf import hf_spec
@@ -48,6 +48,14 @@ def build_spec(config: Config, vocab_size: int) -> ModelSpec:
 
         spec = with_lora(spec, config.lora, config.seed)
     return apply_freeze(spec, config)
+
+
+def must_untie(config: Config) -> bool:
+    """Return True if the model has an adapter merged into it that sets its head apart from its embedding."""
+    if not (config.model.path and config.model.pretrained) or config.lora.trains_adapter:
+        return False
+    source = ModelFolder(config.model)
+    return bool(source.adapter and source.adapter.changes_an_end() and source.ties_embeddings())
 
 
 def _untied(model: ModelConfig) -> ModelConfig:

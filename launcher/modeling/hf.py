@@ -17,11 +17,12 @@ from launcher.modeling.experts import is_stack
 from launcher.modeling.hf_config import published_config
 from launcher.modeling.hf_llama4 import route_llama4_experts
 from launcher.modeling.hf_multimodal import Wrapper
-from launcher.modeling.hf_names import as_published, renamer
+from launcher.modeling.hf_names import as_published, kept_in_fp32, renamer
 from launcher.modeling.hf_scans import scanning_layer
 from launcher.modeling.hf_stages import cut_stage, run_stage
 from launcher.modeling.hf_tensor import with_tensor_plan
 from launcher.modeling.hf_verdict import find_verdict, plan_of
+from launcher.modeling.leftovers import Leftovers
 from launcher.modeling.pretrained import Pretrained
 from launcher.modeling.seeded_init import LazyPages, SeededInit
 from launcher.modeling.source import ModelFolder, is_multimodal, language_config, layer_configs, rope_settings
@@ -61,20 +62,26 @@ def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
     _use_our_experts(network)
     route_llama4_experts(network)
     published = published_config(source, settings, seq_len) | {"architectures": [type(network).__name__]}
-    publication = Publication(published, tensors=partial(as_published, network))
+    publication = Publication(
+        published, tensors=partial(as_published, network), kept_in_fp32=kept_in_fp32(network)
+    )
+    plan, adapter = plan_of(network), None
     weights: Weights = seeded_init
     buffers: dict[str, Tensor] = {}
     if config.model.pretrained:
+        rename, leftovers = renamer(network), Leftovers(source, network)
+        if wrapper:
+            rename, leftovers = wrapper.renamer(network), wrapper.leftovers(network)
+            publication = wrapper.publication(network, published)
         weights = pretrained = Pretrained(
-            source, network, wrapper.renamer(network) if wrapper else renamer(network)
+            source, network, plan, rename, leftovers, merges_adapter=not config.lora.trains_adapter
         )
         buffers = pretrained.read_buffers(stored_buffers(network))  # such as a router's bias
         for name, value in buffers.items():
             network.get_buffer(name).copy_(value)
-        if wrapper:
-            publication = wrapper.publication(network, published, pretrained)
+        publication = replace(publication, passed_on=pretrained.passed_on)
+        adapter = pretrained.continued_adapter
 
-    plan = plan_of(network)
     forward = hf_forward.hidden_states_by_own_attention
     if not own_mixing:
         forward = hf_forward.hidden_states
@@ -99,6 +106,7 @@ def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
         identity=source.identity(),
         publication=publication,
         published_buffers=buffers,
+        adapter=adapter,
         drawn=seeded_init.groups if weights is seeded_init else (),
     )
     if network.config._experts_implementation == hf_forward.EXPERTS:

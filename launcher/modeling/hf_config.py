@@ -4,6 +4,7 @@ import copy
 from dataclasses import replace
 from typing import Any
 
+from launcher.modeling.quantized import QUANTIZATION_KEYS
 from launcher.modeling.source import ModelFolder, language_config, rope_settings
 
 Json = dict[str, Any]
@@ -29,12 +30,20 @@ def published_config(source: ModelFolder, settings: Any, seq_len: int) -> Json:
     }
     config = settings.to_diff_dict() | stated | changed
     config |= {alias: value for alias, value in aliases.items() if alias in config}
-    config.pop("_name_or_path", None)
+    config = as_exported(config, source)
     config["transformers_version"] = now["transformers_version"]
     if not rope_settings(settings):
         return config
     config["max_position_embeddings"] = max(settings.max_position_embeddings, seq_len)
     return _with_rope(config, settings, keep_parameters="rope_parameters" in stated)
+
+
+def as_exported(config: Json, source: ModelFolder) -> Json:
+    """Return a config without the keys that describe the source's files, which an export does not have."""
+    dropped = {"_name_or_path", "transformers_weights", "configuration_files", *QUANTIZATION_KEYS}
+    if not source.model.trust_remote_code:  # the run used transformers' own class
+        dropped.add("auto_map")
+    return {key: value for key, value in config.items() if key not in dropped}
 
 
 def _with_rope(config: Json, settings: Any, *, keep_parameters: bool) -> Json:

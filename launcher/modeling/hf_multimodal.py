@@ -15,20 +15,14 @@ from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedModel
 
 from launcher.errors import UsageError, first_line
-from launcher.modeling.hf_names import as_published, renamer
+from launcher.modeling.hf_config import as_exported
+from launcher.modeling.hf_names import as_published, kept_in_fp32, outside_of, renamer
 from launcher.modeling.hf_shrink import agree
-from launcher.modeling.pretrained import Pretrained, Rename
+from launcher.modeling.leftovers import Leftovers
 from launcher.modeling.seeded_init import LazyPages
 from launcher.modeling.source import ModelFolder
 from launcher.modeling.spec import Publication, meta_parameters
-
-_PROCESSOR_FILES = (
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "audio_tokenizer_config.json",
-    "chat_template.json",
-)
+from launcher.modeling.stored import Rename
 
 
 class Wrapper:
@@ -65,16 +59,21 @@ class Wrapper:
 
         return rename
 
-    def publication(self, network: Any, text: dict[str, Any], weights: Pretrained) -> Publication:
+    def leftovers(self, network: Any) -> Leftovers:
+        is_tower = outside_of(self.skeleton, self.body, self.head)
+        return Leftovers(self.source, self.skeleton, network, is_tower=is_tower)
+
+    def publication(self, network: Any, text: dict[str, Any]) -> Publication:
         """`text` is the config.json that the language model would have alone."""
         stated = self.source.stated
         text = {key: value for key, value in text.items() if key != "architectures"}
-        config = stated | {"text_config": text, "transformers_version": text.pop("transformers_version")}
+        config = as_exported(stated, self.source)
+        config |= {"text_config": text, "transformers_version": text.pop("transformers_version")}
         config["tie_word_embeddings"] = network.config.tie_word_embeddings
         if "vocab_size" in stated:
             config["vocab_size"] = network.config.vocab_size
         tensors = partial(as_published, self.skeleton)
-        return Publication(config, self._namer(network), tensors, weights.unused, _PROCESSOR_FILES)
+        return Publication(config, self._namer(network), tensors, kept_in_fp32=kept_in_fp32(self.skeleton))
 
     def check_text_only(self, small: Any, tokens: Tensor, logits: Tensor) -> None:
         """Refuse a model that, given text, computes something else than its language model."""

@@ -4,12 +4,14 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.modeling.decoder import DecoderShape
 from launcher.modeling.hf_config import published_config
+from launcher.modeling.leftovers import Leftovers
 from launcher.modeling.llama import decoder_spec, shape_from
 from launcher.modeling.pretrained import Pretrained
 from launcher.modeling.rope import complete_scaling
@@ -60,11 +62,15 @@ def _published_spec(config: Config, vocab_size: int) -> tuple[ModelSpec, Decoder
     shape = shape_from(replace(model, **keys), vocab_size)
     shape = replace(shape, out_bias=_has_all_biases(settings), padding_id=settings.pad_token_id)
     spec = decoder_spec(shape, config.seed)
-    if model.pretrained:
-        weights = Pretrained(source, spec.network, lambda key: (key.removeprefix("model."), None))
-        spec = replace(spec, weights=weights)
     architectures = {"architectures": [f"{_CLASSES[settings.model_type]}ForCausalLM"]}
     publication = Publication(published_config(source, settings, seq_len) | architectures, _published_name)
+    if model.pretrained:
+        merges = not config.lora.trains_adapter
+        weights = Pretrained(
+            source, spec.network, spec.plan, _own_name, Leftovers(source), merges_adapter=merges
+        )
+        spec = replace(spec, weights=weights, adapter=weights.continued_adapter)
+        publication = replace(publication, passed_on=weights.passed_on)
     return replace(spec, identity=source.identity(), publication=publication), shape
 
 
@@ -123,7 +129,9 @@ def _publication(shape: DecoderShape, seq_len: int) -> Publication:
     if kind == "mistral":
         config["sliding_window"] = None
     if shape.experts:
-        return Publication(config | _mixture_config(shape), _published_name, partial(_by_expert, shape))
+        routers = dict.fromkeys((torch.bfloat16, torch.float16), ("mlp.gate.weight",))
+        config |= _mixture_config(shape)
+        return Publication(config, _published_name, partial(_by_expert, shape), kept_in_fp32=routers)
     publication = Publication(config, _published_name)
     return _with_zero_out_bias(publication) if all_biased else publication
 
@@ -188,6 +196,10 @@ def _model_type(shape: DecoderShape) -> str:
     if shape.dim % shape.heads:  # which transformers refuses in a Llama
         return "mistral"
     return "llama"
+
+
+def _own_name(key: str) -> tuple[str, None]:
+    return key.removeprefix("model."), None
 
 
 def _published_name(name: str) -> str:

@@ -1,5 +1,7 @@
 """LoRA: peft's layers put into any spec, with first weights that do not depend on the mesh."""
 
+import math
+import re
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -16,12 +18,18 @@ from launcher.config.model import LoraConfig
 from launcher.modeling.experts import FACTOR_A, FACTOR_B
 from launcher.modeling.head import TOKEN_UPDATE
 from launcher.modeling.lora_experts import add_factors, choose_parameters
+from launcher.modeling.lora_start import (
+    EMBEDDING_A,
+    EMBEDDING_B,
+    LINEAR_A,
+    LINEAR_B,
+    AdapterStart,
+    keys_of_adapter,
+)
 from launcher.modeling.lora_targets import choose_saved, choose_targets
 from launcher.modeling.lora_tokens import add_token_updates
 from launcher.modeling.spec import ModelSpec, Region, Weights, canonical_names, meta_parameters, sample_region
 
-LINEAR_A, LINEAR_B = ".lora_A.default.weight", ".lora_B.default.weight"
-EMBEDDING_A, EMBEDDING_B = ".lora_embedding_A.default", ".lora_embedding_B.default"
 ADAPTER_ENDINGS = (LINEAR_A, LINEAR_B, EMBEDDING_A, EMBEDDING_B, FACTOR_A, FACTOR_B, f".{TOKEN_UPDATE}")
 
 
@@ -35,7 +43,13 @@ class LoraEmbedding(Embedding):
 def with_lora(spec: ModelSpec, config: LoraConfig, seed: int) -> ModelSpec:
     """Changes the spec's network in place."""
     network = spec.network.requires_grad_(False)
-    identity = spec.identity
+    identity, start = spec.identity, None
+    if spec.adapter:
+        config = keys_of_adapter(spec, spec.adapter, config)
+        start = AdapterStart(spec, spec.adapter, config)
+    ranks, scales = (start.ranks, start.scales) if start else ({}, {})
+    if uneven := {name: scale for name, scale in scales.items() if not math.isclose(scale, config.scale)}:
+        identity = {**identity, "adapter's alpha_pattern": uneven}
     if not config.save_base:
         identity = {**identity, "sample of the frozen weights": _fingerprint(spec)}
     first_names, saved = canonical_names(network), choose_saved(network, config)
@@ -45,10 +59,11 @@ def with_lora(spec: ModelSpec, config: LoraConfig, seed: int) -> ModelSpec:
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # a merged export ends the tie
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right for each layer
         if targets:
-            peft.inject_adapter_in_model(peft_config(config, targets), network)
+            own = {name: (ranks[f"{name}.weight"], scales[name]) for name in targets if name in scales}
+            peft.inject_adapter_in_model(peft_config(config, targets, own), network)
         for name in bare:
             if not name.startswith(tuple(f"{whole}." for whole in saved)):
-                add_factors(network, name, config)
+                add_factors(network, name, config, ranks.get(name), scales.get(name.rpartition(".")[0]))
     for layer in map(network.get_submodule, targets):
         if isinstance(layer, Embedding):
             layer.__class__ = LoraEmbedding
@@ -57,19 +72,31 @@ def with_lora(spec: ModelSpec, config: LoraConfig, seed: int) -> ModelSpec:
     if config.token_ids:
         add_token_updates(spec, config.token_ids)
     shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
-    weights = partial(_first_weights, spec.weights, first_names, shapes, seed)
+    weights: Weights = partial(_first_weights, spec.weights, first_names, shapes, seed)
+    if start:
+        weights = start.weights(shapes, weights)
     base = frozenset(name for name, parameter in network.named_parameters() if not parameter.requires_grad)
-    spec = replace(spec, weights=weights, identity=identity, drawn=())
+    spec = replace(spec, weights=weights, identity=identity, drawn=(), lora=config)
     return replace(spec, saved_base=base) if config.save_base else replace(spec, lora_base=base)
 
 
-def peft_config(config: LoraConfig, targets: dict[str, nn.Module], **more: Any) -> peft.LoraConfig:
+def peft_config(
+    config: LoraConfig, targets: dict[str, nn.Module], own: dict[str, tuple[int, float]], **more: Any
+) -> peft.LoraConfig:
+    """`own` has the rank and the scale of layers and parameters, which may differ from the config's."""
     assert config.rank
+    differing = {
+        re.escape(name): (rank, scale)
+        for name, (rank, scale) in own.items()
+        if rank != config.rank or not math.isclose(scale, config.scale)
+    }
     transposed = any(isinstance(module, Conv1D) for module in targets.values())  # GPT-2 stores (in, out)
     return peft.LoraConfig(
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,  # type: ignore[arg-type]
-        lora_dropout=config.dropout,
+        lora_dropout=config.dropout or 0.0,
+        rank_pattern={name: rank for name, (rank, _) in differing.items()},
+        alpha_pattern={name: rank * scale for name, (rank, scale) in differing.items()},
         target_modules=list(targets),
         fan_in_fan_out=transposed,
         **more,

@@ -54,17 +54,20 @@ def choose_parameters(spec: ModelSpec, config: LoraConfig) -> dict[str, set[str]
     return chosen
 
 
-def add_factors(network: nn.Module, name: str, config: LoraConfig) -> None:
+def add_factors(
+    network: nn.Module, name: str, config: LoraConfig, rank: int | None, scale: float | None
+) -> None:
+    """Give a parameter its two factors, with the config's rank and scale unless it has its own."""
     assert config.rank
     owner, _, own = name.rpartition(".")
     module: Any = network.get_submodule(owner)
     *experts, outputs, inputs = network.get_parameter(name).shape
     if getattr(module, "is_transposed", False):
         outputs, inputs = inputs, outputs
-    rank = config.rank * len(_HALVES.get(own, [own]))  # as if each half had its own
+    rank = rank or config.rank * len(_HALVES.get(own, [own]))  # as if each half had its own
     module.register_parameter(own + FACTOR_A, nn.Parameter(torch.empty(*experts, rank, inputs)))
     module.register_parameter(own + FACTOR_B, nn.Parameter(torch.empty(*experts, outputs, rank)))
-    module.lora_scale = config.scale
+    module.lora_scale = scale or config.scale
     if not experts:
         compat.substitute_parameters(module, _updated_router)
 

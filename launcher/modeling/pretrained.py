@@ -1,47 +1,30 @@
-"""Published weights, read by the slice: a rank maps a file, copies its part and lets go."""
+"""A network's published weights: each stored tensor is loaded, passed on to the export, or accounted for."""
 
-import json
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from launcher.errors import UsageError
+from launcher.modeling.adapter import Adapter
 from launcher.modeling.growth import Grown, grown_dim
+from launcher.modeling.leftovers import Leftovers
 from launcher.modeling.source import ModelFolder, language_config
 from launcher.modeling.spec import Region, canonical_names, sample_region
+from launcher.modeling.stored import Readable, Rename, Stored, whole_region
+from launcher.parallel.plan import ParallelPlan
 from launcher.storage.inputs import BUFFERS_FILE
-
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
-
-# A stored key -> the parameter's name, and (expert, part) if it is a piece of a stack of experts.
-Rename = Callable[[str], tuple[str, tuple[int, int] | None]]
-
-
-@dataclass(frozen=True)
-class _Stored:
-    file: Path
-    key: str
-    shape: tuple[int, ...]
-
-    def read(self, region: Region) -> Tensor:
-        with safe_open(self.file, "pt") as file:
-            if not region:
-                return file.get_tensor(self.key).to(torch.float32, copy=True)
-            return file.get_slice(self.key)[region].to(torch.float32, copy=True)
 
 
 @dataclass(frozen=True)
 class _Stack:
     """One parameter for all experts, each of which is stored as matrices that lie one below the other."""
 
-    experts: list[list[_Stored]]
+    experts: list[list[Readable]]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -49,6 +32,7 @@ class _Stack:
         return (len(self.experts), *min(shapes))
 
     def read(self, region: Region) -> Tensor:
+        region = whole_region(self.shape, region)
         matrices = (
             torch.cat([part.read((slice(None), *region[2:])) for part in parts])[region[1]]
             for parts in self.experts[region[0]]
@@ -57,32 +41,51 @@ class _Stack:
 
 
 class Pretrained:
-    """The files are opened on first use: a run that goes on from its own checkpoint needs none of them."""
+    """The files are opened on first use: a run that resumes from its own checkpoint needs none of them."""
 
-    def __init__(self, source: ModelFolder, network: nn.Module, rename: Rename) -> None:
-        self.source, self.rename = source, rename
+    def __init__(
+        self,
+        source: ModelFolder,
+        network: nn.Module,
+        plan: ParallelPlan,
+        rename: Rename,
+        leftovers: Leftovers,
+        *,
+        merges_adapter: bool,
+    ) -> None:
+        """Unless `merges_adapter`, these are the weights beneath the source's adapter, which trains on."""
+        self.source, self.rename, self.leftovers = source, rename, leftovers
         self.first_names = canonical_names(network)
         self.shapes = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
+        self.embedding, self.head = f"{plan.embedding}.weight", f"{plan.head}.weight"
+        self.merges_adapter, self.adapter = merges_adapter, None
+        if source.adapter:
+            self.adapter = Adapter(source.adapter, network, rename, leftovers.is_tower)
+            if self._is_tied_in_source:
+                self.adapter.share_ends(self.embedding, self.head)
 
     def __call__(self, name: str, region: Region) -> Tensor:
         return self.tensors[name].read(region)
 
-    @cached_property
-    def tensors(self) -> dict[str, _Stored | _Stack | Grown]:
-        found: dict[str, _Stored | _Stack] = {}
-        pieces: dict[str, dict[int, list[_Stored]]] = defaultdict(lambda: defaultdict(list))
-        named = [(*self.rename(stored.key), stored) for stored in self._list()]
-        for name, place, stored in sorted(named, key=lambda entry: entry[1] or ()):
-            if place:
-                pieces[name][place[0]].append(stored)
-            else:
-                found[name] = stored
-        found |= {name: _Stack(list(experts.values())) for name, experts in pieces.items()}
+    @property
+    def continued_adapter(self) -> Adapter | None:
+        return None if self.merges_adapter else self.adapter
 
+    @cached_property
+    def tensors(self) -> dict[str, Readable]:
+        found = self._place(self._stored)
+        if self._is_tied_in_source:  # the files may hold either end, and the network may have two
+            for one, other in ((self.embedding, self.head), (self.head, self.embedding)):
+                if one in found:
+                    found.setdefault(other, found[one])
+        if self.adapter:
+            found = self.adapter.merge(found) if self.merges_adapter else found | self.adapter.replaced
         for name, first in self.first_names.items():
             if name != first and name in found:
                 self._check_tie(name, found.setdefault(first, found[name]), found[name])
-        return {**found, **{name: self._fitted(name, found.get(name)) for name in self.first_names.values()}}
+        fitted = {name: self._fitted(name, found.get(name)) for name in self.first_names.values()}
+        self.leftovers.refuse_unknown(self._unplaced)
+        return found | fitted
 
     def read_buffers(self, names: Collection[str]) -> dict[str, Tensor]:
         """Return those of the named buffers that the files hold."""
@@ -90,14 +93,59 @@ class Pretrained:
             return {name: buffer for name, buffer in load_file(kept).items() if name in names}
         return {name: self(name, ()) for name in names if name in self.tensors}
 
-    def unused(self) -> Iterator[tuple[str, Tensor]]:
-        """What the files hold beside the network's weights, as it is stored."""
-        for stored in self._list():
-            if self.rename(stored.key)[0] not in self.shapes:
-                with safe_open(stored.file, "pt") as file:
-                    yield stored.key, file.get_tensor(stored.key).clone()
+    def passed_on(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield the stored tensors that an export keeps though the run never loaded them, by their keys."""
+        if not self.leftovers.may_export_any():
+            return
+        rows = self.shapes[self.embedding][0]
+        for key in self._unplaced:
+            if self.leftovers.fate(key) != "exported":
+                continue
+            stored = self._stored[key]
+            is_table = stored.shape[:1] == (self.stated_vocab_size,) and not self.leftovers.is_tower(key)
+            if is_table and rows > self.stated_vocab_size:  # a prediction layer has its own ends
+                shape = (rows, *stored.shape[1:])
+                yield key, Grown(stored.read, shape, 0, self.stated_vocab_size).read(whole_region(shape))
+            elif isinstance(stored, Stored):
+                yield key, stored.read_raw(())
+            else:
+                yield key, stored.read(())
 
-    def _fitted(self, name: str, stored: _Stored | _Stack | None) -> _Stored | _Stack | Grown:
+    @cached_property
+    def stated_vocab_size(self) -> int:
+        return getattr(language_config(self.source.config()), "vocab_size", 0)
+
+    @cached_property
+    def _is_tied_in_source(self) -> bool:
+        return self.source.ties_embeddings()
+
+    @cached_property
+    def _stored(self) -> dict[str, Readable]:
+        return self.source.read_tensors()
+
+    @cached_property
+    def _places(self) -> dict[str, tuple[str, tuple[int, int] | None]]:
+        return {key: self.rename(key) for key in self._stored}
+
+    @cached_property
+    def _unplaced(self) -> list[str]:
+        return [key for key, (name, _) in self._places.items() if name not in self.shapes]
+
+    def _place(self, stored: dict[str, Readable]) -> dict[str, Readable]:
+        """Return the stored tensors by their names in the network, with the experts' matrices stacked."""
+        found: dict[str, Readable] = {}
+        pieces: dict[str, dict[int, list[Readable]]] = defaultdict(lambda: defaultdict(list))
+        keys: dict[object, str] = {}
+        for key, (name, piece) in sorted(self._places.items(), key=lambda entry: entry[1][1] or ()):
+            if (other := keys.setdefault((name, piece), key)) != key:
+                raise UsageError(f"{self.source.name} has {name} twice, as {other} and {key}; remove one.")
+            if piece:
+                pieces[name][piece[0]].append(stored[key])
+            else:
+                found[name] = stored[key]
+        return found | {name: _Stack(list(experts.values())) for name, experts in pieces.items()}
+
+    def _fitted(self, name: str, stored: Readable | None) -> Readable:
         source, shape = self.source, self.shapes[name]
         has, cure = "lacks it", "Use the config that the weights were saved with, or model.pretrained=false."
         if stored is not None:
@@ -105,6 +153,8 @@ class Pretrained:
                 return stored
             if grown_dim(stored.shape, shape, self.stated_vocab_size) == 0:
                 return Grown(stored.read, shape, 0, self.stated_vocab_size)
+            if source.adapter and stored.shape == (source.base_vocab_size, *shape[1:]):
+                return _resized(stored, shape)  # beneath an adapter with another vocabulary
             has = f"has it as {stored.shape}"
             if (
                 "vocab_size" in source.model.overrides
@@ -113,38 +163,17 @@ class Pretrained:
                 cure = f"model.overrides.vocab_size resizes nothing. {source.model.vocabulary_cure}"
         raise UsageError(f"The model needs {name} as {shape}, and {source.name} {has}. {cure}")
 
-    @cached_property
-    def stated_vocab_size(self) -> int:
-        return getattr(language_config(self.source.config()), "vocab_size", 0)
-
-    def _check_tie(self, name: str, first: _Stored | _Stack, second: _Stored | _Stack) -> None:
+    def _check_tie(self, name: str, first: Readable, second: Readable) -> None:
+        if first is second:
+            return
         region = sample_region(first.shape)
         if first.shape != second.shape or not first.read(region).equal(second.read(region)):
             raise UsageError(
                 f"The config of {self.source.name} ties {name} to {self.first_names[name]}, and its weights "
-                "differ; add model.overrides.tie_word_embeddings=false."
+                "differ; add model.untie_head=true."
             )
 
-    def _list(self) -> list[_Stored]:
-        source, entries = self.source, []
-        if (source.folder / BUFFERS_FILE).exists():
-            raise UsageError(
-                "This needs weights of the base model that the run does not hold, and that model's folder is "
-                "gone. Set model.path to a copy of it."
-            )
-        with source.explained():
-            names = {_SINGLE}
-            # Without a network, the hub cannot say that it has no single file.
-            is_sharded = (source.folder / _INDEX).exists() and not (source.folder / _SINGLE).exists()
-            if (is_sharded or not source.file(_SINGLE)) and (index := source.file(_INDEX)):
-                names = set(json.loads(index.read_bytes())["weight_map"].values())
-            for name in sorted(names):
-                if not (path := source.file(name)):
-                    raise UsageError(
-                        f"{source.name} has no {name}; fetch it, or save the weights as safetensors with "
-                        "save_pretrained. model.pretrained=false starts from the config alone."
-                    )
-                with safe_open(path, "pt") as file:
-                    keys = file.keys()
-                    entries += [_Stored(path, key, tuple(file.get_slice(key).get_shape())) for key in keys]
-        return entries
+
+def _resized(stored: Readable, shape: tuple[int, ...]) -> Readable:
+    """Return a table with rows added or cut off."""
+    return Grown(stored.read, shape, 0, min(stored.shape[0], shape[0]))

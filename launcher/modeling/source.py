@@ -4,39 +4,111 @@ import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from launcher.config.model import ModelConfig
-from launcher.data.remote.pins import commit_of
-from launcher.data.remote.repository import Repository, in_turn
+from launcher.data.remote.models import CONFIG, open_model
+from launcher.data.remote.repository import in_turn
 from launcher.errors import LauncherError, UsageError
+from launcher.modeling.adapter_files import AdapterFiles
+from launcher.modeling.quantized import dequantized, find_quantization
 from launcher.modeling.rope import complete_scaling
+from launcher.modeling.stored import WEIGHT_FILES, Readable, list_tensors, read_index
+from launcher.storage.inputs import BUFFERS_FILE
 
+MODELOPT_FILE = "hf_quant_config.json"
 _INCIDENTAL = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
 
 
 class ModelFolder:
+    """Where `model.path` is an adapter, `name`, `repository` and `folder` are those of its base."""
+
     def __init__(self, model: ModelConfig) -> None:
         assert model.path
         self.model, self.name = model, model.path
         with self.explained():
-            revision = commit_of(model.pins, self.name, model.revision) or model.revision
-            self.repository = Repository(self.name, "model.path", "config.json", revision=revision)
+            folders = open_model(model)
+            self.repository, self.revision = folders.base, folders.base_revision
             self.folder = self.repository.folder
-            if (self.folder / "adapter_config.json").exists() and not (self.folder / "config.json").exists():
-                raise UsageError(f"{self.name} is a LoRA adapter; export it merged, and name that folder.")
-            self.stated = dict(json.loads((self.folder / "config.json").read_bytes()))
-        if self.stated.get("quantization_config"):
-            raise UsageError(f"{self.name} is quantised and cannot be trained; use its unquantised release.")
+            self.adapter = AdapterFiles(folders.adapter) if folders.adapter else None
+            self.name = self.repository.name
+            self.config_json = self._read_json(CONFIG)
+            self.stated = self._for_this_release(self.config_json)
+            self.base_vocab_size = (self.stated.get("text_config") or self.stated).get("vocab_size")
+        self._adapter_vocab_size = self.adapter.vocab_size() if self.adapter else None
+        if self._adapter_vocab_size in (None, self.base_vocab_size):
+            self._adapter_vocab_size = None
+        else:
+            self.config_json = _with_vocab_size(self.config_json, self._adapter_vocab_size)
+            self.stated = _with_vocab_size(self.stated, self._adapter_vocab_size)
+        if model.pretrained:
+            find_quantization(self.stated, {}, self.name)
+
+    def read_tensors(self) -> dict[str, Readable]:
+        """Return the base's tensors by their keys, dequantised. Any adapter is not applied."""
+        if (self.folder / BUFFERS_FILE).exists():
+            raise UsageError(
+                "This needs weights of the base model that the run does not hold, and that model's folder is "
+                "gone. Set model.path to a copy of it."
+            )
+        with self.explained():
+            stored = list_tensors(self.repository, self._weight_files())
+            is_quantised = any(tensor.kind != "float" for tensor in stored.values())
+            has_modelopt = is_quantised and self.repository.is_local and self.file(MODELOPT_FILE)
+            modelopt = self._read_json(MODELOPT_FILE) if has_modelopt else {}
+            return dequantized(stored, find_quantization(self.stated, modelopt, self.name), self.name)
+
+    def has_weights(self) -> bool:
+        """Return False for a local folder whose weights have been deleted."""
+        return not self.repository.is_local or any(
+            (self.folder / name).exists() or not self.repository.is_known(name)
+            for name in self._weight_files()
+        )
+
+    def known_keys(self) -> list[str]:
+        """Return the keys of the stored tensors, if they can be known without downloading any weights."""
+        from huggingface_hub import is_offline_mode
+
+        for name in self._weight_files():
+            is_index = name.endswith(".json")
+            if (self.folder / name).exists():
+                return list(read_index(self.folder / name) if is_index else self.read_tensors())
+        index = None if is_offline_mode() else self.file(WEIGHT_FILES[1])
+        return list(read_index(index)) if index else []
+
+    def ties_embeddings(self) -> bool:
+        """Return True if the source's own config ties the head to the embedding, before any override."""
+        config = ModelFolder(replace(self.model, overrides={})).config()
+        if is_multimodal(config) and "tie_word_embeddings" not in self.stated:
+            return bool(getattr(config.text_config, "tie_word_embeddings", False))
+        return bool(getattr(config, "tie_word_embeddings", False))
+
+    def _weight_files(self) -> tuple[str, ...]:
+        named = self.stated.get("transformers_weights")
+        if named and (Path(named).is_absolute() or ".." in Path(named).parts):
+            raise UsageError(f"transformers_weights in the config of {self.name} must lie inside its folder.")
+        return (named,) if named else WEIGHT_FILES
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        return dict(json.loads((self.file(name) or self.folder / name).read_bytes()))
+
+    def _for_this_release(self, config: dict[str, Any]) -> dict[str, Any]:
+        """A config.json may name other files that take its place in some releases of transformers."""
+        if "configuration_files" not in config:
+            return config
+        from transformers.configuration_utils import get_configuration_file
+
+        return self._read_json(get_configuration_file(config["configuration_files"]))
 
     def file(self, name: str) -> Path | None:
         """Downloaded if need be, from the same revision as the config."""
         return self.repository.file(name)
 
     def identity(self) -> dict[str, Any]:
-        return {key: value for key, value in self.stated.items() if key not in _INCIDENTAL}
+        return {key: value for key, value in self.config_json.items() if key not in _INCIDENTAL}
 
     def config(self, vocab_size: int = 0) -> Any:
         """transformers' config, with the run's overrides and rotary settings, and grown to `vocab_size`.
@@ -53,6 +125,8 @@ class ModelFolder:
             raise UsageError(f"transformers has no model of the type {kind}, which {self.name} is; {cure}.")
         with self.explained():
             config = self._published_config()
+            if self._adapter_vocab_size:
+                _grow(language_config(config), self._adapter_vocab_size)
             if is_multimodal(config):
                 config.text_config = _overridden(config.text_config, self.stated_text(config), model)
                 if "tie_word_embeddings" in model.overrides:
@@ -101,7 +175,7 @@ class ModelFolder:
             reason = " ".join(str(error).split())[:300].rstrip(".")
             raise UsageError(
                 f"Cannot load the model {self.name}: {reason}. "
-                "model.path takes a hub name, or a folder with config.json and safetensors weights."
+                "model.path takes a hub name, a folder with config.json and weights, or a peft adapter."
             ) from None
 
 
@@ -159,6 +233,12 @@ def _stretch(config: Any, model: ModelConfig) -> None:
         rope.update(complete_scaling(model.rope_scaling))
     if model.rope_theta:
         rope["rope_theta"] = model.rope_theta
+
+
+def _with_vocab_size(stated: dict[str, Any], vocab_size: int | None) -> dict[str, Any]:
+    if "text_config" in stated:
+        return stated | {"text_config": stated["text_config"] | {"vocab_size": vocab_size}}
+    return stated | {"vocab_size": vocab_size}
 
 
 def _grow(config: Any, vocab_size: int) -> None:

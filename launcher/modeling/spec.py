@@ -2,10 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,11 +13,15 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from launcher.config.model import LoraConfig
 from launcher.modeling.mixture import Mixture, find_mixture
 from launcher.parallel import compat
 from launcher.parallel.context import Layout
 from launcher.parallel.mesh import local
 from launcher.parallel.plan import ParallelPlan, find
+
+if TYPE_CHECKING:
+    from launcher.modeling.adapter import Adapter
 
 Region = tuple[slice, ...]
 Weights = Callable[[str, Region], Tensor]
@@ -34,9 +38,10 @@ class Publication:
     config: dict[str, Any]  # config.json
     name: Callable[[str], str] = str  # of a module or a parameter, once transformers has loaded it
     tensors: Callable[[str, Tensor], dict[str, Tensor]] = lambda name, tensor: {name: tensor}  # in the files
-    # Of a multimodal model: the weights that the run never loaded, by their keys, and the small files.
-    towers: Callable[[], Iterable[tuple[str, Tensor]]] = tuple
-    files: tuple[str, ...] = ()
+    # The source's tensors that the run never loaded, such as a vision tower's, by their keys.
+    passed_on: Callable[[], Iterable[tuple[str, Tensor]]] = tuple
+    # By the export's dtype, patterns of the names that stay in fp32.
+    kept_in_fp32: Mapping[torch.dtype, Sequence[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,8 @@ class ModelSpec:
     # The base model's under LoRA. Nothing updates or saves them, so they are held in the compute dtype.
     lora_base: frozenset[str] = frozenset()
     saved_base: frozenset[str] = frozenset()  # in place of `lora_base`, where checkpoints hold the base
+    lora: LoraConfig = field(default_factory=LoraConfig)  # the config's keys, completed from `adapter`
+    adapter: "Adapter | None" = None  # that of model.path, if it continues to train
     is_tied: bool = False  # whether the head shared the embedding's weight, before any LoRA
     published_buffers: dict[str, Tensor] = field(default_factory=dict)  # read along with pretrained weights
     identity: dict[str, Any] = field(default_factory=dict)  # of what a checkpoint relies on and does not hold

@@ -33,12 +33,18 @@ SWEEP_VERSION = 2
 # stored run whose tokens differ continues as a new phase.
 TOKENISATION_VERSION = 3
 
+# The releases ignored an adapter beside a model's weights, and tensors that the model had no place for.
+# A run that began so must stay that model, above all under LoRA, which reads its base at every launch.
+_AS_READ_THEN = {"model.use_adapter": False, "model.skip_tensors": ["*"]}
+
 # A request in starts.jsonl that states no version is a hash of the settings that differed from these.
 RELEASED_DEFAULTS = {
     "optim.lr": 3e-3,
     "data.packing": "concat",
     "data.overlong": "split",
     "data.eval_fraction": 0.01,
+    "lora.dropout": 0.0,
+    **_AS_READ_THEN,
 }
 
 Json = dict[str, Any]
@@ -52,6 +58,10 @@ _NAMES_OF_EXPERTS = {"gate_up_proj", "gate_proj", "up_proj", "down_proj", "w1", 
 
 def upgrade_config(config: Json, checkpoint: Callable[[], Location | None]) -> Json:
     """Return a stored config in today's keys. `checkpoint` finds one of the same run, if there is one."""
+    model = config.get("model")
+    if isinstance(model, dict) and model.get("path") and "use_adapter" not in model:
+        added = {key.removeprefix("model."): copy.copy(value) for key, value in _AS_READ_THEN.items()}
+        config = config | {"model": model | added}
     moe = config.get("moe")
     if isinstance(moe, dict) and "rules" not in moe:
         return config

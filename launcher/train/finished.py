@@ -15,6 +15,7 @@ from launcher.inference.answers import output_format, write_answers
 from launcher.inference.context import context_length
 from launcher.inference.generate import answer_file, generate_from_run
 from launcher.modeling.catalog import build_spec
+from launcher.modeling.settle import with_adapter_keys, with_untied_head
 from launcher.parallel.world import World, join_world
 from launcher.progress import working
 from launcher.tracking.console import logging_to
@@ -33,6 +34,7 @@ def evaluate(config: Config, eval_dataset: Any = None) -> dict[str, Any]:
         if config.resume in ("auto", "never"):
             config, checkpoint, step = with_pins(config, world), None, 0
             with working():
+                config = world.together(partial(with_untied_head, with_adapter_keys(config, world)))
                 vocab_size = world.together(partial(fixed_vocab_size, config))
         else:
             checkpoint = find_checkpoint(config.resume, world)

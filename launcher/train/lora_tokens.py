@@ -17,6 +17,7 @@ from launcher.config.stages import continues_adapters
 from launcher.config.step import OptimConfig
 from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer
 from launcher.modeling.catalog import build_spec
+from launcher.modeling.source import ModelFolder
 from launcher.modeling.spec import canonical_names
 from launcher.parallel.plan import find
 from launcher.train.stages import SourceModel
@@ -35,6 +36,8 @@ def with_token_ids(config: Config, source: Checkpoint | None, vocab_size: int, *
     token_ids: list[int] = []
     if source and continues_adapters(config, source.config):
         token_ids = source.config["lora"].get("token_ids") or []
+    elif config.model.path and config.lora.trains_adapter and (adapter := ModelFolder(config.model).adapter):
+        token_ids = adapter.token_ids()
     if is_chat or config.data.special_tokens:
         token_ids = [*token_ids, *_unlearnt_tokens(config, source, vocab_size, is_chat)]
     return replace(config, lora=replace(config.lora, token_ids=list(dict.fromkeys(token_ids))))

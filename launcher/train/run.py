@@ -32,6 +32,7 @@ from launcher.data.opener import Corpus
 from launcher.data.remote.pins import with_pins
 from launcher.messages import speaks
 from launcher.modeling.catalog import build_spec
+from launcher.modeling.settle import with_adapter_keys, with_untied_head
 from launcher.modeling.spec import ModelSpec
 from launcher.parallel.device import unused_gpu
 from launcher.parallel.precision import compute_dtype
@@ -156,6 +157,7 @@ class _Run:
             if start.weights:
                 config = self.config = world.together(partial(begin_stage, config, start.weights))
                 start = replace(start, notes=describe_stage(config, start.weights))
+            config = self.config = with_adapter_keys(config, world)
             self.shape = self.choose_mesh(config, world)
             fixed = world.together(partial(fixed_vocab_size, config))
         position = start.checkpoint.data if start.checkpoint else None
@@ -177,6 +179,8 @@ class _Run:
         )
         if not start.checkpoint:
             with working():
+                if not start.weights:
+                    config = world.together(partial(with_untied_head, config))
                 choose = partial(with_token_ids, config, start.weights, vocab_size, is_chat=self.corpus.chat)
                 config = replace(config, lora=world.on_main(choose).lora)
         model = build_model(config, world, self.shape, vocab_size, self.build)

@@ -112,7 +112,7 @@ def test_a_push_changes_no_use_of_a_run(hub, model_files, tmp_path, more):
     exported = files_of(launcher.export(run, tmp_path / "out"))
     assert json.loads(exported["config.json"])["num_hidden_layers"] > 1
     assert not [request for request in hub.requests if "/main" in request.path]
-    assert train(*words, f"run.dir={tmp_path / 'new'}").loss != whole.loss
+    assert train(*words, "model.skip_tensors=['*']", f"run.dir={tmp_path / 'new'}").loss != whole.loss
 
 
 def test_model_revision_names_the_weights_and_the_tokenizer(hub, model_files, corpus, tmp_path):

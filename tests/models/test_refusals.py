@@ -42,7 +42,7 @@ def prepare(path, overrides="", **degrees):
         ("gemma2", {"use_bidirectional_attention": True}, "", "not a causal language model"),
         ("bert", {}, "", "bert model is not supported"),
         ("t5", {}, "", "not a causal language model"),
-        ("llama", {"quantization_config": {"bits": 4}}, "", "quantised"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "model.pretrained=true", "with awq"),
         ("llama", {}, "model.overrides.hiden_size=8", "hiden_size is not in the config"),
         ("llama", {}, "model.dim=8", "takes no model.dim"),
         (

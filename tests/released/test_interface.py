@@ -29,6 +29,7 @@ SMALL = [*observe.TINY.split(), "train.seq_len=16", "train.global_batch=2", "run
 CHANGED = {"train.compile": "auto"}  # since 8a287a3
 NOW_AUTOMATIC = {  # the released values, and today's, unless the command states the key
     "checkpointing.keep_best": ([0], None),
+    "lora.dropout": ([0.0], None),
     "sweep.objective": (["eval_loss"], "auto"),
     "data.packing": (["concat", "fit"], "auto"),
     "data.overlong": (["split", "truncate"], "auto"),

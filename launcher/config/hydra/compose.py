@@ -232,6 +232,9 @@ class Composer:
             origin = _Origin(str(locate(init_from)[0].path), source)
         if recipe and OmegaConf.is_config(tree.get("run")):
             tree.run.recipe = escaped(recipe)
+        has_rank = OmegaConf.select(tree, "lora.rank", throw_on_resolution_failure=False)
+        if recipe and has_rank and not (own or init_from) and "lora.rank" in self._recipe_keys(overrides):
+            tree.lora.rank_is_default = True
         return tree, origin
 
     def _over(

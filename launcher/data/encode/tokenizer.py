@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from launcher.config.schema import Config
 from launcher.config.stages import CHATML_TOKENS
 from launcher.data.cache import Cache
+from launcher.data.encode import tokenizer_folder
 from launcher.data.encode.byte_tokenizer import ByteTokenizer
 from launcher.data.encode.chat import Conversation, Transcript
 from launcher.data.encode.documents import Ids
 from launcher.data.encode.hf_tokenizer import UNCHANGED, Changes, HfTokenizer
 from launcher.data.encode.template import CHATML, read_template
-from launcher.data.encode.tokenizer_folder import as_ids
+from launcher.data.remote.models import base_beneath, local_name, tokenizer_source
 from launcher.data.remote.pins import commit_of
 
 
@@ -67,13 +68,19 @@ class Tokenizer(Protocol):
 
 
 def tokenizer_name(config: Config) -> str:
-    return config.data.tokenizer or config.model.path or "bytes"
+    return _name_and_revision(config)[0]
 
 
 def tokenizer_revision(config: Config) -> str | None:
-    name, model = tokenizer_name(config), config.model
-    revision = model.revision if name == model.path else None
-    return commit_of(model.pins, name, revision) or revision
+    name, revision = _name_and_revision(config)
+    return commit_of(config.model.pins, name, revision) or revision
+
+
+def _name_and_revision(config: Config) -> tuple[str, str | None]:
+    name, model = config.data.tokenizer, config.model
+    if model.path and name in (None, model.path):
+        return tokenizer_source(model)
+    return name or "bytes", None
 
 
 def open_tokenizer(config: Config) -> Tokenizer:
@@ -85,20 +92,31 @@ def open_tokenizer(config: Config) -> Tokenizer:
     if data.chat_template == CHATML:
         tokens = [*CHATML_TOKENS, *tokens]
     tokens = [*(config.model.added_tokens or ()), *tokens]  # those of earlier stages keep their ids
-    stop_ids = None
-    if "eos_token_id" in config.model.overrides and data.tokenizer in (None, config.model.path):
-        stop_ids = as_ids(config.model.overrides["eos_token_id"])
+    stop_ids = _stop_ids_of_model(config)
     changes = Changes(template, data.template_args, list(dict.fromkeys(tokens)), data.eos_token, stop_ids)
     return load_tokenizer(tokenizer_name(config), data.cache_dir, changes, tokenizer_revision(config))
+
+
+def _stop_ids_of_model(config: Config) -> list[int] | None:
+    """Return the model's stop tokens, or None where the tokenizer's own folder has them."""
+    model = config.model
+    if not model.path or config.data.tokenizer not in (None, model.path):
+        return None
+    if "eos_token_id" in model.overrides:
+        return tokenizer_folder.as_ids(model.overrides["eos_token_id"])
+    if base := base_beneath(model):  # an adapter generates by its base's settings
+        base.file("generation_config.json")
+        return tokenizer_folder.stop_ids(base.folder)
+    return None
 
 
 def load_tokenizer(
     name: str, cache_dir: str | None = None, changes: Changes = UNCHANGED, revision: str | None = None
 ) -> Tokenizer:
-    """`name` is `bytes`, a hub name or a folder."""
+    """`name` is `bytes`, a hub name, a folder or a URL."""
     cache = Cache(cache_dir)
     if name == "bytes":
         if changes == UNCHANGED:
             return ByteTokenizer()
         name = str(cache.folder("tokenizers", "bytes", ByteTokenizer().save_pretrained))
-    return HfTokenizer(name, cache, changes, revision)
+    return HfTokenizer(local_name(name, "data.tokenizer"), cache, changes, revision)
