@@ -133,12 +133,13 @@ def _differences(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any,
     return {
         key: (old.get(key), shown[key])
         for key, value in new.items()
-        if old.get(key) not in (value, shown[key]) and (key not in from_here or from_here[key] != value)
+        if _brief(old.get(key)) not in (_brief(value), _brief(shown[key]))
+        and (key not in from_here or _brief(from_here[key]) != _brief(value))
     }
 
 
 def _brief(value: Any) -> Any:
-    """Without the unset keys of a list's entries, such as the parts of a mixture."""
+    """Return a value without the unset keys of a list's entries, such as the parts of data.mix."""
     if isinstance(value, list) and all(isinstance(entry, dict) for entry in value):
         return [{key: item for key, item in entry.items() if item is not None} for entry in value]
     return value

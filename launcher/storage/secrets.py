@@ -26,9 +26,6 @@ def variables(config: Any) -> list[str]:
 def storable(config: Any) -> dict[str, Any]:
     """`config` is a Config."""
     data = asdict(config)
-    for part in data["data"]["mix"]:  # as it was stored before parts had names, so that the two compare equal
-        if part["name"] is None:
-            del part["name"]
     names: dict[str, list[str]] = {}
     for entry in config.run.from_env:
         key, _, name = entry.rpartition("=")

@@ -4,10 +4,12 @@ import copy
 import json
 import re
 from collections.abc import Collection
+from dataclasses import asdict
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
+from launcher.config.data import EvalSet, MixPart
 from launcher.config.keys import Trait, traits
 from launcher.config.parse import flatten
 from launcher.config.schema import Config
@@ -165,7 +167,11 @@ def _with_defaults(stored: dict[str, Any], swept: tuple[str, ...]) -> dict[str, 
     """A key that the release which wrote these settings did not have counts as having had its default."""
     defaults = settings(Config(), swept)
     mappings = {".".join(key.split(".")[:depth]) for key in stored for depth in (1, 2)}
-    return {key: value for key, value in defaults.items() if key not in mappings} | stored
+    filled = {key: value for key, value in defaults.items() if key not in mappings} | stored
+    for key, blank in (("data.mix", MixPart(path="x")), ("data.eval_sets", EvalSet(name="x", path="x"))):
+        if isinstance(filled.get(key), list):
+            filled[key] = [asdict(blank) | entry for entry in filled[key]]
+    return filled
 
 
 def _is_incidental(key: str) -> bool:

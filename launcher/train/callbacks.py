@@ -34,6 +34,10 @@ class Callback:
     state_dict: Callable[[], dict[str, Any]] | None = None  # what each checkpoint saves of it
     load_state_dict: Callable[[dict[str, Any]], object] | None = None  # on a resume, before `on_start`
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.every, int) or self.every < 1:
+            raise UsageError(f"A callback's `every` is {self.every!r}; give a number of steps, 1 or more.")
+
 
 def as_callback(given: Any) -> Callback:
     """From a Callback, a function of the loop and the result, or an object with such methods."""

@@ -1,5 +1,6 @@
 """Whose account of a failure result.json keeps."""
 
+import threading
 from itertools import permutations
 
 import pytest
@@ -22,6 +23,22 @@ def test_the_cause_beats_its_symptoms_in_any_order(tmp_path, errors, kept):
         for error in order:
             record_failure(run, error)
         assert run.read_result().reason == kept
+
+
+def test_the_cause_beats_a_symptom_that_is_reported_at_the_same_time(tmp_path, monkeypatch):
+    run, write = RunDirectory(tmp_path), RunDirectory.write_result
+    rival = threading.Thread(target=record_failure, args=(run, Killed("killed")))
+
+    def write_late(directory, result):
+        if result.reason == "lost":
+            rival.start()
+            rival.join(0.3)
+        write(directory, result)
+
+    monkeypatch.setattr(RunDirectory, "write_result", write_late)
+    record_failure(run, RankLost("lost"))
+    rival.join()
+    assert run.read_result().reason == "killed"
 
 
 def test_an_earlier_result_holds_until_a_start_removes_it(tmp_path):

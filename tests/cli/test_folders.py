@@ -21,6 +21,16 @@ def sweep(root, fixed, *jobs, status="completed"):
     return names
 
 
+def test_a_job_is_found_again_though_the_parts_of_a_mix_have_gained_keys(tmp_path):
+    mix = ["data=files", "data.mix=[{path:a.txt},{path:b.txt}]"]
+    assert sweep(tmp_path, mix, {"seed": 1}) == ["seed-1"]
+    manifest = Manifest.read(tmp_path)
+    for part in (*manifest.jobs[0].settings["data.mix"], *manifest.common["data.mix"]):
+        del part["name"], part["token_dtype"]
+    manifest.write(tmp_path)
+    assert sweep(tmp_path, mix, {"seed": 1}) == ["seed-1"]
+
+
 def test_a_job_is_found_again_on_other_hardware_and_among_more_keys(tmp_path):
     assert sweep(tmp_path, ["seed=1"], {"optim.lr": 0.1}) == ["lr-0.1"]
     assert sweep(tmp_path, ["seed=1", "mesh=ddp", "train.micro_batch=1"], {"optim.lr": 0.1}) == ["lr-0.1"]

@@ -96,3 +96,8 @@ def test_an_objective_that_is_not_of_each_token_is_refused(name, message):
     objective = CustomObjective(ObjectiveConfig("custom", target=f"{TARGET}.{name}"))
     with pytest.raises(UsageError, match=message):
         objective.check(torch.device("cpu"), cuts_documents=True)
+
+
+def test_a_callback_that_would_never_be_due_is_refused():
+    with pytest.raises(launcher.UsageError, match="1 or more"):
+        launcher.Callback(print, every=0)

@@ -167,7 +167,8 @@ def test_a_template_with_no_system_role_leaves_out_the_description(trained, fold
         task = {"include": f"{folder}/choice.yaml", "task": name, "description": "About words.", **more}
         (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(task))
 
-    scores = launcher.evaluate(export, [key(tmp_path, "plain", "prefixed"), "eval.chat=true", "eval.limit=4"])
+    output = run_forked("eval", export, key(tmp_path, "plain", "prefixed"), "eval.chat=true", "eval.limit=4")
+    scores = json.loads(output.splitlines()[-1])
     expected = by_lm_eval(export, tmp_path, ["plain", "prefixed"], apply_chat_template=True, limit=4)
     assert expected and of_tasks(scores) == pytest.approx(expected, rel=1e-4)
 

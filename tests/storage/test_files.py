@@ -135,14 +135,14 @@ def train_on_a_poor_disk(world, configs, code):
         mock.patch.object(os, "fsync", sync_files_only),
         mock.patch.object(Path, "stat", remember_absence),
         mock.patch.object(fcntl, "flock", side_effect=OSError(code, os.strerror(code))),
-        mock.patch("launcher.data.cache.FileLock", create=True),
     ):
         return [attempt(run, config) for config in configs]
 
 
 def test_a_disk_with_no_flock_no_folder_sync_and_stale_answers_ends_no_run(corpus, tmp_path):
-    configs = [config_of(corpus, f"run.dir={tmp_path} train.stop_at={step}") for step in (3, 6)]
-    first, second = on_ranks(2, train_on_a_poor_disk, configs, errno.ENOLCK)[0]
+    words = f"run.dir={tmp_path}/run data.cache_dir={tmp_path}/cache"
+    configs = [config_of(corpus, f"{words} train.stop_at={step}") for step in (3, 6)]
+    first, second = on_ranks(2, train_on_a_poor_disk, configs, 524)[0]  # NFS's ENOTSUPP
     assert (first.value.step, second.value.step) == (3, 6)
     assert "Resuming after step 3" in second.output
 

@@ -1,6 +1,5 @@
 """A lock between processes, whose waiters show the watchdog the progress of its holder."""
 
-import errno
 import logging
 import threading
 import time
@@ -12,10 +11,10 @@ from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from launcher import progress
 from launcher.data.cache.private import refuse_link
+from launcher.storage.files import UNSUPPORTED
 
 log = logging.getLogger(__name__)
 
-_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _LEASE = 30.0  # seconds after which a holder that has stopped renewing it counts as dead
 _LOOK_EVERY = 0.5  # seconds
 _SAY_AFTER = 10  # looks
@@ -30,7 +29,7 @@ def locked(path: Path, task: str, *, wait: bool = True) -> Iterator[None]:
         try:
             lock = _acquire(FileLock(path, fallback_to_soft=False), path, task, wait)
         except OSError as error:
-            if error.errno not in _NO_FLOCK:
+            if error.errno not in UNSUPPORTED:
                 raise
             lock = _acquire(
                 SoftFileLease(path.with_suffix(".lease"), lease_duration=_LEASE), path, task, wait
