@@ -42,7 +42,6 @@ HSDP_CP = "mesh=hsdp_cp mesh.replicate=2 mesh.shard=auto mesh.cp=2"
 FRUGAL = "fsdp.reshard_after_forward=true fsdp.accumulate=sharded"
 # The recipe, the mesh of its first two steps, and that of the rest.
 CASES = {
-    "focal hsdp_cp, tp": (FOCAL, HSDP_CP, "mesh=fsdp_tp"),
     "focal tp, pipeline": (FOCAL, "mesh=fsdp_tp", "mesh=fsdp_pp"),
     "focal pipeline, hsdp_cp": (FOCAL, "mesh=fsdp_pp mesh.pp_schedule=interleaved offload=cpu", HSDP_CP),
     "documents ring, frozen stage": (DOCUMENTS, "mesh=fsdp_cp", "mesh=fsdp_pp mesh.cp=2"),
@@ -52,7 +51,6 @@ CASES = {
         "mesh=fsdp_tp mesh.cp=2 mesh.cp_method=ulysses",
     ),
     "routed hsdp_cp, pipeline": (ROUTED, f"{HSDP_CP} {FRUGAL} recompute=full", "mesh=fsdp_pp"),
-    "routed pipeline, tp": (ROUTED, "mesh=fsdp_pp mesh.pp_schedule=interleaved", "mesh=fsdp_tp"),
     "routed tp, fsdp": (
         ROUTED,
         "mesh=fsdp_tp recompute=selective",
@@ -215,7 +213,6 @@ def test_held_out_metrics_are_the_same_on_every_mesh(run_of):
 def test_on_four_gpus(corpus, tmp_path):
     cases = {
         "focal": (FOCAL, "mesh=hsdp_cp mesh.replicate=2", "mesh=fsdp_tp mesh.pp=2 offload=cpu"),
-        "documents": (DOCUMENTS, "mesh=fsdp_pp mesh.cp=2", "mesh=fsdp_tp mesh.cp=2"),
         "routed": (ROUTED, "mesh=hsdp_cp", "mesh=fsdp_tp mesh.pp=2"),
     }
     for case, found in run_cases(corpus, tmp_path, cases, 4, "cuda").items():

@@ -45,10 +45,11 @@ CASES = {
         f"mesh=fsdp_cp recompute=selective {WIDE}",
         f"mesh=fsdp_tp {WIDE}",
     ],
-    8: [
-        *PRESETS,
-        *(f"mesh=hsdp_cp {option}" for option in OPTIONS),
-        "mesh.cp=8",
+    8: [  # only what needs three dimensions at once
+        "mesh=hsdp_cp",
+        "mesh=hsdp_cp fsdp.reshard_after_forward=2 fsdp.accumulate=whole mesh.cp_method=ulysses",
+        f"mesh=hsdp_cp fsdp.shard_dim=largest offload=all recompute=selective {FRUGAL} {UNTIED}",
+        f"mesh=hsdp_cp fsdp.wrap=size fsdp.wrap_min_params=1200 recompute=full {FRUGAL}",
         "mesh.shard=2 mesh.cp=2 mesh.tp=2",
         "mesh.shard=2 mesh.cp=2 mesh.tp=2 mesh.cp_method=ulysses model.vocab_size=102",
         "mesh.replicate=2 mesh.shard=2 mesh.tp=2",

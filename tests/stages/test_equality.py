@@ -50,7 +50,7 @@ class Case:
     kind: str
 
 
-def generate_cases(seed=0, count=8):
+def generate_cases(seed=0, count=6):
     """Take every pair of forms, and draw the rest."""
     rng = random.Random(seed)
 

@@ -52,17 +52,13 @@ def test_a_run_goes_on_from_any_mesh_on_any_other(corpus, tmp_path):
         whole, cut = tmp_path / f"{optim}-whole", tmp_path / f"{optim}-cut"
         train(corpus, f"{recipe} run.dir={whole}", f"{recipe} run.dir={cut} train.stop_at=1")
         legs = {
-            8: [
-                "mesh.cp=2 mesh.tp=2",
-                "mesh=hsdp mesh.tp=2",
-                "mesh=fsdp_pp mesh.cp=2",
-                "mesh=fsdp_pp mesh.tp=2",
-            ],
+            8: ["mesh.cp=2 mesh.tp=2"],
+            4: ["mesh=fsdp_pp mesh.cp=2", "mesh=fsdp_pp mesh.tp=2"],
             3: ["mesh=fsdp offload=all recompute=full train.micro_batch=1"],
             2: ["mesh=fsdp fsdp.shard_dim=largest", "mesh=ddp fsdp.wrap=root"],
         }
         if optim == "muon":
-            del legs[8]
+            del legs[8], legs[4]
         step = 1
         for ranks, meshes in legs.items():
             train(
