@@ -24,7 +24,7 @@ from launcher.data.read.suffixes import format_of
 from launcher.data.read.token_files import TokenFiles
 from launcher.data.rows import IGNORE
 from launcher.errors import UsageError
-from launcher.storage.upgrade import TOKENISATION_VERSION, SourceFacts
+from launcher.storage.upgrade import TOKENISATION_VERSION, SourceFacts, released_token_key
 
 _VOCAB_MULTIPLE = 64  # for a vocabulary guessed from ids: matrix kernels and tensor parallelism like it
 _RECORDS_PROBED = 256  # of input_ids, for a label mask
@@ -115,7 +115,8 @@ class SourceLoader:
             tokenised = self._map(reading.source, reading)
         else:
             assert reading.encoder
-            tokenised = tokenise(reading.source, reading.encoder, reading.data, self._cache)
+            earlier_key = released_token_key(self.source_facts(reading))
+            tokenised = tokenise(reading.source, reading.encoder, reading.data, self._cache, earlier_key)
         tally = tokenised.tally
         if tally.top_id >= MAX_VOCAB:
             raise UsageError(
@@ -149,6 +150,7 @@ class SourceLoader:
             fields=list(encoder.format.fields),
             tokenizer=tokenizer.identity if tokenizer else None,
             frames_text=bool(tokenizer and (tokenizer.eos_text or tokenizer.bos_ids)),
+            has_new_end_token=bool(tokenizer and "eos_token" in tokenizer.additions),
             chat=encoder.chat,
             seq_len=reading.seq_len,
         )

@@ -166,6 +166,7 @@ class SourceFacts:
     fields: list[str]
     tokenizer: str | None
     frames_text: bool  # whether the tokenizer has a BOS token, or an end token that a text can spell out
+    has_new_end_token: bool  # whether that is from outside the tokenizer's files, where no release looked
     chat: bool
     seq_len: int
 
@@ -177,6 +178,18 @@ def released_stream_names(facts: SourceFacts, shards: int, start: tuple[int, int
         for tokenisation in (1, 2)
         for source, encoder in _released_identities(facts, tokenisation)
     }
+
+
+def released_token_key(facts: SourceFacts) -> list[Any] | None:
+    """Return the cache key under which a release kept this source's tokens, if they are still right.
+
+    That holds for plain text outside CSV files, which is what large corpora are.
+    """
+    if facts.kind != "text" or "csv" in facts.formats or facts.has_new_end_token:
+        return None
+    source, encoder = _released_identities(facts, tokenisation=2)[0]
+    reading = [facts.data[key] for key in ("text_unit", "encoding", "skip_bad_rows", "max_record_mb")]
+    return [source, reading, encoder]
 
 
 def _released_identities(facts: SourceFacts, tokenisation: int) -> list[tuple[str, list[Any]]]:

@@ -6,6 +6,8 @@ import shutil
 import pytest
 
 import launcher
+from launcher.data.cache import Cache
+from launcher.data.cache.upkeep import prune
 from launcher.storage.lease import Lease
 from launcher.storage.rundir import RunDirectory
 from launcher.storage.tasks import read_task_records
@@ -75,6 +77,13 @@ def test_a_run_resumes_as_it_did(seen, name):
 @pytest.mark.parametrize("name", stored.COMMANDS)
 def test_its_first_command_continues_a_run_with_the_defaults_that_it_began_with(repeated, name):
     assert not differences(repeated[name], {"metrics": expected(name)["resumed"]["metrics"]})
+
+
+@pytest.mark.usefixtures("seen")
+def test_cached_text_is_not_tokenised_again_and_the_cache_can_be_pruned(folder):
+    assert any(file.stat().st_nlink > 1 for file in folder.glob("cache/*/tokens/*/tokens.bin"))
+    cache = Cache(str(folder / "cache"))
+    assert list(prune(cache, 0)) and not list(folder.glob("cache/*/*/*/sizes.json"))
 
 
 def test_previews_are_as_they_were(seen, folder):

@@ -58,13 +58,17 @@ def test_a_run_goes_on_as_it_did_on_three_ranks(seen_on_three_ranks, name):
 
 
 @pytest.mark.usefixtures("seen")
-def test_the_token_cache_is_used_as_it_is(folder):
-    def entries(root):
-        found = root.glob("cache/*/*/*/sizes.json")
-        return {file.relative_to(root) for file in found if not {"hashes", "probe"} & set(file.parts)}
-
-    assert any(folder.glob("cache/*/hashes")), "the runs read another cache"
-    assert entries(folder) == entries(STORED)
+def test_cached_text_is_not_tokenised_again(folder):
+    kept = [
+        file
+        for file in STORED.glob("cache/*/tokens/*/tokens.bin")
+        if not file.with_name("labels.bin").stat().st_size
+    ]
+    assert kept
+    for file in kept:
+        copy = folder / file.relative_to(STORED)
+        assert copy.read_bytes() == file.read_bytes()
+        assert copy.stat().st_nlink > 1
 
 
 def test_a_sweep_knows_its_finished_job_finishes_the_other_and_reports(tmp_path_factory, monkeypatch):

@@ -72,12 +72,16 @@ class Cache:
     def __init__(self, root: str | None = None) -> None:
         self.root = own_root((Path(root).expanduser() if root else user_cache()) / f"v{VERSION}")
 
+    def path(self, kind: str, key: Any) -> Path:
+        """Return where the entry for `key` is, or would be."""
+        return self.root / kind / digest(key)
+
     def entry(self, kind: str, key: Any, recipe: Recipe) -> "Entry":
         """One process builds it while the others wait."""
         refuse_link(self.root)
         make_private(self.root)
         refuse_link(self.root / kind)
-        entry = Entry(self.root / kind / digest(key), recipe)
+        entry = Entry(self.path(kind, key), recipe)
         if not entry.open():
             with entry.writing():
                 if not entry.open():

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache as memoised
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +20,11 @@ from launcher.data.encode.documents import (
     TOKENS_FILE,
     Documents,
     Ids,
+    hash_documents,
     read_documents,
 )
 from launcher.data.encode.encoder import Encoder
+from launcher.data.encode.probe import probe_stream
 from launcher.data.encode.tally import Tally
 from launcher.data.order.packing import Packed
 from launcher.data.order.places import MARKS_FILE, PLACES_VERSION, Trace, read_trace
@@ -46,9 +47,18 @@ class Tokenised:
     open_trace: Callable[[], Trace]
 
 
-def tokenise(source: Source, encoder: Encoder, config: DataConfig, cache: Cache) -> Tokenised:
-    build, key = partial(write_tokens, source, encoder), tokens_key(source, encoder, config)
-    large = (TOKENS_FILE, LABELS_FILE, MARKS_FILE)
+def tokenise(
+    source: Source, encoder: Encoder, config: DataConfig, cache: Cache, earlier_key: list[Any] | None = None
+) -> Tokenised:
+    """Return a source's tokens from the cache. An entry under `earlier_key` has the same, if there is one."""
+
+    def build(folder: Path) -> None:
+        if earlier_key and _link_tokens(cache.path("tokens", earlier_key), folder):
+            probe_stream(source, encoder)
+        else:
+            write_tokens(source, encoder, folder)
+
+    key, large = tokens_key(source, encoder, config), (TOKENS_FILE, LABELS_FILE, MARKS_FILE)
     entry = cache.entry("tokens", key, Recipe(build, source.name, True, large))
     facts = json.loads((entry.folder / FACTS_FILE).read_text())
     content = facts.pop("content")
@@ -65,7 +75,7 @@ def tokenise(source: Source, encoder: Encoder, config: DataConfig, cache: Cache)
         return read_trace(marked, origin_names(source))
 
     def mark(draft: Path) -> None:
-        build(draft)
+        write_tokens(source, encoder, draft)
         for name in ARRAY_FILES:
             (draft / name).unlink()
 
@@ -77,6 +87,26 @@ def tokens_key(source: Source, encoder: Encoder, config: DataConfig) -> list[Any
     # Tokens that were cached with a column ignored must not hide its refusal from another run.
     accepted = [config.ignore_columns, config.field]
     return [TOKENISATION_VERSION, source.identity, reading, encoder.identity, accepted]
+
+
+def _link_tokens(entry: Path, draft: Path) -> bool:
+    """Fill a draft with hard links to the tokens of another entry. Return False if it has no sound ones."""
+    try:
+        facts = json.loads((entry / FACTS_FILE).read_bytes())
+        if entry.is_symlink() or facts["content"] != hash_documents(entry):
+            return False
+    except (OSError, ValueError, KeyError):
+        return False
+    try:
+        for name in ARRAY_FILES:
+            (draft / name).unlink(missing_ok=True)
+            (draft / name).hardlink_to(entry / name)
+    except OSError:  # the file system has no hard links
+        for name in ARRAY_FILES:
+            (draft / name).unlink(missing_ok=True)
+        return False
+    (draft / FACTS_FILE).write_text(json.dumps(facts))
+    return True
 
 
 def _checked_documents(entry: Entry, dtype: str) -> Documents:

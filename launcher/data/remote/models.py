@@ -62,7 +62,8 @@ class UrlFolder(Repository):
         return {
             name: entry
             for name, entry in entries.items()
-            if Path(name).parent.name in ("", "additional_chat_templates") and name[:1] not in ("", "/")
+            if Path(name).name not in ("", "..")
+            and str(Path(name).parent) in (".", "additional_chat_templates")
         }
 
     def _download(self, name: str) -> None:
