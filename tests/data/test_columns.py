@@ -61,6 +61,37 @@ def test_a_column_that_the_user_names_has_no_other_meaning(read):
     assert read(ROW | {"label": "no"}, columns={"label": "input"}) == [turn(f"{Q}\n\nno")]
 
 
+def test_a_class_is_not_taken_for_a_bad_answer(read):
+    assert read(ROW | {"completion": "no", "label": "no"}) == [turn(reply="no")]
+    row, keys = {"text": Q, "label": 0, "label_text": "negative"}, named("text", "label_text")
+    with pytest.raises(UsageError, match=r"may be a class .*data\.columns\.label=label"):
+        read(row, **keys)
+    assert read(row, ignore_columns=["label"], **keys) == [turn(reply="negative")]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("target_language", "French"),
+        ("response_format", {"type": "json_object"}),
+        ("meta_instruction", "Be brief."),
+        ("knowledge", PASSAGE),
+        ("patient_info", "Aged 60"),
+        ("task", "Translate into French."),
+        ("source", f"{PASSAGE} " * 6),
+    ],
+)
+def test_a_column_that_only_looks_like_metadata_is_refused(read, name, value):
+    with pytest.raises(UsageError, match=f"the column '{name}'"):
+        read(ROW | {name: value})
+    assert read(ROW | {"task": "translation", "source": PASSAGE, "language": "French"}) == [turn()]
+
+
+def test_the_header_of_pairs_is_found_under_a_title(tmp_path):
+    (tmp_path / "a.csv").write_text(f"Our pairs\n\nprompt, chosen, rejected\n{Q}, {A}, {BAD}\n")
+    assert documents(tmp_path / "a.csv", dpo=True) == [turn(), turn(reply=BAD)]
+
+
 IMAGE_PART = [{"type": "image", "image": "b.png", "text": ""}, {"type": "text", "image": "", "text": Q}]
 
 
@@ -99,6 +130,7 @@ def test_messages_as_json_in_a_cell(tmp_path, read):
     ("row", "keys", "message"),
     [
         (ROW | {"label": 2}, {}, "'label' is 2, which does not say whether"),
+        ({"system": "Be brief.", "chat": Q}, {"field": "chat"}, "the column 'system'"),
         (ROW | {"weight": 0.5}, {}, "can weigh only 0 or 1"),
         ({"messages": [{"role": "system", "content": "A"}, *CHAT], "system": "B"}, {}, "differs from its"),
         (ROW | {"reasoning": "Think."}, {"chat": False}, "only by a chat template"),

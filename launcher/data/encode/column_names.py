@@ -46,20 +46,22 @@ _METADATA_ENDINGS = _names("""
     date time timestamp datetime year at created added updated modified published version
     language lang locale script langs country license licence copyright author annotator contributor
     category subcategory categories topic subtopic subject genre tag keyword type kind format style
-    difficulty level model generator teacher name meta metadata info stats attributes signals
+    difficulty level model generator teacher name meta metadata remark stats attributes signals
     count length len size tokens words chars bytes ratio fraction perplexity ppl prob probability distance
     views votes upvotes likes stars seed temperature moderation toxicity cluster
 """)
 _METADATA_BEGINNINGS = _names("num n meta metadata")
 _METADATA = _names("""
-    title dataset_source data_source task task_name skill ability channel turn turns audience seed_data
+    title info extra_info meta_info skill ability channel turn turns audience seed_data
     warcinfo hexsha used_in_training in_gsm8k_train custom_instruction skip_prompt_formatting
     toxic redacted state hashed_ip header turn_identifier finish_reason usage logprobs annotations
-    cache_control signature markdown gen_input_configs intent knowledge input_quality quality_explanation
+    cache_control signature markdown gen_input_configs input_quality
     llama_guard_2 instruct_reward expected_answer ground_truth constraints special_tokens_mask offset_mapping
 """)
 _SCORES = _names("score scores rating ratings rank quality")
 _VERDICTS = _names("label labels kto reward rewards correct correctness weight weights mask loss preference")
+# Together these name a demand on the answer, as target_language does.
+_OF_ANSWER, _DEMANDS = _names("target tgt output response answer"), _names("language lang style format level")
 _SIDES = _names("chosen rejected")
 _MEDIA = _names("image images img imgs picture photo video videos audio audios speech wav pixel")
 # Beside a `text` column, these show that the text is only a part of the example.
@@ -89,7 +91,7 @@ def is_metadata(name: str, of_pair: bool = False) -> bool:
         return False
     if words[-1] in _SCORES:  # a bare score may mark a bad answer; language_score is a filter's leftover
         return len(words) > 1
-    if words[0] in ("is", "has"):
+    if words[0] in ("is", "has") or words[-1] in _PARTS or (words[0] in _OF_ANSWER and words[-1] in _DEMANDS):
         return False
     ends_so = {words[-1], words[-1].removesuffix("s")} & _METADATA_ENDINGS
     return bool(ends_so) or (len(words) > 1 and words[0] in _METADATA_BEGINNINGS)

@@ -19,8 +19,14 @@ _MEANINGS = {plain_name(name): meaning for meaning, names in USUAL_NAMES.items()
 _COPY_LENGTH = 20  # characters; a shorter text may occur in an example by chance
 _PROSE = re.compile(r"\w[^\w\s]?\s+\S|[^\x00-\u2e7f]{4}")  # two words, or a script with no spaces
 _SWITCHES = ("on", "off", "true", "false", "none", "low", "medium", "high")
-# In a row that has the first column, the second only records how the example was made.
-_PROVENANCE = {"promptid": "prompt", "seeddata": "prompt"}
+_PASSAGE_WORDS = 30  # a text this long is more than a description, whatever its column is called
+# Where a kind of row has the column of the key, the others only record how the example was made.
+_PROVENANCE = {
+    ("messages", "prompt_id"): ("prompt",),  # UltraChat
+    ("messages", "gen_input_configs"): ("intent", "knowledge", "qualityexplanation"),  # Magpie
+    ("pair", "gen_input_configs"): ("intent", "knowledge", "qualityexplanation"),
+    ("text", "seed_data"): ("prompt",),  # Cosmopedia
+}
 _SHORT_PARTS = ("answer", "finalanswer", "input", "context", "system", "systemprompt")
 _NEEDS_TEMPLATE = ("history", "tools", "documents", "reasoning", "template_args")
 
@@ -102,13 +108,14 @@ class Columns:
             if plain == "tokentypeids":
                 return not (is_per_token and any(value))
             return is_metadata(name) or not (is_per_token or _is_false_label(plain, value))
-        if is_metadata(name, kind == "preference") or _is_switch(name, value):
+        if _is_switch(name, value) or any(plain in _PROVENANCE.get((kind, key), ()) for key in self._values):
             return True
-        if any(_PROVENANCE.get(plain_name(other)) == plain for other in self._values):
-            return True
+        if is_metadata(name, kind == "preference"):
+            return kind == "text" or not _is_passage(value)
         if kind != "text":
-            return plain == "mask" and value == "User"  # NeMo's way to say what we do anyway
-        if _is_false_label(plain, value):
+            is_tag = plain == "task" and not _PROSE.search(str(value))
+            return is_tag or (plain == "mask" and value == "User")  # NeMo's way to say what we do anyway
+        if _is_false_label(plain, value) or _MEANINGS.get(plain) == "system":
             return False
         # A document stands alone, and corpora have metadata of every name. Only more text can belong to it.
         if self._config.field or plain == "description":
@@ -186,6 +193,12 @@ def ignoring(names: list[str]) -> str:
 def _is_switch(name: str, value: Any) -> bool:
     """Return True for a column such as `reasoning: on`, which says how an answer was made."""
     return _MEANINGS.get(plain_name(name)) == "reasoning" and str(value).lower() in _SWITCHES
+
+
+def _is_passage(value: Any) -> bool:
+    return (
+        isinstance(value, str) and not value.startswith(("{", "[")) and len(value.split()) >= _PASSAGE_WORDS
+    )
 
 
 def _is_false_label(plain: str, value: Any) -> bool:

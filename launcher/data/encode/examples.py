@@ -7,7 +7,7 @@ from launcher.config.data import DataConfig
 from launcher.data.encode import messages as forms
 from launcher.data.encode.chat import Conversation, Message
 from launcher.data.encode.column_names import is_metadata
-from launcher.data.encode.columns import Columns, ignoring
+from launcher.data.encode.columns import Columns, UnknownInput, ignoring
 from launcher.data.encode.fields import (
     Skip,
     as_integers,
@@ -45,7 +45,17 @@ class Row:
         """Raise Skip if a label or a weight says that the example must not be learnt."""
         has_answer = self._format.kind in ("pair", "messages")
         for name, value in self.columns.items("label", usual=has_answer):
-            verdict = as_verdict(value)
+            is_named = plain_name(name) in map(plain_name, self._config.columns)
+            spelling, verdict = str(value).strip().lower(), as_verdict(value)
+            if not is_named and spelling == str(main_fields(self._record, self._format)[-1]).strip().lower():
+                continue  # it is the answer again
+            # Beside an answer that the user named, 0 and 1 are as likely to be the classes of a task.
+            if self._config.completion_field and not is_named and spelling not in ("true", "false"):
+                raise UnknownInput(
+                    f"{name!r} is {sample(value)}, which may be a class or may mark a good or a bad answer. "
+                    f"To skip the bad answers, add data.columns.{name}=label. To learn them all, add "
+                    f"{self._ignoring(name)}"
+                )
             if verdict is None:
                 raise BadRecord(
                     f"{name!r} is {sample(value)}, which does not say whether the answer is good or bad (if "

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from launcher.data.read.decoding import Text, record_limit, too_large
-from launcher.data.read.detection import candidate_formats
+from launcher.data.read.detection import candidate_formats, holds_pair
 from launcher.data.read.records import BadRecord, Record, plain_name
 from launcher.errors import UsageError
 
@@ -194,7 +194,7 @@ def _names_fields(line: _Line, text: Text) -> bool:
                     f"{text.origin.at(line.number)}: two columns are named {twice[0]!r}. Rename one."
                 )
             return True
-    return False
+    return holds_pair(names)
 
 
 def _is_tabular(line: _Line) -> bool:
