@@ -164,7 +164,7 @@ def test_a_step_of_a_released_run(tmp_path_factory, monkeypatch, command, name):
     lines = (stored / "train.jsonl").read_text().splitlines()
     for document in json.loads(printed)["rows"][0]["documents"]:
         assert document["text"] in json.loads(lines[document["line"] - 1])["text"] + "<|endoftext|>"
-    assert tokens == {file: file.stat().st_mtime_ns for file in stored.glob("cache/*/tokens/*/*")}
+    assert tokens == {file: file.stat().st_mtime_ns for file in tokens}
 
 
 def test_the_forms(tmp_path, command):

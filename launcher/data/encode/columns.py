@@ -48,7 +48,9 @@ class Columns:
 
     def items(self, meaning: str, usual: bool = True) -> list[tuple[str, Any]]:
         """Return the filled columns of a meaning: those that the user named, then those of `usual` names."""
-        found = []
+        found: list[tuple[str, Any]] = []
+        if not (usual or self._named):
+            return found
         for name, value in self._values.items():
             plain = plain_name(name)
             is_usual = usual and plain not in self._claimed and _MEANINGS.get(plain) == meaning
@@ -77,11 +79,11 @@ class Columns:
 
     def check_rest(self, is_plain: bool) -> None:
         """Refuse the unread columns that may matter. `is_plain`: no chat template writes the example."""
-        rest = {
-            name: value
-            for name, value in self._values.items()
-            if plain_name(name) not in self._read and not is_empty(value) and not self.ignores(name)
-        }
+        names = [name for name in self._values if plain_name(name) not in self._read]
+        if self._format.kind == "text" and not self._named:  # the quick way for a large corpus
+            names = [name for name in names if not is_metadata(name)]
+        rest = {name: self._values[name] for name in names if not self.ignores(name)}
+        rest = {name: value for name, value in rest.items() if not is_empty(value)}
         for name in rest:
             if meaning := self._named.get(plain_name(name)):
                 raise UnknownInput(self._has_no_place(name, meaning, is_plain))
