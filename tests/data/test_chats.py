@@ -287,7 +287,7 @@ def test_reasoning_that_a_later_turn_removes_is_learnt_in_an_example_of_its_own(
 def test_a_message_key_must_be_read_or_known_or_ignored(show):
     chat = [{**user("a"), "mood": "cross", "id": 7}, answer("b")]
     with pytest.raises(UsageError, match=r"does not read the message key 'mood'.*ignore_columns=\[mood\]"):
-        show(chat, skip_bad_rows=True)
+        show(chat, "{# in any mood #}" + CHATML, skip_bad_rows=True)
     assert (
         show(chat, ignore_columns=["mood"])
         == show(chat, ignore_columns=["*"])

@@ -195,7 +195,7 @@ LAYOUTS = [
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_meaningful_field_counts_and_metadata_does_not(tokenizers, layout):
     counts = Counter()
-    for seed in range(60):
+    for seed in range(200):
         generator = Generator(f"{layout} {seed}")
         example, keys = generator.example(layout)
         name = generator.rng.choice(list(tokenizers))

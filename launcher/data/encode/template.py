@@ -74,13 +74,23 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, source: str, args: dict[str, Any]) -> None:
         self.source = _CLOCK.sub(lambda call: repr(_TODAY.strftime(call["format"])), source)
         self._tokenizer, self._args = tokenizer, args
-        self._words = set(re.findall(r"\w+", source))
         for name in args:
             if not is_free_argument(tokenizer, name):
                 raise ValueError(f"{name!r} cannot be an argument of the chat template")
 
     def reads(self, name: str) -> bool:
-        return name in self._words
+        """Return True if the template's code has this name. A word in a comment does not count."""
+        return name in self._names
+
+    @cached_property
+    def _names(self) -> set[str]:
+        from jinja2 import Environment, TemplateSyntaxError
+
+        try:
+            tokens = list(Environment().lex(self.source))
+        except TemplateSyntaxError:  # rendering reports it
+            return set(re.findall(r"\w+", self.source))
+        return {text.strip("'\"") for _, kind, text in tokens if kind in ("name", "string")}
 
     def render(
         self,
