@@ -57,7 +57,6 @@ from launcher.train.callbacks import Callback, as_callback, load_callback, state
 from launcher.train.evaluation import check_held_out
 from launcher.train.faults import FailureRecorder
 from launcher.train.finality import check_changes, is_idle
-from launcher.train.finished import evaluate as evaluate  # programs import it from here too
 from launcher.train.inputs import read_inputs
 from launcher.train.length import describe_length, epoch_rows, warn_of_few_steps, with_steps
 from launcher.train.loop import Loop, last_step

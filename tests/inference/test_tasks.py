@@ -24,7 +24,8 @@ from launcher.inference.context import context_length
 from launcher.inference.predictor import Predictor
 from launcher.storage.rundir import RunDirectory, read_rows
 from launcher.storage.tasks import read_task_records
-from launcher.train.run import evaluate, run
+from launcher.train.finished import evaluate
+from launcher.train.run import run
 from tests.forked import run_forked
 from tests.ranks import on_ranks
 from tests.support import ROOT, training_rows
