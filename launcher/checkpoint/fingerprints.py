@@ -26,7 +26,7 @@ from launcher.storage.remote import is_url
 MISSING = "missing"
 
 _TOKENIZER_FILES = ("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "chat_template.*")
-_MODEL_FILES = ("config.json", "adapter_config.json", "*.safetensors", "pytorch_model*.bin", "*.py")
+_MODEL_FILES = ("*config.json", "*.safetensors", "*_model*.bin", "*.py")
 _SAMPLES, _SAMPLE_SIZE = 256, 2**16  # a larger file is known by its size and that many pieces
 
 
@@ -54,6 +54,7 @@ def model_fingerprints(config: Config) -> dict[str, str]:
     """Return, by key, a hash of the model, the tokenizer and the chat template that are local files."""
     named = {
         "model.path": (config.model.path, (*_MODEL_FILES, *_TOKENIZER_FILES)),
+        "model.base": (config.model.base, (*_MODEL_FILES, *_TOKENIZER_FILES)),
         "data.tokenizer": (config.data.tokenizer, _TOKENIZER_FILES),
         "data.chat_template": (config.data.chat_template, ()),
     }

@@ -52,9 +52,7 @@ class ByteTokenizer:
             if turn in learnt:
                 spans.append((length + len(header), length + len(parts[-1])))
             length += len(parts[-1])
-        unused = {key for message in chat.messages for key in message} - {"role", "content"} | set(chat.args)
-        notes = (f"with {key!r}, which the byte tokenizer leaves out ({_CHATML})" for key in unused)
-        return Transcript("".join(parts), spans, frozenset(notes))
+        return Transcript("".join(parts), spans)
 
     def stop_after(self, prompt: str) -> str:
         return ""

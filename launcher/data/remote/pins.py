@@ -76,7 +76,11 @@ def _models(config: Config) -> Iterator[Wanted]:
     if path := model.path:
         if model.revision and Path(path).is_dir():  # allowed, so that a run can move to a copy of its model
             log.warning("model.revision is for a hub name, and %s is a folder, which is taken as it is", path)
-        yield path, model.revision, lambda: snapshot(path, ("config.json",), model.revision).name
+        yield (
+            path,
+            model.revision,
+            lambda: snapshot(path, ("config.json", "adapter_config.json"), model.revision).name,
+        )
     if tokenizer and tokenizer not in ("bytes", path):
         yield tokenizer, None, lambda: snapshot(tokenizer, TOKENIZER_FILES, None).name
 
