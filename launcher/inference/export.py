@@ -31,8 +31,9 @@ from launcher.inference.tokenizer_files import (
 )
 from launcher.messages import say
 from launcher.modeling.catalog import build_spec
-from launcher.modeling.leftovers import has_prediction_layers, without_prediction_layers
+from launcher.modeling.leftovers import Leftovers, without_prediction_layers
 from launcher.modeling.llama_format import qwen2_as_llama
+from launcher.modeling.source import ModelFolder
 from launcher.modeling.spec import ModelSpec, Publication, stored_buffers
 from launcher.parallel.precision import DTYPES
 from launcher.storage.files import Location, location
@@ -87,11 +88,10 @@ def export_run(
             if tokenizer and not is_qwen2_tokenizer(aside):
                 publication = qwen2_as_llama(publication)
             publication = adapt_to_engines(publication, spec, config.model.rope_scaling)
-            spec = replace(spec, publication=publication)
-        keys = _write_shards(aside, folder, _Weights(spec, checkpoints, config, DTYPES[dtype]))
-        if spec.publication:
-            settings = _describing(spec.publication.config, keys)
+            settings = _with_true_prediction_layers(publication.config, config)
             write_config(aside, settings, config, tokenizer, DTYPES[dtype])
+            spec = replace(spec, publication=publication)
+        _write_shards(aside, folder, _Weights(spec, checkpoints, config, DTYPES[dtype]))
         if spec.publication and tokenizer:
             warn_if_read_differently(aside, spec.publication.config["model_type"])
     return folder
@@ -107,12 +107,15 @@ def _describe_step(checkpoint: Checkpoint) -> str:
     return f"Exporting step {step} of {steps} from {run.path}{state}."
 
 
-def _describing(settings: dict[str, Any], keys: list[str]) -> dict[str, Any]:
-    """Return the config, without any layers for multi-token prediction that the exported tensors lack."""
-    without = without_prediction_layers(settings)
-    if without == settings or has_prediction_layers(settings, keys):
+def _with_true_prediction_layers(settings: dict[str, Any], config: Config) -> dict[str, Any]:
+    """Return the config without the source's layers for multi-token prediction, if the export lacks them."""
+    without, model = without_prediction_layers(settings), config.model
+    if without == settings or not model.pretrained:
+        return without
+    source = ModelFolder(model)
+    if source.has_weights() and not Leftovers(source).cuts_layers:
         return settings
-    say("The source's layers for multi-token prediction are not at hand, so the export has none.")
+    say("The export lacks the source's layers for multi-token prediction, and its config says so.")
     return without
 
 
@@ -183,8 +186,7 @@ class _Weights:
         return ((name, read(name)) for name, _ in self.network.named_parameters())
 
 
-def _write_shards(folder: Path, destination: Location, weights: _Weights) -> list[str]:
-    """Write the tensors and their index, and return their keys."""
+def _write_shards(folder: Path, destination: Location, weights: _Weights) -> None:
     total = sum(parameter.numel() for parameter in weights.network.parameters()) * weights.dtype.itemsize
     limit = min(max(total // 8, SHARD_BYTES[0]), SHARD_BYTES[1])
     written: list[dict[str, int]] = []  # the bytes of each tensor of each shard
@@ -211,7 +213,6 @@ def _write_shards(folder: Path, destination: Location, weights: _Weights) -> lis
     write_json(
         folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": places}
     )
-    return list(places)
 
 
 def _write_adapter(folder: Path, weights: _Weights, config: Config) -> None:

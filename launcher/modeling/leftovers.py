@@ -1,7 +1,7 @@
 """What becomes of a stored tensor that the network has no place for."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
@@ -18,7 +18,7 @@ PREDICTION_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp
 # Tables and masks that a model computes from its config, and that older releases also saved.
 _COMPUTED = re.compile(
     r"(^|\.)(inv_freq|original_inv_freq|cos_cached|sin_cached|position_ids|masked_bias|causal_mask"
-    r"|(attn|attention)\.bias|_extra_state)$"
+    r"|(attn|attention)\.bias|decoder\.version|_extra_state)$"
 )
 # Modules that sit on top of the language model: multi-token prediction, and trl's value head.
 _ON_TOP = re.compile(r"(^|\.)(mtp(_\w+)?|v_head)\.")
@@ -37,6 +37,7 @@ class Leftovers:
         text = source.stated.get("text_config") or source.stated
         self.layers = _layer_count(text)
         self.kept_layers = _layer_count(source.model.overrides)
+        self.cuts_layers = 0 < self.kept_layers < self.layers
         self.prediction_layers = max(text.get(key) or 0 for key in PREDICTION_KEYS)
 
     def is_tower(self, key: str) -> bool:
@@ -67,8 +68,7 @@ class Leftovers:
             return "exported"
         if self.layers and (match := _LAYER.search(key)):
             layer = int(match[1])
-            is_cut = self.kept_layers and self.kept_layers < self.layers
-            if is_cut and self.kept_layers <= layer < self.layers + self.prediction_layers:
+            if self.cuts_layers and self.kept_layers <= layer < self.layers + self.prediction_layers:
                 return "dropped"
             if self.layers <= layer < self.layers + self.prediction_layers:
                 return "exported"
@@ -99,13 +99,6 @@ def without_prediction_layers(config: dict[str, Any]) -> dict[str, Any]:
     if "text_config" in config:
         config["text_config"] = without_prediction_layers(config["text_config"])
     return config
-
-
-def has_prediction_layers(config: dict[str, Any], keys: Collection[str]) -> bool:
-    """Return True if any of the tensors belongs to a layer for multi-token prediction."""
-    layers = _layer_count(config.get("text_config") or config)
-    numbers = {key: int(match[1]) for key in keys if (match := _LAYER.search(key))}
-    return any("mtp" in key or numbers.get(key) == layers for key in keys)
 
 
 def _layer_count(config: dict[str, Any]) -> int:

@@ -1,5 +1,6 @@
 """Filling in the keys that the files of `model.path` decide, so that a run's stored config has them."""
 
+import logging
 import re
 from dataclasses import replace
 
@@ -10,6 +11,8 @@ from launcher.modeling.catalog import build_spec, must_untie
 from launcher.modeling.source import ModelFolder
 from launcher.modeling.stored import Readable
 from launcher.parallel.world import World
+
+log = logging.getLogger(__name__)
 
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
 _ROWS_AT_ONCE = 8192
@@ -42,6 +45,9 @@ def with_untied_head(config: Config) -> Config:
 def _with_base(config: Config) -> Config:
     model, source = config.model, ModelFolder(config.model)
     base = source.repository
+    if source.adapter and model.pretrained and not config.train.init_from:
+        fate = "continues to train" if config.lora.trains_adapter else "is merged into its weights"
+        log.info("The adapter in %s, whose base is %s, %s.", model.path, base.name, fate)
     if base.name == model.path:
         return config
     if base.is_local:  # the adapter may name it by a relative path

@@ -271,3 +271,10 @@ def prediction_layer(folder):
 def prediction_module(folder):
     """As Qwen3-Next and Qwen3.5 store it."""
     add_tensors(folder, {"mtp.fc.weight": torch.randn(32, 64), "mtp.norm.weight": torch.rand(32)})
+
+
+def as_deepseek(folder):
+    """The official DeepSeek-V3 is in fp8, prediction layer included, and names code of its own."""
+    prediction_layer(folder)
+    unused_code(folder)
+    return fp8(folder)

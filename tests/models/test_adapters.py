@@ -11,10 +11,12 @@ from transformers import AutoTokenizer
 
 import launcher
 from launcher.config.hydra.compose import load_stored_config
+from launcher.data.encode.tokenizer import open_tokenizer
 from launcher.modeling.catalog import build_spec
 from launcher.parallel.context import Layout
 from launcher.train.finished import evaluate
 from launcher.train.run import run
+from tests.data.test_network import files_of
 from tests.forked import run_forked
 from tests.models import layouts as lay
 from tests.models.families import load_whole
@@ -22,6 +24,7 @@ from tests.models.test_folders import TEXT, in_turn, loss_of, scoring
 from tests.models.zoo import load
 from tests.ranks import on_ranks
 from tests.reference import plain_network
+from tests.released.support import STORED
 from tests.support import training_rows
 from tests.train.runs import attempt
 
@@ -271,3 +274,53 @@ def test_a_run_of_the_merged_model_needs_the_adapter_no_more(runs, tmp_path):
     assert not (out / "adapter_config.json").exists()
     assert loss_of(load(out)) == pytest.approx(loss_of(models["tied-ends"]), rel=1e-5)
     assert AutoTokenizer.from_pretrained(out)(TEXT).input_ids == list(TEXT.encode())
+
+
+def test_a_later_stage_starts_from_the_continued_adapter(runs, rows, tmp_path):
+    source = runs[0] / "run-tied-ends"
+    stages = {"same": [], "other": ["lora.rank=2"], "whole": ["lora.rank=null"]}
+    words = ["recipe=lora", f"train.init_from={source}", f"data.path={rows}", "train.seq_len=32"]
+    words += ["train.steps=1", "train.global_batch=1", "data.eval_fraction=0", "precision=fp32"]
+    configs = [launcher.load_config([*words, f"run.dir={tmp_path / x}", *more]) for x, more in stages.items()]
+    expected = loss_of(load(launcher.export(source, tmp_path / "out")))
+    assert [result.loss for result in in_turn(*((run, x) for x in configs))] == pytest.approx([expected] * 3)
+
+
+def test_an_adapter_on_the_hub_is_pinned_with_its_base(hub, families, rows, tmp_path):
+    model = save_adapter(tmp_path / "adapter", families["llama"], **QV)
+    lay.edit_json(tmp_path / "adapter" / "adapter_config.json", base_model_name_or_path="someone/base")
+    base = files_of(families["llama"]) | {"LICENCE.txt": b"Terms."}
+    commits = hub.push("someone/adapter", files_of(tmp_path / "adapter")), hub.push("someone/base", base)
+    words = command("someone/adapter", rows, tmp_path / "run", "train.steps=1", "optim.lr=0")
+    assert launcher.Trainer(launcher.load_config(words)).run().loss == pytest.approx(loss_of(model))
+    assert load_stored_config(tmp_path / "run").model.pins == [
+        f"someone/{name}@main:{commit}" for name, commit in zip(("adapter", "base"), commits, strict=True)
+    ]
+    for name in ("someone/adapter", "someone/base"):
+        hub.push(name, {"README.md": b"Withdrawn."})
+    hub.new_node()
+    out = launcher.export(tmp_path / "run", tmp_path / "out")
+    assert loss_of(load(out)) == pytest.approx(loss_of(model))
+    assert (out / "LICENCE.txt").read_text() == "Terms."
+
+
+def test_an_adapter_with_its_own_tokenizer_stops_as_its_base_does(families, tmp_path):
+    base = shutil.copytree(families["llama"], tmp_path / "base")
+    lay.edit_json(base / "generation_config.json", eos_token_id=[256, 10])
+    save_adapter(tmp_path / "adapter", base, **QV)
+    AutoTokenizer.from_pretrained(base, chat_template="{{ messages }}").save_pretrained(tmp_path / "adapter")
+    tokenizer = open_tokenizer(launcher.load_config(["model=hf", f"model.path={tmp_path / 'adapter'}"]))
+    assert (tokenizer.is_chat, tokenizer.stop_ids) == (True, [256, 10])
+
+
+def test_a_released_run_stays_the_model_that_it_began_as(tmp_path, monkeypatch):
+    """That release ignored an adapter beside the base's weights, and tensors that had no place."""
+    for name in ("lora", "llama"):
+        shutil.copytree(STORED / name, tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+    overrides = ["model.path=llama", "run.nproc=null"]
+    before = lay.read_tensors(launcher.export("lora", "before", overrides))
+    save_adapter(tmp_path / "llama", tmp_path / "llama", **ALL, use_dora=True)
+    lay.add_tensors(tmp_path / "llama", {"score.weight": torch.ones(1, 4)})
+    after = lay.read_tensors(launcher.export("lora", "after", overrides))
+    torch.testing.assert_close(after, before, rtol=0, atol=0)

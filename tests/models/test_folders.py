@@ -47,8 +47,8 @@ def generated_cases():
     of_llama += (lay.tied_head_differs, lay.tied_head_differs_in_one_row, lay.fp8_by_tensor)
     cases += [("llama", layout) for layout in of_llama]
     cases += [("qwen2", lay.tied_head_stored), ("qwen2", lay.idle_window), ("gpt2", lay.mask_buffers)]
-    cases += [(kind, lay.fp8) for kind in ("qwen3", "qwen3_moe", "deepseek_v3", "gemma3")]
-    cases += [("gpt_oss", lay.mxfp4), ("deepseek_v3", lay.prediction_layer), ("qwen3", lay.prediction_module)]
+    cases += [(kind, lay.fp8) for kind in ("qwen3", "qwen3_moe", "gemma3")]
+    cases += [("gpt_oss", lay.mxfp4), ("deepseek_v3", lay.as_deepseek), ("qwen3", lay.prediction_module)]
     return {
         f"{kind}-{layout.__name__}": (kind, layout, rng.choice(["hf", "llama"]) if kind in BUILT_IN else "hf")
         for kind, layout in cases
@@ -114,12 +114,10 @@ def outcomes(make):
     folders, jobs = {}, []
     for name, (kind, layout, code) in CASES.items():
         folder, _ = folders[name] = make(kind, layout)
-        words = [f"model={code}", f"model.path={folder}", "data=files", f"data.eval_path={make.rows}"]
-        jobs.append((evaluate, config_to_score([*words, "precision=fp32"], None)))
         jobs.append((run, training(folder, make.rows, folder.parent / "run", f"model={code}")))
     results = in_turn(*jobs)
     assert not [result for result in results if isinstance(result, Exception)]
-    return {name: (*folders[name], score) for name, score in zip(CASES, results[::2], strict=True)}
+    return {name: (*folders[name], result.loss) for name, result in zip(CASES, results, strict=True)}
 
 
 def loss_of(model):
@@ -129,8 +127,8 @@ def loss_of(model):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_loss_is_that_of_the_model_which_transformers_loads(outcomes, name):
-    _, plain, score = outcomes[name]
-    assert score["eval_loss"] == pytest.approx(loss_of(load(plain)), rel=2e-6)
+    _, plain, loss = outcomes[name]
+    assert loss == pytest.approx(loss_of(load(plain)), rel=2e-6)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -242,7 +240,7 @@ def _errors_of_slices(world, config, expected):
 def test_each_rank_dequantises_its_own_slice(outcomes):
     jobs = {}
     for name, mesh in [
-        ("deepseek_v3-fp8", "mesh.ep=2"),
+        ("deepseek_v3-as_deepseek", "mesh.ep=2"),
         ("qwen3_moe-fp8", "fsdp.shard_dim=largest"),
         ("qwen3-fp8", "mesh.tp=2"),
         ("gpt_oss-mxfp4", "mesh.ep=2"),
@@ -259,7 +257,7 @@ def test_each_rank_dequantises_its_own_slice(outcomes):
 
 def test_a_slice_may_begin_and_end_inside_a_block(outcomes):
     rng = random.Random(0)
-    for name in ("deepseek_v3-fp8", "gpt_oss-mxfp4"):
+    for name in ("deepseek_v3-as_deepseek", "gpt_oss-mxfp4"):
         folder, plain, _ = outcomes[name]
         weights = spec_of(folder).weights
         for key, whole in load(plain).named_parameters():
@@ -268,9 +266,9 @@ def test_a_slice_may_begin_and_end_inside_a_block(outcomes):
 
 
 def test_a_narrow_export_keeps_in_fp32_what_transformers_does(outcomes, tmp_path):
-    folder, _, _ = outcomes["deepseek_v3-prediction_layer"]
+    folder, plain, _ = outcomes["deepseek_v3-as_deepseek"]
     out = launcher.export(folder.parent / "run", tmp_path / "out", dtype="bf16")
-    expected = load(folder, dtype=torch.bfloat16).state_dict()
+    expected = load(plain, dtype=torch.bfloat16).state_dict()
     torch.testing.assert_close(load(out).state_dict(), expected, rtol=0, atol=0)
     wide = {key for key, tensor in lay.read_tensors(out).items() if tensor.dtype == torch.float32}
     names = ("weight", "e_score_correction_bias")
@@ -289,13 +287,13 @@ def test_prediction_layers_grow_with_the_vocabulary_or_are_not_announced(make, t
 
 
 def test_an_export_is_read_back_from_its_url(outcomes, make, s3, tmp_path):
-    folder, _, score = outcomes["llama-rotary_buffers"]
+    folder, _, loss = outcomes["llama-tied_head_differs"]
     url = f"{s3.url}/model"
     launcher.export(folder.parent / "run", url)
-    scored, trained = in_turn(
-        (evaluate, scoring(url, make.rows)), (run, training(url, make.rows, tmp_path / "run"))
-    )
-    assert scored["eval_loss"] == trained.loss == pytest.approx(score["eval_loss"], rel=1e-6)
+    scores = [(evaluate, scoring(path, make.rows)) for path in (url, folder)]
+    scored, of_source, trained = in_turn(*scores, (run, training(url, make.rows, tmp_path / "run")))
+    assert scored == of_source
+    assert scored["eval_loss"] == trained.loss == pytest.approx(loss, rel=1e-6)
     out = launcher.export(tmp_path / "run", tmp_path / "out")
     assert AutoTokenizer.from_pretrained(out).chat_template == TEMPLATE
     assert (out / "LICENSE").exists()
@@ -303,4 +301,4 @@ def test_an_export_is_read_back_from_its_url(outcomes, make, s3, tmp_path):
     (shard,) = (name for name in s3.files.ls(url) if name.endswith(".safetensors"))
     lay.write(out, lay.halved(lay.take_tensors(out)))
     s3.files.pipe_file(shard, Path(out / lay.SINGLE).read_bytes())  # of the same size
-    assert first_tensor(url) == first_tensor(folder) / 2
+    assert first_tensor(url) == first_tensor(out)

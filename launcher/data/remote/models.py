@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.model import ModelConfig
-from launcher.data.cache import Cache, digest
+from launcher.data.cache import Cache
 from launcher.data.cache.lock import locked
+from launcher.data.cache.store import Recipe
 from launcher.data.remote.pins import commit_of
 from launcher.data.remote.repository import Repository, in_turn
 from launcher.errors import LauncherError, UsageError, first_line
@@ -37,6 +38,8 @@ class UrlFolder(Repository):
         self.name, self.key, self.is_local, self.commit = url.rstrip("/"), key, True, None
         self.files = filesystem(url)
         self.entries = self._list()
+        if not self.entries:
+            raise UsageError(redact(f"There are no files at {url}; correct {key}."))
         if UNFINISHED in self.entries:
             raise UsageError(redact(f"The export at {url} has not finished; wait for it, or export again."))
         # Files that are replaced have other stamps, and so get a new copy.
@@ -44,7 +47,8 @@ class UrlFolder(Repository):
             name: [str(entry.get(fact)) for fact in ("size", "ETag", "etag", "mtime", "created")]
             for name, entry in sorted(self.entries.items())
         }
-        self.folder = Cache().root / "models" / digest(self.name, stamps)
+        empty = Recipe(lambda folder: None, title=redact(self.name))
+        self.folder = Cache().entry("models", [self.name, stamps], empty).folder
         for name in self.entries:
             if not name.endswith(WEIGHT_SUFFIXES):
                 self.file(name)
