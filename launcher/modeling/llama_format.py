@@ -78,6 +78,10 @@ def _shape_keys(settings: Any, seq_len: int) -> dict[str, Any]:
     kind = settings.model_type
     if kind not in _CLASSES:
         raise UsageError(f"The built-in decoder loads {', '.join(_CLASSES)}, and not {kind}; use model=hf.")
+    if getattr(settings, "is_heterogeneous", False):
+        raise UsageError(
+            f"This {kind} model has a per_layer_config, which the built-in decoder lacks; use model=hf."
+        )
     windowed = "sliding_attention" in (getattr(settings, "layer_types", None) or ["sliding_attention"])
     window = getattr(settings, "sliding_window", None) if windowed and kind != "llama" else None
     rope = {key: value for key, value in settings.rope_parameters.items() if key != "type"}

@@ -22,6 +22,7 @@ WEIGHT_FILES = (
     *("model.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
+_OF_ONE_RANK = "shard-?????-model-?????-of-?????.safetensors"
 # What torch.compile, DDP, FSDP and activation checkpointing add to the names of a model that they wrap.
 _WRAPPERS = re.compile(r"^(module\.)+|_orig_mod\.|_fsdp_wrapped_module\.|_checkpoint_wrapped_module\.")
 
@@ -79,6 +80,11 @@ def read_index(file: Path) -> dict[str, str]:
 
 def list_tensors(repository: Repository, names: tuple[str, ...]) -> dict[str, Stored]:
     """Return the tensors of the first of those files that exists, or of the shards that it is an index of."""
+    if names == WEIGHT_FILES and any(repository.folder.glob(_OF_ONE_RANK)):  # transformers prefers these
+        raise UsageError(
+            f"{repository.name} holds a distributed checkpoint of transformers, with a file for each rank. "
+            "Load it there once, and save it whole to another folder with save_pretrained."
+        )
     first = find_weights(repository, names)
     if not first:
         others = [name for name in file_names(repository) or () if name.endswith(WEIGHT_SUFFIXES)]

@@ -76,6 +76,10 @@ def stale_shards(folder):
     write(folder, halved(read_tensors(folder)), "model-00009-of-00009.safetensors")
 
 
+def rank_files(folder):
+    write(folder, halved(read_tensors(folder)), "shard-00001-model-00001-of-00001.safetensors")
+
+
 def single_beside_index(folder):
     write(folder, halved(read_tensors(folder)))
 

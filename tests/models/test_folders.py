@@ -22,7 +22,7 @@ from tests.models.zoo import EXPERTS, GATED, VOCAB, save_model
 from tests.parallel.cases import build, run_cases
 from tests.ranks import on_ranks
 from tests.reference import relative_error
-from tests.train.runs import attempt
+from tests.train.runs import attempt, config_of
 
 TEXT = "Pears ripen off the tree."
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -195,6 +195,7 @@ def quantised(**settings):
         ("qwen2", lay.classifier, r"model\.skip_tensors=\['score\.weight'\]"),
         ("llama", lay.no_head, r"needs lm_head\.weight"),
         ("llama", lay.variant_alone, r"has model\.fp16\.safetensors"),
+        ("llama", lay.rank_files, "distributed checkpoint"),
         ("llama", lay.int8_without_config, "with bitsandbytes"),
         ("llama", fp8_without_scales, "in fp8 without its scales"),
         ("llama", fp8_with_another_block, "weight_block_size"),
@@ -273,6 +274,16 @@ def test_a_narrow_export_keeps_in_fp32_what_transformers_does(outcomes, tmp_path
     wide = {key for key, tensor in lay.read_tensors(out).items() if tensor.dtype == torch.float32}
     names = ("weight", "e_score_correction_bias")
     assert wide == {f"model.layers.{layer}.mlp.gate.{name}" for layer in (1, 2) for name in names}
+
+
+def test_the_built_in_moe_keeps_its_routers_in_fp32_too(corpus, tmp_path):
+    in_turn((run, config_of(corpus, f"model.experts=4 train.steps=1 run.dir={tmp_path / 'run'}")))
+    out = launcher.export(tmp_path / "run", tmp_path / "out", dtype="bf16")
+    stored, loaded = lay.read_tensors(out), load(out).state_dict()
+    assert {key: x.dtype for key, x in stored.items() if key in loaded} == {
+        key: x.dtype for key, x in loaded.items() if key in stored
+    }
+    assert stored["model.layers.0.mlp.gate.weight"].dtype == torch.float32
 
 
 def test_prediction_layers_grow_with_the_vocabulary_or_are_not_announced(make, tmp_path):

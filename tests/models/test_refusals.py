@@ -64,6 +64,7 @@ def prepare(path, overrides="", **degrees):
         ("llama", {}, "model=tiny", "model.dim is 128, and 32 in"),
         ("llama", {}, "model.pretrained=true", "has no model.safetensors"),
         ("llama", {"mlp_bias": True}, "model=llama", "biases .* use model=hf"),
+        ("llama", {"per_layer_config": {1: {"rms_norm_eps": 0.5}}}, "model=llama", "per_layer_config"),
         ("mistral", {}, "model=llama", "sliding window of 6"),
         ("gemma2", {}, "model=llama", "not gemma2; use model=hf"),
     ],
