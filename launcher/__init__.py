@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     from launcher.config.hydra.compose import load_config
     from launcher.errors import RunError, UsageError
     from launcher.modeling.decoder import Decoder, DecoderBlock, DecoderShape
+    from launcher.objectives.base import Tokens
     from launcher.parallel.context import Layout
     from launcher.parallel.plan import ParallelPlan
     from launcher.train.callbacks import Callback
-    from launcher.train.custom_objective import Tokens
 
 __all__ = [
     "Callback",
@@ -52,7 +52,7 @@ _HOMES = {  # the rest are in `api`
     "Layout": "parallel.context",
     "ParallelPlan": "parallel.plan",
     "Callback": "train.callbacks",
-    "Tokens": "train.custom_objective",
+    "Tokens": "objectives.base",
     "Decoder": "modeling.decoder",
     "DecoderBlock": "modeling.decoder",
     "DecoderShape": "modeling.decoder",

@@ -12,7 +12,7 @@ LAYERS = [
     *("version", "system", "noise"),
     *("redaction", "errors", "messages", "progress", "signals", "srun", "storage", "config"),
     *("parallel", "data", "modeling", "checkpoint"),
-    *("tracking", "inference", "train", "planner", "verify", "api", "launch", "sweep", "cli"),
+    *("tracking", "inference", "objectives", "train", "planner", "verify", "api", "launch", "sweep", "cli"),
     *("__main__", "__init__"),
 ]
 KNOW_HYDRA = ("config/hydra/", "sweep/proposals.py", "sweep/slurm.py")

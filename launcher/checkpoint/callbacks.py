@@ -11,12 +11,10 @@ from torch.distributed.tensor import DTensor
 
 from launcher.checkpoint import forms
 from launcher.checkpoint.buffers import digest_of
-from launcher.checkpoint.tensors import Reader, Tree
+from launcher.checkpoint.tensors import Reader
 from launcher.errors import UsageError
 from launcher.parallel.mesh import plain
 from launcher.parallel.world import World
-
-_PREFIX = "callbacks"  # of the tensors' keys in a checkpoint
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class CallbackStates:
         """`callbacks` go by the names under which they are saved. `weights` are this rank's parameters."""
         self.callbacks, self.weights = callbacks, weights
 
-    def pack(self, world: World) -> tuple[Tree, dict[str, Any]]:
+    def pack(self, world: World) -> tuple[Mapping[str, Tensor], Any]:
         """Return the tensors to save, and the form of each callback's state. Collective."""
         if not self.callbacks:
             return {}, {}
@@ -49,16 +47,17 @@ class CallbackStates:
             for key, digest in found.items():
                 if seen.setdefault(key, digest) != digest:
                     raise _differs(key)
-        return {_PREFIX: tensors}, joined
+        return tensors, joined
 
-    def load(self, reader: Reader, stored: dict[str, Any]) -> None:
+    def load(self, reader: Reader, name: str, form: Any) -> None:
         """Restore each callback that the checkpoint knows. One that is new to the run starts afresh."""
-        for name, callback in self.callbacks.items():
-            if name in stored:
+        for owner, callback in self.callbacks.items():
+            if owner in (form or {}):
                 tensors: dict[str, Tensor] = {}
-                state = forms.decode(self._own_part(stored[name]), partial(self._allocate, reader, tensors))
+                allocate = partial(self._allocate, reader, name, tensors)
+                state = forms.decode(self._own_part(form[owner]), allocate)
                 if tensors:
-                    reader.load({_PREFIX: tensors})
+                    reader.load({name: tensors})
                 callback.load_state_dict(state)
 
     def _encode(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
@@ -93,9 +92,11 @@ class CallbackStates:
             return form["place"] != "mesh" or self._weight_of(form["tensor"]) is not None
         return all(self._is_own(item) for items in form.values() for item in items)
 
-    def _allocate(self, reader: Reader, tensors: dict[str, Tensor], form: dict[str, Any]) -> Tensor:
+    def _allocate(
+        self, reader: Reader, prefix: str, tensors: dict[str, Tensor], form: dict[str, Any]
+    ) -> Tensor:
         key = form["tensor"]
-        stored = reader.tensors[f"{_PREFIX}.{key}"]
+        stored = reader.tensors[f"{prefix}.{key}"]
         if form["place"] == "mesh":
             weight = self._weight_of(key)
             assert weight is not None

@@ -3,15 +3,14 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import yaml
 from torch import Tensor
 
 from launcher.checkpoint.buffers import Buffers, BufferState
-from launcher.checkpoint.callbacks import CallbackStates
 from launcher.checkpoint.optimizer import Form, OptimizerState, merge_forms
-from launcher.checkpoint.tensors import Tree, map_tensors
+from launcher.checkpoint.tensors import Reader, Tree, map_tensors
 from launcher.config.schema import Config
 from launcher.parallel.mesh import plain
 from launcher.parallel.world import World
@@ -61,6 +60,16 @@ class Progress:
         return self.phase.epochs + (self.rows - self.phase.rows) / self.epoch_rows
 
 
+class NamedState(Protocol):
+    """State that an objective or the callbacks keep in checkpoints, under a name of their choice."""
+
+    def pack(self, world: World) -> tuple[Mapping[str, Tensor], Any]:
+        """Return the tensors to save, and JSON that is the same on every rank. Collective."""
+
+    def load(self, reader: Reader, name: str, form: Any) -> None:
+        """Restore it from the tensors under `name`, and that JSON. `form` is None if none was saved."""
+
+
 @dataclass
 class TrainState:
     """The live state of a run. Under a pipeline, a rank has the tensors of its own stages."""
@@ -74,8 +83,7 @@ class TrainState:
     vocab_size: int
     chat: bool  # whether prompts go through the chat template
     source: dict[str, Any]  # what identifies the model's config.json and the weights that are not held
-    pack_reference: Callable[[World], Tree] | None = None  # of objective=dpo
-    callback_states: CallbackStates = field(default_factory=lambda: CallbackStates({}, {}))
+    named: Mapping[str, NamedState] = field(default_factory=dict)
 
     @property
     def optimizer(self) -> dict[str, dict[str, Any]]:
@@ -91,7 +99,7 @@ class TrainState:
         if self.optimizer_state.custom:
             form = merge_forms(world.gather(form))
         model = {**self.weights, **self.frozen, **self.buffer_state.changed(world)}
-        callback_tensors, callback_forms = self.callback_states.pack(world)
+        named = {name: state.pack(world) for name, state in self.named.items()}
         content = {
             "version": STATE_VERSION,
             "progress": asdict(self.progress),
@@ -100,11 +108,10 @@ class TrainState:
             "source": self.source,
             "data": storable_position(self.data_position(self.progress.step), config),
             "optimizer": form,
-            "callbacks": callback_forms,
+            "named": {name: form for name, (_, form) in named.items()},
         }
-        tree = {"model": model, "optimizer": optimizer, **callback_tensors}
-        if self.pack_reference:
-            tree |= self.pack_reference(world)
+        tree: Tree = {"model": model, "optimizer": optimizer}
+        tree |= {name: dict(tensors) for name, (tensors, _) in named.items() if tensors}
         return map_tensors(plain, tree), json.dumps(content)
 
 
@@ -120,7 +127,14 @@ class Checkpoint:
     config: dict[str, Any]
     source: dict[str, Any]
     optimizer: Form
-    callbacks: dict[str, Any] = field(default_factory=dict)  # the form of each one's state
+    named: dict[str, Any] = field(default_factory=dict)  # the JSON of each NamedState
+
+    def load_states(self, states: Mapping[str, NamedState]) -> None:
+        """Restore each of these from this checkpoint. Collective."""
+        if states:
+            reader = Reader(self.path)
+            for name, state in states.items():
+                state.load(reader, name, self.named.get(name))
 
     @classmethod
     def read(cls, path: Location) -> "Checkpoint":
@@ -136,5 +150,5 @@ class Checkpoint:
             config=config,
             source=state["source"],
             optimizer=state["optimizer"],
-            callbacks=state["callbacks"],
+            named=state["named"],
         )

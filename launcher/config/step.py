@@ -9,6 +9,21 @@ from launcher.errors import Unfinished, UsageError
 
 
 @dataclass(frozen=True)
+class ObjectiveKind:
+    """What must be known of an objective without importing it, and so torch."""
+
+    implementation: str  # its module in launcher/objectives, and its class
+    examples: Literal["sequences", "pairs"] = "sequences"  # what the data hold
+
+
+_OBJECTIVES = {
+    "lm": ObjectiveKind("lm:LanguageModeling"),
+    "dpo": ObjectiveKind("dpo:Preference", examples="pairs"),
+    "custom": ObjectiveKind("custom:CustomObjective"),
+}
+
+
+@dataclass(frozen=True)
 class ObjectiveConfig:
     name: Literal["lm", "dpo", "custom"] = "lm"
     """The kind of loss. `lm` is next-token cross-entropy, `dpo` is direct preference optimization on chosen
@@ -27,6 +42,9 @@ class ObjectiveConfig:
     SimPO's, which needs no reference model."""
     gamma: NonNegative = 0.5
     """Under `objective.loss=simpo`, the margin between the rewards that training aims for."""
+    columns: list[str] = field(default_factory=list)
+    """Under `objective=custom`, numeric columns of the data, which your function reads as
+    `tokens.columns[NAME]`. Each holds a number for the example, or beside `input_ids` one for each token."""
 
     def __post_init__(self) -> None:
         _check_target("objective", self, "my.py:focal")
@@ -34,6 +52,11 @@ class ObjectiveConfig:
             raise UsageError(
                 "objective.z_loss is for objective=lm; set it to 0, "
                 "and add a multiple of tokens.logsumexp ** 2 to your own loss."
+            )
+        if self.columns and self.name != "custom":
+            raise UsageError(
+                f"objective={self.name} reads no objective.columns. To use them, write the loss as a "
+                "function and set objective=custom objective.target=FILE.py:NAME."
             )
         if self.name == "dpo" and self.z_loss:
             raise UsageError("objective.z_loss is for objective=lm; set it to 0.")
@@ -48,11 +71,27 @@ class ObjectiveConfig:
             )
 
     @property
+    def kind(self) -> ObjectiveKind:
+        return _OBJECTIVES[self.name]
+
+    @property
     def needs_reference(self) -> bool:
         return self.name == "dpo" and self.loss != "simpo"
 
     def check_data(self, data: DataConfig) -> None:
-        if self.name != "dpo":
+        for part, _ in data.parts():
+            taken = [
+                part.field,
+                part.prompt_field,
+                part.completion_field,
+                *part.columns,
+                *part.ignore_columns,
+            ]
+            if shared := sorted(set(self.columns) & set(taken)):
+                raise UsageError(
+                    f"The column {shared[0]!r} is in objective.columns and in a `data` key; name it once."
+                )
+        if self.kind.examples != "pairs":
             return
         if data.packing == "concat":
             raise UsageError(

@@ -90,18 +90,21 @@ class SourceLoader:
             return Reading(source, data.for_examples(has_prompts=False), seq_len)
         fields = [data.field, data.prompt_field, data.completion_field, data.columns, data.ignore_columns]
         key = [TOKENISATION_VERSION, source.identity, *fields]
-        if pairs := self._config.objective.name == "dpo":
+        if pairs := self._config.objective.kind.examples == "pairs":
             key.append("pairs")
         detected = self._cache.value("layouts", key, lambda: vars(format_of_rows(source, data, pairs)))
         record_format = RecordFormat(**detected)
+        columns = self._config.objective.columns
         tokenizer, has_prompts = None, record_format.kind != "text"
         if record_format.kind == "ids":
-            probe = make_encoder(record_format, None, replace(data, overlong="split"), seq_len)
-            has_prompts = self._cache.value("layouts", [*key, "masks"], lambda: _has_masks(source, probe))
+            probe = make_encoder(record_format, None, replace(data, overlong="split"), seq_len, columns)
+            has_prompts = self._cache.value(
+                "layouts", [*key, "masks", columns], lambda: _has_masks(source, probe)
+            )
         else:
             tokenizer = self._tokenizer
         data = data.for_examples(has_prompts=has_prompts)
-        self._encoders.append(make_encoder(record_format, tokenizer, data, seq_len))
+        self._encoders.append(make_encoder(record_format, tokenizer, data, seq_len, columns))
         if data.streaming:
             encoder = self._encoders[-1]
             self._cache.value(
@@ -115,7 +118,7 @@ class SourceLoader:
             tokenised = self._map(reading.source, reading)
         else:
             assert reading.encoder
-            earlier_key = released_token_key(self.source_facts(reading))
+            earlier_key = None if reading.encoder.columns else released_token_key(self.source_facts(reading))
             tokenised = tokenise(reading.source, reading.encoder, reading.data, self._cache, earlier_key)
         tally = tokenised.tally
         if tally.top_id >= MAX_VOCAB:
@@ -164,7 +167,12 @@ class SourceLoader:
         return self._tokenizer.vocab_size
 
     def _map(self, source: TokenFiles, reading: Reading) -> Tokenised:
-        if self._config.objective.name == "dpo":
+        if self._config.objective.columns:
+            raise UsageError(
+                f"{source.name} holds only token ids, and none of objective.columns. Use records with "
+                "input_ids and those columns, as in a JSONL or Parquet file."
+            )
+        if self._config.objective.kind.examples == "pairs":
             raise UsageError(
                 f"{source.name} holds token ids; objective=dpo needs 'chosen' and 'rejected' rows."
             )

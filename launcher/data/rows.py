@@ -1,7 +1,7 @@
 """What the data package hands to the trainer."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -12,12 +12,13 @@ IGNORE = -100
 
 @dataclass(frozen=True)
 class Rows:
-    """Three arrays of shape (rows, seq_len). Padding is a document of token 0 with no labels."""
+    """Arrays of shape (rows, seq_len). Padding is a document of token 0 with no labels."""
 
     tokens: NDArray[np.int64]
     labels: NDArray[np.int64]  # what each token must predict (already shifted), or IGNORE
     positions: NDArray[np.int64]  # count from 0 at the start of the row and of each document in it
     padding: NDArray[np.int64] | None = None  # how many columns of it end each row; 0 is also a real token
+    columns: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)  # named values of the labels
 
     @property
     def documents(self) -> NDArray[np.int64]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.config.mesh import DIMENSIONS, MeshConfig
 from launcher.config.schema import Config
-from launcher.errors import EXIT_FAILED, UsageError
+from launcher.errors import EXIT_FAILED
 from launcher.launch import processes
 from launcher.launch.ranks import Placement, on_ranks, placement_of, supervise
 from launcher.messages import counted, is_first_rank, say
@@ -23,12 +23,6 @@ _MOST_RANKS = 8
 
 
 def verify(config: Config) -> int:
-    if config.objective.name == "dpo":
-        raise UsageError(
-            "verify does not take objective=dpo. Verify this model and mesh on the chosen answers: "
-            "replace recipe=dpo or objective=dpo with recipe=sft or objective=lm, and add "
-            "data.completion_field=chosen."
-        )
     if os.environ.get("WORLD_SIZE") == "1":  # one rank verifies no mesh, so start as many as it takes
         _leave_torchrun()
     if "WORLD_SIZE" not in os.environ and config.run.nproc is None:

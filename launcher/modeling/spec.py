@@ -60,10 +60,16 @@ class LocalAttention:
 
 @dataclass(frozen=True)
 class Flops:
-    """Of both passes, with no recomputation."""
+    """The FLOPs of a forward and a backward pass, with no recomputation."""
 
     per_token: int
     per_score: int  # for each pair that `ModelSpec.attention_pairs` counts
+    forward_per_token: int = 0  # the forward pass's part of `per_token`
+
+    def with_forward_pass(self) -> "Flops":
+        """Return the FLOPs with one more forward pass."""
+        per_token = self.per_token + self.forward_per_token
+        return Flops(per_token, self.per_score + self.per_score // 3, self.forward_per_token)
 
 
 @dataclass(frozen=True)
@@ -140,7 +146,7 @@ class ModelSpec:
             if module not in lookups and parameter.ndim > 1
         ]
         products = sum(self._used(matrix) * (6 if matrix.requires_grad else 4) for matrix in matrices)
-        return Flops(products, 12 * self.attention_width)
+        return Flops(products, 12 * self.attention_width, 2 * sum(map(self._used, matrices)))
 
     def _used(self, matrix: Tensor) -> int:
         if matrix.ndim == 3 and self.experts_per_token:

@@ -17,6 +17,8 @@ from launcher.modeling.catalog import build_spec
 from launcher.modeling.experts import is_stack
 from launcher.modeling.head import base_linear
 from launcher.modeling.spec import ModelSpec
+from launcher.objectives.batch import MicroBatch, Totals
+from launcher.objectives.lm import LanguageModeling
 from launcher.parallel import compat
 from launcher.parallel.context import ContextSplit, Layout
 from launcher.parallel.matmul import route_matmuls
@@ -27,8 +29,6 @@ from launcher.parallel.tensor import divide_heads
 from launcher.planner.cluster import Cluster
 from launcher.planner.trace import ROWS, Trace
 from launcher.tracking.metrics import Metrics
-from launcher.train.batches import MicroBatch, Totals
-from launcher.train.objective import LanguageModeling
 from launcher.train.stage import Stage
 from launcher.train.vocabulary import fixed_vocab_size
 
@@ -80,7 +80,9 @@ class BlockTraces:
         for kind, block in zip(self.kinds, self.spec.plan.blocks_of(self._network), strict=True):
             block.forward = partial(stand_in, kind)
         returns_logits = base_linear(find(self._network, self.spec.plan.head)) is None
-        stage = Stage(self._network, self.spec, LanguageModeling(), is_last=returns_logits, compile=False)
+        stage = Stage(
+            self._network, self.spec, LanguageModeling(Config()), is_last=returns_logits, compile=False
+        )
         with self._tracing():
             tokens = torch.zeros(ROWS, columns, dtype=torch.int64)
             flat, layout = tokens.ravel(), Layout(tokens, tokens == 0, split)

@@ -9,13 +9,13 @@ from dataclasses import astuple, dataclass
 from torch import Tensor
 
 from launcher.modeling.head import base_linear
+from launcher.objectives.logits import tokens_at_once
 from launcher.parallel.fsdp import leaves_experts
 from launcher.parallel.offload import LOOKAHEAD, MAX_IN_FLIGHT
 from launcher.planner.host import HostMemory, host_memory
 from launcher.planner.setting import Setting
 from launcher.planner.shares import Count, Layer, StageShare
 from launcher.planner.trace import Footprint
-from launcher.train.loss import tokens_at_once
 
 _ROOT = -1  # the other units go by their place among the layers
 
@@ -293,7 +293,7 @@ class _Replay:
         return self.setting.traces.ends().footprint(self.setting.tokens / self.setting.shape.tp)
 
     def _loss(self) -> float:
-        """At the height of `train.loss`, which has a chunk of logits and the head's gradient in fp32."""
+        """At the height of the fused loss, which has a chunk of logits and the head's gradient in fp32."""
         setting, head = self.setting, base_linear(self.setting.shares.head)
         if head is None:
             return 0

@@ -131,7 +131,9 @@ def upgrade_state(state: Json, config: Json, checkpoint: Location) -> Json:
         "vocab_size": state["vocab_size"],
         "chat": state["chat"],
         "data": _upgrade_position(state["data"], config),
-        **{name: state.get(name, {}) for name in ("source", "optimizer", "callbacks")},
+        "source": state.get("source", {}),
+        "optimizer": state.get("optimizer", {}),
+        "named": {"callbacks": state.get("callbacks", {})},
     }
 
 

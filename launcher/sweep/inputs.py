@@ -109,7 +109,10 @@ def _may_cut_examples(config: Config) -> bool:
             source = SourceFinder({}, Cache(data.cache_dir)).training(part, data)
             if isinstance(source, TokenFiles):
                 continue
-            if format_of_rows(source, part, config.objective.name == "dpo").kind not in ("text", "ids"):
+            if format_of_rows(source, part, config.objective.kind.examples == "pairs").kind not in (
+                "text",
+                "ids",
+            ):
                 return True
     return False
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,82 +14,13 @@ from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.data.rows import IGNORE, Rows
 from launcher.modeling.spec import ModelSpec
+from launcher.objectives.batch import Batch, MicroBatch, Totals, round_up
 from launcher.parallel import tree
 from launcher.parallel.context import ContextSplit, Layout
 from launcher.parallel.mesh import Mesh
-from launcher.train.sums import sum_by_document
 
 _TOKENS_PER_MICRO_BATCH = {"cpu": 2048, "cuda": 8192}
 _STEPS_AHEAD = 2
-_MOST_WIDTHS = 32  # of trimmed micro-batches, since oneDNN builds and keeps kernels for each shape
-
-
-@dataclass(frozen=True)
-class Totals:
-    """Of a global batch."""
-
-    rows: int
-    tokens: int  # padding left out
-    labelled: int
-    documents: int  # that have a label
-    scores: int  # pairs of a query and a key that it sees, for counting FLOPs
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    tokens: Tensor  # (rows, this rank's columns)
-    is_text: Tensor  # likewise; false for padding
-    labelled: Tensor  # the indices, in the flattened tokens, of those that have a label
-    labels: Tensor  # their labels
-    documents: Tensor  # and their documents: the row in the global batch × its length + the count in the row
-    layout: Layout
-    totals: Totals
-    reference: Tensor | None = None  # on the device: each label's log-probability by DPO's reference
-    padding: int = 0  # columns of it that end every row, where a rank holds its rows whole
-    trimmed: int = 0  # and those that `trim` has cut off
-
-    def to(self, device: torch.device) -> "MicroBatch":
-        tensors = self.tokens, self.is_text, self.labelled, self.labels, self.documents, self.layout.positions
-        tokens, is_text, labelled, labels, documents, positions = (
-            tensor.to(device, non_blocking=True) for tensor in tensors
-        )
-        layout = Layout(positions, self.layout.starts, self.layout.split)
-        rest = self.totals, self.reference, self.padding, self.trimmed
-        return MicroBatch(tokens, is_text, labelled, labels, documents, layout, *rest)
-
-    def trim(self, multiple: int) -> "MicroBatch":
-        """Less the padding that ends all rows, to a `multiple` of columns. For whole rows, on the host."""
-        length = self.tokens.shape[1]
-        longest = max(1, length - self.padding)
-        width = _round_up(longest, _round_up(max(8, length // _MOST_WIDTHS), multiple))
-        if width >= length:
-            return self
-        tensors = self.tokens, self.is_text, self.layout.positions, self.layout.starts
-        tokens, is_text, positions, starts = (tensor[:, :width].contiguous() for tensor in tensors)
-        return replace(
-            self,
-            tokens=tokens,
-            is_text=is_text,
-            labelled=self.labelled // length * width + self.labelled % length,
-            layout=Layout(positions, starts, self.layout.split),
-            padding=self.padding - (length - width),
-            trimmed=self.trimmed + length - width,
-        )
-
-    def document_sum(self, values: Tensor) -> Tensor:
-        """For each labelled token, the sum of `values` over its document. Collective under CP."""
-        rows, length = self.layout.starts.shape
-        span = rows * (length + self.trimmed)
-        return sum_by_document(values, self.documents, span, self.layout.split.group)
-
-
-@dataclass(frozen=True)
-class Batch:
-    """This rank's micro-batches, on the host, and facts of the global batch."""
-
-    micro_batches: list[MicroBatch]
-    totals: Totals
-    id: str
 
 
 @dataclass(frozen=True)
@@ -106,14 +37,14 @@ class Slicing:
     ) -> "Slicing":
         """For a `batch` of so many rows, or else for the run's largest."""
         train, chunks = config.train, ContextSplit(config.mesh.cp_method, ranks=shape.cp).chunks
-        length = _round_up(train.seq_len, chunks * shape.tp)
+        length = round_up(train.seq_len, chunks * shape.tp)
         most = -(-(batch or train.largest_batch) // (shape.replicate * shape.shard))
         limit = train.micro_batch or _TOKENS_PER_MICRO_BATCH[device_type] // (length // shape.cp)
         if batch:  # no step takes more memory than one of the largest batch
             limit = cls.choose(config, shape, device_type).rows
         count = max(-(-most // max(1, limit)), shape.pp)
         if config.mesh.pp_schedule == "interleaved":
-            count = _round_up(count, shape.pp)
+            count = round_up(count, shape.pp)
         return cls(count, -(-most // count), length)
 
 
@@ -147,6 +78,9 @@ class Slicer:
         starts[:, 0] = True
         tokens, positions, is_text = own(rows.tokens), own(rows.positions), own(rows.is_text)
         labels = own(rows.labels, IGNORE)
+        blank = np.zeros(rows.tokens.shape, np.float32)  # a rank with no sequence has no columns either
+        columns = dict.fromkeys(self.config.objective.columns, blank) | dict(rows.columns)
+        named = {name: own(values) for name, values in columns.items()}
         row_starts = (self.rows.start + np.arange(len(tokens)))[:, None] * self.seq_len
         documents = row_starts + own(rows.documents)
 
@@ -168,11 +102,19 @@ class Slicer:
         for first in range(0, len(tokens), self.micro_rows):
             part = slice(first, first + self.micro_rows)
             labelled = np.flatnonzero(labels[part] != IGNORE)
-            layout = Layout(self._staged(positions[part]), torch.from_numpy(starts[part]), self.split)
-            arrays = tokens[part], is_text[part], labelled, labels[part].flat[labelled]
-            staged = [self._staged(array) for array in (*arrays, documents[part].flat[labelled])]
-            micro_batch = MicroBatch(*staged, layout, totals)  # type: ignore[arg-type, call-arg]
-            micro_batches.append(replace(micro_batch, padding=int((~is_text[part]).sum(1).min())))
+            micro_batches.append(
+                MicroBatch(
+                    tokens=self._staged(tokens[part]),
+                    is_text=self._staged(is_text[part]),
+                    labelled=self._staged(labelled),
+                    labels=self._staged(labels[part].flat[labelled]),
+                    documents=self._staged(documents[part].flat[labelled]),
+                    layout=Layout(self._staged(positions[part]), torch.from_numpy(starts[part]), self.split),
+                    totals=totals,
+                    columns={name: self._staged(array[part].flat[labelled]) for name, array in named.items()},
+                    padding=int((~is_text[part]).sum(1).min()),
+                )
+            )
         return Batch(micro_batches, totals, f"{((high << 32) + low) % 2**64:016x}")
 
     def _staged(self, array: NDArray) -> Tensor:
@@ -218,10 +160,6 @@ def _first_labels(rows: Rows) -> NDArray[np.bool_]:
     marks = np.zeros(rows.labels.shape, dtype=bool)
     marks[row[is_first], column[is_first]] = True
     return marks
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return value + -value % multiple
 
 
 def _hash(*fields: NDArray[np.int64]) -> int:

@@ -29,8 +29,10 @@ def load_weights(model: ShardedModel, checkpoint: Checkpoint | None, first: Chec
         load_stage(model.parameters, model.spec, model.config, first, model.buffers(), model.mesh)
     else:
         start_weights(model.parameters, model.spec, checkpoint, model.buffers(), model.mesh)
-    if model.reference:
-        model.reference.start(checkpoint)
+    if checkpoint:
+        checkpoint.load_states(model.objective.states())
+    else:
+        model.objective.begin()
 
 
 def build_model(

@@ -63,7 +63,7 @@ def _score(model: ShardedModel, rows: EvalRows, between_batches: Callable[[], No
         tokens += batch.totals.labelled
         own_bytes += rows.scored_bytes(mine)
     metrics = metrics.gathered(world)
-    if tokens and model.config.objective.name == "lm":  # another objective's loss is no log-likelihood
+    if tokens and model.objective.is_log_likelihood:
         # The ranks of a CP, TP or pipeline group take the same sequences, which must count once.
         bytes_by_share = dict(world.gather((slicer.rows, own_bytes)))
         metrics.add(_BITS_PER_BYTE, metrics.sums["loss"] / math.log(2), sum(bytes_by_share.values()))

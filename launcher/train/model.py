@@ -2,7 +2,6 @@
 
 import math
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,6 +14,9 @@ from launcher.config.schema import Config
 from launcher.errors import UsageError
 from launcher.modeling.parameters import choose_rates
 from launcher.modeling.spec import ModelSpec, allocate, canonical_names, stored_buffers
+from launcher.objectives.base import LossFunction
+from launcher.objectives.batch import Batch, MicroBatch
+from launcher.objectives.catalog import build_objective
 from launcher.parallel import compat, fp8, fsdp
 from launcher.parallel.branches import CallOrder, UnusedParameters
 from launcher.parallel.compiler import choose_compiler
@@ -28,10 +30,7 @@ from launcher.parallel.tensor import apply_tp, check_tensor_plan
 from launcher.parallel.units import check_class_names
 from launcher.tracking.metrics import Metrics
 from launcher.train.balance import Balancer
-from launcher.train.batches import Batch, MicroBatch, Slicer
-from launcher.train.objective import Objective, build_objective
-from launcher.train.preference import ReferenceScores
-from launcher.train.reference import Reference
+from launcher.train.batches import Slicer
 from launcher.train.stage import Stage
 
 
@@ -45,7 +44,8 @@ class ShardedModel:
         self.state_device = torch.device("cpu") if config.offload.parameters else self.mesh.device
         self.size = sum(parameter.numel() for parameter in spec.network.parameters())
         self.trained_size = sum(p.numel() for p in spec.network.parameters() if p.requires_grad)
-        self.flops = spec.flops()
+        self.objective = build_objective(config)
+        self.flops = self.objective.flops(spec.flops())
         self.reshard_policy = fsdp.ReshardPolicy.choose(
             config, self.mesh.shape, self.size, memory, spec.expert_size()
         )
@@ -57,7 +57,6 @@ class ShardedModel:
         # A hook on the experts would break a compiled block's graph, so the block takes their hooks.
         # A user's block keeps them where they are, since it might skip its experts on some ranks.
         self.hooks_outside_blocks = self.compiler is not None and not config.model.target
-        self.objective = build_objective(config, self.mesh)
         self.rates = choose_rates(spec, config.optim)
         self.buffer_names = set(stored_buffers(spec.network))
         self.balancer = None
@@ -75,10 +74,7 @@ class ShardedModel:
             for name, parameter in stage.network.named_parameters()
         }
         self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
-        self.reference = None
-        if config.objective.needs_reference:  # with the frozen weights, since a resume may thaw them
-            saved = {name: p for name, p in self.parameters.items() if p.requires_grad or name in spec.frozen}
-            self.reference = Reference(saved, self.buffers, self.mesh.device)
+        self.objective.attach(self)
         self.unused, self.call_order = None, None
         if spec.branches:
             self.unused = UnusedParameters(self.mesh.world, list(self.stages.values()), self.trainable)
@@ -95,7 +91,7 @@ class ShardedModel:
         metrics = Metrics()
         if self.balancer:
             self.balancer.loads.zero_()
-        self._pass(self._with_reference(batch), scale, metrics)
+        self._pass(self.objective.prepare(batch), scale, metrics)
         if self.balancer:
             dist.all_reduce(self.balancer.loads)
             metrics.add("moe_imbalance", self.balancer.imbalance(), 1)
@@ -105,7 +101,7 @@ class ShardedModel:
 
     def score(self, batch: Batch, metrics: Metrics) -> None:
         """Add this rank's share of the loss and the other metrics. Collective."""
-        self._score(self._with_reference(batch), self.objective, metrics)
+        self.forward_only(self.objective.prepare(batch), self.objective.loss, metrics)
 
     def buffers(self) -> dict[str, Tensor]:
         """Those that belong with the weights."""
@@ -124,26 +120,14 @@ class ShardedModel:
             mesh.size(dim) for dim, placement in enumerate(placements) if placement.is_replicate()
         )
 
-    def _with_reference(self, batch: Batch) -> Batch:
-        """The batch with the reference's scores, if the objective has one. Collective."""
-        if self.reference is None:
-            return batch
-        micro_batches = [
-            replace(part, reference=torch.empty(len(part.labels), device=self.mesh.device))
-            for part in batch.micro_batches
-        ]
-        batch = replace(batch, micro_batches=micro_batches)
-        with self.reference.swapped_in():
-            self._score(batch, ReferenceScores(), Metrics())
-        return batch
-
     @torch.no_grad()
-    def _score(self, batch: Batch, objective: Objective, metrics: Metrics) -> None:
+    def forward_only(self, batch: Batch, loss: LossFunction, metrics: Metrics) -> None:
+        """Run the batch through the model without gradients, and call `loss` on the logits. Collective."""
         for stage in self.stages.values():
-            stage.eval().objective = objective
+            stage.eval().loss = loss
         self._pass(batch, 1.0, metrics)
         for stage in self.stages.values():
-            stage.objective = self.objective
+            stage.loss = self.objective.loss
             fsdp.reshard(stage.train())
 
     def _pass(self, batch: Batch, scale: float, metrics: Metrics) -> None:
@@ -271,10 +255,11 @@ def shard_model(spec: ModelSpec, config: Config, mesh: Mesh, memory: int | None 
 def check_techniques(spec: ModelSpec, config: Config, shape: MeshShape) -> None:
     """Refuse those that this model cannot take, or that do not combine."""
     check_class_names(spec.network, spec.plan, config.fsdp)
-    if spec.own_mixing and config.objective.name == "dpo":
+    if spec.own_mixing and config.objective.kind.examples == "pairs":
         raise UsageError(
-            f"{spec.own_mixing}, so it is exact only where each row is one document, and objective=dpo "
-            "puts two answers in a row. Use a model whose tokens meet only through the layout."
+            f"{spec.own_mixing}, so it is exact only where each row is one document, and "
+            f"objective={config.objective.name} puts two answers in a row. Use a model whose tokens "
+            "meet only through the layout."
         )
     if spec.own_mixing and (shape.cp * shape.tp > 1 or config.data.packing != "none"):
         raise UsageError(

@@ -281,6 +281,7 @@ class _Run:
     ) -> TrainState:
         model, spec, optimizer = train_step.model, train_step.model.spec, train_step.optimizer
         held = spec.frozen | spec.saved_base
+        of_callbacks = {"callbacks": CallbackStates(stateful(callbacks), model.parameters)}
         state = TrainState(
             weights=model.trainable,
             frozen={name: p for name, p in model.parameters.items() if name in held},
@@ -291,14 +292,12 @@ class _Run:
             vocab_size=vocab_size,
             chat=self.corpus.chat,
             source=spec.identity,
-            pack_reference=model.reference.pack if model.reference else None,
-            callback_states=CallbackStates(stateful(callbacks), model.parameters),
+            named={**model.objective.states(), **of_callbacks},
         )
         load_weights(model, start.checkpoint, start.weights)
         if start.checkpoint:
-            reader = Reader(start.checkpoint.path)
-            state.optimizer_state.load(reader, start.checkpoint.optimizer)
-            state.callback_states.load(reader, start.checkpoint.callbacks)
+            state.optimizer_state.load(Reader(start.checkpoint.path), start.checkpoint.optimizer)
+            start.checkpoint.load_states(of_callbacks)
         return state
 
     def _record(self, result: Result) -> None:

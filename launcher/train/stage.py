@@ -11,14 +11,13 @@ from torch import Tensor, nn
 from launcher import progress
 from launcher.modeling.head import base_linear, update_inputs, update_weight
 from launcher.modeling.spec import ModelSpec
+from launcher.objectives.base import LossFunction, Objective
+from launcher.objectives.batch import MicroBatch
+from launcher.objectives.logits import Logits, LossOptions
 from launcher.parallel.plan import find
 from launcher.parallel.tensor import share_vocabulary
 from launcher.tracking.metrics import Metrics
 from launcher.train.balance import Balancer
-from launcher.train.batches import MicroBatch
-from launcher.train.loss import Logits, LossOptions
-from launcher.train.objective import Objective
-from launcher.train.preference import Preference
 from launcher.train.terms import LossTerms
 
 
@@ -30,6 +29,7 @@ class Stage(nn.Module):
     ) -> None:
         super().__init__()
         self.network, self.objective, self.is_last = network, objective, is_last
+        self.loss: LossFunction = objective.loss
         self.run_network, self.head = spec.forward, spec.plan.head
         self.options = LossOptions(spec.logit_scale, spec.logit_softcap, compile)
         self.saving: Callable[[], AbstractContextManager[None]] = nullcontext  # where activations are kept
@@ -38,9 +38,8 @@ class Stage(nn.Module):
         self.terms: LossTerms | None = None  # during a forward pass, and so not while one is recomputed
 
     def train(self, mode: bool = True) -> Self:
-        """Keep the model's own dropout off under DPO, whose rewards compare it with a model that has none."""
         super().train(mode)
-        if isinstance(self.objective, Preference):
+        if not self.objective.uses_dropout:
             for name, module in self.network.named_modules():
                 module.training = mode and ".lora_dropout" in name  # which only the user turns on
         return self
@@ -60,7 +59,7 @@ class Stage(nn.Module):
         if self.is_last:
             if self.tp_rank:  # the ranks of a TP group all score the same tokens
                 metrics = Metrics()
-            output = self.objective(self._logits(output, batch), batch, scale / count, metrics)
+            output = self.loss(self._logits(output, batch), batch, scale / count, metrics)
         if torch.is_grad_enabled() and not output.requires_grad:  # all that it came from is frozen
             output = output.detach().requires_grad_()
         return output

@@ -11,10 +11,10 @@ from torch import Tensor
 from launcher.checkpoint.state import Progress
 from launcher.config.learning_rate import with_learning_rate
 from launcher.config.schema import Config
+from launcher.objectives.batch import Batch
 from launcher.parallel import compat
 from launcher.parallel.mesh import local
 from launcher.tracking.metrics import Metrics, Reducer
-from launcher.train.batches import Batch
 from launcher.train.model import ShardedModel
 from launcher.train.optim import Optimizer
 from launcher.train.schedule import learning_rate

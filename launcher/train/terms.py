@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from launcher.errors import RankError
+from launcher.objectives.batch import MicroBatch
 from launcher.tracking.metrics import Metrics
 from launcher.tracking.sinks import FIELDS
-from launcher.train.batches import MicroBatch
 
 
 @dataclass(frozen=True)

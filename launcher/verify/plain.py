@@ -1,13 +1,15 @@
 """One plain process in fp32: no sharding, a dense attention mask, all the logits, torch's own AdamW."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from launcher.checkpoint.state import Checkpoint
@@ -17,11 +19,14 @@ from launcher.config.schema import Config
 from launcher.data.rows import IGNORE, Rows
 from launcher.modeling.parameters import choose_rates
 from launcher.modeling.spec import ModelSpec, allocate
+from launcher.objectives.base import Tokens
+from launcher.objectives.batch import Totals
+from launcher.objectives.catalog import build_objective
+from launcher.objectives.reference import REFERENCE_LOGPROB
 from launcher.parallel.context import Layout
 from launcher.parallel.plan import find
 from launcher.parallel.scan import Kernel
 from launcher.train.balance import Balancer
-from launcher.train.custom_objective import CustomObjective, Tokens
 from launcher.train.custom_optim import construct
 from launcher.train.muon import orthogonalise
 from launcher.train.optim import parameter_groups
@@ -102,31 +107,32 @@ class PlainTrainer:
         if spec.mixture:
             self.balancer = Balancer(spec.mixture, device)
             self.balancer.watch(self.network, spec.plan.blocks_of(self.network))
-        self.z_loss, self.custom = config.objective.z_loss, None
-        if config.objective.name == "custom":
-            self.custom = CustomObjective(config.objective)
+        self.objective = build_objective(config)
+        self.network.train(self.objective.uses_dropout)
+        self.initial: dict[str, Tensor] = {}
+        if config.objective.needs_reference:
+            self.initial = {name: tensor.detach().clone() for name, tensor in self._changing().items()}
 
     def forward_backward(self, rows: Rows) -> float:
-        """The mean loss, leaving its gradient. A row at a time, so that any batch fits."""
+        """Return the mean loss, and leave its gradient. It takes a sequence at a time, so any batch fits."""
         self.network.zero_grad()
-        if self.balancer:
-            self.balancer.loads.zero_()
         is_label = rows.labels != IGNORE
         documents = rows.documents + np.arange(len(rows.tokens))[:, None] * rows.tokens.shape[1]
-        totals = int(is_label.sum()), len(np.unique(documents[is_label]))
+        counts = int(rows.is_text.sum()), int(is_label.sum()), len(np.unique(documents[is_label]))
+        totals = Totals(len(rows.tokens), *counts, scores=0)
+        sequences = range(len(rows.tokens))
+        references = []
+        if self.initial:
+            with self._initial_weights():
+                references = [self._score(rows, row, documents, totals)[0].logprob for row in sequences]
+        if self.balancer:
+            self.balancer.loads.zero_()
         total = 0.0
-        for row in zip(rows.tokens, rows.labels, rows.positions, documents, rows.is_text, strict=True):
-            tokens, labels, positions, numbers, is_text = (
-                torch.tensor(x[None], device=self.device) for x in row
-            )
-            layout, chosen = _DenseLayout.whole(positions), labels != IGNORE
-            if self.balancer:
-                self.balancer.begin(layout, is_text)
-            logits = self._logits(tokens, layout)[chosen]
-            losses = self._losses(logits, labels[chosen], positions[chosen], numbers[chosen], totals)
-            loss = losses.sum() / max(1, totals[0])
-            for _, values, weight in layout.terms:
-                loss = loss + weight * values[is_text].sum() / int(rows.is_text.sum())
+        for row in sequences:
+            tokens, terms = self._score(rows, row, documents, totals)
+            if references:
+                tokens = replace(tokens, columns={**tokens.columns, REFERENCE_LOGPROB: references[row]})
+            loss = self.objective.plain_loss(tokens) / max(1, self.objective.count(totals)) + terms
             loss.backward()
             total += loss.item()
         return total
@@ -147,18 +153,44 @@ class PlainTrainer:
             size = 0.2 * math.sqrt(max(weight.shape[-2:]))
             weight.sub_(lr * rates.lr_scale * (rates.weight_decay * weight + size * direction))
 
-    def _losses(
-        self, logits: Tensor, labels: Tensor, positions: Tensor, documents: Tensor, totals: tuple[int, int]
-    ) -> Tensor:
-        logprob, logsumexp = -F.cross_entropy(logits, labels, reduction="none"), logits.logsumexp(-1)
-        if self.custom is None:
-            return self.z_loss * logsumexp.square() - logprob
+    def _score(self, rows: Rows, row: int, documents: NDArray, totals: Totals) -> tuple[Tokens, Tensor | int]:
+        """Return the labelled tokens of one sequence, and its share of the terms that the model adds."""
 
-        def document_sum(values: Tensor) -> Tensor:
-            return (documents[:, None] == documents).float() @ values.float()
+        def take(array: NDArray) -> Tensor:
+            return torch.tensor(array[row][None], device=self.device)
 
-        tokens = Tokens(logprob, logsumexp, labels, positions, documents, *totals, document_sum)
-        return self.custom.entries(tokens)["loss"]
+        labels, positions, is_text = take(rows.labels), take(rows.positions), take(rows.is_text)
+        layout, chosen = _DenseLayout.whole(positions), labels != IGNORE
+        if self.balancer:
+            self.balancer.begin(layout, is_text)
+        logits, numbers = self._logits(take(rows.tokens), layout)[chosen], take(documents)[chosen]
+        tokens = Tokens(
+            logprob=-F.cross_entropy(logits, labels[chosen], reduction="none"),
+            logsumexp=logits.logsumexp(-1),
+            labels=labels[chosen],
+            positions=positions[chosen],
+            documents=numbers,
+            batch_tokens=totals.labelled,
+            batch_documents=totals.documents,
+            document_sum=lambda values: (numbers[:, None] == numbers).float() @ values.float(),
+            columns={name: take(values)[chosen] for name, values in rows.columns.items()},
+        )
+        return tokens, sum(
+            weight * values[is_text].sum() / totals.tokens for _, values, weight in layout.terms
+        )
+
+    def _changing(self) -> dict[str, Tensor]:
+        return {**self.trainable, **dict(self.network.named_buffers())}
+
+    @contextmanager
+    def _initial_weights(self) -> Iterator[None]:
+        with torch.no_grad():
+            held = {name: tensor.clone() for name, tensor in self._changing().items()}
+            for name, tensor in self._changing().items():
+                tensor.copy_(self.initial[name])
+            yield
+            for name, tensor in self._changing().items():
+                tensor.copy_(held[name])
 
     def _logits(self, tokens: Tensor, layout: Layout) -> Tensor:
         spec = self.spec

@@ -10,9 +10,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import launcher
 from launcher.config.step import CallbackConfig, ObjectiveConfig
 from launcher.errors import UsageError
+from launcher.objectives.custom import CustomObjective
 from launcher.tracking.report import write_report
 from launcher.train.callbacks import load_callback
-from launcher.train.custom_objective import CustomObjective
 from tests.extending.user import TARGET
 from tests.train.runs import train
 
@@ -93,7 +93,9 @@ def test_what_is_no_callback_is_refused(entry, message):
     ],
 )
 def test_an_objective_that_is_not_of_each_token_is_refused(name, message):
-    objective = CustomObjective(ObjectiveConfig("custom", target=f"{TARGET}.{name}"))
+    objective = CustomObjective(
+        launcher.Config(objective=ObjectiveConfig("custom", target=f"{TARGET}.{name}"))
+    )
     with pytest.raises(UsageError, match=message):
         objective.check(torch.device("cpu"), cuts_documents=True)
 

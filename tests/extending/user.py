@@ -205,3 +205,7 @@ def by_rank(loop, result, power=1):
     loop.log(pair=(rank**power, rank + 1))
     if rank == 1:
         loop.log(alone=result.step)
+
+
+def weighted(tokens):
+    return -tokens.logprob * tokens.columns["weight"] * tokens.columns["per token"]

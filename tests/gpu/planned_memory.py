@@ -11,10 +11,10 @@ from tabulate import tabulate
 
 from launcher.checkpoint.state import Progress
 from launcher.config.hydra.compose import load_config
+from launcher.objectives import logits as loss
 from launcher.parallel.mesh import Mesh
 from launcher.planner.blocks import spec_without_data
 from launcher.planner.estimate import estimate_here
-from launcher.train import loss
 from launcher.train.model import shard_model
 from launcher.train.step import TrainStep
 from tests.ranks import on_ranks

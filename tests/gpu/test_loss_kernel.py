@@ -10,8 +10,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from launcher.objectives.logits import Logits, LossOptions
 from launcher.parallel.tensor import Vocabulary
-from launcher.train.loss import Logits, LossOptions
 from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.slow

@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from launcher.config.hydra.compose import load_stored_config
+from launcher.objectives.logits import Logits
 from launcher.parallel.tensor import Vocabulary
 from launcher.train.finished import evaluate
-from launcher.train.loss import Logits
 from tests.ranks import on_ranks
 from tests.support import ROOT
 from tests.train.runs import attempt

@@ -9,7 +9,6 @@ from launcher.config.hydra.compose import load_config
 from launcher.data.inspection import inspect_rows
 from launcher.data.preview import as_text
 from launcher.errors import UsageError
-from launcher.launch.verification import verify
 from launcher.modeling.catalog import build_spec
 from launcher.train.model import check_techniques
 from tests.preferences.support import as_messages, pairs, turn, write
@@ -173,8 +172,6 @@ def test_what_cannot_take_dpo_says_so():
     with pytest.raises(UsageError, match=r"objective\.beta is for objective=dpo"):
         load_config(["objective.beta=0.5"])
     config = load_config(["objective=dpo", "data.packing=none"])
-    with pytest.raises(UsageError, match="verify does not take objective=dpo"):
-        verify(config)
     spec = replace(build_spec(config, 257), own_mixing="It has attention of its own")
     with pytest.raises(UsageError, match="two answers in a row"):
         check_techniques(spec, config, config.mesh.fit(1))

@@ -39,8 +39,7 @@ def _ours(world, folder, loss, chat, rank):
     corpus = open_corpus(config, world, 257)
     model = shard_model(build_spec(config, 257), config, Mesh(config.mesh.fit(1), world))
     start_weights(model.parameters, model.spec, None, model.buffers())
-    if model.reference:
-        model.reference.start(None)
+    model.objective.begin()
     torch.manual_seed(0)
     for weight in map(local, model.trainable.values()):
         weight += 0.02 * torch.randn_like(weight)

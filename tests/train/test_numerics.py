@@ -14,10 +14,10 @@ from launcher.data.rows import Rows
 from launcher.inference.predictor import Predictor
 from launcher.inference.sampling import Batch
 from launcher.modeling.catalog import build_spec
+from launcher.objectives import logits as fused
 from launcher.parallel import compat, matmul
 from launcher.parallel.context import Layout
 from launcher.parallel.tensor import Vocabulary
-from launcher.train import loss as fused
 from launcher.train.schedule import learning_rate
 from tests.parallel.cases import batch_for, build, configure
 from tests.ranks import on_ranks

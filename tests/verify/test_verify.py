@@ -5,6 +5,7 @@ import pytest
 from launcher.config.hydra.compose import Composer, load_config
 from launcher.launch.verification import with_default_world
 from tests.forked import run_forked
+from tests.preferences.support import pairs, write
 from tests.support import launch
 
 pytestmark = pytest.mark.usefixtures("no_gpus")
@@ -36,6 +37,20 @@ def test_every_preset_passes(mesh, corpus):
     assert "PASSED" in output
     assert re.search(r"gradient of layers.1.mlp.(down_proj.weight|experts.down_proj) .* ok", output)
     assert re.search(r"equality of replicas .* ok", output) or mesh not in ("ddp", "hsdp", "fsdp_pp")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "mesh=fsdp_cp lora.rank=2",
+        pytest.param("mesh=fsdp_pp objective.loss=ipo", marks=pytest.mark.slow),
+        pytest.param("mesh=fsdp objective.loss=simpo precision=bf16", marks=pytest.mark.slow),
+    ],
+)
+def test_dpo_passes(words, tmp_path):
+    data = ["data=files", f"data.path={write(tmp_path / 'pairs.jsonl', pairs(40))}", "objective=dpo"]
+    sizes = ["train.seq_len=80", "run.nproc=2", "optim.lr=0.01"]
+    assert "PASSED" in run_forked("verify", *DECODER, *data, *sizes, *words.split())
 
 
 def test_under_torchrun_a_users_model_is_cut_and_nothing_is_left_behind(corpus, tmp_path):

@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
@@ -38,12 +38,14 @@ class UnknownInput(Exception):
 class Columns:
     """The columns of one record. It remembers which were read, so that the rest can be checked."""
 
-    def __init__(self, record: Record, record_format: RecordFormat, config: DataConfig) -> None:
+    def __init__(
+        self, record: Record, record_format: RecordFormat, config: DataConfig, numeric: Sequence[str] = ()
+    ) -> None:
         self._values: dict[str, Any] = record.value if isinstance(record.value, dict) else {}
         self._format, self._config = record_format, config
         self._named = {plain_name(name): meaning for name, meaning in config.columns.items()}
         self._ignored = set(map(plain_name, config.ignore_columns))
-        self._read = set(map(plain_name, record_format.fields))
+        self._read = set(map(plain_name, [*record_format.fields, *numeric]))
         self._claimed = self._read | self._named.keys() | self._ignored
 
     def items(self, meaning: str, usual: bool = True) -> list[tuple[str, Any]]:

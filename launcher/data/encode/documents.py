@@ -1,7 +1,7 @@
 """Tokenised documents, end to end in flat arrays that live in memory or in mapped files."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from launcher.data.cache.sums import blocks_of
 
 Ids = NDArray[Any]  # integers of any width
+Values = NDArray[np.float32]
 
 # In place of a label: the first token of a rejected answer's document, which is stored with the chosen one's.
 SECOND_ANSWER = -101
@@ -25,6 +26,7 @@ class Documents:
     tokens: Ids
     labels: NDArray[np.int32] | None  # unshifted, one a token; None: the tokens themselves
     starts: NDArray[np.int64]  # where each document begins; tokens before the first go on an earlier one
+    columns: Mapping[str, Values] = field(default_factory=dict)  # named values, one for each token
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -41,6 +43,7 @@ class Documents:
             np.concatenate([part.tokens for part in parts]),
             np.concatenate(labels) if labels else None,
             np.concatenate([part.starts + offset for part, offset in zip(parts, offsets, strict=False)]),
+            {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns},
         )
 
     def count_longer(self, length: int) -> int:
@@ -60,15 +63,26 @@ class Documents:
         return self._part(slice(cut, None), starts)
 
     def _part(self, span: slice, starts: NDArray[np.int64]) -> "Documents":
-        if self.labels is None:
-            return Documents(self.tokens[span], None, starts)
-        return Documents(self.tokens[span], self.labels[span], starts)
+        labels = None if self.labels is None else self.labels[span]
+        columns = {name: values[span] for name, values in self.columns.items()}
+        return Documents(self.tokens[span], labels, starts, columns)
+
+
+def column_files(names: Iterable[str]) -> dict[str, str]:
+    """Return the file of each column. A column's own name may be no valid one for a file."""
+    return {name: f"column{number}.bin" for number, name in enumerate(names)}
+
+
+def array_files(columns: Iterable[str]) -> list[str]:
+    """Return the files that hold documents with these columns."""
+    return [*ARRAY_FILES, *column_files(columns).values()]
 
 
 def stored_arrays(documents: Documents, dtype: DTypeLike, written: int = 0) -> dict[str, NDArray[Any]]:
-    """What to add to each file, after `written` tokens."""
-    arrays = (documents.tokens.astype(dtype, copy=False), documents.labels, documents.starts + written)
-    return {name: array for name, array in zip(ARRAY_FILES, arrays, strict=True) if array is not None}
+    """Return what to append to each file, after `written` tokens."""
+    arrays = [documents.tokens.astype(dtype, copy=False), documents.labels, documents.starts + written]
+    named = zip(array_files(documents.columns), [*arrays, *documents.columns.values()], strict=True)
+    return {name: array for name, array in named if array is not None}
 
 
 def content_hash(hashes: Iterable[xxhash.xxh3_128]) -> str:
@@ -84,12 +98,13 @@ def hash_documents(folder: Path) -> str:
     return content_hash(hashes.values())
 
 
-def read_documents(folder: Path, dtype: DTypeLike) -> Documents:
+def read_documents(folder: Path, dtype: DTypeLike, columns: Iterable[str] = ()) -> Documents:
     labels = map_array(folder / LABELS_FILE, np.int32)
     return Documents(
         map_array(folder / TOKENS_FILE, dtype),
         labels if len(labels) else None,
         map_array(folder / STARTS_FILE, np.int64),
+        {name: map_array(folder / file, np.float32) for name, file in column_files(columns).items()},
     )
 
 

@@ -1,8 +1,8 @@
 """From records to documents: their tokens, and which of those are supervised."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,9 +11,9 @@ from launcher.data.encode.byte_tokenizer import ByteTokenizer
 from launcher.data.encode.chat import Conversation, Transcript
 from launcher.data.encode.column_names import is_meaningful
 from launcher.data.encode.columns import UnknownInput
-from launcher.data.encode.documents import Documents, Ids
+from launcher.data.encode.documents import Documents, Ids, Values
 from launcher.data.encode.examples import Example, Row, answer_gap
-from launcher.data.encode.fields import Skip, main_fields
+from launcher.data.encode.fields import Skip, main_fields, numbers
 from launcher.data.encode.tally import Tally
 from launcher.data.encode.token_rows import Labelled
 from launcher.data.encode.tokenizer import Tokenizer
@@ -22,8 +22,6 @@ from launcher.data.read.records import Record, RecordFormat, size_of
 from launcher.data.rows import IGNORE
 from launcher.errors import UsageError
 
-Encoded = tuple[Record, Ids, Ids]  # with its ids and its labels
-
 NO_LABEL = "skipped: no token has a label"
 ANSWER_CUT_OFF = "skipped: cut off before the answer begins (raise train.seq_len)"
 TOO_LONG = "skipped: longer than train.seq_len"
@@ -31,6 +29,19 @@ TRUNCATED = "truncated: longer than train.seq_len"
 _ONE_FOR_EACH_ANSWER = (
     "made into several examples, since the chat template keeps an answer's reasoning only until the next turn"
 )
+
+
+class Encoded(NamedTuple):
+    """One document, with the record that it came from."""
+
+    record: Record
+    ids: Ids
+    labels: Ids
+    columns: Mapping[str, Values] = {}  # those of objective.columns that have a value for each token
+
+    def cut(self, length: int) -> "Encoded":
+        columns = {name: values[:length] for name, values in self.columns.items()}
+        return Encoded(self.record, self.ids[:length], self.labels[:length], columns)
 
 
 @dataclass(frozen=True)
@@ -51,22 +62,31 @@ def take(records: Iterator[Record], size: int, least: int = 16) -> list[Record]:
 
 
 def make_encoder(
-    record_format: RecordFormat, tokenizer: Tokenizer | None, config: DataConfig, seq_len: int
+    record_format: RecordFormat,
+    tokenizer: Tokenizer | None,
+    config: DataConfig,
+    seq_len: int,
+    columns: Sequence[str] = (),
 ) -> "Encoder":
     if record_format.kind == "preference":
         from launcher.data.encode.preferences import PreferenceEncoder
 
         assert tokenizer
         return PreferenceEncoder(record_format, tokenizer, config, seq_len)
-    return Encoder(record_format, tokenizer, config, seq_len)
+    return Encoder(record_format, tokenizer, config, seq_len, columns)
 
 
 class Encoder:
     def __init__(
-        self, record_format: RecordFormat, tokenizer: Tokenizer | None, config: DataConfig, seq_len: int
+        self,
+        record_format: RecordFormat,
+        tokenizer: Tokenizer | None,
+        config: DataConfig,
+        seq_len: int,
+        columns: Sequence[str] = (),
     ) -> None:
-        """`tokenizer` is None for input_ids rows."""
-        self.format, self._config = record_format, config
+        """`tokenizer` is None for input_ids rows. `columns` are numeric ones to carry with the tokens."""
+        self.format, self._config, self.columns = record_format, config, list(dict.fromkeys(columns))
         self._tokenizer: Any = tokenizer
         wants_chat = config.chat is True or (config.chat == "auto" and bool(tokenizer and tokenizer.is_chat))
         has_halves = record_format.kind in ("pair", "preference")
@@ -84,6 +104,8 @@ class Encoder:
         dropped = sorted(filter(is_meaningful, config.ignore_columns))
         if config.columns or dropped:
             layout.append([list(config.columns.items()), dropped])
+        if self.columns:
+            layout.append({"values": self.columns})
         return [*layout, tokenizer, self.chat, config.template_args, config.overlong, self._limit]
 
     def encode(self, records: Sequence[Record], tally: Tally) -> Documents:
@@ -97,13 +119,14 @@ class Encoder:
         """The documents, and for each of their `starts` the record that it came from."""
         encoded = list(self._shortened(self._tokenised(records, tally), tally))
         if not encoded:
-            return Documents(np.empty(0, self.dtype), None, np.empty(0, np.int64)), []
-        kept, ids, labels = zip(*encoded, strict=True)
+            return Documents(np.empty(0, self.dtype), None, np.empty(0, np.int64), self._values([])), []
+        kept, ids, labels, _ = zip(*encoded, strict=True)
         bounds = np.cumsum([0, *map(len, ids)])
         documents = Documents(
             np.concatenate(ids, dtype=self.dtype, casting="unsafe"),
             None if self.format.kind == "text" else np.concatenate(labels, dtype=np.int32),
             bounds[:-1][[record.opens for record in kept]],
+            self._values(encoded),
         )
 
         is_label = documents.targets >= 0
@@ -114,6 +137,17 @@ class Encoder:
                 tally.top_id = int(array[top])
                 tally.top_token = self._tokenizer and self._tokenizer.added_token(tally.top_id)
         return documents, [record for record in kept if record.opens]
+
+    def _values(self, encoded: list[Encoded]) -> dict[str, Values]:
+        """Return each column's value for each token. An example's own number stands for all its tokens."""
+        columns = {}
+        for name in self.columns:
+            parts = [
+                one.columns[name] if name in one.columns else np.full(len(one.ids), numbers(one.record, name))
+                for one in encoded
+            ]
+            columns[name] = np.concatenate([[], *parts], dtype=np.float32)
+        return columns
 
     def _tokenised(self, records: Sequence[Record], tally: Tally) -> Iterator[Encoded]:
         return self._encoded(self._examples(records, tally))
@@ -132,11 +166,11 @@ class Encoder:
             chats = self._tokenizer.encode_transcripts(transcripts)
         for record, example in examples:
             if isinstance(example, Labelled):
-                yield from ((record, *document) for document in example.documents())
+                yield from (Encoded(record, *document) for document in example.documents())
             elif isinstance(example, str):
                 before, after = self._frame(record, tokens := next(ids), example)
                 tokens = _join(before, tokens, after)
-                yield record, tokens, tokens
+                yield Encoded(record, tokens, tokens)
             else:
                 tokens, supervised = next(chats)
                 labels = np.where(supervised, tokens, IGNORE)
@@ -147,7 +181,7 @@ class Encoder:
                         _join(before, tokens, after),
                         _join([IGNORE] * len(before), labels, after),
                     )
-                yield record, tokens, labels
+                yield Encoded(record, tokens, labels)
 
     def _examples(self, records: Sequence[Record], tally: Tally) -> list[tuple[Record, Any]]:
         examples = []
@@ -166,7 +200,7 @@ class Encoder:
 
     def _read(self, record: Record, tally: Tally) -> list[Any]:
         """Return the record's examples, ready to be tokenised. Most records have one."""
-        values, row = main_fields(record, self.format), Row(record, self.format, self._config)
+        values, row = main_fields(record, self.format), Row(record, self.format, self._config, self.columns)
         row.check_wanted()
         stop = self._stop_after(values[0]) if self.format.kind == "pair" else ""
         example = row.example(self.chat, is_templated=bool(stop))
@@ -216,7 +250,8 @@ class Encoder:
 
     def _shortened(self, encoded: Iterator[Encoded], tally: Tally) -> Iterator[Encoded]:
         limit, overlong = self._limit, self._config.overlong
-        for record, ids, labels in encoded:
+        for one in encoded:
+            record, ids, labels, _ = one
             if limit and not (record.opens and record.closes):
                 raise UsageError(
                     f"data.overlong={overlong} would lose nearly all of {record.origin.name}, "
@@ -226,14 +261,14 @@ class Encoder:
                 tally.notes[NO_LABEL] += 1
             elif not limit or len(ids) <= limit:
                 if len(ids):
-                    yield record, ids, labels
+                    yield one
             elif overlong == "drop":
                 tally.notes[TOO_LONG] += 1
             elif self._lacks_labels(labels[:limit]):
                 tally.notes[ANSWER_CUT_OFF] += 1
             else:
                 tally.notes[TRUNCATED] += 1
-                yield record, ids[:limit], labels[:limit]
+                yield one.cut(limit)
 
     def _lacks_labels(self, labels: Ids) -> bool:
         """Nothing predicts a document's first token."""

@@ -1,5 +1,6 @@
 """The kinds of row, checked and brought to three forms: texts, a conversation, or ids."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from launcher.data.encode.fields import (
     as_weight,
     is_empty,
     main_fields,
+    numbers,
     sample,
 )
 from launcher.data.encode.shared_prompt import split_conversations
@@ -36,9 +38,13 @@ Example = Texts | Conversation | Labelled
 class Row:
     """Makes examples of a record, and uses its other columns for them. Methods raise BadRecord or Skip."""
 
-    def __init__(self, record: Record, record_format: RecordFormat, config: DataConfig) -> None:
+    def __init__(
+        self, record: Record, record_format: RecordFormat, config: DataConfig, numeric: Sequence[str] = ()
+    ) -> None:
+        """`numeric` are the columns that the objective reads, which therefore have no other meaning."""
         self._record, self._format, self._config = record, record_format, config
-        self.columns = Columns(record, record_format, config)
+        self.columns = Columns(record, record_format, config, numeric)
+        self._numeric = numeric
         self.notes: set[str] = set()
 
     def check_wanted(self) -> None:
@@ -80,10 +86,14 @@ class Row:
         prompt has been through it already.
         """
         values, names = main_fields(self._record, self._format), self._format.fields
+        found = {name: numbers(self._record, name) for name in self._numeric}
+        lists = {name: array for name, array in found.items() if array.ndim}
+        if lists and self._format.kind != "ids":
+            raise BadRecord(f"{next(iter(lists))!r} is a list, and a value for each token needs input_ids")
         if self._format.kind == "text":
             return [as_text(values[0], names[0])]
         if self._format.kind == "ids":
-            return read_labelled(as_integers(values[0], names[0]), self.columns)
+            return read_labelled(as_integers(values[0], names[0]), self.columns, lists)
         if self._format.kind == "messages":
             return self._conversation([], self._with_prompt_parts(self.messages(values[0])))
         prompt, completion = self._halves(*values)

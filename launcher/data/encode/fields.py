@@ -1,11 +1,12 @@
 """The fields of a record, checked to be text, a list or whole numbers."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from launcher.data.encode.documents import Ids
+from launcher.data.encode.documents import Ids, Values
 from launcher.data.read.cells import parse_cell
 from launcher.data.read.records import BadRecord, Record, RecordFormat, find_field
 
@@ -113,3 +114,18 @@ def sample(value: Any) -> str:
         return "null"
     text = repr(value)
     return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def numbers(record: Record, name: str) -> Values:
+    """Return a column of objective.columns: one number, or a list of them."""
+    key = find_field(record.value, name) if isinstance(record.value, dict) else None
+    if key is None or is_empty(record.value[key]):
+        raise BadRecord(f"it has no {name!r}, which objective.columns lists")
+    value = decoded(record.value[key])
+    if isinstance(value, str):  # as a CSV file spells a truth value
+        value = {"true": 1, "false": 0}.get(value.strip().lower(), value)
+    with suppress(TypeError, ValueError, OverflowError), np.errstate(over="ignore"):
+        array = np.array(value, np.float32)
+        if array.ndim <= 1 and np.isfinite(array).all():
+            return array
+    raise BadRecord(f"{name!r} is {sample(value)}, and objective.columns takes finite numbers")

@@ -120,8 +120,8 @@ class PreferenceEncoder(Encoder):
 
     def _shortened(self, encoded: Iterator[Encoded], tally: Tally) -> Iterator[Encoded]:
         """Joins the answers, which come in turn. Truncation cuts the longer one first."""
-        for (record, *chosen), (_, *rejected) in zip(encoded, encoded, strict=True):
-            ids, labels = zip(chosen, rejected, strict=True)
+        for chosen, rejected in zip(encoded, encoded, strict=True):
+            ids, labels = (chosen.ids, rejected.ids), (chosen.labels, rejected.labels)
             fits = sum(map(len, ids)) <= self._seq_len
             limit = max(self._seq_len // 2, self._seq_len - min(map(len, ids)))
             if any(map(self._lacks_labels, labels)):
@@ -140,4 +140,6 @@ class PreferenceEncoder(Encoder):
                 if not fits:
                     tally.notes[TRUNCATED] += 1
                 marked = [IGNORE], labels[0][1:limit], [SECOND_ANSWER], labels[1][1:limit]
-                yield record, np.concatenate([one[:limit] for one in ids]), np.concatenate(marked)
+                yield Encoded(
+                    chosen.record, np.concatenate([one[:limit] for one in ids]), np.concatenate(marked)
+                )

@@ -1,13 +1,14 @@
 """Examples that are token ids already, with the columns that mask or divide them."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
 
 from launcher.data.encode.column_names import TOKEN_MASKS
 from launcher.data.encode.columns import Columns
-from launcher.data.encode.documents import Ids
+from launcher.data.encode.documents import Ids, Values
 from launcher.data.encode.fields import Skip, as_integers
 from launcher.data.read.records import BadRecord
 from launcher.data.rows import IGNORE
@@ -18,13 +19,15 @@ class Labelled:
     ids: Ids
     labels: Ids  # unshifted
     lengths: tuple[int, ...] = ()  # of its documents, if it holds several
+    columns: Mapping[str, Values] = field(default_factory=dict)  # one value for each token
 
-    def documents(self) -> list[tuple[Ids, Ids]]:
-        bounds = np.cumsum([0, *(self.lengths or [len(self.ids)])])
-        return [(self.ids[start:stop], self.labels[start:stop]) for start, stop in pairwise(bounds)]
+    def documents(self) -> Iterator[tuple[Ids, Ids, dict[str, Values]]]:
+        for start, stop in pairwise(np.cumsum([0, *(self.lengths or [len(self.ids)])])):
+            columns = {name: values[start:stop] for name, values in self.columns.items()}
+            yield self.ids[start:stop], self.labels[start:stop], columns
 
 
-def read_labelled(ids: Ids, columns: Columns) -> Labelled:
+def read_labelled(ids: Ids, columns: Columns, per_token: Mapping[str, Values]) -> Labelled:
     """Return the ids with their labels, less any padding. Raises BadRecord or Skip."""
 
     def column(name: str, default: Ids) -> Ids:
@@ -40,7 +43,12 @@ def read_labelled(ids: Ids, columns: Columns) -> Labelled:
         labels = np.where(column(name, ones), labels, IGNORE)
     attention = column("attention_mask", ones)
     real = attention != 0
-    row = Labelled(ids[real], labels[real])
+    for name, values in per_token.items():
+        if len(values) != len(ids):
+            raise BadRecord(f"it has {len(ids)} input_ids and {len(values)} {name}")
+    row = Labelled(
+        ids[real], labels[real], columns={name: values[real] for name, values in per_token.items()}
+    )
     _check_ids(row)
 
     # Packed examples are told by positions that start again, or by a mask that numbers them.

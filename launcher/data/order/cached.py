@@ -17,9 +17,12 @@ from launcher.data.cache.store import Entry, Recipe
 from launcher.data.encode.documents import (
     ARRAY_FILES,
     LABELS_FILE,
+    STARTS_FILE,
     TOKENS_FILE,
     Documents,
     Ids,
+    array_files,
+    column_files,
     hash_documents,
     read_documents,
 )
@@ -58,7 +61,10 @@ def tokenise(
         else:
             write_tokens(source, encoder, folder)
 
-    key, large = tokens_key(source, encoder, config), (TOKENS_FILE, LABELS_FILE, MARKS_FILE)
+    key, large = (
+        tokens_key(source, encoder, config),
+        {*array_files(encoder.columns), MARKS_FILE} - {STARTS_FILE},
+    )
     entry = cache.entry("tokens", key, Recipe(build, source.name, True, large))
     facts = json.loads((entry.folder / FACTS_FILE).read_text())
     content = facts.pop("content")
@@ -76,10 +82,10 @@ def tokenise(
 
     def mark(draft: Path) -> None:
         write_tokens(source, encoder, draft)
-        for name in ARRAY_FILES:
+        for name in array_files(encoder.columns):
             (draft / name).unlink()
 
-    return Tokenised(_checked_documents(entry, encoder.dtype), content, tally, open_trace)
+    return Tokenised(_checked_documents(entry, encoder), content, tally, open_trace)
 
 
 def tokens_key(source: Source, encoder: Encoder, config: DataConfig) -> list[Any]:
@@ -109,15 +115,18 @@ def _link_tokens(entry: Path, draft: Path) -> bool:
     return True
 
 
-def _checked_documents(entry: Entry, dtype: str) -> Documents:
+def _checked_documents(entry: Entry, encoder: Encoder) -> Documents:
     def guard(name: str, array: Ids) -> Ids:
         content, width = array.view(np.uint8).data, array.itemsize
         return checked(array, lambda start, stop: entry.check(name, content, start * width, stop * width))
 
-    documents, labels = read_documents(entry.folder, dtype), None
+    documents, labels = read_documents(entry.folder, encoder.dtype, encoder.columns), None
     if documents.labels is not None:
         labels = guard(LABELS_FILE, documents.labels)
-    return Documents(guard(TOKENS_FILE, documents.tokens), labels, documents.starts)
+    columns = {
+        name: guard(file, documents.columns[name]) for name, file in column_files(encoder.columns).items()
+    }
+    return Documents(guard(TOKENS_FILE, documents.tokens), labels, documents.starts, columns)
 
 
 class CachedFeed:

@@ -10,7 +10,7 @@ import xxhash
 from launcher import progress
 from launcher.config.data import DataConfig
 from launcher.data.cache import Cache
-from launcher.data.encode.documents import ARRAY_FILES, Documents, read_documents, stored_arrays
+from launcher.data.encode.documents import Documents, array_files, read_documents, stored_arrays
 from launcher.data.encode.encoder import Encoder
 from launcher.data.encode.tally import Tally
 from launcher.data.order.cached import tokens_key
@@ -58,7 +58,7 @@ def stream_head(source: Source, encoder: Encoder, config: DataConfig, cache: Cac
     def build(folder: Path) -> None:
         head = read()
         arrays = stored_arrays(head.documents, encoder.dtype)
-        for name in ARRAY_FILES:
+        for name in array_files(encoder.columns):
             (folder / name).write_bytes(arrays[name].tobytes() if name in arrays else b"")
         (folder / "facts.json").write_text(json.dumps([vars(head.tally), head.start, *sorted(head.hashes)]))
 
@@ -68,7 +68,10 @@ def stream_head(source: Source, encoder: Encoder, config: DataConfig, cache: Cac
     folder = cache.folder("stream-heads", [tokens_key(source, encoder, config), sizes], build)
     tally, start, *hashes = json.loads((folder / "facts.json").read_text())
     return Head(
-        read_documents(folder, encoder.dtype), Tally.from_json(tally), tuple(start), frozenset(hashes)
+        read_documents(folder, encoder.dtype, encoder.columns),
+        Tally.from_json(tally),
+        tuple(start),
+        frozenset(hashes),
     )
 
 

@@ -103,9 +103,11 @@ def assemble(places: Sequence[tuple[Packed, int]], seq_len: int) -> Rows:
     shape = (len(places), seq_len)
     rows = Rows(np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64), np.empty(shape, np.int64))
     count, padding = np.arange(seq_len), []
-    for (packed, row), tokens, labels, positions in zip(
-        places, rows.tokens, rows.labels, rows.positions, strict=True
-    ):
+    named = {
+        name: np.zeros(shape, np.float32) for packed, _ in places[:1] for name in packed.documents.columns
+    }
+    for number, (packed, row) in enumerate(places):
+        tokens, labels, positions = rows.tokens[number], rows.labels[number], rows.positions[number]
         documents = packed.documents
         begins = np.zeros(seq_len + 1, np.int64)  # a document's first column holds its own index
         column = 0
@@ -114,6 +116,8 @@ def assemble(places: Sequence[tuple[Packed, int]], seq_len: int) -> Rows:
             # A span's last token predicts the next span's first, so that a cut loses no label.
             following = documents.targets[start + 1 : stop + 1]
             labels[column : column + len(following)] = following
+            for name, values in documents.columns.items():
+                named[name][number, column : column + len(following)] = values[start + 1 : stop + 1]
             first, last = documents.starts.searchsorted([start, stop], "right")
             edges = np.append(documents.starts[first:last] - start, _second_answers(documents, start, stop))
             edges += column
@@ -123,7 +127,7 @@ def assemble(places: Sequence[tuple[Packed, int]], seq_len: int) -> Rows:
             begins[column] = column
         positions[:] = count - np.maximum.accumulate(begins[:-1])
         padding.append(seq_len - column)
-    return replace(rows, padding=np.array(padding, np.int64))
+    return replace(rows, padding=np.array(padding, np.int64), columns=named)
 
 
 def _second_answers(documents: Documents, start: int, stop: int) -> NDArray[np.int64]:

@@ -63,5 +63,6 @@ def copy_out(documents: Documents, spans: Spans) -> Documents:
         first, last = documents.starts.searchsorted([start + 1, stop])
         starts = np.append(0, documents.starts[first:last] - start)[: stop - start]
         labels = None if documents.labels is None else np.asarray(documents.labels[start:stop])
-        parts.append(Documents(np.asarray(documents.tokens[start:stop]), labels, starts))
+        columns = {name: np.asarray(values[start:stop]) for name, values in documents.columns.items()}
+        parts.append(Documents(np.asarray(documents.tokens[start:stop]), labels, starts, columns))
     return Documents.join(parts)

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from launcher import progress
 from launcher.data.cache import digest
 from launcher.data.cache.sums import blocks_of
-from launcher.data.encode.documents import ARRAY_FILES, content_hash, stored_arrays
+from launcher.data.encode.documents import array_files, content_hash, stored_arrays
 from launcher.data.encode.encoder import Encoder, take
 from launcher.data.encode.tally import Tally
 from launcher.data.order.places import MARKS_FILE, MarkWriter
@@ -29,7 +29,6 @@ log = logging.getLogger(__name__)
 FACTS_FILE = "facts.json"
 
 _JOURNAL = "journal.v1.json"
-_FILES = (*ARRAY_FILES, MARKS_FILE)
 _BATCH = 1 << 21  # characters tokenised at a time
 _RECORD_COST = 256  # characters that a short record counts for, since its objects take memory too
 _LOG_EVERY, _SAVE_EVERY = 15, 2  # seconds
@@ -40,7 +39,7 @@ Place = tuple[int, int]  # a file of the source, and how many of its records com
 def write_tokens(source: Source, encoder: Encoder, folder: Path) -> None:
     """Shows a counter on a terminal, and logs a line now and then."""
     with ExitStack() as stack:
-        draft = stack.enter_context(closing(_Draft(folder, origin_names(source), encoder.dtype)))
+        draft = stack.enter_context(closing(_Draft(folder, origin_names(source), encoder)))
         if draft.tokens:
             log.info("Tokenising %s, after the %s tokens that are done", source.name, f"{draft.tokens:,}")
         else:
@@ -86,14 +85,14 @@ def _batches(source: Source, start: Place) -> Iterator[tuple[tuple[Place, Record
 class _Draft:
     """The files as far as they are written. A journal says how much of them can be trusted."""
 
-    def __init__(self, folder: Path, names: list[str], dtype: str) -> None:
-        self._folder, self._dtype = folder, dtype
-        self._files = {name: (folder / name).open("ab") for name in _FILES}
+    def __init__(self, folder: Path, names: list[str], encoder: Encoder) -> None:
+        self._folder, self._dtype, self._arrays = folder, encoder.dtype, array_files(encoder.columns)
+        self._files = {name: (folder / name).open("ab") for name in (*self._arrays, MARKS_FILE)}
         try:
             journal = self._read_journal()
         except (OSError, ValueError, LookupError, TypeError):
             journal = {"place": [0, 0], "tokens": 0, "tally": vars(Tally()), "origins": []}
-            self._cut(dict.fromkeys(_FILES, 0))
+            self._cut(dict.fromkeys(self._files, 0))
         self.place: Place = tuple(journal["place"])
         self.tokens: int = journal["tokens"]
         self.tally = Tally.from_json(journal["tally"])
@@ -125,7 +124,7 @@ class _Draft:
 
     def finish(self) -> None:
         self._marks.finish(self._folder)
-        content = content_hash(self._hashes[name] for name in ARRAY_FILES)
+        content = content_hash(self._hashes[name] for name in self._arrays)
         (self._folder / FACTS_FILE).write_text(json.dumps({"content": content, **vars(self.tally)}))
 
     def close(self) -> None:
@@ -140,7 +139,7 @@ class _Draft:
         return journal
 
     def _cut(self, sizes: dict[str, int]) -> None:
-        self._hashes = {name: xxhash.xxh3_128() for name in _FILES}
+        self._hashes = {name: xxhash.xxh3_128() for name in self._files}
         for name, file in self._files.items():
             file.truncate(min(sizes[name], file.seek(0, os.SEEK_END)))
             file.seek(0, os.SEEK_END)

@@ -49,7 +49,8 @@ class ValidationSet:
         if self.named_content:
             return self.named_content
         arrays = (self.documents.tokens, self.documents.targets, self.documents.starts)
-        return content_hash(xxhash.xxh3_128(np.asarray(array, np.int64).tobytes()) for array in arrays)
+        whole = [*(np.asarray(array, np.int64) for array in arrays), *self.documents.columns.values()]
+        return content_hash(xxhash.xxh3_128(np.asarray(array).tobytes()) for array in whole)
 
     @property
     def lengths(self) -> NDArray[np.int64]:

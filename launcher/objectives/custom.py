@@ -1,56 +1,46 @@
 """`objective=custom`: a user's function of the tokens' scores. docs/extending.md has the contract."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from launcher.config.step import ObjectiveConfig
+from launcher.config.schema import Config
 from launcher.config.targets import check_args, import_callable
 from launcher.errors import RankError, UsageError
+from launcher.objectives.base import Model, Objective, Tokens
+from launcher.objectives.batch import MicroBatch
+from launcher.objectives.logits import Logits
+from launcher.objectives.sums import sum_by_document
 from launcher.parallel.device import random_state
 from launcher.tracking.metrics import Metrics, check_name
-from launcher.train.batches import MicroBatch, Totals
-from launcher.train.loss import Logits
-from launcher.train.sums import sum_by_document
 
 _TRIAL_TOKENS = 12  # in documents of 4
 
 
-@dataclass(frozen=True)
-class Tokens:
-    """Some of the labelled tokens of a global batch. Each tensor has one value for each of them."""
+class CustomObjective(Objective):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        target, args = self.config.target, self.config.args
+        function = import_callable("objective.target", target)
+        check_args("objective.args", function, 1, args)
+        self.function, self.name = partial(function, **args), f"objective.target={target}"
 
-    logprob: Tensor  # of the label
-    logsumexp: Tensor  # of all the logits
-    labels: Tensor
-    positions: Tensor  # the place, in its document, of the token that predicts the label
-    documents: Tensor  # a number for that document, which no other in the global batch has
-    batch_tokens: int  # the labelled tokens of the global batch
-    batch_documents: int  # and the documents that they are in
-    # For each token, the sum of the given values over its whole document, on whichever ranks that lies.
-    document_sum: Callable[[Tensor], Tensor]
+    def attach(self, model: Model) -> None:
+        self.check(model.mesh.device, cuts_documents=model.mesh.shape.cp > 1)
 
-
-class CustomObjective:
-    def __init__(self, config: ObjectiveConfig) -> None:
-        function = import_callable("objective.target", config.target)
-        check_args("objective.args", function, 1, config.args)
-        self.function, self.name = partial(function, **config.args), f"objective.target={config.target}"
-
-    def count(self, totals: Totals) -> int:
-        return totals.labelled
-
-    def __call__(self, logits: Logits, batch: MicroBatch, factor: float, metrics: Metrics) -> Tensor:
+    def loss(self, logits: Logits, batch: MicroBatch, factor: float, metrics: Metrics) -> Tensor:
         totals, own = batch.totals, {}
         if torch.is_grad_enabled():
             scores = logits.scores()
         else:
             scores, own["accuracy"] = logits.scores_and_hits()
         places = batch.labels, batch.layout.positions.flatten()[batch.labelled], batch.documents
-        tokens = Tokens(*scores, *places, totals.labelled, totals.documents, batch.document_sum)
+        tokens = Tokens(
+            *scores, *places, totals.labelled, totals.documents, batch.document_sum, batch.columns
+        )
         try:
             entries = self.entries(tokens)
         except UsageError as error:  # the trial passed, so it depends on this rank's tokens
@@ -59,8 +49,12 @@ class CustomObjective:
             metrics.add_mean(name, values)
         return factor * entries["loss"].sum()
 
+    def plain_loss(self, tokens: Tokens) -> Tensor:
+        return self.entries(tokens)["loss"].sum()
+
     def entries(self, tokens: Tokens) -> Mapping[str, Tensor]:
-        entries = self.function(tokens)
+        """Return what the user's function gives for these tokens, by name, after checking its form."""
+        entries = self.function(replace(tokens, columns=_Columns(tokens.columns)))
         if isinstance(entries, Tensor):
             entries = {"loss": entries}
         if not isinstance(entries, Mapping) or "loss" not in entries:
@@ -90,7 +84,10 @@ class CustomObjective:
             documents, positions = index // 4, index % 4
             scores = (-0.3 - index * 0.37 % 2.1).requires_grad_(), (1 + index * 0.53 % 1.7).requires_grad_()
             sizes = _TRIAL_TOKENS, _TRIAL_TOKENS // 4
-            return self.entries(Tokens(*scores, index % 5, positions, documents, *sizes, document_sum))
+            columns = dict.fromkeys(self.config.columns, torch.ones(len(index), device=device))
+            return self.entries(
+                Tokens(*scores, index % 5, positions, documents, *sizes, document_sum, columns)
+            )
 
         whole = entries_of(slice(None))
         if not torch.equal(before, random_state(device)):
@@ -105,3 +102,9 @@ class CustomObjective:
                     "the mesh. Compute each token's value from that token, tokens.document_sum(values), "
                     "tokens.batch_tokens and tokens.batch_documents."
                 )
+
+
+class _Columns(dict[str, Tensor]):
+    def __missing__(self, name: str) -> Tensor:
+        listed = ",".join([*self, name])
+        raise UsageError(f"The objective reads the column {name!r}; add 'objective.columns=[{listed}]'.")

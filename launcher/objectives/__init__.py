@@ -1,0 +1,1 @@
+"""What a run minimises. Each objective is one module, and base.py says what it must provide."""

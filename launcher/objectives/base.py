@@ -1,0 +1,88 @@
+"""The interface between an objective and the trainer, which knows no objective by name."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor, nn
+
+from launcher.checkpoint.state import NamedState
+from launcher.config.schema import Config
+from launcher.modeling.spec import Flops, ModelSpec
+from launcher.objectives.batch import Batch, MicroBatch, Totals
+from launcher.objectives.logits import Logits
+from launcher.parallel.mesh import Mesh
+from launcher.tracking.metrics import Metrics
+
+# What `Objective.loss` is. A forward pass of the model can end in any such function.
+LossFunction = Callable[[Logits, MicroBatch, float, Metrics], Tensor]
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Some of the labelled tokens of a global batch. Each tensor has one value for each of them."""
+
+    logprob: Tensor  # of the label
+    logsumexp: Tensor  # of all the logits
+    labels: Tensor
+    positions: Tensor  # the place, in its document, of the token that predicts the label
+    documents: Tensor  # a number for that document, which no other in the global batch has
+    batch_tokens: int  # the labelled tokens of the global batch
+    batch_documents: int  # and the documents that they are in
+    # For each token, the sum of the given values over its whole document, on whichever ranks that lies.
+    document_sum: Callable[[Tensor], Tensor]
+    columns: Mapping[str, Tensor] = field(default_factory=dict)  # by their names in objective.columns
+
+
+class Model(Protocol):
+    """What an objective may use of the model on the mesh."""
+
+    spec: ModelSpec
+    mesh: Mesh
+    parameters: dict[str, nn.Parameter]  # this rank's shards
+
+    def buffers(self) -> dict[str, Tensor]: ...
+
+    def forward_only(self, batch: Batch, loss: LossFunction, metrics: Metrics) -> None:
+        """Run the batch through the model without gradients, and call `loss` for each micro-batch."""
+
+
+class Objective(ABC):
+    """A loss, with its state, its cost, and the plain form against which `verify` checks it."""
+
+    uses_dropout = True  # False turns the model's own dropout off
+    is_log_likelihood = False  # whether its validation loss is the cross-entropy, which gives bits per byte
+
+    def __init__(self, config: Config) -> None:
+        self.config = config.objective
+
+    def count(self, totals: Totals) -> int:
+        """Return how many things of a global batch the loss is a mean over."""
+        return totals.labelled
+
+    @abstractmethod
+    def loss(self, logits: Logits, batch: MicroBatch, factor: float, metrics: Metrics) -> Tensor:
+        """Return `factor` × the loss summed over a micro-batch, and add `loss` and more to `metrics`."""
+
+    @abstractmethod
+    def plain_loss(self, tokens: Tokens) -> Tensor:
+        """Return the loss summed over one whole sequence, in plain torch and with no thought for speed."""
+
+    def attach(self, model: Model) -> None:  # noqa: B027
+        """Take note of the sharded model, whose weights have no values yet."""
+
+    def begin(self) -> None:  # noqa: B027
+        """Set up the state of a new run, once the model has its initial weights."""
+
+    def states(self) -> dict[str, NamedState]:
+        """Return what checkpoints must hold for this objective, by name."""
+        return {}
+
+    def prepare(self, batch: Batch) -> Batch:
+        """Return the batch with any further columns that `loss` needs. Collective."""
+        return batch
+
+    def flops(self, model: Flops) -> Flops:
+        """Return the FLOPs of a step, given those of one forward and one backward pass of the model."""
+        return model

@@ -1,0 +1,91 @@
+"""A rank's part of a global batch, as the model and the objective get it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from launcher.objectives.sums import sum_by_document
+from launcher.parallel.context import Layout
+
+_MOST_WIDTHS = 32  # of trimmed micro-batches, since oneDNN builds and keeps kernels for each shape
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The counts of a global batch."""
+
+    rows: int
+    tokens: int  # padding left out
+    labelled: int
+    documents: int  # that have a label
+    scores: int  # pairs of a query and a key that it sees, for counting FLOPs
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    tokens: Tensor  # (rows, this rank's columns)
+    is_text: Tensor  # likewise; false for padding
+    labelled: Tensor  # the indices, in the flattened tokens, of those that have a label
+    labels: Tensor  # their labels
+    documents: Tensor  # and their documents: the row in the global batch × its length + the count in the row
+    layout: Layout
+    totals: Totals
+    # Named values, one for each label: the data's, and any that an objective adds.
+    columns: Mapping[str, Tensor] = field(default_factory=dict)
+    padding: int = 0  # columns of it that end every row, where a rank holds its rows whole
+    trimmed: int = 0  # and those that `trim` has cut off
+
+    def to(self, device: torch.device) -> "MicroBatch":
+        def move(tensor: Tensor) -> Tensor:
+            return tensor.to(device, non_blocking=True)
+
+        return replace(
+            self,
+            tokens=move(self.tokens),
+            is_text=move(self.is_text),
+            labelled=move(self.labelled),
+            labels=move(self.labels),
+            documents=move(self.documents),
+            layout=Layout(move(self.layout.positions), self.layout.starts, self.layout.split),
+            columns={name: move(values) for name, values in self.columns.items()},
+        )
+
+    def trim(self, multiple: int) -> "MicroBatch":
+        """Cut off the padding that ends all sequences, to a `multiple` of tokens. Not under CP."""
+        length = self.tokens.shape[1]
+        longest = max(1, length - self.padding)
+        width = round_up(longest, round_up(max(8, length // _MOST_WIDTHS), multiple))
+        if width >= length:
+            return self
+        tensors = self.tokens, self.is_text, self.layout.positions, self.layout.starts
+        tokens, is_text, positions, starts = (tensor[:, :width].contiguous() for tensor in tensors)
+        return replace(
+            self,
+            tokens=tokens,
+            is_text=is_text,
+            labelled=self.labelled // length * width + self.labelled % length,
+            layout=Layout(positions, starts, self.layout.split),
+            padding=self.padding - (length - width),
+            trimmed=self.trimmed + length - width,
+        )
+
+    def document_sum(self, values: Tensor) -> Tensor:
+        """For each labelled token, the sum of `values` over its document. Collective under CP."""
+        rows, length = self.layout.starts.shape
+        span = rows * (length + self.trimmed)
+        return sum_by_document(values, self.documents, span, self.layout.split.group)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """This rank's micro-batches, on the host, and facts of the global batch."""
+
+    micro_batches: list[MicroBatch]
+    totals: Totals
+    id: str
+
+
+def round_up(value: int, multiple: int) -> int:
+    return value + -value % multiple
