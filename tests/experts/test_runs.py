@@ -41,7 +41,7 @@ TOKENS = torch.randint(256, (2, 19), generator=torch.Generator().manual_seed(0))
 def logits_of_run(folder):
 
     config, checkpoint = load_config([f"resume={folder}"]), find_checkpoint(str(folder))
-    spec = build_spec(checkpoint.as_begun(config), checkpoint.vocab_size)
+    spec = build_spec(config, checkpoint.vocab_size)
     allocate(spec.network, torch.device("cpu"))
     start_weights(dict(spec.network.named_parameters()), spec, checkpoint)
     hidden = spec.forward(spec.network.eval(), TOKENS, Layout.whole(torch.arange(19).expand(2, -1)))
