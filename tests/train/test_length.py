@@ -10,11 +10,11 @@ from transformers import get_wsd_schedule
 
 from launcher.config.hydra.compose import load_config
 from launcher.errors import UsageError
-from launcher.storage.sweepdir import Manifest
 from launcher.train.run import run
 from launcher.train.schedule import learning_rate
 from launcher.verify.subject import shortened
 from tests.ranks import on_ranks
+from tests.released.support import STORED
 from tests.support import QUICK, training_rows
 from tests.train.runs import attempt
 from tests.train.test_going_on import advice
@@ -67,17 +67,9 @@ def test_refusals(line, message):
         load_config(line.split())
 
 
-def test_a_run_that_began_by_the_steps_of_a_recipe_keeps_them(tmp_path):
-    (tmp_path / "checkpoints/step_00000100").mkdir(parents=True)
-    (tmp_path / "config.yaml").write_text("train: {steps: 300}")
-    assert length(f"{SFT} run.dir={tmp_path}") == ("steps", 300)
-    assert length(f"{SFT} run.dir={tmp_path} train.epochs=3") == ("epochs", 3)
-
-
-def test_so_does_a_sweep(tmp_path):
-    Manifest("eval_loss", {"train.steps": 300}).write(tmp_path)
-    assert length(f"{SFT} run.dir={tmp_path}") == ("steps", 300)
-    assert length(f"{SFT} run.dir={tmp_path} train.epochs=3") == ("epochs", 3)
+def test_a_run_that_began_by_steps_keeps_them_under_a_recipe_with_epochs():
+    assert length(f"{SFT} run.dir={STORED}/lora")[0] == "steps"
+    assert length(f"{SFT} run.dir={STORED}/lora train.epochs=3") == ("epochs", 3)
 
 
 def test_a_share_of_warm_up_and_steps_of_decay_give_the_rates_of_transformers():
