@@ -51,6 +51,7 @@ def test_every_declared_package_is_pinned():
 # Names with an underscore that are not torch's, in files that import torch.
 NOT_TORCH = {"_exit", "_current_frames", "_fields", "_asdict", "_replace", "_experts_implementation"}
 NOT_TORCH |= {"_apply_gate", "_from_config", "_flash_attn_fwd", "_flash_attn_bwd"}
+NOT_TORCH |= {"_keep_in_fp32_modules", "_keep_in_fp32_modules_strict", "_keys_to_ignore_on_load_unexpected"}
 # It stands in for torchao's tensor class.
 ALSO_ALLOWED = ("launcher/checkpoint/wrapped.py",)
 

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
@@ -54,7 +55,12 @@ def peak_flops(device: torch.device, dtype: torch.dtype, repeats: int = 5) -> fl
             return gpu.tflops * 1e12
         if torch.backends.cuda.matmul.fp32_precision != "tf32":
             return gpu.fp32_tflops * 1e12
-    return measure_flops(device, matmul_dtype(dtype, device), repeats)
+    return _measured_once(device, matmul_dtype(dtype, device), repeats, torch.get_num_threads())
+
+
+@cache
+def _measured_once(device: torch.device, dtype: torch.dtype, repeats: int, threads: int) -> float:
+    return measure_flops(device, dtype, repeats)
 
 
 def measure_flops(

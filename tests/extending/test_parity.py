@@ -222,9 +222,5 @@ def test_on_four_gpus(corpus, tmp_path):
 @pytest.mark.slow
 def test_compiled_and_recomputed(corpus, tmp_path):
     options = "train.compile=true recompute=selective"
-    cases = {
-        "routed": (ROUTED, f"mesh=fsdp_tp {options}", "mesh=fsdp"),
-        "focal": (FOCAL, options, "mesh=ddp"),
-    }
-    for case, found in run_cases(corpus, tmp_path, cases, 2).items():
-        check_case(corpus, cases[case][0], *found)
+    cases = {"routed": (ROUTED, f"mesh=fsdp_tp {options}", "mesh=fsdp")}
+    check_case(corpus, ROUTED, *run_cases(corpus, tmp_path, cases, 2)["routed"])

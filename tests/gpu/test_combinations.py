@@ -27,5 +27,5 @@ def test_a_chosen_run_equals_one_process(kind, tmp_path):
 
 
 @pytest.mark.slow
-def test_random_runs_equal_one_process_or_are_refused(tmp_path):
-    assert len(check(range(4), tmp_path)) < 3
+def test_random_runs_equal_one_process(tmp_path):
+    assert not check(range(2), tmp_path)

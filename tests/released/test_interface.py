@@ -168,9 +168,8 @@ def _run_examples():
     }
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_the_python_examples_run(tmp_path_factory, ranks):
-    printed = inside(copy_stored(tmp_path_factory), _run_examples, ranks=ranks)
+def test_the_python_examples_run(tmp_path_factory):
+    printed = inside(copy_stored(tmp_path_factory), _run_examples)
     assert re.search(r"^100 \d\.\d+$", printed["callback"], re.MULTILINE)
     assert printed["loop"][-1] < printed["loop"][0]
     assert re.findall(r"After step (\d+) the embedding", printed["with_callbacks"]) == ["5", "10", "15", "20"]

@@ -1,5 +1,6 @@
 """What a stage takes from its source, what it refuses, and what a run needs once its base model is gone."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -89,6 +90,8 @@ def test_a_recipes_model_yields_to_the_source_and_its_rope_does_not():
 
 def test_a_full_fine_tune_needs_no_base_folder(folder):
     base = save_model(folder / "base", "deepseek_v3")  # its routers' biases are buffers
+    settings = json.loads((folder / "base/config.json").read_text())
+    (folder / "base/config.json").write_text(json.dumps(settings | {"num_nextn_predict_layers": 0}))
     (folder / "own.jinja").write_text("{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}")
     words = (
         f"recipe=sft model.path={base} data.path=chats.jsonl data.chat_template=own.jinja moe.balance=none"

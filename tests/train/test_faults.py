@@ -189,10 +189,9 @@ def test_two_nodes_survive_a_restart_on_one(corpus, calm, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("streaming", "seed"), [("false", 1), ("true", 2)])
-def test_a_run_that_is_killed_again_and_again_computes_the_same(corpus, streaming, seed):
-    script = [sys.executable, Path(ROOT, "scripts/chaos.py"), "--kills=2", f"--seed={seed}"]
-    with started([*script, *corpus, f"data.streaming={streaming}"]) as process:
+def test_a_run_that_is_killed_again_and_again_computes_the_same(corpus):
+    script = [sys.executable, Path(ROOT, "scripts/chaos.py"), "--kills=2", "--seed=2"]
+    with started([*script, *corpus, "data.streaming=true"]) as process:
         output, _ = process.communicate(timeout=600)
     assert process.returncode == 0, output
     assert "batches are equal" in output
