@@ -41,8 +41,9 @@ def corpus(tmp_path_factory):
     """Overrides for a small file of documents of many lengths."""
     rng = random.Random(0)
     words = ["mesh", "rank", "shard", "ring", "step", "loss", "token", "row"]
-    lines = [f'{{"text": "{" ".join(rng.choices(words, k=rng.randint(1, 14)))}"}}\n' for _ in range(408)]
+    lines = [f'{{"text": "{" ".join(rng.choices(words, k=rng.randint(1, 14)))}"}}\n' for _ in range(420)]
     folder = tmp_path_factory.mktemp("corpus")
     (folder / "train.jsonl").write_text("".join(lines[:400]))
-    (folder / "eval.jsonl").write_text("".join(lines[400:]))
+    (folder / "eval.jsonl").write_text("".join(lines[400:408]))
+    (folder / "eval_large.jsonl").write_text("".join(lines[400:]))
     return ["data=files", f"data.path={folder}/train.jsonl", f"data.eval_path={folder}/eval.jsonl"]

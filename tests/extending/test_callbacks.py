@@ -8,6 +8,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import launcher
+from launcher.config.schema import Config
 from launcher.config.step import CallbackConfig, ObjectiveConfig
 from launcher.errors import UsageError
 from launcher.objectives.custom import CustomObjective
@@ -93,9 +94,7 @@ def test_what_is_no_callback_is_refused(entry, message):
     ],
 )
 def test_an_objective_that_is_not_of_each_token_is_refused(name, message):
-    objective = CustomObjective(
-        launcher.Config(objective=ObjectiveConfig("custom", target=f"{TARGET}.{name}"))
-    )
+    objective = CustomObjective(Config(objective=ObjectiveConfig("custom", target=f"{TARGET}.{name}")))
     with pytest.raises(UsageError, match=message):
         objective.check(torch.device("cpu"), cuts_documents=True)
 

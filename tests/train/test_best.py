@@ -20,11 +20,16 @@ KEPT = "checkpointing.keep=1 checkpointing.keep_best=2 checkpointing.every=5"
 
 
 @pytest.fixture(scope="module")
+def corpus(corpus):
+    """With enough validation examples for a clear best step."""
+    return [word.replace("eval.jsonl", "eval_large.jsonl") for word in corpus]
+
+
+@pytest.fixture(scope="module")
 def runs(corpus, tmp_path_factory):
     root = tmp_path_factory.mktemp("best")
     whole, lora = f"run.dir={root}/whole {CLIMB} {KEPT}", "lora.rank=2 optim.lr=1 checkpointing.every=2"
-    # All on one mesh, since at these rates another mesh's rounding can move the best step.
-    first, again, *_ = train(corpus, whole, whole, f"run.dir={root}/lora {lora}", ranks=2)
+    first, again, *_ = train(corpus, whole, whole, f"run.dir={root}/lora {lora}")
     pieces = f"run.dir={root}/pieces {CLIMB} {KEPT}"
     *_, resumed = train(corpus, f"{pieces} train.stop_at={first.value.step - 2}", pieces, ranks=2)
     (root / "said.txt").write_text(first.output)
