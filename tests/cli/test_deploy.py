@@ -45,7 +45,7 @@ def run_init_container(index, host, port, minutes=1):
         pytest.raises(SystemExit) as exited,
     ):
         exec(WAITER["command"][-1], {})
-    return exited.value.code or None  # wandb replaces sys.exit with one whose default is 0
+    return exited.value.code or None
 
 
 def test_the_first_pod_waits_until_the_name_resolves_to_itself():

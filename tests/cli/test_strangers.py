@@ -47,7 +47,8 @@ def test_only_what_the_user_names_is_imported_from_the_current_folder(folder, co
 
 
 def test_a_stored_logger_needs_consent_unless_the_user_began_the_run_here(corpus):
-    train(*QUICK, *corpus, "logger=wandb logger.entity=lab train.steps=1 run.dir=mine")
+    # In a process of its own: wandb would leave its service in the environment of every later test.
+    run_forked(*QUICK, *corpus, "logger=wandb", "logger.entity=lab", "train.steps=1", "run.dir=mine")
     assert launcher.load_config(["resume=mine"]).logger.name == "wandb"
     shutil.copytree("mine", "downloaded")
     for words in ("resume=downloaded", "run.dir=downloaded", "train.init_from=downloaded"):
