@@ -2,9 +2,10 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -118,8 +119,8 @@ class SourceLoader:
             tokenised = self._map(reading.source, reading)
         else:
             assert reading.encoder
-            earlier_key = None if reading.encoder.columns else released_token_key(self.source_facts(reading))
-            tokenised = tokenise(reading.source, reading.encoder, reading.data, self._cache, earlier_key)
+            find_key = partial(self._released_key, reading)
+            tokenised = tokenise(reading.source, reading.encoder, reading.data, self._cache, find_key)
         tally = tokenised.tally
         if tally.top_id >= MAX_VOCAB:
             raise UsageError(
@@ -140,7 +141,7 @@ class SourceLoader:
             )
 
     def source_facts(self, reading: Reading) -> SourceFacts:
-        """Return what earlier releases identified the tokens of a source of records by."""
+        """Return the facts from which earlier releases computed this source's cache key and stream name."""
         source, encoder = reading.source, reading.encoder
         assert encoder and not isinstance(source, TokenFiles)
         tokenizer = None if encoder.format.kind == "ids" else self._tokenizer
@@ -165,6 +166,11 @@ class SourceLoader:
         if not self._config.data.tokenizer:
             raise UsageError("The largest id of a stream is not known ahead; set model.vocab_size.")
         return self._tokenizer.vocab_size
+
+    def _released_key(self, reading: Reading) -> list[Any] | None:
+        if self._config.objective.columns:  # no release cached those
+            return None
+        return released_token_key(self.source_facts(reading))
 
     def _map(self, source: TokenFiles, reading: Reading) -> Tokenised:
         if self._config.objective.columns:

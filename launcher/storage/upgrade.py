@@ -1,7 +1,7 @@
 """Bringing what earlier releases stored to today's formats.
 
-Every migration is here, and runs when something stored is opened, so the rest of the code sees only today's
-formats. A migration works on plain data in memory, and leaves the files as they are.
+A migration runs when something stored is opened. It works on plain data in memory, and leaves the files as
+they are. Old fp8 tensors need torch, and are read by checkpoint/wrapped.py.
 
 | format          | release 8a287a3 | release d7c7cb6 | today |
 |-----------------|-----------------|-----------------|-------|
@@ -158,7 +158,7 @@ def _upgrade_position(position: Json, config: Json) -> Json:
 
 @dataclass(frozen=True)
 class SourceFacts:
-    """What the releases made the name of a source's tokens from."""
+    """The facts from which earlier releases computed a source's cache key and its name in a data position."""
 
     identity: str  # of a source that is not files
     formats: list[str | None]  # of its files

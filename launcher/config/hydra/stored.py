@@ -67,8 +67,8 @@ def to_resume(path: str) -> dict[str, Any]:
 def of_weights(path: str) -> dict[str, Any]:
     """Return the config that the weights at `path` were trained with. A run's own may be of a later phase."""
     run, named = locate(path)
-    saved = [] if named else list(run.checkpoints().values())
-    return inherited(str(saved[-1]) if saved else path)
+    newest = None if named else run.newest_checkpoint()
+    return inherited(str(newest or path))
 
 
 def of_earlier_stage(init_from: str) -> dict[str, Any] | None:

@@ -13,6 +13,7 @@ import numpy as np
 from launcher.config.data import DataConfig
 from launcher.data.cache import Cache
 from launcher.data.cache.checked import checked
+from launcher.data.cache.private import is_plain_folder
 from launcher.data.cache.store import Entry, Recipe
 from launcher.data.encode.documents import (
     ARRAY_FILES,
@@ -51,20 +52,26 @@ class Tokenised:
 
 
 def tokenise(
-    source: Source, encoder: Encoder, config: DataConfig, cache: Cache, earlier_key: list[Any] | None = None
+    source: Source,
+    encoder: Encoder,
+    config: DataConfig,
+    cache: Cache,
+    find_released_key: Callable[[], list[Any] | None] = lambda: None,
 ) -> Tokenised:
-    """Return a source's tokens from the cache. An entry under `earlier_key` has the same, if there is one."""
+    """Return a source's tokens from the cache, and put them there first if need be.
+
+    `find_released_key` gives the key under which an earlier release may have cached the same tokens.
+    """
 
     def build(folder: Path) -> None:
-        if earlier_key and _link_tokens(cache.path("tokens", earlier_key), folder):
-            probe_stream(source, encoder)
+        released_key = find_released_key()
+        if released_key and _link_tokens(cache.path("tokens", released_key), folder):
+            probe_stream(source, encoder)  # that release did not refuse unknown columns
         else:
             write_tokens(source, encoder, folder)
 
-    key, large = (
-        tokens_key(source, encoder, config),
-        {*array_files(encoder.columns), MARKS_FILE} - {STARTS_FILE},
-    )
+    key = tokens_key(source, encoder, config)
+    large = {*array_files(encoder.columns), MARKS_FILE} - {STARTS_FILE}
     entry = cache.entry("tokens", key, Recipe(build, source.name, True, large))
     facts = json.loads((entry.folder / FACTS_FILE).read_text())
     content = facts.pop("content")
@@ -99,7 +106,7 @@ def _link_tokens(entry: Path, draft: Path) -> bool:
     """Fill a draft with hard links to the tokens of another entry. Return False if it has no sound ones."""
     try:
         facts = json.loads((entry / FACTS_FILE).read_bytes())
-        if entry.is_symlink() or facts["content"] != hash_documents(entry):
+        if not is_plain_folder(entry) or facts["content"] != hash_documents(entry):
             return False
     except (OSError, ValueError, KeyError):
         return False
