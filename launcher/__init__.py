@@ -12,13 +12,13 @@ forget_current_folder()  # before anything else is imported
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from launcher.noise import silence_torchao
+from launcher.common.messages import silence_torchao
 from launcher.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from launcher.api import Share, Trainer, evaluate, export, generate, generate_file, sharded
+    from launcher.common.errors import RunError, UsageError
     from launcher.config.hydra.compose import load_config
-    from launcher.errors import RunError, UsageError
     from launcher.modeling.decoder import Decoder, DecoderBlock, DecoderShape
     from launcher.objectives.base import Tokens
     from launcher.parallel.context import Layout

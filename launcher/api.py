@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from launcher.common.errors import UsageError
+from launcher.common.scheduler import adopt_tasks
 from launcher.config.hydra.compose import load_stored_config
 from launcher.config.schema import Config
-from launcher.errors import UsageError
 from launcher.inference.best import at_best
 from launcher.inference.export import export_run
 from launcher.inference.generate import answer_file, generate_from_run
@@ -23,13 +24,12 @@ from launcher.modeling.custom import plan_of
 from launcher.parallel import fsdp
 from launcher.parallel.branches import UnusedParameters
 from launcher.parallel.compiler import Compiler
+from launcher.parallel.fsdp_units import check_class_names
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.precision import compute_dtype
 from launcher.parallel.recompute import check_blocks, transform_blocks
-from launcher.parallel.units import check_class_names
 from launcher.parallel.world import World, join_world
 from launcher.planner.auto import choose_mesh
-from launcher.srun import adopt_tasks
 from launcher.storage.files import Location
 from launcher.storage.rundir import Result
 from launcher.train import finished, run

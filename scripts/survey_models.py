@@ -25,10 +25,10 @@ os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES=
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from launcher.common.errors import UsageError, first_line
 from launcher.config.hydra.compose import load_config
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
-from launcher.errors import UsageError, first_line
 from launcher.modeling.hf import hf_spec
 from launcher.modeling.source import language_config
 from launcher.train.model import check_techniques

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from launcher.common import compat
 from launcher.data.rows import IGNORE, Rows
 from launcher.modeling.spec import allocate, fill
-from launcher.parallel import compat
 from launcher.parallel.mesh import local
 
 

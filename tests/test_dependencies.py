@@ -77,5 +77,5 @@ def private_names(tree):
 
 def test_the_private_parts_of_torch_are_used_in_one_file():
     found = {path: private_names(tree) for path, tree in TREES.items() if "torch" in imported_packages(tree)}
-    assert {"_foreach_mul_", "_pytree"} <= found.pop("launcher/parallel/compat.py")
+    assert {"_foreach_mul_", "_pytree"} <= found.pop("launcher/common/compat.py")
     assert not {path: names for path, names in found.items() if names and path not in ALSO_ALLOWED}

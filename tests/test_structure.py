@@ -9,10 +9,9 @@ from tests.support import ROOT
 
 # Each may import those before it.
 LAYERS = [
-    *("version", "system", "noise"),
-    *("redaction", "errors", "messages", "progress", "signals", "srun", "storage", "config"),
-    *("parallel", "data", "modeling", "checkpoint"),
-    *("tracking", "inference", "objectives", "train", "planner", "verify", "api", "launch", "sweep", "cli"),
+    *("version", "system", "common", "storage", "config", "kernels", "parallel", "data", "modeling"),
+    *("checkpoint", "tracking", "inference", "objectives", "optim", "train", "planner", "verify"),
+    *("api", "launch", "sweep", "cli"),
     *("__main__", "__init__"),
 ]
 KNOW_HYDRA = ("config/hydra/", "sweep/proposals.py", "sweep/slurm.py")
@@ -77,7 +76,7 @@ def test_the_config_and_the_run_directory_need_no_torch():
 
 def test_private_torch_imports_are_in_one_file():
     assert not faults(
-        lambda path, name: name[0] == "torch" and is_private(name) and path != "parallel/compat.py"
+        lambda path, name: name[0] == "torch" and is_private(name) and path != "common/compat.py"
     )
 
 

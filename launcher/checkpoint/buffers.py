@@ -7,7 +7,7 @@ import xxhash
 from torch import Tensor
 
 from launcher.checkpoint.tensors import Reader
-from launcher.errors import RunError
+from launcher.common.errors import RunError
 from launcher.parallel.world import World
 
 Buffers = dict[str, Tensor]

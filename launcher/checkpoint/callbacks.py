@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from launcher.checkpoint import forms
 from launcher.checkpoint.buffers import digest_of
 from launcher.checkpoint.tensors import Reader
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.parallel.mesh import plain
 from launcher.parallel.world import World
 

@@ -6,9 +6,9 @@ from pathlib import PurePath
 from typing import Any
 
 from launcher.checkpoint.state import Checkpoint
+from launcher.common.errors import UsageError
 from launcher.config.keys import Trait, traits
 from launcher.config.schema import Config
-from launcher.errors import UsageError
 from launcher.storage.secrets import restored, storable
 
 _CURES = {

@@ -12,6 +12,7 @@ from dataclasses import asdict, replace
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig
 from launcher.config.evaluation import is_task_file
 from launcher.config.keys import imports_code
@@ -20,7 +21,6 @@ from launcher.config.schema import Config
 from launcher.data.cache import Cache, digest
 from launcher.data.read.listing import list_files
 from launcher.data.read.sources import hash_files
-from launcher.errors import UsageError
 from launcher.storage.remote import is_url
 
 MISSING = "missing"

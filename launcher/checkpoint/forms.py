@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 
 _CONTAINERS = {"list": list, "tuple": tuple}
 

@@ -6,9 +6,9 @@ import time
 import uuid
 from pathlib import Path
 
-from launcher import progress
 from launcher.checkpoint import manifest
 from launcher.checkpoint.store import PARTIAL, remove
+from launcher.common import progress
 from launcher.storage import journal
 from launcher.storage.files import Location, write_atomically
 from launcher.storage.remote import RemotePath, in_parallel

@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 
-from launcher.errors import RunError, UsageError
+from launcher.common.errors import RunError, UsageError
 from launcher.storage.files import NFS_PATIENCE, Location, blocks, size_of, unseen, write_atomically
 from launcher.storage.remote import RemotePath
 

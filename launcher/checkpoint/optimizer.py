@@ -13,7 +13,7 @@ from torch import Tensor
 
 from launcher.checkpoint import forms
 from launcher.checkpoint.tensors import Reader, Tree, flatten
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.parallel.mesh import local, plain
 
 Form = dict[str, Any]

@@ -12,9 +12,9 @@ from launcher.checkpoint import manifest
 from launcher.checkpoint.changes import check_same_phase, describe_changes, with_begun_values
 from launcher.checkpoint.provenance import describe_drift, provenance
 from launcher.checkpoint.state import Checkpoint
+from launcher.common.errors import RunError, UsageError
 from launcher.config.repeats import is_repeated
 from launcher.config.schema import Config
-from launcher.errors import RunError, UsageError
 from launcher.parallel.world import World
 from launcher.storage.claim import choose_directory
 from launcher.storage.files import Location, location

@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from launcher.checkpoint.tensors import Tree, flatten, map_tensors
-from launcher.parallel import compat
+from launcher.common import compat
 from launcher.parallel.mesh import local
-from launcher.parallel.pinned import pinned_like
+from launcher.parallel.offload import pinned_like
 
 
 class Staging:

@@ -17,13 +17,13 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
-from launcher import progress
 from launcher.checkpoint import manifest, tensors
 from launcher.checkpoint.staging import Staging
 from launcher.checkpoint.state import TrainState
 from launcher.checkpoint.tensors import Tree
+from launcher.common import progress
+from launcher.common.errors import LauncherError, RunError, is_shared
 from launcher.config.schema import Config
-from launcher.errors import LauncherError, RunError, is_shared
 from launcher.parallel.mesh import local
 from launcher.parallel.world import World
 from launcher.storage import fence, journal

@@ -16,11 +16,11 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from launcher import progress
 from launcher.checkpoint.manifest import Entries
 from launcher.checkpoint.streams import DiskWriter, Downloads, Uploader, ranges
 from launcher.checkpoint.wrapped import reading_wrapped_weights
-from launcher.errors import LauncherError, RunError, UsageError
+from launcher.common import progress
+from launcher.common.errors import LauncherError, RunError, UsageError
 from launcher.parallel.mesh import plain
 from launcher.storage.files import Location
 from launcher.storage.remote import RemotePath

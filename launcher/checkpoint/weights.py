@@ -3,11 +3,11 @@
 import torch
 from torch import nn
 
-from launcher import progress
 from launcher.checkpoint.buffers import Buffers, load_buffers
 from launcher.checkpoint.changes import check_same_source
 from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.tensors import Reader
+from launcher.common import progress
 from launcher.modeling.growth import Grown, grown_dim
 from launcher.modeling.shared_draw import fill_together
 from launcher.modeling.spec import ModelSpec, fill, stored_buffers

@@ -9,10 +9,10 @@ from itertools import pairwise
 from pathlib import Path
 
 from launcher.cli.verbs import VERBS
+from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import Composer
 from launcher.config.hydra.overrides import YAML_SUFFIXES
 from launcher.config.parse import literal_values, schema_keys
-from launcher.errors import UsageError
 
 _FLAGS = ("--cfg", "--config-dir", "--help", "--hydra-help", "--info", "--multirun", "--version")
 _BASH = r"""_meshlaunch() {

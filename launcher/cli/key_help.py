@@ -5,9 +5,9 @@ import shutil
 import textwrap
 
 from launcher.cli.verbs import VERBS
+from launcher.common.errors import UsageError
 from launcher.config.parse import closest, unknown_key
 from launcher.config.reference import Group, Key, all_keys, groups
-from launcher.errors import UsageError
 
 _WIDEST = 110  # columns
 

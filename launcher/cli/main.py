@@ -9,15 +9,15 @@ import sys
 from launcher.cli import completion
 from launcher.cli.show import show
 from launcher.cli.verbs import VERBS
+from launcher.common.errors import LauncherError, UsageError
+from launcher.common.messages import report_error, speaks
+from launcher.common.redaction import redact_tracebacks
+from launcher.common.scheduler import adopt_tasks
 from launcher.config.hydra.compat import flags_parser
 from launcher.config.hydra.compose import Composer
 from launcher.config.hydra.overrides import split_file
 from launcher.config.parse import closest
-from launcher.errors import LauncherError, UsageError
 from launcher.launch.training import train
-from launcher.messages import report_error, speaks
-from launcher.redaction import redact_tracebacks
-from launcher.srun import adopt_tasks
 from launcher.sweep.proposals import Proposals, asks_for_sweep
 from launcher.version import __version__
 

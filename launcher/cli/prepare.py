@@ -13,6 +13,8 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from launcher.cli.preview import model_vocab
+from launcher.common.errors import UsageError
+from launcher.common.messages import counted
 from launcher.config.hydra.compose import load_config
 from launcher.data.batch_size import as_a_run_would_size
 from launcher.data.cache import Cache
@@ -20,8 +22,6 @@ from launcher.data.cache.upkeep import Stored, list_entries, prune
 from launcher.data.opener import Opener, SourceSize
 from launcher.data.order.readers import ReaderGroup
 from launcher.data.remote.pins import with_pins
-from launcher.errors import UsageError
-from launcher.messages import counted
 
 
 def prepare(args: argparse.Namespace) -> str:

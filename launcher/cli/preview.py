@@ -4,6 +4,8 @@ import argparse
 from bisect import bisect_left
 
 from launcher.cli.words import names_a_run
+from launcher.common.errors import UsageError
+from launcher.common.messages import say
 from launcher.config.hydra.compose import load_config, load_stored_config
 from launcher.config.schema import Config
 from launcher.config.types import MAX_ROWS
@@ -11,8 +13,6 @@ from launcher.data.batch_size import as_a_run_would_size
 from launcher.data.inspection import SavedPosition, inspect_rows
 from launcher.data.preview import as_json, as_text
 from launcher.data.remote.pins import with_pins
-from launcher.errors import UsageError
-from launcher.messages import say
 from launcher.storage.rundir import locate
 from launcher.storage.scores import phase_starts
 

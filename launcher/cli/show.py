@@ -11,14 +11,14 @@ import yaml
 
 from launcher.cli.key_help import help_on
 from launcher.cli.verbs import VERBS
+from launcher.common.errors import Unfinished, UsageError
+from launcher.common.messages import reader_may_quit, say
+from launcher.common.redaction import redact
 from launcher.config.hydra import compat
 from launcher.config.hydra.compose import Composer
 from launcher.config.hydra.interpolation import explained
 from launcher.config.hydra.overrides import parse_override
 from launcher.config.schema import Config
-from launcher.errors import Unfinished, UsageError
-from launcher.messages import reader_may_quit, say
-from launcher.redaction import redact
 from launcher.storage.secrets import map_texts, without_passwords
 
 _HELP = """\

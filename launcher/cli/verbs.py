@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from launcher.cli.words import config_to_score, split_prompt
+from launcher.common.errors import UsageError
+from launcher.common.messages import is_first_rank, reader_may_quit
 from launcher.config.hydra.compose import Composer, load_config, load_stored_config
 from launcher.config.hydra.overrides import split_file
-from launcher.errors import UsageError
 from launcher.inference.best import at_best
 from launcher.launch.ranks import on_ranks
 from launcher.launch.training import evaluate_as_rank, generate_as_rank, generate_file_as_rank
 from launcher.launch.verification import verify
-from launcher.messages import is_first_rank, reader_may_quit
 from launcher.storage.files import location
 
 

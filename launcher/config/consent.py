@@ -4,11 +4,11 @@ from collections.abc import Collection
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from launcher.common.errors import UsageError
+from launcher.common.messages import say
 from launcher.config.keys import imports_code
 from launcher.config.parse import flatten
 from launcher.config.schema import Config
-from launcher.errors import UsageError
-from launcher.messages import say
 from launcher.storage.consent import has_consent, remember_consent
 from launcher.storage.files import location
 

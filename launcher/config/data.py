@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Le, Lt
 
+from launcher.common.errors import Unfinished, UsageError
 from launcher.config.types import MAX_VOCAB, Count, Fraction, Natural, Positive
-from launcher.errors import Unfinished, UsageError
 
 TokenDtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
 ColumnMeaning = Literal[

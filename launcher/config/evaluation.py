@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from launcher.common.errors import UsageError
 from launcher.config.types import Count, Length, Natural, RowCount
-from launcher.errors import UsageError
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from launcher.common.errors import UsageError
+from launcher.common.messages import counted, either
 from launcher.config.types import Devices
-from launcher.errors import UsageError
-from launcher.messages import counted, either
 
 Degree = Devices | Literal["auto"]
 DIMENSIONS = ("pp", "replicate", "shard", "cp", "tp")

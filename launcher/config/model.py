@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Le
 
+from launcher.common.errors import Unfinished, UsageError
 from launcher.config.types import FfnWidth, Fraction, Heads, Layers, Natural, Positive, VocabSize, Width
-from launcher.errors import Unfinished, UsageError
 
 _OF_ITS_FILES = ("base", "use_adapter", "skip_tensors")
 _PUBLISHED = ("path", "pretrained", "overrides", "trust_remote_code", "revision", *_OF_ITS_FILES)

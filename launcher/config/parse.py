@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
+from launcher.common.errors import UsageError
+from launcher.common.messages import either
 from launcher.config.schema import Config
-from launcher.errors import UsageError
-from launcher.messages import either
 
 T = TypeVar("T")
 

@@ -10,11 +10,11 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+from launcher.common.errors import UsageError
+from launcher.common.redaction import without_credentials
 from launcher.config.keys import Trait, traits
 from launcher.config.parse import flatten
 from launcher.config.schema import Config
-from launcher.errors import UsageError
-from launcher.redaction import without_credentials
 from launcher.storage.files import location
 from launcher.storage.rundir import RunDirectory, read_rows, run_of
 from launcher.storage.upgrade import RELEASED_DEFAULTS

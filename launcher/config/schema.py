@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Le
 
+from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig
 from launcher.config.evaluation import EvalConfig
 from launcher.config.exclusive import settle_replacement
@@ -35,7 +36,6 @@ from launcher.config.types import (
     Steps,
     StepsOrZero,
 )
-from launcher.errors import UsageError
 
 # The sizes in a config.json, by the names that most families give them.
 _OVERRIDE_LIMITS = {

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from launcher.common.errors import Unfinished, UsageError
 from launcher.config.data import DataConfig
 from launcher.config.types import Count, Fraction, NonNegative, Positive
-from launcher.errors import Unfinished, UsageError
 
 
 @dataclass(frozen=True)

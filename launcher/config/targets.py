@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 
 
 def import_target(key: str, target: str) -> Any:

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Gt, Le
 
+from launcher.common.errors import UsageError
 from launcher.config.exclusive import settle_replacement
 from launcher.config.types import MAX_STEP_TOKENS, Count, Length, NonNegative, RowCount, Steps
-from launcher.errors import UsageError
 
 
 @dataclass(frozen=True)

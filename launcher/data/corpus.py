@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config
 from launcher.data.opener import Corpus, Opener
 from launcher.data.order.readers import GroupLink, ReaderGroup
 from launcher.data.order.validation import HeldOut
-from launcher.errors import UsageError
 
 if TYPE_CHECKING:  # reading data needs no torch
     from datasets import Dataset

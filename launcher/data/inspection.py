@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from launcher.common.errors import UsageError
 from launcher.config.schema import Config
 from launcher.data.encode.tokenizer import Tokenizer
 from launcher.data.opener import Opener
@@ -20,7 +21,6 @@ from launcher.data.order.readers import ReaderGroup
 from launcher.data.read.records import RecordOrigin
 from launcher.data.read.suffixes import format_of
 from launcher.data.rows import IGNORE
-from launcher.errors import UsageError
 
 
 @dataclass(frozen=True)

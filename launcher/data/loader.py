@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config
 from launcher.config.types import MAX_VOCAB
@@ -24,7 +25,6 @@ from launcher.data.read.sources import Files, Source, format_of_rows, hash_files
 from launcher.data.read.suffixes import format_of
 from launcher.data.read.token_files import TokenFiles
 from launcher.data.rows import IGNORE
-from launcher.errors import UsageError
 from launcher.storage.upgrade import TOKENISATION_VERSION, SourceFacts, released_token_key
 
 _VOCAB_MULTIPLE = 64  # for a vocabulary guessed from ids: matrix kernels and tensor parallelism like it

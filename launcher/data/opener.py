@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from launcher.common.errors import UsageError
+from launcher.common.messages import counted
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config
 from launcher.data.cache import Cache
@@ -30,8 +32,6 @@ from launcher.data.read.finder import SourceFinder
 from launcher.data.read.sources import Stdlib
 from launcher.data.read.token_files import TokenFiles
 from launcher.data.rows import EvalRows, TrainRows
-from launcher.errors import UsageError
-from launcher.messages import counted
 from launcher.storage import upgrade
 
 if TYPE_CHECKING:  # reading data needs no torch

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import PurePath
 from typing import Any
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.inference.generate import Answers
 from launcher.parallel.world import World
 from launcher.storage import journal

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from launcher.common.errors import UsageError
 from launcher.config.schema import Config
-from launcher.errors import UsageError
 from launcher.storage.files import Location
 from launcher.storage.rundir import locate
 from launcher.storage.scores import best_steps, read_scores

@@ -2,9 +2,9 @@
 
 from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.state import Checkpoint
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
+from launcher.common.messages import counted, say
 from launcher.inference.best import best_folder
-from launcher.messages import counted, say
 from launcher.storage.rundir import locate
 
 

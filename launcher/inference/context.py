@@ -1,7 +1,7 @@
 """How many tokens a finished model reads at once."""
 
+from launcher.common.errors import UsageError
 from launcher.config.schema import Config
-from launcher.errors import UsageError
 from launcher.modeling.source import ModelFolder, language_config, rope_settings
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from launcher.common.errors import RunError, UsageError
 from launcher.data.remote.models import UNFINISHED
-from launcher.errors import RunError, UsageError
 from launcher.storage.files import Location
 from launcher.storage.remote import RemotePath
 

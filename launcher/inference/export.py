@@ -15,8 +15,9 @@ from launcher.checkpoint.buffers import load_buffers
 from launcher.checkpoint.changes import check_same_model, check_same_source
 from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.tensors import Reader
+from launcher.common.errors import UsageError
+from launcher.common.messages import say
 from launcher.config.schema import Config
-from launcher.errors import UsageError
 from launcher.inference.choice import best_checkpoint, last_checkpoints
 from launcher.inference.configs import untied, write_config, write_generation_config
 from launcher.inference.destination import appearing_whole, check_free, place_shard, rename_shard
@@ -29,7 +30,6 @@ from launcher.inference.tokenizer_files import (
     warn_if_read_differently,
     write_tokenizer,
 )
-from launcher.messages import say
 from launcher.modeling.catalog import build_spec
 from launcher.modeling.leftovers import Leftovers, without_prediction_layers
 from launcher.modeling.llama_format import qwen2_as_llama

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 
 
 def read_json(path: Path | None) -> dict[str, Any]:

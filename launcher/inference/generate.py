@@ -9,17 +9,17 @@ from typing import Any
 from launcher.checkpoint.changes import check_same_model
 from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.state import Checkpoint
+from launcher.common.errors import UsageError
+from launcher.common.messages import counted
+from launcher.common.progress import working
 from launcher.config.schema import Config
 from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer
-from launcher.errors import UsageError
 from launcher.inference.context import context_length
 from launcher.inference.predictor import load_predictor
 from launcher.inference.prompts import read_prompts
 from launcher.inference.sampling import Request, Sampler
-from launcher.messages import counted
 from launcher.modeling.catalog import build_spec
 from launcher.parallel.world import World
-from launcher.progress import working
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,12 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from launcher.common.errors import UsageError
+from launcher.common.messages import counted
 from launcher.config.schema import Config
 from launcher.data.encode.template import ChatTemplate, Refused
-from launcher.errors import UsageError
 from launcher.inference.predictor import Pair
 from launcher.inference.sampling import Request
-from launcher.messages import counted
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.parallel.attention.kernels import soft_cap
+from launcher.kernels.attention.tiled import soft_cap
+from launcher.kernels.scan import Kernel
 from launcher.parallel.context import Layout
-from launcher.parallel.scan import Kernel
 
 _ROOM = 64  # columns by which a cache grows
 

@@ -16,11 +16,11 @@ from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 
+from launcher.common.errors import LauncherError, UsageError, first_line
+from launcher.common.progress import working
 from launcher.config.evaluation import EvalConfig, is_task_file
 from launcher.config.parse import closest
-from launcher.errors import LauncherError, UsageError, first_line
 from launcher.inference.harness import Harness, generation_settings
-from launcher.progress import working
 from launcher.storage.tasks import TaskScore
 
 _RESAMPLES = 1000  # for a standard error with no closed form, which they give to about 2%

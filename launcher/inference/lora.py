@@ -9,9 +9,9 @@ import torch
 from peft.tuners.lora import Embedding, LoraLayer
 from torch import Tensor, nn
 
+from launcher.common.errors import UsageError
 from launcher.config.model import LoraConfig
 from launcher.config.schema import Config
-from launcher.errors import UsageError
 from launcher.modeling.experts import FACTOR_A, FACTOR_B
 from launcher.modeling.head import TOKEN_UPDATE
 from launcher.modeling.lora import ADAPTER_ENDINGS, base_name, peft_config

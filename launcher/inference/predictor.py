@@ -13,20 +13,20 @@ from tqdm import tqdm
 
 from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.weights import start_weights
+from launcher.common.errors import UsageError
+from launcher.common.messages import say
+from launcher.common.progress import tick
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config, FsdpConfig
-from launcher.errors import UsageError
 from launcher.inference.kv_cache import CachedLayout, KvCache
-from launcher.messages import say
+from launcher.kernels.attention.tiled import soft_cap
 from launcher.modeling.spec import ModelSpec, allocate
 from launcher.parallel import fsdp
-from launcher.parallel.attention.kernels import soft_cap
 from launcher.parallel.context import Layout
 from launcher.parallel.device import choose_device
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.plan import find
 from launcher.parallel.world import World
-from launcher.progress import tick
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -6,6 +6,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from launcher.common.errors import UsageError
+from launcher.common.messages import either
 from launcher.config.data import DataConfig
 from launcher.config.paths import expanded
 from launcher.data.cache import Cache
@@ -19,8 +21,6 @@ from launcher.data.read.listing import list_files
 from launcher.data.read.records import BadRecord, Record, RecordFormat, find_field, plain_name
 from launcher.data.read.sources import Files, read_all
 from launcher.data.read.suffixes import format_of, holds_tokens
-from launcher.errors import UsageError
-from launcher.messages import either
 
 _CHATS = ("messages", "conversations")
 _FIELDS = (*_CHATS, "prompt", "instruction", "question", "text")

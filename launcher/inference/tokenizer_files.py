@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.state import Checkpoint
+from launcher.common.errors import Unavailable, UsageError, first_line
+from launcher.common.messages import either
 from launcher.config.schema import Config
 from launcher.data.encode.byte_tokenizer import ByteTokenizer
 from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer, tokenizer_name, tokenizer_revision
 from launcher.data.remote.models import local_name
 from launcher.data.remote.repository import TOKENIZER_FILES, Repository
-from launcher.errors import Unavailable, UsageError, first_line
 from launcher.inference.files import read_json, write_json
-from launcher.messages import either
 from launcher.modeling.source import ModelFolder
 
 log = logging.getLogger(__name__)

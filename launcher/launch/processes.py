@@ -12,8 +12,8 @@ from functools import cache
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from launcher.common.scheduler import STOP_SIGNALS, acknowledge
 from launcher.parallel.host import has_gpu_driver
-from launcher.signals import STOP_SIGNALS, acknowledge
 
 POLL_SECONDS = 0.05
 

@@ -14,8 +14,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
-from launcher.config.schema import Config
-from launcher.errors import (
+from launcher.common.errors import (
     EXIT_PREEMPTED,
     Crashed,
     Interrupted,
@@ -26,6 +25,7 @@ from launcher.errors import (
     RunError,
     UsageError,
 )
+from launcher.config.schema import Config
 from launcher.launch import processes
 from launcher.parallel.host import allow_more_files, tune_host
 

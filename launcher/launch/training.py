@@ -7,8 +7,8 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from launcher.common.errors import RunError
 from launcher.config.schema import Config
-from launcher.errors import RunError
 from launcher.launch.ranks import on_ranks
 from launcher.storage.claim import choose_directory, removed_if_refused
 from launcher.storage.failure import record_failure

@@ -9,12 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from launcher.common.errors import EXIT_FAILED
+from launcher.common.messages import counted, is_first_rank, say
 from launcher.config.mesh import DIMENSIONS, MeshConfig
 from launcher.config.schema import Config
-from launcher.errors import EXIT_FAILED
 from launcher.launch import processes
 from launcher.launch.ranks import Placement, on_ranks, placement_of, supervise
-from launcher.messages import counted, is_first_rank, say
 
 if TYPE_CHECKING:
     from launcher.verify.record import Recording

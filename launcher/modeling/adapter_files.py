@@ -6,9 +6,9 @@ import re
 from types import SimpleNamespace
 from typing import Any
 
+from launcher.common.errors import UsageError
 from launcher.data.remote.models import ADAPTER_CONFIG
 from launcher.data.remote.repository import Repository
-from launcher.errors import UsageError
 from launcher.modeling.stored import find_weights, list_tensors
 
 _FILES = ("adapter_model.safetensors", "adapter_model.bin")

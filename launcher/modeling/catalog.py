@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from launcher.common.errors import UsageError
 from launcher.config.model import ModelConfig
 from launcher.config.schema import Config
-from launcher.errors import UsageError
 from launcher.modeling.custom import custom_spec
 from launcher.modeling.llama_format import llama_spec
 from launcher.modeling.mixture import choose_balance

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from launcher.common.errors import UsageError
 from launcher.config.schema import Config
 from launcher.config.targets import check_args, import_callable
-from launcher.errors import UsageError
 from launcher.modeling.decoder import Decoder
 from launcher.modeling.seeded_init import SeededInit
 from launcher.modeling.spec import ModelSpec, find_blocks

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from launcher.kernels.matmul import project
 from launcher.modeling.experts import run_experts
 from launcher.modeling.rope import Rotary, rotate
 from launcher.parallel.context import Layout
-from launcher.parallel.fusion import project
 
 
 @dataclass(frozen=True)

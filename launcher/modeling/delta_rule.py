@@ -20,8 +20,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.torch_version import TorchVersion
 
-from launcher.errors import first_line
-from launcher.parallel import compat
+from launcher.common import compat
+from launcher.common.errors import first_line
 
 log = logging.getLogger(__name__)
 

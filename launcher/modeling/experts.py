@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from launcher.kernels.grouped_matmul import grouped_linear
 from launcher.parallel.experts import expert_of_rows, mix, own_experts
-from launcher.parallel.grouped import grouped_linear
 
 FACTOR_A, FACTOR_B = "_lora_A", "_lora_B"  # after the name of the parameter that they update
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
+from launcher.common.errors import UsageError
 from launcher.config.schema import Config
-from launcher.errors import UsageError
 from launcher.modeling import hf_forward
 from launcher.modeling.experts import is_stack
 from launcher.modeling.hf_config import published_config

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from launcher.common.compat import replace_forward
 from launcher.modeling.experts import run_experts
 from launcher.modeling.hf_forward import EXPERTS
-from launcher.parallel.plan import replace_forward
 
 
 def route_llama4_experts(network: Any) -> None:

@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedModel
 
-from launcher.errors import UsageError, first_line
+from launcher.common.errors import UsageError, first_line
 from launcher.modeling.hf_config import as_exported
 from launcher.modeling.hf_names import as_published, kept_in_fp32, outside_of, renamer
 from launcher.modeling.hf_shrink import agree

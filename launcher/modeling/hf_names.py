@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.modeling.stored import Rename
 
 

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
+from launcher.kernels.attention.tiled import soft_cap
 from launcher.modeling import hf_forward
 from launcher.modeling.hf_forward import ATTENTION, Inexact
 from launcher.modeling.hf_scans import scanning_layer
 from launcher.modeling.hf_shrink import VOCAB, Construct, agree, small_copy
-from launcher.parallel.attention.kernels import soft_cap
 from launcher.parallel.context import Layout
 
 _DOCUMENTS = (13, 4, 7)

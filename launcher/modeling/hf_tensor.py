@@ -8,9 +8,8 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from launcher.modeling.source import layer_configs
-from launcher.parallel.fused_projection import shares
 from launcher.parallel.plan import ParallelPlan, find
-from launcher.parallel.tensor import divide_heads
+from launcher.parallel.tensor import divide_heads, shares
 
 # transformers gathers the output of a fused projection, and has every rank attend with every head.
 _FUSED, _LATENT, _NORM = "colwise_gather_output", "mla_kv_a_proj", "replicated_with_grad_allreduce"

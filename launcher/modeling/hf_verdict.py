@@ -13,9 +13,9 @@ import transformers
 import xxhash
 from torch import Tensor, nn
 
+from launcher.common.errors import UsageError
 from launcher.config.schema import Config
 from launcher.data.cache import Cache
-from launcher.errors import UsageError
 from launcher.modeling import hf_forward
 from launcher.modeling.experts import is_stack
 from launcher.modeling.hf_multimodal import Wrapper

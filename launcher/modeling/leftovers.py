@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from torch import nn
 
-from launcher.errors import UsageError
-from launcher.messages import counted
+from launcher.common.errors import UsageError
+from launcher.common.messages import counted
 from launcher.modeling.source import ModelFolder
 
 Fate = Literal["dropped", "exported", "unknown"]

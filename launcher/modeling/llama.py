@@ -10,8 +10,8 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from launcher.common.errors import UsageError
 from launcher.config.model import ModelConfig
-from launcher.errors import UsageError
 from launcher.modeling.decoder import Decoder, DecoderShape
 from launcher.modeling.spec import ModelSpec, Region, meta_parameters, with_mixture
 from launcher.parallel.plan import ParallelPlan

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from launcher.common.errors import UsageError
 from launcher.config.schema import Config
-from launcher.errors import UsageError
 from launcher.modeling.decoder import DecoderShape
 from launcher.modeling.hf_config import published_config
 from launcher.modeling.leftovers import Leftovers

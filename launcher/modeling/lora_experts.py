@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from launcher.common import compat
+from launcher.common.errors import UsageError
 from launcher.config.model import LoraConfig
-from launcher.errors import UsageError
 from launcher.modeling.experts import FACTOR_A, FACTOR_B
 from launcher.modeling.spec import ModelSpec
-from launcher.parallel import compat
 
 # The names that an expert's matrices have in published files, where each is a layer of its own.
 _HALVES = {"gate_up_proj": (("gate_proj", "w1"), ("up_proj", "w3"))}

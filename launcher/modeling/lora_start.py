@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from launcher.common.errors import UsageError
 from launcher.config.model import LoraConfig
-from launcher.errors import UsageError
 from launcher.modeling.adapter import Adapter, Update
 from launcher.modeling.experts import FACTOR_A, FACTOR_B
 from launcher.modeling.growth import Grown, grown_dim

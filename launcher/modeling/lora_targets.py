@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from launcher.common.errors import UsageError
 from launcher.config.model import LoraConfig
-from launcher.errors import UsageError
 from launcher.modeling.spec import ModelSpec
 
 Modules = dict[str, nn.Module]

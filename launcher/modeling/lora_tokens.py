@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.modeling.head import TOKEN_UPDATE, token_columns
 from launcher.modeling.lora_targets import takes_lora
 from launcher.modeling.spec import ModelSpec

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from torch import nn
 
+from launcher.common.errors import UsageError
 from launcher.config.schema import Config
-from launcher.errors import UsageError
 from launcher.modeling.experts import is_stack
 
 Balance = Literal["loss", "bias", "none"]

@@ -7,10 +7,10 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from launcher.common.errors import UsageError
 from launcher.config.parse import closest
 from launcher.config.schema import Config
 from launcher.config.step import OptimConfig, ParameterGroup
-from launcher.errors import UsageError
 from launcher.modeling.mixture import without_frozen_biases
 from launcher.modeling.spec import ModelSpec, canonical_names
 

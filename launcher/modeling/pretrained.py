@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.modeling.adapter import Adapter
 from launcher.modeling.growth import Grown, grown_dim
 from launcher.modeling.leftovers import Leftovers

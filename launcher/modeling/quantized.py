@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.modeling.spec import Region
 from launcher.modeling.stored import Readable, Stored, whole_region
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 
 _ORIGINAL = "original_max_position_embeddings"
 _KEYS = {  # what each type needs, and what else it takes

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.modeling.spec import Region
 
 GROUP_SIZE = 2**26  # values; a larger parameter is a group of its own

@@ -6,10 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from launcher import progress
-from launcher.errors import UsageError
+from launcher.common import compat, progress
+from launcher.common.errors import UsageError
 from launcher.modeling.spec import Weights
-from launcher.parallel import compat
 from launcher.parallel.mesh import local
 
 _PIECE = 2**26  # values that a rank receives at once

@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from launcher.common.errors import LauncherError, UsageError
 from launcher.config.model import ModelConfig
 from launcher.data.remote.models import CONFIG, open_model
 from launcher.data.remote.repository import in_turn
-from launcher.errors import LauncherError, UsageError
 from launcher.modeling.adapter_files import AdapterFiles
 from launcher.modeling.quantized import dequantized, find_quantization
 from launcher.modeling.rope import complete_scaling

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from launcher.common import compat
 from launcher.config.model import LoraConfig
 from launcher.modeling.mixture import Mixture, find_mixture
-from launcher.parallel import compat
 from launcher.parallel.context import Layout
 from launcher.parallel.mesh import local
 from launcher.parallel.plan import ParallelPlan, find

@@ -12,9 +12,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from launcher.common.errors import UsageError
 from launcher.data.remote.models import WEIGHT_SUFFIXES, file_names
 from launcher.data.remote.repository import Repository
-from launcher.errors import UsageError
 from launcher.modeling.spec import Region
 
 # In the order in which transformers looks for them.

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
+from launcher.common.errors import UsageError
 from launcher.config.schema import Config
 from launcher.config.targets import check_args, import_callable
-from launcher.errors import UsageError
 from launcher.modeling.decoder import Decoder, DecoderShape
 from launcher.modeling.llama import RESIDUAL_LAYERS, initial_weights, residual_divisor
 from launcher.modeling.seeded_init import SeededInit

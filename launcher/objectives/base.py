@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from launcher.checkpoint.state import NamedState
 from launcher.config.schema import Config
+from launcher.kernels.loss import Logits
 from launcher.modeling.spec import Flops, ModelSpec
 from launcher.objectives.batch import Batch, MicroBatch, Totals
-from launcher.objectives.logits import Logits
 from launcher.parallel.mesh import Mesh
 from launcher.tracking.metrics import Metrics
 

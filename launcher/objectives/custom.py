@@ -7,13 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from launcher.common.errors import RankError, UsageError
 from launcher.config.schema import Config
 from launcher.config.targets import check_args, import_callable
-from launcher.errors import RankError, UsageError
+from launcher.kernels.loss import Logits
 from launcher.objectives.base import Model, Objective, Tokens
-from launcher.objectives.batch import MicroBatch
-from launcher.objectives.logits import Logits
-from launcher.objectives.sums import sum_by_document
+from launcher.objectives.batch import MicroBatch, sum_by_document
 from launcher.parallel.device import random_state
 from launcher.tracking.metrics import Metrics, check_name
 

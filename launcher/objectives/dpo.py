@@ -6,12 +6,11 @@ from torch import Tensor
 
 from launcher.checkpoint.state import NamedState
 from launcher.config.schema import Config
+from launcher.kernels.loss import Logits
 from launcher.modeling.spec import Flops
 from launcher.objectives.base import Model, Objective, Tokens
-from launcher.objectives.batch import Batch, MicroBatch, Totals
-from launcher.objectives.logits import Logits
+from launcher.objectives.batch import Batch, MicroBatch, Totals, sum_over_group
 from launcher.objectives.reference import REFERENCE_LOGPROB, Reference
-from launcher.objectives.sums import sum_over_group
 from launcher.tracking.metrics import Metrics
 
 

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from launcher.checkpoint.buffers import BufferState, load_buffers
 from launcher.checkpoint.tensors import Reader
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
+from launcher.kernels.loss import Logits
 from launcher.objectives.base import Model
 from launcher.objectives.batch import Batch, MicroBatch
-from launcher.objectives.logits import Logits
 from launcher.parallel.mesh import local, plain
 from launcher.parallel.world import World
 from launcher.tracking.metrics import Metrics

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from launcher.errors import RankError
-from launcher.parallel import compat
+from launcher.common import compat
+from launcher.common.errors import RankError
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.world import World
 

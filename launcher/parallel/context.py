@@ -2,18 +2,74 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from launcher.parallel.attention import ulysses
-from launcher.parallel.attention.blocks import chunks_of
-from launcher.parallel.attention.operator import attention, chunk_starts
+from launcher.common import compat
+from launcher.kernels.scan import Boundaries, Kernel, scan_documents
+from launcher.parallel.attention import attention, chunk_starts
 from launcher.parallel.mesh import Mesh
-from launcher.parallel.scan import Boundaries, Kernel, scan_documents
+from launcher.parallel.ring import chunks_of
+
+# MERGED: Ulysses: an all-to-all gives each rank whole rows of some heads to attend over, and another undoes
+# it.
+
+
+@torch.library.custom_op("meshlaunch::all_to_all", mutates_args=())
+def all_to_all(parts: Tensor, group: str) -> Tensor:
+    """Send parts[r] to rank r. Collective, and its own transpose."""
+    received = parts.new_empty(parts.shape)
+    dist.all_to_all_single(received, parts.contiguous(), group=compat.group_named(group))
+    return received
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
+    ctx.group = inputs[1]
+
+
+all_to_all.register_fake(lambda parts, group: parts.new_empty(parts.shape))
+all_to_all.register_autograd(lambda ctx, grad: (all_to_all(grad, ctx.group), None), setup_context=_save)
+
+
+def divisible_heads(tensors: Sequence[Tensor], ranks: int) -> list[Tensor]:
+    """Repeat grouped heads until the ranks divide them; if they never will, add heads of zeros."""
+    heads, results = max(x.shape[2] for x in tensors), []
+    for x in tensors:
+        own, group = x.shape[2], heads // x.shape[2]
+        repeats = next((n for n in range(1, group) if group % n == 0 and own * n % ranks == 0), group)
+        if repeats > 1:
+            x = x.repeat_interleave(repeats, dim=2)
+        results.append(_padded(x, 2, ranks))
+    return results
+
+
+def own_heads(weight: Tensor | None, rank: int, ranks: int) -> Tensor | None:
+    """Of a weight with an entry for each head, those of the heads that this rank gets."""
+    if weight is None:
+        return None
+    return _padded(weight, 0, ranks).chunk(ranks)[rank]
+
+
+def _padded(x: Tensor, dim: int, multiple: int) -> Tensor:
+    if missing := -x.shape[dim] % multiple:
+        return F.pad(x, (0, 0) * (x.ndim - 1 - dim) + (0, missing))
+    return x
+
+
+def to_whole_rows(x: Tensor, group: str, ranks: int) -> Tensor:
+    """(rows, length / ranks, heads, ...) -> (rows, length, heads / ranks, ...)"""
+    return all_to_all(x.unflatten(2, (ranks, -1)).movedim(2, 0), group).movedim(0, 1).flatten(1, 2)
+
+
+def to_all_heads(x: Tensor, group: str, ranks: int) -> Tensor:
+    """The inverse of `to_whole_rows`."""
+    return all_to_all(x.unflatten(1, (ranks, -1)).movedim(1, 0), group).movedim(0, 2).flatten(2, 3)
 
 
 @dataclass(frozen=True)
@@ -45,7 +101,7 @@ class ContextSplit:
     def to_whole_rows(self, x: Tensor) -> Tensor:
         """From this rank's columns of all heads to all columns, in order, of its own heads. Collective."""
         assert self.group
-        x = ulysses.to_whole_rows(x, self.group, self.ranks)
+        x = to_whole_rows(x, self.group, self.ranks)
         if self.method == "ulysses":
             return x
         chunks = x.tensor_split(self.chunks, dim=1)  # each rank's early one, then its late one
@@ -57,7 +113,7 @@ class ContextSplit:
         if self.method == "ring":
             chunks = x.tensor_split(self.chunks, dim=1)
             x = torch.cat([chunks[index] for rank in range(self.ranks) for index in (rank, -1 - rank)], dim=1)
-        return ulysses.to_all_heads(x, self.group, self.ranks)
+        return to_all_heads(x, self.group, self.ranks)
 
 
 @dataclass(frozen=True)
@@ -110,8 +166,8 @@ class Layout:
 
         if split.group is None or split.method == "ring":
             return within(split.group, (q, k, v), sinks)
-        whole = [split.to_whole_rows(x) for x in ulysses.divisible_heads((q, k, v), split.ranks)]
-        out = within(None, whole, ulysses.own_heads(sinks, split.rank, split.ranks))
+        whole = [split.to_whole_rows(x) for x in divisible_heads((q, k, v), split.ranks)]
+        out = within(None, whole, own_heads(sinks, split.rank, split.ranks))
         return split.to_all_heads(out)[:, :, : q.shape[2]]
 
     def scan(
@@ -134,7 +190,7 @@ class Layout:
         split = self.split
         if split.group is None:
             return scan_documents(kernel, sequences, weights, self.starts, boundaries)
-        whole = [split.to_whole_rows(x) for x in ulysses.divisible_heads(sequences, split.ranks)]
-        own = [ulysses.own_heads(weight, split.rank, split.ranks) for weight in weights]
+        whole = [split.to_whole_rows(x) for x in divisible_heads(sequences, split.ranks)]
+        own = [own_heads(weight, split.rank, split.ranks) for weight in weights]
         out = split.to_all_heads(scan_documents(kernel, whole, own, self.starts, boundaries))
         return out[:, :, : max(x.shape[2] for x in sequences)].contiguous()

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from launcher.parallel import compat
+from launcher.common import compat
 
 # (rows in the order of their experts, where each expert's rows end) -> what the experts make of them
 Compute = Callable[[Tensor, Tensor], Tensor]

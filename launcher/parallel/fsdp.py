@@ -1,13 +1,14 @@
 """`fully_shard`, from the leaves up, and what it keeps between the micro-batches of a step."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -16,16 +17,57 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 
+from launcher.common.errors import UsageError
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
-from launcher.errors import UsageError
-from launcher.parallel import gloo
+from launcher.parallel.fsdp_units import choose_placements, choose_units, count_uses, place_experts
 from launcher.parallel.mesh import Mesh
-from launcher.parallel.placement import choose_placements, place_experts
 from launcher.parallel.plan import ParallelPlan, find
 from launcher.parallel.precision import DTYPES
-from launcher.parallel.units import choose_units, count_uses
 from launcher.parallel.world import World
+
+# MERGED: FSDP's two collectives as direct sends, for gloo.  gloo's reduce-scatter is an all-reduce and a
+# slice, which moves twice the bytes, and its all-gather goes through a second buffer.
+
+
+class _Direct:
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+
+class AllGather(_Direct):
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: Any
+    ) -> None:
+        parts = output_tensor.view(group.size(), -1)
+        if parts[group.rank()].data_ptr() != input_tensor.data_ptr():
+            parts[group.rank()] = input_tensor
+        for to, source in _partners(group):
+            _swap(input_tensor, to, parts[source], source, group)
+
+
+class ReduceScatter(_Direct):
+    """Always a sum, which is the only reduction that `apply_fsdp` asks for."""
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: Any
+    ) -> None:
+        parts = input_tensor.view(group.size(), -1)
+        total = parts[group.rank()]
+        for to, source in _partners(group):
+            _swap(parts[to], to, output_tensor, source, group)
+            last = (to + 1) % group.size() == group.rank()
+            torch.add(total, output_tensor, out=output_tensor if last else total)
+
+
+def _partners(group: dist.ProcessGroup) -> list[tuple[int, int]]:
+    rank, size = group.rank(), group.size()
+    return [((rank + shift) % size, (rank - shift) % size) for shift in range(1, size)]
+
+
+def _swap(sent: Tensor, to: int, received: Tensor, source: int, group: dist.ProcessGroup) -> None:
+    for transfer in (group.recv([received], source, 0), group.send([sent], to, 0)):
+        transfer.wait()
 
 
 @dataclass(frozen=True)
@@ -143,8 +185,8 @@ def apply_fsdp(
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
         if mesh.device.type == "cpu" and dist.get_backend() == "gloo":
-            module.set_custom_all_gather(gloo.AllGather())  # type: ignore[arg-type]
-            module.set_custom_reduce_scatter(gloo.ReduceScatter())  # type: ignore[arg-type]
+            module.set_custom_all_gather(AllGather())  # type: ignore[arg-type]
+            module.set_custom_reduce_scatter(ReduceScatter())  # type: ignore[arg-type]
     parts = 2 if stacks else 1  # a block and its experts count as one
     for index, module in enumerate(chain):
         module.set_modules_to_forward_prefetch(chain[index + 1 :][: parts * config.fsdp.forward_prefetch])

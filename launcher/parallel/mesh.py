@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
+from launcher.common import compat
 from launcher.config.mesh import MeshShape
-from launcher.parallel import compat
 from launcher.parallel.world import World
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
-from launcher.errors import LauncherError, UsageError
+from launcher.common.errors import LauncherError, UsageError
 from launcher.parallel.mesh import Mesh, local
 from launcher.parallel.plan import ParallelPlan, find
 

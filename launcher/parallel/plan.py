@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import MethodType
-from typing import Any, Literal
+from typing import Literal
 
 from torch import nn
 
@@ -55,11 +54,3 @@ def find(network: nn.Module, name: str | None) -> nn.Module | None:
     except AttributeError:
         return None
     return None if isinstance(module, nn.Identity) else module
-
-
-def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
-    """Make `forward(module, ...)` the forward method of this one module.
-
-    Dynamo guards on the id of a `partial` or of an `always_call` hook, and so would compile every block anew.
-    """
-    module.forward = MethodType(forward, module)

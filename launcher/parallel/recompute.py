@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 
+from launcher.common import compat
+from launcher.common.errors import UsageError
 from launcher.config.schema import Config
-from launcher.errors import UsageError
-from launcher.parallel import compat
 from launcher.parallel.compiler import Compiler
 
 _MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)

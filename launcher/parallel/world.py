@@ -1,25 +1,120 @@
 """The processes of a job: their device, their process groups, and ways for them to agree."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from launcher.common.errors import LauncherError, RunError, first_line
+from launcher.common.messages import say
 from launcher.config.schema import RunConfig
-from launcher.errors import LauncherError, RunError, first_line
-from launcher.parallel import rendezvous, tree
-from launcher.parallel.allocator import tuned_allocator
-from launcher.parallel.device import choose_device
-from launcher.parallel.heartbeat import Heartbeat
+from launcher.parallel import rendezvous
+from launcher.parallel.device import choose_device, sharing_cores, tuned_allocator
 from launcher.parallel.host import allow_more_files
-from launcher.parallel.network import INTERFACE_VARIABLE, choose_interface, gloo_listening_on
-from launcher.parallel.threads import sharing_cores
+from launcher.parallel.rendezvous import INTERFACE_VARIABLE, choose_interface, gloo_listening_on, some
+
+# MERGED: Collectives for a few numbers on the host, in log2(ranks) rounds and with as many peers.  gloo's
+# all-reduce goes twice round a ring, which at 512 ranks is a thousand hops one after another.
+
+
+def all_reduce(
+    values: Tensor, group: dist.ProcessGroup, combine: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    """Every rank's `values`, combined up a binomial tree and handed back down it. Collective."""
+    rank, received = group.rank(), torch.empty_like(values)
+    parent, children = neighbours(rank, group.size())
+    for child in children:
+        group.recv([received], child, 0).wait()
+        values = combine(values, received)
+    if parent is not None:
+        group.send([values], parent, 0).wait()
+        group.recv([received], parent, 0).wait()
+        values = received
+    for child in reversed(children):
+        group.send([values], child, 0).wait()
+    return values
+
+
+def neighbours(rank: int, ranks: int) -> tuple[int | None, list[int]]:
+    """The parent, and the children with the smallest subtree first."""
+    span = rank & -rank or ranks  # of this rank's subtree
+    children = [rank + 2**bit for bit in range((span - 1).bit_length()) if rank + 2**bit < ranks]
+    return (rank - span if rank else None), children
+
+
+# MERGED: Noticing that a node has gone silent. A cut cable closes no connection, so nothing else would.
+
+
+SILENCE = 40.0  # seconds after which a node counts as missing
+_BEATS = 20  # in that time
+
+
+class Heartbeat:
+    """One process of each node counts up in the store, and watches the counts of the other nodes."""
+
+    def __init__(self, store: dist.Store, nodes: Sequence[str], own: str, *, speaks: bool = True) -> None:
+        """With `speaks`, it prints who is missing. It never ends the job, since the node may come back."""
+        self._store = store.clone()  # type: ignore[attr-defined]
+        self._nodes, self._own = nodes, own
+        self._heard = dict.fromkeys(nodes, time.monotonic())
+        self._done = threading.Event()
+        # Two threads, since a request to the store may never return.
+        targets = [self._beat, self._announce] if speaks else [self._beat]
+        self._threads = [threading.Thread(target=target, name="heartbeat", daemon=True) for target in targets]
+
+    def __enter__(self) -> Self:
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        for thread in self._threads:
+            thread.join(1)
+
+    def missing(self) -> str | None:
+        """Return a sentence that names the nodes which have been silent for too long, if there are any."""
+        silent = [node for node, heard in self._heard.items() if time.monotonic() - heard > SILENCE]
+        if self._own in silent:
+            return f"This is {self._own}, which has been cut off from {self._nodes[0]} for {SILENCE:g} s."
+        if silent:
+            return f"Nothing has been heard for {SILENCE:g} s from {some(silent)}: frozen, dead or cut off."
+        return None
+
+    def _beat(self) -> None:
+        keys = [f"heartbeat/{node}" for node in self._nodes]
+        counts: dict[str, bytes] = {}
+        with suppress(RuntimeError):  # the store is gone, which shows as silence
+            for key in keys:
+                self._store.add(key, 0)
+            while not self._done.wait(SILENCE / _BEATS):
+                self._store.add(f"heartbeat/{self._own}", 1)
+                for node, beat in zip(self._nodes, self._store.multi_get(keys), strict=True):
+                    if counts.get(node) != beat:
+                        counts[node], self._heard[node] = beat, time.monotonic()
+
+    def _announce(self) -> None:
+        seen = said = None
+        while not self._done.wait(SILENCE / _BEATS):
+            # Twice in a row, since a process that was suspended has heard nothing either.
+            before, seen = seen, self.missing()
+            if seen == before != said:
+                said = seen
+                say(
+                    f"{seen} The job ends if that lasts for run.timeout."
+                    if seen
+                    else "All nodes answer again."
+                )
+
 
 T = TypeVar("T")
 
@@ -72,7 +167,7 @@ class World:
 
     def highest(self, number: int) -> int:
         """Of every rank's number. Collective."""
-        return int(tree.all_reduce(torch.tensor([number]), self.host_group, torch.maximum))
+        return int(all_reduce(torch.tensor([number]), self.host_group, torch.maximum))
 
     def barrier(self) -> None:
         """Through the neighbours that are connected already, where gloo's own would open more sockets."""
@@ -181,7 +276,7 @@ def _new_host_group(gathers: bool = False) -> dist.ProcessGroup:
     """Connects the usual neighbours now. That takes the store, which dies with a killed launcher."""
     group, token = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT), torch.zeros(1)
     everyone = list(torch.zeros(group.size(), 1))
-    tree.all_reduce(token, group, torch.add)
+    all_reduce(token, group, torch.add)
     dist.broadcast(token, src=0, group=group)
     dist.all_gather(everyone, token, group=group)
     if gathers:

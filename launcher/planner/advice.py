@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from launcher.common.errors import UsageError
 from launcher.config.mesh import DIMENSIONS
-from launcher.errors import UsageError
 from launcher.planner.search import Candidate, Planner
 
 _FSDP = ("fsdp.reshard_after_forward", "fsdp.accumulate")

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from functools import partial
 
+from launcher.common.errors import UsageError
 from launcher.config.mesh import MeshShape
 from launcher.config.parse import schema_keys
 from launcher.config.schema import Config
-from launcher.errors import UsageError
 from launcher.parallel.fsdp import device_memory
 from launcher.parallel.world import World
 from launcher.planner.cluster import GIB, Cluster

@@ -9,21 +9,20 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from launcher.common import compat
+from launcher.common.errors import LauncherError, UsageError, first_line
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.data.encode.tokenizer import open_tokenizer
-from launcher.errors import LauncherError, UsageError, first_line
+from launcher.kernels.matmul import matmul_dtype, route_matmuls
 from launcher.modeling.catalog import build_spec
 from launcher.modeling.experts import is_stack
 from launcher.modeling.head import base_linear
 from launcher.modeling.spec import ModelSpec
 from launcher.objectives.batch import MicroBatch, Totals
 from launcher.objectives.lm import LanguageModeling
-from launcher.parallel import compat
 from launcher.parallel.context import ContextSplit, Layout
-from launcher.parallel.matmul import route_matmuls
 from launcher.parallel.plan import ParallelPlan, find
-from launcher.parallel.precision import matmul_dtype
 from launcher.parallel.recompute import recompute
 from launcher.parallel.tensor import divide_heads
 from launcher.planner.cluster import Cluster

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from launcher.common.errors import UsageError
 from launcher.config.plan import PlanConfig
 from launcher.config.schema import Config, PrecisionConfig
-from launcher.errors import UsageError
 from launcher.parallel.fsdp import own_memory
 from launcher.parallel.precision import dtype_on
 from launcher.tracking.peaks import GPUS, Gpu, find_gpu

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from launcher.checkpoint.state import Progress
+from launcher.common import compat
 from launcher.config.step import ObjectiveConfig, OptimConfig
 from launcher.data.rows import Rows
-from launcher.parallel import compat
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.precision import DTYPES
 from launcher.parallel.world import World

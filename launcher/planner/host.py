@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from launcher.parallel.allocator import pins_exact_sizes
-from launcher.parallel.pinned import MAX_WASTE
+from launcher.parallel.device import pins_exact_sizes
+from launcher.parallel.offload import MAX_WASTE
 from launcher.planner.setting import Setting
 from launcher.planner.shares import StageShare
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from tabulate import tabulate
 
+from launcher.common.errors import RunError, UsageError
+from launcher.common.messages import reader_may_quit
 from launcher.config.schema import Config, TrainConfig
-from launcher.errors import RunError, UsageError
-from launcher.messages import reader_may_quit
 from launcher.planner.advice import cheapest_change, quicker_than_offload
 from launcher.planner.cluster import GIB, Cluster, present_device
 from launcher.planner.dry_run import dry_run

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 
+from launcher.common.errors import UsageError
 from launcher.config.mesh import DIMENSIONS, MeshConfig, MeshShape
 from launcher.config.schema import Config, FsdpConfig, OffloadConfig, RecomputeConfig, TrainConfig
-from launcher.errors import UsageError
 from launcher.parallel.fsdp import ReshardPolicy
-from launcher.parallel.placement import choose_placements
+from launcher.parallel.fsdp_units import choose_placements
 from launcher.planner.blocks import BlockTraces, spec_without_data
 from launcher.planner.cluster import GIB, Cluster
 from launcher.planner.host import HostMemory

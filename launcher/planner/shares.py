@@ -9,9 +9,9 @@ from torch import nn
 from launcher.config.schema import Config
 from launcher.modeling.parameters import choose_rates
 from launcher.modeling.spec import ModelSpec
-from launcher.parallel.pinned import rounded_size
+from launcher.parallel.fsdp_units import choose_units
+from launcher.parallel.offload import rounded_size
 from launcher.parallel.plan import find
-from launcher.parallel.units import choose_units
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from launcher.parallel import compat
+from launcher.common import compat
 from launcher.planner.fusion import Operation, compiled_lifetimes, is_fusible
 
 ROWS = 10_007

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from itertools import count, takewhile
 from pathlib import Path
 
-from launcher.errors import LauncherError, UsageError
+from launcher.common.errors import LauncherError, UsageError
 from launcher.storage import journal
 from launcher.storage.files import Location
 from launcher.storage.inputs import KEYS as INPUT_KEYS

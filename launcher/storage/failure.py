@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from launcher.errors import LauncherError, Unavailable
+from launcher.common.errors import LauncherError, Unavailable
 from launcher.storage import journal
 from launcher.storage.fence import LeaseLost
 from launcher.storage.files import Location

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from launcher.errors import RunError
+from launcher.common.errors import RunError
 
 checks: dict[str, Callable[[], None]] = {}  # by folder; each raises LeaseLost
 os.register_at_fork(after_in_child=checks.clear)

@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from launcher import progress
-from launcher.errors import RunError, UsageError
-from launcher.redaction import redact
+from launcher.common import progress
+from launcher.common.errors import RunError, UsageError
+from launcher.common.redaction import redact
 from launcher.storage import fence
 from launcher.storage.remote import RemotePath, is_url
 from launcher.storage.retries import pause

@@ -14,8 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from launcher import progress
-from launcher.errors import LauncherError
+from launcher.common import progress
+from launcher.common.errors import LauncherError
 from launcher.storage import fence
 from launcher.storage.files import Location, sync
 from launcher.storage.remote import RemotePath

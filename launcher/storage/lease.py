@@ -17,8 +17,8 @@ from typing import Any
 
 import psutil
 
-from launcher import progress
-from launcher.errors import LauncherError
+from launcher.common import progress
+from launcher.common.errors import LauncherError
 from launcher.storage import fence
 from launcher.storage.fence import LeaseLost
 from launcher.storage.files import Location

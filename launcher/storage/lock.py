@@ -6,8 +6,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from launcher import progress
-from launcher.errors import UsageError
+from launcher.common import progress
+from launcher.common.errors import UsageError
 from launcher.storage.files import UNSUPPORTED, Location
 from launcher.storage.lease import Held, Lease
 from launcher.storage.remote import RemotePath

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from launcher.errors import UsageError
-from launcher.redaction import redact
+from launcher.common.errors import UsageError
+from launcher.common.redaction import redact
 from launcher.storage import fence
 from launcher.storage.retries import retried
 

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import tenacity
 
-from launcher import progress
-from launcher.errors import LauncherError, Unavailable, UsageError, first_line
-from launcher.redaction import redact
+from launcher.common import progress
+from launcher.common.errors import LauncherError, Unavailable, UsageError, first_line
+from launcher.common.redaction import redact
 
 T = TypeVar("T")
 

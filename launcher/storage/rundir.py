@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import yaml
 
-from launcher.errors import EXIT_FAILED, EXIT_PREEMPTED, UsageError
-from launcher.redaction import redact
+from launcher.common.errors import EXIT_FAILED, EXIT_PREEMPTED, UsageError
+from launcher.common.redaction import redact
 from launcher.storage import journal
 from launcher.storage.files import Location, location, write_atomically
 from launcher.storage.files import writing as writing

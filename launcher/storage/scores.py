@@ -4,7 +4,7 @@ import json
 from bisect import bisect_left
 from contextlib import suppress
 
-from launcher import progress
+from launcher.common import progress
 from launcher.storage import journal
 from launcher.storage.rundir import RunDirectory, read_rows
 

@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import PurePath
 from typing import Any
 
-from launcher.redaction import HIDDEN, is_secret, remember, remember_secret, without_credentials
+from launcher.common.redaction import HIDDEN, is_secret, remember, remember_secret, without_credentials
 
 MARK = re.compile(r"<env:(?P<name>\w+):(?P<fingerprint>[0-9a-f]{16})>")
 

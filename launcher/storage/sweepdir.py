@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.storage.files import Location
 from launcher.storage.rundir import RunDirectory, write_atomically
 from launcher.storage.secrets import without_passwords

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.storage import journal
 from launcher.storage.claim import refuse_links
 from launcher.storage.files import write_atomically

@@ -23,7 +23,7 @@ from typing import Any
 import xxhash
 import yaml
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.storage.files import Location
 
 STATE_VERSION = 2

@@ -9,12 +9,12 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
+from launcher.common.errors import UsageError
+from launcher.common.messages import say
 from launcher.config.data import EvalSet, MixPart
 from launcher.config.keys import Trait, traits
 from launcher.config.parse import flatten
 from launcher.config.schema import Config
-from launcher.errors import UsageError
-from launcher.messages import say
 from launcher.storage.files import Location
 from launcher.storage.rundir import RunDirectory
 from launcher.storage.secrets import restored, storable, without_passwords

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from launcher.common.errors import UsageError
 from launcher.config.hydra.stored import inherited
 from launcher.config.keys import Trait, traits
 from launcher.config.parse import flatten, schema_keys
 from launcher.config.schema import Config
-from launcher.errors import UsageError
 from launcher.storage.rundir import RunDirectory
 from launcher.storage.sweepdir import Entry
 from launcher.sweep.folders import Folders

@@ -9,6 +9,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from launcher.checkpoint import fingerprints
+from launcher.common.errors import RunError, UsageError
+from launcher.common.redaction import redact
 from launcher.config.keys import Trait, traits
 from launcher.config.parse import flatten
 from launcher.config.schema import Config
@@ -20,9 +22,7 @@ from launcher.data.read.finder import SourceFinder
 from launcher.data.read.sources import format_of_rows
 from launcher.data.read.token_files import TokenFiles
 from launcher.data.rows import IGNORE
-from launcher.errors import RunError, UsageError
 from launcher.launch import processes
-from launcher.redaction import redact
 from launcher.storage.rundir import RunDirectory, read_rows
 
 

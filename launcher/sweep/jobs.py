@@ -4,12 +4,12 @@ import os
 import sys
 from dataclasses import dataclass, replace
 
+from launcher.common.errors import Interrupted, LauncherError
+from launcher.common.redaction import redact
 from launcher.config.schema import Config
-from launcher.errors import Interrupted, LauncherError
 from launcher.launch import processes
 from launcher.launch.ranks import Placement, supervise
 from launcher.launch.training import train_as_rank
-from launcher.redaction import redact
 from launcher.storage.failure import record_failure
 from launcher.storage.rundir import RunDirectory
 

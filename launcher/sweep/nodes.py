@@ -15,12 +15,12 @@ from dataclasses import asdict, replace
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from launcher.common.errors import EXIT_PREEMPTED, Interrupted, RunError
+from launcher.common.messages import say
 from launcher.config.parse import parse_config
 from launcher.config.schema import Config
-from launcher.errors import EXIT_PREEMPTED, Interrupted, RunError
 from launcher.launch import processes
 from launcher.launch.ranks import Placement, torchrun_placement
-from launcher.messages import say
 from launcher.storage.rundir import RunDirectory
 from launcher.sweep.jobs import Job
 from launcher.sweep.pool import Start, begin, conclude, wait_for_any
@@ -28,7 +28,7 @@ from launcher.sweep.pool import Start, begin, conclude, wait_for_any
 if TYPE_CHECKING:  # a wrong command is refused before torch is imported
     from torch.distributed import Store
 
-    from launcher.parallel.heartbeat import Heartbeat
+    from launcher.parallel.world import Heartbeat
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ class TorchrunPool:
         from torch.distributed import PrefixStore
 
         from launcher.parallel import rendezvous
-        from launcher.parallel.heartbeat import Heartbeat
+        from launcher.parallel.world import Heartbeat
 
         meeting = rendezvous.meet(0, {"the command": "a sweep", **command}, timeout, one_per_node=True)
         self._store = PrefixStore(f"sweep{meeting.attempt}", meeting.store)

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from functools import cache
 from multiprocessing.process import BaseProcess
 
+from launcher.common.errors import Killed
+from launcher.common.messages import say
 from launcher.config.schema import Config
-from launcher.errors import Killed
 from launcher.launch import processes
 from launcher.launch.ranks import Placement
-from launcher.messages import say
 from launcher.storage.failure import record_failure
 from launcher.storage.files import on_disk
 from launcher.sweep.jobs import Job, run_job

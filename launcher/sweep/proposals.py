@@ -16,6 +16,7 @@ from hydra.core.plugins import Plugins
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from launcher.common.errors import UsageError
 from launcher.config.hydra import compat
 from launcher.config.hydra.compose import Composer
 from launcher.config.hydra.interpolation import escaped, explained, plain
@@ -25,7 +26,6 @@ from launcher.config.parse import flatten, parse_section
 from launcher.config.paths import expanded
 from launcher.config.schema import Config, RunConfig
 from launcher.config.sweep import SweepConfig
-from launcher.errors import UsageError
 from launcher.storage.files import location
 from launcher.storage.secrets import without_passwords
 from launcher.storage.sweepdir import Manifest

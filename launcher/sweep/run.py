@@ -10,12 +10,12 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Protocol
 
+from launcher.common.errors import EXIT_FAILED, EXIT_PREEMPTED, LauncherError, UsageError
+from launcher.common.messages import counted, say, speaks
+from launcher.common.redaction import redact
 from launcher.config.consent import remember_destinations
 from launcher.config.schema import Config
-from launcher.errors import EXIT_FAILED, EXIT_PREEMPTED, LauncherError, UsageError
 from launcher.launch.ranks import Placement
-from launcher.messages import counted, say, speaks
-from launcher.redaction import redact
 from launcher.storage.failure import record_failure
 from launcher.storage.files import Location, location, on_disk
 from launcher.storage.lock import FolderLock

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from launcher.errors import RunError, UsageError
+from launcher.common.errors import RunError, UsageError
 from launcher.tracking.comparison import ACCURACY, Scoring, choose_metric, obstacle
 from launcher.tracking.report_sweep import Outcome
 

@@ -21,14 +21,14 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from launcher.common.errors import EXIT_PREEMPTED, UsageError
+from launcher.common.messages import say
+from launcher.common.scheduler import count_gpus, port_for
 from launcher.config.hydra.interpolation import explained
 from launcher.config.parse import parse_config
 from launcher.config.schema import Config
-from launcher.errors import EXIT_PREEMPTED, UsageError
 from launcher.launch import processes
 from launcher.launch.ranks import Placement
-from launcher.messages import say
-from launcher.srun import count_gpus, port_for
 from launcher.storage.rundir import RunDirectory
 from launcher.storage.secrets import map_texts, storable, texts
 from launcher.sweep.jobs import Job, run_job

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 
 # In the order in which sweep.objective=auto tries them. All but the accuracy are better when lower.
 METRICS = ("eval_loss", "eval_cross_entropy", "eval_bits_per_byte", "eval_reward_accuracy", "loss")

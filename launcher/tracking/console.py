@@ -8,9 +8,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from launcher.errors import LauncherError
+from launcher.common.errors import LauncherError
+from launcher.common.redaction import redact
 from launcher.parallel.world import World
-from launcher.redaction import redact
 from launcher.storage.files import Location, writing
 from launcher.storage.journal import Journal, open_journal
 from launcher.tracking.sinks import FIELDS

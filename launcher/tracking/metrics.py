@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.parallel.world import World
 from launcher.tracking.sinks import FIELDS
 

@@ -6,8 +6,7 @@ from functools import cache
 
 import torch
 
-from launcher.parallel.matmul import matmul
-from launcher.parallel.precision import matmul_dtype
+from launcher.kernels.matmul import matmul, matmul_dtype
 
 
 @dataclass(frozen=True)

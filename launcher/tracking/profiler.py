@@ -5,8 +5,8 @@ from typing import Self
 
 import torch
 
+from launcher.common import compat
 from launcher.config.schema import ProfileConfig
-from launcher.parallel import compat
 from launcher.parallel.world import World
 from launcher.storage.files import on_disk
 from launcher.storage.rundir import RunDirectory

@@ -10,9 +10,9 @@ from typing import Any
 
 import jinja2
 
+from launcher.common.errors import UsageError
 from launcher.config.mesh import DIMENSIONS
 from launcher.config.parse import flatten
-from launcher.errors import UsageError
 from launcher.storage import journal
 from launcher.storage.files import Location
 from launcher.storage.rundir import RunDirectory, locate, read_rows, read_stored_config, write_atomically

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.storage import journal
 from launcher.storage.files import Location
 from launcher.storage.rundir import Result, RunDirectory, write_atomically

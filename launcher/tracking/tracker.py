@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from launcher.checkpoint.state import Progress
+from launcher.common.errors import EXIT_FAILED, RankError, UsageError
 from launcher.config.schema import Config
-from launcher.errors import EXIT_FAILED, RankError, UsageError
 from launcher.storage.rundir import RunDirectory, writing
 from launcher.tracking.console import Console
 from launcher.tracking.meters import Meter

@@ -9,10 +9,10 @@ import uuid
 from contextlib import ExitStack
 from typing import Any
 
-from launcher import progress
+from launcher.common import progress
+from launcher.common.errors import EXIT_PREEMPTED, first_line
+from launcher.common.redaction import redact
 from launcher.config.schema import Config, LoggerConfig
-from launcher.errors import EXIT_PREEMPTED, first_line
-from launcher.redaction import redact
 from launcher.storage.files import on_disk
 from launcher.storage.rundir import RunDirectory, write_atomically
 from launcher.storage.secrets import storable

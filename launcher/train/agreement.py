@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from launcher.checkpoint import fingerprints
+from launcher.common.errors import UsageError
+from launcher.common.progress import working
+from launcher.common.redaction import redact
 from launcher.config.nodes import may_differ_between_nodes, without_paths
 from launcher.config.parse import flatten, literal_values
 from launcher.config.schema import Config
-from launcher.errors import UsageError
 from launcher.parallel.rendezvous import some
 from launcher.parallel.world import World
-from launcher.progress import working
-from launcher.redaction import redact
 from launcher.storage.files import Location, location, unseen, write_atomically, writing
 from launcher.storage.remote import is_url
 from launcher.storage.secrets import storable

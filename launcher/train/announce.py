@@ -6,10 +6,10 @@ import shlex
 from dataclasses import asdict, replace
 
 from launcher.checkpoint.resume import StartingPoint
+from launcher.common.messages import counted
 from launcher.config.learning_rate import describe_learning_rate
 from launcher.config.schema import Config
 from launcher.inference.generate import generate_from_run
-from launcher.messages import counted
 from launcher.modeling.head import TOKEN_UPDATE
 from launcher.modeling.mixture import Mixture
 from launcher.parallel.world import World

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from launcher.common import compat
 from launcher.modeling.mixture import Mixture
-from launcher.parallel import compat
 from launcher.parallel.context import Layout
 from launcher.parallel.plan import find
 

@@ -15,7 +15,7 @@ from launcher.config.schema import Config
 from launcher.data.rows import IGNORE, Rows
 from launcher.modeling.spec import ModelSpec
 from launcher.objectives.batch import Batch, MicroBatch, Totals, round_up
-from launcher.parallel import tree
+from launcher.parallel import world
 from launcher.parallel.context import ContextSplit, Layout
 from launcher.parallel.mesh import Mesh
 
@@ -94,7 +94,7 @@ class Slicer:
         if not self.mesh.contributes_to_loss:
             facts.zero_()
         if group is not None:
-            facts = tree.all_reduce(facts, group, torch.add)
+            facts = world.all_reduce(facts, group, torch.add)
         *sums, high, low = facts.tolist()
         totals = Totals(self.global_batch, *sums)
 

@@ -5,6 +5,7 @@ from functools import partial
 
 from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.weights import start_weights
+from launcher.common.progress import working
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.modeling.catalog import build_spec
@@ -12,9 +13,8 @@ from launcher.modeling.spec import ModelSpec
 from launcher.parallel.fsdp import device_memory
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.world import World
-from launcher.progress import working
+from launcher.train.init_from import load_stage
 from launcher.train.model import ShardedModel, shard_model
-from launcher.train.stages import load_stage
 
 Build = Callable[[Config, int], ModelSpec]  # from the config and the size of the vocabulary
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.checkpoint.callbacks import Stateful
+from launcher.common.errors import UsageError
 from launcher.config.step import CallbackConfig
 from launcher.config.targets import check_args, import_target
-from launcher.errors import UsageError
 from launcher.train.step import StepResult
 
 if TYPE_CHECKING:

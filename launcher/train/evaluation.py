@@ -1,14 +1,30 @@
-"""The held-out loss and metrics, with every token counted once on any mesh."""
+"""When `eval.tasks` are scored, and where their scores are kept."""
 
+import gc
+import logging
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from launcher.checkpoint.resume import find_checkpoint
+from launcher.checkpoint.state import Checkpoint
+from launcher.common.errors import Interrupted, LauncherError, UsageError
 from launcher.config.schema import Config
+from launcher.data.opener import Corpus
 from launcher.data.rows import EvalRows
-from launcher.errors import UsageError
+from launcher.inference.tasks import load_tasks, score_tasks, task_settings
+from launcher.parallel.world import World
+from launcher.storage.rundir import Result, RunDirectory, locate, writing
+from launcher.storage.tasks import TaskRecord, add_task_record, read_task_records
 from launcher.tracking.metrics import Metrics
+from launcher.tracking.tracker import Tracker
+from launcher.train.health import Stop
 from launcher.train.model import ShardedModel
+
+# MERGED: The held-out loss and metrics, with every token counted once on any mesh.
+
 
 _BITS_PER_BYTE = "bits_per_byte"
 
@@ -68,3 +84,81 @@ def _score(model: ShardedModel, rows: EvalRows, between_batches: Callable[[], No
         bytes_by_share = dict(world.gather((slicer.rows, own_bytes)))
         metrics.add(_BITS_PER_BYTE, metrics.sums["loss"] / math.log(2), sum(bytes_by_share.values()))
     return metrics, tokens
+
+
+log = logging.getLogger(__name__)
+
+
+def check_tasks(config: Config, corpus: Corpus, world: World) -> None:
+    """Before a run trains. Collective."""
+    if not config.eval.tasks:
+        return
+    if config.checkpointing.mode == "none":
+        raise UsageError("eval.tasks scores the last checkpoint; leave it out, or set checkpointing=async.")
+    if corpus.tokenizer is None and not config.model.path:
+        raise UsageError("eval.tasks are texts, and this run is given token ids; set data.tokenizer.")
+    world.together(lambda: world.is_main and load_tasks(config))
+
+
+def score_at_end(config: Config, result: Result, tracker: Tracker, stop: Stop) -> Result:
+    """Log the tasks of a completed run, once. A stop leaves them to the resume. Collective."""
+    world, run = tracker.world, tracker.directory
+    if not config.eval.tasks or result.status != "completed":
+        return result
+    if world.on_main(partial(_is_scored, config, run, result.step)):
+        return result
+    log.info("Scoring %s", ", ".join(config.eval.tasks))
+
+    def heed_stop() -> None:
+        if stop.agreed(save_failed=False):
+            raise Interrupted
+
+    try:
+        heed_stop()
+        checkpoint = find_checkpoint(run.path, world)
+        record = score_tasks(config, checkpoint, checkpoint.vocab_size, world, "training", heed_stop)
+    except Interrupted:
+        return replace(result, status="stopped", reason=stop.agreed(save_failed=False), preempted=True)
+    tracker.record_evaluation({"step": record.step, **record.metrics()})
+    world.on_main(partial(_keep, run, record))
+    return result
+
+
+def score_with_tasks(
+    config: Config,
+    checkpoint: Checkpoint | None,
+    vocab_size: int,
+    world: World,
+    score_held_out: Callable[[], dict[str, Any]],
+) -> dict[str, Any]:
+    """For the `eval` verb: the tasks, which are kept with the run, and any held-out data. Collective."""
+    record, data = score_tasks(config, checkpoint, vocab_size, world), config.data
+    if checkpoint:
+        try:
+            world.on_main(partial(_keep_if_in_a_run, checkpoint, record))
+        except LauncherError as error:  # as in another's run, which is only to read
+            log.warning("The scores are not kept with the run: %s", error.__cause__ or error)
+    elif data.source == "stdlib" and not (data.eval_path or data.eval_sets):
+        return record.metrics()
+    gc.collect()  # the memory of the tasks' model
+    try:
+        return score_held_out() | record.metrics()
+    except UsageError as error:  # a run may have held out nothing, or its data may be gone
+        log.warning("Only the tasks are scored. %s", error)
+        return record.metrics()
+
+
+def _is_scored(config: Config, run: RunDirectory, step: int) -> bool:
+    wanted = (step, "training", task_settings(config))
+    return any((record.step, record.by, record.settings) == wanted for record in read_task_records(run))
+
+
+def _keep_if_in_a_run(checkpoint: Checkpoint, record: TaskRecord) -> None:
+    run, _ = locate(checkpoint.path)
+    if run.config_file.exists():
+        _keep(run, record)
+
+
+def _keep(run: RunDirectory, record: TaskRecord) -> None:
+    with writing(run.tasks_file):
+        add_task_record(run, record)

@@ -9,10 +9,10 @@ from typing import Self
 import torch
 import torch.distributed as dist
 
+from launcher.common.errors import Crashed, LauncherError, RankError, RankLost, UsageError, is_shared
+from launcher.common.redaction import redact
 from launcher.config.schema import Config
-from launcher.errors import Crashed, LauncherError, RankError, RankLost, UsageError, is_shared
 from launcher.parallel.world import World
-from launcher.redaction import redact
 from launcher.storage.failure import record_failure
 from launcher.storage.journal import add_last_words
 from launcher.storage.rundir import Result, RunDirectory

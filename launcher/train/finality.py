@@ -2,8 +2,8 @@
 
 from launcher.checkpoint.changes import changed_training_keys
 from launcher.checkpoint.resume import StartingPoint, start_that_saved
+from launcher.common.errors import UsageError
 from launcher.config.schema import Config
-from launcher.errors import UsageError
 from launcher.storage.rundir import RunDirectory, locate
 from launcher.train.loop import last_step
 

@@ -7,6 +7,7 @@ from typing import Any
 from launcher.checkpoint.changes import check_same_model
 from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.state import Checkpoint
+from launcher.common.progress import working
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config
 from launcher.data.corpus import open_held_out
@@ -17,14 +18,12 @@ from launcher.inference.generate import answer_file, generate_from_run
 from launcher.modeling.catalog import build_spec
 from launcher.modeling.settle import with_adapter_keys, with_untied_head
 from launcher.parallel.world import World, join_world
-from launcher.progress import working
 from launcher.tracking.console import logging_to
 from launcher.train.agreement import check_agreement
-from launcher.train.benchmarks import score_with_tasks
 from launcher.train.building import build_model, fit_mesh, load_weights
-from launcher.train.evaluation import evaluate_rows
+from launcher.train.evaluation import evaluate_rows, score_with_tasks
+from launcher.train.health import Watchdog
 from launcher.train.vocabulary import fixed_vocab_size
-from launcher.train.watchdog import Watchdog
 
 
 def evaluate(config: Config, eval_dataset: Any = None) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from launcher.modeling.catalog import build_spec
 from launcher.modeling.source import ModelFolder
 from launcher.modeling.spec import canonical_names
 from launcher.parallel.plan import find
-from launcher.train.stages import SourceModel
+from launcher.train.init_from import SourceModel
 from launcher.train.vocabulary import earlier_tokenizer
 
 # The cosine above which a token's row cannot be told from another's. For <|im_end|> it is 0.9999 in

@@ -9,25 +9,26 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from launcher.common import compat
+from launcher.common.errors import UsageError
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
-from launcher.errors import UsageError
+from launcher.kernels.matmul import route_matmuls
 from launcher.modeling.parameters import choose_rates
 from launcher.modeling.spec import ModelSpec, allocate, canonical_names, stored_buffers
 from launcher.objectives.base import LossFunction
 from launcher.objectives.batch import Batch, MicroBatch
 from launcher.objectives.catalog import build_objective
-from launcher.parallel import compat, fp8, fsdp
+from launcher.parallel import fsdp, precision
 from launcher.parallel.branches import CallOrder, UnusedParameters
 from launcher.parallel.compiler import choose_compiler
 from launcher.parallel.experts import apply_ep
-from launcher.parallel.matmul import route_matmuls
+from launcher.parallel.fsdp_units import check_class_names
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.offload import offloaded_activations
 from launcher.parallel.precision import compute_dtype
 from launcher.parallel.recompute import check_blocks, transform_blocks
 from launcher.parallel.tensor import apply_tp, check_tensor_plan
-from launcher.parallel.units import check_class_names
 from launcher.tracking.metrics import Metrics
 from launcher.train.balance import Balancer
 from launcher.train.batches import Slicer
@@ -132,7 +133,7 @@ class ShardedModel:
 
     def _pass(self, batch: Batch, scale: float, metrics: Metrics) -> None:
         if self.config.precision.fp8:
-            fp8.compute_weight_scales(list(self.stages.values()))
+            precision.compute_weight_scales(list(self.stages.values()))
         with ExitStack() as stack:
             if self.compiler and self.compiler.fallback:
                 stack.enter_context(self.compiler.fallback.guard())
@@ -167,7 +168,7 @@ class ShardedModel:
                 parameter.data = parameter.data.to(self.dtype)
         if config.precision.fp8:
             gathered = fsdp.evenly_gathered(network, config, mesh.shards, self.reshard_policy)
-            fp8.convert_to_fp8(plan.blocks_of(network), gathered)
+            precision.convert_to_fp8(plan.blocks_of(network), gathered)
         if mesh.shape.tp > 1:
             apply_tp(network, plan, mesh.tp)
         if mesh.shape.ep > 1:
@@ -284,5 +285,5 @@ def check_techniques(spec: ModelSpec, config: Config, shape: MeshShape) -> None:
                 "use a divisor."
             )
     if config.precision.fp8:
-        fp8.check_fp8(spec.plan.blocks_of(spec.network))
+        precision.check_fp8(spec.plan.blocks_of(spec.network))
     check_blocks(spec.plan.blocks_of(spec.network), config)

@@ -21,6 +21,8 @@ from launcher.checkpoint.starts import Launch, adopt, final_steps
 from launcher.checkpoint.state import Progress, TrainState
 from launcher.checkpoint.store import Checkpoints
 from launcher.checkpoint.tensors import Reader
+from launcher.common.messages import speaks
+from launcher.common.progress import working
 from launcher.config.consent import remember_destinations
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
@@ -30,14 +32,13 @@ from launcher.data.cache import digest
 from launcher.data.corpus import open_corpus
 from launcher.data.opener import Corpus
 from launcher.data.remote.pins import with_pins
-from launcher.messages import speaks
 from launcher.modeling.catalog import build_spec
 from launcher.modeling.settle import with_adapter_keys, with_untied_head
 from launcher.modeling.spec import ModelSpec
+from launcher.optim.schedule import resume_schedule
 from launcher.parallel.device import unused_gpu
 from launcher.parallel.precision import compute_dtype
 from launcher.parallel.world import World, join_world
-from launcher.progress import working
 from launcher.storage.claim import removed_if_refused
 from launcher.storage.inputs import keep_inputs
 from launcher.storage.lock import RunLock
@@ -51,24 +52,19 @@ from launcher.tracking.wandb import CONNECTING_SECONDS
 from launcher.train.agreement import check_agreement, check_visible
 from launcher.train.announce import log_start, log_summary
 from launcher.train.batches import Loader
-from launcher.train.benchmarks import check_tasks, score_at_end
 from launcher.train.building import Build, build_model, fit_mesh, load_weights
 from launcher.train.callbacks import Callback, as_callback, load_callback, stateful
-from launcher.train.evaluation import check_held_out
+from launcher.train.evaluation import check_held_out, check_tasks, score_at_end
 from launcher.train.faults import FailureRecorder
 from launcher.train.finality import check_changes, is_idle
+from launcher.train.health import Stop, Watchdog
+from launcher.train.init_from import begin_stage, check_has_data, describe_stage
 from launcher.train.inputs import read_inputs
-from launcher.train.length import describe_length, epoch_rows, warn_of_few_steps, with_steps
+from launcher.train.length import describe_length, epoch_rows, resume_progress, warn_of_few_steps, with_steps
 from launcher.train.loop import Loop, last_step
 from launcher.train.lora_tokens import with_token_ids
-from launcher.train.phases import resume_progress
-from launcher.train.schedule import resume_schedule
-from launcher.train.spikes import check_past_skips
-from launcher.train.stages import begin_stage, check_has_data, describe_stage
-from launcher.train.step import TrainStep
-from launcher.train.stop import Stop
+from launcher.train.step import TrainStep, check_past_skips
 from launcher.train.vocabulary import choose_vocab_size, fixed_vocab_size, warn_of_added_tokens
-from launcher.train.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 

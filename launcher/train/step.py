@@ -1,6 +1,7 @@
 """One step: the gradient of a global batch, and the update."""
 
 import math
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -8,17 +9,48 @@ import torch
 import xxhash
 from torch import Tensor
 
-from launcher.checkpoint.state import Progress
+from launcher.checkpoint.state import Checkpoint, Progress
+from launcher.common import compat
+from launcher.common.errors import UsageError
 from launcher.config.learning_rate import with_learning_rate
-from launcher.config.schema import Config
+from launcher.config.schema import Config, TrainConfig
 from launcher.objectives.batch import Batch
-from launcher.parallel import compat
+from launcher.optim.optimizer import Optimizer
+from launcher.optim.schedule import learning_rate
 from launcher.parallel.mesh import local
 from launcher.tracking.metrics import Metrics, Reducer
 from launcher.train.model import ShardedModel
-from launcher.train.optim import Optimizer
-from launcher.train.schedule import learning_rate
-from launcher.train.spikes import norm_limit, remember_norm
+
+# MERGED: Steps that are not trained on: those that the config lists, and those with a spike of the
+# gradient.
+
+
+_RECENT = 32  # norms
+_FEWEST = 8  # of them, to judge by
+
+
+def norm_limit(train: TrainConfig, progress: Progress) -> float:
+    """For the next step. It follows from earlier steps alone, so the device can apply it by itself."""
+    if train.skip_norm_ratio is None or len(progress.recent_norms) < _FEWEST:
+        return math.inf
+    return train.skip_norm_ratio * statistics.median(progress.recent_norms)
+
+
+def remember_norm(progress: Progress, norm: float) -> None:
+    """Also of a spike: one barely moves the median, and a lasting rise must become the new level."""
+    if 0 < norm < math.inf:  # a batch with no label has no gradient
+        progress.recent_norms = [*progress.recent_norms, norm][-_RECENT:]
+
+
+def check_past_skips(config: Config, checkpoint: Checkpoint) -> None:
+    """Refuse to record as skipped a step that has been trained on."""
+    added = set(config.train.skip_steps) - set(checkpoint.config["train"].get("skip_steps", ()))
+    if added and (first := min(added)) <= checkpoint.progress.step:
+        raise UsageError(
+            f"train.skip_steps lists step {first}, and {checkpoint.path} is past it. "
+            "To skip it, resume from an earlier checkpoint."
+        )
+
 
 _FIRST_LOSS_SCALE = 2.0**16
 _STEPS_TO_DOUBLE = 2000
@@ -44,7 +76,9 @@ class TrainStep:
     def __init__(self, model: ShardedModel, config: Config) -> None:
         """Collective."""
         self.model, self.config = model, with_learning_rate(config, model.spec.width)
-        self.optimizer = Optimizer(model, self.config.optim)
+        self.optimizer = Optimizer(
+            model.trainable, model.rates, self.config.optim, model.mesh, model.dtype, model.state_device
+        )
         self.reducer = Reducer(model.mesh.world, ["loss", _SQUARES])
         self.by_copies: dict[int, list[Tensor]] = {}
         for name, parameter in model.trainable.items():

@@ -7,9 +7,9 @@ from typing import Any
 
 from launcher.checkpoint.resume import StartingPoint
 from launcher.checkpoint.state import Checkpoint
+from launcher.common.errors import UsageError
 from launcher.config.schema import Config
 from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
-from launcher.errors import UsageError
 from launcher.modeling.catalog import stated_vocab_size
 from launcher.modeling.spec import ModelSpec
 from launcher.parallel.plan import find

@@ -20,8 +20,7 @@ from launcher.data.remote.pins import with_pins
 from launcher.data.rows import Rows
 from launcher.parallel.device import random_state
 from launcher.train.batches import batch_id
-from launcher.train.spikes import norm_limit, remember_norm
-from launcher.train.step import StepResult
+from launcher.train.step import StepResult, norm_limit, remember_norm
 from launcher.train.vocabulary import fixed_vocab_size
 from launcher.verify.plain import PlainTrainer
 from launcher.verify.record import Recording

@@ -17,20 +17,19 @@ from launcher.checkpoint.weights import start_weights
 from launcher.config.learning_rate import with_learning_rate
 from launcher.config.schema import Config
 from launcher.data.rows import IGNORE, Rows
+from launcher.kernels.scan import Kernel
 from launcher.modeling.parameters import choose_rates
 from launcher.modeling.spec import ModelSpec, allocate
 from launcher.objectives.base import Tokens
 from launcher.objectives.batch import Totals
 from launcher.objectives.catalog import build_objective
 from launcher.objectives.reference import REFERENCE_LOGPROB
+from launcher.optim.muon import orthogonalise
+from launcher.optim.optimizer import construct, parameter_groups
 from launcher.parallel.context import Layout
 from launcher.parallel.plan import find
-from launcher.parallel.scan import Kernel
 from launcher.train.balance import Balancer
-from launcher.train.custom_optim import construct
-from launcher.train.muon import orthogonalise
-from launcher.train.optim import parameter_groups
-from launcher.train.stages import load_stage
+from launcher.train.init_from import load_stage
 
 
 def dense_attention(

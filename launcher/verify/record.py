@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 from launcher.checkpoint.tensors import flatten
+from launcher.common.errors import RunError, UsageError
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config, PrecisionConfig
-from launcher.errors import RunError, UsageError
 from launcher.parallel.fsdp import own_memory
 from launcher.parallel.precision import compute_dtype
 from launcher.parallel.world import World, join_world

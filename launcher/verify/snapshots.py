@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from launcher.parallel import compat
+from launcher.common import compat
 from launcher.parallel.mesh import local
 from launcher.storage.rundir import writing
 

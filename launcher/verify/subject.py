@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from torch import nn
 
+from launcher.common.errors import UsageError
 from launcher.config.evaluation import EvalConfig
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import CheckpointingConfig, Config, LogConfig, LoggerConfig, ProfileConfig
-from launcher.errors import UsageError
 from launcher.modeling.catalog import build_spec
 from launcher.modeling.spec import ModelSpec
 from launcher.parallel.plan import find

@@ -13,10 +13,10 @@ from launcher.checkpoint.state import Progress
 from launcher.config.hydra.compose import load_config
 from launcher.config.schema import Config
 from launcher.data.rows import Rows
+from launcher.kernels.attention.choice import choose_kernel
 from launcher.launch.ranks import on_ranks
 from launcher.modeling.catalog import build_spec
-from launcher.parallel.attention import ring
-from launcher.parallel.attention.choice import choose_kernel
+from launcher.parallel import ring
 from launcher.parallel.context import Layout
 from launcher.parallel.host import tune_host
 from launcher.parallel.mesh import Mesh, local

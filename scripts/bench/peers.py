@@ -14,7 +14,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from launcher.parallel.precision import DTYPES, matmul_dtype
+from launcher.kernels.matmul import matmul_dtype
+from launcher.parallel.precision import DTYPES
 from launcher.tracking.meters import peak_memory
 from launcher.tracking.peaks import measure_flops
 

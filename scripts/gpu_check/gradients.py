@@ -14,11 +14,11 @@ from pathlib import Path
 import torch
 from torch._dynamo.utils import counters
 
+from launcher.common import compat
 from launcher.config.hydra.compose import load_config
 from launcher.config.schema import Config
 from launcher.modeling.catalog import build_spec
 from launcher.modeling.spec import fill
-from launcher.parallel import compat
 from launcher.parallel.mesh import Mesh, local
 from launcher.parallel.world import join_world
 from launcher.train.model import ShardedModel, shard_model

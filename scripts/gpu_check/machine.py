@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from launcher.common.errors import UsageError
 from launcher.config.schema import PrecisionConfig
-from launcher.errors import UsageError
 from launcher.parallel.precision import compute_dtype
 from launcher.version import __version__
 from scripts.gpu_check.models import TRANSFORMERS

@@ -7,7 +7,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from launcher.redaction import redact
+from launcher.common.redaction import redact
 from scripts.gpu_check import machine
 from scripts.gpu_check.jobs import Outcome
 

@@ -6,11 +6,11 @@ from dataclasses import asdict, replace
 import pytest
 import yaml
 
+from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import Composer, load_config, load_stored_config
 from launcher.config.mesh import MeshShape
 from launcher.config.parse import parse_config
 from launcher.config.schema import Config
-from launcher.errors import UsageError
 from launcher.storage.rundir import config_to_yaml
 from tests.cli.support import store, write
 

@@ -12,9 +12,9 @@ import yaml
 from omegaconf import OmegaConf
 
 from launcher.cli.completion import answer, complete
+from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_config
 from launcher.config.step import CallbackConfig, ParameterGroup
-from launcher.errors import UsageError
 from tests.cli.support import store, summary, write
 from tests.forked import run_forked
 from tests.support import QUICK, environment

@@ -9,11 +9,11 @@ import yaml
 
 from launcher.cli.completion import complete
 from launcher.cli.key_help import help_on
+from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import Composer, load_config
 from launcher.config.keys import Trait
 from launcher.config.parse import flatten, schema_keys
 from launcher.config.reference import ON_RESUME, all_keys, groups
-from launcher.errors import UsageError
 from scripts.write_keys import PAGE, page
 from tests.cli.support import write
 from tests.support import command, environment, launch

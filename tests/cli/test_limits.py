@@ -2,8 +2,8 @@
 
 import pytest
 
+from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_config
-from launcher.errors import UsageError
 from tests.cli.support import store, write
 
 

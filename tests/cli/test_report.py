@@ -6,8 +6,8 @@ from html.parser import HTMLParser
 
 import pytest
 
+from launcher.common.errors import UsageError
 from launcher.config.schema import Config
-from launcher.errors import UsageError
 from launcher.storage.rundir import Result, RunDirectory
 from launcher.storage.sweepdir import Entry, Manifest
 from launcher.storage.tasks import TaskRecord, TaskScore, add_task_record

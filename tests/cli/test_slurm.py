@@ -11,8 +11,8 @@ from hydra_plugins.hydra_submitit_launcher.config import SlurmQueueConf
 from omegaconf import OmegaConf
 from submitit.slurm.slurm import _make_sbatch_string, _parse_node_list
 
-from launcher import srun
-from launcher.errors import UsageError
+from launcher.common import scheduler
+from launcher.common.errors import UsageError
 from launcher.parallel import device
 from launcher.sweep.slurm import ask_of_slurm, gpus_of_a_task
 from tests.forked import forked
@@ -49,7 +49,7 @@ def test_the_tasks_of_an_srun_are_one_run(corpus, tmp_path):
 )
 def test_other_places_in_a_job_are_left_alone(variables):
     with mock.patch.dict(os.environ, variables):
-        srun.adopt_tasks()
+        scheduler.adopt_tasks()
         assert "RANK" not in os.environ
 
 
@@ -58,12 +58,12 @@ def test_uneven_nodes_are_refused():
         mock.patch.dict(os.environ, task(0, 0, "2,1", 3)),
         pytest.raises(UsageError, match="ntasks-per-node"),
     ):
-        srun.adopt_tasks()
+        scheduler.adopt_tasks()
 
 
 @pytest.mark.parametrize("nodes", ["a", "gpu[07-09,12],big1", "x1,y[2-3]", "r[3,5]"])
 def test_the_first_node_is_the_one_that_submitit_finds(nodes):
-    assert srun.first_host(nodes) == _parse_node_list(nodes)[0]
+    assert scheduler.first_host(nodes) == _parse_node_list(nodes)[0]
 
 
 @pytest.mark.parametrize(
@@ -91,9 +91,9 @@ def test_a_task_that_sees_only_its_own_gpu_takes_that(
         mock.patch.object(torch, "ones"),
         mock.patch.object(device, "_DEVICE_FILES", tmp_path),
         mock.patch.object(os, "access", lambda file, mode: file.name in allowed),
-        mock.patch("launcher.messages.speaks"),
+        mock.patch("launcher.common.messages.speaks"),
     ):
-        srun.adopt_tasks()
+        scheduler.adopt_tasks()
         assert device.choose_device("cuda") == torch.device("cuda", index)
         settings = os.environ.get("NCCL_P2P_DISABLE"), os.environ.get("NCCL_NVLS_ENABLE")
     assert (settings == ("1", "0")) == peer_access_is_off

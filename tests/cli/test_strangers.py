@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import launcher
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.storage.rundir import RunDirectory, read_stored_config
 from tests.forked import run_forked
 from tests.stages.support import train

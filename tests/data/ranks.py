@@ -6,11 +6,11 @@ from contextlib import closing
 from pathlib import Path
 from unittest.mock import patch
 
+from launcher.common.errors import UsageError
 from launcher.config.data import MixPart
 from launcher.config.schema import RunConfig
 from launcher.data.corpus import open_corpus
 from launcher.data.read.sources import Files
-from launcher.errors import UsageError
 from tests.data.support import configure
 
 BATCH, RESUME_AFTER = 5, 17

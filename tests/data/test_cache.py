@@ -13,13 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from launcher import progress
 from launcher.cli.verbs import VERBS
+from launcher.common import progress
+from launcher.common.errors import RankError, UsageError
 from launcher.data.cache import Cache, lock
 from launcher.data.cache.sums import SUMS_FILE
 from launcher.data.encode.encoder import Encoder
 from launcher.data.order import tokenising, workers
-from launcher.errors import RankError, UsageError
 from tests.data.support import open_data, steps, write_jsonl
 from tests.support import started
 

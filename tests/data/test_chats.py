@@ -7,9 +7,9 @@ import shlex
 import pytest
 
 from launcher import load_config
+from launcher.common.errors import UsageError
 from launcher.data.encode.template import ChatTemplate
 from launcher.data.encode.tokenizer import open_tokenizer
-from launcher.errors import UsageError
 from tests.data.layouts import documents
 from tests.data.oracle import SYSTEM, TOOLS, answer, call, result, user
 from tests.data.support import (

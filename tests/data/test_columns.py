@@ -8,8 +8,8 @@ import shlex
 import pytest
 
 from launcher import Trainer, load_config
+from launcher.common.errors import UsageError
 from launcher.config.data import MixPart
-from launcher.errors import UsageError
 from tests.data.layouts import BAD, CHAT, PASSAGE, A, Q, answer, documents, named, turn, user
 from tests.data.support import open_data, write_jsonl
 

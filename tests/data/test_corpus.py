@@ -9,10 +9,10 @@ from itertools import pairwise
 
 import pytest
 
+from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig, MixPart
 from launcher.data.cache import Cache
 from launcher.data.rows import IGNORE
-from launcher.errors import UsageError
 from tests.data.support import (
     EOS,
     all_rows,

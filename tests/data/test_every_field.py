@@ -12,6 +12,7 @@ from importlib.resources import files
 
 import pytest
 
+from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig
 from launcher.data.encode.byte_tokenizer import ByteTokenizer
 from launcher.data.encode.encoder import make_encoder
@@ -20,7 +21,6 @@ from launcher.data.encode.template import read_template
 from launcher.data.encode.tokenizer import Changes, load_tokenizer
 from launcher.data.read.detection import detect_format, detect_pairs
 from launcher.data.read.records import Record, RecordOrigin
-from launcher.errors import UsageError
 from tests.data import oracle
 
 TEMPLATES = ["qwen3", "llama3_1", "gptoss", "phi3", "deepseekv3"]

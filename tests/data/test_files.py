@@ -13,7 +13,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from tests.data.support import open_data, steps, texts_of, write_jsonl
 
 TEXTS = ["Hello, world", "NA", "2020-01-01", 'Café "x"; ok', "two\nlines", "null", "007", "a\u2028b"]

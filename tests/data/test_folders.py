@@ -7,8 +7,8 @@ import shlex
 import pytest
 
 from launcher import load_config
+from launcher.common.errors import UsageError
 from launcher.config.data import MixPart
-from launcher.errors import UsageError
 from tests.data.support import all_rows, open_data
 
 

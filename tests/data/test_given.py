@@ -5,10 +5,10 @@ from contextlib import closing
 import pytest
 from datasets import Dataset, DatasetDict, concatenate_datasets
 
+from launcher.common.errors import UsageError
 from launcher.data.corpus import open_corpus, open_held_out
 from launcher.data.opener import Opener
 from launcher.data.order.readers import ReaderGroup
-from launcher.errors import UsageError
 from tests.data.support import all_rows, configure, numbered_documents, open_data, steps, write_jsonl
 from tests.ranks import on_ranks
 

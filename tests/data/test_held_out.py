@@ -5,8 +5,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig, EvalSet, MixPart
-from launcher.errors import UsageError
 from tests.data.support import all_rows, numbered_documents, open_data, predictions, write_ids
 
 

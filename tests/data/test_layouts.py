@@ -2,7 +2,7 @@
 
 import pytest
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from tests.data.layouts import ORDINARY, OTHERS
 
 

@@ -12,6 +12,7 @@ import pyarrow.parquet
 import pytest
 from xopen import xopen
 
+from launcher.common.errors import UsageError
 from launcher.data.cache import Cache
 from launcher.data.cache.upkeep import prune
 from launcher.data.encode import template_limits
@@ -21,7 +22,6 @@ from launcher.data.encode.hf_tokenizer import Changes
 from launcher.data.encode.tokenizer import load_tokenizer
 from launcher.data.read import expansion
 from launcher.data.read.decoding import open_text
-from launcher.errors import UsageError
 from tests.data.support import configure, open_data, steps, write_jsonl
 
 LOOPS = {

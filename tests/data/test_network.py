@@ -16,14 +16,14 @@ import yaml
 from safetensors.torch import load_file
 
 import launcher
-from launcher import progress
+from launcher.common import progress
+from launcher.common.errors import Unavailable, UsageError
 from launcher.data.corpus import open_corpus
 from launcher.data.encode.tokenizer import open_tokenizer
 from launcher.data.opener import Opener
 from launcher.data.order.readers import ReaderGroup
 from launcher.data.remote import retry
 from launcher.data.remote.pins import with_pins
-from launcher.errors import Unavailable, UsageError
 from tests.data.support import all_rows, configure, steps
 from tests.hub import become_node
 from tests.models.zoo import save_model

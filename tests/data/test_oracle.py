@@ -8,13 +8,13 @@ import re
 
 import pytest
 
+from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig
 from launcher.data.encode.encoder import Encoder
 from launcher.data.encode.tally import Tally
 from launcher.data.encode.tokenizer import Changes, load_tokenizer
 from launcher.data.read.records import Record, RecordFormat, RecordOrigin
 from launcher.data.rows import IGNORE
-from launcher.errors import UsageError
 from tests.data import oracle
 
 SUPPLIED = ["Look it up", "14:05"]

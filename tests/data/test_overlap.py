@@ -12,12 +12,12 @@ from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig, EvalSet, MixPart
 from launcher.data.opener import Opener
 from launcher.data.order import examples, overlap
 from launcher.data.order.held_out import default_size
 from launcher.data.order.readers import ReaderGroup
-from launcher.errors import UsageError
 from tests.data.support import (
     all_rows,
     configure,

@@ -12,12 +12,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from launcher.common.errors import UsageError
 from launcher.config.data import MixPart
 from launcher.config.train import RampStep, TrainConfig
 from launcher.data.opener import Opener
 from launcher.data.order.readers import ReaderGroup
 from launcher.data.order.shuffle import Mixture, shuffled, shuffler
-from launcher.errors import UsageError
 from tests.data.support import configure, numbered_documents, open_data, predictions, write_ids
 
 STREAM = {"streaming": True, "stream_lanes": 2, "stream_block": 60}

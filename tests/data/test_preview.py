@@ -9,11 +9,11 @@ import pyarrow.parquet
 import pytest
 
 from launcher.cli.verbs import VERBS
+from launcher.common.errors import UsageError
 from launcher.config.data import MixPart
 from launcher.data.inspection import SavedPosition, inspect_rows
 from launcher.data.read.sources import Files
 from launcher.data.rows import IGNORE, Rows
-from launcher.errors import UsageError
 from launcher.train.batches import batch_id
 from tests.data.support import EOS, configure, open_data, steps, write_jsonl
 from tests.forked import run_forked

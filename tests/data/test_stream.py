@@ -14,9 +14,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from launcher.common.errors import UsageError
 from launcher.data.order.readers import ReaderGroup
 from launcher.data.read.sources import Files
-from launcher.errors import UsageError
 from tests.data import ranks
 from tests.data.support import EOS, numbered_documents, open_data, predictions, steps, write_ids
 from tests.forked import run_forked

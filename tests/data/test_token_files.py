@@ -12,9 +12,9 @@ from itertools import accumulate, chain, pairwise
 import numpy as np
 import pytest
 
+from launcher.common.errors import UsageError
 from launcher.config.data import MixPart
 from launcher.data.order import mapped
-from launcher.errors import UsageError
 from tests.data.support import (
     EOS,
     all_rows,

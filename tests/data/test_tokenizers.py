@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
+from launcher.common.errors import UsageError
 from launcher.data.encode.chat import Conversation
 from launcher.data.encode.tokenizer import load_tokenizer
 from launcher.data.preview import preview
-from launcher.errors import UsageError
 from tests.data.support import EOS, configure, open_data, write_jsonl
 
 CHAT = [

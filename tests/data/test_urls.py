@@ -11,10 +11,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from launcher.common.errors import Unavailable, UsageError
 from launcher.config.data import MixPart
 from launcher.data.corpus import open_corpus
 from launcher.data.remote import retry
-from launcher.errors import Unavailable, UsageError
 from tests.data.support import all_rows, configure, numbered_documents, open_data, steps, write_ids
 from tests.ranks import on_ranks
 

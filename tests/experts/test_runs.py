@@ -11,8 +11,8 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss
 
 from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.weights import start_weights
+from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_config
-from launcher.errors import UsageError
 from launcher.inference.export import export_run
 from launcher.modeling.catalog import build_spec
 from launcher.modeling.spec import allocate

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import launcher
-from launcher.errors import RunError
+from launcher.common.errors import RunError
 from launcher.modeling.catalog import build_spec
 from launcher.parallel import branches
 from launcher.train.run import run

@@ -8,9 +8,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import launcher
+from launcher.common.errors import UsageError
 from launcher.config.schema import Config
 from launcher.config.step import CallbackConfig, ObjectiveConfig
-from launcher.errors import UsageError
 from launcher.objectives.custom import CustomObjective
 from launcher.tracking.report import write_report
 from launcher.train.callbacks import load_callback

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import launcher
+from launcher.common.errors import UsageError
 from launcher.data.corpus import open_corpus
 from launcher.data.opener import Opener
 from launcher.data.order.readers import ReaderGroup
 from launcher.data.rows import IGNORE
-from launcher.errors import UsageError
 from launcher.modeling.catalog import build_spec
 from launcher.objectives.catalog import build_objective
 from launcher.train.step import TrainStep

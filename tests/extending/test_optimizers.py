@@ -5,7 +5,7 @@ import torch
 import transformers
 from torch import nn
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.modeling.catalog import build_spec
 from launcher.modeling.parameters import choose_rates, is_norm_or_bias
 from tests.extending.user import TARGET

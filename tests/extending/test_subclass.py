@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.modeling.catalog import build_spec
 from tests.extending.user import TARGET
 from tests.reference import plain_network

@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file
 
 import launcher
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.train.run import run
 from tests.models.zoo import save_model
 from tests.ranks import on_ranks
@@ -123,7 +123,7 @@ def _export(folder, case, name):
 
 def _on_gpus(world, folder, cases):
     """For each case, the refusal that came before its first step or its resume, if one did."""
-    from launcher.parallel.attention.choice import for_gpu
+    from launcher.kernels.attention.choice import for_gpu
 
     refusals = {}
     for case in cases:

@@ -11,7 +11,7 @@ from tabulate import tabulate
 
 from launcher.checkpoint.state import Progress
 from launcher.config.hydra.compose import load_config
-from launcher.objectives import logits as loss
+from launcher.kernels import loss as loss
 from launcher.parallel.mesh import Mesh
 from launcher.planner.blocks import spec_without_data
 from launcher.planner.estimate import estimate_here

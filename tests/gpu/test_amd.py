@@ -5,10 +5,9 @@ import importlib
 import torch
 from torch import nn
 
+from launcher.common.errors import UsageError
 from launcher.config.schema import PrecisionConfig
-from launcher.errors import UsageError
-from launcher.parallel.fp8 import convert_to_fp8
-from launcher.parallel.precision import compute_dtype
+from launcher.parallel.precision import compute_dtype, convert_to_fp8
 from tests.ranks import on_ranks
 
 

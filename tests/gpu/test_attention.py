@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 import torch
 
-from launcher.parallel import compat
-from launcher.parallel.attention import choice
-from launcher.parallel.attention.cuda import (
+from launcher.common import compat
+from launcher.kernels.attention import choice
+from launcher.kernels.attention.cuda import (
     CudaCudnn,
     CudaEfficient,
     CudaFlash,
@@ -19,7 +19,7 @@ from launcher.parallel.attention.cuda import (
     RocmFlash,
     RocmPaddedFlash,
 )
-from launcher.parallel.attention.flex import CudaFlex
+from launcher.kernels.attention.flex import CudaFlex
 from launcher.parallel.context import Layout
 from tests.parallel.rings import ring_error
 from tests.ranks import on_ranks

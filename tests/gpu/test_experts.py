@@ -27,7 +27,7 @@ def test_a_step_equals_one_process_on_the_cpu(tmp_path):
 def grouped_errors(world):
     import torch
 
-    from launcher.parallel.grouped import grouped_linear
+    from launcher.kernels.grouped_matmul import grouped_linear
 
     torch.manual_seed(0)
     ends, results = torch.tensor([3, 3, 10, 21], dtype=torch.int32), []

@@ -38,7 +38,7 @@ def with_a_failing_backward_graph(world, config, expected):
     step = TrainStep(model, config)
     with (
         mock.patch.object(compiler, "runnable", compile_graph),
-        mock.patch.object(logging.getLogger("launcher.parallel.fallback"), "handlers", [warnings]),
+        mock.patch.object(logging.getLogger("launcher.parallel.compiler"), "handlers", [warnings]),
     ):
         with tracing() as first:
             step.forward_backward(batch, 1)

@@ -101,14 +101,16 @@ def test_a_profile_ranks_the_kernels_and_counts_overlapping_time_once():
 
 
 def with_and_without_a_fault(world):
-    from launcher.parallel import grouped
+    from launcher.kernels import grouped_matmul
     from scripts.gpu_check.gradients import STEP, compare
 
     overrides = [*model_overrides("moe", 2, Path()), *STEP.split(), "train.compile=false", "train.seq_len=64"]
     config = load_config(overrides)
-    mesh, outer = mesh_of(config.mesh.fit(1), world), grouped._grouped_outer
+    mesh, outer = mesh_of(config.mesh.fit(1), world), grouped_matmul._grouped_outer
     right = compare(config, mesh)
-    with mock.patch.object(grouped, "_grouped_outer", lambda a, *rest: outer(a, *rest) * (1 + a.is_cuda / 5)):
+    with mock.patch.object(
+        grouped_matmul, "_grouped_outer", lambda a, *rest: outer(a, *rest) * (1 + a.is_cuda / 5)
+    ):
         return right, compare(config, mesh)
 
 

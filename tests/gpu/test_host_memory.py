@@ -8,11 +8,10 @@ import torch
 
 import launcher
 from launcher.checkpoint.staging import Staging
+from launcher.common import compat
 from launcher.config.hydra.compose import load_config
-from launcher.parallel import compat
-from launcher.parallel.allocator import tuned_allocator
-from launcher.parallel.offload import offloaded_activations
-from launcher.parallel.pinned import MAX_WASTE, pack, piece_sizes, rounded_size
+from launcher.parallel.device import tuned_allocator
+from launcher.parallel.offload import MAX_WASTE, offloaded_activations, pack, piece_sizes, rounded_size
 from launcher.planner.blocks import spec_without_data
 from tests.ranks import on_ranks
 from tests.support import QUICK, training_rows

@@ -10,8 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from launcher.objectives.logits import Logits, LossOptions
-from launcher.parallel.tensor import Vocabulary
+from launcher.kernels.loss import Logits, LossOptions, Vocabulary
 from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.slow

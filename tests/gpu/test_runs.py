@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import launcher
-from launcher.errors import LauncherError
-from launcher.parallel import compat, compiler, host
+from launcher.common import compat
+from launcher.common.errors import LauncherError
+from launcher.parallel import compiler, host
 from launcher.parallel.device import choose_device
 from launcher.train.run import run
 from tests.parallel.cases import build, configure

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from launcher.parallel import compat
+from launcher.common import compat
 from tests.ranks import on_ranks, simulation
 from tests.support import ROOT
 

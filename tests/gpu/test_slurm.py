@@ -3,7 +3,7 @@
 import os
 from unittest import mock
 
-from launcher.parallel.async_tp import async_tp_works
+from launcher.parallel.compiler import async_tp_works
 from tests.parallel.cases import build, configure
 from tests.ranks import on_ranks
 

@@ -8,8 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from launcher.config.hydra.compose import load_stored_config
-from launcher.objectives.logits import Logits
-from launcher.parallel.tensor import Vocabulary
+from launcher.kernels.loss import Logits, Vocabulary
 from launcher.train.finished import evaluate
 from tests.ranks import on_ranks
 from tests.support import ROOT

@@ -18,8 +18,8 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 import launcher
+from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_stored_config
-from launcher.errors import UsageError
 from launcher.inference.context import context_length
 from launcher.inference.predictor import Predictor
 from launcher.storage.rundir import RunDirectory, read_rows

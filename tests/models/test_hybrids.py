@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import launcher
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.modeling.catalog import build_spec
 from launcher.parallel.context import Layout
 from launcher.verify.plain import PlainTrainer

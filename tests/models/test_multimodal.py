@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 import launcher
 from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.weights import start_weights
+from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_config, load_stored_config
-from launcher.errors import UsageError
+from launcher.kernels.attention.tiled import soft_cap
 from launcher.modeling.catalog import build_spec
 from launcher.modeling.spec import allocate
-from launcher.parallel.attention.kernels import soft_cap
 from launcher.parallel.context import Layout
 from launcher.train.run import run
 from tests.models.families import MULTIMODAL, load_whole

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
+from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_config
 from launcher.config.mesh import MeshShape
-from launcher.errors import UsageError
 from launcher.modeling import hf_forward
 from launcher.modeling.catalog import build_spec
 from launcher.parallel.context import Layout

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_config
-from launcher.errors import UsageError
 from launcher.modeling import hf_tensor, hf_verdict
 from launcher.modeling.catalog import build_spec
 from launcher.modeling.seeded_init import LazyPages

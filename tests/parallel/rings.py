@@ -5,9 +5,9 @@ from queue import Queue
 
 import torch
 
-from launcher.parallel.attention import ring
-from launcher.parallel.attention.blocks import schedule
+from launcher.parallel import ring
 from launcher.parallel.context import ContextSplit
+from launcher.parallel.ring import schedule
 from tests.reference import plain_attention, random_rows
 
 

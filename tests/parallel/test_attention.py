@@ -10,16 +10,17 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from launcher.parallel.attention import flex, kernels, ring
-from launcher.parallel.attention.blocks import schedule
-from launcher.parallel.attention.choice import choose_kernel
+from launcher.kernels.attention import flex, tiled
+from launcher.kernels.attention.choice import choose_kernel
+from launcher.parallel import ring
 from launcher.parallel.context import ContextSplit, Layout
+from launcher.parallel.ring import schedule
 from tests.parallel.rings import ring_error
 from tests.reference import plain_attention
 
 
 @given(
-    kind=st.sampled_from([kernels.Tiled, kernels.CpuFlash]),
+    kind=st.sampled_from([tiled.Tiled, tiled.CpuFlash]),
     ranks=st.integers(1, 4),
     chunk=st.integers(2, 12),
     window=st.none() | st.integers(2, 30),
@@ -33,14 +34,14 @@ def test_a_ring_equals_dense_attention(kind, ranks, chunk, window, seed):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_rows_of_several_tiles(ranks, window, softcap):
     kernel = choose_kernel(torch.empty(0), torch.empty(0), 0.3, window, softcap)
-    for each in {kernel, kernels.Tiled(0.3, window, softcap)}:
+    for each in {kernel, tiled.Tiled(0.3, window, softcap)}:
         assert ring_error(each, ranks, 560) < 1e-5
 
 
 def test_each_transfer_begins_before_the_work_that_hides_it():
     events = []
 
-    class Noting(kernels.Tiled):
+    class Noting(tiled.Tiled):
         def forward(self, *args):
             events.append("work")
             return super().forward(*args)

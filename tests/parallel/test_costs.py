@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from launcher.errors import UsageError
-from launcher.parallel import gloo, offload
+from launcher.common.errors import UsageError
+from launcher.parallel import fsdp, offload
 from launcher.parallel.mesh import local
 from launcher.tracking.metrics import Metrics
 from tests.parallel.cases import batch_for, build, configure
@@ -62,8 +62,8 @@ def traffic(world, config):
         block.mlp.register_forward_hook(lambda *_: events.append("f"))
         block.mlp.register_full_backward_hook(lambda *_: events.append("b"))
     with (
-        noting(gloo.AllGather, "__call__", "g"),
-        noting(gloo.ReduceScatter, "__call__", "r"),
+        noting(fsdp.AllGather, "__call__", "g"),
+        noting(fsdp.ReduceScatter, "__call__", "r"),
         noting(torch.distributed, "all_reduce", "a"),
     ):
         model.forward_backward(batch, 1.0)

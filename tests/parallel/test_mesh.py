@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from launcher.common.errors import UsageError
 from launcher.config.mesh import DIMENSIONS, MeshConfig, MeshShape
-from launcher.errors import UsageError
 from launcher.parallel.pipeline import balance
 
 HSDP = MeshConfig(replicate="auto")

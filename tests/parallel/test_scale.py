@@ -10,12 +10,13 @@ import torch.distributed as dist
 
 from launcher.checkpoint.state import Progress
 from launcher.checkpoint.weights import start_weights
+from launcher.common import compat
+from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_config
-from launcher.errors import UsageError
 from launcher.modeling import seeded_init, shared_draw
 from launcher.modeling.catalog import build_spec
-from launcher.parallel import compat, tree
 from launcher.parallel.mesh import Mesh, local
+from launcher.parallel.world import all_reduce, neighbours
 from launcher.train.model import shard_model
 from launcher.train.step import TrainStep
 from tests.parallel.cases import batch_for, build
@@ -28,7 +29,7 @@ MESHES = ["mesh=fsdp", "mesh=ddp", "mesh.replicate=3 mesh.tp=2", "mesh.pp=2 fsdp
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 6, 8, 100, 512])
 def test_the_tree_reaches_every_rank_through_few_peers(ranks):
-    found = [tree.neighbours(rank, ranks) for rank in range(ranks)]
+    found = [neighbours(rank, ranks) for rank in range(ranks)]
     assert sorted(child for _, children in found for child in children) == list(range(1, ranks))
     assert all(found[child][0] == rank for rank, (_, children) in enumerate(found) for child in children)
     assert max(len(children) for _, children in found) == (ranks - 1).bit_length()
@@ -42,7 +43,7 @@ def _fail(rank):
 def _agree(world):
     group, process = dist.new_group(backend="gloo"), psutil.Process()
     before = process.num_fds()
-    total = tree.all_reduce(torch.tensor([world.rank, 1]), group, torch.add).tolist()
+    total = all_reduce(torch.tensor([world.rank, 1]), group, torch.add).tolist()
     opened = process.num_fds() - before
     with pytest.raises(UsageError) as raised:
         world.together(partial(_fail, world.rank))
@@ -97,7 +98,7 @@ def found(tmp_path_factory):
 
 def test_ranks_agree_through_their_neighbours_alone(found):
     for rank, ((total, opened, highest, error, _), _) in enumerate(found):
-        parent, children = tree.neighbours(rank, RANKS)
+        parent, children = neighbours(rank, RANKS)
         assert (total, highest, error) == ([15, 6], 5, "rank 2")
         assert opened <= len(children) + (parent is not None)  # a neighbour may have connected first
     assert any(opened for (_, opened, *_), _ in found)

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from launcher.cli.verbs import VERBS
+from launcher.common.errors import RunError, UsageError
 from launcher.config.hydra.compose import load_config
 from launcher.config.mesh import MeshShape
-from launcher.errors import RunError, UsageError
 from launcher.planner.auto import best_mesh
 from launcher.planner.cluster import GIB, Cluster
 from tests.cli.support import store

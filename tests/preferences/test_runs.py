@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from launcher.checkpoint.tensors import Reader
+from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_config
-from launcher.errors import UsageError
 from launcher.storage.rundir import read_rows
 from launcher.train.finished import evaluate
 from tests.preferences.support import pairs, write

@@ -9,8 +9,8 @@ import pytest
 import launcher
 from launcher.checkpoint.state import Checkpoint
 from launcher.cli.verbs import VERBS
+from launcher.common.errors import UsageError
 from launcher.data.order.batches import Batches
-from launcher.errors import UsageError
 from tests.released.support import STORED, copy_stored, inside, observe_each
 
 STORED_CORRECTED = STORED.with_name("stored_corrected")  # by store_corrected.py

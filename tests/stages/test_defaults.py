@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 import launcher
+from launcher.common.errors import UsageError
 from launcher.config.learning_rate import default_learning_rate
-from launcher.errors import UsageError
 from launcher.storage.rundir import read_stored_config
 from tests.forked import run_forked
 from tests.models.zoo import load, save_model

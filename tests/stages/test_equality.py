@@ -11,7 +11,7 @@ import pytest
 from safetensors.torch import load_file
 
 import launcher
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from tests.models.zoo import save_model
 from tests.ranks import on_ranks
 from tests.stages.support import SHORT, read_json, train, write_data

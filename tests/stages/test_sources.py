@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import launcher
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.storage.rundir import read_stored_config
 from tests.models.zoo import load, save_model
 from tests.preferences.support import WORDS

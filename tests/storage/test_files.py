@@ -14,8 +14,8 @@ from unittest import mock
 
 import pytest
 
-from launcher import progress
-from launcher.errors import Killed, Unavailable, UsageError
+from launcher.common import progress
+from launcher.common.errors import Killed, Unavailable, UsageError
 from launcher.storage import fence, journal, lease, retries
 from launcher.storage.failure import record_failure
 from launcher.storage.files import location, write_atomically

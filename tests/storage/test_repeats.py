@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from launcher.common.errors import UsageError
+from launcher.common.redaction import HIDDEN, without_credentials
 from launcher.config.hydra.compose import load_config, load_stored_config
-from launcher.errors import UsageError
-from launcher.redaction import HIDDEN, without_credentials
 from launcher.storage.rundir import RunDirectory, read_rows
 from tests.forked import forked
 from tests.support import QUICK, command, finish, training_rows

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 import launcher
 from launcher.checkpoint import streams
 from launcher.checkpoint.resume import find_checkpoint
+from launcher.common.errors import Unavailable, UsageError
 from launcher.config.hydra.compose import load_config
-from launcher.errors import Unavailable, UsageError
 from launcher.storage import lease, retries
 from launcher.storage.fence import LeaseLost
 from launcher.storage.files import location

@@ -5,8 +5,8 @@ import io
 from dataclasses import dataclass
 from functools import partial
 
+from launcher.common.errors import LauncherError
 from launcher.config.hydra.compose import load_config
-from launcher.errors import LauncherError
 from launcher.train.run import run
 from tests.ranks import on_ranks
 from tests.support import QUICK

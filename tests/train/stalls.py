@@ -7,7 +7,7 @@ import time
 import torch
 from torch import nn
 
-from launcher import progress
+from launcher.common import progress
 
 
 class Model(nn.Module):

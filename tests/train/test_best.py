@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import launcher
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.storage.rundir import RunDirectory
 from launcher.storage.scores import read_scores
 from tests.forked import run_forked

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from launcher.checkpoint import manifest, tensors
 from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.tensors import Reader
-from launcher.errors import RunError, UsageError
+from launcher.common.errors import RunError, UsageError
 from launcher.train.loop import Callback
 from launcher.train.run import run
 from tests.ranks import on_ranks

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import launcher
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.storage.rundir import RunDirectory, read_stored_config
 from tests.forked import run_forked
 from tests.ranks import on_ranks

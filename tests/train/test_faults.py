@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from launcher.errors import EXIT_PREEMPTED, RankError
+from launcher.common.errors import EXIT_PREEMPTED, RankError
 from tests.forked import forked
 from tests.support import QUICK, ROOT, command, launch, result, started, training_rows
 from tests.train.runs import train

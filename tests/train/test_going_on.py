@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import pytest
 
+from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_config
-from launcher.errors import UsageError
 from launcher.train.run import run
 from tests.ranks import on_ranks
 from tests.support import result

@@ -9,18 +9,18 @@ import pytest
 import torch
 
 import launcher
-from launcher.parallel.threads import share_of_cores
-from launcher.train import garbage
+from launcher.parallel.device import share_of_cores
+from launcher.train import loop
 from tests.ranks import on_ranks
 from tests.support import QUICK, environment
 
 # A rank on a node of 16 cores, of which a container may use all.
 PRINT_THREADS = """
 import os
-from launcher.srun import adopt_tasks
+from launcher.common.scheduler import adopt_tasks
 adopt_tasks()
 import loky, torch
-from launcher.parallel.threads import sharing_cores
+from launcher.parallel.device import sharing_cores
 os.sched_getaffinity, loky.cpu_count = lambda pid: range(16), lambda: 16
 with sharing_cores(lambda cores: [cores, cores]):
     inside = torch.get_num_threads()
@@ -73,7 +73,7 @@ class Cycle:
 
 def _full_collections(world, command):
     """Return the steps after which full collections ran. Only rank 1 makes garbage."""
-    garbage.FULL_EVERY, steps, kept, reached = 5, [], [], [0]
+    loop.FULL_EVERY, steps, kept, reached = 5, [], [], [0]
     gc.freeze()
     gc.collect()  # Python's own next full collection is now due as soon as a few objects grow old
     thresholds = gc.get_threshold()
@@ -88,7 +88,7 @@ def _full_collections(world, command):
             kept.append([[] for _ in range(300_000)])
             kept.append(Cycle(1))
         if world.rank == 1 and result.step == 3:
-            kept[1].tensor = torch.empty(garbage.MAX_GROWTH // 2)
+            kept[1].tensor = torch.empty(loop.MAX_GROWTH // 2)
             kept[1] = weakref.ref(kept[1])
         if world.rank == 1 and result.step == 4:
             assert kept[1]() is None

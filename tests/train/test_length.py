@@ -8,10 +8,10 @@ import torch
 import yaml
 from transformers import get_wsd_schedule
 
+from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_config
-from launcher.errors import UsageError
+from launcher.optim.schedule import learning_rate
 from launcher.train.run import run
-from launcher.train.schedule import learning_rate
 from launcher.verify.subject import shortened
 from tests.ranks import on_ranks
 from tests.released.support import STORED

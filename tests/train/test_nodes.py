@@ -14,11 +14,11 @@ import psutil
 import pytest
 import torch.distributed as dist
 
+from launcher.common.errors import RunError, UsageError
 from launcher.config.hydra.compose import load_config, load_stored_config
 from launcher.config.schema import RunConfig
-from launcher.errors import RunError, UsageError
-from launcher.parallel import heartbeat, network, rendezvous
-from launcher.parallel.world import join_world
+from launcher.parallel import rendezvous
+from launcher.parallel.world import Heartbeat, join_world
 from launcher.storage.remote import RemotePath
 from launcher.train import agreement, finished
 from launcher.train.run import run
@@ -192,12 +192,12 @@ def test_both_sides_of_a_cut_say_who_is_missing(monkeypatch):
         if any("cut off from A" in line for line in lines) and any("from B" in line for line in lines):
             over.set()
 
-    monkeypatch.setattr(heartbeat, "SILENCE", 0.5)
-    monkeypatch.setattr(heartbeat, "say", say)
+    monkeypatch.setattr("launcher.parallel.world.SILENCE", 0.5)
+    monkeypatch.setattr("launcher.parallel.world.say", say)
     link = SimpleNamespace(add=add_unless_cut, multi_get=store.multi_get)
     with (
-        heartbeat.Heartbeat(SimpleNamespace(clone=lambda: store), ["A", "B"], "A"),
-        heartbeat.Heartbeat(SimpleNamespace(clone=lambda: link), ["A", "B"], "B"),
+        Heartbeat(SimpleNamespace(clone=lambda: store), ["A", "B"], "A"),
+        Heartbeat(SimpleNamespace(clone=lambda: link), ["A", "B"], "B"),
     ):
         cut.set()
         assert over.wait(60), lines
@@ -219,9 +219,11 @@ def test_gloo_listens_where_the_other_ranks_reach_it(own, addresses, nodes, host
     with (
         mock.patch.object(psutil, "net_if_addrs", return_value=listed),
         mock.patch.object(socket, "gethostname", return_value=host_name_resolves_to),
-        mock.patch.object(network, "_source_address", {"10.0.0.1": "10.0.0.1", "10.0.0.2": "10.0.0.1"}.get),
+        mock.patch.object(
+            rendezvous, "_source_address", {"10.0.0.1": "10.0.0.1", "10.0.0.2": "10.0.0.1"}.get
+        ),
     ):
-        assert network.choose_interface(own, addresses, nodes) == interface
+        assert rendezvous.choose_interface(own, addresses, nodes) == interface
 
 
 def test_on_one_node_gloo_and_the_store_listen_on_loopback_only(tmp_path):
@@ -237,4 +239,4 @@ def test_on_one_node_gloo_and_the_store_listen_on_loopback_only(tmp_path):
 if __name__ == "__main__":
     with join_world(RunConfig(device="cpu")):
         listening = [found for found in psutil.Process().net_connections() if found.status == "LISTEN"]
-        print(os.environ[network.INTERFACE_VARIABLE], *{found.laddr.ip for found in listening})
+        print(os.environ[rendezvous.INTERFACE_VARIABLE], *{found.laddr.ip for found in listening})

@@ -9,16 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from launcher.common import compat
 from launcher.config.schema import Config, OptimConfig, ScheduleConfig, TrainConfig
 from launcher.data.rows import Rows
 from launcher.inference.predictor import Predictor
 from launcher.inference.sampling import Batch
+from launcher.kernels import loss as fused
+from launcher.kernels import matmul
+from launcher.kernels.loss import Vocabulary
 from launcher.modeling.catalog import build_spec
-from launcher.objectives import logits as fused
-from launcher.parallel import compat, matmul
+from launcher.optim.schedule import learning_rate
 from launcher.parallel.context import Layout
-from launcher.parallel.tensor import Vocabulary
-from launcher.train.schedule import learning_rate
 from tests.parallel.cases import batch_for, build, configure
 from tests.ranks import on_ranks
 from tests.reference import plain_network

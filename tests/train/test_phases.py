@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from launcher.checkpoint.state import Checkpoint
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.storage.rundir import RunDirectory, read_rows, read_stored_config
 from launcher.storage.scores import phase_starts
 from tests.data.support import write_jsonl

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 from launcher.train.finished import evaluate
 from tests.ranks import on_ranks
 from tests.support import result, training_rows

@@ -12,7 +12,7 @@ from launcher.parallel.mesh import local
 from launcher.tracking.worst import note_worst, take_worst
 from launcher.train.callbacks import Callback
 from launcher.train.run import run
-from launcher.train.spikes import norm_limit, remember_norm
+from launcher.train.step import norm_limit, remember_norm
 from tests.forked import run_forked
 from tests.ranks import on_ranks
 from tests.support import QUICK, training_rows

@@ -8,8 +8,8 @@ import torch
 
 from launcher.checkpoint.state import Progress
 from launcher.modeling.catalog import build_spec
+from launcher.optim import muon
 from launcher.parallel.mesh import local
-from launcher.train import muon
 from launcher.train.step import TrainStep
 from tests.parallel.cases import batch_for, build, configure, measure
 from tests.ranks import on_ranks

@@ -11,8 +11,8 @@ from unittest import mock
 import pytest
 
 import launcher
-from launcher import progress
-from launcher.errors import EXIT_PREEMPTED, Unavailable
+from launcher.common import progress
+from launcher.common.errors import EXIT_PREEMPTED, Unavailable
 from launcher.storage.rundir import read_rows
 from launcher.train.batches import Loader
 from launcher.train.run import run
@@ -109,7 +109,7 @@ def test_a_run_saves_when_its_terminal_closes(corpus, tmp_path):
 
 
 def test_under_nohup_a_hang_up_is_no_reason_to_stop():
-    code = "import signal; from launcher.signals import STOP_SIGNALS as s; exit(signal.SIGHUP in s)"
+    code = "import signal; from launcher.common.scheduler import STOP_SIGNALS as s; exit(signal.SIGHUP in s)"
     assert (
         subprocess.run(["nohup", sys.executable, "-c", code], timeout=60, capture_output=True).returncode == 0
     )

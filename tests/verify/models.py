@@ -4,9 +4,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from launcher.checkpoint.optimizer import OptimizerState
+from launcher.optim.optimizer import Optimizer
 from launcher.parallel.mesh import local
 from launcher.train.model import ShardedModel
-from launcher.train.optim import Optimizer
 
 
 class Block(nn.Module):

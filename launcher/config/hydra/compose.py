@@ -14,6 +14,7 @@ from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 from omegaconf import MISSING, DictConfig, OmegaConf
 
+from launcher.common.errors import UsageError
 from launcher.config.consent import with_consent
 from launcher.config.hydra import compat, inheritance, rivals, stored
 from launcher.config.hydra.environment import (
@@ -48,7 +49,6 @@ from launcher.config.paths import expanded, with_absolute_paths
 from launcher.config.repeats import config_source
 from launcher.config.schema import Config
 from launcher.config.stages import as_stage_of, carried_keys
-from launcher.errors import UsageError
 from launcher.storage.files import location
 from launcher.storage.rundir import locate
 from launcher.storage.secrets import remember_secrets

@@ -11,13 +11,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
 
+from launcher.common.errors import UsageError
+from launcher.common.messages import say
+from launcher.common.redaction import HIDDEN, remember
 from launcher.config.hydra.interpolation import explained, plain
 from launcher.config.keys import Trait, traits
 from launcher.config.parse import flatten, literal_values
 from launcher.config.schema import Config
-from launcher.errors import UsageError
-from launcher.messages import say
-from launcher.redaction import HIDDEN, remember
 from launcher.storage.secrets import MARK, is_unchanged, map_texts, texts
 
 

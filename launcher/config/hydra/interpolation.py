@@ -12,9 +12,9 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import MISSING, DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from launcher.common.errors import Unfinished, UsageError, first_line
 from launcher.config.hydra.limits import MAX_DEPTH
 from launcher.config.parse import flatten
-from launcher.errors import Unfinished, UsageError, first_line
 
 _FUNCTIONS = {
     function.__name__: function

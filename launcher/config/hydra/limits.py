@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 
 MAX_DEPTH = 32
 MAX_REPEATED = 10_000  # values that the aliases of a file, or the interpolations of a config, stand for

@@ -10,13 +10,13 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 
+from launcher.common.errors import UsageError
+from launcher.common.messages import either
 from launcher.config.hydra import compat
 from launcher.config.hydra.interpolation import escaped, explained
 from launcher.config.hydra.limits import MAX_DEPTH
 from launcher.config.parse import closest, schema_keys, takes_text, unknown_key
 from launcher.config.paths import expanded
-from launcher.errors import UsageError
-from launcher.messages import either
 
 YAML_SUFFIXES = (".yaml", ".yml")
 

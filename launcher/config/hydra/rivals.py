@@ -7,11 +7,11 @@ from typing import Any
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
+from launcher.common.errors import UsageError
 from launcher.config.exclusive import EXCLUSIVE_KEYS
 from launcher.config.hydra.interpolation import plain
 from launcher.config.parse import flatten
 from launcher.config.schema import Config
-from launcher.errors import UsageError
 from launcher.storage.secrets import texts
 
 _DEFAULTS = flatten(asdict(Config()))

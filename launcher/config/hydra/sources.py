@@ -17,13 +17,13 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from launcher.common.errors import UsageError
 from launcher.config.hydra import compat, rivals, stored
 from launcher.config.hydra.environment import referring
 from launcher.config.hydra.interpolation import escaped
 from launcher.config.hydra.limits import check_yaml
 from launcher.config.hydra.overrides import YAML_SUFFIXES
 from launcher.config.schema import Config
-from launcher.errors import UsageError
 from launcher.storage.upgrade import without_removed_keys
 
 # Our two primary configs go by names of their own, so that a user's config.yaml is never taken for one.

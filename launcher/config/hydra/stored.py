@@ -10,13 +10,13 @@ from typing import Any
 
 import yaml
 
+from launcher.common.errors import UsageError
+from launcher.common.messages import say
 from launcher.config.hydra.limits import check_yaml
 from launcher.config.keys import Trait, traits
 from launcher.config.mesh import DIMENSIONS, MeshConfig
 from launcher.config.parse import schema_keys
 from launcher.config.schema import Config
-from launcher.errors import UsageError
-from launcher.messages import say
 from launcher.storage.files import location
 from launcher.storage.inputs import use_kept_inputs
 from launcher.storage.rundir import RunDirectory, locate, read_stored_config

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
-from launcher import progress
+from launcher.common import progress
 from launcher.data.cache.private import refuse_link
 from launcher.storage.files import UNSUPPORTED
 

@@ -9,7 +9,7 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 
 OWNER_ONLY = 0o700
 

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from launcher import progress
+from launcher.common import progress
+from launcher.common.errors import LauncherError, RankError, UsageError
 from launcher.data.cache.lock import locked
 from launcher.data.cache.private import (
     OWNER_ONLY,
@@ -35,7 +36,6 @@ from launcher.data.cache.sums import (
     read_sums,
     write_sums,
 )
-from launcher.errors import LauncherError, RankError, UsageError
 from launcher.storage.consent import user_cache
 
 log = logging.getLogger(__name__)

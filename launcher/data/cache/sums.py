@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from launcher import progress
+from launcher.common import progress
 
 BLOCK = 1 << 16  # bytes
 SIZES_FILE = "sizes.json"

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from filelock import Timeout
 
+from launcher.common.errors import UsageError
 from launcher.data.cache.lock import locked
 from launcher.data.cache.store import TITLE_FILE, Cache
-from launcher.errors import UsageError
 
 _DAY = 86_400  # seconds
 _ENTRY = re.compile(r"[0-9a-f]{32}(\.draft|\.partial)?")  # nothing else in the folder is ours to remove

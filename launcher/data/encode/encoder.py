@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig
 from launcher.data.encode.byte_tokenizer import ByteTokenizer
 from launcher.data.encode.chat import Conversation, Transcript
@@ -20,7 +21,6 @@ from launcher.data.encode.tokenizer import Tokenizer
 from launcher.data.encode.transcribe import for_bytes
 from launcher.data.read.records import Record, RecordFormat, size_of
 from launcher.data.rows import IGNORE
-from launcher.errors import UsageError
 
 NO_LABEL = "skipped: no token has a label"
 ANSWER_CUT_OFF = "skipped: cut off before the answer begins (raise train.seq_len)"

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher import progress
+from launcher.common import progress
+from launcher.common.errors import LauncherError, UsageError
 from launcher.data.cache import Cache, digest, stamp
 from launcher.data.encode import tokenizer_folder
 from launcher.data.encode.chat import Conversation, Transcript
@@ -22,7 +23,6 @@ from launcher.data.encode.template import ChatTemplate, Refused, is_free_argumen
 from launcher.data.encode.transcribe import transcribe
 from launcher.data.remote.repository import TOKENIZER_FILES
 from launcher.data.remote.tokenizers import load_from_hub
-from launcher.errors import LauncherError, UsageError
 
 _FACTS_VERSION = 3
 _BYTE_FALLBACK = re.compile(r"<0x[0-9A-F]{2}>")  # SentencePiece's token for one byte

@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from launcher.errors import UsageError
-from launcher.messages import counted
+from launcher.common.errors import UsageError
+from launcher.common.messages import counted
 
 _MOST = 16  # notes in a summary
 

@@ -13,9 +13,9 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from launcher.common.errors import UsageError
 from launcher.data.encode import template_limits
 from launcher.data.encode.chat import Message
-from launcher.errors import UsageError
 
 CHATML = "chatml"
 

@@ -7,8 +7,8 @@ import re
 from functools import lru_cache
 from typing import Any
 
+from launcher.common.errors import UsageError
 from launcher.data.read.records import size_of
-from launcher.errors import UsageError
 
 MAX_STEPS = 100_000  # iterations of loops and calls of macros, for a short conversation
 MAX_CHARACTERS = 1 << 24  # of its text or of one of its variables, for a short conversation

@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from launcher.errors import UsageError
+from launcher.common.errors import UsageError
 
 _PROCESSOR_CONFIGS = ("processor_config.json", "preprocessor_config.json")
 # Of every file that bears on a tokenizer, in this module or in AutoTokenizer.

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Protocol
 
+from launcher.common.errors import LauncherError
+from launcher.common.messages import counted
 from launcher.config.schema import Config
 from launcher.data.encode.tokenizer import Tokenizer, tokenizer_name
 from launcher.data.order import position as stored
@@ -13,8 +15,6 @@ from launcher.data.order.position import Bookmark, Position, Start
 from launcher.data.order.rest import RowForm
 from launcher.data.order.shuffle import Mixture
 from launcher.data.rows import Rows
-from launcher.errors import LauncherError
-from launcher.messages import counted
 from launcher.storage.upgrade import POSITION_VERSION, TOKENISATION_VERSION, rename_sources
 
 log = logging.getLogger(__name__)

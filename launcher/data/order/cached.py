@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from launcher.common.messages import counted
 from launcher.config.data import DataConfig
 from launcher.data.cache import Cache
 from launcher.data.cache.checked import checked
@@ -37,7 +38,6 @@ from launcher.data.order.shuffle import shuffled
 from launcher.data.order.spans import total_length
 from launcher.data.order.tokenising import FACTS_FILE, write_tokens
 from launcher.data.read.sources import Source, origin_names
-from launcher.messages import counted
 from launcher.storage.upgrade import TOKENISATION_VERSION
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from launcher import progress
+from launcher.common import progress
 from launcher.data.cache import Cache
 from launcher.data.encode.documents import Documents, Ids, map_array
 from launcher.data.order.spans import Indices, Spans, as_spans, document_spans, expand_ranges

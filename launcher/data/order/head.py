@@ -7,7 +7,7 @@ from pathlib import Path
 
 import xxhash
 
-from launcher import progress
+from launcher.common import progress
 from launcher.config.data import DataConfig
 from launcher.data.cache import Cache
 from launcher.data.encode.documents import Documents, array_files, read_documents, stored_arrays

@@ -12,7 +12,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from launcher import progress
+from launcher.common import progress
+from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig
 from launcher.data.cache import Cache, digest, stamp
 from launcher.data.cache.checked import checked
@@ -24,7 +25,6 @@ from launcher.data.order.places import Mark
 from launcher.data.read.records import RecordOrigin
 from launcher.data.read.token_files import TokenFile, TokenFiles, indexed_starts, open_token_file
 from launcher.data.remote.downloads import Download
-from launcher.errors import UsageError
 
 log = logging.getLogger(__name__)
 

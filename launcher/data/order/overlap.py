@@ -17,12 +17,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from launcher.common.errors import UsageError
+from launcher.common.messages import counted
 from launcher.data.order.examples import MAX_HASH, Excerpts, Hashes, hash_tokens
 from launcher.data.order.held_out import Split, is_too_small
 from launcher.data.order.spans import Spans, as_spans, document_spans, lies_within, total_length, union
 from launcher.data.order.validation import ValidationSet
-from launcher.errors import UsageError
-from launcher.messages import counted
 
 log = logging.getLogger(__name__)
 

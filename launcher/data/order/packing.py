@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher import progress
+from launcher.common import progress
 from launcher.data.cache import Cache
 from launcher.data.encode.documents import SECOND_ANSWER, Documents, Ids, map_array
 from launcher.data.order.places import Trace

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
+from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig
 from launcher.data.order.rest import RowForm
 from launcher.data.order.shuffle import Mixture
-from launcher.errors import UsageError
 from launcher.storage.upgrade import TOKENISATION_VERSION
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from launcher import progress
+from launcher.common import progress
 from launcher.data.cache import Cache
 from launcher.data.encode.documents import Documents
 from launcher.data.order.packing import Packed, Plan, in_cache, in_memory, pack, pack_cached, plan_part

@@ -15,7 +15,8 @@ from typing import Any
 
 import xxhash
 
-from launcher import progress
+from launcher.common import progress
+from launcher.common.errors import LauncherError, UsageError
 from launcher.config.data import DataConfig
 from launcher.data.cache import digest
 from launcher.data.encode.documents import Documents
@@ -34,7 +35,6 @@ from launcher.data.read.hub import Hub
 from launcher.data.read.records import Record
 from launcher.data.read.sources import Source, ticking
 from launcher.data.remote.retry import giving_up
-from launcher.errors import LauncherError, UsageError
 
 log = logging.getLogger(__name__)
 

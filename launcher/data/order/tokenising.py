@@ -13,7 +13,7 @@ from typing import Any
 import xxhash
 from tqdm import tqdm
 
-from launcher import progress
+from launcher.common import progress
 from launcher.data.cache import digest
 from launcher.data.cache.sums import blocks_of
 from launcher.data.encode.documents import array_files, content_hash, stored_arrays

@@ -11,13 +11,13 @@ from typing import TypeVar
 
 import psutil
 
-from launcher import progress
+from launcher.common import progress
+from launcher.common.errors import LauncherError, RunError
 from launcher.data.encode.documents import Documents
 from launcher.data.encode.encoder import Encoder
 from launcher.data.encode.tally import Tally
 from launcher.data.order.places import Mark, encode_marked
 from launcher.data.read.records import Record
-from launcher.errors import LauncherError, RunError
 
 T = TypeVar("T")
 Encoded = tuple[Documents, list[Mark], Tally]

@@ -12,11 +12,11 @@ from typing import IO, Any
 
 from xopen import xopen
 
+from launcher.common.errors import LauncherError, UsageError
 from launcher.config.data import DataConfig
 from launcher.data.read.expansion import LimitedExpansion
 from launcher.data.read.records import RecordOrigin
 from launcher.data.remote.files import RemoteFile
-from launcher.errors import LauncherError, UsageError
 
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # the encodings that a byte-order mark names
 _PZSTD = b"\x50\x2a\x4d\x18"  # a zstd frame to skip, which xopen does not know as the start of a file

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 
+from launcher.common.errors import UsageError
 from launcher.data.read.decoding import Text, record_limit, too_large
 from launcher.data.read.detection import candidate_formats, holds_pair
 from launcher.data.read.records import BadRecord, Record, plain_name
-from launcher.errors import UsageError
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # of a single column, so that a comma in it is text

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
+from launcher.common.errors import UsageError
+from launcher.common.messages import either
 from launcher.config.data import DataConfig
 from launcher.data.read.cells import messages_or_text
 from launcher.data.read.records import BadRecord, Record, RecordFormat, find_field, plain_name
-from launcher.errors import UsageError
-from launcher.messages import either
 
 FOR_PAIRS = "to learn from the chosen and the rejected answer as preferences, use recipe=dpo"
 

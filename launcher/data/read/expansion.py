@@ -4,9 +4,9 @@ import io
 from collections import deque
 from typing import IO, Any
 
-from launcher import progress
+from launcher.common import progress
+from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig
-from launcher.errors import UsageError
 
 ALLOWANCE = 64 << 20  # bytes that any file may expand to, whatever its ratio
 

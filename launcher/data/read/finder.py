@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from launcher import progress
+from launcher.common import progress
 from launcher.config.data import DataConfig
 from launcher.data.cache import Cache
 from launcher.data.read.hub import Hub

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
+from launcher.common.errors import UsageError
 from launcher.data.read.decoding import Text
 from launcher.data.read.nesting import check_parsed, too_deep
 from launcher.data.read.records import BadRecord, Record
-from launcher.errors import UsageError
 
 _TO_LAST_WORD = re.compile(r".*\S(?=\s)|.*", re.DOTALL)  # or all of a text that has no end of a word
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from launcher import progress
+from launcher.common import progress
+from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig
 from launcher.data.read.records import Record, RecordOrigin
-from launcher.errors import UsageError
 
 if TYPE_CHECKING:  # it takes seconds to import
     from datasets import Dataset

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from launcher.common.errors import LauncherError, UsageError
 from launcher.config.data import DataConfig
 from launcher.data.cache import Cache, digest
 from launcher.data.cache.private import make_private
@@ -17,7 +18,6 @@ from launcher.data.read.sources import hash_files, probe_expansion, ticking
 from launcher.data.remote.files import as_path
 from launcher.data.remote.pins import commit_of, dataset_name
 from launcher.data.remote.retry import retrying
-from launcher.errors import LauncherError, UsageError
 
 _ROWS_AT_ONCE = 64
 

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from launcher.common.errors import UsageError
+from launcher.common.messages import counted
 from launcher.config.data import DataConfig
 from launcher.data.read.splits import Split, find_splits, leftovers, rival_splits
 from launcher.data.read.suffixes import KNOWN_NAMES, format_of, holds_tokens, is_code, unpacked
 from launcher.data.remote.files import RemoteFile, as_path
-from launcher.errors import UsageError
-from launcher.messages import counted
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
+from launcher.common.errors import UsageError
 from launcher.data.remote.files import as_path
-from launcher.errors import UsageError
 
 Kind = Literal["text", "messages", "pair", "ids", "preference"]
 

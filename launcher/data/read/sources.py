@@ -11,7 +11,8 @@ from typing import Any, Protocol
 
 import xxhash
 
-from launcher import progress
+from launcher.common import progress
+from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig
 from launcher.data.cache import Cache, digest, stamp
 from launcher.data.read import formats
@@ -28,7 +29,6 @@ from launcher.data.read.records import (
 )
 from launcher.data.read.suffixes import format_of, unpacked
 from launcher.data.remote.files import RemoteFile
-from launcher.errors import UsageError
 
 _MIB = 1 << 20
 _TABLE_BATCH = 64  # rows

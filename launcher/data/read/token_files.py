@@ -11,10 +11,10 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from launcher.common.errors import UsageError
 from launcher.data.read.decoding import unreadable
 from launcher.data.read.suffixes import unpacked
 from launcher.data.remote.downloads import Download
-from launcher.errors import UsageError
 
 _NPY_MAGIC = b"\x93NUMPY"
 

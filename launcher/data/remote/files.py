@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, TypeVar, cast
 
+from launcher.common.errors import LauncherError, UsageError, first_line
 from launcher.data.remote.retry import retrying
-from launcher.errors import LauncherError, UsageError, first_line
 from launcher.storage.remote import filesystem, is_url
 
 T = TypeVar("T")

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from launcher.common.errors import LauncherError, UsageError, first_line
+from launcher.common.redaction import redact
 from launcher.config.model import ModelConfig
 from launcher.data.cache import Cache
 from launcher.data.cache.lock import locked
 from launcher.data.cache.store import Recipe
 from launcher.data.remote.pins import commit_of
 from launcher.data.remote.repository import Repository, in_turn
-from launcher.errors import LauncherError, UsageError, first_line
-from launcher.redaction import redact
 from launcher.storage.inputs import BUFFERS_FILE
 from launcher.storage.remote import filesystem, is_url
 from launcher.storage.retries import retried

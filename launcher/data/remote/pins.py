@@ -11,11 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from launcher.common.errors import LauncherError, first_line
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config
 from launcher.data.remote.repository import TOKENIZER_FILES, snapshot
 from launcher.data.remote.retry import retrying
-from launcher.errors import LauncherError, first_line
 
 if TYPE_CHECKING:
     from launcher.parallel.world import World

@@ -8,10 +8,10 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import TypeVar
 
+from launcher.common.errors import LauncherError, UsageError, first_line
 from launcher.data.cache import digest
 from launcher.data.cache.lock import locked
 from launcher.data.remote.retry import retrying
-from launcher.errors import LauncherError, UsageError, first_line
 
 T = TypeVar("T")
 

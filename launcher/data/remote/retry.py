@@ -10,8 +10,8 @@ from typing import TypeVar
 
 import tenacity
 
-from launcher import progress
-from launcher.errors import LauncherError, Unavailable, first_line
+from launcher.common import progress
+from launcher.common.errors import LauncherError, Unavailable, first_line
 from launcher.storage.retries import PATIENCE, http_status, patience_seconds, pause
 
 log = logging.getLogger(__name__)

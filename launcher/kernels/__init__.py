@@ -1,0 +1,1 @@
+"""Computations on one device: attention, matmuls, recurrences and the fused loss."""

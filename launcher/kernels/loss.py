@@ -1,0 +1,283 @@
+"""Scores of tokens, fused with the output projection so that the logits of a whole batch never exist.
+
+A few tokens at a time, a pass makes their logits, turns those into their own gradient in place, and
+multiplies that out. Cross-entropy knows its gradient ahead, and needs one such pass. Any other loss takes
+one for the scores and a second for the gradient.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from launcher.common import compat
+from launcher.kernels.matmul import add_matmul, linear, matmul, matmul_dtype
+
+_LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**28}
+_ALIGNMENT = 16  # Triton vectorises the loads of a row only if this divides its length
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The part of the output projection that this rank applies."""
+
+    weight: Tensor
+    bias: Tensor | None
+    widest: int  # the rows of the largest part, the same number on every rank
+    first: int = 0  # the token id of the weight's first row
+    group: dist.ProcessGroup | None = None  # the ranks that hold the other parts
+    update: Tensor | None = None  # LoRA's B. Its inputs are then the last columns of the hidden states
+
+
+class Scores(NamedTuple):
+    """One fp32 value for each labelled token."""
+
+    logprob: Tensor  # of the label
+    logsumexp: Tensor
+
+
+@dataclass(frozen=True)
+class LossOptions:
+    logit_scale: float = 1.0
+    softcap: float | None = None
+    compile: bool = False
+
+
+@dataclass(frozen=True)
+class Logits:
+    """Those of a micro-batch's labelled tokens. Its methods are collective over a split vocabulary."""
+
+    hidden: Tensor  # (tokens, dim); with no vocabulary, the logits themselves
+    vocabulary: Vocabulary | None
+    labels: Tensor
+    options: LossOptions = LossOptions()
+
+    def scores(self) -> Scores:
+        """Differentiable, for any loss."""
+        if self.vocabulary is None:
+            logits = self.hidden.float()
+            logsumexp = logits.logsumexp(1)
+            return Scores(logits.gather(1, self.labels[:, None])[:, 0] - logsumexp, logsumexp)
+        return Scores(*_Scores.apply(self, *self._operands()))
+
+    def cross_entropy(self, factor: float, z_loss: float = 0) -> tuple[Tensor, Scores]:
+        """`factor` × the sum of cross-entropy and `z_loss` × logsumexp², and scores that are only to read."""
+        if self.vocabulary is None or not torch.is_grad_enabled():
+            scores = self.scores()
+            return _summed_loss(scores, factor, z_loss), scores
+        loss, *scores = _CrossEntropy.apply(self, factor, z_loss, *self._operands())
+        return loss, Scores(*scores)
+
+    @torch.no_grad()
+    def scores_and_hits(self) -> tuple[Scores, Tensor]:
+        """Scores that are only to read, and whether each label is the argmax of its logits."""
+        if self.vocabulary is None:
+            return self.scores(), self.hidden.argmax(1) == self.labels
+        tops = self.hidden.new_empty(len(self.hidden), dtype=torch.float32), torch.empty_like(self.labels)
+        scores, _ = _project(self, None, (False,) * 4, tops)
+        return scores, _likeliest(*tops, self.vocabulary) == self.labels
+
+    def _operands(self) -> tuple[Tensor | None, ...]:
+        """What autograd must be shown, in the order of the gradients that `_project` gives."""
+        assert self.vocabulary is not None
+        return self.hidden, self.vocabulary.weight, self.vocabulary.bias, self.vocabulary.update
+
+
+def tokens_at_once(vocab_size: int, device_type: str) -> int:
+    return max(1, _LOGITS_AT_ONCE[device_type] // vocab_size // 128) * 128
+
+
+def _likeliest(logits: Tensor, places: Tensor, vocabulary: Vocabulary) -> Tensor:
+    """Token ids, from the highest logits of each rank's part and their places in it. Collective."""
+    ids = places + vocabulary.first
+    if vocabulary.group is not None:
+        highest = logits.clone()
+        dist.all_reduce(highest, dist.ReduceOp.MAX, vocabulary.group)
+        ids.masked_fill_(logits < highest, torch.iinfo(ids.dtype).max)
+        dist.all_reduce(ids, dist.ReduceOp.MIN, vocabulary.group)
+    return ids
+
+
+def _summed_loss(scores: Scores, factor: float, z_loss: float) -> Tensor:
+    losses = z_loss * scores.logsumexp.square() - scores.logprob
+    return (losses.sum(dtype=torch.float64) * factor).float()
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Logits, factor: float, z_loss: float, *operands: Any) -> tuple[Tensor, ...]:
+        gains = logits.hidden.new_zeros(len(logits.hidden), 3, dtype=torch.float32)
+        gains[:, 0].fill_(-factor)
+        gains[:, 2].fill_(2 * z_loss * factor)
+        scores, ctx.gradients = _project(logits, gains, ctx.needs_input_grad[3:])
+        ctx.mark_non_differentiable(*scores)
+        return _summed_loss(scores, factor, z_loss), *scores
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        for gradient in gradients:
+            if gradient is not None:
+                gradient.mul_(upstream)
+        return None, None, None, *gradients
+
+
+class _Scores(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Logits, *operands: Any) -> tuple[Tensor, ...]:
+        ctx.logits = logits
+        scores, _ = _project(logits, None, (False,) * 4)
+        return tuple(scores)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dlogprob: Tensor, dlogsumexp: Tensor) -> tuple[Tensor | None, ...]:
+        logits, ctx.logits = ctx.logits, None
+        gains = torch.stack([dlogprob, dlogsumexp, torch.zeros_like(dlogprob)], dim=1)
+        _, gradients = _project(logits, gains, ctx.needs_input_grad[1:])
+        return None, *gradients
+
+
+def _project(
+    logits: Logits, gains: Tensor | None, wanted: tuple[bool, ...], tops: tuple[Tensor, Tensor] | None = None
+) -> tuple[Scores, list[Tensor | None]]:
+    """The scores, and the `wanted` gradients of the hidden states, the weight, the bias and the update.
+
+    `gains` is (tokens, 3): the gradient of logprob, and that of logsumexp as a + b × logsumexp.
+    `tops` are filled with the highest of this rank's logits for each token, and its place among them.
+    """
+    vocabulary, options, dtype = logits.vocabulary, logits.options, logits.hidden.dtype
+    assert vocabulary is not None
+    wide = matmul_dtype(dtype, logits.hidden.device)
+    hidden, weight = logits.hidden.detach().to(wide), _aligned(vocabulary.weight, wide)
+    bias = None if vocabulary.bias is None else _aligned(vocabulary.bias, wide)
+    update = None if vocabulary.update is None else _aligned(vocabulary.update, wide)
+    size = len(vocabulary.weight)  # without the padding
+    own, low_rank = slice(0, weight.shape[1]), slice(weight.shape[1], None)  # columns of the hidden states
+    labels = logits.labels - vocabulary.first
+    scores = Scores(*(hidden.new_empty(len(hidden), dtype=torch.float32) for _ in Scores._fields))
+    dhidden = dweight = dbias = dupdate = None
+    if wanted[0]:
+        dhidden = torch.empty_like(hidden)
+    if wanted[1]:
+        dweight = torch.zeros_like(weight, dtype=torch.float32)
+    if wanted[2]:
+        dbias = weight.new_zeros(len(weight), dtype=torch.float32)
+    if wanted[3] and update is not None:
+        dupdate = torch.zeros_like(update, dtype=torch.float32)
+    softmax: Any = _compiled_softmax if options.compile else _softmax
+
+    step = tokens_at_once(vocabulary.widest, hidden.device.type)
+    for start in range(0, len(hidden), step):
+        rows = slice(start, start + step)
+        product = _multiply(hidden[rows], weight, bias, update)
+        if tops is not None:  # the scale and the softcap keep the order
+            tops[0][rows], tops[1][rows] = product[:, :size].max(1)
+        scores.logprob[rows], scores.logsumexp[rows], dlogits = softmax(
+            product,
+            labels[rows],
+            None if gains is None else gains[rows],
+            size,
+            vocabulary.group,
+            options.logit_scale,
+            options.softcap,
+        )
+        del product
+        if dhidden is not None:
+            dhidden[rows, own] = matmul(dlogits, weight)
+            if update is not None:
+                dhidden[rows, low_rank] = matmul(dlogits, update)
+        if dweight is not None:
+            add_matmul(dweight, dlogits.T, hidden[rows, own])
+        if dbias is not None:
+            dbias += dlogits.sum(0, dtype=torch.float32)
+        if dupdate is not None:
+            add_matmul(dupdate, dlogits.T, hidden[rows, low_rank].contiguous())
+        del dlogits
+    of_the_head = [None if grad is None else grad[:size].to(dtype) for grad in (dweight, dbias, dupdate)]
+    return scores, [None if dhidden is None else dhidden.to(dtype), *of_the_head]
+
+
+def _aligned(parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a parameter of the head in `dtype`, padded with zeros so that a GPU's logits are aligned.
+
+    With an odd vocabulary, as after adding a token, cuBLAS and Triton would read one value at a time.
+    """
+    parameter = parameter.detach().to(dtype)
+    missing = -len(parameter) % _ALIGNMENT
+    if not parameter.is_cuda or not missing:
+        return parameter
+    return torch.cat([parameter, parameter.new_zeros(missing, *parameter.shape[1:])])
+
+
+def _multiply(hidden: Tensor, weight: Tensor, bias: Tensor | None, update: Tensor | None) -> Tensor:
+    if update is None:
+        return linear(hidden, weight, bias)
+    own, low_rank = (part.contiguous() for part in hidden.split([weight.shape[1], update.shape[1]], dim=1))
+    return linear(own, weight, bias).addmm_(low_rank, update.T)
+
+
+def _softmax(
+    logits: Tensor,
+    labels: Tensor,
+    gains: Tensor | None,
+    size: int,
+    group: dist.ProcessGroup | None,
+    scale: float,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return logprob, logsumexp and the logits' gradient.
+
+    The columns from `size` on are padding. `labels` may fall in another rank's part of the vocabulary.
+    """
+    x = logits.float()
+    if scale != 1:
+        x.mul_(scale)
+    if softcap:
+        slope = 1 - x.div_(softcap).tanh_().square()
+        x.mul_(softcap)
+    if size < x.shape[1]:
+        x.masked_fill_(torch.arange(x.shape[1], device=x.device) >= size, -torch.inf)
+    here = ((labels >= 0) & (labels < size))[:, None]
+    index = labels.clamp(0, size - 1)[:, None]
+
+    top = x.amax(1, keepdim=True)
+    if group is not None:
+        dist.all_reduce(top, dist.ReduceOp.MAX, group)
+    chosen = (x.gather(1, index) - top) * here
+    sums = torch.cat([x.sub_(top).exp_().sum(1, keepdim=True), chosen], dim=1)
+    if group is not None:
+        dist.all_reduce(sums, group=group)
+    mass, chosen = sums[:, :1], sums[:, 1:]
+    logprob, logsumexp = chosen - mass.log(), top + mass.log()
+    if gains is None:
+        return logprob[:, 0], logsumexp[:, 0], None
+
+    dlogprob, constant, slope_of_sum = (gains * scale).split(1, dim=1)
+    spread = (constant + slope_of_sum * logsumexp - dlogprob) / mass
+    if torch.compiler.is_compiling():  # a comparison fuses with its neighbours, where a scatter would not
+        x = x * spread + here * dlogprob * (torch.arange(x.shape[1], device=x.device) == index)
+    else:
+        x.mul_(spread).scatter_add_(1, index, here * dlogprob)
+    if softcap:
+        x.mul_(slope)
+    return logprob[:, 0], logsumexp[:, 0], x.to(logits.dtype)
+
+
+def _compiled_softmax(logits: Tensor, labels: Tensor, gains: Tensor | None, *options: Any) -> Any:
+    """Run `_softmax` as one graph for any number of tokens.
+
+    The vocabulary's size stays static, so that Triton knows how rows are aligned and vectorises its loads.
+    """
+    compat.mark_rows_dynamic(*compat.tensors_in((logits, labels, gains)))
+    return _compiled()(logits, labels, gains, *options)
+
+
+@cache
+def _compiled() -> Any:
+    return torch.compile(_softmax, dynamic=False)

@@ -1,0 +1,231 @@
+"""Ring attention: queries stay, and each rank in turn sends the keys and values that they see.
+
+Keys go straight to the rank that needs them, and their gradients straight back, so what the masks hide
+never travels. Each transfer starts before the work that it hides behind, and a rank holds the keys of at
+most two others, so memory falls with the size of the ring. A ring of one is plain packed attention.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from launcher.common import compat
+from launcher.kernels.attention.tiled import Gradients, Pair, Tiled
+
+# MERGED: Which queries see which keys: the causal, document and window masks as a list of dense blocks.  A
+# row is cut into 2 × cp chunks, and rank r holds chunks r and 2·cp − 1 − r, so that every rank has the same
+# share of the causal triangle. Indices count a rank's tokens, with its rows laid end to end.
+
+
+@dataclass(frozen=True)
+class Rectangle:
+    """Queries that see keys from an earlier chunk of their document. Every query sees at least one."""
+
+    queries: slice
+    keys: slice
+    offset: int  # from the first key to the first query, in the whole row
+
+    @property
+    def key_count(self) -> int:
+        return self.keys.stop - self.keys.start
+
+
+@dataclass(frozen=True)
+class Hop:
+    """One exchange of a ring: keys come from the rank `shift` behind, and go to the one as far ahead."""
+
+    shift: int
+    wanted: tuple[Rectangle, ...]  # this rank's queries, with the keys of the rank behind
+    offered: tuple[Rectangle, ...]  # this rank's keys, with the queries of the rank ahead
+
+
+@dataclass(frozen=True)
+class Schedule:
+    bounds: tuple[int, ...]  # cuts the rank's own tokens into runs, each causal within itself
+    own: tuple[Rectangle, ...]  # from the rank's early chunks to its late ones
+    hops: tuple[Hop, ...]
+
+
+def chunks_of(rank: int, ranks: int, length: int) -> list[range]:
+    """The columns of a row that a rank holds."""
+    if ranks == 1:
+        return [range(length)]
+    size = length // (2 * ranks)
+    return [range(index * size, (index + 1) * size) for index in (rank, 2 * ranks - 1 - rank)]
+
+
+@lru_cache(maxsize=64)  # every layer asks again, in both passes
+def schedule(starts: bytes, rows: int, rank: int, ranks: int, window: int | None) -> Schedule:
+    """`starts` is a (rows, length) array of booleans, true at the first token of each document."""
+    marks = np.frombuffer(starts, dtype=np.bool_).reshape(rows, -1)
+    length = marks.shape[1]
+    edges = [[0, *(np.flatnonzero(row[1:]) + 1).tolist(), length] for row in marks]
+
+    bounds = []
+    for row, cuts in enumerate(edges):
+        for chunk, base in _held(row, rank, ranks, length):
+            bounds += [base, *(base + cut - chunk.start for cut in cuts if chunk.start < cut < chunk.stop)]
+
+    def blocks(queries: int, keys: int) -> tuple[Rectangle, ...]:
+        return tuple(_crossings(edges, queries % ranks, keys % ranks, ranks, window or length))
+
+    # Neighbours first: with short documents or a window, only they have anything to exchange.
+    shifts = sorted(range(1, ranks), key=lambda shift: min(shift, ranks - shift))
+    hops = tuple(Hop(shift, blocks(rank, rank - shift), blocks(rank + shift, rank)) for shift in shifts)
+    return Schedule((*bounds, rows * length // ranks), blocks(rank, rank), hops)
+
+
+def _held(row: int, rank: int, ranks: int, length: int) -> list[tuple[range, int]]:
+    """Each chunk of a row that a rank holds, and where it begins among that rank's tokens."""
+    chunks = chunks_of(rank, ranks, length)
+    return [(chunk, row * length // ranks + place * len(chunk)) for place, chunk in enumerate(chunks)]
+
+
+def _crossings(
+    edges: list[list[int]], query_rank: int, key_rank: int, ranks: int, reach: int
+) -> Iterator[Rectangle]:
+    for row, cuts in enumerate(edges):
+        for chunk, base in _held(row, query_rank, ranks, cuts[-1]):
+            # Only the document that is under way where the chunk begins has keys in earlier chunks.
+            document = bisect_right(cuts, chunk.start)
+            begin, end = cuts[document - 1], min(cuts[document], chunk.stop)
+            for keys, key_base in _held(row, key_rank, ranks, cuts[-1]):
+                first = max(keys.start, begin, chunk.start - reach + 1)
+                if first < keys.stop <= chunk.start:
+                    count = min(end, keys.stop - 1 + reach) - chunk.start
+                    seen = slice(key_base + first - keys.start, key_base + len(keys))
+                    yield Rectangle(slice(base, base + count), seen, chunk.start - first)
+
+
+Arrival = Callable[[], list[Tensor]]  # waits, and gives (2, keys, kv_heads, dim) for each block
+
+
+class Ring:
+    def __init__(self, group_name: str | None) -> None:
+        self.group, self.rank, self.size = None, 0, 1
+        if group_name:
+            self.group = compat.group_named(group_name)
+            self.rank, self.size = self.group.rank(), self.group.size()
+
+    def exchange(self, sent: Tensor, received: Tensor, shift: int) -> Callable[[], None]:
+        """Start sending to the rank `shift` ahead and receiving from the one behind. The result waits.
+
+        An empty tensor does not travel. Every rank must make its exchanges in the same order.
+        """
+        moves = ((dist.isend, sent, self.rank + shift), (dist.irecv, received, self.rank - shift))
+        operations = [
+            dist.P2POp(move, tensor, group=self.group, group_peer=peer % self.size)
+            for move, tensor, peer in moves
+            if len(tensor)
+        ]
+        if not operations:
+            return lambda: None
+        transfers = dist.batch_isend_irecv(operations)
+
+        def wait() -> None:
+            for transfer in transfers:
+                transfer.wait()
+            operations.clear()  # which kept the sent tensor alive
+
+        return wait
+
+
+def forward(ring: Ring, kernel: Tiled, plan: Schedule, q: Tensor, k: Tensor, v: Tensor) -> Pair:
+    if ring.size == 1:
+        return kernel.forward_packed(q, k, v, plan.bounds)
+    for turn, (blocks, keys) in enumerate(_visits(ring, plan, k, v)):
+        if turn == 0:
+            out, lse = (part.float() for part in kernel.forward_packed(q, k, v, plan.bounds))
+        for block, kv in zip(blocks, keys, strict=True):
+            rows = block.queries
+            part, part_lse = kernel.forward(q[rows], kv[0], kv[1], block.offset)
+            out[rows].lerp_(part.float(), torch.sigmoid(part_lse - lse[rows]).unsqueeze(-1))
+            torch.logaddexp(lse[rows], part_lse, out=lse[rows])
+    return out.to(q.dtype), lse
+
+
+def backward(
+    ring: Ring,
+    kernel: Tiled,
+    plan: Schedule,
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+) -> Gradients:
+    """Gradients travel as the kernel gave them, and are summed in fp32 by the rank that holds the keys."""
+    if ring.size == 1:
+        return kernel.backward_packed(dout, q, k, v, out, lse, plan.bounds)
+
+    def differentiate(blocks: Sequence[Rectangle], keys: Sequence[Any]) -> list[Tensor]:
+        """Adds to `dq`, and gives the gradients of each block's keys and values in turn."""
+        grads = []
+        for block, kv in zip(blocks, keys, strict=True):
+            rows = block.queries
+            part, *dkv = kernel.backward(
+                dout[rows], q[rows], kv[0], kv[1], out[rows], lse[rows], block.offset
+            )
+            dq[rows].add_(part)
+            grads += dkv
+        return grads
+
+    def collect(blocks: Sequence[Rectangle], arrival: Arrival) -> None:
+        for block, grad in zip(blocks, arrival(), strict=True):
+            dkv[:, block.keys].add_(grad)
+
+    visits = _visits(ring, plan, k, v)
+    own = next(visits)
+    dq, *grads = kernel.backward_packed(dout, q, k, v, out, lse, plan.bounds)
+    dq, dkv = dq.float(), torch.stack(grads).float()
+    grads = differentiate(*own)
+    returning: tuple[Sequence[Rectangle], Arrival] = plan.own, lambda: _by_block(_joined(grads, k), plan.own)
+    for hop, visit in zip(plan.hops, visits, strict=True):
+        found = differentiate(*visit)
+        collect(*returning)
+        returning = hop.offered, _send(ring, _joined(found, k), hop.offered, -hop.shift)
+    collect(*returning)
+    dk, dv = (grad.to(k.dtype, copy=True) for grad in dkv)
+    return dq.to(q.dtype), dk, dv
+
+
+def _visits(
+    ring: Ring, plan: Schedule, k: Tensor, v: Tensor
+) -> Iterator[tuple[Sequence[Rectangle], Sequence[Any]]]:
+    """Blocks with their keys and values: first this rank's own, then those of each hop."""
+    blocks = plan.own
+    keys: Sequence[Any] = [(k[block.keys], v[block.keys]) for block in blocks]
+    for hop in plan.hops:
+        offer = _joined([x[block.keys] for block in hop.offered for x in (k, v)], k)
+        arrival = _send(ring, offer, hop.wanted, hop.shift)
+        del offer
+        yield blocks, keys
+        blocks, keys = hop.wanted, arrival()
+    yield blocks, keys
+
+
+def _send(ring: Ring, sent: Tensor, expected: Sequence[Rectangle], shift: int) -> Arrival:
+    received = sent.new_empty(2 * sum(block.key_count for block in expected), *sent.shape[1:])
+    wait = ring.exchange(sent, received, shift)
+
+    def arrival() -> list[Tensor]:
+        wait()
+        return _by_block(received, expected)
+
+    return arrival
+
+
+def _joined(parts: list[Tensor], like: Tensor) -> Tensor:
+    return torch.cat(parts) if parts else like[:0]
+
+
+def _by_block(joined: Tensor, blocks: Sequence[Rectangle]) -> list[Tensor]:
+    return [part.unflatten(0, (2, -1)) for part in joined.split([2 * block.key_count for block in blocks])]
