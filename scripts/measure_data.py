@@ -16,8 +16,8 @@ from typing import Any
 
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config, TrainConfig
-from launcher.data.opener import Corpus, Opener
-from launcher.data.order.readers import ReaderGroup
+from launcher.data.builder import Corpus, DatasetBuilder
+from launcher.data.order.stream import ReaderGroup
 
 BATCH, SEQ_LEN = 32, 2048
 
@@ -34,7 +34,7 @@ def write_corpus(file: Path, megabytes: int) -> None:
 
 
 def open_data(data: DataConfig) -> Corpus:
-    return Opener(
+    return DatasetBuilder(
         Config(data=data, train=TrainConfig(seq_len=SEQ_LEN, global_batch=BATCH)), None, ReaderGroup()
     ).corpus()
 

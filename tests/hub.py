@@ -136,7 +136,8 @@ def become_node(patch, address, folder):
 
     from huggingface_hub import HfFileSystem
 
-    from launcher.data.remote import repository, retry
+    from launcher.data.remote import repository
+    from launcher.storage import retries
 
     for name, value in environment(address, folder).items():
         patch.setenv(name, value)
@@ -158,7 +159,7 @@ def become_node(patch, address, folder):
         "datasets.config.USE_PARQUET_EXPORT": False,
     }.items():
         patch.setattr(target, value)
-    patch.setattr(retry, "_LONGEST_WAIT", 0.01)
+    patch.setattr(retries, "_LONGEST_WAIT", 0.01)
     HfFileSystem.clear_instance_cache()
     repository._snapshot.cache_clear()
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from launcher.common import compat
-from launcher.data.rows import IGNORE, Rows
+from launcher.data.sequences import IGNORE, Sequences
 from launcher.modeling.spec import allocate, fill
 from launcher.parallel.mesh import local
 
@@ -45,11 +45,11 @@ def random_rows(count, length, vocab_size, seed=0):
         np.roll(starts, -1, 1) | (rng.random(tokens.shape) < 0.2), IGNORE, np.roll(tokens, -1, 1)
     )
     labels[1:2] = IGNORE
-    return Rows(tokens, labels, positions)
+    return Sequences(tokens, labels, positions)
 
 
 def part_of(rows, which):
-    return Rows(rows.tokens[which], rows.labels[which], rows.positions[which])
+    return Sequences(rows.tokens[which], rows.labels[which], rows.positions[which])
 
 
 def plain_network(spec):

@@ -12,8 +12,8 @@ from launcher.common import progress
 from launcher.storage import journal
 from launcher.storage.files import Location, write_atomically
 from launcher.storage.remote import RemotePath, in_parallel
+from launcher.storage.results import adopt_task_records
 from launcher.storage.rundir import RunDirectory
-from launcher.storage.tasks import adopt_task_records
 
 log = logging.getLogger(__name__)
 

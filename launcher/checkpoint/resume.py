@@ -16,13 +16,13 @@ from launcher.common.errors import RunError, UsageError
 from launcher.config.repeats import is_repeated
 from launcher.config.schema import Config
 from launcher.parallel.world import World
-from launcher.storage.claim import choose_directory
 from launcher.storage.files import Location, location
 from launcher.storage.lock import RunLock
 from launcher.storage.remote import RemotePath
 from launcher.storage.rundir import (
     Result,
     RunDirectory,
+    choose_directory,
     locate,
     read_rows,
     read_stored_config,

@@ -26,7 +26,7 @@ from launcher.common.errors import LauncherError, RunError, is_shared
 from launcher.config.schema import Config
 from launcher.parallel.mesh import local
 from launcher.parallel.world import World
-from launcher.storage import fence, journal
+from launcher.storage import journal, remote
 from launcher.storage.files import NFS_PATIENCE, Location, sync, unseen
 from launcher.storage.remote import RemotePath
 from launcher.storage.rundir import RunDirectory, config_to_yaml, write_atomically, writing
@@ -160,7 +160,7 @@ def remove(checkpoint: Location) -> None:
         (checkpoint / manifest.NAME).unlink()
         checkpoint.rmtree()
         return
-    fence.check(checkpoint)
+    remote.check_lease(checkpoint)
     with progress.working():
         shutil.rmtree(checkpoint.rename(checkpoint.with_name(f"{PARTIAL}{checkpoint.name}-old")))
 

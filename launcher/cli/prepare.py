@@ -16,12 +16,12 @@ from launcher.cli.preview import model_vocab
 from launcher.common.errors import UsageError
 from launcher.common.messages import counted
 from launcher.config.hydra.compose import load_config
-from launcher.data.batch_size import as_a_run_would_size
+from launcher.data.builder import DatasetBuilder, SourceSize
 from launcher.data.cache import Cache
-from launcher.data.cache.upkeep import Stored, list_entries, prune
-from launcher.data.opener import Opener, SourceSize
-from launcher.data.order.readers import ReaderGroup
-from launcher.data.remote.pins import with_pins
+from launcher.data.cache.store import Stored, list_entries, prune
+from launcher.data.corpus import as_a_run_would_size
+from launcher.data.order.stream import ReaderGroup
+from launcher.data.remote.repository import with_pins
 
 
 def prepare(args: argparse.Namespace) -> str:
@@ -34,7 +34,7 @@ def prepare(args: argparse.Namespace) -> str:
         config = with_pins(config)
         vocab_size = model_vocab(config)
         config = as_a_run_would_size(config, vocab_size)
-        opener = Opener(config, vocab_size, ReaderGroup())
+        opener = DatasetBuilder(config, vocab_size, ReaderGroup())
         corpus = opener.corpus()
     with closing(corpus):
         held_out = len(corpus.held_out or ())

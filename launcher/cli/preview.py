@@ -9,12 +9,11 @@ from launcher.common.messages import say
 from launcher.config.hydra.compose import load_config, load_stored_config
 from launcher.config.schema import Config
 from launcher.config.types import MAX_ROWS
-from launcher.data.batch_size import as_a_run_would_size
-from launcher.data.inspection import SavedPosition, inspect_rows
-from launcher.data.preview import as_json, as_text
-from launcher.data.remote.pins import with_pins
+from launcher.data.corpus import as_a_run_would_size
+from launcher.data.preview import SavedPosition, as_json, as_text, inspect_rows
+from launcher.data.remote.repository import with_pins
+from launcher.storage.results import phase_starts
 from launcher.storage.rundir import locate
-from launcher.storage.scores import phase_starts
 
 _FIRST_ROWS = 3
 _LONG_REPLAY = 100  # steps

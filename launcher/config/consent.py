@@ -1,6 +1,10 @@
 """The stored settings that reach outside a run, and so count only with the user's consent."""
 
+import hashlib
+import json
+import os
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -9,8 +13,7 @@ from launcher.common.messages import say
 from launcher.config.keys import imports_code
 from launcher.config.parse import flatten
 from launcher.config.schema import Config
-from launcher.storage.consent import has_consent, remember_consent
-from launcher.storage.files import location
+from launcher.storage.files import location, user_cache
 
 
 def with_consent(config: Config, restated: Collection[str], run: str | None, *, training: bool) -> Config:
@@ -63,3 +66,20 @@ def _with_own_cache(config: Config, restated: Collection[str]) -> Config:
         return config
     say(f"The stored data.cache_dir holds no token cache, so the default is used. To use {folder}, set it.")
     return replace(config, data=replace(config.data, cache_dir=None))
+
+
+def remember_consent(*subject: object) -> None:
+    with suppress(OSError):  # then a later command has to state it again
+        _record(subject).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _record(subject).touch()
+
+
+def has_consent(*subject: object) -> bool:
+    with suppress(OSError):
+        return _record(subject).stat().st_uid == os.getuid()
+    return False
+
+
+def _record(subject: tuple[object, ...]) -> Path:
+    digest = hashlib.sha256(json.dumps(subject, default=str).encode()).hexdigest()
+    return user_cache() / f"consent-{os.getuid()}" / digest

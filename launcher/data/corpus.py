@@ -1,14 +1,16 @@
-"""Opening the data of a run on all of its ranks."""
+"""Sizing the global batch to the data, for `train.min_epoch_steps`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config
-from launcher.data.opener import Corpus, Opener
-from launcher.data.order.readers import GroupLink, ReaderGroup
-from launcher.data.order.validation import HeldOut
+from launcher.data.builder import Corpus, DatasetBuilder, SourceSize
+from launcher.data.order.stream import GroupLink, ReaderGroup
+from launcher.data.order.validation import Validation
 
 if TYPE_CHECKING:  # reading data needs no torch
     from datasets import Dataset
@@ -28,11 +30,11 @@ def open_corpus(
 ) -> Corpus:
     """`vocab_size` is the model's, if it has one. `position` is the checkpoint's, on a resume. Collective."""
     readers = _readers(config.data, world)
-    opener = world.together(lambda: Opener(config, vocab_size, readers, dataset, eval_dataset))
+    opener = world.together(lambda: DatasetBuilder(config, vocab_size, readers, dataset, eval_dataset))
     return _on_every_rank(world, opener, lambda: opener.corpus(position))
 
 
-def open_held_out(
+def open_validation(
     config: Config,
     world: "World",
     vocab_size: int | None,
@@ -40,16 +42,16 @@ def open_held_out(
     eval_dataset: "Dataset | None" = None,
     position: dict[str, Any] | None = None,
     max_length: int | None = None,
-) -> HeldOut:
+) -> Validation:
     """Open the validation data alone, which need no training data when they are named. Collective.
 
     With a `max_length`, the sequences are as long as the longest example needs, up to that.
     """
-    opener = world.together(lambda: Opener(config, vocab_size, ReaderGroup(), dataset, eval_dataset))
+    opener = world.together(lambda: DatasetBuilder(config, vocab_size, ReaderGroup(), dataset, eval_dataset))
     return _on_every_rank(world, opener, lambda: opener.held_out(position, max_length))
 
 
-def _on_every_rank(world: "World", opener: Opener, work: Callable[[], T]) -> T:
+def _on_every_rank(world: "World", opener: DatasetBuilder, work: Callable[[], T]) -> T:
     """The first rank of each node fills the cache and asks the servers, and the others find it done."""
     done: list[T] = []
 
@@ -80,3 +82,36 @@ def _readers(data: DataConfig, world: "World") -> ReaderGroup:
         return ReaderGroup()
     link = GroupLink(world.new_host_group())  # the loader's thread does the exchange
     return ReaderGroup(world.rank, world.size, world.per_node, link)
+
+
+def with_batch(config: Config, measure: Callable[[Config], Sequence[SourceSize]]) -> Config:
+    """Return the config with a global batch that gives an epoch `train.min_epoch_steps`, now cleared.
+
+    `measure` opens the data of a config. It is called again if packing leaves too few sequences even for a
+    batch of one, since the examples are then left unpacked.
+    """
+    wanted = config.train.min_epoch_steps
+    if not wanted:
+        return config
+    config = replace(config, train=replace(config.train, min_epoch_steps=None))
+    if config.data.streaming or config.train.batch_ramp:
+        return config
+    sizes = measure(config)
+    is_packed_whole = config.data.packing == "auto" and all(size.packing == "fit" for size in sizes)
+    if is_packed_whole and sum(size.rows for size in sizes) < wanted:
+        config = replace(config, data=replace(config.data, packing="none"))
+        sizes = measure(config)
+    sequences = sum(size.rows for size in sizes)
+    batch = min(config.train.global_batch, max(1, sequences // wanted))
+    return replace(config, train=replace(config.train, global_batch=batch))
+
+
+def as_a_run_would_size(config: Config, vocab_size: int | None) -> Config:
+    """Return the config with the global batch that a new run would choose. Call it in a single process."""
+
+    def measure(config: Config) -> Sequence[SourceSize]:
+        opener = DatasetBuilder(config, vocab_size, ReaderGroup())
+        with closing(opener.corpus()):
+            return opener.sizes
+
+    return with_batch(config, measure)

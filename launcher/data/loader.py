@@ -1,5 +1,7 @@
-"""Turning one source into tokens, and settling the keys that depend on its kind of example."""
+"""Which source the keys of a config name, for training and for the held-out part."""
 
+import logging
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -9,26 +11,30 @@ from typing import Any
 
 import numpy as np
 
+from launcher.common import progress
 from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config
 from launcher.config.types import MAX_VOCAB
 from launcher.data.cache import Cache
-from launcher.data.encode.encoder import Encoder, make_encoder
-from launcher.data.encode.probe import probe_stream
-from launcher.data.encode.tally import Tally
-from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
-from launcher.data.order.cached import Tokenised, tokenise, tokens_key
-from launcher.data.order.mapped import EndToken, map_tokens
+from launcher.data.read.formats import format_of, holds_tokens
+from launcher.data.read.hub import Hub
+from launcher.data.read.listing import find_splits, list_files, visible_files
 from launcher.data.read.records import RecordFormat
-from launcher.data.read.sources import Files, Source, format_of_rows, hash_files, read_all
-from launcher.data.read.suffixes import format_of
-from launcher.data.read.token_files import TokenFiles
-from launcher.data.rows import IGNORE
+from launcher.data.read.sources import Files, Source, Stdlib, format_of_rows, hash_files, read_all
+from launcher.data.read.token_files import TokenFiles, download
+from launcher.data.sequences import IGNORE
+from launcher.data.tokenize.cached import Tokenised, probe_stream, tokenise, tokens_key
+from launcher.data.tokenize.encoder import Encoder, EncodeStats
+from launcher.data.tokenize.mapped import EndToken, map_tokens
+from launcher.data.tokenize.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
+from launcher.storage.remote import is_url
 from launcher.storage.upgrade import TOKENISATION_VERSION, SourceFacts, released_token_key
 
 _VOCAB_MULTIPLE = 64  # for a vocabulary guessed from ids: matrix kernels and tensor parallelism like it
 _RECORDS_PROBED = 256  # of input_ids, for a label mask
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -205,9 +211,93 @@ def _has_masks(source: Source, encoder: Encoder) -> bool:
     """Return True if a leading input_ids example has a prompt: unlabelled tokens before labelled ones."""
     with suppress(UsageError):  # a bad record is reported when training reads it
         for record in islice(read_all(source), _RECORDS_PROBED):
-            documents = encoder.encode([record], Tally())
+            documents = encoder.encode([record], EncodeStats())
             is_masked = documents.targets == IGNORE
             is_masked[documents.starts] = False  # nothing predicts these anyway
             if np.any(is_masked[:-1] & (documents.targets[1:] != IGNORE)):
                 return True
     return False
+
+
+def make_encoder(
+    record_format: RecordFormat,
+    tokenizer: Tokenizer | None,
+    config: DataConfig,
+    seq_len: int,
+    columns: Sequence[str] = (),
+) -> "Encoder":
+    if record_format.kind == "preference":
+        from launcher.data.tokenize.preferences import PreferenceEncoder
+
+        assert tokenizer
+        return PreferenceEncoder(record_format, tokenizer, config, seq_len)
+    return Encoder(record_format, tokenizer, config, seq_len, columns)
+
+
+class SourceFinder:
+    """`given` are the caller's data sets, by the names that stand for them as paths."""
+
+    def __init__(self, given: Mapping[str, Source], cache: Cache) -> None:
+        self._given, self._cache = given, cache
+        self._accounted: set[Path] = set()  # files that are trained on, or were said to be left out
+
+    @progress.working()
+    def training(self, part: DataConfig, whole: DataConfig) -> Source | TokenFiles:
+        """`part` is one source of a mixture, or else `whole` itself."""
+        if part.path is None:
+            return Stdlib()
+        if part.path in self._given:
+            return self._given[part.path]
+        if part.source == "hub" and not _is_elsewhere(part.path):
+            return Hub(part.path, part, self._cache)
+        listing, held_out = list_files(part.path, "data.path", part), set[Path]()
+        for data in (whole, *whole.named_sets().values()):
+            if data.eval_path and data.eval_path not in self._given and not _is_on_hub(data):
+                held_out |= {
+                    file.resolve() for file in list_files(data.eval_path, "data.eval_path", data).files
+                }
+        listing.report(held_out)
+        files = [file for file in listing.files if file.resolve() not in held_out]
+        self._accounted |= {file.resolve() for file in (*files, *listing.unread, *listing.other_splits)}
+        return self._local(part.path, files or listing.files, part)
+
+    @progress.working()
+    def held_out(self, data: DataConfig) -> Source | TokenFiles:
+        path = data.eval_path or data.path or ""
+        if path in self._given:
+            return self._given[path]
+        if _is_on_hub(data):  # with data.streaming left on, `datasets` does not download the other splits
+            if not data.eval_split and (path == data.path or _has_held_out_split(Path(path).expanduser())):
+                log.warning(
+                    "data.eval_path=%s is scored on its split %s; name another with data.eval_split",
+                    path,
+                    data.split,
+                )
+            return Hub(path, replace(data, split=data.eval_split or data.split), self._cache)
+        listing = list_files(path, "data.eval_path", data)
+        listing.report(self._accounted)
+        return self._local(path, listing.files, replace(data, streaming=False))
+
+    def _local(self, name: str, files: list[Path], data: DataConfig) -> Source | TokenFiles:
+        if holds_tokens(files[0]) and is_url(name):
+            copies = {copy.path: copy for copy in (download(file, self._cache) for file in files)}
+            return TokenFiles(name, list(copies), copies)
+        if holds_tokens(files[0]):
+            return TokenFiles(name, files)
+        return Files(name, files, data, self._cache)
+
+
+def _is_on_hub(data: DataConfig) -> bool:
+    """Whether the named held-out data are a data set's split. Beside data=hub they may still be files."""
+    path = data.eval_path or ""
+    names_files = "*" in path or _is_elsewhere(path) or Path(path).expanduser().is_file()
+    return not names_files and (data.source == "hub" or data.eval_split is not None)
+
+
+def _is_elsewhere(path: str) -> bool:
+    return is_url(path) and not path.startswith("hf://")
+
+
+def _has_held_out_split(folder: Path) -> bool:
+    splits = find_splits(folder, list(filter(format_of, visible_files(folder))))
+    return bool({"validation", "test"} & set(splits.values()))

@@ -5,8 +5,8 @@ from dataclasses import replace
 from launcher.common.errors import UsageError
 from launcher.config.schema import Config
 from launcher.storage.files import Location
+from launcher.storage.results import best_steps, read_scores
 from launcher.storage.rundir import locate
-from launcher.storage.scores import best_steps, read_scores
 
 
 def at_best(config: Config) -> Config:

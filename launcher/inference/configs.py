@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from launcher.config.schema import Config
-from launcher.data.encode.tokenizer import Tokenizer
+from launcher.data.tokenize.tokenizer import Tokenizer
 from launcher.inference.files import read_json, write_json
 from launcher.modeling.source import ModelFolder
 

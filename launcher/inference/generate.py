@@ -13,7 +13,7 @@ from launcher.common.errors import UsageError
 from launcher.common.messages import counted
 from launcher.common.progress import working
 from launcher.config.schema import Config
-from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer
+from launcher.data.tokenize.tokenizer import Tokenizer, open_tokenizer
 from launcher.inference.context import context_length
 from launcher.inference.predictor import load_predictor
 from launcher.inference.prompts import read_prompts

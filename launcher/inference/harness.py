@@ -14,7 +14,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from launcher.common.errors import UsageError
 from launcher.common.messages import counted
 from launcher.config.schema import Config
-from launcher.data.encode.template import ChatTemplate, Refused
+from launcher.data.chat.template import ChatTemplate, Refused
 from launcher.inference.predictor import Pair
 from launcher.inference.sampling import Request
 

@@ -21,7 +21,7 @@ from launcher.common.progress import working
 from launcher.config.evaluation import EvalConfig, is_task_file
 from launcher.config.parse import closest
 from launcher.inference.harness import Harness, generation_settings
-from launcher.storage.tasks import TaskScore
+from launcher.storage.results import TaskScore
 
 _RESAMPLES = 1000  # for a standard error with no closed form, which they give to about 2%
 _ELSEWHERE = "Export the run, and give the folder to lm_eval's own command"

@@ -11,16 +11,14 @@ from launcher.common.messages import either
 from launcher.config.data import DataConfig
 from launcher.config.paths import expanded
 from launcher.data.cache import Cache
-from launcher.data.encode.chat import Conversation
-from launcher.data.encode.examples import Row
-from launcher.data.encode.fields import as_list, as_text, sample
-from launcher.data.encode.messages import read_messages
-from launcher.data.encode.tokenizer import Tokenizer
-from launcher.data.read.cells import messages_or_text
+from launcher.data.chat.messages import Conversation, read_messages
+from launcher.data.read.fields import as_list, as_text, messages_or_text, sample
+from launcher.data.read.formats import format_of, holds_tokens
 from launcher.data.read.listing import list_files
 from launcher.data.read.records import BadRecord, Record, RecordFormat, find_field, plain_name
 from launcher.data.read.sources import Files, read_all
-from launcher.data.read.suffixes import format_of, holds_tokens
+from launcher.data.tokenize.examples import Row
+from launcher.data.tokenize.tokenizer import Tokenizer
 
 _CHATS = ("messages", "conversations")
 _FIELDS = (*_CHATS, "prompt", "instruction", "question", "text")

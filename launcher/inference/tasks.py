@@ -13,14 +13,14 @@ from launcher.checkpoint.state import Checkpoint
 from launcher.common.errors import LauncherError, UsageError
 from launcher.common.progress import working
 from launcher.config.schema import Config
-from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
+from launcher.data.tokenize.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
 from launcher.inference.context import context_length
 from launcher.inference.predictor import load_predictor
 from launcher.inference.sampling import Request, Sampler
 from launcher.inference.tokenizer_files import tokenizer_of_run
 from launcher.modeling.catalog import build_spec
 from launcher.parallel.world import World
-from launcher.storage.tasks import TaskRecord, TaskScore
+from launcher.storage.results import TaskRecord, TaskScore
 
 if TYPE_CHECKING:
     from launcher.inference.lm_eval_calls import Tasks

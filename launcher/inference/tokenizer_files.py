@@ -15,10 +15,15 @@ from launcher.checkpoint.state import Checkpoint
 from launcher.common.errors import Unavailable, UsageError, first_line
 from launcher.common.messages import either
 from launcher.config.schema import Config
-from launcher.data.encode.byte_tokenizer import ByteTokenizer
-from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer, tokenizer_name, tokenizer_revision
 from launcher.data.remote.models import local_name
 from launcher.data.remote.repository import TOKENIZER_FILES, Repository
+from launcher.data.tokenize.tokenizer import (
+    ByteTokenizer,
+    Tokenizer,
+    open_tokenizer,
+    tokenizer_name,
+    tokenizer_revision,
+)
 from launcher.inference.files import read_json, write_json
 from launcher.modeling.source import ModelFolder
 

@@ -10,9 +10,8 @@ from typing import Any
 from launcher.common.errors import RunError
 from launcher.config.schema import Config
 from launcher.launch.ranks import on_ranks
-from launcher.storage.claim import choose_directory, removed_if_refused
-from launcher.storage.failure import record_failure
-from launcher.storage.rundir import Result
+from launcher.storage.results import record_failure
+from launcher.storage.rundir import Result, choose_directory, removed_if_refused
 
 
 def train(config: Config) -> Result:

@@ -17,7 +17,7 @@ from launcher.modeling.source import ModelFolder, language_config
 from launcher.modeling.spec import Region, canonical_names, sample_region
 from launcher.modeling.stored import Readable, Rename, Stored, whole_region
 from launcher.parallel.plan import ParallelPlan
-from launcher.storage.inputs import BUFFERS_FILE
+from launcher.storage.rundir import BUFFERS_FILE
 
 
 @dataclass(frozen=True)

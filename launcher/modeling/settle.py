@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config
-from launcher.data.remote.pins import with_pins
+from launcher.data.remote.repository import with_pins
 from launcher.modeling.catalog import build_spec, must_untie
 from launcher.modeling.source import ModelFolder
 from launcher.modeling.stored import Readable

@@ -17,7 +17,7 @@ from launcher.modeling.adapter_files import AdapterFiles
 from launcher.modeling.quantized import dequantized, find_quantization
 from launcher.modeling.rope import complete_scaling
 from launcher.modeling.stored import WEIGHT_FILES, Readable, list_tensors, read_index
-from launcher.storage.inputs import BUFFERS_FILE
+from launcher.storage.rundir import BUFFERS_FILE
 
 MODELOPT_FILE = "hf_quant_config.json"
 _INCIDENTAL = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")

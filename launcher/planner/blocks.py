@@ -13,7 +13,7 @@ from launcher.common import compat
 from launcher.common.errors import LauncherError, UsageError, first_line
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
-from launcher.data.encode.tokenizer import open_tokenizer
+from launcher.data.tokenize.tokenizer import open_tokenizer
 from launcher.kernels.matmul import matmul_dtype, route_matmuls
 from launcher.modeling.catalog import build_spec
 from launcher.modeling.experts import is_stack

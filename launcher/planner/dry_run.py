@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from launcher.checkpoint.state import Progress
 from launcher.common import compat
 from launcher.config.step import ObjectiveConfig, OptimConfig
-from launcher.data.rows import Rows
+from launcher.data.sequences import Sequences
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.precision import DTYPES
 from launcher.parallel.world import World
@@ -82,7 +82,7 @@ def _step(setting: Setting, rank: int) -> None:
     with _WithoutValues() as mode:  # building reads the mesh's own tensors, which must stay real
         model = shard_model(spec, config, mesh, cluster.memory)
     ones = np.ones((len(model.slicer.rows), config.train.seq_len), dtype=np.int64)
-    batch = model.slicer.cut(Rows(ones, ones, ones.cumsum(1) - 1), None)
+    batch = model.slicer.cut(Sequences(ones, ones, ones.cumsum(1) - 1), None)
     if setting.shape.pp == 1:  # those between the first and the last would be more of the same
         batch = replace(batch, micro_batches=batch.micro_batches[-2:])
     with mode.fake, mode:

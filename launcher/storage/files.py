@@ -12,7 +12,7 @@ from pathlib import Path
 from launcher.common import progress
 from launcher.common.errors import RunError, UsageError
 from launcher.common.redaction import redact
-from launcher.storage import fence
+from launcher.storage import remote
 from launcher.storage.remote import RemotePath, is_url
 from launcher.storage.retries import pause
 
@@ -63,7 +63,7 @@ def write_atomically(path: Location, content: str | bytes) -> None:
     if isinstance(path, RemotePath):
         path.write_bytes(content)
         return
-    fence.check(path)
+    remote.check_lease(path)
     aside = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         aside.write_bytes(content)
@@ -143,3 +143,7 @@ def _upload(source: Path, target: RemotePath) -> None:
             _upload(path, target / path.name)
         elif path.is_file():
             (target / path.name).upload(path)
+
+
+def user_cache() -> Path:
+    return Path(os.environ.get("MESHLAUNCH_CACHE") or "~/.cache/meshlaunch").expanduser()

@@ -16,7 +16,7 @@ from typing import Any
 
 from launcher.common import progress
 from launcher.common.errors import LauncherError
-from launcher.storage import fence
+from launcher.storage import remote
 from launcher.storage.files import Location, sync
 from launcher.storage.remote import RemotePath
 
@@ -33,7 +33,7 @@ class _LocalJournal:
         self.path, self.file = path, path.open("ab", buffering=0)
 
     def write(self, text: str) -> None:
-        fence.check(self.path)
+        remote.check_lease(self.path)
         self.file.write(_encoded(text))
 
     def close(self) -> None:

@@ -1,19 +1,198 @@
-"""Keeping a second live run or sweep out of a folder."""
+"""A lock between processes, whose waiters show the watchdog the progress of its holder."""
 
 import fcntl
-from contextlib import suppress
+import json
+import logging
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from filelock import FileLock, Timeout
+import psutil
+from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from launcher.common import progress
-from launcher.common.errors import UsageError
+from launcher.common.errors import LauncherError, UsageError
+from launcher.data.cache.integrity import refuse_link
+from launcher.storage import remote
 from launcher.storage.files import UNSUPPORTED, Location
-from launcher.storage.lease import Held, Lease
-from launcher.storage.remote import RemotePath
+from launcher.storage.remote import LeaseLost, RemotePath
+from launcher.storage.retries import pause
 from launcher.storage.rundir import RunDirectory
 
+FORMAT_VERSION = 1
+SECONDS = 30.0
+_RENEWALS = 10  # in that time
+_SIGNS_OF_LIFE = 3  # a killed holder's last write may still land, and a leaving one takes a renewal to say so
+
 _GRACE = 3.0  # seconds for a killed run's processes to be gone
+
+log = logging.getLogger(__name__)
+
+_LEASE = 30.0  # seconds after which a holder that has stopped renewing it counts as dead
+_LOOK_EVERY = 0.5  # seconds
+_SAY_AFTER = 10  # looks
+
+
+class Held(Exception):
+    """By a live process."""
+
+
+class Lease:
+    def __init__(self, guarded: Location, name: str = ".lease") -> None:
+        self.guarded, self.folder = guarded, guarded / name
+        self.number = 0
+        self.state: dict[str, Any] = {}
+        self.good_until, self.lost = 0.0, False
+        self.renewing, self.released = threading.Lock(), threading.Event()
+
+    def acquire(self, patience: float) -> None:
+        """`patience` is the seconds to wait for a holder that is leaving. Raises Held."""
+        self.state = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex, **_this_process()}
+        self.folder.mkdir(parents=True, exist_ok=True)
+        while True:
+            last, theirs = self._wait_until_free(patience)
+            if self._claim(last + 1):
+                break
+        self.number = last + 1
+        threading.Thread(target=self._keep_renewing, name="lease", daemon=True).start()
+        if self._read(last) != theirs:  # it woke at the last moment, and may write until its time is up
+            pause(SECONDS)
+        remote.lease_checks[str(self.guarded)] = self.check
+        for number in self._numbers():
+            if number < self.number:
+                self._file(number).unlink(missing_ok=True)
+
+    def follow(self, number: int) -> None:
+        """Write under the lease that another process holds for this one."""
+        self.number = number
+        remote.lease_checks[str(self.guarded)] = self._check_newest
+
+    def check(self) -> None:
+        if self.lost or time.monotonic() > self.good_until:
+            self._renew()
+
+    def is_anothers(self) -> bool:
+        """Whether a process that may be alive holds it, and this one does not write for that."""
+        if str(self.guarded) in remote.lease_checks or not self.folder.exists():
+            return False
+        number = max(self._numbers(), default=0)
+        return not _is_free(number, self._read(number))
+
+    def announce_release(self) -> None:
+        """It only sets a flag, so a signal handler may call it."""
+        self.state["leaving"] = True
+
+    def release(self) -> None:
+        self.released.set()
+        remote.lease_checks.pop(str(self.guarded), None)
+        if "id" in self.state and self.number:  # and not a follower
+            self.state["released"] = True
+            with suppress(OSError, LauncherError):  # then it runs out
+                self._renew()
+
+    def _wait_until_free(self, patience: float) -> tuple[int, dict[str, Any]]:
+        began = still_since = looked = time.monotonic()
+        seen: tuple[int, dict[str, Any]] | None = None
+        changes = -1
+        while True:
+            asked = time.monotonic()
+            number = max(self._numbers(), default=0)
+            state = self._read(number)
+            if not state and seen and seen[0] == number:  # on a disk, the file is empty while it is rewritten
+                state = seen[1]
+            if _is_free(number, state):
+                return number, state
+            now = time.monotonic()
+            if (number, state) != seen:
+                seen, changes, still_since = (number, state), changes + 1, now
+            elif now - looked > SECONDS / 3:  # an outage, in which the holder could not renew either
+                still_since = now
+            if asked - still_since > SECONDS:
+                return number, state
+            if changes >= _SIGNS_OF_LIFE and not (state.get("leaving") and now - began < patience):
+                raise Held
+            looked = now
+            pause(SECONDS / _RENEWALS / 6)
+
+    def _claim(self, number: int) -> bool:
+        file, content = self._file(number), json.dumps(self.state).encode()
+        if isinstance(file, RemotePath):
+            file.create(content)
+        else:
+            with suppress(FileExistsError), file.open("xb") as opened:
+                opened.write(content)
+        return self._read(number).get("id") == self.state["id"] and max(self._numbers()) == number
+
+    def _keep_renewing(self) -> None:
+        progress.ignore_this_thread()
+        while not (self.released.wait(SECONDS / _RENEWALS) or self.lost):
+            with suppress(OSError, LauncherError):  # the next write meets it too
+                self._renew()
+
+    def _renew(self) -> None:
+        """It writes and then looks, and a successor claims and then looks, so one sees the other."""
+        with self.renewing:
+            began, file = time.monotonic(), self._file(self.number)
+            if not self.lost:
+                self.state["renewals"] = self.state.get("renewals", 0) + 1
+                content = json.dumps(self.state).encode()
+                if isinstance(file, RemotePath):
+                    file.write_bytes(content, fenced=False)
+                else:
+                    file.write_bytes(content)
+            self._check_newest()
+            self.good_until = began + SECONDS / 2  # the other half is for a write that is under way
+
+    def _check_newest(self) -> None:
+        self.lost = self.lost or max(self._numbers(), default=0) > self.number
+        if self.lost:
+            raise LeaseLost(
+                f"Another run has taken over {self.guarded}, since this one was silent for {SECONDS:g} s. "
+                "This one stops without saving; leave the other to go on."
+            )
+
+    def _numbers(self) -> list[int]:
+        return [int(path.name) for path in self.folder.iterdir() if path.name.isdecimal()]
+
+    def _file(self, number: int) -> Location:
+        return self.folder / f"{number:08d}"
+
+    def _read(self, number: int) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self._file(number).read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError):
+            return {}
+
+
+def _this_process() -> dict[str, Any]:
+    """`machine` is the same only for processes that see the same process ids."""
+    machine = None
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        machine = f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').readlink()}"
+    return {"machine": machine, "pid": os.getpid()}
+
+
+def _is_free(number: int, state: dict[str, Any]) -> bool:
+    return not number or "released" in state or _has_died(state)
+
+
+def _has_died(state: dict[str, Any]) -> bool:
+    """Known only on the holder's own machine, where it spares the wait."""
+    if not state.get("machine") or state["machine"] != _this_process()["machine"]:
+        return False
+    try:
+        return psutil.Process(state["pid"]).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+    except psutil.AccessDenied:
+        return False
 
 
 class _SystemLock:
@@ -113,3 +292,64 @@ def _has_flock(folder: Path) -> bool:
         with suppress(OSError):
             probe.unlink()
     return True
+
+
+@contextmanager
+def locked(path: Path, task: str, *, wait: bool = True) -> Iterator[None]:
+    """`task` is what the holder does, for the log. Without `wait`, a lock that is held raises Timeout."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    refuse_link(path)
+    with ExitStack() as stack:
+        try:
+            lock = _acquire(FileLock(path, fallback_to_soft=False), path, task, wait)
+        except OSError as error:
+            if error.errno not in UNSUPPORTED:
+                raise
+            lock = _acquire(
+                SoftFileLease(path.with_suffix(".lease"), lease_duration=_LEASE), path, task, wait
+            )
+        stack.callback(lock.release)
+        stack.enter_context(_reporting(path.with_suffix(".progress")))
+        yield
+
+
+def _acquire(lock: BaseFileLock, path: Path, task: str, wait: bool) -> BaseFileLock:
+    if not wait:
+        lock.acquire(blocking=False)
+        return lock
+    seen, looks = None, 0
+    while True:
+        with suppress(Timeout):
+            lock.acquire(timeout=_LOOK_EVERY)
+            return lock
+        if (looks := looks + 1) == _SAY_AFTER:
+            log.info("Waiting for another process, which is %s", task)
+        report = None
+        with suppress(OSError):
+            report = path.with_suffix(".progress").read_bytes()
+        if report is None or report != seen:  # of a holder that reports nothing, we know only that it lives
+            progress.tick()
+        seen = report
+
+
+@contextmanager
+def _reporting(file: Path) -> Iterator[None]:
+    """The file changes while this process gets somewhere, so that waiting for a stuck one is no progress."""
+    done = threading.Event()
+    file.unlink(missing_ok=True)  # it might be a link, which a write would follow
+
+    def report() -> None:
+        while not done.wait(_LOOK_EVERY):
+            computed = int(time.process_time()) * progress.is_working()
+            with suppress(OSError):
+                file.write_text(f"{progress.ticks()} {computed}")
+
+    thread = threading.Thread(target=report, name="lock", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        with suppress(OSError):
+            file.unlink()

@@ -1,19 +1,27 @@
-"""The files of a run directory. No torch here: the command line and the report read them too."""
+"""saved_inputs/: a run's copies of the small files that its model is read with, in case those are deleted.
 
+Only local files are copied, since a hub repository is pinned to a commit and can be fetched again.
+"""
+
+import hashlib
 import json
+import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, Literal
 
 import yaml
 
-from launcher.common.errors import EXIT_FAILED, EXIT_PREEMPTED, UsageError
+from launcher.common.errors import EXIT_FAILED, EXIT_PREEMPTED, LauncherError, UsageError
 from launcher.common.redaction import redact
 from launcher.storage import journal
-from launcher.storage.files import Location, location, write_atomically
+from launcher.storage.files import Location, location, user_cache, write_atomically
 from launcher.storage.files import writing as writing
 from launcher.storage.remote import RemotePath
 from launcher.storage.secrets import storable
@@ -21,6 +29,16 @@ from launcher.storage.upgrade import upgrade_config
 
 FORMAT_VERSION = 1
 _CHECKPOINT_NAME = re.compile(r"step_(\d{8,})")
+
+# A model's folder that has this file has no weights. The file holds the buffers that came with them.
+BUFFERS_FILE = "meshlaunch_buffers.safetensors"
+TEMPLATE_FILE = "chat_template.jinja"
+# The key that names each input, by the name of its copy's folder.
+INPUT_KEYS = {
+    "model": ("model", "path"),
+    "tokenizer": ("data", "tokenizer"),
+    "template": ("data", "chat_template"),
+}
 
 
 @dataclass(frozen=True)
@@ -170,3 +188,145 @@ def read_rows(path: Location) -> list[dict[str, Any]]:
 def config_to_yaml(config: Any) -> str:
     """`config` is a Config."""
     return yaml.safe_dump(storable(config), sort_keys=False, allow_unicode=True)
+
+
+def choose_directory(run_dir: str | None, resume: str) -> RunDirectory:
+    """Return the directory that the keys `run.dir` and `resume` name. If neither does, make a new one."""
+    if run_dir is None and resume in ("auto", "never"):
+        return _make_directory()
+    directory = run_of(resume) if run_dir is None else RunDirectory(run_dir)
+    with suppress(OSError):  # the lock names the cause
+        directory.new_folders = _missing_folders(directory.path)
+        if not directory.new_folders and (foreign := _foreign_files(directory)):
+            raise UsageError(
+                f"A run in {directory.path} would overwrite {foreign[0]}, which no run wrote. "
+                "Set run.dir to a new folder."
+            )
+        inputs = [directory.inputs_dir, *(directory.inputs_dir / kind for kind in INPUT_KEYS)]
+        refuse_links(directory.log_file, directory.metrics_file, directory.tasks_file, *inputs)
+    return directory
+
+
+def refuse_links(*paths: Location) -> None:
+    """Refuse to append to or clear what is a link, which in someone else's run may lead anywhere."""
+    for path in paths:
+        if isinstance(path, Path) and path.is_symlink():
+            raise UsageError(
+                f"{path} is a symbolic link, through which a run does not write. Replace it by a copy, or "
+                "set another run.dir."
+            )
+
+
+@contextmanager
+def removed_if_refused(directory: RunDirectory) -> Iterator[None]:
+    """Remove the folders that were made for a command, if it is refused before it has stored anything."""
+    try:
+        yield
+    except UsageError:
+        with suppress(OSError, LauncherError):
+            _remove_unused(directory)
+        raise
+
+
+def _make_directory() -> RunDirectory:
+    path = stem = Path("runs", time.strftime("%Y-%m-%d_%H-%M-%S"))
+    numbers = count(2)
+    while True:
+        try:
+            directory = RunDirectory(path)
+            directory.new_folders = _missing_folders(path)
+            path.mkdir(parents=True)
+            return directory
+        except FileExistsError:
+            path = Path(f"{stem}_{next(numbers)}")
+        except OSError as error:
+            raise UsageError(f"Cannot make {path}: {error.strerror}. Set run.dir.") from None
+
+
+def _missing_folders(path: Location) -> list[Location]:
+    """Return the folder and those above it, as far as they do not exist."""
+    folders: list[Location] = [path, *path.parents] if isinstance(path, Path) else [path]
+    return list(takewhile(lambda folder: not folder.exists(), folders))
+
+
+def _foreign_files(directory: RunDirectory) -> list[Location]:
+    """Return the files that a run would replace or remove, unless an earlier run wrote them."""
+    if any("mesh" in row for row in journal.rows(directory.starts_file)):
+        return []
+    checkpoints = directory.step_folders().values()
+    if any((folder / "manifest.json").exists() for folder in checkpoints):
+        return []
+    files = [directory.metrics_file, directory.starts_file, directory.tasks_file, directory.inputs_dir]
+    if not _is_our_result(directory.result_file):  # a run that failed early has only this and its log
+        files.append(directory.result_file)
+    if not _is_stored_config(directory.config_file):  # a run writes this just before starts.jsonl
+        files.append(directory.config_file)
+    return [file for file in (*files, *checkpoints) if file.exists()]
+
+
+def _is_our_result(file: Location) -> bool:
+    try:
+        return {"status", "step", "mesh", "format_version"} <= json.loads(file.read_bytes()).keys()
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
+def _is_stored_config(file: Location) -> bool:
+    has_log = any(journal.lines(RunDirectory(file.parent).log_file))
+    return has_log and file.exists() and b"\n  from_env:" in file.read_bytes()
+
+
+def _remove_unused(directory: RunDirectory) -> None:
+    if not directory.new_folders:
+        return
+    leftovers: list[Location] = list(directory.path.iterdir())
+    if any(file.name not in (".lock", ".lease") for file in leftovers):
+        return
+    for file in leftovers:
+        if isinstance(file, RemotePath):
+            file.rmtree()
+        elif file.is_dir():
+            shutil.rmtree(file)
+        else:
+            file.unlink()
+    for folder in directory.new_folders:
+        if isinstance(folder, RemotePath):
+            folder.rmtree()
+        else:
+            folder.rmdir()
+
+
+def keep_inputs(run: RunDirectory, inputs: Mapping[str, Mapping[str, bytes]], *, afresh: bool) -> None:
+    """Write the files of each input. Those that are there already stay, unless the run begins `afresh`."""
+    for kind in INPUT_KEYS:
+        folder, files = run.inputs_dir / kind, inputs.get(kind, {})
+        present = {file.name for file in folder.iterdir()} if folder.exists() else set()
+        if afresh:
+            for name in present - files.keys():
+                (folder / name).unlink()
+        for name, content in files.items():
+            if afresh or name not in present:
+                folder.mkdir(parents=True, exist_ok=True)
+                write_atomically(folder / name, content)
+
+
+def use_kept_inputs(config: dict[str, Any], run: RunDirectory) -> None:
+    """In a stored config, replace each path that no longer exists by the run's copy of it."""
+    for kind, (section, name) in INPUT_KEYS.items():
+        path = config.get(section, {}).get(name)
+        is_gone = isinstance(path, str) and Path(path).is_absolute() and not os.path.exists(path)  # noqa: PTH110
+        if is_gone and (run.inputs_dir / kind).exists():
+            folder = _on_this_machine(run.inputs_dir / kind)
+            config[section][name] = str(folder / TEMPLATE_FILE if kind == "template" else folder)
+
+
+def _on_this_machine(folder: Location) -> Path:
+    if not isinstance(folder, RemotePath):
+        return folder.absolute()
+    files = {file.name: file.read_bytes() for file in sorted(folder.iterdir(), key=str)}
+    digest = hashlib.sha256(repr(files).encode()).hexdigest()[:32]
+    copy = user_cache().absolute() / "inputs" / digest
+    copy.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for name, content in files.items():
+        write_atomically(copy / name, content)
+    return copy

@@ -14,14 +14,14 @@ from launcher.common.redaction import redact
 from launcher.config.keys import Trait, traits
 from launcher.config.parse import flatten
 from launcher.config.schema import Config
+from launcher.data.builder import DatasetBuilder
 from launcher.data.cache import Cache
-from launcher.data.encode.tokenizer import open_tokenizer
-from launcher.data.opener import Opener
-from launcher.data.order.readers import ReaderGroup
-from launcher.data.read.finder import SourceFinder
+from launcher.data.loader import SourceFinder
+from launcher.data.order.stream import ReaderGroup
 from launcher.data.read.sources import format_of_rows
 from launcher.data.read.token_files import TokenFiles
-from launcher.data.rows import IGNORE
+from launcher.data.sequences import IGNORE
+from launcher.data.tokenize.tokenizer import open_tokenizer
 from launcher.launch import processes
 from launcher.storage.rundir import RunDirectory, read_rows
 
@@ -95,7 +95,7 @@ def _send_counts(configs: Sequence[Config], pipe: Connection) -> None:
     if any(map(_may_cut_examples, distinct.values())):
         for key, config in distinct.items():
             with suppress(UsageError):  # it has no validation data, or the job names the cause
-                rows = Opener(config, None, ReaderGroup()).held_out()
+                rows = DatasetBuilder(config, None, ReaderGroup()).held_out()
                 counts[key] = sum(int((rows.take([row]).labels != IGNORE).sum()) for row in range(len(rows)))
     pipe.send([counts.get(key) for key in keys])
 

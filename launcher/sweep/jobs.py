@@ -10,7 +10,7 @@ from launcher.config.schema import Config
 from launcher.launch import processes
 from launcher.launch.ranks import Placement, supervise
 from launcher.launch.training import train_as_rank
-from launcher.storage.failure import record_failure
+from launcher.storage.results import record_failure
 from launcher.storage.rundir import RunDirectory
 
 

@@ -16,8 +16,8 @@ from launcher.common.messages import say
 from launcher.config.schema import Config
 from launcher.launch import processes
 from launcher.launch.ranks import Placement
-from launcher.storage.failure import record_failure
 from launcher.storage.files import on_disk
+from launcher.storage.results import record_failure
 from launcher.sweep.jobs import Job, run_job
 from launcher.tracking.report_sweep import brief
 

@@ -16,9 +16,9 @@ from launcher.common.redaction import redact
 from launcher.config.consent import remember_destinations
 from launcher.config.schema import Config
 from launcher.launch.ranks import Placement
-from launcher.storage.failure import record_failure
 from launcher.storage.files import Location, location, on_disk
 from launcher.storage.lock import FolderLock
+from launcher.storage.results import record_failure
 from launcher.storage.rundir import RunDirectory, read_stored_config
 from launcher.storage.sweepdir import Entry, Manifest
 from launcher.sweep.folders import Folders, check_folder, settings

@@ -15,11 +15,10 @@ from launcher.config.mesh import DIMENSIONS
 from launcher.config.parse import flatten
 from launcher.storage import journal
 from launcher.storage.files import Location
+from launcher.storage.results import TaskScore, best_steps, phase_starts, read_scores, read_task_records
 from launcher.storage.rundir import RunDirectory, locate, read_rows, read_stored_config, write_atomically
-from launcher.storage.scores import best_steps, phase_starts, read_scores
 from launcher.storage.secrets import without_passwords
 from launcher.storage.sweepdir import Manifest
-from launcher.storage.tasks import TaskScore, read_task_records
 from launcher.tracking.report_charts import (
     COLOURS,
     FADED,

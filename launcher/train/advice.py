@@ -5,8 +5,8 @@ from typing import Any
 from launcher.config.keys import imports_code
 from launcher.config.parse import flatten, parse_section
 from launcher.config.schema import ScheduleConfig, TrainConfig
+from launcher.storage.results import phase_starts
 from launcher.storage.rundir import RunDirectory, read_stored_config
-from launcher.storage.scores import phase_starts
 
 
 def words_to_go_on(run: RunDirectory, stored: dict[str, Any], *, completed: bool) -> list[str]:

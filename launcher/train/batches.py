@@ -12,7 +12,7 @@ from torch import Tensor
 
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
-from launcher.data.rows import IGNORE, Rows
+from launcher.data.sequences import IGNORE, Sequences
 from launcher.modeling.spec import ModelSpec
 from launcher.objectives.batch import Batch, MicroBatch, Totals, round_up
 from launcher.parallel import world
@@ -67,7 +67,7 @@ class Slicer:
             return self
         return Slicer(self.config, self.mesh, self.spec, batch)
 
-    def cut(self, rows: Rows, group: dist.ProcessGroup | None) -> Batch:
+    def cut(self, rows: Sequences, group: dist.ProcessGroup | None) -> Batch:
         """`rows` are this rank's `self.rows`, or the first few of them. Collective over `group`."""
         padding = ((0, self.count * self.micro_rows - len(rows.tokens)), (0, self.length - self.seq_len))
 
@@ -125,7 +125,7 @@ class Slicer:
 class Loader:
     """Reads and cuts batches on a thread. Every rank must ask for the same steps, in order."""
 
-    def __init__(self, read: Callable[[int, range], Rows], slicer: Slicer, last_step: int) -> None:
+    def __init__(self, read: Callable[[int, range], Sequences], slicer: Slicer, last_step: int) -> None:
         """Collective."""
         self.read, self.slicer, self.last_step = read, slicer, last_step
         self.group = slicer.mesh.world.new_host_group()
@@ -147,13 +147,13 @@ class Loader:
         return slicer.cut(self.read(step, slicer.rows), self.group)
 
 
-def batch_id(rows: Rows) -> str:
+def batch_id(rows: Sequences) -> str:
     """What `Batch.id` must come to for this global batch, however it was shared out."""
     real, places = rows.is_text, np.arange(rows.tokens.size).reshape(rows.tokens.shape)
     return f"{_hash(places[real], rows.tokens[real], rows.labels[real], rows.positions[real]):016x}"
 
 
-def _first_labels(rows: Rows) -> NDArray[np.bool_]:
+def _first_labels(rows: Sequences) -> NDArray[np.bool_]:
     """True at the first labelled token of each document."""
     row, column = np.nonzero(rows.labels != IGNORE)
     is_first = np.diff(row * rows.labels.shape[1] + rows.documents[row, column], prepend=-1) != 0

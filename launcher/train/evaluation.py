@@ -12,12 +12,12 @@ from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.state import Checkpoint
 from launcher.common.errors import Interrupted, LauncherError, UsageError
 from launcher.config.schema import Config
-from launcher.data.opener import Corpus
-from launcher.data.rows import EvalRows
+from launcher.data.builder import Corpus
+from launcher.data.sequences import ValidationData
 from launcher.inference.tasks import load_tasks, score_tasks, task_settings
 from launcher.parallel.world import World
+from launcher.storage.results import TaskRecord, add_task_record, read_task_records
 from launcher.storage.rundir import Result, RunDirectory, locate, writing
-from launcher.storage.tasks import TaskRecord, add_task_record, read_task_records
 from launcher.tracking.metrics import Metrics
 from launcher.tracking.tracker import Tracker
 from launcher.train.health import Stop
@@ -29,7 +29,7 @@ from launcher.train.model import ShardedModel
 _BITS_PER_BYTE = "bits_per_byte"
 
 
-def check_held_out(config: Config, rows: EvalRows | None) -> None:
+def check_held_out(config: Config, rows: ValidationData | None) -> None:
     asked = {"eval.patience": config.eval.patience, "checkpointing.keep_best": config.checkpointing.keep_best}
     for key, value in asked.items():
         if value and not rows:
@@ -40,7 +40,7 @@ def check_held_out(config: Config, rows: EvalRows | None) -> None:
 
 
 def evaluate_rows(
-    model: ShardedModel, rows: EvalRows, between_batches: Callable[[], None] = lambda: None
+    model: ShardedModel, rows: ValidationData, between_batches: Callable[[], None] = lambda: None
 ) -> dict[str, Any]:
     """Return the validation metrics, and under `eval_loss/NAME` those of each named set. Collective."""
     overall, tokens = Metrics(), 0
@@ -66,7 +66,9 @@ def _means(metrics: Metrics) -> dict[str, float]:
     return means
 
 
-def _score(model: ShardedModel, rows: EvalRows, between_batches: Callable[[], None]) -> tuple[Metrics, int]:
+def _score(
+    model: ShardedModel, rows: ValidationData, between_batches: Callable[[], None]
+) -> tuple[Metrics, int]:
     """Evaluate in global batches. Return the metrics and the number of labelled tokens."""
     slicer, world = model.slicer, model.mesh.world
     metrics, tokens, own_bytes = Metrics(), 0, 0.0

@@ -13,8 +13,8 @@ from launcher.common.errors import Crashed, LauncherError, RankError, RankLost, 
 from launcher.common.redaction import redact
 from launcher.config.schema import Config
 from launcher.parallel.world import World
-from launcher.storage.failure import record_failure
 from launcher.storage.journal import add_last_words
+from launcher.storage.results import record_failure
 from launcher.storage.rundir import Result, RunDirectory
 from launcher.tracking.console import LogFile
 

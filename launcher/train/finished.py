@@ -10,8 +10,8 @@ from launcher.checkpoint.state import Checkpoint
 from launcher.common.progress import working
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config
-from launcher.data.corpus import open_held_out
-from launcher.data.remote.pins import with_pins
+from launcher.data.corpus import open_validation
+from launcher.data.remote.repository import with_pins
 from launcher.inference.answers import output_format, write_answers
 from launcher.inference.context import context_length
 from launcher.inference.generate import answer_file, generate_from_run
@@ -51,7 +51,7 @@ def _score_held_out(
     with working():
         max_length = world.together(partial(_max_length, config, checkpoint, dataset))
     position = checkpoint.data if checkpoint else None
-    held_out = open_held_out(config, world, vocab_size, None, dataset, position, max_length)
+    held_out = open_validation(config, world, vocab_size, None, dataset, position, max_length)
     if held_out.seq_len != config.train.seq_len:
         config = _with_seq_len(config, held_out.seq_len, world.size)
     with working():

@@ -6,12 +6,12 @@ from pathlib import Path
 from safetensors.torch import save
 
 from launcher.config.schema import Config
-from launcher.data.encode.tokenizer_folder import FILE_PATTERNS
 from launcher.data.remote.models import tokenizer_source
+from launcher.data.tokenize.hf_tokenizer import FILE_PATTERNS
 from launcher.inference.side_files import side_files
 from launcher.modeling.source import ModelFolder
 from launcher.modeling.spec import ModelSpec
-from launcher.storage.inputs import BUFFERS_FILE, TEMPLATE_FILE
+from launcher.storage.rundir import BUFFERS_FILE, TEMPLATE_FILE
 
 _MODEL_FILES = (*FILE_PATTERNS, "config.*.json")
 

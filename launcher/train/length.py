@@ -11,7 +11,7 @@ from launcher.checkpoint.state import Checkpoint, Phase, Progress
 from launcher.common.errors import UsageError
 from launcher.common.messages import counted
 from launcher.config.schema import Config
-from launcher.data.opener import Corpus, SourceSize
+from launcher.data.builder import Corpus, SourceSize
 
 # MERGED: A run's length in steps, tokens and epochs. An epoch is as many rows as all its sources hold.
 # Each counts from the run's first step, through all of its phases.

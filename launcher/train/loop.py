@@ -16,12 +16,12 @@ from launcher.checkpoint.state import TrainState
 from launcher.checkpoint.store import Checkpoints
 from launcher.common.errors import RunError, Unavailable
 from launcher.config.schema import Config
-from launcher.data.rows import EvalRows
+from launcher.data.sequences import ValidationData
 from launcher.parallel import host
 from launcher.parallel.world import World
 from launcher.storage.files import Location
+from launcher.storage.results import Scores, best_steps, evaluations_since_best
 from launcher.storage.rundir import Result
-from launcher.storage.scores import Scores, best_steps, evaluations_since_best
 from launcher.tracking.tracker import Tracker
 from launcher.train.batches import Loader
 from launcher.train.callbacks import Callback
@@ -92,7 +92,7 @@ class Loop:
     state: TrainState
     train_step: TrainStep
     loader: Loader
-    held_out: EvalRows | None
+    held_out: ValidationData | None
     checkpoints: Checkpoints
     tracker: Tracker
     stop: Stop

@@ -27,11 +27,10 @@ from launcher.config.consent import remember_destinations
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.config.targets import import_callable
-from launcher.data.batch_size import with_batch
+from launcher.data.builder import Corpus
 from launcher.data.cache import digest
-from launcher.data.corpus import open_corpus
-from launcher.data.opener import Corpus
-from launcher.data.remote.pins import with_pins
+from launcher.data.corpus import open_corpus, with_batch
+from launcher.data.remote.repository import with_pins
 from launcher.modeling.catalog import build_spec
 from launcher.modeling.settle import with_adapter_keys, with_untied_head
 from launcher.modeling.spec import ModelSpec
@@ -39,11 +38,9 @@ from launcher.optim.schedule import resume_schedule
 from launcher.parallel.device import unused_gpu
 from launcher.parallel.precision import compute_dtype
 from launcher.parallel.world import World, join_world
-from launcher.storage.claim import removed_if_refused
-from launcher.storage.inputs import keep_inputs
 from launcher.storage.lock import RunLock
-from launcher.storage.rundir import Result, writing
-from launcher.storage.scores import best_steps, ranking_starts, scores_by_ranking
+from launcher.storage.results import best_steps, ranking_starts, scores_by_ranking
+from launcher.storage.rundir import Result, keep_inputs, removed_if_refused, writing
 from launcher.tracking.console import logging_to
 from launcher.tracking.meters import Meter
 from launcher.tracking.profiler import Profiler

@@ -9,12 +9,11 @@ from launcher.checkpoint.resume import StartingPoint
 from launcher.checkpoint.state import Checkpoint
 from launcher.common.errors import UsageError
 from launcher.config.schema import Config
-from launcher.data.encode.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
+from launcher.data.tokenize.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
 from launcher.modeling.catalog import stated_vocab_size
 from launcher.modeling.spec import ModelSpec
 from launcher.parallel.plan import find
-from launcher.storage.inputs import use_kept_inputs
-from launcher.storage.rundir import locate
+from launcher.storage.rundir import locate, use_kept_inputs
 from launcher.storage.secrets import restored
 
 log = logging.getLogger(__name__)

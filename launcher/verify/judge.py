@@ -14,10 +14,10 @@ from torch import Tensor
 from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.state import Progress
 from launcher.config.schema import Config
-from launcher.data.opener import Opener
-from launcher.data.order.readers import ReaderGroup
-from launcher.data.remote.pins import with_pins
-from launcher.data.rows import Rows
+from launcher.data.builder import DatasetBuilder
+from launcher.data.order.stream import ReaderGroup
+from launcher.data.remote.repository import with_pins
+from launcher.data.sequences import Sequences
 from launcher.parallel.device import random_state
 from launcher.train.batches import batch_id
 from launcher.train.step import StepResult, norm_limit, remember_norm
@@ -52,7 +52,7 @@ _FLOOR = 1e-2
 def judge(config: Config, mesh: Recording, resumed: Recording) -> Verdict:
     config = with_pins(shortened(mesh.completed(config), str(mesh.folder)))
     comparison = _Comparison(config, mesh)
-    with closing(Opener(config, fixed_vocab_size(config), ReaderGroup()).corpus()) as corpus:
+    with closing(DatasetBuilder(config, fixed_vocab_size(config), ReaderGroup()).corpus()) as corpus:
         for result in mesh.results:
             rows = range(config.train.batch_at(result.step))
             comparison.step(result, corpus.train.batch(result.step, rows))
@@ -97,7 +97,7 @@ class _Comparison:
             )
         self._compare_replicas(weights, "before step 1")
 
-    def step(self, result: StepResult, rows: Rows) -> None:
+    def step(self, result: StepResult, rows: Sequences) -> None:
         step, plain = result.step, self.plain
         self.batches.note(float(result.batch_id != batch_id(rows)), f"step {step}")
         generator = random_state(plain.device)

@@ -16,7 +16,7 @@ from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.weights import start_weights
 from launcher.config.learning_rate import with_learning_rate
 from launcher.config.schema import Config
-from launcher.data.rows import IGNORE, Rows
+from launcher.data.sequences import IGNORE, Sequences
 from launcher.kernels.scan import Kernel
 from launcher.modeling.parameters import choose_rates
 from launcher.modeling.spec import ModelSpec, allocate
@@ -112,7 +112,7 @@ class PlainTrainer:
         if config.objective.needs_reference:
             self.initial = {name: tensor.detach().clone() for name, tensor in self._changing().items()}
 
-    def forward_backward(self, rows: Rows) -> float:
+    def forward_backward(self, rows: Sequences) -> float:
         """Return the mean loss, and leave its gradient. It takes a sequence at a time, so any batch fits."""
         self.network.zero_grad()
         is_label = rows.labels != IGNORE
@@ -152,7 +152,9 @@ class PlainTrainer:
             size = 0.2 * math.sqrt(max(weight.shape[-2:]))
             weight.sub_(lr * rates.lr_scale * (rates.weight_decay * weight + size * direction))
 
-    def _score(self, rows: Rows, row: int, documents: NDArray, totals: Totals) -> tuple[Tokens, Tensor | int]:
+    def _score(
+        self, rows: Sequences, row: int, documents: NDArray, totals: Totals
+    ) -> tuple[Tokens, Tensor | int]:
         """Return the labelled tokens of one sequence, and its share of the terms that the model adds."""
 
         def take(array: NDArray) -> Tensor:

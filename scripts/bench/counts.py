@@ -12,7 +12,7 @@ from tabulate import tabulate
 from launcher.checkpoint.state import Progress
 from launcher.config.hydra.compose import load_config
 from launcher.config.schema import Config
-from launcher.data.rows import Rows
+from launcher.data.sequences import Sequences
 from launcher.kernels.attention.choice import choose_kernel
 from launcher.launch.ranks import on_ranks
 from launcher.modeling.catalog import build_spec
@@ -97,7 +97,7 @@ def step(world: World, overrides: str) -> list[str]:
     for parameter in model.parameters.values():
         local(parameter).zero_()
     ones = np.ones((len(model.slicer.rows), config.train.seq_len), dtype=np.int64)
-    batch = model.slicer.cut(Rows(ones, ones, ones.cumsum(1) - 1), world.host_group)
+    batch = model.slicer.cut(Sequences(ones, ones, ones.cumsum(1) - 1), world.host_group)
     train_step = TrainStep(model, config)
 
     def noting(owner: Any, method: str, event: str) -> None:

@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from launcher.data.encode.byte_tokenizer import ByteTokenizer
+from launcher.data.tokenize.tokenizer import ByteTokenizer
 from launcher.storage.rundir import RunDirectory, read_rows
 from scripts.bench.peers import build_model
 

@@ -49,7 +49,7 @@ def model_overrides(kind: str, layers: int, folder: Path) -> list[str]:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, logging
 
-    from launcher.data.encode.byte_tokenizer import ByteTokenizer
+    from launcher.data.tokenize.tokenizer import ByteTokenizer
 
     tokens = {"vocab_size": 258, "bos_token_id": 256, "eos_token_id": 256, "pad_token_id": None}
     settings = _SHAPE | TRANSFORMERS[kind] | tokens | {"num_hidden_layers": layers, "initializer_range": 0.05}

@@ -6,7 +6,7 @@ from itertools import permutations
 import pytest
 
 from launcher.common.errors import Killed, RankLost, RunError
-from launcher.storage.failure import record_failure
+from launcher.storage.results import record_failure
 from launcher.storage.rundir import RunDirectory
 
 

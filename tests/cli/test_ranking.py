@@ -8,7 +8,7 @@ import yaml
 
 from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import Composer
-from launcher.data.encode.byte_tokenizer import ByteTokenizer
+from launcher.data.tokenize.tokenizer import ByteTokenizer
 from launcher.storage.rundir import Result
 from launcher.sweep import run as sweeps
 from launcher.sweep.pool import LocalPool

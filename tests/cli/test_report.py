@@ -8,9 +8,9 @@ import pytest
 
 from launcher.common.errors import UsageError
 from launcher.config.schema import Config
+from launcher.storage.results import TaskRecord, TaskScore, add_task_record
 from launcher.storage.rundir import Result, RunDirectory
 from launcher.storage.sweepdir import Entry, Manifest
-from launcher.storage.tasks import TaskRecord, TaskScore, add_task_record
 from launcher.tracking.report import write_report
 from launcher.tracking.report_series import Series
 from launcher.tracking.report_sweep import rank_jobs

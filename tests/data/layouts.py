@@ -9,8 +9,8 @@ import re
 from dataclasses import dataclass, field, replace
 
 from launcher.config.schema import ObjectiveConfig
-from launcher.data.opener import Opener
-from launcher.data.order.readers import ReaderGroup
+from launcher.data.builder import DatasetBuilder
+from launcher.data.order.stream import ReaderGroup
 from launcher.data.preview import preview
 from tests.data.support import configure, write_jsonl
 
@@ -51,7 +51,7 @@ def documents(path, dpo=False, **keys):
     config = configure(path, **keys)
     if dpo:
         config = replace(config, objective=ObjectiveConfig(name="dpo"))
-    (size,) = Opener(config, None, ReaderGroup()).corpus().sizes
+    (size,) = DatasetBuilder(config, None, ReaderGroup()).corpus().sizes
     text = re.sub(r"\n\n=== row.*", "", preview(config, size.rows)).replace("<|endoftext|>", "$")
     return re.split(r"\n--- document \d+\n", text)[1:]
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from importlib.resources import files
 from types import SimpleNamespace
 
-from launcher.data.encode.byte_tokenizer import ByteTokenizer
+from launcher.data.tokenize.tokenizer import ByteTokenizer
 
 
 def user(text):

@@ -8,9 +8,9 @@ import numpy as np
 
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config, TrainConfig
-from launcher.data.opener import Opener
-from launcher.data.order.readers import ReaderGroup
-from launcher.data.rows import IGNORE
+from launcher.data.builder import DatasetBuilder
+from launcher.data.order.stream import ReaderGroup
+from launcher.data.sequences import IGNORE
 
 EOS = 256
 
@@ -21,11 +21,11 @@ def configure(path=None, *, seq_len=16, batch=4, seed=0, **data):
 
 
 def open_data(path=None, *, vocab_size=None, **keys):
-    return Opener(configure(path, **keys), vocab_size, ReaderGroup()).corpus()
+    return DatasetBuilder(configure(path, **keys), vocab_size, ReaderGroup()).corpus()
 
 
 def open_validation(path, *, vocab_size=None, **keys):
-    return Opener(configure(eval_path=str(path), **keys), vocab_size, ReaderGroup()).held_out()
+    return DatasetBuilder(configure(eval_path=str(path), **keys), vocab_size, ReaderGroup()).held_out()
 
 
 def write_jsonl(file, rows):

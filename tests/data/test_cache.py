@@ -16,10 +16,11 @@ import pytest
 from launcher.cli.verbs import VERBS
 from launcher.common import progress
 from launcher.common.errors import RankError, UsageError
-from launcher.data.cache import Cache, lock
-from launcher.data.cache.sums import SUMS_FILE
-from launcher.data.encode.encoder import Encoder
-from launcher.data.order import tokenising, workers
+from launcher.data.cache import Cache
+from launcher.data.cache.integrity import SUMS_FILE
+from launcher.data.tokenize import cached
+from launcher.data.tokenize.encoder import Encoder
+from launcher.storage import lock
 from tests.data.support import open_data, steps, write_jsonl
 from tests.support import started
 
@@ -91,8 +92,8 @@ def test_a_bit_that_flips_during_a_run_is_mended_for_all_that_map_it(pairs, tmp_
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr(tokenising, "_BATCH", 4000)
-    monkeypatch.setattr(tokenising, "_SAVE_EVERY", 0)
+    monkeypatch.setattr(cached, "_BATCH", 4000)
+    monkeypatch.setattr(cached, "_SAVE_EVERY", 0)
 
 
 @pytest.mark.parametrize("damage", [None, "tokens.bin", "journal.v1.json"])
@@ -129,10 +130,10 @@ def test_workers_give_the_tokens_and_the_faults_of_one_process(
     pairs, tmp_path, monkeypatch, small_batches, keys
 ):
     epoch(pairs, tmp_path / "alone", **keys)
-    monkeypatch.setattr(workers, "_ALONE_FOR", 0)
-    monkeypatch.setattr(workers, "worker_count", lambda: 2)
-    encode, here = workers._encode, []
-    monkeypatch.setattr(workers, "_encode", lambda *args: here.append(1) or encode(*args))
+    monkeypatch.setattr(cached, "_ALONE_FOR", 0)
+    monkeypatch.setattr(cached, "worker_count", lambda: 2)
+    encode, here = cached._encode, []
+    monkeypatch.setattr(cached, "_encode", lambda *args: here.append(1) or encode(*args))
     epoch(pairs, tmp_path / "many", **keys)
     assert len(here) == 1
     assert token_files(tmp_path / "many") == token_files(tmp_path / "alone")

@@ -8,8 +8,8 @@ import pytest
 
 from launcher import load_config
 from launcher.common.errors import UsageError
-from launcher.data.encode.template import ChatTemplate
-from launcher.data.encode.tokenizer import open_tokenizer
+from launcher.data.chat.template import ChatTemplate
+from launcher.data.tokenize.tokenizer import open_tokenizer
 from tests.data.layouts import documents
 from tests.data.oracle import SYSTEM, TOOLS, answer, call, result, user
 from tests.data.support import (

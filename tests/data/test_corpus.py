@@ -12,7 +12,7 @@ import pytest
 from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig, MixPart
 from launcher.data.cache import Cache
-from launcher.data.rows import IGNORE
+from launcher.data.sequences import IGNORE
 from tests.data.support import (
     EOS,
     all_rows,

@@ -14,13 +14,12 @@ import pytest
 
 from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig
-from launcher.data.encode.byte_tokenizer import ByteTokenizer
-from launcher.data.encode.encoder import make_encoder
-from launcher.data.encode.tally import Tally
-from launcher.data.encode.template import read_template
-from launcher.data.encode.tokenizer import Changes, load_tokenizer
-from launcher.data.read.detection import detect_format, detect_pairs
+from launcher.data.chat.template import read_template
+from launcher.data.loader import make_encoder
+from launcher.data.read.fields import detect_format, detect_pairs
 from launcher.data.read.records import Record, RecordOrigin
+from launcher.data.tokenize.encoder import EncodeStats
+from launcher.data.tokenize.tokenizer import ByteTokenizer, Changes, load_tokenizer
 from tests.data import oracle
 
 TEMPLATES = ["qwen3", "llama3_1", "gptoss", "phi3", "deepseekv3"]
@@ -163,7 +162,7 @@ def outcome(row, config, tokenizer, is_pair):
     try:
         record_format = (detect_pairs if is_pair else detect_format)(record, config)
         own = None if record_format.kind == "ids" else tokenizer
-        documents = make_encoder(record_format, own, config, 1 << 14).encode([record], Tally())
+        documents = make_encoder(record_format, own, config, 1 << 14).encode([record], EncodeStats())
     except UsageError:
         return None
     return documents.tokens.tolist(), documents.targets.tolist(), documents.starts.tolist()

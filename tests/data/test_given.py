@@ -6,9 +6,9 @@ import pytest
 from datasets import Dataset, DatasetDict, concatenate_datasets
 
 from launcher.common.errors import UsageError
-from launcher.data.corpus import open_corpus, open_held_out
-from launcher.data.opener import Opener
-from launcher.data.order.readers import ReaderGroup
+from launcher.data.builder import DatasetBuilder
+from launcher.data.corpus import open_corpus, open_validation
+from launcher.data.order.stream import ReaderGroup
 from tests.data.support import all_rows, configure, numbered_documents, open_data, steps, write_jsonl
 from tests.ranks import on_ranks
 
@@ -22,7 +22,9 @@ CHATS = [
 
 
 def opener(dataset=None, eval_dataset=None, **keys):
-    return Opener(configure(**{"source": "stdlib", **keys}), None, ReaderGroup(), dataset, eval_dataset)
+    return DatasetBuilder(
+        configure(**{"source": "stdlib", **keys}), None, ReaderGroup(), dataset, eval_dataset
+    )
 
 
 def served(corpus):
@@ -145,7 +147,7 @@ def _open_on_a_rank(world):
     for open_, datasets in (
         (open_corpus, [own]),
         (open_corpus, [ROWS, own.select(range(9))]),
-        (open_held_out, [None, own]),
+        (open_validation, [None, own]),
     ):
         with pytest.raises(UsageError) as caught:
             open_(config, world, None, *datasets)

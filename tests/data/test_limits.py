@@ -14,14 +14,14 @@ from xopen import xopen
 
 from launcher.common.errors import UsageError
 from launcher.data.cache import Cache
-from launcher.data.cache.upkeep import prune
-from launcher.data.encode import template_limits
-from launcher.data.encode.chat import Conversation
-from launcher.data.encode.encoder import Encoder
-from launcher.data.encode.hf_tokenizer import Changes
-from launcher.data.encode.tokenizer import load_tokenizer
-from launcher.data.read import expansion
+from launcher.data.cache.store import prune
+from launcher.data.chat import template as template_limits
+from launcher.data.chat.messages import Conversation
+from launcher.data.read import decoding
 from launcher.data.read.decoding import open_text
+from launcher.data.tokenize.encoder import Encoder
+from launcher.data.tokenize.hf_tokenizer import Changes
+from launcher.data.tokenize.tokenizer import load_tokenizer
 from tests.data.support import configure, open_data, steps, write_jsonl
 
 LOOPS = {
@@ -54,8 +54,8 @@ def test_counting_changes_no_text_and_a_long_conversation_gets_more_steps(monkey
 
 @pytest.fixture
 def small_allowance(monkeypatch):
-    monkeypatch.setattr(expansion, "ALLOWANCE", 1 << 20)
-    monkeypatch.setattr(expansion, "_LARGEST_READ", 1 << 12)
+    monkeypatch.setattr(decoding, "ALLOWANCE", 1 << 20)
+    monkeypatch.setattr(decoding, "_LARGEST_READ", 1 << 12)
 
 
 @pytest.mark.usefixtures("small_allowance")

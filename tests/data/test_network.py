@@ -18,12 +18,12 @@ from safetensors.torch import load_file
 import launcher
 from launcher.common import progress
 from launcher.common.errors import Unavailable, UsageError
+from launcher.data.builder import DatasetBuilder
 from launcher.data.corpus import open_corpus
-from launcher.data.encode.tokenizer import open_tokenizer
-from launcher.data.opener import Opener
-from launcher.data.order.readers import ReaderGroup
-from launcher.data.remote import retry
-from launcher.data.remote.pins import with_pins
+from launcher.data.order.stream import ReaderGroup
+from launcher.data.remote.repository import with_pins
+from launcher.data.tokenize.tokenizer import open_tokenizer
+from launcher.storage import retries
 from tests.data.support import all_rows, configure, steps
 from tests.hub import become_node
 from tests.models.zoo import save_model
@@ -68,7 +68,7 @@ def changed(files):
 
 def open_hub(position=None, **keys):
     config = with_pins(configure(DATA, source="hub", **keys))
-    return closing(Opener(config, None, ReaderGroup()).corpus(position))
+    return closing(DatasetBuilder(config, None, ReaderGroup()).corpus(position))
 
 
 def train(*words):
@@ -132,11 +132,13 @@ def test_model_revision_names_the_weights_and_the_tokenizer(hub, model_files, co
 def test_a_run_with_no_pin_goes_on_with_none(hub, form):
     hub.push(DATA, data_files(form))
     config = configure(DATA, source="hub", **STREAM)
-    with closing(Opener(config, None, ReaderGroup()).corpus()) as first:
+    with closing(DatasetBuilder(config, None, ReaderGroup()).corpus()) as first:
         expected, position = steps(first, range(1, 13))[6:], first.train.position(6)
     stored = asdict(config)
     del stored["data"]["pins"], stored["model"]["pins"]
-    with closing(Opener(with_pins(config, None, stored), None, ReaderGroup()).corpus(position)) as second:
+    with closing(
+        DatasetBuilder(with_pins(config, None, stored), None, ReaderGroup()).corpus(position)
+    ) as second:
         second.train.seek(6, position)
         assert steps(second, range(7, 13)) == expected
 
@@ -150,7 +152,7 @@ def test_a_stream_has_the_rows_of_datasets_and_outlasts_an_outage(hub, tmp_path,
         (tmp_path / "copy" / name).write_bytes(content)
     keys = STREAM | {"eval_fraction": 0}
     with closing(
-        Opener(configure(tmp_path / "copy", source="hub", **keys), None, ReaderGroup()).corpus()
+        DatasetBuilder(configure(tmp_path / "copy", source="hub", **keys), None, ReaderGroup()).corpus()
     ) as local:
         expected = steps(local, range(1, 91))
     hub.fail(15)  # the hub's client tries six times
@@ -185,7 +187,7 @@ def test_in_an_outage_no_other_commit_stands_in(hub, monkeypatch):
     with open_hub():
         pass
     hub.fail()
-    monkeypatch.setenv(retry.PATIENCE, "0")
+    monkeypatch.setenv(retries.PATIENCE, "0")
     with pytest.raises(Unavailable, match="Cannot reach the data set"):
         open_hub(pins=[f"{DATA}@main:{first}"])
 
@@ -215,10 +217,10 @@ def test_waiting_is_progress_and_can_be_cut_short(monkeypatch):
         raise ConnectionResetError
 
     monkeypatch.setattr(progress, "tick", tick)
-    token = retry.giving_up.set(stop)
+    token = retries.giving_up.set(stop)
     with pytest.raises(Unavailable):
-        retry.retrying("it", fail)
-    retry.giving_up.reset(token)
+        retries.retrying("it", fail)
+    retries.giving_up.reset(token)
     assert ticks[:3] == [False] * 3
 
 
@@ -229,7 +231,7 @@ def _on_a_node(world, address, folder, words, config):
     patch.setattr("huggingface_hub.constants.HF_HUB_USER_AGENT_ORIGIN", f"rank{world.rank}")
     patch.setattr("launcher.train.run.join_world", lambda _: nullcontext(world))
     train(*words)
-    patch.setenv(retry.PATIENCE, "0.1")
+    patch.setenv(retries.PATIENCE, "0.1")
     served = []
     with closing(open_corpus(with_pins(config, world), world, None)) as corpus:
         try:

@@ -10,11 +10,10 @@ import pytest
 
 from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig
-from launcher.data.encode.encoder import Encoder
-from launcher.data.encode.tally import Tally
-from launcher.data.encode.tokenizer import Changes, load_tokenizer
 from launcher.data.read.records import Record, RecordFormat, RecordOrigin
-from launcher.data.rows import IGNORE
+from launcher.data.sequences import IGNORE
+from launcher.data.tokenize.encoder import Encoder, EncodeStats
+from launcher.data.tokenize.tokenizer import Changes, load_tokenizer
 from tests.data import oracle
 
 SUPPLIED = ["Look it up", "14:05"]
@@ -37,7 +36,7 @@ def ours(folder, template, tokenizer):
     loaded = load_tokenizer(str(folder), changes=Changes(template))
     encoder, found = Encoder(RecordFormat("messages", ["messages"]), loaded, DataConfig(), 4096), {}
     for name, row in oracle.CHATS.items():
-        tally = Tally()
+        tally = EncodeStats()
         try:
             documents = encoder.encode([Record(copy.deepcopy(row), RecordOrigin("chats"), 1)], tally)
             text = oracle.marked(tokenizer, documents.tokens.tolist(), documents.labels != IGNORE)

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 
 from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig, EvalSet, MixPart
-from launcher.data.opener import Opener
-from launcher.data.order import examples, overlap
-from launcher.data.order.held_out import default_size
-from launcher.data.order.readers import ReaderGroup
+from launcher.data.builder import DatasetBuilder
+from launcher.data.order import splitting, validation
+from launcher.data.order.splitting import default_size
+from launcher.data.order.stream import ReaderGroup
 from tests.data.support import (
     all_rows,
     configure,
@@ -73,7 +73,7 @@ class Run:
         """Return the predictions that are scored."""
         config = configure(batch=600, **{"seq_len": 32, **keys})
         config = replace(config, train=replace(config.train, new_phase=new_phase))
-        with closing(Opener(config, 9000, ReaderGroup(), *datasets).corpus(self.position)) as corpus:
+        with closing(DatasetBuilder(config, 9000, ReaderGroup(), *datasets).corpus(self.position)) as corpus:
             if self.position:
                 corpus.train.seek(self.step, self.position, 600 * self.step)
             self.step += 1
@@ -146,8 +146,8 @@ def test_new_validation_data_lose_what_was_trained_on_and_the_order_stays(folder
 
 
 def test_a_sample_of_a_large_earlier_source_finds_the_overlap(folder, monkeypatch):
-    monkeypatch.setattr(overlap, "_SAMPLE_SIZE", 40)
-    monkeypatch.setattr(examples, "_STEP", 50)
+    monkeypatch.setattr(validation, "_SAMPLE_SIZE", 40)
+    monkeypatch.setattr(splitting, "_STEP", 50)
     run = Run()
     run.launch(path=folder / "all/[ab].jsonl")
     with pytest.raises(UsageError, match="already trained"):
@@ -217,9 +217,9 @@ def test_a_run_that_began_with_an_overlap_keeps_its_batches(folder):
     path = folder / "all/a.jsonl"
     position = open_data(path).train.position(1)
     position["separation"] = None
-    resumed = Opener(configure(path, eval_path=str(folder / "some.jsonl")), None, ReaderGroup()).corpus(
-        position
-    )
+    resumed = DatasetBuilder(
+        configure(path, eval_path=str(folder / "some.jsonl")), None, ReaderGroup()
+    ).corpus(position)
     resumed.train.seek(1, position)
     assert steps(resumed, range(2, 20)) == steps(open_data(path), range(2, 20))
 

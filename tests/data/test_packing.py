@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.config.data import MixPart
-from launcher.data.encode.documents import Documents
 from launcher.data.order import packing
 from launcher.data.order.packing import assemble, pack
 from launcher.data.order.shuffle import Mixture, permute
+from launcher.data.tokenize.documents import Documents
 from tests.data.support import EOS, open_data, predictions, write_jsonl
 
 lengths = st.lists(st.integers(1, 40), min_size=1, max_size=30)

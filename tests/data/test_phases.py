@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from launcher.common.errors import UsageError
 from launcher.config.data import MixPart
 from launcher.config.train import RampStep, TrainConfig
-from launcher.data.opener import Opener
-from launcher.data.order.readers import ReaderGroup
+from launcher.data.builder import DatasetBuilder
 from launcher.data.order.shuffle import Mixture, shuffled, shuffler
+from launcher.data.order.stream import ReaderGroup
 from tests.data.support import configure, numbered_documents, open_data, predictions, write_ids
 
 STREAM = {"streaming": True, "stream_lanes": 2, "stream_block": 60}
@@ -43,7 +43,7 @@ class Reader:
         mix = [MixPart(str(self.folder / f"{name}.jsonl"), weight) for name, weight in weights.items()]
         config = configure(mix=mix, batch=1, **self.keys | keys)
         config = replace(config, train=replace(config.train, new_phase=new_phase))
-        with closing(Opener(config, 3000, ReaderGroup()).corpus(self.position)) as corpus:
+        with closing(DatasetBuilder(config, 3000, ReaderGroup()).corpus(self.position)) as corpus:
             if self.position:
                 self.began.append(corpus.train.seek(self.step, self.position, self.step))
             rows = [predictions(corpus.train.batch(self.step + 1 + n, range(1))) for n in range(count)]

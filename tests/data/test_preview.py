@@ -11,9 +11,9 @@ import pytest
 from launcher.cli.verbs import VERBS
 from launcher.common.errors import UsageError
 from launcher.config.data import MixPart
-from launcher.data.inspection import SavedPosition, inspect_rows
+from launcher.data.preview import SavedPosition, inspect_rows
 from launcher.data.read.sources import Files
-from launcher.data.rows import IGNORE, Rows
+from launcher.data.sequences import IGNORE, Sequences
 from launcher.train.batches import batch_id
 from tests.data.support import EOS, configure, open_data, steps, write_jsonl
 from tests.forked import run_forked
@@ -63,7 +63,7 @@ def test_the_places_follow_files_that_moved(folder):
 
 @pytest.mark.parametrize("keys", [{}, {**STREAM, "stream_block": 4096}])
 def test_a_row_from_the_middle_of_a_long_text_has_its_own_line(tmp_path, keys, monkeypatch):
-    monkeypatch.setattr("launcher.data.order.tokenising._BATCH", 1)
+    monkeypatch.setattr("launcher.data.tokenize.cached._BATCH", 1)
     (tmp_path / "a.txt").write_text("".join(f"line {n:06}\n" for n in range(1, 60_000)))
     for document in documents_of(tmp_path, 9, 30, seq_len=41, **keys):
         rest, *lines = text_of(document).split("\n")
@@ -129,7 +129,7 @@ def id_of(printed):
         ]
         arrays.append(columns + [(0, IGNORE, 0)] * row["padding"])
         padding.append(row["padding"])
-    return batch_id(Rows(*np.array(arrays).transpose(2, 0, 1), np.array(padding)))
+    return batch_id(Sequences(*np.array(arrays).transpose(2, 0, 1), np.array(padding)))
 
 
 @pytest.mark.parametrize(

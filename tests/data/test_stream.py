@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher.common.errors import UsageError
-from launcher.data.order.readers import ReaderGroup
+from launcher.data.order.stream import ReaderGroup
 from launcher.data.read.sources import Files
 from tests.data import ranks
 from tests.data.support import EOS, numbered_documents, open_data, predictions, steps, write_ids

@@ -6,8 +6,7 @@ import json
 import pytest
 
 from launcher.common.errors import UsageError
-from launcher.data.read.nesting import load_json
-from launcher.data.read.records import BadRecord
+from launcher.data.read.records import BadRecord, load_json
 from tests.data.support import open_data, steps, texts_of
 
 

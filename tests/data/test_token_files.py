@@ -14,7 +14,7 @@ import pytest
 
 from launcher.common.errors import UsageError
 from launcher.config.data import MixPart
-from launcher.data.order import mapped
+from launcher.data.tokenize import mapped
 from tests.data.support import (
     EOS,
     all_rows,

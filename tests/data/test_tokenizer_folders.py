@@ -8,7 +8,7 @@ import transformers
 
 import launcher
 from launcher.common.errors import UsageError
-from launcher.data.encode.tokenizer import load_tokenizer, open_tokenizer
+from launcher.data.tokenize.tokenizer import load_tokenizer, open_tokenizer
 from tests.data.support import open_data, write_jsonl
 from tests.data.test_tokenizers import CHATML, make_tokenizer, shown
 

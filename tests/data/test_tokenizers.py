@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from launcher.common.errors import UsageError
-from launcher.data.encode.chat import Conversation
-from launcher.data.encode.tokenizer import load_tokenizer
+from launcher.data.chat.messages import Conversation
 from launcher.data.preview import preview
+from launcher.data.tokenize.tokenizer import load_tokenizer
 from tests.data.support import EOS, configure, open_data, write_jsonl
 
 CHAT = [

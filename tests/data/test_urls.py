@@ -14,7 +14,7 @@ import pytest
 from launcher.common.errors import Unavailable, UsageError
 from launcher.config.data import MixPart
 from launcher.data.corpus import open_corpus
-from launcher.data.remote import retry
+from launcher.storage import retries
 from tests.data.support import all_rows, configure, numbered_documents, open_data, steps, write_ids
 from tests.ranks import on_ranks
 
@@ -59,7 +59,7 @@ def served(keys):
 @pytest.fixture
 def bucket(s3, folder, monkeypatch):
     s3.files.put(f"{folder}/", s3.url, recursive=True)
-    monkeypatch.setattr(retry, "_LONGEST_WAIT", 0.01)
+    monkeypatch.setattr(retries, "_LONGEST_WAIT", 0.01)
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)  # the clients' own waits would only slow the test
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     return s3
@@ -105,7 +105,7 @@ def test_faults_are_explained(bucket, monkeypatch):
     bucket.files.pipe_file(f"{bucket.url}/bad.jsonl", b'{"text": "a"}\n' * 500 + b"oops\n")
     with pytest.raises(UsageError, match=f"{bucket.url}/bad.jsonl, line 501"):
         steps(open_data(f"{bucket.url}/bad.jsonl", **STREAM), range(1, 99))
-    monkeypatch.setenv(retry.PATIENCE, "0")
+    monkeypatch.setenv(retries.PATIENCE, "0")
     with closing(open_data(f"{bucket.url}/rows", vocab_size=9999, **STREAM)) as corpus:
         bucket.outage(999)
         with pytest.raises(Unavailable, match=f"Cannot reach {bucket.url}/rows"):

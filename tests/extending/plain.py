@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from launcher.data.corpus import open_corpus
-from launcher.data.rows import IGNORE
+from launcher.data.sequences import IGNORE
 from tests.reference import PlainLayout
 
 

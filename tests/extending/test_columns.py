@@ -10,10 +10,10 @@ import torch
 
 import launcher
 from launcher.common.errors import UsageError
+from launcher.data.builder import DatasetBuilder
 from launcher.data.corpus import open_corpus
-from launcher.data.opener import Opener
-from launcher.data.order.readers import ReaderGroup
-from launcher.data.rows import IGNORE
+from launcher.data.order.stream import ReaderGroup
+from launcher.data.sequences import IGNORE
 from launcher.modeling.catalog import build_spec
 from launcher.objectives.catalog import build_objective
 from launcher.train.step import TrainStep
@@ -47,7 +47,7 @@ def configure(file, *words, columns=("weight", "per token")):
 
 
 def opened(config):
-    return closing(Opener(config, VOCAB * 5, ReaderGroup()).corpus())
+    return closing(DatasetBuilder(config, VOCAB * 5, ReaderGroup()).corpus())
 
 
 def by_plain_torch(config, records):

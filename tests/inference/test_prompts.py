@@ -14,9 +14,9 @@ import launcher
 from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig
 from launcher.config.hydra.compose import load_stored_config
-from launcher.data.encode.hf_tokenizer import Changes
-from launcher.data.encode.template import read_template
-from launcher.data.encode.tokenizer import load_tokenizer
+from launcher.data.chat.template import read_template
+from launcher.data.tokenize.hf_tokenizer import Changes
+from launcher.data.tokenize.tokenizer import load_tokenizer
 from launcher.inference import predictor
 from launcher.inference.answers import output_format
 from launcher.inference.generate import Answers, answer_file

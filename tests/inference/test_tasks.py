@@ -22,8 +22,8 @@ from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_stored_config
 from launcher.inference.context import context_length
 from launcher.inference.predictor import Predictor
+from launcher.storage.results import read_task_records
 from launcher.storage.rundir import RunDirectory, read_rows
-from launcher.storage.tasks import read_task_records
 from launcher.train.finished import evaluate
 from launcher.train.run import run
 from tests.forked import run_forked

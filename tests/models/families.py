@@ -6,7 +6,7 @@ from unittest.mock import patch
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
 
-from launcher.data.encode.byte_tokenizer import ByteTokenizer
+from launcher.data.tokenize.tokenizer import ByteTokenizer
 from tests.models.hybrids import HYBRIDS
 from tests.models.zoo import COMMON, EXACT, GATED, VOCAB, WINDOWED, load, perturb, save_model
 

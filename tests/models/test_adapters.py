@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 import launcher
 from launcher.config.hydra.compose import load_stored_config
-from launcher.data.encode.tokenizer import open_tokenizer
+from launcher.data.tokenize.tokenizer import open_tokenizer
 from launcher.modeling.catalog import build_spec
 from launcher.parallel.context import Layout
 from launcher.train.finished import evaluate

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import launcher
-from launcher.data.corpus import open_held_out
+from launcher.data.corpus import open_validation
 from launcher.train.evaluation import evaluate_rows
 from launcher.train.vocabulary import fixed_vocab_size
 from tests.parallel.cases import build
@@ -26,7 +26,7 @@ CASES = [(SMOL, "model=hf"), (SMOL, "model=llama"), (GPT2, "model=hf model.overr
 
 def _held_out_losses(world, configs):
     return [
-        evaluate_rows(build(world, config), open_held_out(config, world, fixed_vocab_size(config)))[
+        evaluate_rows(build(world, config), open_validation(config, world, fixed_vocab_size(config)))[
             "eval_loss"
         ]
         for config in configs

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import launcher
 from launcher.config.hydra.compose import load_stored_config
-from launcher.data.encode.tokenizer import open_tokenizer
+from launcher.data.tokenize.tokenizer import open_tokenizer
 from tests.models import reading
 from tests.models.test_export import assert_same, logits_of_run
 from tests.models.zoo import EXACT, save_model

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from launcher.data.encode.byte_tokenizer import ByteTokenizer
-from launcher.data.rows import IGNORE
+from launcher.data.sequences import IGNORE
+from launcher.data.tokenize.tokenizer import ByteTokenizer
 
 transformers.logging.disable_progress_bar()
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from launcher.data.rows import IGNORE, Rows
+from launcher.data.sequences import IGNORE, Sequences
 from launcher.modeling.catalog import build_spec
 from launcher.train.step import TrainStep
 from tests.extending import user
@@ -27,12 +27,12 @@ def padded_rows():
     rows, index = random_rows(5, 37, 101), np.arange(37)
     is_text = index < LENGTHS[:, None]
     positions = np.where(is_text, rows.positions, index - LENGTHS[:, None])
-    return Rows(rows.tokens * is_text, np.where(is_text, rows.labels, IGNORE), positions, 37 - LENGTHS)
+    return Sequences(rows.tokens * is_text, np.where(is_text, rows.labels, IGNORE), positions, 37 - LENGTHS)
 
 
 def batch_of(model):
     rows, own = padded_rows(), model.slicer.rows
-    part = Rows(rows.tokens[own], rows.labels[own], rows.positions[own], rows.padding[own])
+    part = Sequences(rows.tokens[own], rows.labels[own], rows.positions[own], rows.padding[own])
     return model.slicer.cut(part, model.mesh.world.host_group)
 
 
@@ -55,7 +55,7 @@ def document_sums(world):
     """Rows of 16 columns lie 8 apart once they are trimmed, so two of them could share their sums."""
     model = build(world, configure("mesh=fsdp train.seq_len=16 train.global_batch=4 train.micro_batch=2"))
     tokens, positions = np.ones((2, 16), np.int64), np.tile(np.arange(16) % 8, (2, 1))
-    rows = Rows(tokens, np.where(np.arange(16) < 8, tokens, IGNORE), positions, np.array([8, 8]))
+    rows = Sequences(tokens, np.where(np.arange(16) < 8, tokens, IGNORE), positions, np.array([8, 8]))
     (whole,) = model.slicer.cut(rows, world.host_group).micro_batches
     trimmed = whole.trim(1)
     return trimmed.tokens.shape, trimmed.document_sum(torch.ones(16)).tolist()

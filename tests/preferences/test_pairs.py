@@ -7,8 +7,7 @@ import pytest
 
 from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_config
-from launcher.data.inspection import inspect_rows
-from launcher.data.preview import as_text
+from launcher.data.preview import as_text, inspect_rows
 from launcher.modeling.catalog import build_spec
 from launcher.train.model import check_techniques
 from tests.preferences.support import as_messages, pairs, turn, write

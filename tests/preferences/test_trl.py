@@ -6,7 +6,7 @@ import torch
 from launcher.checkpoint.weights import start_weights
 from launcher.config.hydra.compose import load_config
 from launcher.data.corpus import open_corpus
-from launcher.data.encode.byte_tokenizer import ByteTokenizer
+from launcher.data.tokenize.tokenizer import ByteTokenizer
 from launcher.modeling.catalog import build_spec
 from launcher.parallel.mesh import Mesh, local
 from launcher.train.model import shard_model

@@ -36,7 +36,7 @@ def write_inputs():
     import torch
     import transformers
 
-    from launcher.data.encode.byte_tokenizer import ByteTokenizer
+    from launcher.data.tokenize.tokenizer import ByteTokenizer
 
     rng, words = random.Random(0), ["mesh", "rank", "shard", "ring", "step", "loss", "tökén", "row"]
 
@@ -75,7 +75,7 @@ def start_runs(stored):
 
 def leave_a_lease():
     """Leave the files of a lease whose holder has gone, as on a disk without flock."""
-    from launcher.storage.lease import Lease
+    from launcher.storage.lock import Lease
 
     lease = Lease(Path("scored").absolute())
     lease.acquire(0)

@@ -7,10 +7,10 @@ import pytest
 
 import launcher
 from launcher.data.cache import Cache
-from launcher.data.cache.upkeep import prune
-from launcher.storage.lease import Lease
+from launcher.data.cache.store import prune
+from launcher.storage.lock import Lease
+from launcher.storage.results import read_task_records
 from launcher.storage.rundir import RunDirectory
-from launcher.storage.tasks import read_task_records
 from tests.forked import run_forked
 from tests.released import observe, support
 from tests.released import observe_d7c7cb6 as stored

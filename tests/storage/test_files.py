@@ -16,11 +16,11 @@ import pytest
 
 from launcher.common import progress
 from launcher.common.errors import Killed, Unavailable, UsageError
-from launcher.storage import fence, journal, lease, retries
-from launcher.storage.failure import record_failure
+from launcher.storage import journal, remote, retries
+from launcher.storage import lock as lease
 from launcher.storage.files import location, write_atomically
-from launcher.storage.lease import Held, Lease
-from launcher.storage.lock import RunLock
+from launcher.storage.lock import Held, Lease, RunLock
+from launcher.storage.results import record_failure
 from launcher.storage.rundir import RunDirectory, read_rows
 from launcher.train.run import run
 from tests.ranks import on_ranks
@@ -31,7 +31,7 @@ from tests.train.runs import attempt, config_of
 def folder(request, tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "SECONDS", 1.5)
     yield location(request.getfixturevalue("s3").url + "/run") if request.param == "s3" else tmp_path
-    fence.checks.clear()
+    remote.lease_checks.clear()
 
 
 def test_a_lease_keeps_others_out_until_it_is_released(folder):
@@ -62,10 +62,10 @@ def test_one_successor_takes_over_from_a_frozen_holder_which_then_cannot_write(f
     with ThreadPoolExecutor(3) as pool:
         outcomes = [pool.submit(successor.acquire, 0) for successor in successors]
     assert Counter(type(outcome.exception()) for outcome in outcomes) == {type(None): 1, Held: 2}
-    fence.checks[str(folder)] = frozen.check
-    with pytest.raises(fence.LeaseLost):
+    remote.lease_checks[str(folder)] = frozen.check
+    with pytest.raises(remote.LeaseLost):
         write_atomically(folder / "result.json", "{}")
-    fence.checks.clear()
+    remote.lease_checks.clear()
     record_failure(RunDirectory(folder), Killed("As its launcher would tell."))
     assert not (folder / "result.json").exists()
     for successor in successors:

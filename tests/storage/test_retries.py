@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 import s3fs
 
-from launcher.data.remote.retry import is_outage
 from launcher.storage import retries
 from launcher.storage.files import location
+from launcher.storage.retries import is_outage
 
 
 class HttpError(Exception):

@@ -16,10 +16,10 @@ from launcher.checkpoint import streams
 from launcher.checkpoint.resume import find_checkpoint
 from launcher.common.errors import Unavailable, UsageError
 from launcher.config.hydra.compose import load_config
-from launcher.storage import lease, retries
-from launcher.storage.fence import LeaseLost
+from launcher.storage import lock, retries
 from launcher.storage.files import location
 from launcher.storage.lock import RunLock
+from launcher.storage.remote import LeaseLost
 from launcher.storage.rundir import RunDirectory, read_rows
 from launcher.train.callbacks import Callback
 from launcher.train.run import run
@@ -129,12 +129,12 @@ def test_a_long_outage_stops_every_rank_and_loses_nothing(corpus, calm, s3, fail
 
 
 def train_and_be_taken_over(world, config):
-    lease.SECONDS = 0.5
+    lock.SECONDS = 0.5
 
     def take_over(loop, result):
         folder = location(config.run.dir)
         (folder / ".lease/00000009").write_bytes(b"{}", fenced=False)
-        retries.pause(lease.SECONDS)
+        retries.pause(lock.SECONDS)
 
     return attempt(run, config, [Callback(take_over, every=3)]).value
 

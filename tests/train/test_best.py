@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 import launcher
 from launcher.common.errors import UsageError
+from launcher.storage.results import read_scores
 from launcher.storage.rundir import RunDirectory
-from launcher.storage.scores import read_scores
 from tests.forked import run_forked
 from tests.train.runs import train
 

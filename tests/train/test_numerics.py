@@ -11,7 +11,7 @@ from torch import nn
 
 from launcher.common import compat
 from launcher.config.schema import Config, OptimConfig, ScheduleConfig, TrainConfig
-from launcher.data.rows import Rows
+from launcher.data.sequences import Sequences
 from launcher.inference.predictor import Predictor
 from launcher.inference.sampling import Batch
 from launcher.kernels import loss as fused
@@ -116,7 +116,7 @@ def ids_of_changed_batches(world, config):
     model = build(world, config)
     rows, _ = batch_for(model)
     arrays = {name: getattr(rows, name) for name in ("tokens", "labels", "positions")}
-    swapped = Rows(*(array[[1, 0, 2, 3, 4]] for array in arrays.values()))
+    swapped = Sequences(*(array[[1, 0, 2, 3, 4]] for array in arrays.values()))
     changed = [replace(rows, **{name: array.copy()}) for name, array in arrays.items()]
     for other, name in zip(changed, arrays, strict=True):
         getattr(other, name)[3, 7] += 1

@@ -6,8 +6,8 @@ import pytest
 
 from launcher.checkpoint.state import Checkpoint
 from launcher.common.errors import UsageError
+from launcher.storage.results import phase_starts
 from launcher.storage.rundir import RunDirectory, read_rows, read_stored_config
-from launcher.storage.scores import phase_starts
 from tests.data.support import write_jsonl
 from tests.data.test_preview import command, id_of  # noqa: F401
 from tests.released import observe

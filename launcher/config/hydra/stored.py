@@ -18,9 +18,8 @@ from launcher.config.mesh import DIMENSIONS, MeshConfig
 from launcher.config.parse import schema_keys
 from launcher.config.schema import Config
 from launcher.storage.files import location
-from launcher.storage.inputs import use_kept_inputs
-from launcher.storage.rundir import RunDirectory, locate, read_stored_config
-from launcher.storage.scores import phase_starts
+from launcher.storage.results import phase_starts
+from launcher.storage.rundir import RunDirectory, locate, read_stored_config, use_kept_inputs
 
 
 def is_of_a_run(file: Path) -> bool:

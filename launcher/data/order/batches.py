@@ -1,20 +1,21 @@
 """The global batch of each step, and the position from which a run goes on."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Protocol
 
 from launcher.common.errors import LauncherError
 from launcher.common.messages import counted
 from launcher.config.schema import Config
-from launcher.data.encode.tokenizer import Tokenizer, tokenizer_name
 from launcher.data.order import position as stored
-from launcher.data.order.packing import Packed, assemble
+from launcher.data.order.packing import Packed, Packer, SequenceFormat, Taken, assemble, rows_in, turn_after
 from launcher.data.order.position import Bookmark, Position, Start
-from launcher.data.order.rest import RowForm
-from launcher.data.order.shuffle import Mixture
-from launcher.data.rows import Rows
+from launcher.data.order.shuffle import Mixture, shuffled
+from launcher.data.sequences import Sequences
+from launcher.data.tokenize.documents import total_length
+from launcher.data.tokenize.source_map import Trace
+from launcher.data.tokenize.tokenizer import Tokenizer, tokenizer_name
 from launcher.storage.upgrade import POSITION_VERSION, TOKENISATION_VERSION, rename_sources
 
 log = logging.getLogger(__name__)
@@ -27,11 +28,11 @@ _CORRECTED = (
 )
 
 
-class Feed(Protocol):
+class SequenceSampler(Protocol):
     """The endless sequence of rows that one source gives."""
 
     content: str  # a hash of what it is trained on
-    form: RowForm
+    form: SequenceFormat
 
     def locate(self, index: int) -> tuple[Packed, int]: ...
 
@@ -41,7 +42,7 @@ class Feed(Protocol):
     def restore(self, cursor: Any, key: str | None) -> None:
         """With no cursor, from the beginning. `key` chooses the shuffle, and None is no shuffle."""
 
-    def reform(self, before: RowForm, index: int) -> None:
+    def reform(self, before: SequenceFormat, index: int) -> None:
         """After `restore`: the rows before `index` had another form, and none of their tokens comes again."""
 
     def has_same_tokens(self) -> bool:
@@ -60,7 +61,7 @@ class Batches:
     def __init__(
         self,
         config: Config,
-        feeds: Sequence[Feed],
+        feeds: Sequence[SequenceSampler],
         tokenizer: Tokenizer | None,
         separation: dict[str, Any] | None,  # see overlap.py; it is stored with each position
         renamed: Mapping[str, str],  # today's name of each source that the stored position calls otherwise
@@ -81,7 +82,7 @@ class Batches:
             feed.restore(None, self._key(start.order))
         self._remember(0)
 
-    def batch(self, step: int, rows: range) -> Rows:
+    def batch(self, step: int, rows: range) -> Sequences:
         if self._failure:  # the loader runs ahead, and the feeds stand in the middle of the step that failed
             raise self._failure
         try:
@@ -208,3 +209,92 @@ class Batches:
     def _remember(self, step: int) -> None:
         self._cursors[step] = [feed.cursor() for feed in self._feeds]
         self._cursors.pop(step - _REMEMBERED, None)
+
+
+class CachedSampler:
+    """Every row once an epoch, in a new order each epoch."""
+
+    def __init__(
+        self,
+        packer: Packer,
+        form: SequenceFormat,
+        content: str,
+        open_trace: Callable[[], Trace],
+        repack: bool,
+    ) -> None:
+        self.content = content
+        self._packer, self.form, self._open_trace, self._repack = packer, form, open_trace, repack
+        self._whole = replace(packer.pack(form), open_trace=open_trace)
+        self.rows = len(self._whole)
+
+    @property
+    def is_pruned(self) -> bool:
+        """Whether the rows leave out parts of split examples, because those have no label."""
+        spans, part = self._whole.spans, self._packer.part
+        tokens = len(self._packer.documents) if part is None else total_length(part)
+        return spans is not None and total_length(spans[:, 1:]) < tokens
+
+    def locate(self, index: int) -> tuple[Packed, int]:
+        row, epoch = index - self._first_row - rows_in(self._taken), self._epoch
+        if row < (size := len(self._first)):
+            return self._first, shuffled(row, size, self._key, turn_after(epoch, self._taken))
+        later, row = divmod(row - size, self.rows)
+        return self._whole, shuffled(row, self.rows, self._key, epoch + 1 + later)
+
+    def cursor(self) -> dict[str, Any] | None:
+        """None until a phase changes the form of the rows, since the index then says all."""
+        if not (self._epoch or self._taken):
+            return None
+        return {"first_row": self._first_row, "epoch": self._epoch, "taken": self._taken}
+
+    def restore(self, cursor: dict[str, Any] | None, key: str | None) -> None:
+        self._key = key
+        self._begin(**cursor or {"first_row": 0, "epoch": 0, "taken": []})
+
+    def reform(self, before: SequenceFormat, index: int) -> None:
+        first_row, epoch, taken = self._first_row, self._epoch, self._taken
+        rows = index - first_row - rows_in(taken)
+        if rows >= (size := len(self._pack(before, taken, epoch))):
+            later, rows = divmod(rows - size, len(self._packer.pack(before)))
+            first_row, epoch, taken = index - rows, epoch + 1 + later, []
+        if rows:
+            taken = [*taken, [*before, rows]]
+        if taken and not self._repack:
+            first_row, epoch, taken = index, epoch + 1, []
+        self._begin(first_row, epoch, taken)
+        if taken and self.form.seq_len > before.seq_len:
+            self._warn_of_short_pieces()
+
+    def has_same_tokens(self) -> bool:
+        return True  # `content` is a hash of them
+
+    def restart_window(self, index: int) -> None:
+        self._begin(index, self._epoch + 1, [])
+
+    def give_up(self) -> None:
+        """It waits for no server."""
+
+    def close(self) -> None:
+        """The files are unmapped with the arrays."""
+
+    def _begin(self, first_row: int, epoch: int, taken: Taken) -> None:
+        """`epoch` began at the index `first_row`, and earlier phases have `taken` some of it."""
+        self._first_row, self._epoch, self._taken, self._first = first_row, epoch, taken, self._whole
+        if taken:
+            self._first = replace(self._pack(self.form, taken, epoch), open_trace=self._open_trace)
+
+    def _pack(self, form: SequenceFormat, taken: Taken, epoch: int) -> Packed:
+        if taken:
+            return self._packer.pack(form, taken, self._key, epoch)
+        return self._packer.pack(form)
+
+    def _warn_of_short_pieces(self) -> None:
+        spans, documents = self._first.spans, self._whole.documents
+        assert spans is not None
+        piece = (spans[:, 2].sum() - spans[:, 1].sum()) / max(len(spans), 1)
+        if 0 < piece < min(self.form.seq_len, len(documents) / len(documents.starts)) / 2:
+            log.warning(
+                "The unseen rest of this epoch lies in pieces of %d tokens on average, so its %s teach "
+                "little of a longer context. To begin the next epoch instead, add data.repack=false.",
+                *(piece, counted(len(self._first), "row")),
+            )

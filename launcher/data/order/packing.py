@@ -1,26 +1,31 @@
-"""Laying documents into rows. A row is a list of spans of the flat token array."""
+"""Packing what is left of an epoch, or of a stream's window, when a new phase has rows of another form."""
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from launcher.common import progress
 from launcher.data.cache import Cache
-from launcher.data.encode.documents import SECOND_ANSWER, Documents, Ids, map_array
-from launcher.data.order.places import Trace
-from launcher.data.order.spans import Span, Spans
-from launcher.data.rows import IGNORE, Rows
+from launcher.data.order.shuffle import shuffler
+from launcher.data.sequences import IGNORE, Ids, Sequences
+from launcher.data.tokenize.documents import SECOND_ANSWER, Documents, Span, Spans, map_array
+from launcher.data.tokenize.source_map import Trace
 
 Plan = Iterator[NDArray[np.int64]]  # `Packed.spans`, a few thousand at a time
 
 # Documents packed at a time: enough to fill rows well, while memory stays flat.
 _POOL = 8192
+
+_AT_A_TIME = 1 << 18  # rows or spans, so that memory stays flat
+
+# For each phase that took rows from an epoch or a window: their length, their packing, and how many.
+Taken = Sequence[Sequence[Any]]
 
 
 @dataclass(frozen=True)
@@ -98,10 +103,10 @@ def plan_part(documents: Documents, part: Iterable[Spans], seq_len: int, packing
     return _fit(documents, _pools_within(documents, part), seq_len, packing, prune=True)
 
 
-def assemble(places: Sequence[tuple[Packed, int]], seq_len: int) -> Rows:
+def assemble(places: Sequence[tuple[Packed, int]], seq_len: int) -> Sequences:
     """The arrays of the given rows."""
     shape = (len(places), seq_len)
-    rows = Rows(np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64), np.empty(shape, np.int64))
+    rows = Sequences(np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64), np.empty(shape, np.int64))
     count, padding = np.arange(seq_len), []
     named = {
         name: np.zeros(shape, np.float32) for packed, _ in places[:1] for name in packed.documents.columns
@@ -247,3 +252,76 @@ _PLACEMENTS: dict[str, Callable[[list[Span], int], list[list[Span]]]] = {
     "in order": _in_order,
     "none": lambda pieces, _: [[piece] for piece in pieces],
 }
+
+
+class SequenceFormat(NamedTuple):
+    seq_len: int
+    packing: str
+
+
+def rows_in(taken: Taken) -> int:
+    return sum(rows for _, _, rows in taken)
+
+
+def turn_after(turn: object, taken: Taken) -> object:
+    """What chooses the order of the rows that are left."""
+    if taken:
+        return f"{turn}/rest/{len(taken)}"
+    return turn
+
+
+@dataclass(frozen=True)
+class Packer:
+    """Packs the training tokens of one source, or of one window."""
+
+    documents: Documents
+    cache: Cache | None = None
+    identity: Any = None  # of the documents and of `part`, for the cache
+    part: Spans | None = None  # None: all of the documents
+
+    def pack(
+        self, form: SequenceFormat, taken: Taken = (), key: str | None = None, turn: object = 0
+    ) -> Packed:
+        """All but the rows that were `taken`, in the order that `key` and `turn` gave them."""
+        if not taken and self.part is None:
+            if self.cache:
+                return pack_cached(self.documents, *form, self.cache, self.identity, prune=True)
+            return pack(self.documents, *form, prune=True)
+
+        def plan() -> Plan:
+            return plan_part(self.documents, self._left(taken, key, turn), *form)
+
+        if not self.cache:
+            return Packed(self.documents, form.seq_len, in_memory(plan()))
+        name = ["part", self.identity, form, taken, key, turn]
+        return Packed(self.documents, form.seq_len, in_cache(plan, self.cache, name))
+
+    def _left(self, taken: Taken, key: str | None, turn: object) -> Iterator[Spans]:
+        if not taken:
+            assert self.part is not None
+            yield from self.part[:, None]  # one at a time, since each may be long
+            return
+        *earlier, (seq_len, packing, rows) = taken
+        packed = self.pack(SequenceFormat(seq_len, packing), earlier, key, turn)
+        is_left, shuffle = np.ones(len(packed), bool), shuffler(len(packed), key, turn_after(turn, earlier))
+        for first in range(0, rows, _AT_A_TIME):
+            progress.tick()
+            is_left[shuffle(np.arange(first, min(first + _AT_A_TIME, rows)))] = False
+        for spans in _spans_with_rows(packed):
+            yield _merged(spans[is_left[spans[:, 0]], 1:])
+
+
+def _spans_with_rows(packed: Packed) -> Plan:
+    if packed.spans is not None:
+        yield from np.split(packed.spans, range(_AT_A_TIME, len(packed.spans), _AT_A_TIME))
+        return
+    for first in range(0, len(packed), _AT_A_TIME):
+        rows = np.arange(first, min(first + _AT_A_TIME, len(packed)))
+        starts = rows * packed.seq_len
+        yield np.stack([rows, starts, np.minimum(starts + packed.seq_len, len(packed.documents))], axis=1)
+
+
+def _merged(spans: Spans) -> Spans:
+    """In the order of the files, with those that touch as one."""
+    edges, counts = np.unique(spans, return_counts=True)
+    return edges[counts == 1].reshape(-1, 2)

@@ -8,7 +8,7 @@ from typing import Any
 
 from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig
-from launcher.data.order.rest import RowForm
+from launcher.data.order.packing import SequenceFormat
 from launcher.data.order.shuffle import Mixture
 from launcher.storage.upgrade import TOKENISATION_VERSION
 
@@ -48,8 +48,8 @@ class Bookmark:
     settings: dict[str, Any]
 
     @property
-    def form(self) -> RowForm:
-        return RowForm(self.seq_len, self.settings["packing"])
+    def form(self) -> SequenceFormat:
+        return SequenceFormat(self.seq_len, self.settings["packing"])
 
 
 @dataclass(frozen=True)

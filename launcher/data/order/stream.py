@@ -6,12 +6,13 @@ of its cursor, so a resume on any number of ranks rebuilds one window and goes o
 """
 
 import logging
+import pickle
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain, islice
-from typing import Any
+from typing import Any, Protocol
 
 import xxhash
 
@@ -19,22 +20,78 @@ from launcher.common import progress
 from launcher.common.errors import LauncherError, UsageError
 from launcher.config.data import DataConfig
 from launcher.data.cache import digest
-from launcher.data.encode.documents import Documents
-from launcher.data.encode.encoder import Encoder, take
-from launcher.data.encode.tally import Tally
-from launcher.data.order.examples import Examples, Excerpts
-from launcher.data.order.head import Head, Place
-from launcher.data.order.overlap import OTHER_DATA
-from launcher.data.order.packing import Packed
-from launcher.data.order.places import BlockTrace, Mark, encode_marked
-from launcher.data.order.readers import ReaderGroup
-from launcher.data.order.rest import Packer, RowForm, Taken, rows_in, turn_after
+from launcher.data.order.packing import Packed, Packer, SequenceFormat, Taken, rows_in, turn_after
 from launcher.data.order.shuffle import shuffled
-from launcher.data.order.spans import as_spans, complement, union
+from launcher.data.order.splitting import Examples, Excerpts, Head, Place
+from launcher.data.order.validation import OTHER_DATA
 from launcher.data.read.hub import Hub
 from launcher.data.read.records import Record
 from launcher.data.read.sources import Source, ticking
-from launcher.data.remote.retry import giving_up
+from launcher.data.tokenize.documents import Documents, as_spans, complement, union
+from launcher.data.tokenize.encoder import Encoder, EncodeStats, take
+from launcher.data.tokenize.source_map import BlockTrace, Mark, encode_marked
+from launcher.storage.retries import giving_up
+
+
+class Link(Protocol):
+    """Carries bytes between two ranks."""
+
+    def send(self, content: bytes, rank: int) -> None: ...
+
+    def receive(self, rank: int) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class ReaderGroup:
+    """A binary tree, so that in any world a rank has three peers at most, and gets a window once."""
+
+    rank: int = 0
+    size: int = 1
+    per_node: int = 1
+    link: Link | None = None  # needed by more ranks than one
+
+    def lanes(self, count: int, one_a_node: bool) -> list[int]:
+        """This rank's. Where ranks outnumber the lanes, the readers are spread over the nodes."""
+        stride = self.per_node if one_a_node else 1
+        readers = -(-self.size // stride)
+        stride *= max(readers // count, 1)
+        return [lane for lane in range(count) if lane % readers * stride == self.rank]
+
+    def merge(self, mine: dict[int, Any]) -> dict[int, Any]:
+        """The union of all ranks' dictionaries. Collective."""
+        if self.link is None:
+            return mine
+        parent = (self.rank - 1) // 2
+        children = range(2 * self.rank + 1, min(2 * self.rank + 3, self.size))
+        for child in children:
+            mine = mine | pickle.loads(self.link.receive(child))
+        content = pickle.dumps(mine)
+        if self.rank:
+            self.link.send(content, parent)
+            content = self.link.receive(parent)
+        for child in children:
+            self.link.send(content, child)
+        return pickle.loads(content)
+
+
+class GroupLink:
+    """Over a gloo group that one thread alone uses."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+
+    def send(self, content: bytes, rank: int) -> None:
+        import torch.distributed as dist
+
+        dist.send_object_list([content], rank, self._group)
+
+    def receive(self, rank: int) -> bytes:
+        import torch.distributed as dist
+
+        box: list[Any] = [None]
+        dist.recv_object_list(box, rank, self._group)
+        return box[0]
+
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +112,7 @@ class Cursor:
 class ShuffleBlock:
     documents: Documents
     marks: list[Mark]
-    tally: Tally
+    tally: EncodeStats
     next: Place | None  # None: the shard is finished
     offset: int | None  # of the next record
 
@@ -77,12 +134,12 @@ class Stream:
         return digest(*reading, head.start, *sorted(head.hashes))[:16]
 
 
-class StreamedFeed:
+class StreamSampler:
     def __init__(
         self,
         stream: Stream,
         readers: ReaderGroup,
-        form: RowForm,
+        form: SequenceFormat,
         vocab_size: int | None,
         validation: Excerpts,  # examples that are left out wherever they occur
     ) -> None:
@@ -96,7 +153,7 @@ class StreamedFeed:
         self._giving_up = threading.Event()
         self._reader = ThreadPoolExecutor(1, "stream", giving_up.set, (self._giving_up,))
         self._open: dict[Place, tuple[list[Record], Iterator[Record]]] = {}  # the reader thread's alone
-        self._tally = Tally()
+        self._tally = EncodeStats()
 
     def locate(self, index: int) -> tuple[Packed, int]:
         """Collective: every rank locates every row, in order."""
@@ -135,7 +192,7 @@ class StreamedFeed:
         self._window: Packed | None = None
         self._ahead: Future[Share] | None = None
 
-    def reform(self, before: RowForm, index: int) -> None:
+    def reform(self, before: SequenceFormat, index: int) -> None:
         taken = self._cursor.taken
         if rows := index - self._cursor.first_row - rows_in(taken):
             self._next = self._cursor = replace(self._cursor, taken=[*taken, [*before, rows]])
@@ -243,7 +300,7 @@ class StreamedFeed:
             peeked, records = [], ticking(self._source.read(shard, done, offset))
         else:
             peeked, records = [], islice(ticking(self._source.read(shard)), done, None)
-        batch, tally = take(chain(peeked, records), self._config.stream_block), Tally()
+        batch, tally = take(chain(peeked, records), self._config.stream_block), EncodeStats()
         after = offset = None
         if peeked := list(islice(records, 1)):
             after, offset = (shard, done + len(batch)), peeked[0].offset

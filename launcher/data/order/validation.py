@@ -1,28 +1,51 @@
-"""The validation examples, and the sequences in which they are scored.
+"""Keeping validation examples and training examples apart, however their sources overlap.
 
-An example that fits a sequence is never cut. A longer text is scored in windows, and a longer example with a
-prompt as far as it fits, since the rest would lack that prompt. Only a run that states data.packing=concat
-has its plain texts scored end to end, as it trains on them.
+A source that is new to a run loses its copies of the validation examples. A source that the run has begun
+must keep its order, and what was trained on cannot be undone, so validation data that come later lose the
+examples instead. A checkpoint holds a `Separation`, which records both.
 """
 
+import base64
+import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from launcher.common.errors import UsageError
+from launcher.common.messages import counted
 from launcher.data.cache import Cache, digest
-from launcher.data.encode.documents import Documents, content_hash
-from launcher.data.order.examples import Excerpts, Hashes
 from launcher.data.order.packing import Packed, assemble, pack, pack_cached
-from launcher.data.order.spans import copy_out, document_spans, union
-from launcher.data.rows import Rows, ScoredSet
+from launcher.data.order.splitting import MAX_HASH, Excerpts, Hashes, Split, hash_tokens, is_too_small
+from launcher.data.sequences import ScoredSet, Sequences
+from launcher.data.tokenize.documents import (
+    Documents,
+    Spans,
+    as_spans,
+    content_hash,
+    copy_out,
+    document_spans,
+    lies_within,
+    total_length,
+    union,
+)
 
 _PACKED_IN_MEMORY = 1 << 16  # examples; the packing of more is kept in the cache
+
+log = logging.getLogger(__name__)
+
+_SAMPLE_SIZE = 8192  # hashes of training examples that a checkpoint keeps
+_CHANCE_MATCHES = 0.05  # the share of validation examples that may equal training examples by chance
+_MOST_DECODED = 1 << 30  # bytes
+
+OTHER_DATA = "Name other validation data; `python -m launcher eval` scores any data, trained on or not."
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +99,7 @@ class ValidationSet:
 
 
 @dataclass(frozen=True)
-class HeldOut:
+class Validation:
     """`parts` make up `eval_loss`. Those that are `named`, among them or not, are also scored alone."""
 
     parts: Sequence[ValidationSet]
@@ -106,10 +129,10 @@ class HeldOut:
     def __len__(self) -> int:
         return sum(map(len, self._packed))
 
-    def take(self, rows: Sequence[int]) -> Rows:
+    def take(self, rows: Sequence[int]) -> Sequences:
         return assemble([self._locate(row) for row in rows], self.seq_len)
 
-    def scored_bytes(self, rows: Rows) -> float:
+    def scored_bytes(self, rows: Sequences) -> float:
         labels = rows.labels[rows.labels >= 0]
         if self.token_bytes is None or labels.max(initial=0) >= len(self.token_bytes):
             return math.nan
@@ -137,3 +160,118 @@ class HeldOut:
                 return packed, row
             row -= len(packed)
         raise IndexError("there are not that many validation sequences")
+
+
+def _no_hashes() -> Hashes:
+    return np.empty(0, np.int64)
+
+
+@dataclass
+class Separation:
+    """What a run has done, in all its phases, to keep its validation examples out of training."""
+
+    copies: dict[str, Spans] = field(default_factory=dict)  # by the content of a split before their removal
+    checked: list[str] = field(default_factory=list)  # the contents of the validation sets in use
+    unscored: Hashes = field(default_factory=_no_hashes)  # validation examples that were trained on
+    trained: Hashes = field(default_factory=_no_hashes)  # every training example with a hash up to `bound`
+    bound: int = MAX_HASH
+    truncations: list[int] = field(default_factory=list)  # the lengths at which examples may have been cut
+    streamed_files: Hashes = field(default_factory=_no_hashes)  # of their paths
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Separation":
+        arrays = {name: _decode(stored[name]) for name in ("unscored", "trained", "streamed_files")}
+        copies = {content: as_spans(_decode(spans)) for content, spans in stored["copies"].items()}
+        fields: dict[str, Any] = stored | arrays | {"copies": copies}
+        return cls(**fields)
+
+    def to_json(self) -> dict[str, Any]:
+        arrays = {name: _encode(value) for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        return vars(self) | arrays | {"copies": {key: _encode(spans) for key, spans in self.copies.items()}}
+
+    def as_recorded(self, split: Split) -> Split:
+        """Return `split` with the copies that the run removed from it when it began."""
+        return replace(split, copies=self.copies.get(split.content, split.copies))
+
+    def remove_copies(self, title: str, split: Split, sets: Sequence[ValidationSet]) -> Split:
+        """Return the split of a new source without any copy of a validation example."""
+        split, examples = replace(split, copies=as_spans()), split.examples
+        spans, hashes = examples.find(all_excerpts(sets))
+        is_copy = ~lies_within(spans, union(split.held_out))
+        if not is_copy.any():
+            return split
+        names = " and ".join(one.title for one in sets if np.isin(one.excerpts[:, 0], hashes[is_copy]).any())
+        reduced = replace(split, copies=union(spans[is_copy]))
+        if total_length(reduced.untrained) == len(examples.documents):
+            raise UsageError(f"Every training example of {title} is also in {names}. {OTHER_DATA}")
+        log.info("%s: %s left out of training, being in %s", title, counted(is_copy.sum(), "example"), names)
+        self.copies[split.content] = reduced.copies
+        return reduced
+
+    def check_new_set(self, new: ValidationSet, begun: Sequence[Split], seq_len: int) -> None:
+        """Mark the examples of a set that were trained on. `begun` are the sources that the run continues."""
+        if len(both := np.intersect1d(_hash_paths(new.files), self.streamed_files)):
+            file = next(file for file in new.files if _hash_paths([file])[0] in both)
+            raise UsageError(f"This run has trained on {file}, which is in {new.title}. {OTHER_DATA}")
+        hashes, is_trained = new.excerpts[:, 0], self._matches_sample(new, seq_len)
+        for split in begun:
+            spans, found = split.examples.find(new.excerpts)
+            is_trained |= np.isin(hashes, found[~lies_within(spans, split.untrained)])
+        if not is_trained.any():
+            return
+        if new.is_default and is_too_small(new.without(hashes[is_trained]).documents):
+            is_trained[:] = True
+        elif is_trained.all():
+            raise UsageError(f"This run has already trained on the examples of {new.title}. {OTHER_DATA}")
+        log.info("%s: %s not scored, having been trained on", new.title, counted(is_trained.sum(), "example"))
+        self.unscored = np.union1d(self.unscored, hashes[is_trained])
+
+    def add_trained(self, split: Split, truncation: int | None) -> None:
+        """Add a source's training examples to the sample, which keeps the lowest hashes."""
+        examples = split.examples
+        numbers = examples.lowest(_SAMPLE_SIZE + 1)
+        if len(numbers) > _SAMPLE_SIZE:
+            self.bound = min(self.bound, int(examples.hashes[numbers[-1]]) - 1)
+        numbers = numbers[~lies_within(document_spans(examples.documents, numbers), split.untrained)]
+        trained = np.union1d(self.trained, examples.hashes[numbers])
+        if len(trained) > _SAMPLE_SIZE:
+            self.bound = min(self.bound, int(trained[_SAMPLE_SIZE]) - 1)
+        self.trained = trained[trained <= self.bound]
+        if truncation and truncation not in self.truncations:
+            self.truncations = [*self.truncations, truncation]
+
+    def add_streamed(self, files: Sequence[Path]) -> None:
+        self.streamed_files = np.union1d(self.streamed_files, _hash_paths(files))
+
+    def _matches_sample(self, new: ValidationSet, seq_len: int) -> NDArray[np.bool_]:
+        """Return which examples were trained on, or may have been as far as the sample tells."""
+        hashes, documents = new.excerpts[:, 0], new.documents
+        is_known, is_trained = hashes <= self.bound, np.isin(hashes, self.trained)
+        if is_trained.sum() > _CHANCE_MATCHES * is_known.sum():
+            is_trained |= ~is_known
+        for length in self.truncations if new.has_prompts else ():
+            (longer,) = np.nonzero(new.lengths > length)
+            beginnings = [hash_tokens(documents.tokens[at : at + length]) for at in documents.starts[longer]]
+            is_trained[longer] |= np.isin(np.array(beginnings, np.int64), self.trained)
+            if length > seq_len and not new.named_content:  # what is cut now had another hash then
+                is_trained |= new.lengths == seq_len
+        return is_trained
+
+
+def all_excerpts(sets: Iterable[ValidationSet]) -> Excerpts:
+    return np.concatenate([np.empty((0, 3), np.int64), *(one.excerpts for one in sets)])
+
+
+def _hash_paths(files: Sequence[Path]) -> Hashes:
+    names = (str(file.resolve()).encode(errors="surrogateescape") for file in files)
+    return np.array([xxhash.xxh3_64_intdigest(name) >> 1 for name in names], np.int64)
+
+
+def _encode(ascending: NDArray[np.int64]) -> str:
+    steps = np.diff(ascending.ravel(), prepend=0).astype("<i8")
+    return base64.b64encode(zlib.compress(steps.tobytes())).decode()
+
+
+def _decode(text: str) -> NDArray[np.int64]:
+    steps = zlib.decompressobj().decompress(base64.b64decode(text), _MOST_DECODED)
+    return np.frombuffer(steps, "<i8").cumsum()

@@ -9,7 +9,7 @@ from itertools import chain, islice
 
 from launcher.common.errors import UsageError
 from launcher.data.read.decoding import Text, record_limit, too_large
-from launcher.data.read.detection import candidate_formats, holds_pair
+from launcher.data.read.fields import candidate_formats, holds_pair
 from launcher.data.read.records import BadRecord, Record, plain_name
 
 _DELIMITERS = ",;\t|"

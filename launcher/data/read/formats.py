@@ -6,18 +6,78 @@
 
 import json
 import re
+import zipfile
 from collections.abc import Iterator
+from io import BufferedReader
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from launcher.common.errors import UsageError
-from launcher.data.read.decoding import Text
-from launcher.data.read.nesting import check_parsed, too_deep
-from launcher.data.read.records import BadRecord, Record
+from launcher.config.data import DataConfig
+from launcher.data.read.decoding import (
+    Text,
+    check_expansion,
+    check_parquet,
+    open_text,
+    record_limit,
+    too_large,
+    unreadable,
+)
+from launcher.data.read.records import (
+    BadRecord,
+    Record,
+    RecordOrigin,
+    check_parsed,
+    size_of,
+    too_deep,
+)
+
+# Source code is read as plain text when a glob names it. In a folder it may be a script that made the data.
+_CODE = (
+    *(".py", ".c", ".h", ".cc", ".cpp", ".hpp", ".cu", ".cs", ".java", ".kt", ".scala", ".go", ".rs"),
+    *(".js", ".jsx", ".ts", ".tsx", ".rb", ".php", ".pl", ".lua", ".jl", ".r", ".hs", ".sh", ".sql", ".tex"),
+)
+_FORMATS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".rst", ".raw"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    ".arrow": "arrow",
+}
+_TOKENS = (".npy", ".bin")
+_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+
+KNOWN_NAMES = (
+    f"A name must end in one of {' '.join(_FORMATS)}, perhaps followed by .gz, .zst, .bz2 or .xz; "
+    f"or, for token ids, in {' or '.join(_TOKENS)}."
+)
 
 _TO_LAST_WORD = re.compile(r".*\S(?=\s)|.*", re.DOTALL)  # or all of a text that has no end of a word
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 _JSON = json.JSONDecoder(strict=False)  # lets a raw tab stand in a string
+
+_TABLE_BATCH = 64  # rows
+
+
+def unpacked(file: Path) -> Path:
+    """Without the suffix of a compression."""
+    if file.suffix.lower() in _COMPRESSED:
+        return file.with_suffix("")
+    return file
+
+
+def format_of(file: Path) -> str | None:
+    """Of a file of records."""
+    return "text" if is_code(file) else _FORMATS.get(unpacked(file).suffix.lower())
+
+
+def is_code(file: Path) -> bool:
+    return unpacked(file).suffix.lower() in _CODE
+
+
+def holds_tokens(file: Path) -> bool:
+    return unpacked(file).suffix.lower() in _TOKENS
 
 
 def read_text(text: Text, part_size: int) -> Iterator[Record]:
@@ -113,3 +173,53 @@ def _within_limit(value: Any, source: str) -> Any:
     except BadRecord as fault:
         return fault
     return value
+
+
+def _read_table(file: Path, row_group: int | None, config: DataConfig) -> Iterator[Record]:
+    import pyarrow
+
+    origin = RecordOrigin(str(file), "row" if row_group is None else f"row group {row_group}, row")
+    number = expanded = 0
+    try:
+        with file.open("rb") as handle:
+            stored = file.stat().st_size
+            for batch in _table_batches(file, handle, row_group, config):
+                expanded += max(batch.nbytes, batch.num_rows)
+                check_expansion(file, expanded, stored, config)
+                suspect = batch.nbytes > record_limit(config)
+                for fields in batch.to_pylist():
+                    number += 1
+                    if suspect and size_of(fields) > record_limit(config):
+                        raise too_large(origin.at(number), config)
+                    yield Record(fields, origin, number)
+    except (OSError, pyarrow.ArrowException) as error:
+        raise unreadable(file, error) from None
+
+
+def _table_batches(
+    file: Path, handle: BufferedReader, row_group: int | None, config: DataConfig
+) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    if format_of(file) == "parquet":
+        table = pyarrow.parquet.ParquetFile(handle, buffer_size=1 << 20, pre_buffer=False)
+        check_parquet(file, table.metadata, file.stat().st_size, config)
+        groups = None if row_group is None else [row_group]
+        return table.iter_batches(_TABLE_BATCH, groups, use_threads=False)
+    if handle.peek(6).startswith(b"ARROW1"):
+        table = pyarrow.ipc.open_file(handle)
+        return map(table.get_batch, range(table.num_record_batches))
+    return pyarrow.ipc.open_stream(handle)
+
+
+def probe_expansion(file: Path, config: DataConfig) -> None:
+    """Refuse a file that another library is about to unpack, if its sizes or its start are over the limit."""
+    if format_of(file) in ("parquet", "arrow"):
+        next(_read_table(file, None, config), None)
+    elif unpacked(file) != file:
+        with open_text(file, config) as text:
+            text.skip(1 << 20)
+    elif zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            stated = sum(member.file_size for member in archive.infolist())
+        check_expansion(file, stated, file.stat().st_size, config)

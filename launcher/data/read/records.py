@@ -1,14 +1,17 @@
-"""A record as it was read, and the fields in which its document lies."""
+"""A limit on how deeply a record nests, checked before anything recurses on it."""
 
+import json
 import re
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
 from launcher.common.errors import UsageError
-from launcher.data.remote.files import as_path
+from launcher.storage.remote import as_path
 
 Kind = Literal["text", "messages", "pair", "ids", "preference"]
+
+MAX_DEPTH = 100
 
 
 class BadRecord(ValueError):
@@ -95,3 +98,36 @@ def find_field(fields: dict[str, Any], name: str) -> str | None:
     if len(matches) > 1:
         raise BadRecord(f"both {matches[0]!r} and {matches[1]!r} could be the field {name!r}")
     return next(iter(matches), None)
+
+
+def too_deep() -> BadRecord:
+    return BadRecord(f"lists and objects nest more than {MAX_DEPTH} deep, which is the limit")
+
+
+def check_depth(value: Any) -> None:
+    """Goes level by level, with no recursion of its own."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
+    raise too_deep()
+
+
+def check_parsed(value: Any, text: str) -> None:
+    """`value` was parsed from `text`. Most texts have too few brackets to need a closer look."""
+    if text.count("[") + text.count("{") > MAX_DEPTH:
+        check_depth(value)
+
+
+def load_json(text: str) -> Any:
+    """Raises `json.JSONDecodeError` if the text is not JSON, and `BadRecord` if it nests too deeply."""
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise too_deep() from None
+    check_parsed(value, text)
+    return value

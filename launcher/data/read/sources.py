@@ -1,13 +1,12 @@
-"""Where records come from. A source is a numbered set of shards, each of which is read on its own."""
+"""A `datasets.Dataset` that the caller hands over, in place of the data that the config names."""
 
-import zipfile
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
-from io import BufferedReader
 from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import xxhash
 
@@ -16,23 +15,25 @@ from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig
 from launcher.data.cache import Cache, digest, stamp
 from launcher.data.read import formats
-from launcher.data.read.decoding import can_split, open_text, record_limit, too_large, unreadable
+from launcher.data.read.decoding import can_split, open_text, unreadable
 from launcher.data.read.delimited import read_csv
-from launcher.data.read.detection import check_named_columns, detect_format, detect_pairs
-from launcher.data.read.expansion import check_expansion, check_parquet
+from launcher.data.read.fields import check_named_columns, detect_format, detect_pairs
+from launcher.data.read.formats import _read_table, format_of
 from launcher.data.read.records import (
     BadRecord,
     Record,
     RecordFormat,
     RecordOrigin,
-    size_of,
 )
-from launcher.data.read.suffixes import format_of, unpacked
-from launcher.data.remote.files import RemoteFile
+from launcher.storage.remote import RemoteFile
 
 _MIB = 1 << 20
-_TABLE_BATCH = 64  # rows
 _STREAM_SEARCH = 10_000  # records of a stream, among which a named column must occur
+
+# These stand for data.path and data.eval_path, in messages and in a checkpoint's data position.
+TRAIN_NAME, EVAL_NAME = "<dataset>", "<eval_dataset>"
+
+_HASH_BATCH = 1000  # rows
 
 
 class Source(Protocol):
@@ -213,56 +214,6 @@ class Files:
             return formats.is_json_lines(text.read(4096))
 
 
-def _read_table(file: Path, row_group: int | None, config: DataConfig) -> Iterator[Record]:
-    import pyarrow
-
-    origin = RecordOrigin(str(file), "row" if row_group is None else f"row group {row_group}, row")
-    number = expanded = 0
-    try:
-        with file.open("rb") as handle:
-            stored = file.stat().st_size
-            for batch in _table_batches(file, handle, row_group, config):
-                expanded += max(batch.nbytes, batch.num_rows)
-                check_expansion(file, expanded, stored, config)
-                suspect = batch.nbytes > record_limit(config)
-                for fields in batch.to_pylist():
-                    number += 1
-                    if suspect and size_of(fields) > record_limit(config):
-                        raise too_large(origin.at(number), config)
-                    yield Record(fields, origin, number)
-    except (OSError, pyarrow.ArrowException) as error:
-        raise unreadable(file, error) from None
-
-
-def _table_batches(
-    file: Path, handle: BufferedReader, row_group: int | None, config: DataConfig
-) -> Iterator[Any]:
-    import pyarrow.parquet
-
-    if format_of(file) == "parquet":
-        table = pyarrow.parquet.ParquetFile(handle, buffer_size=_MIB, pre_buffer=False)
-        check_parquet(file, table.metadata, file.stat().st_size, config)
-        groups = None if row_group is None else [row_group]
-        return table.iter_batches(_TABLE_BATCH, groups, use_threads=False)
-    if handle.peek(6).startswith(b"ARROW1"):
-        table = pyarrow.ipc.open_file(handle)
-        return map(table.get_batch, range(table.num_record_batches))
-    return pyarrow.ipc.open_stream(handle)
-
-
-def probe_expansion(file: Path, config: DataConfig) -> None:
-    """Refuse a file that another library is about to unpack, if its sizes or its start are over the limit."""
-    if format_of(file) in ("parquet", "arrow"):
-        next(_read_table(file, None, config), None)
-    elif unpacked(file) != file:
-        with open_text(file, config) as text:
-            text.skip(1 << 20)
-    elif zipfile.is_zipfile(file):
-        with zipfile.ZipFile(file) as archive:
-            stated = sum(member.file_size for member in archive.infolist())
-        check_expansion(file, stated, file.stat().st_size, config)
-
-
 def hash_files(files: Sequence[Path], config: DataConfig, cache: Cache) -> Any:
     """A hash of the content, which is read again only when a file's size or times change."""
 
@@ -289,3 +240,114 @@ def hash_files(files: Sequence[Path], config: DataConfig, cache: Cache) -> Any:
     return cache.value(
         "hashes", [stamp(files), config.streaming], lambda: digest(list(map(hash_file, files)))
     )
+
+
+if TYPE_CHECKING:  # it takes seconds to import
+    from datasets import Dataset
+
+
+class GivenDataset:
+    """The rows in the order that iterating gives them, as plain Python whatever the data set's format."""
+
+    shards = 1
+    size = None
+
+    def __init__(self, name: str, dataset: "Dataset") -> None:
+        _check(name.strip("<>"), dataset)
+        if not dataset.format["output_all_columns"]:
+            dataset = dataset.select_columns(dataset.format["columns"])
+        self.name, self._dataset = name, dataset
+
+    @cached_property
+    def identity(self) -> str:
+        """A hash of the rows. The data set's fingerprint can be random, and a caller can set it."""
+        import pyarrow
+
+        content = xxhash.xxh3_128(repr(self._dataset.features).encode())
+        for table in self._dataset.with_format("arrow").iter(_HASH_BATCH):
+            rows, sink = table.replace_schema_metadata().combine_chunks(), pyarrow.BufferOutputStream()
+            with pyarrow.ipc.new_stream(sink, rows.schema) as writer:
+                writer.write_table(rows)
+            content.update(sink.getvalue())
+            progress.tick()
+        return content.hexdigest()
+
+    def read(self, shard: int) -> Iterator[Record]:
+        origin = RecordOrigin(self.name, "row")
+        for index, fields in enumerate(self._dataset.with_format(None)):
+            yield Record(fields, origin, index)  # from 0, so that a message's row is dataset[row]
+
+
+def naming_given(data: DataConfig, dataset: "Dataset | None", eval_dataset: "Dataset | None") -> DataConfig:
+    """The config with the names above as its paths."""
+    if dataset is not None:
+        if data.path or data.mix:
+            raise UsageError(
+                "Both `dataset` and the config name the training data; leave out data.path and data.mix."
+            )
+        if data.streaming:
+            raise UsageError("A `dataset` is tokenised once into the cache; set data.streaming=false.")
+        if data.eval_split and not data.eval_path:
+            raise UsageError("A `dataset` has no splits; pass the held-out split as `eval_dataset`.")
+        source = "files" if data.source == "stdlib" else data.source  # stdlib takes no path
+        data = replace(data, source=source, path=TRAIN_NAME)
+    if eval_dataset is not None:
+        if data.eval_path or data.eval_split:
+            raise UsageError(
+                "Both `eval_dataset` and the config name the held-out data; "
+                "leave out data.eval_path and data.eval_split."
+            )
+        data = replace(data, eval_path=EVAL_NAME)
+    return data
+
+
+def check_resume(position: dict[str, Any], data: DataConfig) -> None:
+    """Refuse to go on without a Dataset that the run was given, unless other data are named for it."""
+    stored = position["sources"][0]["keys"]
+    if stored["path"] == TRAIN_NAME and data.source == "stdlib":
+        raise UsageError(
+            "This run trains on a Dataset, which a run directory does not store. Go on from Python, with "
+            "`Trainer(config, dataset=...)`, or name a file of the same rows: "
+            f"data=files data.path=FILE data.eval_fraction={stored['eval_fraction']}."
+        )
+    if stored["eval_path"] == EVAL_NAME and not (data.eval_path or data.eval_split):
+        raise UsageError(
+            "This run is scored on a Dataset, which a run directory does not store. Go on from Python, with "
+            "`Trainer(config, eval_dataset=...)`, or name a file with data.eval_path=FILE."
+        )
+
+
+def check_evaluation(position: dict[str, Any], data: DataConfig) -> None:
+    """Refuse to score a run on the config's data, when its held-out rows came from a Dataset."""
+    stored = position["sources"][0]["keys"]
+    lacks_train = stored["path"] == TRAIN_NAME and data.source == "stdlib"
+    if (lacks_train or stored["eval_path"] == EVAL_NAME) and not (data.eval_path or data.eval_split):
+        raise UsageError(
+            "This run's held-out rows came from a Dataset, which a run directory does not store. "
+            "Save rows to score, as with `dataset.to_json(FILE)`, and add data.eval_path=FILE."
+        )
+
+
+def _check(argument: str, dataset: Any) -> None:
+    import datasets
+
+    if isinstance(dataset, datasets.DatasetDict | datasets.IterableDatasetDict):
+        raise UsageError(
+            f"`{argument}` has the splits {', '.join(map(str, dataset))}; "
+            f"pass one of them, as in {argument}=splits[NAME]."
+        )
+    if isinstance(dataset, datasets.IterableDataset):
+        raise UsageError(
+            f"`{argument}` is an IterableDataset, whose place cannot be resumed on other ranks. Load it "
+            "without streaming=True, or stream it by name: data=hub data.path=NAME data.streaming=true."
+        )
+    if not isinstance(dataset, datasets.Dataset):
+        raise UsageError(
+            f"`{argument}` is a {type(dataset).__name__}; pass a datasets.Dataset, "
+            "such as `Dataset.from_list(rows)`."
+        )
+    if dataset.format["type"] == "custom":
+        raise UsageError(
+            f"`{argument}` has a transform, which could give other rows on each rank and start. "
+            "Apply it once, with `.with_format(None).map(transform, batched=True)`."
+        )

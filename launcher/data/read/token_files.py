@@ -1,6 +1,8 @@
 """Files of token ids: .npy, a bare .bin, llm.c's .bin with its header, and Megatron's with its .idx."""
 
+import logging
 import math
+import shutil
 import struct
 import zipfile
 from collections.abc import Iterator
@@ -12,9 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from launcher.common.errors import UsageError
+from launcher.data.cache import Cache, stamp
+from launcher.data.cache.store import Entry, Recipe
 from launcher.data.read.decoding import unreadable
-from launcher.data.read.suffixes import unpacked
-from launcher.data.remote.downloads import Download
+from launcher.data.read.formats import unpacked
+
+log = logging.getLogger(__name__)
+
+_COPY_BYTES = 1 << 23  # bytes
 
 _NPY_MAGIC = b"\x93NUMPY"
 
@@ -30,6 +37,35 @@ _INDEX_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 
 
 _SAMPLE_BYTES, _LEAST_SAMPLE_BYTES = 1 << 16, 128
 _STEP = 1 << 20  # entries of an index at a time
+
+
+@dataclass(frozen=True)
+class Download:
+    path: Path
+    entry: Entry
+
+    def check(self, start: int, stop: int) -> None:
+        """Fetch it again if these bytes are damaged."""
+        if stop > start:
+            self.entry.check(self.path.name, np.memmap(self.path, np.uint8, "r").data, start, stop)
+
+
+def download(file: Path, cache: Cache) -> Download:
+    """With Megatron's index, if it has one."""
+    files = [file]
+    if file.suffix == ".bin" and file.with_suffix(".idx").is_file():
+        files.append(file.with_suffix(".idx"))
+
+    def build(folder: Path) -> None:
+        for remote in files:
+            log.info("Downloading %s", remote)
+            with remote.open("rb") as source, (folder / remote.name).open("wb") as target:
+                shutil.copyfileobj(source, target, _COPY_BYTES)
+
+    entry = cache.entry("downloads", stamp(files), Recipe(build, str(file), large=[file.name]))
+    copy = Download(entry.folder / file.name, entry)
+    copy.check(0, min(file.stat().st_size, 1))  # its header is read before any token
+    return copy
 
 
 @dataclass(frozen=True)

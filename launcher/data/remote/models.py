@@ -14,13 +14,12 @@ from launcher.common.errors import LauncherError, UsageError, first_line
 from launcher.common.redaction import redact
 from launcher.config.model import ModelConfig
 from launcher.data.cache import Cache
-from launcher.data.cache.lock import locked
 from launcher.data.cache.store import Recipe
-from launcher.data.remote.pins import commit_of
-from launcher.data.remote.repository import Repository, in_turn
-from launcher.storage.inputs import BUFFERS_FILE
+from launcher.data.remote.repository import Repository, commit_of, in_turn
+from launcher.storage.lock import locked
 from launcher.storage.remote import filesystem, is_url
 from launcher.storage.retries import retried
+from launcher.storage.rundir import BUFFERS_FILE
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 UNFINISHED = ".unfinished-export"

@@ -1,0 +1,1 @@
+"""Turning records into tokens and labels, and keeping those in the cache."""
