@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from launcher.storage.rundir import RunDirectory, read_rows
+from launcher.storage.rundir import RunDirectory, read_records
 from tests.forked import forked
 from tests.s3 import Proxy, Server
 from tests.support import command
@@ -127,7 +127,9 @@ class Chaos:
 
 
 def largest_difference(calm: RunDirectory, killed: RunDirectory) -> float:
-    first, second = ([row for row in read_rows(run.metrics_file) if "loss" in row] for run in (calm, killed))
+    first, second = (
+        [row for row in read_records(run.metrics_file) if "loss" in row] for run in (calm, killed)
+    )
     if [(row["step"], row["batch_id"]) for row in first] != [
         (row["step"], row["batch_id"]) for row in second
     ]:

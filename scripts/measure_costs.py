@@ -17,7 +17,7 @@ from typing import Any
 from launcher.config.hydra.compose import load_config
 from launcher.config.schema import Config
 from launcher.launch.ranks import on_ranks
-from launcher.storage.rundir import read_rows
+from launcher.storage.rundir import read_records
 
 BARE = "checkpointing=none data.eval_fraction=0 log.every=1 run.device=cpu"
 
@@ -30,7 +30,7 @@ def train(folder: Path, overrides: str, **environment: str) -> Path:
 
 
 def speed(run: Path) -> float:
-    return statistics.median(row["tokens_per_s"] for row in read_rows(run / "metrics.jsonl")[1:])
+    return statistics.median(row["tokens_per_s"] for row in read_records(run / "metrics.jsonl")[1:])
 
 
 def long_row(folder: Path, document: int) -> str:

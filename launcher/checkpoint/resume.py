@@ -24,7 +24,7 @@ from launcher.storage.rundir import (
     RunDirectory,
     choose_directory,
     locate,
-    read_rows,
+    read_records,
     read_stored_config,
 )
 from launcher.storage.secrets import remember_secrets
@@ -109,7 +109,7 @@ def find_start(config: Config, directory: RunDirectory, world: World) -> Startin
 
 def start_that_saved(checkpoint: Checkpoint) -> dict[str, Any]:
     """Its row of starts.jsonl, which is empty for a checkpoint that was taken out of its run."""
-    starts = read_rows(locate(checkpoint.path)[0].starts_file)
+    starts = read_records(locate(checkpoint.path)[0].starts_file)
     return next((row for row in reversed(starts) if row.get("step", 0) < checkpoint.progress.step), {})
 
 

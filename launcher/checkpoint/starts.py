@@ -13,7 +13,7 @@ from launcher.checkpoint.state import Phase
 from launcher.config.repeats import request_of
 from launcher.config.schema import Config
 from launcher.parallel.world import World
-from launcher.storage.rundir import RunDirectory, locate, read_rows, write_atomically, writing
+from launcher.storage.rundir import RunDirectory, locate, read_records, write_atomically, writing
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def adopt(
     if start.checkpoint:
         step, history = start.checkpoint.progress.step, locate(start.checkpoint.path)[0]
     with writing(directory.path):
-        starts = [row for row in read_rows(history.starts_file) if step and row.get("step", 0) <= step]
+        starts = [row for row in read_records(history.starts_file) if step and row.get("step", 0) <= step]
         starts.append({"step": step, **_describe(launch, start, config, directory)})
         adopt_history(directory, history, step)
         if not (launch.is_idle and directory.config_file.exists()):  # the record of what ran stays true
@@ -47,7 +47,7 @@ def adopt(
 
 def final_steps(directory: RunDirectory) -> list[int]:
     """Return the steps at which the run had completed before it was made longer."""
-    return [row["step"] for row in read_rows(directory.starts_file) if row.get("extends")]
+    return [row["step"] for row in read_records(directory.starts_file) if row.get("extends")]
 
 
 def _describe(

@@ -19,7 +19,7 @@ from launcher.config.hydra.compose import load_config
 from launcher.data.builder import DatasetBuilder, SourceSize
 from launcher.data.cache import Cache
 from launcher.data.cache.store import Stored, list_entries, prune
-from launcher.data.corpus import as_a_run_would_size
+from launcher.data.corpus import size_batch_like_a_run
 from launcher.data.order.stream import ReaderGroup
 from launcher.data.remote.repository import with_pins
 
@@ -33,14 +33,14 @@ def prepare(args: argparse.Namespace) -> str:
     with _logging():
         config = with_pins(config)
         vocab_size = model_vocab(config)
-        config = as_a_run_would_size(config, vocab_size)
+        config = size_batch_like_a_run(config, vocab_size)
         opener = DatasetBuilder(config, vocab_size, ReaderGroup())
         corpus = opener.corpus()
     with closing(corpus):
-        held_out = len(corpus.held_out or ())
+        held_out = len(corpus.validation or ())
     weights = [Fraction(str(weight)) for _, weight in config.data.parts()]
     lines = [
-        _describe(size, config.train.step_reaching(math.ceil(size.rows * sum(weights) / weight)))
+        _describe(size, config.train.step_reaching(math.ceil(size.sequences * sum(weights) / weight)))
         for size, weight in zip(opener.sizes, weights, strict=True)
     ]
     return "\n".join(
@@ -62,7 +62,7 @@ def _logging() -> Iterator[None]:
 
 
 def _describe(size: SourceSize, steps: int) -> str:
-    counts = counted(size.rows, "row"), counted(size.tokens, "token"), counted(steps, "step")
+    counts = counted(size.sequences, "row"), counted(size.tokens, "token"), counted(steps, "step")
     return f"{size.title}: {', '.join(counts)} an epoch"
 
 

@@ -9,8 +9,8 @@ from launcher.common.messages import say
 from launcher.config.hydra.compose import load_config, load_stored_config
 from launcher.config.schema import Config
 from launcher.config.types import MAX_ROWS
-from launcher.data.corpus import as_a_run_would_size
-from launcher.data.preview import SavedPosition, as_json, as_text, inspect_rows
+from launcher.data.corpus import size_batch_like_a_run
+from launcher.data.preview import SavedPosition, as_json, as_text, inspect_sequences
 from launcher.data.remote.repository import with_pins
 from launcher.storage.results import phase_starts
 from launcher.storage.rundir import locate
@@ -28,7 +28,7 @@ def preview(args: argparse.Namespace) -> str:
     if config.resume in ("auto", "never"):
         config = with_pins(config)
         saved, vocab_size = None, model_vocab(config)
-        config = as_a_run_would_size(config, vocab_size)
+        config = size_batch_like_a_run(config, vocab_size)
     else:
         config, saved, vocab_size = _stored_run(config, step, args)
     count = args.count
@@ -42,7 +42,7 @@ def preview(args: argparse.Namespace) -> str:
         start = saved.step if saved.step < step else saved.phase_step
     if config.data.streaming and step - start > _LONG_REPLAY:
         say(f"A stream has no index, so it is read from step {start + 1:,} up to step {step:,}.")
-    rows, tokenizer = inspect_rows(
+    rows, tokenizer = inspect_sequences(
         config, step, count, vocab_size, saved, locate=bool(args.step or args.json)
     )
     form = as_json if args.json else as_text

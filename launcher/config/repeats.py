@@ -16,7 +16,7 @@ from launcher.config.keys import Trait, traits
 from launcher.config.parse import flatten
 from launcher.config.schema import Config
 from launcher.storage.files import location
-from launcher.storage.rundir import RunDirectory, read_rows, run_of
+from launcher.storage.rundir import RunDirectory, read_records, run_of
 from launcher.storage.upgrade import RELEASED_DEFAULTS
 
 Request = dict[str, str]
@@ -97,7 +97,7 @@ def _is_within(resume: str, directory: RunDirectory) -> bool:
 
 
 def _last_request(directory: RunDirectory) -> Request:
-    requests = [row["request"] for row in read_rows(directory.starts_file) if "request" in row]
+    requests = [row["request"] for row in read_records(directory.starts_file) if "request" in row]
     return [{}, *(request for request in requests if isinstance(request, dict))][-1]
 
 

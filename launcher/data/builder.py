@@ -17,7 +17,7 @@ from launcher.data.loader import Reading, SourceFinder, SourceLoader
 from launcher.data.order.batches import Batches, CachedSampler, SequenceSampler
 from launcher.data.order.packing import SequenceFormat
 from launcher.data.order.position import History, is_outdated
-from launcher.data.order.splitting import Examples, Split, hold_out, stream_head
+from launcher.data.order.splitting import Examples, Split, split_validation, stream_head
 from launcher.data.order.stream import ReaderGroup, Stream, StreamSampler
 from launcher.data.order.validation import OTHER_DATA, Separation, Validation, ValidationSet, all_excerpts
 from launcher.data.read import sources
@@ -40,7 +40,7 @@ _STDLIB_FRACTION = 0.05  # what data.eval_fraction=auto holds out of the demo's 
 @dataclass(frozen=True)
 class Corpus:
     train: TrainData
-    held_out: ValidationData | None
+    validation: ValidationData | None
     tokenizer: Tokenizer | None  # None for input_ids rows, unless data.tokenizer names one
     vocab_size: int
     chat: bool  # whether the rows go through the chat template, as a prompt then should
@@ -53,7 +53,7 @@ class SourceSize:
     """An epoch of a source that is not streamed."""
 
     title: str
-    rows: int
+    sequences: int
     tokens: int
     packing: str = "concat"  # never `auto`
 
@@ -117,7 +117,7 @@ class DatasetBuilder:
         if not self._has_training_data:
             raise UsageError(f"data={data.source} needs data.path; data.eval_path is only scored.")
         parts = [self._open_part(part, name) for name, part in self._named_parts()]
-        held_out = self._held_out([part.validation for part in parts])
+        validation = self._gather_validation([part.validation for part in parts])
         if (data.token_dtype or data.eos_id is not None) and not self._loader.maps_tokens:
             raise UsageError(
                 "data.token_dtype and data.eos_id are for token files (.bin or .npy), and these data have "
@@ -131,9 +131,9 @@ class DatasetBuilder:
             new_phase = True  # which a correction of the tokens begins
         separates = not position or new_phase or (position["separation"] is not None and is_unchanged)
         if separates:
-            parts = self._separate(parts, held_out.every_set)
-            held_out = self._without_trained(held_out)
-        feeds = [self._feed(part, held_out.every_set if separates else []) for part in parts]
+            parts = self._separate(parts, validation.every_set)
+            validation = self._without_trained(validation)
+        feeds = [self._feed(part, validation.every_set if separates else []) for part in parts]
         self.contents["training"] += [feed.content for feed in feeds]
         tokenizer = self._loader.used_tokenizer
         if position and upgrade.keeps_unlabelled_parts(position):
@@ -141,11 +141,11 @@ class DatasetBuilder:
             self._renamed |= {content: f"{content}/unpruned" for content in pruned}
         separation = self._separation.to_json() if separates else None
         batches = Batches(self._config, feeds, tokenizer, separation, self._renamed)
-        _report_cuts(held_out, "train.seq_len")
+        _report_cuts(validation, "train.seq_len")
         facts = tokenizer, self._loader.needed_vocab, self._loader.is_chat
-        return Corpus(batches, held_out or None, *facts, batches.close, tuple(self.sizes))
+        return Corpus(batches, validation or None, *facts, batches.close, tuple(self.sizes))
 
-    def held_out(self, position: dict[str, Any] | None = None, max_length: int | None = None) -> Validation:
+    def validation(self, position: dict[str, Any] | None = None, max_length: int | None = None) -> Validation:
         """Open the validation data alone.
 
         With a `max_length`, the sequences are as long as the longest example needs, up to that.
@@ -159,16 +159,18 @@ class DatasetBuilder:
         parts = self._named_parts() if self._has_training_data else []
         if self._data.eval_path and not any(name for name, _ in parts):
             parts = []
-        held_out = self._without_trained(self._held_out([self._validation_of(*part) for part in parts]))
-        if not held_out.parts:
+        validation = self._without_trained(
+            self._gather_validation([self._validation_of(*part) for part in parts])
+        )
+        if not validation.parts:
             raise UsageError("These data have no held-out part; name one with data.eval_path.")
-        if held_out.packing == "concat" and not position:  # there is no training to be comparable with
-            held_out = replace(held_out, packing="in order")
+        if validation.packing == "concat" and not position:  # there is no training to be comparable with
+            validation = replace(validation, packing="in order")
         if max_length:
-            longest = max((int(one.lengths.max()) for one in held_out.whole_sets), default=0)
-            held_out = replace(held_out, seq_len=min(max(longest, shortest), max_length))
-        _report_cuts(held_out, "eval.max_length" if max_length else "train.seq_len")
-        return held_out
+            longest = max((int(one.lengths.max()) for one in validation.whole_sets), default=0)
+            validation = replace(validation, seq_len=min(max(longest, shortest), max_length))
+        _report_cuts(validation, "eval.max_length" if max_length else "train.seq_len")
+        return validation
 
     @property
     def _has_training_data(self) -> bool:
@@ -214,7 +216,9 @@ class DatasetBuilder:
         is_whole_files = len(reading.whole_text_files) == len(reading.files) > 0
 
         def divide(keys: DataConfig) -> Split:
-            split = hold_out(examples, keys, has_prompts=reading.has_prompts, is_whole_files=is_whole_files)
+            split = split_validation(
+                examples, keys, has_prompts=reading.has_prompts, is_whole_files=is_whole_files
+            )
             return self._separation.as_recorded(split)
 
         data = self._history.as_begun(reading.title, reading.data, lambda keys: divide(keys).content)
@@ -223,7 +227,7 @@ class DatasetBuilder:
             f"the held-out part of {reading.source.name}",
             split.validation_documents(),
             reading.has_prompts,
-            lambda: examples.excerpts(split.held_out),
+            lambda: examples.excerpts(split.validation),
             is_default=data.eval_fraction == "auto",
         )
         return _CachedPart(replace(reading, data=data), validation, tokenised, split)
@@ -242,7 +246,7 @@ class DatasetBuilder:
             self._history.as_begun(reading.title, reading.data, lambda keys: divide(keys).content)
         )
         head = stream.head
-        head.tally.check_vocabulary(self._vocab_size)
+        head.stats.check_vocabulary(self._vocab_size)
         validation = ValidationSet(
             f"the held-out part of {source.name}",
             head.documents,
@@ -262,7 +266,7 @@ class DatasetBuilder:
 
     def _named_set(self, data: DataConfig) -> ValidationSet:
         """Open data.eval_path or data.eval_split, which is cached even beside a stream."""
-        reading = self._loader.prepare(self._finder.held_out(data), data, self._eval_len)
+        reading = self._loader.prepare(self._finder.validation(data), data, self._eval_len)
         tokenised = self._loader.tokenise(reading)
         documents, content = tokenised.documents, tokenised.content
         self.contents["held-out"].append(content)
@@ -270,7 +274,7 @@ class DatasetBuilder:
         examples = Examples(documents, content, self._cache)
         return ValidationSet(title, documents, reading.has_prompts, examples.excerpts, content, reading.files)
 
-    def _held_out(self, parts: list[ValidationSet]) -> Validation:
+    def _gather_validation(self, parts: list[ValidationSet]) -> Validation:
         """Gather all validation sets. `parts` are those of the training sources, if any were opened."""
         named = {name: part for (name, _), part in zip(self._named_parts(), parts, strict=False) if name}
         if self._data.eval_path:
@@ -314,15 +318,15 @@ class DatasetBuilder:
             separated.append(part)
         return separated
 
-    def _without_trained(self, held_out: Validation) -> Validation:
+    def _without_trained(self, validation: Validation) -> Validation:
         """Remove from the run's own validation sets the examples that it had trained on before them."""
         separation = self._separation
         left = {
             one: one.without(separation.unscored) if one.content in separation.checked else one
-            for one in held_out.every_set
+            for one in validation.every_set
         }
-        named = {name: left[one] for name, one in held_out.named.items() if left[one]}
-        return replace(held_out, parts=[left[one] for one in held_out.parts if left[one]], named=named)
+        named = {name: left[one] for name, one in validation.named.items() if left[one]}
+        return replace(validation, parts=[left[one] for one in validation.parts if left[one]], named=named)
 
     def _feed(self, part: _Part, sets: list[ValidationSet]) -> SequenceSampler:
         reading, data = part.reading, part.reading.data
@@ -385,13 +389,15 @@ def _announce(part: _Part, size: str) -> None:
     log.info("%s: %s", part.reading.title, size)
 
 
-def _report_cuts(held_out: Validation, key: str) -> None:
-    for one in held_out.whole_sets:
-        if one.has_prompts and (count := one.documents.count_longer(held_out.seq_len)):
+def _report_cuts(validation: Validation, key: str) -> None:
+    for one in validation.whole_sets:
+        if one.has_prompts and (count := one.documents.count_longer(validation.seq_len)):
             examples = counted(count, "example")
             log.warning(
-                "In %s, %s will be scored only up to %s=%d", one.title, examples, key, held_out.seq_len
+                "In %s, %s will be scored only up to %s=%d", one.title, examples, key, validation.seq_len
             )
-        elif key == "eval.max_length" and (count := one.documents.count_longer(held_out.seq_len)):
+        elif key == "eval.max_length" and (count := one.documents.count_longer(validation.seq_len)):
             texts = counted(count, "text")
-            log.info("In %s, %s will be scored in windows of %s=%d", one.title, texts, key, held_out.seq_len)
+            log.info(
+                "In %s, %s will be scored in windows of %s=%d", one.title, texts, key, validation.seq_len
+            )

@@ -48,7 +48,7 @@ def open_validation(
     With a `max_length`, the sequences are as long as the longest example needs, up to that.
     """
     opener = world.together(lambda: DatasetBuilder(config, vocab_size, ReaderGroup(), dataset, eval_dataset))
-    return _on_every_rank(world, opener, lambda: opener.held_out(position, max_length))
+    return _on_every_rank(world, opener, lambda: opener.validation(position, max_length))
 
 
 def _on_every_rank(world: "World", opener: DatasetBuilder, work: Callable[[], T]) -> T:
@@ -98,15 +98,15 @@ def with_batch(config: Config, measure: Callable[[Config], Sequence[SourceSize]]
         return config
     sizes = measure(config)
     is_packed_whole = config.data.packing == "auto" and all(size.packing == "fit" for size in sizes)
-    if is_packed_whole and sum(size.rows for size in sizes) < wanted:
+    if is_packed_whole and sum(size.sequences for size in sizes) < wanted:
         config = replace(config, data=replace(config.data, packing="none"))
         sizes = measure(config)
-    sequences = sum(size.rows for size in sizes)
+    sequences = sum(size.sequences for size in sizes)
     batch = min(config.train.global_batch, max(1, sequences // wanted))
     return replace(config, train=replace(config.train, global_batch=batch))
 
 
-def as_a_run_would_size(config: Config, vocab_size: int | None) -> Config:
+def size_batch_like_a_run(config: Config, vocab_size: int | None) -> Config:
     """Return the config with the global batch that a new run would choose. Call it in a single process."""
 
     def measure(config: Config) -> Sequence[SourceSize]:

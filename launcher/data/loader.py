@@ -21,7 +21,7 @@ from launcher.data.read.formats import format_of, holds_tokens
 from launcher.data.read.hub import Hub
 from launcher.data.read.listing import find_splits, list_files, visible_files
 from launcher.data.read.records import RecordFormat
-from launcher.data.read.sources import Files, Source, Stdlib, format_of_rows, hash_files, read_all
+from launcher.data.read.sources import Files, Source, Stdlib, detect_source_format, hash_files, read_all
 from launcher.data.read.token_files import TokenFiles, download
 from launcher.data.sequences import IGNORE
 from launcher.data.tokenize.cached import Tokenised, probe_stream, tokenise, tokens_key
@@ -99,7 +99,7 @@ class SourceLoader:
         key = [TOKENISATION_VERSION, source.identity, *fields]
         if pairs := self._config.objective.kind.examples == "pairs":
             key.append("pairs")
-        detected = self._cache.value("layouts", key, lambda: vars(format_of_rows(source, data, pairs)))
+        detected = self._cache.value("layouts", key, lambda: vars(detect_source_format(source, data, pairs)))
         record_format = RecordFormat(**detected)
         columns = self._config.objective.columns
         tokenizer, has_prompts = None, record_format.kind != "text"
@@ -127,14 +127,14 @@ class SourceLoader:
             assert reading.encoder
             find_key = partial(self._released_key, reading)
             tokenised = tokenise(reading.source, reading.encoder, reading.data, self._cache, find_key)
-        tally = tokenised.tally
-        if tally.top_id >= MAX_VOCAB:
+        stats = tokenised.stats
+        if stats.top_id >= MAX_VOCAB:
             raise UsageError(
-                f"{tally.top_place}: the token id {tally.top_id} is beyond the limit of a vocabulary, "
+                f"{stats.top_place}: the token id {stats.top_id} is beyond the limit of a vocabulary, "
                 f"{MAX_VOCAB:,}. Check how the ids were written."
             )
-        tally.check_vocabulary(self._vocab_size)
-        self._top_id = max(self._top_id, tally.top_id)
+        stats.check_vocabulary(self._vocab_size)
+        self._top_id = max(self._top_id, stats.top_id)
         return tokenised
 
     def check_end_token(self) -> None:
@@ -250,24 +250,24 @@ class SourceFinder:
             return self._given[part.path]
         if part.source == "hub" and not _is_elsewhere(part.path):
             return Hub(part.path, part, self._cache)
-        listing, held_out = list_files(part.path, "data.path", part), set[Path]()
+        listing, validation = list_files(part.path, "data.path", part), set[Path]()
         for data in (whole, *whole.named_sets().values()):
             if data.eval_path and data.eval_path not in self._given and not _is_on_hub(data):
-                held_out |= {
+                validation |= {
                     file.resolve() for file in list_files(data.eval_path, "data.eval_path", data).files
                 }
-        listing.report(held_out)
-        files = [file for file in listing.files if file.resolve() not in held_out]
+        listing.report(validation)
+        files = [file for file in listing.files if file.resolve() not in validation]
         self._accounted |= {file.resolve() for file in (*files, *listing.unread, *listing.other_splits)}
         return self._local(part.path, files or listing.files, part)
 
     @progress.working()
-    def held_out(self, data: DataConfig) -> Source | TokenFiles:
+    def validation(self, data: DataConfig) -> Source | TokenFiles:
         path = data.eval_path or data.path or ""
         if path in self._given:
             return self._given[path]
         if _is_on_hub(data):  # with data.streaming left on, `datasets` does not download the other splits
-            if not data.eval_split and (path == data.path or _has_held_out_split(Path(path).expanduser())):
+            if not data.eval_split and (path == data.path or _has_validation_split(Path(path).expanduser())):
                 log.warning(
                     "data.eval_path=%s is scored on its split %s; name another with data.eval_split",
                     path,
@@ -298,6 +298,6 @@ def _is_elsewhere(path: str) -> bool:
     return is_url(path) and not path.startswith("hf://")
 
 
-def _has_held_out_split(folder: Path) -> bool:
+def _has_validation_split(folder: Path) -> bool:
     splits = find_splits(folder, list(filter(format_of, visible_files(folder))))
     return bool({"validation", "test"} & set(splits.values()))

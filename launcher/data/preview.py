@@ -76,7 +76,7 @@ class Row:
         return sum(int(np.count_nonzero(document.labels != IGNORE)) for document in self.documents)
 
 
-def inspect_rows(
+def inspect_sequences(
     config: Config,
     step: int,
     count: int,
@@ -150,7 +150,7 @@ class _Locator:
 
 def preview(config: Config, count: int) -> str:
     """The first rows of a new run."""
-    return as_text(*inspect_rows(config, 1, count, config.model.vocab_size, locate=False))
+    return as_text(*inspect_sequences(config, 1, count, config.model.vocab_size, locate=False))
 
 
 def as_text(rows: Sequence[Row], tokenizer: Tokenizer | None, by_token: bool = False) -> str:

@@ -17,7 +17,7 @@ from launcher.data.read.formats import format_of, holds_tokens
 from launcher.data.read.listing import list_files
 from launcher.data.read.records import BadRecord, Record, RecordFormat, find_field, plain_name
 from launcher.data.read.sources import Files, read_all
-from launcher.data.tokenize.examples import Row
+from launcher.data.tokenize.examples import ExampleReader
 from launcher.data.tokenize.tokenizer import Tokenizer
 
 _CHATS = ("messages", "conversations")
@@ -97,7 +97,7 @@ def _prompt(record: Record, data: DataConfig, tokenizer: Tokenizer, chat: bool) 
 
     # With a stand-in for the answer it is a training row, whose system, history, context and tools are read.
     row = replace(record, value=fields | {name: value, _ANSWER: "answer"})
-    example = Row(row, RecordFormat("pair", [name, _ANSWER]), replace(data, field=None)).example(
+    example = ExampleReader(row, RecordFormat("pair", [name, _ANSWER]), replace(data, field=None)).example(
         chat, is_templated
     )
     if isinstance(example, Conversation):

@@ -142,16 +142,16 @@ def lines(path: Location) -> Iterator[bytes]:
         yield rest
 
 
-def rows(path: Location) -> Iterator[dict[str, Any]]:
+def records(path: Location) -> Iterator[dict[str, Any]]:
     """Of a JSON-lines file, less any that a kill cut short."""
     for line in lines(path):
         progress.tick()
         try:
-            row = json.loads(line)
+            record = json.loads(line)
         except ValueError:
             continue
-        if isinstance(row, dict):
-            yield row
+        if isinstance(record, dict):
+            yield record
 
 
 def copy(source: Location, target: Location) -> None:

@@ -17,7 +17,7 @@ from launcher.storage import journal
 from launcher.storage.files import Location, write_atomically
 from launcher.storage.lock import Lease
 from launcher.storage.remote import LeaseLost
-from launcher.storage.rundir import Result, RunDirectory, read_rows, refuse_links
+from launcher.storage.rundir import Result, RunDirectory, read_records, refuse_links
 
 Scores = dict[int, float]
 
@@ -63,21 +63,21 @@ def _one_at_a_time(folder: Location) -> Iterator[None]:
 
 def _last_logged(run: RunDirectory) -> Result:
     last: dict[str, Any] = {}
-    for row in journal.rows(run.metrics_file):
+    for row in journal.records(run.metrics_file):
         if "loss" in row:
             last = row
-    start = [{}, *read_rows(run.starts_file)][-1]
+    start = [{}, *read_records(run.starts_file)][-1]
     return Result("failed", last.get("step", 0), last.get("loss"), mesh=start.get("mesh", {}))
 
 
 def phase_starts(run: RunDirectory) -> list[int]:
     """For each phase after the first, the step after which it began."""
-    return [{}, *read_rows(run.starts_file)][-1].get("phases", [])
+    return [{}, *read_records(run.starts_file)][-1].get("phases", [])
 
 
 def ranking_starts(run: RunDirectory) -> list[int]:
     """Return the steps after which a new phase, other validation data or another objective began."""
-    last = [{}, *read_rows(run.starts_file)][-1]
+    last = [{}, *read_records(run.starts_file)][-1]
     return sorted({*last.get("phases", []), *last.get("rankings", [])})
 
 
@@ -151,7 +151,7 @@ class TaskRecord:
 def read_task_records(run: RunDirectory) -> list[TaskRecord]:
     """Oldest first, less any that is damaged."""
     records = []
-    for row in journal.rows(run.tasks_file):
+    for row in journal.records(run.tasks_file):
         try:
             if row["format_version"] > TASKS_VERSION:
                 raise UsageError(f"{run.tasks_file} is of a newer format; upgrade meshlaunch to read it.")
@@ -171,8 +171,8 @@ def add_task_record(run: RunDirectory, record: TaskRecord) -> None:
 
 def adopt_task_records(directory: RunDirectory, history: RunDirectory, step: int) -> None:
     """Leave `directory` with the records of `history` up to `step`, since later steps are taken anew."""
-    kept = [row for row in journal.rows(history.tasks_file) if row.get("step", 0) <= step]
-    if kept != list(journal.rows(directory.tasks_file)):
+    kept = [row for row in journal.records(history.tasks_file) if row.get("step", 0) <= step]
+    if kept != list(journal.records(directory.tasks_file)):
         write_atomically(directory.tasks_file, "".join(json.dumps(row) + "\n" for row in kept))
 
 

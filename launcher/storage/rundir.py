@@ -180,9 +180,9 @@ def read_stored_config(path: str | Location) -> dict[str, Any]:
     raise UsageError(f"{folders[0] / 'config.yaml'} is missing or damaged; restore it from a copy.")
 
 
-def read_rows(path: Location) -> list[dict[str, Any]]:
-    """For a short file; `journal.rows` holds one row at a time."""
-    return list(journal.rows(path))
+def read_records(path: Location) -> list[dict[str, Any]]:
+    """For a short file; `journal.records` holds one row at a time."""
+    return list(journal.records(path))
 
 
 def config_to_yaml(config: Any) -> str:
@@ -251,7 +251,7 @@ def _missing_folders(path: Location) -> list[Location]:
 
 def _foreign_files(directory: RunDirectory) -> list[Location]:
     """Return the files that a run would replace or remove, unless an earlier run wrote them."""
-    if any("mesh" in row for row in journal.rows(directory.starts_file)):
+    if any("mesh" in row for row in journal.records(directory.starts_file)):
         return []
     checkpoints = directory.step_folders().values()
     if any((folder / "manifest.json").exists() for folder in checkpoints):

@@ -18,12 +18,12 @@ from launcher.data.builder import DatasetBuilder
 from launcher.data.cache import Cache
 from launcher.data.loader import SourceFinder
 from launcher.data.order.stream import ReaderGroup
-from launcher.data.read.sources import format_of_rows
+from launcher.data.read.sources import detect_source_format
 from launcher.data.read.token_files import TokenFiles
 from launcher.data.sequences import IGNORE
 from launcher.data.tokenize.tokenizer import open_tokenizer
 from launcher.launch import processes
-from launcher.storage.rundir import RunDirectory, read_rows
+from launcher.storage.rundir import RunDirectory, read_records
 
 
 class InputHashes:
@@ -95,7 +95,7 @@ def _send_counts(configs: Sequence[Config], pipe: Connection) -> None:
     if any(map(_may_cut_examples, distinct.values())):
         for key, config in distinct.items():
             with suppress(UsageError):  # it has no validation data, or the job names the cause
-                rows = DatasetBuilder(config, None, ReaderGroup()).held_out()
+                rows = DatasetBuilder(config, None, ReaderGroup()).validation()
                 counts[key] = sum(int((rows.take([row]).labels != IGNORE).sum()) for row in range(len(rows)))
     pipe.send([counts.get(key) for key in keys])
 
@@ -109,7 +109,7 @@ def _may_cut_examples(config: Config) -> bool:
             source = SourceFinder({}, Cache(data.cache_dir)).training(part, data)
             if isinstance(source, TokenFiles):
                 continue
-            if format_of_rows(source, part, config.objective.kind.examples == "pairs").kind not in (
+            if detect_source_format(source, part, config.objective.kind.examples == "pairs").kind not in (
                 "text",
                 "ids",
             ):
@@ -119,7 +119,7 @@ def _may_cut_examples(config: Config) -> bool:
 
 def edited_code(run: RunDirectory, config: Config) -> dict[str, str]:
     """For a job of a version 1 manifest: return the checksums that its run kept of files edited since."""
-    stored = flatten([{}, *read_rows(run.starts_file)][-1])
+    stored = flatten([{}, *read_records(run.starts_file)][-1])
     edited = {}
     for key, target in _shaping_code(config).items():
         file, checksum = Path(target.rpartition(":")[0]), stored.get(f"code.{key}")

@@ -16,7 +16,7 @@ from launcher.config.parse import flatten
 from launcher.storage import journal
 from launcher.storage.files import Location
 from launcher.storage.results import TaskScore, best_steps, phase_starts, read_scores, read_task_records
-from launcher.storage.rundir import RunDirectory, locate, read_rows, read_stored_config, write_atomically
+from launcher.storage.rundir import RunDirectory, locate, read_records, read_stored_config, write_atomically
 from launcher.storage.secrets import without_passwords
 from launcher.storage.sweepdir import Manifest
 from launcher.tracking.report_charts import (
@@ -68,7 +68,7 @@ def _run_page(run: RunDirectory) -> dict[str, Any]:
     curve, result = _curve(run, COLOURS[0]), run.read_result()
     status, step = progress(run)
     latest = {key: series.latest for key, series in curve.series.items()}
-    starts = [(f"from step {row.get('step')}", row.get("mesh")) for row in read_rows(run.starts_file)]
+    starts = [(f"from step {row.get('step')}", row.get("mesh")) for row in read_records(run.starts_file)]
     config = {}
     with suppress(UsageError):
         config = flatten(without_passwords(read_stored_config(run.path)))
@@ -96,7 +96,9 @@ def _sweep_page(folder: Location) -> dict[str, Any]:
         (key, against_key(key, ranking.objective, [(job.values[key], y, c) for job, y, c in scored]))
         for key in (ranking.keys if scored else ())
     ]
-    used = [(job.run.path.name, row.get("mesh")) for job, _ in jobs for row in read_rows(job.run.starts_file)]
+    used = [
+        (job.run.path.name, row.get("mesh")) for job, _ in jobs for row in read_records(job.run.starts_file)
+    ]
     statuses = [job.status for job in ranking.jobs]
     best = {f"best {ranking.objective}": ranking.best and ranking.best.objective}
     return {
@@ -159,11 +161,11 @@ def _task_scores(runs: list[RunDirectory]) -> list[tuple[str, int, TaskScore]]:
 
 def _curve(run: RunDirectory, colour: str) -> Curve:
     series: defaultdict[str, Series] = defaultdict(Series)
-    for row in journal.rows(run.metrics_file):
+    for row in journal.records(run.metrics_file):
         if is_number(row.get("step")):
             for name, value in row.items():
                 series[name].add(row["step"], value)
-    resumes = [step for row in read_rows(run.starts_file) if is_number(step := row.get("step")) and step]
+    resumes = [step for row in read_records(run.starts_file) if is_number(step := row.get("step")) and step]
     return Curve(dict(series), resumes, colour, phase_starts(run))
 
 

@@ -172,7 +172,7 @@ def progress(run: RunDirectory) -> tuple[str, int]:
     """The status and the last step, also of a run that has written no result."""
     if result := run.read_result():
         return result.status, result.step
-    steps = (row["step"] for row in journal.rows(run.metrics_file) if is_number(row.get("step")))
+    steps = (row["step"] for row in journal.records(run.metrics_file) if is_number(row.get("step")))
     return "unfinished" if run.config_file.exists() else "waiting", max(steps, default=0)
 
 

@@ -26,7 +26,7 @@ def epoch_rows(config: Config, sizes: Sequence[SourceSize]) -> int | None:
     """None if a source is a stream, which has no size."""
     if len(sizes) < len(config.data.parts()):
         return None
-    return sum(size.rows for size in sizes)
+    return sum(size.sequences for size in sizes)
 
 
 def with_steps(config: Config, progress: Progress, checkpoint: Checkpoint | None) -> Config:
@@ -75,7 +75,7 @@ def describe_length(config: Config, sizes: Sequence[SourceSize], progress: Progr
         return lines
     weights = [weight for _, weight in config.data.parts()]
     for size, weight in zip(sizes, weights, strict=True):
-        epochs = rows * weight / sum(weights) / size.rows
+        epochs = rows * weight / sum(weights) / size.sequences
         shown = f"{epochs:,.2f}" if epochs >= 0.1 else f"{epochs:.2g}"
         lines.append(f"        {shown} epochs of {size.title}, about {round(epochs * size.tokens):,} tokens")
     return lines

@@ -157,7 +157,7 @@ class _Run:
         if start.checkpoint:
             self.progress = start.checkpoint.progress
             self.progress = world.together(partial(resume_progress, config, start.checkpoint, self.corpus))
-        check_held_out(config, self.corpus.held_out)
+        check_held_out(config, self.corpus.validation)
         check_tasks(config, self.corpus, world)
         sizes = self.corpus.sizes
         self.progress.epoch_rows = epoch_rows(config, sizes)
@@ -208,7 +208,7 @@ class _Run:
             state,
             train_step,
             loader,
-            self.corpus.held_out,
+            self.corpus.validation,
             checkpoints,
             self.tracker,
             stop,
@@ -239,7 +239,7 @@ class _Run:
         objective = asdict(self.config.objective)
         objective["target"] = start.provenance["code"].get("objective.target")
         del objective["z_loss"]  # which the validation loss leaves out
-        held_out = self.corpus.held_out
+        held_out = self.corpus.validation
         return digest(held_out.fingerprint if held_out else None, objective)[:16]
 
     def _adopt(self, start: StartingPoint, validation: str, spec: ModelSpec) -> None:

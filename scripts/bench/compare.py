@@ -18,7 +18,7 @@ import torch
 from launcher.config.hydra.compose import load_config
 from launcher.config.schema import Config
 from launcher.modeling.llama import decoder_spec, shape_from
-from launcher.storage.rundir import RunDirectory, read_rows
+from launcher.storage.rundir import RunDirectory, read_records
 from scripts.bench import tuning
 from scripts.bench.peers import build_model
 
@@ -68,7 +68,7 @@ class Benchmark:
         if name in OURS:
             run = RunDirectory(self.folder / "run")
             self.torchrun("-m", "launcher", *self.overrides, *OURS[name], f"run.dir={run.path}")
-            rows = read_rows(run.metrics_file)
+            rows = read_records(run.metrics_file)
             seconds, memory = [tokens / row["tokens_per_s"] for row in rows], rows[-1]["peak_memory_bytes"]
             shutil.rmtree(run.path)
         else:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.data.tokenize.tokenizer import ByteTokenizer
-from launcher.storage.rundir import RunDirectory, read_rows
+from launcher.storage.rundir import RunDirectory, read_records
 from scripts.bench.peers import build_model
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Tuning:
         ]
         words += ["data.packing=fit", "data.chat=false", "train.compile=false", f"run.dir={run.path}"]
         self.benchmark.torchrun("-m", "launcher", *words)
-        rows = [row for row in read_rows(run.metrics_file) if "tokens_per_s" in row][self.warmup - 1 :]
+        rows = [row for row in read_records(run.metrics_file) if "tokens_per_s" in row][self.warmup - 1 :]
         shutil.rmtree(run.path)
         tokens = [after["tokens"] - before["tokens"] for before, after in pairwise(rows)]
         return sum(tokens) / sum(n / row["tokens_per_s"] for n, row in zip(tokens, rows[1:], strict=True))

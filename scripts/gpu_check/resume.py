@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from launcher.storage.rundir import read_rows
+from launcher.storage.rundir import read_records
 from scripts.gpu_check.models import model_overrides
 from scripts.gpu_check.workloads import write_documents
 
@@ -24,7 +24,7 @@ def main() -> None:
     data = write_documents(Path("documents.jsonl"), tokens=10_000, seq_len=256, vocab_size=16)
     train(*model_overrides("dense", 2, Path()), *data, *RUN.split(), "run.device=cuda", "run.dir=whole")
     train("resume=whole/checkpoints/step_00000004", "run.dir=resumed")
-    whole, resumed = (read_rows(Path(name, "metrics.jsonl"))[-4:] for name in ("whole", "resumed"))
+    whole, resumed = (read_records(Path(name, "metrics.jsonl"))[-4:] for name in ("whole", "resumed"))
     errors = [abs(again["loss"] / first["loss"] - 1) for first, again in zip(whole, resumed, strict=True)]
     Path("result.json").write_text(json.dumps({"loss_error": max(errors), "loss_tolerance": TOLERANCE}))
     if not all(error <= TOLERANCE for error in errors):

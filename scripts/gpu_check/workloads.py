@@ -9,7 +9,7 @@ import numpy as np
 
 from launcher.config.hydra.compose import load_config
 from launcher.planner.estimate import Estimate, estimate_here
-from launcher.storage.rundir import read_rows
+from launcher.storage.rundir import read_records
 from scripts.gpu_check import machine
 from scripts.gpu_check.jobs import Job, Outcome, Runner
 
@@ -38,7 +38,7 @@ class Run:
 
     def metrics(self) -> list[dict[str, Any]]:
         """Return the metrics of each step after the warm-up."""
-        return read_rows(self.outcome.folder / "run" / "metrics.jsonl")[WARM_UP_STEPS:]
+        return read_records(self.outcome.folder / "run" / "metrics.jsonl")[WARM_UP_STEPS:]
 
 
 def run_workloads(runner: Runner, workloads: dict[str, str], steps: int, *more: str) -> list[Run]:

@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 import launcher
-from launcher.storage.rundir import read_rows
+from launcher.storage.rundir import read_records
 from tests.forked import forked
 from tests.support import QUICK, ROOT, training_rows
 
@@ -100,8 +100,8 @@ def test_its_command_takes_in_a_node_that_joins_late(corpus, tmp_path):
         deadline = time.monotonic() + 200
         while True:
             assert time.monotonic() < deadline
-            start = [{"mesh": {}}, *read_rows(tmp_path / "starts.jsonl")][-1]
-            last = [{"step": 0}, *read_rows(tmp_path / "metrics.jsonl")][-1]
+            start = [{"mesh": {}}, *read_records(tmp_path / "starts.jsonl")][-1]
+            last = [{"step": 0}, *read_records(tmp_path / "metrics.jsonl")][-1]
             if start["mesh"].get("replicate") == replicas and last["step"] > start["step"]:
                 return start["step"]
             time.sleep(0.1)

@@ -25,7 +25,7 @@ def open_data(path=None, *, vocab_size=None, **keys):
 
 
 def open_validation(path, *, vocab_size=None, **keys):
-    return DatasetBuilder(configure(eval_path=str(path), **keys), vocab_size, ReaderGroup()).held_out()
+    return DatasetBuilder(configure(eval_path=str(path), **keys), vocab_size, ReaderGroup()).validation()
 
 
 def write_jsonl(file, rows):

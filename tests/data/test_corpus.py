@@ -54,7 +54,7 @@ def test_input_ids_are_used_as_they_are(tmp_path, packing):
         [2, 3, 4, IGNORE],
         [6, 6, 6, IGNORE],
     ]
-    assert (corpus.tokenizer, corpus.held_out, corpus.vocab_size) == (None, None, 64)
+    assert (corpus.tokenizer, corpus.validation, corpus.vocab_size) == (None, None, 64)
 
 
 def test_each_epoch_has_every_row_once_in_a_new_order(tmp_path):
@@ -83,7 +83,7 @@ def test_held_out_and_training_share_nothing_and_miss_nothing(ids, packing, stre
     corpus = open_data(
         ids, packing=packing, streaming=streaming, eval_fraction=0.1, batch=800, vocab_size=9999
     )
-    held_out = predictions(all_rows(corpus.held_out))
+    held_out = predictions(all_rows(corpus.validation))
     trained = set(predictions(corpus.train.batch(1, range(800))))
     everything = [pair for document in numbered_documents(200) for pair in pairwise(document)]
     assert sorted([*held_out, *trained]) == everything
@@ -93,10 +93,10 @@ def test_held_out_and_training_share_nothing_and_miss_nothing(ids, packing, stre
 def test_one_long_text_gives_up_its_tail(tmp_path):
     (tmp_path / "a.txt").write_text("a" * 900 + "b" * 99)
     corpus = open_data(tmp_path / "a.txt", eval_fraction=0.1, batch=99)
-    assert predictions(all_rows(corpus.held_out)) == [(98, 98)] * 98 + [(98, EOS)]
+    assert predictions(all_rows(corpus.validation)) == [(98, 98)] * 98 + [(98, EOS)]
     assert set(predictions(corpus.train.batch(1, range(99)))) == {(97, 97)}
     capped = open_data(tmp_path / "a.txt", eval_fraction=0.1, eval_max_tokens=20)
-    assert len(predictions(all_rows(capped.held_out))) == 19
+    assert len(predictions(all_rows(capped.validation))) == 19
 
 
 def test_eval_path_takes_nothing_away_and_is_not_trained_on(tmp_path):
@@ -104,7 +104,7 @@ def test_eval_path_takes_nothing_away_and_is_not_trained_on(tmp_path):
     held_out = write_ids(tmp_path / "eval.jsonl", [[70, 71, 72]])
     corpus = open_data(tmp_path, eval_path=str(held_out), eval_fraction=0.5)
     assert set(predictions(corpus.train.batch(1, range(4)))) == {(n, n) for n in range(1, 9)}
-    assert predictions(all_rows(corpus.held_out)) == [(70, 71), (71, 72)]
+    assert predictions(all_rows(corpus.validation)) == [(70, 71), (71, 72)]
     assert corpus.vocab_size == 128
 
 
@@ -132,12 +132,12 @@ def test_a_mixture_follows_its_weights(tmp_path, streaming):
     corpus = open_data(mix=mix, packing="none", batch=400, eval_fraction=0.1, streaming=streaming)
     firsts = corpus.train.batch(1, range(400)).tokens[:, 0].tolist()
     assert (firsts.count(97), firsts.count(98)) == (300, 100)
-    assert set(all_rows(corpus.held_out).tokens[:, 0]) == {97, 98}
+    assert set(all_rows(corpus.validation).tokens[:, 0]) == {97, 98}
 
 
 def test_stdlib_is_prose_with_a_held_out_part():
     corpus = open_data(source="stdlib", eval_fraction=0.05, seq_len=256)
-    held_out = corpus.tokenizer.decode(all_rows(corpus.held_out).tokens.ravel().tolist())
+    held_out = corpus.tokenizer.decode(all_rows(corpus.validation).tokens.ravel().tolist())
     assert len(held_out) > 5000
     assert held_out.count(" the ") > 20
 
@@ -239,7 +239,7 @@ def test_a_hub_data_set(tmp_path, hub_folder, saved, streaming):
     assert set(predictions(corpus.train.batch(1, range(99)))) == {
         pair for part in pairs[:30] for pair in part
     }
-    assert predictions(all_rows(corpus.held_out)) == [pair for part in pairs[30:] for pair in part]
+    assert predictions(all_rows(corpus.validation)) == [pair for part in pairs[30:] for pair in part]
     with pytest.raises(UsageError, match=r"Cannot read the data set .*test.*data.split"):
         open_data(hub_folder, source="hub", split="dev", streaming=streaming)
 

@@ -67,7 +67,7 @@ def test_a_folder_with_splits_trains_on_one_and_scores_another(tmp_path, caplog,
     caplog.clear()
     corpus = opened(tmp_path, eval_path=re.search(r"data.eval_path=(.*)\.$", warning)[1])
     assert texts(corpus.train.batch(1, range(24))) == set(train.split())
-    assert texts(all_rows(corpus.held_out)) == set(held_out.split())
+    assert texts(all_rows(corpus.validation)) == set(held_out.split())
     assert len(caplog.messages) == bool(rest)
 
 
@@ -111,13 +111,13 @@ def test_a_saved_data_set_gives_what_load_from_disk_gives(tmp_path, caplog):
     assert len(list(tmp_path.glob("train/*.arrow"))) == 3
     for path in (tmp_path, tmp_path / "train", tmp_path / "train/*.arrow"):
         assert trained(path) == {"one", "two"}
-    assert texts(all_rows(opened(tmp_path, eval_path=str(tmp_path)).held_out)) == {"test"}
+    assert texts(all_rows(opened(tmp_path, eval_path=str(tmp_path)).validation)) == {"test"}
 
     with pytest.raises(UsageError, match="Every training example"):
         opened(tmp_path, source="hub", eval_path=str(tmp_path))
     assert "is scored on its split train; name another with data.eval_split" in caplog.text
     cured = opened(tmp_path, source="hub", eval_path=str(tmp_path), eval_split="test")
-    assert texts(all_rows(cured.held_out)) == {"test"}
+    assert texts(all_rows(cured.validation)) == {"test"}
 
 
 def cure_in(refusal, key):

@@ -28,7 +28,7 @@ def opener(dataset=None, eval_dataset=None, **keys):
 
 
 def served(corpus):
-    held_out = corpus.held_out and all_rows(corpus.held_out).labels.tolist()
+    held_out = corpus.validation and all_rows(corpus.validation).labels.tolist()
     return steps(corpus, range(1, 12)), held_out, corpus.vocab_size, corpus.chat
 
 
@@ -59,7 +59,7 @@ def test_held_out_rows_may_be_given_with_or_without_the_training_rows(tmp_path):
         opener(None, held_out, source="files", path=path),
     ):
         assert served(mixed.corpus()) == expected
-    assert all_rows(opener(None, held_out).held_out()).labels.tolist() == expected[1]
+    assert all_rows(opener(None, held_out).validation()).labels.tolist() == expected[1]
 
 
 def test_the_cache_goes_by_the_rows_and_not_by_the_fingerprint(tmp_path):
@@ -127,8 +127,8 @@ def test_a_run_goes_on_only_with_the_same_rows(tmp_path):
     with pytest.raises(UsageError, match=r"trains on a Dataset.*data.path=FILE data.eval_fraction=0.1"):
         opener(eval_fraction=0.1).corpus(position)
     with pytest.raises(UsageError, match="held-out rows came from a Dataset"):
-        opener(eval_fraction=0.1).held_out(position)
-    assert len(opener(eval_path=str(file)).held_out(position)) > 0
+        opener(eval_fraction=0.1).validation(position)
+    assert len(opener(eval_path=str(file)).validation(position)) > 0
 
 
 def test_a_run_does_not_go_on_without_its_held_out_rows(tmp_path):
@@ -137,7 +137,7 @@ def test_a_run_does_not_go_on_without_its_held_out_rows(tmp_path):
     with pytest.raises(UsageError, match="is scored on a Dataset"):
         opener(**keys).corpus(position)
     with pytest.raises(UsageError, match="held-out rows came from a Dataset"):
-        opener(**keys).held_out(position)
+        opener(**keys).validation(position)
 
 
 def _open_on_a_rank(world):

@@ -13,8 +13,8 @@ from tests.data.support import all_rows, numbered_documents, open_data, predicti
 def split(path, **keys):
     """The predictions of one epoch, and those that are held out."""
     corpus = open_data(path, eval_fraction=0.2, batch=1, **keys)
-    rows = (corpus.train.batch(step + 1, range(1)) for step in range(corpus.sizes[0].rows))
-    return [pair for row in rows for pair in predictions(row)], predictions(all_rows(corpus.held_out))
+    rows = (corpus.train.batch(step + 1, range(1)) for step in range(corpus.sizes[0].sequences))
+    return [pair for row in rows for pair in predictions(row)], predictions(all_rows(corpus.validation))
 
 
 @pytest.mark.parametrize("packing", ["concat", "fit", "none"])
@@ -44,7 +44,7 @@ def test_named_sets_are_not_trained_on_and_count_only_if_nothing_else_is_held_ou
     sets = [EvalSet("c", str(tmp_path / "c.jsonl"))]
 
     def scored(**keys):
-        parts = open_data(eval_sets=sets, **keys).held_out.sets()
+        parts = open_data(eval_sets=sets, **keys).validation.sets()
         return {
             name: ({token // 1000 for token, _ in predictions(all_rows(rows))}, is_counted)
             for name, rows, is_counted in parts
@@ -64,7 +64,7 @@ def test_the_fingerprint_follows_what_is_scored_and_not_the_paths(tmp_path):
     a, moved, edited, b = (str(write_ids(tmp_path / f"{name}.jsonl", rows)) for name, rows in files.items())
 
     def fingerprint(path, **keys):
-        return open_data(path, **{"packing": "fit", **keys}).held_out.fingerprint
+        return open_data(path, **{"packing": "fit", **keys}).validation.fingerprint
 
     named, split_off = fingerprint(b, eval_path=a), fingerprint(a, eval_fraction=0.2)
     assert named == fingerprint(b, eval_path=moved, seed=3, batch=2, seq_len=20)
@@ -77,11 +77,13 @@ def test_the_fingerprint_follows_what_is_scored_and_not_the_paths(tmp_path):
 def test_the_bytes_of_token_ids_are_known_only_with_a_tokenizer_that_has_them(tmp_path):
     def scored_bytes(ids, **keys):
         held_out = open_data(source="stdlib", eval_path=str(write_ids(tmp_path / "a.jsonl", [ids])), **keys)
-        return held_out.held_out.scored_bytes(all_rows(held_out.held_out))
+        return held_out.validation.scored_bytes(all_rows(held_out.validation))
 
     assert scored_bytes([1, 2, 3, 256]) == 2
     assert np.isnan(scored_bytes([1, 2, 300]))
-    held_out = open_data(write_ids(tmp_path / "b.jsonl", [[5, 6]]), eval_path=f"{tmp_path}/a.jsonl").held_out
+    held_out = open_data(
+        write_ids(tmp_path / "b.jsonl", [[5, 6]]), eval_path=f"{tmp_path}/a.jsonl"
+    ).validation
     assert held_out.token_bytes is None
 
 

@@ -172,12 +172,12 @@ def test_a_resume_does_not_fetch_what_it_has_passed(hub, form):
         for step in range(1, 181):
             first.train.batch(step, range(0))
         expected, position = steps(first, [181, 182]), json.loads(json.dumps(first.train.position(180)))
-        held_out = all_rows(first.held_out).tokens
+        held_out = all_rows(first.validation).tokens
     hub.requests.clear()
     with open_hub(position, **keys) as second:
         second.train.seek(180, position)
         assert steps(second, [181, 182]) == expected
-        assert (all_rows(second.held_out).tokens == held_out).all()
+        assert (all_rows(second.validation).tokens == held_out).all()
     assert hub.sent() < sum(map(len, files.values())) / 5
 
 

@@ -79,7 +79,7 @@ class Run:
             self.step += 1
             self.trained |= set(predictions(corpus.train.batch(self.step, range(600))))
             self.position = json.loads(json.dumps(corpus.train.position(self.step)))
-        sets = corpus.held_out.sets() if corpus.held_out else []
+        sets = corpus.validation.sets() if corpus.validation else []
         return {pair for _, rows, _ in sets for pair in predictions(all_rows(rows))}
 
 
@@ -256,7 +256,7 @@ def test_the_size_of_the_default_validation_set(tmp_path, streaming, count, leas
     rows = [{"prompt": words(rng, 3), "completion": words(rng, 2)} for _ in range(count)]
     keys = {"eval_fraction": "auto", "seq_len": 64, "streaming": streaming}
     with closing(open_data(write_jsonl(tmp_path / "a.jsonl", rows), **keys)) as corpus:
-        scored = len(predictions(all_rows(corpus.held_out))) if corpus.held_out else 0
+        scored = len(predictions(all_rows(corpus.validation))) if corpus.validation else 0
     assert least <= scored / 10 <= most
 
 
@@ -264,7 +264,7 @@ def test_the_size_of_the_default_validation_set(tmp_path, streaming, count, leas
 def test_the_default_validation_set_takes_no_whole_text_file(tmp_path, sizes):
     for number, size in enumerate(sizes):
         (tmp_path / f"{number:02}.txt").write_text(chr(60 + number) * size)
-    rows = all_rows(open_data(tmp_path, eval_fraction="auto", seq_len=64).held_out)
+    rows = all_rows(open_data(tmp_path, eval_fraction="auto", seq_len=64).validation)
     taken = np.bincount(rows.tokens[rows.is_text], minlength=257)[60 : 60 + len(sizes)]
     assert taken.sum() >= sum(sizes) / 11 and np.count_nonzero(taken) > 1
     assert (taken <= (np.array(sizes) + 1) / 2).all()

@@ -11,7 +11,7 @@ import pytest
 from launcher.cli.verbs import VERBS
 from launcher.common.errors import UsageError
 from launcher.config.data import MixPart
-from launcher.data.preview import SavedPosition, inspect_rows
+from launcher.data.preview import SavedPosition, inspect_sequences
 from launcher.data.read.sources import Files
 from launcher.data.sequences import IGNORE, Sequences
 from launcher.train.batches import batch_id
@@ -25,7 +25,7 @@ STREAM = {"streaming": True, "stream_lanes": 3, "stream_block": 70}
 
 
 def documents_of(path, step=1, count=4, **keys):
-    rows, _ = inspect_rows(configure(path, **keys), step, count, None)
+    rows, _ = inspect_sequences(configure(path, **keys), step, count, None)
     return [document for row in rows for document in row.documents]
 
 
@@ -100,7 +100,7 @@ def test_a_stream_goes_on_from_a_checkpoint(folder):
     saved = SavedPosition(200, corpus.train.position(200), 800)
     for step in (201, 2):
         with patch.object(Files, "read", autospec=True, side_effect=Files.read) as read:
-            rows, _ = inspect_rows(configure(folder, **STREAM), step, 4, None, saved)
+            rows, _ = inspect_sequences(configure(folder, **STREAM), step, 4, None, saved)
         shown = [
             np.concatenate([d.tokens for d in row.documents]).tolist() + [0] * row.padding for row in rows
         ]

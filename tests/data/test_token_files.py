@@ -115,7 +115,10 @@ def test_held_out_and_training_share_nothing_and_miss_nothing(tmp_path, packing,
     corpus = open_data(
         tmp_path, eos_id=END, eval_fraction=0.5, packing=packing, streaming=streaming, batch=200
     )
-    held_out, trained = predictions(all_rows(corpus.held_out)), predictions(corpus.train.batch(1, range(200)))
+    held_out, trained = (
+        predictions(all_rows(corpus.validation)),
+        predictions(corpus.train.batch(1, range(200))),
+    )
     assert sorted([*held_out, *set(trained)]) == sorted(chain(*map(pairwise, DOCUMENTS)))
 
 
@@ -129,7 +132,7 @@ def test_a_folder_as_nanogpt_prepares_it(tmp_path, caplog):
     for path, keys in ((advised, {}), (str(tmp_path), {"token_dtype": "uint16"})):
         corpus = open_data(path, eval_path=path, **keys)
         assert set(predictions(corpus.train.batch(1, range(4)))) == {(1, 2), (2, 3)}
-        assert predictions(all_rows(corpus.held_out)) == [(4, 5)]
+        assert predictions(all_rows(corpus.validation)) == [(4, 5)]
 
 
 @pytest.mark.parametrize("name", ["a", "a.idx", "a.bin", "a.*"])

@@ -53,7 +53,7 @@ def cases(root):
 
 def served(keys):
     with closing(open_data(**keys, vocab_size=9999)) as corpus:
-        return steps(corpus, range(1, 60)), all_rows(corpus.held_out).tokens.tolist()
+        return steps(corpus, range(1, 60)), all_rows(corpus.validation).tokens.tolist()
 
 
 @pytest.fixture
@@ -127,7 +127,7 @@ def _as_its_own_node(world, url, scratch):
     for keys in cases(url):
         config = configure(**keys, cache_dir=f"{scratch}/{world.rank}")
         with closing(open_corpus(config, replace(world, per_node=1), 9999)) as corpus:
-            found.append((steps(corpus, range(1, 60)), all_rows(corpus.held_out).tokens.tolist()))
+            found.append((steps(corpus, range(1, 60)), all_rows(corpus.validation).tokens.tolist()))
     return found, json.dumps(corpus.train.position(59))
 
 

@@ -73,7 +73,7 @@ def test_a_weighted_loss_equals_plain_torch_on_every_mesh(tmp_path):
     records = examples(11)
     file = write_jsonl(tmp_path / "a.jsonl", records)
     with opened(configure(file, "data.packing=fit")) as corpus:
-        epoch = ["data.packing=fit", f"train.global_batch={corpus.sizes[0].rows}"]
+        epoch = ["data.packing=fit", f"train.global_batch={corpus.sizes[0].sequences}"]
     loss, gradients = by_plain_torch(configure(file), records)
     jobs = {mesh: (one_step, configure(file, *epoch, mesh), gradients) for mesh in MESHES}
     for rank in on_ranks(2, run_cases, jobs, timeout=200):
@@ -94,7 +94,7 @@ def test_each_label_keeps_its_value_in_training_and_validation(tmp_path, words):
     file = write_jsonl(tmp_path / "a.jsonl", examples(200))
     with opened(configure(file, "data.eval_fraction=0.1", *words.split())) as corpus:
         batches = [corpus.train.batch(step, range(4)) for step in range(1, 30)]
-        batches.append(corpus.held_out.take(range(len(corpus.held_out))))
+        batches.append(corpus.validation.take(range(len(corpus.validation))))
     for rows in batches:
         is_label = rows.labels != IGNORE
         assert np.array_equal(rows.columns["per token"][is_label], rows.labels[is_label] / 4)

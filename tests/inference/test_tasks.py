@@ -23,7 +23,7 @@ from launcher.config.hydra.compose import load_stored_config
 from launcher.inference.context import context_length
 from launcher.inference.predictor import Predictor
 from launcher.storage.results import read_task_records
-from launcher.storage.rundir import RunDirectory, read_rows
+from launcher.storage.rundir import RunDirectory, read_records
 from launcher.train.finished import evaluate
 from launcher.train.run import run
 from tests.forked import run_forked
@@ -219,7 +219,7 @@ def test_a_run_scores_its_tasks_once_at_its_end(corpus, folder, tmp_path):
     scored = RunDirectory(tmp_path / "scored")
     losses = [[row["loss"] for row in training_rows(tmp_path / name)] for name in ("scored", "plain")]
     assert losses[0] == losses[1]
-    (row,) = [row for row in read_rows(scored.metrics_file) if "task/ending/acc" in row]
+    (row,) = [row for row in read_records(scored.metrics_file) if "task/ending/acc" in row]
     (record,) = read_task_records(scored)
     assert row == {"step": 6, **record.metrics()}
 

@@ -7,7 +7,7 @@ import pytest
 
 from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_config
-from launcher.data.preview import as_text, inspect_rows
+from launcher.data.preview import as_text, inspect_sequences
 from launcher.modeling.catalog import build_spec
 from launcher.train.model import check_techniques
 from tests.preferences.support import as_messages, pairs, turn, write
@@ -18,7 +18,7 @@ ROW = {"prompt": "2+2", "chosen": "=4", "rejected": "=five"}
 def rows_of(tmp_path, records, words="", count=1, objective="dpo"):
     file = write(tmp_path / "pairs.jsonl", records)
     common = f"objective={objective} data=files data.path={file} data.eval_fraction=0 data.shuffle=false"
-    return inspect_rows(load_config(f"{common} {words}".split()), 1, count, None)
+    return inspect_sequences(load_config(f"{common} {words}".split()), 1, count, None)
 
 
 def shown(row):

@@ -8,7 +8,7 @@ import pytest
 from launcher.checkpoint.tensors import Reader
 from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_config
-from launcher.storage.rundir import read_rows
+from launcher.storage.rundir import read_records
 from launcher.train.finished import evaluate
 from tests.preferences.support import pairs, write
 from tests.ranks import has_fp8, on_ranks
@@ -64,7 +64,7 @@ def assert_same(run, expected):
         assert row["batch_id"] == wanted["batch_id"]
         for name in (*METRICS, "grad_norm"):
             assert row[name] == pytest.approx(wanted[name], rel=2e-5, abs=1e-5), (run.name, row["step"], name)
-    last, wanted = (read_rows(folder / "metrics.jsonl")[-1] for folder in (run, expected))
+    last, wanted = (read_records(folder / "metrics.jsonl")[-1] for folder in (run, expected))
     for name in (f"eval_{name}" for name in METRICS):
         assert last[name] == pytest.approx(wanted[name], rel=2e-5, abs=1e-5), (run.name, name)
 

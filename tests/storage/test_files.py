@@ -21,7 +21,7 @@ from launcher.storage import lock as lease
 from launcher.storage.files import location, write_atomically
 from launcher.storage.lock import Held, Lease, RunLock
 from launcher.storage.results import record_failure
-from launcher.storage.rundir import RunDirectory, read_rows
+from launcher.storage.rundir import RunDirectory, read_records
 from launcher.train.run import run
 from tests.ranks import on_ranks
 from tests.train.runs import attempt, config_of
@@ -84,7 +84,7 @@ def test_a_journal_uploads_each_line_about_once_and_reads_right_after_a_kill(s3,
     assert sum(request.sent for request in s3.requests) < 2 * size
     assert len(s3.files.ls(f"{path}.parts")) == 3 + 6
     s3.fail(0.2)
-    assert read_rows(path) == rows
+    assert read_records(path) == rows
     journal.cut_after(path, 20)
     resumed = journal.open_journal(path)
     resumed.write('{"step": 21}\n')

@@ -10,7 +10,7 @@ import yaml
 from launcher.common.errors import UsageError
 from launcher.common.redaction import HIDDEN, without_credentials
 from launcher.config.hydra.compose import load_config, load_stored_config
-from launcher.storage.rundir import RunDirectory, read_rows
+from launcher.storage.rundir import RunDirectory, read_records
 from tests.forked import forked
 from tests.support import QUICK, command, finish, training_rows
 from tests.train.runs import train
@@ -19,7 +19,7 @@ SECRET = "hunter2-of-the-tests"
 
 
 def began_at(path):
-    return [row["step"] for row in read_rows(path / "starts.jsonl")]
+    return [row["step"] for row in read_records(path / "starts.jsonl")]
 
 
 def test_a_rewind_happens_once_for_each_command(corpus, tmp_path):

@@ -20,7 +20,7 @@ from launcher.storage import lock, retries
 from launcher.storage.files import location
 from launcher.storage.lock import RunLock
 from launcher.storage.remote import LeaseLost
-from launcher.storage.rundir import RunDirectory, read_rows
+from launcher.storage.rundir import RunDirectory, read_records
 from launcher.train.callbacks import Callback
 from launcher.train.run import run
 from tests.forked import forked
@@ -41,7 +41,7 @@ def calm(corpus, tmp_path_factory):
 
 def assert_same_run(url, calm):
     found, expected = (
-        [row for row in read_rows(RunDirectory(path).metrics_file) if "batch_id" in row]
+        [row for row in read_records(RunDirectory(path).metrics_file) if "batch_id" in row]
         for path in (url, calm)
     )
     assert [(row["step"], row["batch_id"]) for row in found] == [(r["step"], r["batch_id"]) for r in expected]
@@ -78,7 +78,7 @@ def test_a_run_reshards_rewinds_and_branches_on_a_server_that_fails(corpus, calm
     s3.files.get(f"{url}/", f"{tmp_path}/copy", recursive=True)  # it is an ordinary run directory
     copy = tmp_path / "copy"
     assert_same_run(copy, calm)
-    assert [row["step"] for row in read_rows(copy / "starts.jsonl")] == [0, 2, 5]
+    assert [row["step"] for row in read_records(copy / "starts.jsonl")] == [0, 2, 5]
     assert list(RunDirectory(copy).checkpoints()) == [5, 6]
     assert find_checkpoint(next(copy.glob("superseded/*"))).progress.step == 3
     assert len(list(find_checkpoint(copy).path.glob("__1_*"))) > 1

@@ -7,7 +7,7 @@ import pytest
 from launcher.checkpoint.state import Checkpoint
 from launcher.common.errors import UsageError
 from launcher.storage.results import phase_starts
-from launcher.storage.rundir import RunDirectory, read_rows, read_stored_config
+from launcher.storage.rundir import RunDirectory, read_records, read_stored_config
 from tests.data.support import write_jsonl
 from tests.data.test_preview import command, id_of  # noqa: F401
 from tests.released import observe
@@ -64,7 +64,7 @@ def runs(corpus, stages, tmp_path_factory):
 
 
 def evaluations(run_dir, key):
-    return {row["step"]: row[key] for row in read_rows(run_dir / "metrics.jsonl") if key in row}
+    return {row["step"]: row[key] for row in read_records(run_dir / "metrics.jsonl") if key in row}
 
 
 @pytest.mark.parametrize(("name", "steps"), [("pipeline", 6), ("many", 12)])

@@ -13,7 +13,7 @@ import pytest
 import launcher
 from launcher.common import progress
 from launcher.common.errors import EXIT_PREEMPTED, Unavailable
-from launcher.storage.rundir import read_rows
+from launcher.storage.rundir import read_records
 from launcher.train.batches import Loader
 from launcher.train.run import run
 from tests.forked import forked
@@ -36,7 +36,7 @@ def finish(*words):
 
 
 def evaluations(run_dir):
-    return [row for row in read_rows(run_dir / "metrics.jsonl") if "eval_loss" in row]
+    return [row for row in read_records(run_dir / "metrics.jsonl") if "eval_loss" in row]
 
 
 @pytest.mark.slow

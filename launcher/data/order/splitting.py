@@ -150,19 +150,19 @@ def _hash_documents(documents: Documents) -> Iterator[Hashes]:
 
 @dataclass(frozen=True)
 class Split:
-    """A source's tokens, of which all but `held_out` and `copies` are trained on."""
+    """A source's tokens, of which all but `validation` and `copies` are trained on."""
 
     examples: Examples
-    held_out: Spans
+    validation: Spans
     is_tail: bool
     copies: Spans = field(default_factory=as_spans)  # of validation examples, from this source or another
 
     @property
     def identity(self) -> list[Any]:
         """Identifies the training part."""
-        held_out = self._tail_start if self.is_tail else digest(self.held_out.tolist())[:16]
+        validation = self._tail_start if self.is_tail else digest(self.validation.tolist())[:16]
         copies = [digest(self.copies.tolist())[:16]] if len(self.copies) else []
-        return [self.examples.content, held_out, *copies]
+        return [self.examples.content, validation, *copies]
 
     @property
     def content(self) -> str:
@@ -170,7 +170,7 @@ class Split:
 
     @property
     def untrained(self) -> Spans:
-        return union(self.held_out, self.copies)
+        return union(self.validation, self.copies)
 
     def packer(self) -> Packer:
         documents, cache = self.examples.documents, self.examples.cache
@@ -181,14 +181,16 @@ class Split:
     def validation_documents(self) -> Documents:
         if self.is_tail:
             return self.examples.documents.tail(self._tail_start)
-        return copy_out(self.examples.documents, self.held_out)
+        return copy_out(self.examples.documents, self.validation)
 
     @property
     def _tail_start(self) -> int:
-        return int(self.held_out[:, 0].min(initial=len(self.examples.documents)))
+        return int(self.validation[:, 0].min(initial=len(self.examples.documents)))
 
 
-def hold_out(examples: Examples, config: DataConfig, *, has_prompts: bool, is_whole_files: bool) -> Split:
+def split_validation(
+    examples: Examples, config: DataConfig, *, has_prompts: bool, is_whole_files: bool
+) -> Split:
     """Choose the validation part. With `is_whole_files`, each document is a text file."""
     documents = examples.documents
     if config.eval_fraction == "auto":
@@ -307,7 +309,7 @@ class Head:
     """A stated fraction is the records before `start`. The default is a sample, known by its `hashes`."""
 
     documents: Documents
-    tally: EncodeStats
+    stats: EncodeStats
     start: Place = (0, 0)  # where training begins
     hashes: frozenset[int] = frozenset()
 
@@ -317,9 +319,9 @@ class Head:
             return records
         kept, follows_gap = [], False
         for record in records:
-            if not (is_held_out := _hash_record(record) in self.hashes):
+            if not (is_validation := _hash_record(record) in self.hashes):
                 kept.append(replace(record, opens=True) if follows_gap else record)
-            follows_gap = is_held_out
+            follows_gap = is_validation
         return kept
 
 
@@ -329,24 +331,24 @@ def stream_head(source: Source, encoder: Encoder, config: DataConfig, cache: Cac
     def read() -> Head:
         if config.eval_fraction == "auto":
             return _sample_stream(source, encoder, config)
-        (records, start), tally = _leading_share(source, config.eval_fraction, config), EncodeStats()
-        return Head(encoder.encode(records, tally), tally, start)
+        (records, start), stats = _leading_share(source, config.eval_fraction, config), EncodeStats()
+        return Head(encoder.encode(records, stats), stats, start)
 
     def build(folder: Path) -> None:
         head = read()
         arrays = stored_arrays(head.documents, encoder.dtype)
         for name in array_files(encoder.columns):
             (folder / name).write_bytes(arrays[name].tobytes() if name in arrays else b"")
-        (folder / "facts.json").write_text(json.dumps([vars(head.tally), head.start, *sorted(head.hashes)]))
+        (folder / "facts.json").write_text(json.dumps([vars(head.stats), head.start, *sorted(head.hashes)]))
 
     if not (source.commit if isinstance(source, Hub) else is_url(source.name)):
         return read()
     sizes = [config.eval_fraction, config.eval_max_tokens, config.stream_block]
     folder = cache.folder("stream-heads", [tokens_key(source, encoder, config), sizes], build)
-    tally, start, *hashes = json.loads((folder / "facts.json").read_text())
+    stats, start, *hashes = json.loads((folder / "facts.json").read_text())
     return Head(
         read_documents(folder, encoder.dtype, encoder.columns),
-        EncodeStats.from_json(tally),
+        EncodeStats.from_json(stats),
         tuple(start),
         frozenset(hashes),
     )
@@ -373,10 +375,10 @@ def _sample_stream(source: Source, encoder: Encoder, config: DataConfig) -> Head
         if taken < wanted and taken + cost <= most:
             picked[key] = replace(records[0], opens=True)
             taken += cost
-    documents = encoder.encode(list(picked.values()), tally := EncodeStats())
+    documents = encoder.encode(list(picked.values()), stats := EncodeStats())
     if is_too_small(documents):
-        return Head(encoder.encode([], tally), tally)
-    return Head(documents, tally, hashes=frozenset(picked))
+        return Head(encoder.encode([], stats), stats)
+    return Head(documents, stats, hashes=frozenset(picked))
 
 
 def _leading_share(source: Source, fraction: float, config: DataConfig) -> tuple[list[Record], Place]:

@@ -112,7 +112,7 @@ class Cursor:
 class ShuffleBlock:
     documents: Documents
     marks: list[Mark]
-    tally: EncodeStats
+    stats: EncodeStats
     next: Place | None  # None: the shard is finished
     offset: int | None  # of the next record
 
@@ -221,10 +221,10 @@ class StreamSampler:
         cursor = self._next
         blocks = self._exchange(self._ahead or self._reader.submit(self._read, cursor))
         for block in blocks.values():
-            block.tally.check_vocabulary(self._vocab_size)
-            self._tally.labelled += block.tally.labelled
+            block.stats.check_vocabulary(self._vocab_size)
+            self._tally.labelled += block.stats.labelled
             if cursor.epoch == 0:  # later epochs would count the same rows again
-                self._tally.notes += block.tally.notes
+                self._tally.notes += block.stats.notes
         documents = Documents.join([block.documents for block in blocks.values()])
 
         check = _hash_window(documents)
@@ -300,16 +300,16 @@ class StreamSampler:
             peeked, records = [], ticking(self._source.read(shard, done, offset))
         else:
             peeked, records = [], islice(ticking(self._source.read(shard)), done, None)
-        batch, tally = take(chain(peeked, records), self._config.stream_block), EncodeStats()
+        batch, stats = take(chain(peeked, records), self._config.stream_block), EncodeStats()
         after = offset = None
         if peeked := list(islice(records, 1)):
             after, offset = (shard, done + len(batch)), peeked[0].offset
             self._open[after] = peeked, records
-        documents, marks = encode_marked(self._encoder, self._head.remove_from(batch), tally)
+        documents, marks = encode_marked(self._encoder, self._head.remove_from(batch), stats)
         if self._readers.size > 1:  # only a preview reads them, and that is one process
             marks = []
         # A block's neighbour in the window is another lane's, so a text cut by the block begins anew.
-        return ShuffleBlock(documents.tail(0), marks, tally, after, offset)
+        return ShuffleBlock(documents.tail(0), marks, stats, after, offset)
 
     def _report(self) -> None:
         if self._tally.notes:

@@ -197,7 +197,7 @@ class Separation:
         """Return the split of a new source without any copy of a validation example."""
         split, examples = replace(split, copies=as_spans()), split.examples
         spans, hashes = examples.find(all_excerpts(sets))
-        is_copy = ~lies_within(spans, union(split.held_out))
+        is_copy = ~lies_within(spans, union(split.validation))
         if not is_copy.any():
             return split
         names = " and ".join(one.title for one in sets if np.isin(one.excerpts[:, 0], hashes[is_copy]).any())

@@ -78,7 +78,7 @@ def origin_names(source: Source) -> list[str]:
     return [source.name]
 
 
-def format_of_rows(source: Source, config: DataConfig, pairs: bool = False) -> RecordFormat:
+def detect_source_format(source: Source, config: DataConfig, pairs: bool = False) -> RecordFormat:
     """The first sound record decides. `pairs`: whether the objective takes preferences."""
     detect = detect_pairs if pairs else detect_format
     for record in read_all(source):

@@ -196,9 +196,9 @@ def _models(config: Config) -> Iterator[Wanted]:
 
 def _datasets(data: DataConfig) -> Iterator[Wanted]:
     named = [(part.path, part.revision) for part, _ in data.parts() if part.source == "hub"]
-    for held_out in (data, *data.named_sets().values()):
-        if held_out.source == "hub" or held_out.eval_split:
-            named.append((held_out.eval_path, held_out.revision))
+    for validation in (data, *data.named_sets().values()):
+        if validation.source == "hub" or validation.eval_split:
+            named.append((validation.eval_path, validation.revision))
     for path, revision in named:
         if path:
             yield dataset_name(path), revision, partial(_dataset_commit, dataset_name(path), revision)

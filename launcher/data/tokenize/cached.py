@@ -85,7 +85,7 @@ _LOCAL_PLACES, _REMOTE_PLACES = 512, 16  # files that are opened, at most
 class Tokenised:
     documents: Documents
     content: str  # a hash of the tokens, labels and document bounds
-    tally: EncodeStats
+    stats: EncodeStats
     open_trace: Callable[[], Trace]
 
 
@@ -113,9 +113,9 @@ def tokenise(
     entry = cache.entry("tokens", key, Recipe(build, source.name, True, large))
     facts = json.loads((entry.folder / FACTS_FILE).read_text())
     content = facts.pop("content")
-    tally = EncodeStats.from_json(facts)
-    if tally.notes:
-        log.warning("%s: %s", source.name, tally.summary())
+    stats = EncodeStats.from_json(facts)
+    if stats.notes:
+        log.warning("%s: %s", source.name, stats.summary())
 
     @memoised
     def open_trace() -> Trace:
@@ -130,7 +130,7 @@ def tokenise(
         for name in array_files(encoder.columns):
             (draft / name).unlink()
 
-    return Tokenised(_checked_documents(entry, encoder), content, tally, open_trace)
+    return Tokenised(_checked_documents(entry, encoder), content, stats, open_trace)
 
 
 def tokens_key(source: Source, encoder: Encoder, config: DataConfig) -> list[Any]:
@@ -198,7 +198,7 @@ def write_tokens(source: Source, encoder: Encoder, folder: Path) -> None:
                 bar.clear()
                 log.info("Tokenised %s tokens, up to %s", f"{draft.tokens:,}", last.place)
                 logged = time.monotonic()
-        draft.tally.check_labelled(source.name)
+        draft.stats.check_labelled(source.name)
         draft.finish()
 
 
@@ -233,17 +233,17 @@ class _Draft:
             self._cut(dict.fromkeys(self._files, 0))
         self.place: _Place = tuple(journal["place"])
         self.tokens: int = journal["tokens"]
-        self.tally = EncodeStats.from_json(journal["tally"])
+        self.stats = EncodeStats.from_json(journal["tally"])
         self._marks = MarkWriter(names, journal["origins"])
 
     def add(self, encoded: EncodedBatch, place: _Place) -> None:
-        documents, marks, tally = encoded
+        documents, marks, stats = encoded
         arrays = stored_arrays(documents, self._dtype, self.tokens)
         for name, array in (arrays | {MARKS_FILE: self._marks.rows(marks, self.tokens)}).items():
             self._files[name].write(content := array.tobytes())
             self._hashes[name].update(content)
         self.place, self.tokens = place, self.tokens + len(documents)
-        self.tally.add(tally)
+        self.stats.add(stats)
 
     def save(self) -> None:
         for file in self._files.values():
@@ -252,7 +252,7 @@ class _Draft:
         journal = {
             "place": self.place,
             "tokens": self.tokens,
-            "tally": vars(self.tally),
+            "tally": vars(self.stats),
             "origins": self._marks.origins,
             "sizes": {name: file.tell() for name, file in self._files.items()},
         }
@@ -263,7 +263,7 @@ class _Draft:
     def finish(self) -> None:
         self._marks.finish(self._folder)
         content = content_hash(self._hashes[name] for name in self._arrays)
-        (self._folder / FACTS_FILE).write_text(json.dumps({"content": content, **vars(self.tally)}))
+        (self._folder / FACTS_FILE).write_text(json.dumps({"content": content, **vars(self.stats)}))
 
     def close(self) -> None:
         for file in self._files.values():
@@ -348,8 +348,8 @@ def _on_workers(
 
 
 def _encode(encoder: Encoder, records: list[Record]) -> EncodedBatch:
-    tally = EncodeStats()
-    return *encode_marked(encoder, records, tally), tally
+    stats = EncodeStats()
+    return *encode_marked(encoder, records, stats), stats
 
 
 def _start(encoder: Encoder, parent: int) -> None:

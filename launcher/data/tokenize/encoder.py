@@ -17,7 +17,7 @@ from launcher.data.read.fields import Skip, main_fields, numbers
 from launcher.data.read.records import Record, RecordFormat, size_of
 from launcher.data.sequences import IGNORE, Ids, Values
 from launcher.data.tokenize.documents import Documents
-from launcher.data.tokenize.examples import Example, Labelled, Row, answer_gap
+from launcher.data.tokenize.examples import Example, ExampleReader, Labelled, answer_gap
 from launcher.data.tokenize.tokenizer import ByteTokenizer, Tokenizer
 
 _MOST = 16  # notes in a summary
@@ -143,16 +143,16 @@ class Encoder:
             layout.append({"values": self.columns})
         return [*layout, tokenizer, self.chat, config.template_args, config.overlong, self._limit]
 
-    def encode(self, records: Sequence[Record], tally: EncodeStats) -> Documents:
-        return self.encode_traced(records, tally)[0]
+    def encode(self, records: Sequence[Record], stats: EncodeStats) -> Documents:
+        return self.encode_traced(records, stats)[0]
 
     def check(self, records: Sequence[Record]) -> None:
         """Refuse what `encode` would refuse in these records, without tokenising them."""
         self._examples(records, EncodeStats())
 
-    def encode_traced(self, records: Sequence[Record], tally: EncodeStats) -> tuple[Documents, list[Record]]:
+    def encode_traced(self, records: Sequence[Record], stats: EncodeStats) -> tuple[Documents, list[Record]]:
         """The documents, and for each of their `starts` the record that it came from."""
-        encoded = list(self._shortened(self._tokenised(records, tally), tally))
+        encoded = list(self._shortened(self._tokenised(records, stats), stats))
         if not encoded:
             return Documents(np.empty(0, self.dtype), None, np.empty(0, np.int64), self._values([])), []
         kept, ids, labels, _ = zip(*encoded, strict=True)
@@ -165,12 +165,12 @@ class Encoder:
         )
 
         is_label = documents.targets >= 0
-        tally.labelled += int(np.count_nonzero(is_label) - np.count_nonzero(is_label[documents.starts]))
+        stats.labelled += int(np.count_nonzero(is_label) - np.count_nonzero(is_label[documents.starts]))
         for array in (documents.tokens, documents.targets):
-            if array[top := array.argmax()] > tally.top_id:
-                tally.top_place = kept[bounds.searchsorted(top, "right") - 1].rough_place
-                tally.top_id = int(array[top])
-                tally.top_token = self._tokenizer and self._tokenizer.added_token(tally.top_id)
+            if array[top := array.argmax()] > stats.top_id:
+                stats.top_place = kept[bounds.searchsorted(top, "right") - 1].rough_place
+                stats.top_id = int(array[top])
+                stats.top_token = self._tokenizer and self._tokenizer.added_token(stats.top_id)
         return documents, [record for record in kept if record.opens]
 
     def _values(self, encoded: list[Encoded]) -> dict[str, Values]:
@@ -184,8 +184,8 @@ class Encoder:
             columns[name] = np.concatenate([[], *parts], dtype=np.float32)
         return columns
 
-    def _tokenised(self, records: Sequence[Record], tally: EncodeStats) -> Iterator[Encoded]:
-        return self._encoded(self._examples(records, tally))
+    def _tokenised(self, records: Sequence[Record], stats: EncodeStats) -> Iterator[Encoded]:
+        return self._encoded(self._examples(records, stats))
 
     def _encoded(self, examples: list[tuple[Record, Any]]) -> Iterator[Encoded]:
         # All texts in one call, which the tokenizer spreads over the cores.
@@ -218,30 +218,33 @@ class Encoder:
                     )
                 yield Encoded(record, tokens, labels)
 
-    def _examples(self, records: Sequence[Record], tally: EncodeStats) -> list[tuple[Record, Any]]:
+    def _examples(self, records: Sequence[Record], stats: EncodeStats) -> list[tuple[Record, Any]]:
         examples = []
         for record in records:
             try:
-                examples += [(record, example) for example in self._read(record, tally)]
+                examples += [(record, example) for example in self._read(record, stats)]
             except Skip as reason:
-                tally.notes[f"skipped: {reason}"] += 1
+                stats.notes[f"skipped: {reason}"] += 1
             except UnknownInput as error:
                 raise UsageError(f"{record.place}: {error}.") from None
             except ValueError as error:
                 if not self._config.skip_bad_rows:
                     raise record.refusal(error) from None
-                tally.notes["skipped: malformed"] += 1
+                stats.notes["skipped: malformed"] += 1
         return examples
 
-    def _read(self, record: Record, tally: EncodeStats) -> list[Any]:
+    def _read(self, record: Record, stats: EncodeStats) -> list[Any]:
         """Return the record's examples, ready to be tokenised. Most records have one."""
-        values, row = main_fields(record, self.format), Row(record, self.format, self._config, self.columns)
+        values, row = (
+            main_fields(record, self.format),
+            ExampleReader(record, self.format, self._config, self.columns),
+        )
         row.check_wanted()
         stop = self._stop_after(values[0]) if self.format.kind == "pair" else ""
         example = row.example(self.chat, is_templated=bool(stop))
         row.columns.check_rest(is_plain=not isinstance(example, Conversation))
         written = self._write(example, stop, row.notes)
-        tally.notes.update(row.notes)
+        stats.notes.update(row.notes)
         return written
 
     def _stop_after(self, prompt: Any) -> str:
@@ -283,7 +286,7 @@ class Encoder:
             after = [tokenizer.eos_id]
         return before, after
 
-    def _shortened(self, encoded: Iterator[Encoded], tally: EncodeStats) -> Iterator[Encoded]:
+    def _shortened(self, encoded: Iterator[Encoded], stats: EncodeStats) -> Iterator[Encoded]:
         limit, overlong = self._limit, self._config.overlong
         for one in encoded:
             record, ids, labels, _ = one
@@ -293,16 +296,16 @@ class Encoder:
                     "which is one document; set data.text_unit=paragraph or line."
                 )
             if self._lacks_labels(labels):
-                tally.notes[NO_LABEL] += 1
+                stats.notes[NO_LABEL] += 1
             elif not limit or len(ids) <= limit:
                 if len(ids):
                     yield one
             elif overlong == "drop":
-                tally.notes[TOO_LONG] += 1
+                stats.notes[TOO_LONG] += 1
             elif self._lacks_labels(labels[:limit]):
-                tally.notes[ANSWER_CUT_OFF] += 1
+                stats.notes[ANSWER_CUT_OFF] += 1
             else:
-                tally.notes[TRUNCATED] += 1
+                stats.notes[TRUNCATED] += 1
                 yield one.cut(limit)
 
     def _lacks_labels(self, labels: Ids) -> bool:

@@ -95,7 +95,7 @@ def _check_ids(row: Labelled) -> None:
 Example = Texts | Conversation | Labelled
 
 
-class Row:
+class ExampleReader:
     """Makes examples of a record, and uses its other columns for them. Methods raise BadRecord or Skip."""
 
     def __init__(

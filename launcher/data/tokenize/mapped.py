@@ -88,14 +88,14 @@ def map_tokens(
         return Mark(token, RecordOrigin(str(files[at].path), "token"), token - int(firsts[at]))
 
     documents = Documents(tokens, None, starts)
-    tally = EncodeStats(top_id=top.top_id, top_place=f"{top.file.path}, token {top.top_at}")
-    tokenised = Tokenised(documents, content, tally, lambda: trace)
+    stats = EncodeStats(top_id=top.top_id, top_place=f"{top.file.path}, token {top.top_at}")
+    tokenised = Tokenised(documents, content, stats, lambda: trace)
     if data.overlong != "split":
         tokenised = _shortened(tokenised, data.overlong, seq_len, cache)
-    tally.labelled = len(tokenised.documents) - len(tokenised.documents.starts)
-    tally.check_labelled(name)
-    if tally.notes:
-        log.warning("%s: %s", name, tally.summary())
+    stats.labelled = len(tokenised.documents) - len(tokenised.documents.starts)
+    stats.check_labelled(name)
+    if stats.notes:
+        log.warning("%s: %s", name, stats.summary())
     return tokenised
 
 
@@ -182,7 +182,7 @@ def _shortened(whole: Tokenised, overlong: str, seq_len: int, cache: Cache) -> T
     sources, bounds = (map_array(folder / name, np.int64) for name in ("sources.bin", "bounds.bin"))
     if count := int((folder / "overlong").read_text()):
         fate = "skipped" if overlong == "drop" else "truncated"
-        whole.tally.notes[f"{fate}: longer than train.seq_len"] = count
+        whole.stats.notes[f"{fate}: longer than train.seq_len"] = count
 
     def excerpt(at: int) -> Ids:
         return documents.tokens[sources[at] : sources[at] + bounds[at + 1] - bounds[at]]
@@ -192,7 +192,7 @@ def _shortened(whole: Tokenised, overlong: str, seq_len: int, cache: Cache) -> T
         return whole.open_trace()(int(sources[at] + token - bounds[at]))._replace(token=token)
 
     kept = Documents(joined(bounds[:-1], int(bounds[-1]), excerpt), None, bounds[:-1])
-    return Tokenised(kept, digest(key)[:16], whole.tally, lambda: trace)
+    return Tokenised(kept, digest(key)[:16], whole.stats, lambda: trace)
 
 
 def _write_excerpts(documents: Documents, overlong: str, seq_len: int, folder: Path) -> None:

@@ -31,7 +31,7 @@ from launcher.data.tokenize.encoder import (
     Encoder,
     EncodeStats,
 )
-from launcher.data.tokenize.examples import Row, as_messages
+from launcher.data.tokenize.examples import ExampleReader, as_messages
 from launcher.data.tokenize.tokenizer import Tokenizer
 
 Half = str | list[Message]  # a prompt or an answer
@@ -53,10 +53,10 @@ class PreferenceEncoder(Encoder):
     def identity(self) -> list[Any]:
         return [*super().identity, {"pairs": 1, "seq_len": self._seq_len}]
 
-    def _read(self, record: Record, tally: EncodeStats) -> list[Any]:
+    def _read(self, record: Record, stats: EncodeStats) -> list[Any]:
         """Return the chosen and the rejected answer, each as the completion of the prompt."""
         values = main_fields(record, RecordFormat("preference", self._answer_fields))
-        row = Row(record, self.format, self._config)
+        row = ExampleReader(record, self.format, self._config)
         row.check_wanted()
         if is_empty(values[0]):
             raise Skip("empty")
@@ -76,10 +76,10 @@ class PreferenceEncoder(Encoder):
                 "an answer has several turns, and the chat template keeps the reasoning of only the last "
                 "(name another in data.chat_template, such as chatml)"
             )
-        tally.notes.update(row.notes)
+        stats.notes.update(row.notes)
         return written
 
-    def _prompt(self, record: Record, row: Row) -> Half | None:
+    def _prompt(self, record: Record, row: ExampleReader) -> Half | None:
         key = find_field(record.value, self._prompt_field)
         if key is None or record.value[key] in (None, "", []) or row.columns.drops(key):
             return None
@@ -125,27 +125,27 @@ class PreferenceEncoder(Encoder):
             "not begin with a prompt that they share"
         )
 
-    def _shortened(self, encoded: Iterator[Encoded], tally: EncodeStats) -> Iterator[Encoded]:
+    def _shortened(self, encoded: Iterator[Encoded], stats: EncodeStats) -> Iterator[Encoded]:
         """Joins the answers, which come in turn. Truncation cuts the longer one first."""
         for chosen, rejected in zip(encoded, encoded, strict=True):
             ids, labels = (chosen.ids, rejected.ids), (chosen.labels, rejected.labels)
             fits = sum(map(len, ids)) <= self._seq_len
             limit = max(self._seq_len // 2, self._seq_len - min(map(len, ids)))
             if any(map(self._lacks_labels, labels)):
-                tally.notes[NO_LABEL] += 1
+                stats.notes[NO_LABEL] += 1
             elif np.array_equal(*ids):
-                tally.notes[f"skipped: {_IDENTICAL}"] += 1
+                stats.notes[f"skipped: {_IDENTICAL}"] += 1
             elif not fits and self._config.overlong == "split":
-                tally.notes[_CANNOT_SPLIT] += 1
+                stats.notes[_CANNOT_SPLIT] += 1
             elif not fits and self._config.overlong == "drop":
-                tally.notes[TOO_LONG] += 1
+                stats.notes[TOO_LONG] += 1
             elif any(self._lacks_labels(one[:limit]) for one in labels):
-                tally.notes[ANSWER_CUT_OFF] += 1
+                stats.notes[ANSWER_CUT_OFF] += 1
             elif np.array_equal(ids[0][:limit], ids[1][:limit]):
-                tally.notes[_IDENTICAL_ONCE_CUT] += 1
+                stats.notes[_IDENTICAL_ONCE_CUT] += 1
             else:
                 if not fits:
-                    tally.notes[TRUNCATED] += 1
+                    stats.notes[TRUNCATED] += 1
                 marked = [IGNORE], labels[0][1:limit], [SECOND_ANSWER], labels[1][1:limit]
                 yield Encoded(
                     chosen.record, np.concatenate([one[:limit] for one in ids]), np.concatenate(marked)

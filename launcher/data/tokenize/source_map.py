@@ -31,9 +31,9 @@ Trace = Callable[[int], Mark]  # the last mark at or before a token
 
 
 def encode_marked(
-    encoder: Encoder, records: Sequence[Record], tally: EncodeStats
+    encoder: Encoder, records: Sequence[Record], stats: EncodeStats
 ) -> tuple[Documents, list[Mark]]:
-    documents, opening = encoder.encode_traced(records, tally)
+    documents, opening = encoder.encode_traced(records, stats)
     marked = list(zip(documents.starts.tolist(), opening, strict=True))
     if len(documents) and not (marked and marked[0][0] == 0):  # it begins in the middle of a text
         marked.insert(0, (0, records[0]))
