@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from launcher.api import Share, Trainer, evaluate, export, generate, generate_file, sharded
     from launcher.common.errors import RunError, UsageError
     from launcher.config.hydra.compose import load_config
-    from launcher.modeling.decoder import Decoder, DecoderBlock, DecoderShape
+    from launcher.modeling.llama.decoder import Decoder, DecoderBlock, DecoderShape
     from launcher.objectives.base import Tokens
     from launcher.parallel.context import Layout
     from launcher.parallel.plan import ParallelPlan
@@ -47,15 +47,15 @@ __all__ = [
 
 _HOMES = {  # the rest are in `api`
     "load_config": "config.hydra.compose",
-    "RunError": "errors",
-    "UsageError": "errors",
+    "RunError": "common.errors",
+    "UsageError": "common.errors",
     "Layout": "parallel.context",
     "ParallelPlan": "parallel.plan",
     "Callback": "train.callbacks",
     "Tokens": "objectives.base",
-    "Decoder": "modeling.decoder",
-    "DecoderBlock": "modeling.decoder",
-    "DecoderShape": "modeling.decoder",
+    "Decoder": "modeling.llama.decoder",
+    "DecoderBlock": "modeling.llama.decoder",
+    "DecoderShape": "modeling.llama.decoder",
 }
 
 silence_torchao()  # here, since every rank and every worker imports this file

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from launcher.checkpoint.best import at_best
 from launcher.common.errors import UsageError
 from launcher.common.scheduler import adopt_tasks
 from launcher.config.hydra.compose import load_stored_config
 from launcher.config.schema import Config
-from launcher.inference.best import at_best
-from launcher.inference.export import export_run
-from launcher.inference.generate import answer_file, generate_from_run
+from launcher.exporting.export import export_run
+from launcher.generation.generate import answer_file, generate_from_run
 from launcher.modeling.custom import plan_of
 from launcher.parallel import fsdp
 from launcher.parallel.branches import UnusedParameters

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from launcher.config.schema import RunConfig
 from launcher.launch.processes import import_trainer
-from launcher.modeling.seeded_init import SeededInit
+from launcher.modeling.init import SeededInit
 from launcher.parallel.host import allow_more_files
 from launcher.parallel.world import join_world
 

@@ -29,7 +29,7 @@ from launcher.common.errors import UsageError, first_line
 from launcher.config.hydra.compose import load_config
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
-from launcher.modeling.hf import hf_spec
+from launcher.modeling.hf.spec import hf_spec
 from launcher.modeling.source import language_config
 from launcher.train.model import check_techniques
 
@@ -83,11 +83,11 @@ def try_type(kind: str, config: Config) -> Result:
     except UsageError:
         takes_tp = False
     return {
-        "outcome": UNPACKED if spec.own_mixing else PACKED,
-        "reason": spec.own_mixing,
+        "outcome": UNPACKED if spec.no_packing_reason else PACKED,
+        "reason": spec.no_packing_reason,
         "tp": takes_tp,
         "pp": spec.plan.stage is not None,
-        "ep": spec.mixture is not None,
+        "ep": spec.moe is not None,
     }
 
 

@@ -52,8 +52,7 @@ def test_every_declared_package_is_pinned():
 NOT_TORCH = {"_exit", "_current_frames", "_fields", "_asdict", "_replace", "_experts_implementation"}
 NOT_TORCH |= {"_apply_gate", "_from_config", "_flash_attn_fwd", "_flash_attn_bwd"}
 NOT_TORCH |= {"_keep_in_fp32_modules", "_keep_in_fp32_modules_strict", "_keys_to_ignore_on_load_unexpected"}
-# It stands in for torchao's tensor class.
-ALSO_ALLOWED = ("launcher/checkpoint/wrapped.py",)
+NOT_TORCH |= {"_tensor"}  # torchao's
 
 
 def names_taken_from_others(node):
@@ -78,4 +77,4 @@ def private_names(tree):
 def test_the_private_parts_of_torch_are_used_in_one_file():
     found = {path: private_names(tree) for path, tree in TREES.items() if "torch" in imported_packages(tree)}
     assert {"_foreach_mul_", "_pytree"} <= found.pop("launcher/common/compat.py")
-    assert not {path: names for path, names in found.items() if names and path not in ALSO_ALLOWED}
+    assert not {path: names for path, names in found.items() if names}

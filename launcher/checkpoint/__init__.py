@@ -1,1 +1,1 @@
-"""The state of a run: saving it, and resuming from it."""
+"""Saving the state of a run, and resuming from it."""

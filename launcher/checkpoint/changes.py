@@ -40,7 +40,7 @@ def describe_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
     return lines
 
 
-def with_begun_values(config: Config, checkpoint: Checkpoint) -> Config:
+def with_first_launch_values(config: Config, checkpoint: Checkpoint) -> Config:
     """Give the keys that a run fills in at its first launch the values that they got then."""
     stored = _flatten(checkpoint.config)
     if config.train.min_epoch_steps and not config.train.new_phase:

@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from launcher.checkpoint import manifest
-from launcher.checkpoint.changes import check_same_phase, describe_changes, with_begun_values
-from launcher.checkpoint.provenance import describe_drift, provenance
+from launcher.checkpoint.changes import check_same_phase, describe_changes, with_first_launch_values
+from launcher.checkpoint.fingerprints import describe_drift, provenance
 from launcher.checkpoint.state import Checkpoint
 from launcher.common.errors import RunError, UsageError
 from launcher.config.repeats import is_repeated
@@ -90,13 +90,13 @@ def find_start(config: Config, directory: RunDirectory, world: World) -> Startin
         return StartingPoint(weights=find_checkpoint(config.train.init_from, world), provenance=now)
 
     checkpoint = find_checkpoint(source, world)
-    changes = describe_changes(checkpoint, with_begun_values(config, checkpoint))
+    changes = describe_changes(checkpoint, with_first_launch_values(config, checkpoint))
     step = checkpoint.progress.step
     if config.train.length_key == "steps" and step > config.train.steps:
         raise UsageError(
             f"train.steps is {config.train.steps}, and {checkpoint.path} is at step {step}; raise it."
         )
-    changes += describe_drift(start_that_saved(checkpoint), now)
+    changes += describe_drift(launch_that_saved(checkpoint), now)
     notes = [
         f"Resuming after step {step}, from {checkpoint.path}",
         *(f"  changed {line}" for line in changes),
@@ -107,7 +107,7 @@ def find_start(config: Config, directory: RunDirectory, world: World) -> Startin
     return StartingPoint(checkpoint, notes=notes, provenance=now, ended=ended)
 
 
-def start_that_saved(checkpoint: Checkpoint) -> dict[str, Any]:
+def launch_that_saved(checkpoint: Checkpoint) -> dict[str, Any]:
     """Its row of starts.jsonl, which is empty for a checkpoint that was taken out of its run."""
     starts = read_records(locate(checkpoint.path)[0].starts_file)
     return next((row for row in reversed(starts) if row.get("step", 0) < checkpoint.progress.step), {})

@@ -8,8 +8,7 @@ from typing import Any, Protocol
 import yaml
 from torch import Tensor
 
-from launcher.checkpoint.buffers import Buffers, BufferState
-from launcher.checkpoint.optimizer import Form, OptimizerState, merge_forms
+from launcher.checkpoint.components import Buffers, BufferState, Form, OptimizerState, merge_forms
 from launcher.checkpoint.tensors import Reader, Tree, map_tensors
 from launcher.config.schema import Config
 from launcher.parallel.mesh import plain

@@ -1,6 +1,7 @@
-"""Saving checkpoints: written aside, synced, checksummed, and only then given their name.
+"""Saving checkpoints atomically, and removing old ones.
 
-An object store cannot rename. There they are written in place, and the manifest comes last.
+On a disk, a checkpoint is written to a temporary folder, synced, checksummed and renamed. An object store
+cannot rename, so there it is written in place, and the manifest comes last.
 """
 
 import logging
@@ -15,16 +16,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from launcher.checkpoint import manifest, tensors
-from launcher.checkpoint.staging import Staging
 from launcher.checkpoint.state import TrainState
-from launcher.checkpoint.tensors import Tree
-from launcher.common import progress
+from launcher.checkpoint.tensors import Tree, flatten, map_tensors
+from launcher.common import compat, progress
 from launcher.common.errors import LauncherError, RunError, is_shared
 from launcher.config.schema import Config
 from launcher.parallel.mesh import local
+from launcher.parallel.offload import pinned_like
 from launcher.parallel.world import World
 from launcher.storage import journal, remote
 from launcher.storage.files import NFS_PATIENCE, Location, sync, unseen
@@ -173,3 +177,40 @@ def _check_finite(tree: Tree, step: int) -> None:
                 f"The run diverged: {key} is not finite after step {step}, which is not saved. "
                 "Resume with a lower optim.lr."
             )
+
+
+class Staging:
+    """Keeps its buffers from one save to the next, since pinning memory is slow."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[str, Tensor] = {}  # of this rank's shards, by their keys in a checkpoint
+
+    def copy(self, live: Tree) -> Tree:
+        """Return a copy of `live` on the host. The copy that was returned before is overwritten."""
+        sources = flatten(live)
+        shards = {key: local(source) for key, source in sources.items()}
+        self._allocate(shards)
+        for key, shard in shards.items():
+            self.buffers[key].copy_(shard, non_blocking=True)
+        if any(shard.is_cuda for shard in shards.values()):
+            torch.cuda.synchronize()
+        buffers = {id(source): self.buffers[key] for key, source in sources.items()}
+
+        def staged(source: Tensor) -> Tensor:
+            buffer = buffers[id(source)]
+            return compat.with_local(source, buffer) if isinstance(source, DTensor) else buffer
+
+        return map_tensors(staged, live)
+
+    def _allocate(self, shards: dict[str, Tensor]) -> None:
+        """Make the missing buffers. A user's optimizer or model may add a tensor, or change one's shape."""
+        self.buffers = {
+            key: buffer
+            for key, buffer in self.buffers.items()
+            if key in shards and (buffer.shape, buffer.dtype) == (shards[key].shape, shards[key].dtype)
+        }
+        missing = {key: shard for key, shard in shards.items() if key not in self.buffers}
+        on_gpu = {key: shard for key, shard in missing.items() if shard.is_cuda}
+        self.buffers.update(zip(on_gpu, pinned_like(list(on_gpu.values())), strict=True))
+        for key in missing.keys() - on_gpu.keys():  # pinning speeds up only a copy from a GPU
+            self.buffers[key] = torch.empty_like(missing[key], pin_memory=False)

@@ -3,18 +3,17 @@
 import torch
 from torch import nn
 
-from launcher.checkpoint.buffers import Buffers, load_buffers
 from launcher.checkpoint.changes import check_same_source
+from launcher.checkpoint.components import Buffers, load_buffers
 from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.tensors import Reader
 from launcher.common import progress
-from launcher.modeling.growth import Grown, grown_dim
-from launcher.modeling.shared_draw import fill_together
+from launcher.modeling.init import Grown, fill_together, grown_dim
 from launcher.modeling.spec import ModelSpec, fill, stored_buffers
 from launcher.parallel.mesh import Mesh
 
 
-def start_weights(
+def load_parameters(
     parameters: dict[str, nn.Parameter],
     spec: ModelSpec,
     checkpoint: Checkpoint | None,
@@ -28,7 +27,7 @@ def start_weights(
     saved = {}
     if checkpoint:
         check_same_source(checkpoint, spec.identity)
-        held = spec.frozen | spec.saved_base
+        held = spec.saved_frozen
         saved = {name: p for name, p in parameters.items() if p.requires_grad or name in held}
     _fill({name: p for name, p in parameters.items() if name not in saved}, spec, mesh)
     if checkpoint:

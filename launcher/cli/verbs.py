@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from launcher.checkpoint.best import at_best
 from launcher.cli.words import config_to_score, split_prompt
 from launcher.common.errors import UsageError
 from launcher.common.messages import is_first_rank, reader_may_quit
 from launcher.config.hydra.compose import Composer, load_config, load_stored_config
 from launcher.config.hydra.overrides import split_file
-from launcher.inference.best import at_best
 from launcher.launch.ranks import on_ranks
 from launcher.launch.training import evaluate_as_rank, generate_as_rank, generate_file_as_rank
 from launcher.launch.verification import verify
@@ -93,7 +93,7 @@ def _generate(args: argparse.Namespace) -> None:
 
 def _export(args: argparse.Namespace) -> None:
     config = load_stored_config(args.run_dir, args.overrides, config_dir=args.config_dir)
-    from launcher.inference.export import export_run
+    from launcher.exporting.export import export_run
 
     form = {name: getattr(args, name) for name in ("dtype", "adapter", "best", "average")}
     print(export_run(config, args.out_dir, **form))

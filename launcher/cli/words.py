@@ -4,12 +4,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from launcher.checkpoint.best import at_best
 from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_config, load_stored_config
 from launcher.config.hydra.overrides import YAML_SUFFIXES, from_mapping
 from launcher.config.paths import expanded
 from launcher.config.schema import Config
-from launcher.inference.best import at_best
 from launcher.storage.files import Location, location
 from launcher.storage.remote import is_url
 

@@ -1,1 +1,1 @@
-"""What a run computes: the models, and what each tells the trainer about itself."""
+"""The models that a run can train, and the spec by which the trainer knows each."""

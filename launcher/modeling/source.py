@@ -13,10 +13,16 @@ from launcher.common.errors import LauncherError, UsageError
 from launcher.config.model import ModelConfig
 from launcher.data.remote.models import CONFIG, open_model
 from launcher.data.remote.repository import in_turn
-from launcher.modeling.adapter_files import AdapterFiles
-from launcher.modeling.quantized import dequantized, find_quantization
-from launcher.modeling.rope import complete_scaling
-from launcher.modeling.stored import WEIGHT_FILES, Readable, list_tensors, read_index
+from launcher.modeling.llama.rope import complete_scaling
+from launcher.modeling.lora.adapter import AdapterFiles
+from launcher.modeling.weight_files import (
+    WEIGHT_FILES,
+    Readable,
+    dequantized,
+    find_quantization,
+    list_tensors,
+    read_index,
+)
 from launcher.storage.rundir import BUFFERS_FILE
 
 MODELOPT_FILE = "hf_quant_config.json"

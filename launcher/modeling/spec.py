@@ -15,13 +15,13 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from launcher.common import compat
 from launcher.config.model import LoraConfig
-from launcher.modeling.mixture import Mixture, find_mixture
+from launcher.modeling.moe import MoeSpec, find_moe
 from launcher.parallel.context import Layout
 from launcher.parallel.mesh import local
 from launcher.parallel.plan import ParallelPlan, find
 
 if TYPE_CHECKING:
-    from launcher.modeling.adapter import Adapter
+    from launcher.modeling.lora.adapter import Adapter
 
 Region = tuple[slice, ...]
 Weights = Callable[[str, Region], Tensor]
@@ -32,7 +32,7 @@ def _call(network: nn.Module, inputs: Tensor, layout: Layout) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Publication:
+class HFExportSpec:
     """How an export writes the model for transformers."""
 
     config: dict[str, Any]  # config.json
@@ -80,14 +80,14 @@ class ModelSpec:
     width: int  # of the hidden states
     attention_width: int = 0  # heads × head size, summed over the layers
     experts_per_token: int | None = None  # of each stack of experts
-    mixture: Mixture | None = None
+    moe: MoeSpec | None = None
 
     # (network, token ids, layout) -> the hidden states that `plan.head` takes, or logits if there is none
     forward: Callable[[nn.Module, Tensor, Layout], Tensor] = _call
     logit_scale: float = 1.0
     logit_softcap: float | None = None
     # Why tokens meet outside the layout, if they do. Then a row must be one document, on one rank.
-    own_mixing: str | None = None
+    no_packing_reason: str | None = None
     scanning_layer: str | None = None  # the class of a recurrent or convolutional layer, if it has one
     fp32_residual: bool = False  # whether blocks hand on their output in fp32, whatever they compute in
 
@@ -102,10 +102,15 @@ class ModelSpec:
     is_tied: bool = False  # whether the head shared the embedding's weight, before any LoRA
     published_buffers: dict[str, Tensor] = field(default_factory=dict)  # read along with pretrained weights
     identity: dict[str, Any] = field(default_factory=dict)  # of what a checkpoint relies on and does not hold
-    publication: Publication | None = None
+    hf_export: HFExportSpec | None = None
     added_rows: range = range(0)  # the token ids by which the embedding and the head have grown
     drawn: Sequence[Sequence[str]] = ()  # groups of parameters that `weights` makes whole, and all at once
     local_attention: Sequence[LocalAttention] = ()  # the other layers attend to their whole document
+
+    @property
+    def saved_frozen(self) -> frozenset[str]:
+        """The parameters that checkpoints hold although they do not train."""
+        return self.frozen | self.saved_base
 
     def has_added_rows(self, name: str) -> bool:
         """Whether that parameter has a row for each token, and more of them than its source."""
@@ -116,7 +121,7 @@ class ModelSpec:
 
     def expert_size(self) -> int:
         """The number of parameters in stacks of experts."""
-        return sum(p.numel() for stack in self.plan.stacks_of(self.network) for p in stack.parameters())
+        return sum(p.numel() for stack in self.plan.experts_of(self.network) for p in stack.parameters())
 
     def flops_per_token(self, seq_len: int) -> int:
         """Return the model FLOPs of a token, in sequences that are one document each."""
@@ -154,18 +159,18 @@ class ModelSpec:
         return matrix.numel()
 
 
-def with_mixture(spec: ModelSpec, active: int, settings: Any = None) -> ModelSpec:
+def with_moe(spec: ModelSpec, active: int, settings: Any = None) -> ModelSpec:
     """The spec, knowing of any experts that its network has. `settings` is transformers' config."""
-    mixture = find_mixture(spec.network, active, settings)
-    if mixture is None:
-        return replace(spec, mixture=None, plan=replace(spec.plan, experts=(), tokenwise=()))
+    moe = find_moe(spec.network, active, settings)
+    if moe is None:
+        return replace(spec, moe=None, plan=replace(spec.plan, experts=(), tokenwise=()))
     blocks, tokenwise = spec.plan.blocks_of(spec.network), []
-    for layer in mixture.layers:
+    for layer in moe.layers:
         parent = layer.experts.rpartition(".")[0]
         if spec.network.get_submodule(parent) not in blocks:
             tokenwise.append(parent)
-    plan = replace(spec.plan, experts=tuple(x.experts for x in mixture.layers), tokenwise=tuple(tokenwise))
-    return replace(spec, plan=plan, mixture=mixture, experts_per_token=active)
+    plan = replace(spec.plan, experts=tuple(x.experts for x in moe.layers), tokenwise=tuple(tokenwise))
+    return replace(spec, plan=plan, moe=moe, experts_per_token=active)
 
 
 @contextmanager

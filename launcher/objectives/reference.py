@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.checkpoint.buffers import BufferState, load_buffers
+from launcher.checkpoint.components import BufferState, load_buffers
 from launcher.checkpoint.tensors import Reader
 from launcher.common.errors import UsageError
 from launcher.kernels.loss import Logits

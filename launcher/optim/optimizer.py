@@ -14,7 +14,7 @@ from launcher.common import compat
 from launcher.common.errors import UsageError, first_line
 from launcher.config.step import OptimConfig
 from launcher.config.targets import check_args, import_callable
-from launcher.modeling.parameters import Rates
+from launcher.optim.groups import Rates
 from launcher.optim.muon import Muon
 from launcher.parallel.mesh import Mesh, local
 

@@ -160,7 +160,7 @@ def apply_fsdp(
         "offload_policy": CPUOffloadPolicy(pinned) if config.offload.parameters else OffloadPolicy(),
     }
     units = choose_units(network, plan, config.fsdp)
-    stacks = plan.stacks_of(network) if mesh.separates_experts else []
+    stacks = plan.experts_of(network) if mesh.separates_experts else []
     if stacks:
         inside = {module for stack in stacks for module in stack.modules()}
         whole = {*units} - inside | {*stacks}

@@ -43,7 +43,7 @@ class ParallelPlan:
             return []
         return [block for block in container.children() if not isinstance(block, StandIn)]
 
-    def stacks_of(self, network: nn.Module) -> list[nn.Module]:
+    def experts_of(self, network: nn.Module) -> list[nn.Module]:
         return [stack for name in self.experts if (stack := find(network, name)) is not None]
 
 

@@ -140,7 +140,7 @@ def apply_tp(network: nn.Module, plan: ParallelPlan, mesh: DeviceMesh) -> None:
 
     # What is left are norms, routers and shared experts. Each rank applies them to other tokens or heads, so
     # their gradients add up. Stacks of experts are left to FSDP, on a mesh of their own.
-    experts = {module for stack in plan.stacks_of(network) for module in stack.modules()}
+    experts = {module for stack in plan.experts_of(network) for module in stack.modules()}
     tops = (find(network, name) for name in plan.tokenwise)
     tokenwise = {module for top in tops if top is not None for module in top.modules()}
     for name, module in network.named_modules():

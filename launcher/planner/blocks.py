@@ -15,9 +15,9 @@ from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.data.tokenize.tokenizer import open_tokenizer
 from launcher.kernels.matmul import matmul_dtype, route_matmuls
-from launcher.modeling.catalog import build_spec
-from launcher.modeling.experts import is_stack
-from launcher.modeling.head import base_linear
+from launcher.modeling.build import build_spec
+from launcher.modeling.lora.updates import base_linear
+from launcher.modeling.moe import is_experts
 from launcher.modeling.spec import ModelSpec
 from launcher.objectives.batch import MicroBatch, Totals
 from launcher.objectives.lm import LanguageModeling
@@ -97,7 +97,7 @@ class BlockTraces:
         block = copy.deepcopy(self.blocks[kind])
         if tp > 1:
             _imitate_tensor_parallelism(block, self.spec.plan, tp)
-        for stack in filter(is_stack, block.modules()):  # with even routing, as many rows arrive as leave
+        for stack in filter(is_experts, block.modules()):  # with even routing, as many rows arrive as leave
             _keep_share(stack, ep)
         block = self._materialised(block)
         if mode != "none":

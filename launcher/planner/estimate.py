@@ -35,8 +35,8 @@ def estimate_on(config: Config, cluster: Cluster, ranks: int) -> Estimate:
     shape = config.mesh.fit(ranks, min(ranks, cluster.per_node))
     if config.mesh.planned and ranks > 1:
         shape = best_mesh(config, cluster, ranks)
-    elif planner.spec.mixture:
-        shape = config.mesh.with_experts(shape, planner.spec.mixture.experts)
+    elif planner.spec.moe:
+        shape = config.mesh.with_experts(shape, planner.spec.moe.experts)
     entry = planner.evaluate(planner.setting(config, shape))
     return Estimate(
         device_bytes=entry.memory.peak,

@@ -9,7 +9,7 @@ from dataclasses import astuple, dataclass
 from torch import Tensor
 
 from launcher.kernels.loss import tokens_at_once
-from launcher.modeling.head import base_linear
+from launcher.modeling.lora.updates import base_linear
 from launcher.parallel.fsdp import leaves_experts
 from launcher.parallel.offload import LOOKAHEAD, MAX_IN_FLIGHT
 from launcher.planner.host import HostMemory, host_memory

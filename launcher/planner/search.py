@@ -149,10 +149,10 @@ class Planner:
         return [shape for shape, refusal in zip(shapes, refusals, strict=True) if not refusal]
 
     def _ep_degrees(self, shards: int) -> list[int]:
-        asked, mixture = self.config.mesh, self.spec.mixture
+        asked, moe = self.config.mesh, self.spec.moe
         if "mesh.ep" in self.stated and asked.ep != "auto":
             return [asked.ep] if shards % asked.ep == 0 else []
-        most = math.gcd(shards, mixture.experts if mixture else 1)
+        most = math.gcd(shards, moe.experts if moe else 1)
         degrees = [n for n in range(1, most + 1) if most % n == 0]
         if asked.ep == "auto" and not asked.planned:  # the preset asks for the technique
             return degrees[1:] or degrees

@@ -7,8 +7,8 @@ from functools import cache
 from torch import nn
 
 from launcher.config.schema import Config
-from launcher.modeling.parameters import choose_rates
 from launcher.modeling.spec import ModelSpec
+from launcher.optim.groups import choose_rates
 from launcher.parallel.fsdp_units import choose_units
 from launcher.parallel.offload import rounded_size
 from launcher.parallel.plan import find
@@ -69,7 +69,7 @@ class Shares:
         self.lora_base = {named[name] for name in spec.lora_base}
         self.in_units = _parameters(*choose_units(self.network, self.plan, config.fsdp))
         self.tied = _parameters(self.embedding) & _parameters(self.head)
-        self.experts = _parameters(*self.plan.stacks_of(self.network))
+        self.experts = _parameters(*self.plan.experts_of(self.network))
         self.expert_size = spec.expert_size()
         self.of, self._block = cache(self._of), cache(self._count_block)
         self.pinned_ratio = cache(self._pinned_ratio)

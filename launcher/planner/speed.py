@@ -84,8 +84,8 @@ def _compute_seconds(setting: Setting, share: StageShare, kinds: Counter[int]) -
         flops += blocks * (trace.flops + attention)
     rate = _EFFICIENCY * traces.cluster.peak_flops(traces.dtype)
     shortness = 1 / setting.tokens + setting.shape.tp / max(1, traces.spec.width)
-    if mixture := traces.spec.mixture:  # an expert's product has only the rows that are routed to it
-        rows = setting.tokens / setting.shape.tp * mixture.active * setting.shape.ep / mixture.experts
+    if moe := traces.spec.moe:  # an expert's product has only the rows that are routed to it
+        rows = setting.tokens / setting.shape.tp * moe.active * setting.shape.ep / moe.experts
         shortness += 0.5 / rows
     return flops * setting.tokens * setting.slicing.count / rate * (1 + _HALF_SPEED_SIDE * shortness)
 
@@ -112,13 +112,13 @@ def _flows(setting: Setting, share: StageShare, kinds: Counter[int]) -> Iterator
 
     dense, ways = traffic(setting.without_experts(share).everything), setting.expert_shards
     yield _Flow(shards, shape.tp, dense * (1 - 1 / shards), units * (gathers + reductions), overlaps=True)
-    if mixture := setting.traces.spec.mixture:
+    if moe := setting.traces.spec.moe:
         experts = (traffic(share.everything) - dense) * (1 - 1 / ways)
         yield _Flow(ways, shape.ep, experts, units * (gathers + reductions), overlaps=True)
         # Each pass sends every token to its experts and back.
         passes = 2 if setting.config.recompute.mode == "none" else 3
-        calls = 2 * passes * count * len(share.blocks) * len(mixture.layers) // len(setting.shares.blocks)
-        routed = calls * setting.hidden_bytes * mixture.active * (1 - 1 / shape.ep)
+        calls = 2 * passes * count * len(share.blocks) * len(moe.layers) // len(setting.shares.blocks)
+        routed = calls * setting.hidden_bytes * moe.active * (1 - 1 / shape.ep)
         yield _Flow(shape.ep, 1, routed, calls, overlaps=False, collective=False)
     gradients = setting.stored(share).everything.trained * setting.reduce_itemsize
     replicated = 2 * gradients / shards * (1 - 1 / shape.replicate)

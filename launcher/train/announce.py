@@ -9,9 +9,9 @@ from launcher.checkpoint.resume import StartingPoint
 from launcher.common.messages import counted
 from launcher.config.learning_rate import describe_learning_rate
 from launcher.config.schema import Config
-from launcher.inference.generate import generate_from_run
-from launcher.modeling.head import TOKEN_UPDATE
-from launcher.modeling.mixture import Mixture
+from launcher.generation.generate import generate_from_run
+from launcher.modeling.lora.updates import TOKEN_UPDATE
+from launcher.modeling.moe import MoeSpec
 from launcher.parallel.world import World
 from launcher.storage.rundir import Result, RunDirectory
 from launcher.train.advice import words_to_go_on
@@ -42,7 +42,7 @@ def log_start(config: Config, model: ShardedModel, start: StartingPoint, length:
         *length,
         f"Optim:  {config.optim.name}, {describe_learning_rate(config, model.spec.width)}",
         *_trained_tokens(config, model),
-        *_experts(model.spec.mixture),
+        *_experts(model.spec.moe),
         *start.notes,
     ):
         log.info("%s", line)
@@ -65,15 +65,15 @@ def _trained_tokens(config: Config, model: ShardedModel) -> list[str]:
     return [f"LoRA:   also trains the rows of {tokens} (lora.token_ids)"]
 
 
-def _experts(mixture: Mixture | None) -> list[str]:
-    if mixture is None:
+def _experts(moe: MoeSpec | None) -> list[str]:
+    if moe is None:
         return []
-    balance = f"moe.balance={mixture.balance}"
-    if mixture.weight:
-        balance += f" with moe.weight={mixture.weight:g}"
-    if mixture.reason:
-        balance += f", {mixture.reason}"
-    return [f"Experts: {mixture.active} of {mixture.experts} a token; {balance}"]
+    balance = f"moe.balance={moe.balance}"
+    if moe.weight:
+        balance += f" with moe.weight={moe.weight:g}"
+    if moe.reason:
+        balance += f", {moe.reason}"
+    return [f"Experts: {moe.active} of {moe.experts} a token; {balance}"]
 
 
 def log_summary(config: Config, result: Result, world: World) -> None:

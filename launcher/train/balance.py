@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from launcher.common import compat
-from launcher.modeling.mixture import Mixture
+from launcher.modeling.moe import MoeSpec
 from launcher.parallel.context import Layout
 from launcher.parallel.plan import find
 
@@ -20,10 +20,10 @@ from launcher.parallel.plan import find
 class Balancer:
     """Watches the routers of one or more stages of a model, from outside."""
 
-    def __init__(self, mixture: Mixture, device: torch.device, row_groups: Iterable[Any] = ()) -> None:
+    def __init__(self, moe: MoeSpec, device: torch.device, row_groups: Iterable[Any] = ()) -> None:
         """The ranks of `row_groups` hold other parts of this rank's rows."""
-        self.mixture, self.row_groups = mixture, list(row_groups)
-        self.loads = torch.zeros(len(mixture.layers), mixture.experts, dtype=torch.int64, device=device)
+        self.moe, self.row_groups = moe, list(row_groups)
+        self.loads = torch.zeros(len(moe.layers), moe.experts, dtype=torch.int64, device=device)
         self.networks: list[nn.Module] = []
         self.batch: tuple[Layout, Tensor] | None = None  # during a forward pass, and not a recomputed one
         self.is_watching = False
@@ -34,12 +34,12 @@ class Balancer:
         """Call this once the blocks have their other hooks, which then see the terms that are added here."""
         self.networks.append(network)
         numbers = {}
-        for number, layer in enumerate(self.mixture.layers):
+        for number, layer in enumerate(self.moe.layers):
             if (stack := find(network, layer.experts)) is None:  # another stage has it
                 continue
             numbers[stack] = number
             stack.register_forward_pre_hook(self._note_choice, with_kwargs=True)
-            if self.mixture.balance == "loss" and layer.router:
+            if self.moe.balance == "loss" and layer.router:
                 network.get_submodule(layer.router).register_forward_hook(self._note_logits)
         for block in blocks:
             if own := [numbers[module] for module in block.modules() if module in numbers]:
@@ -59,11 +59,11 @@ class Balancer:
 
     def update_biases(self, taken: Tensor) -> None:
         """DeepSeek-V3's rule, once `loads` are the global batch's. `taken` is false for a skipped step."""
-        if self.mixture.balance != "bias":
+        if self.moe.balance != "bias":
             return
-        shortfalls = self.loads.sum(1, keepdim=True) - self.loads * self.mixture.experts
-        changes = shortfalls.sign() * (self.mixture.weight * taken.to(self.loads.device))
-        for layer, change in zip(self.mixture.layers, changes, strict=True):
+        shortfalls = self.loads.sum(1, keepdim=True) - self.loads * self.moe.experts
+        changes = shortfalls.sign() * (self.moe.weight * taken.to(self.loads.device))
+        for layer, change in zip(self.moe.layers, changes, strict=True):
             for network in self.networks:
                 if layer.bias and find(network, layer.experts) is not None:
                     network.get_buffer(layer.bias).add_(change)
@@ -77,9 +77,7 @@ class Balancer:
             return
         # Some routers put the logits first and some last. Their other outputs have one value a choice.
         wide = [
-            x
-            for x in compat.tensors_in(output)
-            if x.is_floating_point() and x.shape[-1] == self.mixture.experts
+            x for x in compat.tensors_in(output) if x.is_floating_point() and x.shape[-1] == self.moe.experts
         ]
         self.logits.append(wide[0])
 
@@ -95,10 +93,10 @@ class Balancer:
 
     def _reckon(self, number: int, chosen: Tensor, logits: list[Tensor]) -> None:
         assert self.batch
-        (layout, is_text), mixture = self.batch, self.mixture
+        (layout, is_text), moe = self.batch, self.moe
         rows = len(is_text)
         counted = is_text.long().repeat_interleave(chosen.shape[-1], dim=1)
-        counts = counted.new_zeros(rows, mixture.experts).scatter_add_(1, chosen.reshape(rows, -1), counted)
+        counts = counted.new_zeros(rows, moe.experts).scatter_add_(1, chosen.reshape(rows, -1), counted)
         self.loads[number] += counts.sum(0)
         if not logits:
             return
@@ -106,7 +104,7 @@ class Balancer:
             dist.all_reduce(counts, group=group)
         shares = counts / counts.sum(1, keepdim=True).clamp(min=1)  # (rows, experts)
         scores = logits[0].float().view(*is_text.shape, -1)
-        if mixture.is_sigmoid:
+        if moe.is_sigmoid:
             scores = torch.nn.functional.logsigmoid(scores)
-        values = mixture.experts * (scores.softmax(-1) * shares.unsqueeze(1)).sum(-1)
-        layout.add_loss("moe_loss", values, mixture.weight / len(mixture.layers))
+        values = moe.experts * (scores.softmax(-1) * shares.unsqueeze(1)).sum(-1)
+        layout.add_loss("moe_loss", values, moe.weight / len(moe.layers))

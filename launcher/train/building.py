@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 
 from launcher.checkpoint.state import Checkpoint
-from launcher.checkpoint.weights import start_weights
+from launcher.checkpoint.weights import load_parameters
 from launcher.common.progress import working
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
-from launcher.modeling.catalog import build_spec
+from launcher.modeling.build import build_spec
 from launcher.modeling.spec import ModelSpec
 from launcher.parallel.fsdp import device_memory
 from launcher.parallel.mesh import Mesh
@@ -28,7 +28,7 @@ def load_weights(model: ShardedModel, checkpoint: Checkpoint | None, first: Chec
     if first and not checkpoint:
         load_stage(model.parameters, model.spec, model.config, first, model.buffers(), model.mesh)
     else:
-        start_weights(model.parameters, model.spec, checkpoint, model.buffers(), model.mesh)
+        load_parameters(model.parameters, model.spec, checkpoint, model.buffers(), model.mesh)
     if checkpoint:
         checkpoint.load_states(model.objective.states())
     else:
@@ -44,7 +44,7 @@ def build_model(
 ) -> ShardedModel:
     with working():
         spec = world.together(partial(build, config, vocab_size))
-    if spec.mixture:
-        shape = config.mesh.with_experts(shape, spec.mixture.experts)
+    if spec.moe:
+        shape = config.mesh.with_experts(shape, spec.moe.experts)
     mesh = Mesh(shape, world)
     return world.together(partial(shard_model, spec, config, mesh, device_memory(world)))

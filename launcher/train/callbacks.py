@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from launcher.checkpoint.callbacks import Stateful
+from launcher.checkpoint.components import Stateful
 from launcher.common.errors import UsageError
 from launcher.config.step import CallbackConfig
 from launcher.config.targets import check_args, import_target

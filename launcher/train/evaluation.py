@@ -14,7 +14,7 @@ from launcher.common.errors import Interrupted, LauncherError, UsageError
 from launcher.config.schema import Config
 from launcher.data.builder import Corpus
 from launcher.data.sequences import ValidationData
-from launcher.inference.tasks import load_tasks, score_tasks, task_settings
+from launcher.eval.tasks import load_tasks, score_tasks, task_settings
 from launcher.parallel.world import World
 from launcher.storage.results import TaskRecord, add_task_record, read_task_records
 from launcher.storage.rundir import Result, RunDirectory, locate, writing

@@ -1,7 +1,7 @@
 """Keeping the record of a finished run true: a command that would only rewrite it is refused."""
 
 from launcher.checkpoint.changes import changed_training_keys
-from launcher.checkpoint.resume import StartingPoint, start_that_saved
+from launcher.checkpoint.resume import StartingPoint, launch_that_saved
 from launcher.common.errors import UsageError
 from launcher.config.schema import Config
 from launcher.storage.rundir import RunDirectory, locate
@@ -33,7 +33,10 @@ def check_changes(config: Config, start: StartingPoint, validation: str) -> None
                 f"{change}, which has finished. Set another run.dir for a new run, or continue this one with "
                 f"the change by adding resume={run}."
             )
-    if step >= last_step(config) and start_that_saved(checkpoint).get("validation", validation) != validation:
+    if (
+        step >= last_step(config)
+        and launch_that_saved(checkpoint).get("validation", validation) != validation
+    ):
         raise UsageError(
             f"The validation data or the objective's code are not those of {run}, which is at step {step} "
             f"and has no step left. To score it anew, use `python -m launcher eval {run}` with the new data."

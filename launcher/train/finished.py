@@ -12,11 +12,9 @@ from launcher.config.data import DataConfig
 from launcher.config.schema import Config
 from launcher.data.corpus import open_validation
 from launcher.data.remote.repository import with_pins
-from launcher.inference.answers import output_format, write_answers
-from launcher.inference.context import context_length
-from launcher.inference.generate import answer_file, generate_from_run
-from launcher.modeling.catalog import build_spec
-from launcher.modeling.settle import with_adapter_keys, with_untied_head
+from launcher.generation.files import output_format, write_answers
+from launcher.generation.generate import answer_file, context_length, generate_from_run
+from launcher.modeling.build import build_spec, with_adapter_keys, with_untied_head
 from launcher.parallel.world import World, join_world
 from launcher.tracking.console import logging_to
 from launcher.train.agreement import check_agreement
@@ -56,7 +54,7 @@ def _score_held_out(
         config = _with_seq_len(config, held_out.seq_len, world.size)
     with working():
         spec = world.together(partial(build_spec, config, vocab_size or 0))
-    if spec.own_mixing and config.data.packing == "auto":  # it would mix the examples of a sequence
+    if spec.no_packing_reason and config.data.packing == "auto":  # it would mix the examples of a sequence
         config = replace(config, data=replace(config.data, packing="none"))
         held_out = replace(held_out, packing="none")
     model = build_model(config, world, fit_mesh(config, world), vocab_size or 0, lambda *_: spec)

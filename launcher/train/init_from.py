@@ -9,11 +9,11 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, nn
 
-from launcher.checkpoint.buffers import Buffers, load_buffers
 from launcher.checkpoint.changes import check_same_shape, check_same_source
+from launcher.checkpoint.components import Buffers, load_buffers
 from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.tensors import Reader
-from launcher.checkpoint.weights import start_weights
+from launcher.checkpoint.weights import load_parameters
 from launcher.common import progress
 from launcher.common.errors import UsageError
 from launcher.config.mesh import MeshConfig
@@ -22,10 +22,10 @@ from launcher.config.parse import parse_section
 from launcher.config.schema import Config, PrecisionConfig
 from launcher.config.stages import as_stage_of, continues_adapters
 from launcher.config.step import OptimConfig
-from launcher.modeling.catalog import build_spec
-from launcher.modeling.growth import Grown, grown_dim
-from launcher.modeling.head import TOKEN_UPDATE
-from launcher.modeling.mixture import trained_balance
+from launcher.modeling.build import build_spec
+from launcher.modeling.init import Grown, grown_dim
+from launcher.modeling.lora.updates import TOKEN_UPDATE
+from launcher.modeling.moe import trained_balance
 from launcher.modeling.spec import ModelSpec, Region, Weights, canonical_names, fill, stored_buffers
 from launcher.parallel.mesh import Mesh
 from launcher.train.vocabulary import check_same_vocabulary
@@ -48,8 +48,8 @@ def begin_stage(config: Config, source: Checkpoint) -> Config:
         config = replace(config, model=replace(config.model, untie_head=True))
     is_from_scratch = not (config.model.path and config.model.pretrained)
     may_have_experts = config.model.experts or config.model.kind == "hf"
-    if config.moe == MoeConfig() and is_from_scratch and may_have_experts and (mixture := model.spec.mixture):
-        config = replace(config, moe=MoeConfig(trained_balance(mixture, config)[0]))
+    if config.moe == MoeConfig() and is_from_scratch and may_have_experts and (moe := model.spec.moe):
+        config = replace(config, moe=MoeConfig(trained_balance(moe, config)[0]))
     return config
 
 
@@ -87,7 +87,7 @@ def load_stage(
     if continues_adapters(config, source.config) or not is_converted:
         updates = {name: p for name, p in parameters.items() if name.endswith(TOKEN_UPDATE)}
         others = {name: p for name, p in parameters.items() if name not in updates}
-        start_weights(others, spec, source, buffers, mesh)
+        load_parameters(others, spec, source, buffers, mesh)
         fill(updates, model.token_update)
         return
     check_same_source(source, model.spec.identity)
@@ -128,13 +128,13 @@ class SourceModel:
 
     def ends_tie(self) -> bool:
         """Return True if merging the adapters makes a head differ from the embedding that it was tied to."""
-        from launcher.inference.lora import is_tied_when_merged
+        from launcher.exporting.lora import is_tied_when_merged
 
         return self.spec.is_tied and not is_tied_when_merged(self.spec)
 
     def weights_for(self, spec: ModelSpec) -> Weights:
         """Return the initial weights of `spec`: the merged ones of the source, and any new adapters."""
-        from launcher.modeling.lora import base_name
+        from launcher.modeling.lora.inject import base_name
 
         names = {base_name(name): name for name in canonical_names(self.spec.network)}
         shapes = {name: tuple(parameter.shape) for name, parameter in spec.network.named_parameters()}
@@ -162,7 +162,7 @@ class SourceModel:
         return update[region]
 
     def _merged(self, name: str, region: Region) -> Tensor:
-        from launcher.inference.lora import lora_update
+        from launcher.exporting.lora import lora_update
 
         base = self._read(name, region)
         update = lora_update(self.spec.network, name, self._whole, self.lora) if self.lora.rank else None
@@ -183,6 +183,6 @@ class SourceModel:
 
 
 def _is_adapter(name: str) -> bool:
-    from launcher.modeling.lora import ADAPTER_ENDINGS
+    from launcher.modeling.lora.updates import ADAPTER_ENDINGS
 
     return name.endswith(ADAPTER_ENDINGS)

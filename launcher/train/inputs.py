@@ -8,7 +8,7 @@ from safetensors.torch import save
 from launcher.config.schema import Config
 from launcher.data.remote.models import tokenizer_source
 from launcher.data.tokenize.hf_tokenizer import FILE_PATTERNS
-from launcher.inference.side_files import side_files
+from launcher.exporting.folder import side_files
 from launcher.modeling.source import ModelFolder
 from launcher.modeling.spec import ModelSpec
 from launcher.storage.rundir import BUFFERS_FILE, TEMPLATE_FILE

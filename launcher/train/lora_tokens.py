@@ -16,7 +16,7 @@ from launcher.config.schema import Config
 from launcher.config.stages import continues_adapters
 from launcher.config.step import OptimConfig
 from launcher.data.tokenize.tokenizer import Tokenizer, open_tokenizer
-from launcher.modeling.catalog import build_spec
+from launcher.modeling.build import build_spec
 from launcher.modeling.source import ModelFolder
 from launcher.modeling.spec import canonical_names
 from launcher.parallel.plan import find

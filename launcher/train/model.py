@@ -14,11 +14,11 @@ from launcher.common.errors import UsageError
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.kernels.matmul import route_matmuls
-from launcher.modeling.parameters import choose_rates
 from launcher.modeling.spec import ModelSpec, allocate, canonical_names, stored_buffers
 from launcher.objectives.base import LossFunction
 from launcher.objectives.batch import Batch, MicroBatch
 from launcher.objectives.catalog import build_objective
+from launcher.optim.groups import choose_rates
 from launcher.parallel import fsdp, precision
 from launcher.parallel.branches import CallOrder, UnusedParameters
 from launcher.parallel.compiler import choose_compiler
@@ -61,9 +61,9 @@ class ShardedModel:
         self.rates = choose_rates(spec, config.optim)
         self.buffer_names = set(stored_buffers(spec.network))
         self.balancer = None
-        if spec.mixture:
+        if spec.moe:
             split_rows = [part.get_group() for part in (self.mesh.cp, self.mesh.tp) if part.size() > 1]
-            self.balancer = Balancer(spec.mixture, self.mesh.device, split_rows)
+            self.balancer = Balancer(spec.moe, self.mesh.device, split_rows)
             if self.mesh.separates_experts:
                 _ = self.mesh.experts  # every rank makes the groups, also one whose stage has no experts
 
@@ -82,7 +82,7 @@ class ShardedModel:
         if self.unused and fsdp.leaves_experts(config, self.mesh.shape, self.dtype):
             for stage in self.stages.values():
                 self.unused.watch(
-                    p for stack in spec.plan.stacks_of(stage.network) for p in stack.parameters()
+                    p for stack in spec.plan.experts_of(stage.network) for p in stack.parameters()
                 )
         if spec.branches and self.mesh.shape.size > self.mesh.shape.pp:
             self.call_order = CallOrder(self.mesh, self.communicating)
@@ -172,7 +172,7 @@ class ShardedModel:
         if mesh.shape.tp > 1:
             apply_tp(network, plan, mesh.tp)
         if mesh.shape.ep > 1:
-            for stack in plan.stacks_of(network):
+            for stack in plan.experts_of(network):
                 apply_ep(stack, mesh.experts[1])
         route_matmuls(network, self.dtype, mesh.device)
         transform_blocks(plan.blocks_of(network), config, self.compiler)
@@ -195,13 +195,13 @@ class ShardedModel:
     def _gather_experts_with_blocks(self, network: nn.Module) -> None:
         """Have FSDP gather each block's experts when the block begins, outside its compiled graph."""
         for block in self.spec.plan.blocks_of(network):
-            for stack in self.spec.plan.stacks_of(network):
+            for stack in self.spec.plan.experts_of(network):
                 if isinstance(stack, FSDPModule) and stack in block.modules():
                     compat.move_fsdp_hooks(stack, block)
 
     def _watch_blocks(self, stage: Stage) -> None:
         blocks, shape = self.spec.plan.blocks_of(stage.network), self.mesh.shape
-        stacks = self.spec.plan.stacks_of(stage.network)
+        stacks = self.spec.plan.experts_of(stage.network)
         self.communicating[stage] = "the model"
         for name, module in stage.network.named_modules():
             if self.hooks_outside_blocks and module in stacks:
@@ -256,15 +256,15 @@ def shard_model(spec: ModelSpec, config: Config, mesh: Mesh, memory: int | None 
 def check_techniques(spec: ModelSpec, config: Config, shape: MeshShape) -> None:
     """Refuse those that this model cannot take, or that do not combine."""
     check_class_names(spec.network, spec.plan, config.fsdp)
-    if spec.own_mixing and config.objective.kind.examples == "pairs":
+    if spec.no_packing_reason and config.objective.kind.examples == "pairs":
         raise UsageError(
-            f"{spec.own_mixing}, so it is exact only where each row is one document, and "
+            f"{spec.no_packing_reason}, so it is exact only where each row is one document, and "
             f"objective={config.objective.name} puts two answers in a row. Use a model whose tokens "
             "meet only through the layout."
         )
-    if spec.own_mixing and (shape.cp * shape.tp > 1 or config.data.packing != "none"):
+    if spec.no_packing_reason and (shape.cp * shape.tp > 1 or config.data.packing != "none"):
         raise UsageError(
-            f"{spec.own_mixing}, so it is exact only where each row is one document on one rank; "
+            f"{spec.no_packing_reason}, so it is exact only where each row is one document on one rank; "
             "set data.packing=none, with mesh.cp=1 and mesh.tp=1."
         )
     if shape.tp > 1 and spec.scanning_layer:
@@ -277,12 +277,11 @@ def check_techniques(spec: ModelSpec, config: Config, shape: MeshShape) -> None:
         if config.precision.fp8:
             raise UsageError("precision=fp8 does not combine with mesh.tp; use precision=bf16 or mesh.tp=1.")
     if shape.ep > 1 or (config.mesh.ep != 1 and not config.mesh.planned):
-        if spec.mixture is None:
+        if spec.moe is None:
             raise UsageError("This model has no experts that can be spread; use mesh=fsdp, or mesh.ep=1.")
-        if spec.mixture.experts % shape.ep:
+        if spec.moe.experts % shape.ep:
             raise UsageError(
-                f"mesh.ep={shape.ep} does not divide the model's {spec.mixture.experts} experts; "
-                "use a divisor."
+                f"mesh.ep={shape.ep} does not divide the model's {spec.moe.experts} experts; use a divisor."
             )
     if config.precision.fp8:
         precision.check_fp8(spec.plan.blocks_of(spec.network))

@@ -7,10 +7,8 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-from launcher.checkpoint.buffers import BufferState
-from launcher.checkpoint.callbacks import CallbackStates
-from launcher.checkpoint.changes import with_begun_values
-from launcher.checkpoint.optimizer import OptimizerState
+from launcher.checkpoint.changes import with_first_launch_values
+from launcher.checkpoint.components import BufferState, CallbackStates, OptimizerState
 from launcher.checkpoint.resume import (
     StartingPoint,
     find_directory,
@@ -31,8 +29,7 @@ from launcher.data.builder import Corpus
 from launcher.data.cache import digest
 from launcher.data.corpus import open_corpus, with_batch
 from launcher.data.remote.repository import with_pins
-from launcher.modeling.catalog import build_spec
-from launcher.modeling.settle import with_adapter_keys, with_untied_head
+from launcher.modeling.build import build_spec, with_adapter_keys, with_untied_head
 from launcher.modeling.spec import ModelSpec
 from launcher.optim.schedule import resume_schedule
 from launcher.parallel.device import unused_gpu
@@ -139,7 +136,7 @@ class _Run:
             callbacks = world.together(self._import_user_code)
         start = find_start(config, self.directory, world)
         if start.checkpoint:
-            config = with_begun_values(config, start.checkpoint)
+            config = with_first_launch_values(config, start.checkpoint)
             check_past_skips(config, start.checkpoint)
         elif start.weights and self.datasets[0] is None:
             check_has_data(config, start.weights)
@@ -273,7 +270,7 @@ class _Run:
         self, train_step: TrainStep, start: StartingPoint, vocab_size: int, callbacks: Sequence[Callback]
     ) -> TrainState:
         model, spec, optimizer = train_step.model, train_step.model.spec, train_step.optimizer
-        held = spec.frozen | spec.saved_base
+        held = spec.saved_frozen
         of_callbacks = {"callbacks": CallbackStates(stateful(callbacks), model.parameters)}
         state = TrainState(
             weights=model.trainable,

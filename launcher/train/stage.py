@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from launcher.common import progress
 from launcher.common.errors import RankError
 from launcher.kernels.loss import Logits, LossOptions
-from launcher.modeling.head import base_linear, update_inputs, update_weight
+from launcher.modeling.lora.updates import base_linear, update_inputs, update_weight
 from launcher.modeling.spec import ModelSpec
 from launcher.objectives.base import LossFunction, Objective
 from launcher.objectives.batch import MicroBatch

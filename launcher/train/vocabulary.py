@@ -10,7 +10,7 @@ from launcher.checkpoint.state import Checkpoint
 from launcher.common.errors import UsageError
 from launcher.config.schema import Config
 from launcher.data.tokenize.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
-from launcher.modeling.catalog import stated_vocab_size
+from launcher.modeling.build import stated_vocab_size
 from launcher.modeling.spec import ModelSpec
 from launcher.parallel.plan import find
 from launcher.storage.rundir import locate, use_kept_inputs

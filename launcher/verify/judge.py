@@ -76,7 +76,7 @@ class _Comparison:
             verdict.notes.append(
                 f"The model is cut to {mesh.layers} of its {mesh.all_layers} layers (verify.layers)."
             )
-        if spec.mixture and mesh.dtype != torch.float32:
+        if spec.moe and mesh.dtype != torch.float32:
             verdict.notes.append("Rounding sends a few tokens to other experts; precision=fp32 is sharper.")
         initial, self.batches = verdict.add("initial weights"), verdict.add("batches")
         self.loss, self.norm = (

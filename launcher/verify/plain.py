@@ -13,17 +13,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from launcher.checkpoint.state import Checkpoint
-from launcher.checkpoint.weights import start_weights
+from launcher.checkpoint.weights import load_parameters
 from launcher.config.learning_rate import with_learning_rate
 from launcher.config.schema import Config
 from launcher.data.sequences import IGNORE, Sequences
 from launcher.kernels.scan import Kernel
-from launcher.modeling.parameters import choose_rates
 from launcher.modeling.spec import ModelSpec, allocate
 from launcher.objectives.base import Tokens
 from launcher.objectives.batch import Totals
 from launcher.objectives.catalog import build_objective
 from launcher.objectives.reference import REFERENCE_LOGPROB
+from launcher.optim.groups import choose_rates
 from launcher.optim.muon import orthogonalise
 from launcher.optim.optimizer import construct, parameter_groups
 from launcher.parallel.context import Layout
@@ -89,7 +89,7 @@ class PlainTrainer:
         if start:
             load_stage(self.parameters, spec, config, start)
         else:
-            start_weights(self.parameters, spec, None)
+            load_parameters(self.parameters, spec, None)
 
         self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
         self.rates = choose_rates(spec, self.optim)
@@ -103,8 +103,8 @@ class PlainTrainer:
                 groups, betas=self.optim.betas, eps=self.optim.eps, foreach=False
             )
         self.balancer = None
-        if spec.mixture:
-            self.balancer = Balancer(spec.mixture, device)
+        if spec.moe:
+            self.balancer = Balancer(spec.moe, device)
             self.balancer.watch(self.network, spec.plan.blocks_of(self.network))
         self.objective = build_objective(config)
         self.network.train(self.objective.uses_dropout)

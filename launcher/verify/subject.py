@@ -8,7 +8,7 @@ from launcher.common.errors import UsageError
 from launcher.config.evaluation import EvalConfig
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import CheckpointingConfig, Config, LogConfig, LoggerConfig, ProfileConfig
-from launcher.modeling.catalog import build_spec
+from launcher.modeling.build import build_spec
 from launcher.modeling.spec import ModelSpec
 from launcher.parallel.plan import find
 
@@ -63,9 +63,9 @@ def build_subject(layers: int, config: Config, vocab_size: int) -> ModelSpec:
     for module in spec.network.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
-    if spec.mixture:
-        kept = tuple(layer for layer in spec.mixture.layers if find(spec.network, layer.experts))
-        return replace(spec, mixture=replace(spec.mixture, layers=kept) if kept else None)
+    if spec.moe:
+        kept = tuple(layer for layer in spec.moe.layers if find(spec.network, layer.experts))
+        return replace(spec, moe=replace(spec.moe, layers=kept) if kept else None)
     return spec
 
 

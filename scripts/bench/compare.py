@@ -17,7 +17,7 @@ import torch
 
 from launcher.config.hydra.compose import load_config
 from launcher.config.schema import Config
-from launcher.modeling.llama import decoder_spec, shape_from
+from launcher.modeling.llama.spec import decoder_spec, shape_from
 from launcher.storage.rundir import RunDirectory, read_records
 from scripts.bench import tuning
 from scripts.bench.peers import build_model

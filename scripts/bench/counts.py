@@ -15,7 +15,7 @@ from launcher.config.schema import Config
 from launcher.data.sequences import Sequences
 from launcher.kernels.attention.choice import choose_kernel
 from launcher.launch.ranks import on_ranks
-from launcher.modeling.catalog import build_spec
+from launcher.modeling.build import build_spec
 from launcher.parallel import ring
 from launcher.parallel.context import Layout
 from launcher.parallel.host import tune_host

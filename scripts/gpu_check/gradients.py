@@ -17,7 +17,7 @@ from torch._dynamo.utils import counters
 from launcher.common import compat
 from launcher.config.hydra.compose import load_config
 from launcher.config.schema import Config
-from launcher.modeling.catalog import build_spec
+from launcher.modeling.build import build_spec
 from launcher.modeling.spec import fill
 from launcher.parallel.mesh import Mesh, local
 from launcher.parallel.world import join_world

@@ -20,7 +20,7 @@ class SameRouting(TorchFunctionMode):
 
     def __init__(self, balancer: Balancer) -> None:
         super().__init__()
-        self.mixture, self.calls = balancer.mixture, count()
+        self.moe, self.calls = balancer.moe, count()
         self.chosen: dict[int, list[Tensor]] = defaultdict(list)  # by layer, for each micro-batch
         self.changed: list[Tensor] = []  # for each token and layer, whether its experts were replaced
         count_choices = balancer._reckon
@@ -36,10 +36,10 @@ class SameRouting(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func not in (torch.topk, Tensor.topk) or args[0].shape[1:] != (self.mixture.experts,):
+        if func not in (torch.topk, Tensor.topk) or args[0].shape[1:] != (self.moe.experts,):
             return result
         # The plain process takes one sequence at a time through all the layers.
-        sequence, layer = divmod(next(self.calls), len(self.mixture.layers))
+        sequence, layer = divmod(next(self.calls), len(self.moe.layers))
         chosen = torch.cat(self.chosen[layer]).split(len(args[0]))[sequence]
         self.changed.append((chosen.sort().values != result.indices.sort().values).any(1))
         return torch.return_types.topk((args[0].gather(1, chosen), chosen))

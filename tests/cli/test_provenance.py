@@ -8,7 +8,7 @@ import subprocess
 import pytest
 import torch
 
-from launcher.checkpoint.provenance import describe_drift, provenance
+from launcher.checkpoint.fingerprints import describe_drift, provenance
 from launcher.config.hydra.compose import load_config
 from tests.cli.support import write
 from tests.forked import run_forked

@@ -3,7 +3,7 @@
 import torch
 
 from launcher.config.hydra.compose import load_config
-from launcher.modeling.catalog import build_spec
+from launcher.modeling.build import build_spec
 from launcher.parallel.mesh import local
 from launcher.train.step import TrainStep
 from launcher.verify.plain import PlainTrainer

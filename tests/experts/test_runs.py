@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 from launcher.checkpoint.resume import find_checkpoint
-from launcher.checkpoint.weights import start_weights
+from launcher.checkpoint.weights import load_parameters
 from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_config
-from launcher.inference.export import export_run
-from launcher.modeling.catalog import build_spec
+from launcher.exporting.export import export_run
+from launcher.modeling.build import build_spec
 from launcher.modeling.spec import allocate
 from launcher.parallel.context import Layout
 from launcher.planner.cluster import Cluster
@@ -43,7 +43,7 @@ def logits_of_run(folder):
     config, checkpoint = load_config([f"resume={folder}"]), find_checkpoint(str(folder))
     spec = build_spec(config, checkpoint.vocab_size)
     allocate(spec.network, torch.device("cpu"))
-    start_weights(dict(spec.network.named_parameters()), spec, checkpoint)
+    load_parameters(dict(spec.network.named_parameters()), spec, checkpoint)
     hidden = spec.forward(spec.network.eval(), TOKENS, Layout.whole(torch.arange(19).expand(2, -1)))
     return spec.network.lm_head(hidden) * spec.logit_scale
 

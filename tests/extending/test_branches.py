@@ -7,7 +7,7 @@ import torch
 
 import launcher
 from launcher.common.errors import RunError
-from launcher.modeling.catalog import build_spec
+from launcher.modeling.build import build_spec
 from launcher.parallel import branches
 from launcher.train.run import run
 from tests.extending.plain import documents_of, train_plainly

@@ -6,8 +6,8 @@ import transformers
 from torch import nn
 
 from launcher.common.errors import UsageError
-from launcher.modeling.catalog import build_spec
-from launcher.modeling.parameters import choose_rates, is_norm_or_bias
+from launcher.modeling.build import build_spec
+from launcher.optim.groups import choose_rates, is_norm_or_bias
 from tests.extending.user import TARGET
 from tests.support import training_rows
 from tests.train.runs import config_of, train

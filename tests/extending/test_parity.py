@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file
 
 import launcher
-from launcher.modeling.catalog import build_spec
+from launcher.modeling.build import build_spec
 from tests.extending import user
 from tests.extending.plain import TermLayout, documents_of, train_plainly
 from tests.ranks import on_ranks

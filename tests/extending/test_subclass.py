@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from launcher.common.errors import UsageError
-from launcher.modeling.catalog import build_spec
+from launcher.modeling.build import build_spec
 from tests.extending.user import TARGET
 from tests.reference import plain_network
 from tests.train.runs import config_of

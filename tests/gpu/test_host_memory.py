@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import launcher
-from launcher.checkpoint.staging import Staging
+from launcher.checkpoint.store import Staging
 from launcher.common import compat
 from launcher.config.hydra.compose import load_config
 from launcher.parallel.device import tuned_allocator

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from launcher.modeling import delta_rule, hf_scans
+from launcher.modeling.hf import scans as hf_scans
 from launcher.parallel.context import Layout
 from tests.models.hybrids import case_of, save_hybrids
 from tests.models.test_parity import comparisons
@@ -83,14 +83,14 @@ def run_delta_rules(world):
     for case, (gpu, release, triton, hook, _) in DELTA_RULES.items():
         positions = torch.arange(12) % (12 if gpu == "A100" else 7)  # one document, or two
         expected, logged = gradients(positions, "cpu"), BufferingHandler(9)
-        delta_rule._is_right.cache_clear()
+        hf_scans._is_right.cache_clear()
         scans.CALLS.clear()
         with (
             simulating(gpu),
             mock.patch.object(sys.modules["fla"], "__version__", release),
             mock.patch.dict(sys.modules, triton=SimpleNamespace(__version__=triton)),
-            mock.patch.object(delta_rule.log, "handlers", [logged]),
-            mock.patch.object(delta_rule, "_BOUNDS", (0, 3, 8)),  # the stand-in is slow
+            mock.patch.object(hf_scans.log, "handlers", [logged]),
+            mock.patch.object(hf_scans, "_BOUNDS", (0, 3, 8)),  # the stand-in is slow
         ):
             error = (gradients(positions, "cuda", hook) - expected).norm() / expected.norm()
         messages = " ".join(record.getMessage() for record in logged.buffer)

@@ -1,7 +1,7 @@
 import torch
 
-from launcher.inference.predictor import Predictor
-from launcher.inference.sampling import Batch
+from launcher.generation.predictor import Predictor
+from launcher.generation.sampling import Batch
 
 
 def logits_in_turn(spec, tokens, first):

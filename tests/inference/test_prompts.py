@@ -17,10 +17,9 @@ from launcher.config.hydra.compose import load_stored_config
 from launcher.data.chat.template import read_template
 from launcher.data.tokenize.hf_tokenizer import Changes
 from launcher.data.tokenize.tokenizer import load_tokenizer
-from launcher.inference import predictor
-from launcher.inference.answers import output_format
-from launcher.inference.generate import Answers, answer_file
-from launcher.inference.prompts import read_prompts
+from launcher.generation import predictor
+from launcher.generation.files import Answers, output_format, read_prompts
+from launcher.generation.generate import answer_file
 from tests.forked import run_forked
 from tests.ranks import on_ranks
 from tests.train.runs import train

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 import launcher
 from launcher.config.hydra.compose import load_stored_config
 from launcher.data.tokenize.tokenizer import open_tokenizer
-from launcher.modeling.catalog import build_spec
+from launcher.modeling.build import build_spec
 from launcher.parallel.context import Layout
 from launcher.train.finished import evaluate
 from launcher.train.run import run

@@ -13,10 +13,10 @@ from transformers import AutoTokenizer, GenerationConfig
 import launcher
 from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.tensors import Reader
-from launcher.checkpoint.weights import start_weights
+from launcher.checkpoint.weights import load_parameters
 from launcher.config.hydra.compose import load_stored_config
-from launcher.inference import export
-from launcher.modeling.catalog import build_spec
+from launcher.exporting import export
+from launcher.modeling.build import build_spec
 from launcher.modeling.spec import allocate
 from launcher.train.run import run
 from tests.forked import run_forked
@@ -93,7 +93,7 @@ def logits_of_run(run_dir, tokens=TOKENS):
     config, checkpoint = load_stored_config(run_dir), find_checkpoint(run_dir)
     spec = build_spec(config, checkpoint.vocab_size)
     allocate(spec.network, torch.device("cpu"))
-    start_weights(dict(spec.network.named_parameters()), spec, checkpoint)
+    load_parameters(dict(spec.network.named_parameters()), spec, checkpoint)
     spec.network.eval()
     return logits_in_turn(spec, tokens, 1)
 

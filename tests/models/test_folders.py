@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 import launcher
 from launcher.cli.words import config_to_score
-from launcher.modeling.catalog import build_spec
+from launcher.modeling.build import build_spec
 from launcher.modeling.source import ModelFolder
 from launcher.train.finished import evaluate
 from launcher.train.run import run

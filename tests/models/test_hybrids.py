@@ -7,7 +7,7 @@ import torch
 
 import launcher
 from launcher.common.errors import UsageError
-from launcher.modeling.catalog import build_spec
+from launcher.modeling.build import build_spec
 from launcher.parallel.context import Layout
 from launcher.verify.plain import PlainTrainer
 from tests.inference.support import logits_in_turn

@@ -11,11 +11,11 @@ from safetensors.torch import load_file
 
 import launcher
 from launcher.checkpoint.resume import find_checkpoint
-from launcher.checkpoint.weights import start_weights
+from launcher.checkpoint.weights import load_parameters
 from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_config, load_stored_config
 from launcher.kernels.attention.tiled import soft_cap
-from launcher.modeling.catalog import build_spec
+from launcher.modeling.build import build_spec
 from launcher.modeling.spec import allocate
 from launcher.parallel.context import Layout
 from launcher.train.run import run
@@ -70,7 +70,7 @@ def logits_of_run(folder, tokens):
     checkpoint = find_checkpoint(config.resume)
     spec = build_spec(config, checkpoint.vocab_size)
     allocate(spec.network, torch.device("cpu"))
-    start_weights(dict(spec.network.named_parameters()), spec, checkpoint)
+    load_parameters(dict(spec.network.named_parameters()), spec, checkpoint)
     hidden = spec.forward(spec.network.eval(), tokens, Layout.whole(torch.arange(tokens.shape[1])[None]))
     return soft_cap(spec.network.lm_head(hidden), spec.logit_softcap)
 
@@ -126,7 +126,7 @@ def test_overrides_change_the_language_model_and_no_tower_is_built(families):
     assert {name.split(".")[1] for name in spec.network.state_dict()} == {
         *("embed_tokens", "layers", "norm", "weight")
     }
-    config = spec.publication.config
+    config = spec.hf_export.config
     assert (config["model_type"], config["text_config"]["num_hidden_layers"]) == ("gemma3", 1)
     assert config["text_config"]["rope_parameters"]["full_attention"]["rope_theta"] == 77
 

@@ -14,8 +14,8 @@ from torch import nn
 
 import launcher
 from launcher.config.mesh import MeshShape
-from launcher.modeling import seeded_init
-from launcher.modeling.catalog import build_spec
+from launcher.modeling import init
+from launcher.modeling.build import build_spec
 from launcher.train.model import check_techniques
 from tests.ranks import on_ranks
 from tests.reference import plain_network, relative_error
@@ -141,7 +141,7 @@ def prepare(*overrides, **degrees):
 
 @pytest.mark.parametrize("group_size", [100, 10**6])
 def test_first_weights_are_the_constructors_in_any_order(monkeypatch, group_size):
-    monkeypatch.setattr(seeded_init, "GROUP_SIZE", group_size)
+    monkeypatch.setattr(init, "GROUP_SIZE", group_size)
     network, again = plain_network(prepare()), prepare().weights
     assert network.gain.eq(0.5).all() and network.head.bias.eq(3).all()
     assert not network.blocks[0].weight.equal(network.blocks[1].weight)

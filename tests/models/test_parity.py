@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from launcher.config.hydra.compose import load_config
-from launcher.modeling.catalog import build_spec
+from launcher.modeling.build import build_spec
 from launcher.modeling.spec import fill
 from launcher.parallel.mesh import local
 from launcher.train.step import TrainStep

@@ -12,8 +12,8 @@ from transformers import AutoConfig
 from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_config
 from launcher.config.mesh import MeshShape
-from launcher.modeling import hf_forward
-from launcher.modeling.catalog import build_spec
+from launcher.modeling.build import build_spec
+from launcher.modeling.hf import forward
 from launcher.parallel.context import Layout
 from launcher.train.model import check_techniques
 from tests.models.zoo import COMMON, EXACT, VOCAB, load, save_model
@@ -95,7 +95,7 @@ def test_the_probe_finds_what_no_list_names(zoo, monkeypatch, tmp_path):
     monkeypatch.setenv(
         "MESHLAUNCH_CACHE", str(tmp_path)
     )  # a verdict on patched code must reach no other test
-    monkeypatch.setattr(hf_forward, "logit_treatment", lambda config: (1.0, None))
+    monkeypatch.setattr(forward, "logit_treatment", lambda config: (1.0, None))
     with pytest.raises(UsageError, match="treats its logits"):
         prepare(zoo["granite"])
     attend = Layout.attend

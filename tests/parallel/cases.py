@@ -7,7 +7,7 @@ import torch
 from torch.distributed.tensor import Shard
 
 from launcher.config.hydra.compose import load_config
-from launcher.modeling.catalog import build_spec
+from launcher.modeling.build import build_spec
 from launcher.modeling.spec import fill
 from launcher.parallel.mesh import Mesh, local
 from launcher.tracking.metrics import Metrics

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from launcher.data.sequences import IGNORE, Sequences
-from launcher.modeling.catalog import build_spec
+from launcher.modeling.build import build_spec
 from launcher.train.step import TrainStep
 from tests.extending import user
 from tests.parallel.cases import build, configure, run_cases

@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 
 from launcher.checkpoint.state import Progress
-from launcher.checkpoint.weights import start_weights
+from launcher.checkpoint.weights import load_parameters
 from launcher.common import compat
 from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_config
-from launcher.modeling import seeded_init, shared_draw
-from launcher.modeling.catalog import build_spec
+from launcher.modeling import init
+from launcher.modeling.build import build_spec
 from launcher.parallel.mesh import Mesh, local
 from launcher.parallel.world import all_reduce, neighbours
 from launcher.train.model import shard_model
@@ -55,9 +55,9 @@ def _draw(world, folder, mesh):
     config = load_config(["model=hf", f"model.path={folder}", "model.pretrained=false", *mesh.split()])
     whole = build_spec(config, 0)
     model = shard_model(build_spec(config, 0), config, Mesh(config.mesh.fit(world.size), world))
-    draw = seeded_init.SeededInit._draw
-    with mock.patch.object(seeded_init.SeededInit, "_draw", autospec=True, side_effect=draw) as counted:
-        start_weights(model.parameters, model.spec, None, mesh=model.mesh)
+    draw = init.SeededInit._draw
+    with mock.patch.object(init.SeededInit, "_draw", autospec=True, side_effect=draw) as counted:
+        load_parameters(model.parameters, model.spec, None, mesh=model.mesh)
     same = all(
         torch.equal(local(p), whole.weights(name, compat.local_region(p)))
         for name, p in model.parameters.items()
@@ -82,7 +82,7 @@ def _largest_muon_buffer(world, mesh):
 def _measure(world, folder):
     agreed = *_agree(world), [_largest_muon_buffer(world, mesh) for mesh in ("mesh=ddp", "mesh.replicate=3")]
     dist.barrier()
-    with mock.patch.object(seeded_init, "GROUP_SIZE", 1500), mock.patch.object(shared_draw, "_PIECE", 300):
+    with mock.patch.object(init, "GROUP_SIZE", 1500), mock.patch.object(init, "_PIECE", 300):
         return agreed, {mesh: _draw(world, folder, mesh) for mesh in MESHES}
 
 

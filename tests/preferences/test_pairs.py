@@ -8,7 +8,7 @@ import pytest
 from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_config
 from launcher.data.preview import as_text, inspect_sequences
-from launcher.modeling.catalog import build_spec
+from launcher.modeling.build import build_spec
 from launcher.train.model import check_techniques
 from tests.preferences.support import as_messages, pairs, turn, write
 
@@ -171,6 +171,6 @@ def test_what_cannot_take_dpo_says_so():
     with pytest.raises(UsageError, match=r"objective\.beta is for objective=dpo"):
         load_config(["objective.beta=0.5"])
     config = load_config(["objective=dpo", "data.packing=none"])
-    spec = replace(build_spec(config, 257), own_mixing="It has attention of its own")
+    spec = replace(build_spec(config, 257), no_packing_reason="It has attention of its own")
     with pytest.raises(UsageError, match="two answers in a row"):
         check_techniques(spec, config, config.mesh.fit(1))

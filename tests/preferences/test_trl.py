@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from launcher.checkpoint.weights import start_weights
+from launcher.checkpoint.weights import load_parameters
 from launcher.config.hydra.compose import load_config
 from launcher.data.corpus import open_corpus
 from launcher.data.tokenize.tokenizer import ByteTokenizer
-from launcher.modeling.catalog import build_spec
+from launcher.modeling.build import build_spec
 from launcher.parallel.mesh import Mesh, local
 from launcher.train.model import shard_model
 from tests.preferences.support import as_messages, pairs, write
@@ -38,7 +38,7 @@ def _ours(world, folder, loss, chat, rank):
     config = load_config(words)
     corpus = open_corpus(config, world, 257)
     model = shard_model(build_spec(config, 257), config, Mesh(config.mesh.fit(1), world))
-    start_weights(model.parameters, model.spec, None, model.buffers())
+    load_parameters(model.parameters, model.spec, None, model.buffers())
     model.objective.begin()
     torch.manual_seed(0)
     for weight in map(local, model.trainable.values()):

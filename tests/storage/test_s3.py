@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 import launcher
-from launcher.checkpoint import streams
+from launcher.checkpoint import tensors
 from launcher.checkpoint.resume import find_checkpoint
 from launcher.common.errors import Unavailable, UsageError
 from launcher.config.hydra.compose import load_config
@@ -54,7 +54,7 @@ def cli(*words, cwd, status=0):
 
 
 def train_in_small_files(world, corpus, commands):
-    with mock.patch.object(streams, "FILE_BYTES", 30_000):
+    with mock.patch.object(tensors, "FILE_BYTES", 30_000):
         return [attempt(run, world.on_main(partial(config_of, corpus, line))).value for line in commands]
 
 
@@ -86,8 +86,8 @@ def test_a_run_reshards_rewinds_and_branches_on_a_server_that_fails(corpus, calm
     assert "Completed step 6" in (copy / "train.log").read_text()
     assert not [file for file in copy.rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
     weights = [{"model.norm.weight": torch.empty(32)} for _ in range(2)]
-    for tensors, path in zip(weights, (copy, calm), strict=True):  # by torch's own reader
-        dcp.load(tensors, checkpoint_id=path / "checkpoints/step_00000006", no_dist=True)
+    for loaded, path in zip(weights, (copy, calm), strict=True):  # by torch's own reader
+        dcp.load(loaded, checkpoint_id=path / "checkpoints/step_00000006", no_dist=True)
     torch.testing.assert_close(*weights)
 
 

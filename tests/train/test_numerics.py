@@ -12,12 +12,12 @@ from torch import nn
 from launcher.common import compat
 from launcher.config.schema import Config, OptimConfig, ScheduleConfig, TrainConfig
 from launcher.data.sequences import Sequences
-from launcher.inference.predictor import Predictor
-from launcher.inference.sampling import Batch
+from launcher.generation.predictor import Predictor
+from launcher.generation.sampling import Batch
 from launcher.kernels import loss as fused
 from launcher.kernels import matmul
 from launcher.kernels.loss import Vocabulary
-from launcher.modeling.catalog import build_spec
+from launcher.modeling.build import build_spec
 from launcher.optim.schedule import learning_rate
 from launcher.parallel.context import Layout
 from tests.parallel.cases import batch_for, build, configure

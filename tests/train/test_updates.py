@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from launcher.checkpoint.state import Progress
-from launcher.modeling.catalog import build_spec
+from launcher.modeling.build import build_spec
 from launcher.optim import muon
 from launcher.parallel.mesh import local
 from launcher.train.step import TrainStep

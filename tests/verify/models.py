@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import nn
 
-from launcher.checkpoint.optimizer import OptimizerState
+from launcher.checkpoint.components import OptimizerState
 from launcher.optim.optimizer import Optimizer
 from launcher.parallel.mesh import local
 from launcher.train.model import ShardedModel

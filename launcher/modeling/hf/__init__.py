@@ -1,0 +1,1 @@
+"""Training transformers' causal language models."""

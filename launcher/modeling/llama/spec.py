@@ -1,0 +1,333 @@
+"""The spec of the built-in decoder, and its conversion to and from transformers' Llama-like models."""
+
+import copy
+from dataclasses import asdict, fields, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from launcher.common.errors import UsageError
+from launcher.config.model import ModelConfig
+from launcher.config.schema import Config
+from launcher.modeling.hf.config import published_config
+from launcher.modeling.llama.decoder import Decoder, DecoderShape
+from launcher.modeling.llama.rope import complete_scaling
+from launcher.modeling.pretrained import Leftovers, Pretrained
+from launcher.modeling.source import ModelFolder
+from launcher.modeling.spec import HFExportSpec, ModelSpec, Region, meta_parameters, with_moe
+from launcher.parallel.plan import ParallelPlan
+
+RESIDUAL_LAYERS = ("o_proj", "down_proj")
+_ROWS_PER_DRAW = 64
+
+
+def shape_from(config: ModelConfig, vocab_size: int) -> DecoderShape:
+    keys = {f.name: getattr(config, f.name, None) for f in fields(DecoderShape)} | {"vocab_size": vocab_size}
+    given: dict[str, Any] = {key: value for key, value in keys.items() if value is not None}
+    _complete_mixture(given)
+    if missing := [f"model.{key}" for key in ("dim", "layers", "heads", "ffn_dim") if key not in given]:
+        raise UsageError(f"The decoder has no shape; set {', '.join(missing)}, or model.path.")
+    if "head_dim" not in given and given["dim"] % given["heads"]:
+        raise UsageError(
+            f"model.heads={given['heads']} does not divide model.dim={given['dim']}; "
+            "change one, or set model.head_dim."
+        )
+    derived = {"kv_heads": given["heads"], "head_dim": given["dim"] // given["heads"]}
+    shape = DecoderShape(**{**derived, **given})
+    if shape.heads % shape.kv_heads:
+        raise UsageError(f"model.kv_heads={shape.kv_heads} does not divide model.heads={shape.heads}.")
+    if shape.head_dim % 2:
+        raise UsageError(
+            f"Rotary embeddings need an even head size, not {shape.head_dim}; set model.head_dim."
+        )
+    return shape
+
+
+def _complete_mixture(given: dict[str, Any]) -> None:
+    if "experts" not in given:
+        if idle := sorted(given.keys() & {"active_experts", "expert_dim", "shared_experts"}):
+            raise UsageError(f"model.{idle[0]} has no effect without experts; add model.experts=8.")
+        return
+    if width := given.get("expert_dim") or given.get("ffn_dim"):
+        given.update(expert_dim=width, ffn_dim=width)
+    if given.setdefault("active_experts", min(2, given["experts"] - 1)) not in range(1, given["experts"]):
+        raise UsageError(
+            f"A token must choose among the {given['experts']} of model.experts; raise that, or lower "
+            "model.active_experts."
+        )
+
+
+def decoder_spec(shape: DecoderShape, seed: int) -> ModelSpec:
+    with meta_parameters():
+        network = Decoder(shape)
+    sizes = {name: parameter.shape for name, parameter in network.named_parameters()}
+    plan = ParallelPlan(
+        blocks="layers",
+        embedding="embed_tokens",
+        head="lm_head",
+        tensor={
+            "self_attn.q_proj": "colwise",
+            "self_attn.k_proj": "colwise",
+            "self_attn.v_proj": "colwise",
+            "self_attn.o_proj": "rowwise",
+            "mlp.gate_proj": "colwise",
+            "mlp.up_proj": "colwise",
+            "mlp.down_proj": "rowwise",
+        },
+        tensor_units={"KV heads": shape.kv_heads, "feed-forward features": shape.ffn_dim},
+        stage=_stage,
+    )
+    weights = partial(initial_weights, shape, sizes, seed)
+    spec = ModelSpec(
+        network, plan, weights, shape.dim, shape.layers * shape.heads * shape.head_dim, branches=False
+    )
+    if shape.experts:
+        spec = replace(spec, plan=replace(plan, tensor_units={"KV heads": shape.kv_heads}))
+    return with_moe(spec, shape.active_experts)
+
+
+def _stage(network: nn.Module, blocks: range, first: bool, last: bool) -> nn.Module:
+    stage = copy.deepcopy(network, {id(buffer): buffer for buffer in network.buffers()})
+    assert isinstance(stage, Decoder)
+    stage.layers = nn.ModuleDict({str(index): stage.layers[str(index)] for index in blocks})
+    if not first:
+        stage.embed_tokens = nn.Identity()
+    if not last:
+        stage.norm = nn.Identity()
+        del stage.lm_head
+    return stage
+
+
+def initial_weights(
+    shape: DecoderShape, sizes: dict[str, torch.Size], seed: int, name: str, region: Region
+) -> Tensor:
+    """Return one region of a parameter's initial weights.
+
+    Each run of rows has a generator of its own, so a rank draws little more than its part.
+    """
+    if len(region) == 1:
+        return torch.full(sizes[name], 0.0 if name.endswith("bias") else 1.0)[region]
+    if len(region) == 3:  # each expert is a matrix of its own
+        experts = range(region[0].start, region[0].stop)
+        return torch.stack([_draw(shape, sizes[name][2], seed, f"{e}/{name}", region[1:]) for e in experts])
+    return _draw(shape, sizes[name][1], seed, name, region)
+
+
+def residual_divisor(shape: DecoderShape) -> float:
+    """Return by how much the layers that write to the residual stream start smaller than the others."""
+    return (2 * shape.layers) ** 0.5
+
+
+def _draw(shape: DecoderShape, width: int, seed: int, name: str, region: Region) -> Tensor:
+    rows, columns = region
+    draws = range(rows.start // _ROWS_PER_DRAW, -(-rows.stop // _ROWS_PER_DRAW))
+    values = np.empty((len(draws), _ROWS_PER_DRAW, width), dtype=np.float32)
+    for draw, out in zip(draws, values, strict=True):
+        generator = np.random.default_rng([seed, xxhash.xxh64_intdigest(name.encode()), draw])
+        generator.standard_normal(dtype=np.float32, out=out)
+    depth = residual_divisor(shape) if name.removesuffix(".weight").endswith(RESIDUAL_LAYERS) else 1
+    start = rows.start % _ROWS_PER_DRAW
+    part = torch.from_numpy(values).flatten(0, 1)[start : start + rows.stop - rows.start, columns]
+    return part.mul_(shape.init_std / depth)
+
+
+_CLASSES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+_NAMES = {
+    "vocab_size": "vocab_size",
+    "dim": "hidden_size",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "ffn_dim": "intermediate_size",
+    "norm_eps": "rms_norm_eps",
+    "tie_embeddings": "tie_word_embeddings",
+    "init_std": "initializer_range",
+}
+
+
+def llama_spec(config: Config, vocab_size: int) -> ModelSpec:
+    if config.model.path:
+        return _published_spec(config, vocab_size)
+    shape = shape_from(config.model, vocab_size)
+    return replace(decoder_spec(shape, config.seed), hf_export=_publication(shape, config.train.seq_len))
+
+
+def _published_spec(config: Config, vocab_size: int) -> ModelSpec:
+    model, seq_len = config.model, config.train.seq_len
+    source = ModelFolder(model)
+    settings = source.config(vocab_size)
+    keys = _shape_keys(settings, seq_len)
+    if model.experts:
+        raise UsageError(f"{source.name} has no experts to load; leave out model.experts, or model.path.")
+    for key, value in keys.items():
+        if (given := getattr(model, key)) not in (None, value) and not key.startswith(("rope_", "vocab_")):
+            raise UsageError(
+                f"model.{key} is {given}, and {value} in {source.name}; choose model=llama or model=hf, "
+                "which take their shape from model.path."
+            )
+    shape = shape_from(replace(model, **keys), vocab_size)
+    shape = replace(shape, out_bias=_has_all_biases(settings), padding_id=settings.pad_token_id)
+    spec = decoder_spec(shape, config.seed)
+    architectures = {"architectures": [f"{_CLASSES[settings.model_type]}ForCausalLM"]}
+    hf_export = HFExportSpec(published_config(source, settings, seq_len) | architectures, _published_name)
+    if model.pretrained:
+        merges = not config.lora.trains_adapter
+        weights = Pretrained(
+            source, spec.network, spec.plan, _own_name, Leftovers(source), merges_adapter=merges
+        )
+        spec = replace(spec, weights=weights, adapter=weights.continued_adapter)
+        hf_export = replace(hf_export, passed_on=weights.passed_on)
+    return replace(spec, identity=source.identity(), hf_export=hf_export)
+
+
+def _shape_keys(settings: Any, seq_len: int) -> dict[str, Any]:
+    kind = settings.model_type
+    if kind not in _CLASSES:
+        raise UsageError(f"The built-in decoder loads {', '.join(_CLASSES)}, and not {kind}; use model=hf.")
+    if getattr(settings, "is_heterogeneous", False):
+        raise UsageError(
+            f"This {kind} model has a per_layer_config, which the built-in decoder lacks; use model=hf."
+        )
+    windowed = "sliding_attention" in (getattr(settings, "layer_types", None) or ["sliding_attention"])
+    window = getattr(settings, "sliding_window", None) if windowed and kind != "llama" else None
+    rope = {key: value for key, value in settings.rope_parameters.items() if key != "type"}
+    if "attention_factor" in rope:  # which an export repeats for SGLang
+        rope.pop("attn_factor", None)
+    lacking = {
+        f"the activation {settings.hidden_act}": settings.hidden_act != "silu",
+        "biases in its feed-forward layers": getattr(settings, "mlp_bias", False),
+        "attention dropout": settings.attention_dropout,
+        f"a sliding window of {window}": window and window < seq_len,
+        "attention that is not causal": not getattr(settings, "is_causal", True),
+        f"{rope['rope_type']} RoPE": rope["rope_type"] not in ("default", "linear", "llama3", "yarn"),
+    }
+    if feature := next(filter(lacking.get, lacking), None):
+        raise UsageError(f"This {kind} model has {feature}, which the built-in decoder lacks; use model=hf.")
+    theta = rope.pop("rope_theta")
+    return {
+        **{
+            ours: value
+            for ours, name in _NAMES.items()
+            if (value := getattr(settings, name, None)) is not None
+        },
+        "rope_theta": theta,
+        "rope_scaling": None if rope["rope_type"] == "default" else rope,
+        "qkv_bias": kind == "qwen2" or _has_all_biases(settings),
+        "qk_norm": kind == "qwen3",
+    }
+
+
+def _has_all_biases(settings: Any) -> bool:
+    """On the four projections of attention. Mistral and Qwen2 pass over the key."""
+    return settings.model_type in ("llama", "qwen3") and settings.attention_bias
+
+
+def _publication(shape: DecoderShape, seq_len: int) -> HFExportSpec:
+    """Written without transformers, and with RoPE under the keys that both its versions 4 and 5 read."""
+    kind = _model_type(shape)
+    all_biased = shape.qk_norm and shape.qkv_bias
+    config = {
+        **{_NAMES[key]: value for key, value in asdict(shape).items() if key in _NAMES},
+        "model_type": kind,
+        "architectures": [f"{_CLASSES[kind]}ForCausalLM"],
+        "hidden_act": "silu",
+        "attention_bias": all_biased,
+        "rope_theta": float(shape.rope_theta),
+        "rope_scaling": shape.rope_scaling and complete_scaling(shape.rope_scaling),
+        "max_position_embeddings": seq_len,
+    }
+    if kind == "mistral":
+        config["sliding_window"] = None
+    if shape.experts:
+        routers = dict.fromkeys((torch.bfloat16, torch.float16), ("mlp.gate.weight",))
+        config |= _mixture_config(shape)
+        return HFExportSpec(config, _published_name, partial(_by_expert, shape), kept_in_fp32=routers)
+    hf_export = HFExportSpec(config, _published_name)
+    return _with_zero_out_bias(hf_export) if all_biased else hf_export
+
+
+def _mixture_config(shape: DecoderShape) -> dict[str, Any]:
+    """GLM-4.5's architecture is the one that has every option of ours."""
+    return {
+        "model_type": "glm4_moe",
+        "architectures": ["Glm4MoeForCausalLM"],
+        "attention_bias": shape.qkv_bias,
+        "use_qk_norm": shape.qk_norm,
+        "partial_rotary_factor": 1.0,
+        "n_routed_experts": shape.experts,
+        "num_experts_per_tok": shape.active_experts,
+        "moe_intermediate_size": shape.expert_dim,
+        "n_shared_experts": max(1, shape.shared_experts),
+        "norm_topk_prob": shape.active_experts > 1,
+        "routed_scaling_factor": 1.0,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 0,
+        "num_nextn_predict_layers": 0,
+    }
+
+
+def _by_expert(shape: DecoderShape, name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """The files have a matrix for each expert, and always a shared expert: ours, or one of zeros."""
+    stack, _, kind = name.rpartition(".")
+    if not stack.endswith(".experts"):
+        return {name: tensor}
+    parts = {"down_proj": tensor}
+    if kind == "gate_up_proj":
+        parts = dict(zip(("gate_proj", "up_proj"), tensor.chunk(2, dim=1), strict=True))
+    stored: dict[str, Tensor] = {}
+    for part, matrices in parts.items():
+        stored |= {f"{stack}.{expert}.{part}.weight": matrix for expert, matrix in enumerate(matrices)}
+        if not shape.shared_experts:
+            stored[f"{stack.removesuffix('experts')}shared_experts.{part}.weight"] = matrices[0] * 0
+    return stored
+
+
+def qwen2_as_llama(hf_export: HFExportSpec) -> HFExportSpec:
+    """The same model for a tokenizer that is not Qwen2's, which transformers would take for one.
+
+    Any other model stays as it is, and so does one that Llama cannot express.
+    """
+    config = hf_export.config
+    if config["model_type"] != "qwen2" or config.get("use_sliding_window"):
+        return hf_export
+    if config["hidden_size"] % config["num_attention_heads"]:
+        return hf_export
+    llama = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "attention_bias": True}
+    kept = {key: value for key, value in config.items() if "window" not in key and key != "layer_types"}
+    return _with_zero_out_bias(replace(hf_export, config=kept | llama))
+
+
+def _model_type(shape: DecoderShape) -> str:
+    if shape.qk_norm:
+        return "qwen3"
+    if shape.qkv_bias:
+        return "qwen2"
+    if shape.dim % shape.heads:  # which transformers refuses in a Llama
+        return "mistral"
+    return "llama"
+
+
+def _own_name(key: str) -> tuple[str, None]:
+    return key.removeprefix("model."), None
+
+
+def _published_name(name: str) -> str:
+    return name if name.startswith("lm_head") else f"model.{name}"
+
+
+def _with_zero_out_bias(hf_export: HFExportSpec) -> HFExportSpec:
+    """Llama and Qwen3 have a bias on all four projections of attention, or on none."""
+
+    def tensors(name: str, tensor: Tensor) -> dict[str, Tensor]:
+        stored = hf_export.tensors(name, tensor)
+        if name.endswith("o_proj.weight"):
+            stored[f"{name.removesuffix('weight')}bias"] = tensor.new_zeros(len(tensor))
+        return stored
+
+    return replace(hf_export, tensors=tensors)

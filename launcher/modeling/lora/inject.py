@@ -1,0 +1,311 @@
+"""Adding LoRA to any model's spec, either with new adapters or continuing a peft adapter."""
+
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import peft
+import torch
+import xxhash
+from peft.tuners.lora import Embedding
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from launcher.common.errors import UsageError
+from launcher.config.model import LoraConfig
+from launcher.modeling.init import Grown, grown_dim
+from launcher.modeling.lora.adapter import Adapter, Update
+from launcher.modeling.lora.targets import choose_parameters, choose_saved, choose_targets, frozen_ends
+from launcher.modeling.lora.updates import (
+    EMBEDDING_A,
+    EMBEDDING_B,
+    LINEAR_A,
+    LINEAR_B,
+    TOKEN_UPDATE,
+    add_factors,
+    add_token_updates,
+)
+from launcher.modeling.moe import FACTOR_A, FACTOR_B
+from launcher.modeling.spec import ModelSpec, Region, Weights, canonical_names, meta_parameters, sample_region
+from launcher.modeling.weight_files import full_region
+
+
+class LoraEmbedding(Embedding):
+    """Sums a token's gradients in fp32. A CPU would sum in 16 bits, and lose more in a larger micro-batch."""
+
+    def _embed(self, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return super()._embed(input, weight.float(), *args, **kwargs).to(weight.dtype)
+
+
+def with_lora(spec: ModelSpec, config: LoraConfig, seed: int) -> ModelSpec:
+    """Changes the spec's network in place."""
+    network = spec.network.requires_grad_(False)
+    identity, start = spec.identity, None
+    if spec.adapter:
+        config = keys_of_adapter(spec, spec.adapter, config)
+        start = AdapterStart(spec, spec.adapter, config)
+    ranks, scales = (start.ranks, start.scales) if start else ({}, {})
+    if uneven := {name: scale for name, scale in scales.items() if not math.isclose(scale, config.scale)}:
+        identity = {**identity, "adapter's alpha_pattern": uneven}
+    if not config.save_base:
+        identity = {**identity, "sample of the frozen weights": _fingerprint(spec)}
+    first_names, saved = canonical_names(network), choose_saved(network, config)
+    bare = choose_parameters(spec, config)
+    targets = choose_targets(spec, config, saved, {ending for endings in bare.values() for ending in endings})
+    with meta_parameters(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # a merged export ends the tie
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right for each layer
+        if targets:
+            own = {name: (ranks[f"{name}.weight"], scales[name]) for name in targets if name in scales}
+            peft.inject_adapter_in_model(peft_config(config, targets, own), network)
+        for name in bare:
+            if not name.startswith(tuple(f"{whole}." for whole in saved)):
+                add_factors(network, name, config, ranks.get(name), scales.get(name.rpartition(".")[0]))
+    for layer in map(network.get_submodule, targets):
+        if isinstance(layer, Embedding):
+            layer.__class__ = LoraEmbedding
+    for module in saved.values():
+        _train_a_copy(module)
+    if config.token_ids:
+        add_token_updates(frozen_ends(spec), config.token_ids)
+    shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
+    weights: Weights = partial(_initial_weights, spec.weights, first_names, shapes, seed)
+    if start:
+        weights = start.weights(shapes, weights)
+    base = frozenset(name for name, parameter in network.named_parameters() if not parameter.requires_grad)
+    spec = replace(spec, weights=weights, identity=identity, drawn=(), lora=config)
+    return replace(spec, saved_base=base) if config.save_base else replace(spec, lora_base=base)
+
+
+def peft_config(
+    config: LoraConfig, targets: dict[str, nn.Module], own: dict[str, tuple[int, float]], **more: Any
+) -> peft.LoraConfig:
+    """`own` has the rank and the scale of layers and parameters, which may differ from the config's."""
+    assert config.rank
+    differing = {
+        re.escape(name): (rank, scale)
+        for name, (rank, scale) in own.items()
+        if rank != config.rank or not math.isclose(scale, config.scale)
+    }
+    transposed = any(isinstance(module, Conv1D) for module in targets.values())  # GPT-2 stores (in, out)
+    return peft.LoraConfig(
+        r=config.rank,
+        lora_alpha=config.alpha or 2 * config.rank,  # type: ignore[arg-type]
+        lora_dropout=config.dropout or 0.0,
+        rank_pattern={name: rank for name, (rank, _) in differing.items()},
+        alpha_pattern={name: rank * scale for name, (rank, scale) in differing.items()},
+        target_modules=list(targets),
+        fan_in_fan_out=transposed,
+        **more,
+    )
+
+
+def base_name(name: str) -> str:
+    """A parameter's name in the model without LoRA."""
+    return name.replace(".base_layer.", ".")
+
+
+def _train_a_copy(module: nn.Module) -> None:
+    """As in peft, this ends a tie with a weight outside the module."""
+    copies = {parameter: nn.Parameter(torch.empty_like(parameter)) for parameter in module.parameters()}
+    for part in module.modules():
+        for name, parameter in list(part.named_parameters(recurse=False)):
+            setattr(part, name, copies[parameter])
+
+
+def _initial_weights(
+    base: Weights,
+    first_names: dict[str, str],
+    shapes: dict[str, torch.Size],
+    seed: int,
+    name: str,
+    region: Region,
+) -> Tensor:
+    """As in peft: one factor is zero, so that the run starts at the base model."""
+    if name.endswith((LINEAR_B, EMBEDDING_A, FACTOR_B, TOKEN_UPDATE)):
+        return torch.zeros(shapes[name])[region]
+    generator = torch.Generator().manual_seed(xxhash.xxh64_intdigest(f"{seed}/{name}".encode()))
+    if name.endswith((LINEAR_A, FACTOR_A)):
+        bound = shapes[name][-1] ** -0.5
+        return torch.empty(shapes[name]).uniform_(-bound, bound, generator=generator)[region]
+    if name.endswith(EMBEDDING_B):
+        return torch.randn(shapes[name], generator=generator)[region]
+    return base(first_names[base_name(name)], region)
+
+
+def _fingerprint(spec: ModelSpec) -> str:
+    """Checkpoints leave the frozen weights out, so they must know them again. Some rows of each will do."""
+    digest = xxhash.xxh64()
+    for name, parameter in spec.network.named_parameters():
+        shape = list(parameter.shape)
+        if spec.has_added_rows(name):  # a base is the same base with more tokens
+            shape[0] = spec.added_rows.start
+        digest.update(spec.weights(name, sample_region(shape)).numpy().tobytes())
+    return digest.hexdigest()
+
+
+_MERGE_IT = "add lora.save_base=true to merge it and train new adapters"
+
+
+def keys_of_adapter(spec: ModelSpec, adapter: Adapter, config: LoraConfig) -> LoraConfig:
+    """Return the `lora` keys with the adapter's values for those that are unset. Refuses a contradiction."""
+    files, name = adapter.files, adapter.files.name
+    _check_trainable(spec, adapter)
+    rank, scale = files.rank_and_scale()
+    if config.rank != rank and not config.rank_is_default:
+        raise UsageError(
+            f"lora.rank is {config.rank}, and the adapter in {name} has rank {rank}. Set lora.rank={rank} "
+            f"to continue it, or {_MERGE_IT}."
+        )
+    config = replace(
+        config,
+        rank=rank,
+        rank_is_default=None,
+        alpha=config.alpha or scale * rank,
+        dropout=files.settings.get("lora_dropout") if config.dropout is None else config.dropout,
+        token_ids=(files.token_ids() or None) if config.token_ids is None else config.token_ids,
+    )
+    if not config.modules_to_save:
+        config = _with_shortest(spec, config, "modules_to_save", adapter.saved_modules)
+    if not config.targets:
+        config = _with_shortest(spec, config, "targets", map(_target_name, adapter.updates))
+
+    needed = {
+        "modules_to_save": set(adapter.saved) - _saved_parameters(spec, config),
+        "targets": set(map(_target_name, adapter.updates)) - _chosen(spec, config, "targets"),
+        "token_ids": {f"token {token}" for token in set(files.token_ids()) - set(config.token_ids or ())},
+    }
+    for key, lacking in needed.items():
+        if lacking:
+            raise UsageError(
+                f"lora.{key} leaves out {min(lacking)}, which the adapter in {name} has trained. Leave that "
+                f"key unset to continue it, or {_MERGE_IT}."
+            )
+    return config
+
+
+class AdapterStart:
+    """The rank, the scale and the initial value of each part of an adapter that continues to train."""
+
+    def __init__(self, spec: ModelSpec, adapter: Adapter, config: LoraConfig) -> None:
+        """`spec` is the model without LoRA, and `config` has been through `keys_of_adapter`."""
+        self.adapter, self.base, self.token_ids = adapter, spec.weights, config.token_ids or []
+        self.first_names, self.vocab_size = canonical_names(spec.network), spec.added_rows.start
+        self.ranks = {name: update.rank for name, update in adapter.updates.items()}
+        # Another lora.alpha changes how fast the adapter learns. B is rescaled, so the model stays the same.
+        has_own_alpha = abs(config.scale / adapter.files.rank_and_scale()[1] - 1) > 1e-9
+        by_module = {name.rpartition(".")[0]: update.scale for name, update in adapter.updates.items()}
+        self.scales = dict.fromkeys(by_module, config.scale) if has_own_alpha else by_module
+
+    def weights(self, shapes: dict[str, torch.Size], fresh: Weights) -> Weights:
+        """Return the initial weights of the model with LoRA. What the adapter lacks comes from `fresh`."""
+        rows = {name.rpartition(".")[0] for name in shapes if name.endswith(f".{TOKEN_UPDATE}")}
+        for name in self.adapter.tokens:
+            if not {name.rpartition(".")[0], self.first_names[name].rpartition(".")[0]} & rows:
+                raise UsageError(
+                    f"The trainable_token_indices of the adapter in {self.adapter.files.name} cannot train "
+                    f"on beside these lora keys; {_MERGE_IT}."
+                )
+
+        def read(name: str, region: Region) -> Tensor:
+            value = self._trained(name)
+            if value is not None:
+                return self._grown(value.__getitem__, tuple(value.shape), tuple(shapes[name]), region)
+            if saved := self.adapter.saved.get(name):
+                return self._grown(saved.read, saved.shape, tuple(shapes[name]), region)
+            return fresh(name, region)
+
+        return read
+
+    def _grown(
+        self,
+        read: Callable[[Region], Tensor],
+        stored: tuple[int, ...],
+        shape: tuple[int, ...],
+        region: Region,
+    ) -> Tensor:
+        if stored == shape:
+            return read(region)
+        dim = grown_dim(stored, shape, self.vocab_size)
+        if dim is None:
+            raise self.adapter.files.refusal(f"has a tensor of {stored} where its base has one of {shape}")
+        return Grown(read, shape, dim, self.vocab_size).read(region)
+
+    def _trained(self, name: str) -> Tensor | None:
+        if name.endswith(f".{TOKEN_UPDATE}"):
+            return self._token_update(f"{name.rpartition('.')[0]}.weight")
+        endings = ((LINEAR_A, LINEAR_B, ".weight"), (EMBEDDING_A, EMBEDDING_B, ".weight"))
+        for of_a, of_b, own in (*endings, (FACTOR_A, FACTOR_B, "")):
+            if name.endswith((of_a, of_b)):
+                parameter = name.removesuffix(of_a).removesuffix(of_b) + own
+                if update := self.adapter.updates.get(parameter):
+                    return self._factors(parameter, update)[name.endswith(of_b)]
+        return None
+
+    def _factors(self, parameter: str, update: Update) -> tuple[Tensor, Tensor]:
+        a, b = update.factors()
+        return a, b * (update.scale / self.scales[parameter.rpartition(".")[0]])
+
+    def _token_update(self, table: str) -> Tensor | None:
+        """peft stores the tokens' rows, and a run holds their difference from the base's."""
+        if not (tokens := self.adapter.tokens.get(table)):
+            return None
+        update = torch.zeros(len(self.token_ids), tokens.rows.shape[1])
+        for token, row in zip(tokens.ids, tokens.rows.read(()), strict=True):
+            region = full_region(self.adapter.shapes[table], (slice(token, token + 1),))
+            update[self.token_ids.index(token)] = row - self.base(self.first_names[table], region)[0]
+        return update
+
+
+def _check_trainable(spec: ModelSpec, adapter: Adapter) -> None:
+    """Refuse the options that can be merged, but that a run would not train as peft does."""
+    settings = adapter.files.settings
+    in_effect = {
+        "use_dora": settings.get("use_dora"),
+        "bias": settings.get("bias", "none") != "none" and any("bias" in name for name in adapter.replaced),
+        "ensure_weight_tying": settings.get("ensure_weight_tying")
+        and spec.is_tied
+        and adapter.files.changes_an_end(),
+    }
+    for option, applies in in_effect.items():
+        if applies:
+            raise UsageError(
+                f"The adapter in {adapter.files.name} has {option}={settings[option]}, with which it cannot "
+                f"continue to train; {_MERGE_IT}."
+            )
+
+
+def _with_shortest(spec: ModelSpec, config: LoraConfig, key: str, names: Iterable[str]) -> LoraConfig:
+    """Set a key to choose exactly those modules: by its default, their endings, or their whole names."""
+    wanted = list(names)
+    endings = list(dict.fromkeys(name.rpartition(".")[2] for name in wanted))
+    for value in ([], endings):
+        candidate = replace(config, **{key: value})  # type: ignore[arg-type]
+        with suppress(UsageError):
+            if _chosen(spec, candidate, key) == set(wanted):
+                return candidate
+    return replace(config, **{key: wanted})  # type: ignore[arg-type]
+
+
+def _chosen(spec: ModelSpec, config: LoraConfig, key: str) -> set[str]:
+    saved = choose_saved(spec.network, config)
+    if key == "modules_to_save":
+        return set(saved)
+    bare = choose_parameters(spec, config)
+    layers = choose_targets(spec, config, saved, {ending for endings in bare.values() for ending in endings})
+    inside_saved = tuple(f"{module}." for module in saved)
+    return {*layers, *(_target_name(name) for name in bare if not name.startswith(inside_saved))}
+
+
+def _saved_parameters(spec: ModelSpec, config: LoraConfig) -> set[str]:
+    modules = choose_saved(spec.network, config).items()
+    return {name for own, module in modules for name, _ in module.named_parameters(own)}
+
+
+def _target_name(parameter: str) -> str:
+    return parameter.removesuffix(".weight")
