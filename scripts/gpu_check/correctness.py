@@ -28,7 +28,7 @@ CASES = {
     "dense-eager": "dense train.compile=false",
     "dense-fp16": "dense precision=fp16",
 }
-_MOST_AT_ONCE = 6  # compilation takes the time, and the models are small enough to share a GPU
+_MOST_AT_ONCE = 9  # compilation takes the time, and the models are small enough to share a GPU
 _BYTES_OF_A_PROCESS = 3 << 30
 
 

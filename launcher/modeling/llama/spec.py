@@ -1,6 +1,7 @@
 """The spec of the built-in decoder, and its conversion to and from transformers' Llama-like models."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, fields, replace
 from functools import partial
 from typing import Any
@@ -23,6 +24,7 @@ from launcher.parallel.plan import ParallelPlan
 
 RESIDUAL_LAYERS = ("o_proj", "down_proj")
 _ROWS_PER_DRAW = 64
+_VALUES_PER_THREAD = 2**18
 
 
 def shape_from(config: ModelConfig, vocab_size: int) -> DecoderShape:
@@ -126,9 +128,16 @@ def _draw(shape: DecoderShape, width: int, seed: int, name: str, region: Region)
     rows, columns = region
     draws = range(rows.start // _ROWS_PER_DRAW, -(-rows.stop // _ROWS_PER_DRAW))
     values = np.empty((len(draws), _ROWS_PER_DRAW, width), dtype=np.float32)
-    for draw, out in zip(draws, values, strict=True):
-        generator = np.random.default_rng([seed, xxhash.xxh64_intdigest(name.encode()), draw])
-        generator.standard_normal(dtype=np.float32, out=out)
+
+    def fill(indices: range) -> None:
+        for index in indices:
+            generator = np.random.default_rng([seed, xxhash.xxh64_intdigest(name.encode()), draws[index]])
+            generator.standard_normal(dtype=np.float32, out=values[index])
+
+    # One core draws a billion values in about 15 s, during which the GPU would be idle.
+    threads = max(1, min(torch.get_num_threads(), values.size // _VALUES_PER_THREAD))
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(fill, [range(first, len(draws), threads) for first in range(threads)]))
     depth = residual_divisor(shape) if name.removesuffix(".weight").endswith(RESIDUAL_LAYERS) else 1
     start = rows.start % _ROWS_PER_DRAW
     part = torch.from_numpy(values).flatten(0, 1)[start : start + rows.stop - rows.start, columns]
