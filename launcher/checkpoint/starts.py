@@ -20,10 +20,10 @@ from launcher.config.repeats import request_of
 from launcher.config.schema import Config
 from launcher.parallel.world import World
 from launcher.storage import journal
-from launcher.storage.files import Location, write_atomically
+from launcher.storage.files import Location, write_atomically, writing
 from launcher.storage.remote import RemotePath, in_parallel
 from launcher.storage.results import adopt_task_records
-from launcher.storage.rundir import RunDirectory, locate, read_records, writing
+from launcher.storage.rundir import RunDirectory, locate, read_records
 
 
 @dataclass(frozen=True)

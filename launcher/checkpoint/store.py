@@ -31,9 +31,9 @@ from launcher.parallel.mesh import local
 from launcher.parallel.offload import pinned_like
 from launcher.parallel.world import World
 from launcher.storage import journal, remote
-from launcher.storage.files import NFS_PATIENCE, Location, sync, unseen
+from launcher.storage.files import NFS_PATIENCE, Location, sync, unseen, write_atomically, writing
 from launcher.storage.remote import RemotePath
-from launcher.storage.rundir import RunDirectory, config_to_yaml, write_atomically, writing
+from launcher.storage.rundir import RunDirectory, config_to_yaml
 
 log = logging.getLogger(__name__)
 

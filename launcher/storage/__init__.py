@@ -1,1 +1,1 @@
-"""The folders of runs and sweeps: their files and their locks."""
+"""The folders of runs and sweeps, on a disk or at a URL: their files, formats and locks."""

@@ -1,6 +1,7 @@
 """Files on a disk or at a URL, and the few operations that differ between the two."""
 
 import errno
+import json
 import os
 import re
 import tempfile
@@ -8,6 +9,9 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+
+import xxhash
 
 from launcher.common import progress
 from launcher.common.errors import RunError, UsageError
@@ -21,16 +25,21 @@ Location = Path | RemotePath
 NFS_PATIENCE = 65.0  # seconds; by default a client remembers "no such file" for up to 60
 UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK, errno.EBADF, errno.EACCES, 524)
 _BLOCK = 2**25
+_LINK_IN_RUN = (
+    "is a symbolic link, through which a run does not write. Replace it by a copy, or set another run.dir."
+)
 _MANGLED_URL = re.compile(r"([a-z][a-z0-9]+:(:[a-z0-9]+:)*)/")
 
 
 def location(path: str | Location) -> Location:
+    """Return a Path, or a RemotePath for a URL. Refuse a URL that Path has mangled, such as s3:/bucket."""
     if isinstance(path, RemotePath):
         return path
     text = str(path).removeprefix("file://")
     if is_url(text):
         return RemotePath(text.rstrip("/"))
-    if (mangled := _MANGLED_URL.match(text)) and not Path(mangled[1]).exists():
+    mangled = _MANGLED_URL.match(text)
+    if mangled and not Path(mangled[1]).exists():
         raise UsageError(
             redact(
                 f"{text} would be a local folder named {mangled[1]}; write a URL as text, as in s3://bucket/run."
@@ -46,7 +55,7 @@ def size_of(file: Location) -> int:
 
 
 def blocks(file: Location, size: int) -> Iterator[bytes]:
-    """The content of a file of that size."""
+    """Yield the content of a file of the given size, in blocks."""
     if isinstance(file, RemotePath):
         for start in range(0, size, _BLOCK):
             yield file.read_bytes(start, min(size, start + _BLOCK))
@@ -58,6 +67,7 @@ def blocks(file: Location, size: int) -> Iterator[bytes]:
 
 
 def write_atomically(path: Location, content: str | bytes) -> None:
+    """Write a file so that a reader sees its old content or all of the new, even after a kill."""
     if isinstance(content, str):
         content = content.encode()
     if isinstance(path, RemotePath):
@@ -74,7 +84,7 @@ def write_atomically(path: Location, content: str | bytes) -> None:
 
 
 def sync(path: Path) -> None:
-    """A file or a folder. Some file systems cannot, and what they have been given is then all there is."""
+    """Flush a file or a folder to the disk, if its file system can."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -88,7 +98,10 @@ def sync(path: Path) -> None:
 
 
 def unseen(folder: Location, names: Collection[str], patience: float) -> list[str]:
-    """Those of the files that do not show in `patience` seconds. Another machine may have just made them."""
+    """Return the files that do not appear within `patience` seconds.
+
+    NFS may hide another node's new files.
+    """
     if isinstance(folder, RemotePath):
         return sorted(set(names) - folder.sizes().keys())
     began = time.monotonic()
@@ -107,22 +120,22 @@ def unseen(folder: Location, names: Collection[str], patience: float) -> list[st
 
 @contextmanager
 def writing(path: Location) -> Iterator[None]:
-    """Turn a failure of the disk into a message."""
+    """Turn an OSError in the block into a RunError that says what to do."""
     try:
         yield
     except OSError as error:
-        cure = "free some disk space or mend the disk"
+        fix = "free some disk space or mend the disk"
         if isinstance(path, RemotePath):
-            cure = "check the keys in the environment, and the bucket's permissions and quota"
+            fix = "check the keys in the environment, and the bucket's permissions and quota"
         raise RunError(
             f"Could not write {path}: {error.strerror or error}. Earlier checkpoints are whole; "
-            f"{cure}, then resume."
+            f"{fix}, then resume."
         ) from error
 
 
 @contextmanager
 def on_disk(folder: Location) -> Iterator[Path]:
-    """For a library that writes only to a disk. What it leaves there is uploaded when the block ends."""
+    """Yield a local folder for a library that cannot write to a URL, and upload its files after the block."""
     if isinstance(folder, Path):
         yield folder
         return
@@ -146,4 +159,17 @@ def _upload(source: Path, target: RemotePath) -> None:
 
 
 def user_cache() -> Path:
+    """Return the root of this user's cache."""
     return Path(os.environ.get("MESHLAUNCH_CACHE") or "~/.cache/meshlaunch").expanduser()
+
+
+def refuse_links(*paths: Location, complaint: str = _LINK_IN_RUN) -> None:
+    """Refuse to write through a symbolic link, which in someone else's folder may lead anywhere."""
+    for path in paths:
+        if isinstance(path, Path) and os.path.islink(path):  # noqa: PTH114 (is_symlink may raise)
+            raise UsageError(f"{path} {complaint}")
+
+
+def digest(*values: Any) -> str:
+    """Return a hash of JSON values. Cache keys and stored data positions depend on it."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True).encode())

@@ -41,7 +41,7 @@ class _LocalJournal:
 
 
 class _RemoteJournal:
-    """A thread uploads, so that a slow server does not slow the steps. `write` raises what it has met."""
+    """A journal at a URL. A thread uploads it, and `write` raises that thread's last failure."""
 
     def __init__(self, path: RemotePath) -> None:
         self.path, self.parts = path, _parts_of(path)
@@ -61,7 +61,8 @@ class _RemoteJournal:
 
     def flush(self) -> None:
         with self.lock:
-            if not (count := len(self.waiting)):
+            count = len(self.waiting)
+            if not count:
                 return
             content = b"".join(self.waiting[:count])
             self._part(self.end).write_bytes(content)
@@ -69,13 +70,14 @@ class _RemoteJournal:
             self.unmerged.append((self.end, content))
             self.end += len(content)
             if len(self.unmerged) >= _MERGED_PARTS:
-                (starts, contents), self.unmerged = zip(*self.unmerged, strict=True), []
+                starts, contents = zip(*self.unmerged, strict=True)
+                self.unmerged = []
                 self._part(starts[0]).write_bytes(b"".join(contents))
                 for start in starts[1:]:
                     self._part(start).unlink()
 
     def close(self) -> None:
-        """If it fails, a later `flush` of the path tries again, and raises."""
+        """Upload what is left and join the parts. If that fails, a later `flush` tries again."""
         self.closed.set()
         with suppress(OSError, LauncherError):
             self.flush()
@@ -99,23 +101,26 @@ Journal = _LocalJournal | _RemoteJournal
 
 
 def open_journal(path: Location) -> Journal:
-    """For the one process that holds the folder."""
+    """Open a journal for appending. Only the process that holds the folder may do so."""
     if isinstance(path, RemotePath):
         return _RemoteJournal(path)
     return _LocalJournal(path)
 
 
 def flush(path: Location) -> None:
-    """Make what this process has written outlive its machine."""
+    """Make what this process has written to a journal durable, by fsync or by upload."""
     if isinstance(path, Path):
         if path.exists():
             sync(path)
-    elif journal := _uploading.get(path):
+    elif journal := _uploading.get(path):  # another thread may remove it
         journal.flush()
 
 
 def add_last_words(path: Location, text: str, rank: int) -> None:
-    """From any rank, if it can. At a URL a journal has one writer, so another rank gets a file of its own."""
+    """Append a failure's text from any rank, and ignore errors.
+
+    At a URL a journal has one writer, so another rank gets a file of its own.
+    """
     with suppress(OSError, LauncherError):
         if isinstance(path, Path):
             journal = _LocalJournal(path)
@@ -129,7 +134,7 @@ def add_last_words(path: Location, text: str, rank: int) -> None:
 
 
 def lines(path: Location) -> Iterator[bytes]:
-    """With their ends. None if there is no such file."""
+    """Yield the lines of a journal with their line ends, or nothing if it does not exist."""
     if isinstance(path, Path):
         with suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
             yield from file
@@ -142,15 +147,21 @@ def lines(path: Location) -> Iterator[bytes]:
         yield rest
 
 
-def records(path: Location) -> Iterator[dict[str, Any]]:
-    """Of a JSON-lines file, less any that a kill cut short."""
+def records(path: Location, having: str | None = None) -> Iterator[dict[str, Any]]:
+    """Yield the objects of a JSON-lines file, and pass over damaged lines, such as one that a kill cut short.
+
+    `having` keeps only those with this key, and spares parsing the others.
+    """
+    wanted = json.dumps(having).encode() if having else b""
     for line in lines(path):
         progress.tick()
+        if wanted not in line:
+            continue
         try:
             record = json.loads(line)
         except ValueError:
             continue
-        if isinstance(record, dict):
+        if isinstance(record, dict) and (having is None or having in record):
             yield record
 
 
@@ -164,11 +175,12 @@ def copy(source: Location, target: Location) -> None:
 
 
 def cut_after(metrics: Location, step: int) -> None:
-    """Drop the rows of later steps, and one that a kill cut short."""
+    """Drop the records after `step`, and a last line that a kill cut short."""
     if isinstance(metrics, RemotePath):
         _uploading.pop(metrics, None)
         text = _join(metrics)
-        if (end := _end_of(text, step)) < len(text):
+        end = _end_of(text, step)
+        if end < len(text):
             metrics.write_bytes(text[:end])
         return
     with metrics.open("a+b") as file:
@@ -180,7 +192,7 @@ def cut_after(metrics: Location, step: int) -> None:
 
 
 def _end_of(text: bytes | mmap.mmap, step: int) -> int:
-    """It reads from the end, and no further."""
+    """Return the offset after the last record up to `step`, searching backwards from the end."""
     end = text.rfind(b"\n") + 1
     while end:
         start = text.rfind(b"\n", 0, end - 1) + 1
@@ -196,7 +208,10 @@ def _parts_of(path: RemotePath) -> RemotePath:
 
 
 def _pieces(path: RemotePath) -> list[tuple[int, int, RemotePath]]:
-    """The start and size of each, in order. The parts are listed first, since they move into the file."""
+    """Return the start, size and path of the file and of each of its parts.
+
+    The parts are listed first, since they move into the file.
+    """
     folder, size = _parts_of(path), 0
     parts = sorted(item for item in folder.sizes().items() if item[0].isdecimal())
     with suppress(FileNotFoundError):
@@ -211,9 +226,8 @@ def _blocks(path: RemotePath) -> Iterator[bytes]:
         with suppress(FileNotFoundError):  # a live run has merged its parts meanwhile
             for start, size, piece in pieces:
                 while start <= position < start + size:
-                    if not (
-                        block := piece.read_bytes(position - start, min(size, position - start + _BLOCK))
-                    ):
+                    block = piece.read_bytes(position - start, min(size, position - start + _BLOCK))
+                    if not block:
                         return
                     position += len(block)
                     yield block
@@ -221,6 +235,7 @@ def _blocks(path: RemotePath) -> Iterator[bytes]:
 
 
 def _join(path: RemotePath) -> bytes:
+    """Merge the parts into the file, and return its content."""
     text = b"".join(_blocks(path))
     if _parts_of(path).sizes():
         path.write_bytes(text)

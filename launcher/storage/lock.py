@@ -1,4 +1,7 @@
-"""A lock between processes, whose waiters show the watchdog the progress of its holder."""
+"""Locks between processes: on the folder of a run or a sweep, and on shared work such as a cache entry.
+
+A lock is a flock where the file system has one. At a URL, or on a disk without flock, it is a `Lease`.
+"""
 
 import fcntl
 import json
@@ -8,42 +11,48 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
-from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
+from filelock import FileLock, Timeout
 
 from launcher.common import progress
 from launcher.common.errors import LauncherError, UsageError
-from launcher.data.cache.integrity import refuse_link
 from launcher.storage import remote
 from launcher.storage.files import UNSUPPORTED, Location
 from launcher.storage.remote import LeaseLost, RemotePath
 from launcher.storage.retries import pause
 from launcher.storage.rundir import RunDirectory
 
-FORMAT_VERSION = 1
+log = logging.getLogger(__name__)
+
+LEASE_VERSION = 1
 SECONDS = 30.0
 _RENEWALS = 10  # in that time
 _SIGNS_OF_LIFE = 3  # a killed holder's last write may still land, and a leaving one takes a renewal to say so
 
 _GRACE = 3.0  # seconds for a killed run's processes to be gone
 
-log = logging.getLogger(__name__)
 
-_LEASE = 30.0  # seconds after which a holder that has stopped renewing it counts as dead
 _LOOK_EVERY = 0.5  # seconds
 _SAY_AFTER = 10  # looks
 
 
 class Held(Exception):
-    """By a live process."""
+    """A live process holds the lock."""
 
 
 class Lease:
+    """A lock made of plain files, which expires unless its holder renews it.
+
+    The holder is whoever made the highest-numbered file in the lease's folder, and it rewrites that file
+    every few seconds. A successor makes the next number once the file has stood still for `SECONDS`. Each
+    side measures on its own clock, so the machines' clocks need not agree.
+    """
+
     def __init__(self, guarded: Location, name: str = ".lease") -> None:
         self.guarded, self.folder = guarded, guarded / name
         self.number = 0
@@ -51,12 +60,15 @@ class Lease:
         self.good_until, self.lost = 0.0, False
         self.renewing, self.released = threading.Lock(), threading.Event()
 
-    def acquire(self, patience: float) -> None:
-        """`patience` is the seconds to wait for a holder that is leaving. Raises Held."""
-        self.state = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex, **_this_process()}
+    def acquire(self, patience: float, on_wait: Callable[[], None] | None = None) -> None:
+        """Take the lease, or raise Held. `patience` is the seconds to wait for a holder that is leaving.
+
+        With `on_wait`, wait for as long as the holder lives, and call that at each look.
+        """
+        self.state = {"format_version": LEASE_VERSION, "id": uuid.uuid4().hex, **_this_process()}
         self.folder.mkdir(parents=True, exist_ok=True)
         while True:
-            last, theirs = self._wait_until_free(patience)
+            last, theirs = self._wait_until_free(patience, on_wait)
             if self._claim(last + 1):
                 break
         self.number = last + 1
@@ -69,7 +81,7 @@ class Lease:
                 self._file(number).unlink(missing_ok=True)
 
     def follow(self, number: int) -> None:
-        """Write under the lease that another process holds for this one."""
+        """Let this process write under the lease `number`, which another rank of its run holds."""
         self.number = number
         remote.lease_checks[str(self.guarded)] = self._check_newest
 
@@ -78,14 +90,14 @@ class Lease:
             self._renew()
 
     def is_anothers(self) -> bool:
-        """Whether a process that may be alive holds it, and this one does not write for that."""
+        """Return True if a process of another run holds the lease and may be alive."""
         if str(self.guarded) in remote.lease_checks or not self.folder.exists():
             return False
         number = max(self._numbers(), default=0)
         return not _is_free(number, self._read(number))
 
     def announce_release(self) -> None:
-        """It only sets a flag, so a signal handler may call it."""
+        """Mark the holder as about to leave. It only sets a flag, so a signal handler may call it."""
         self.state["leaving"] = True
 
     def release(self) -> None:
@@ -96,7 +108,9 @@ class Lease:
             with suppress(OSError, LauncherError):  # then it runs out
                 self._renew()
 
-    def _wait_until_free(self, patience: float) -> tuple[int, dict[str, Any]]:
+    def _wait_until_free(
+        self, patience: float, on_wait: Callable[[], None] | None = None
+    ) -> tuple[int, dict[str, Any]]:
         began = still_since = looked = time.monotonic()
         seen: tuple[int, dict[str, Any]] | None = None
         changes = -1
@@ -115,10 +129,14 @@ class Lease:
                 still_since = now
             if asked - still_since > SECONDS:
                 return number, state
-            if changes >= _SIGNS_OF_LIFE and not (state.get("leaving") and now - began < patience):
-                raise Held
             looked = now
-            pause(SECONDS / _RENEWALS / 6)
+            if on_wait:
+                time.sleep(_LOOK_EVERY)
+                on_wait()
+            elif changes >= _SIGNS_OF_LIFE and not (state.get("leaving") and now - began < patience):
+                raise Held
+            else:
+                pause(SECONDS / _RENEWALS / 6)
 
     def _claim(self, number: int) -> bool:
         file, content = self._file(number), json.dumps(self.state).encode()
@@ -136,7 +154,10 @@ class Lease:
                 self._renew()
 
     def _renew(self) -> None:
-        """It writes and then looks, and a successor claims and then looks, so one sees the other."""
+        """Rewrite the lease's file, and raise LeaseLost if there is a successor.
+
+        It writes and then looks, and a successor claims and then looks, so one sees the other.
+        """
         with self.renewing:
             began, file = time.monotonic(), self._file(self.number)
             if not self.lost:
@@ -171,7 +192,7 @@ class Lease:
 
 
 def _this_process() -> dict[str, Any]:
-    """`machine` is the same only for processes that see the same process ids."""
+    """Return this process's id, and a `machine` that is equal only where process ids are shared."""
     machine = None
     with suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -184,7 +205,7 @@ def _is_free(number: int, state: dict[str, Any]) -> bool:
 
 
 def _has_died(state: dict[str, Any]) -> bool:
-    """Known only on the holder's own machine, where it spares the wait."""
+    """Return True if the holder ran on this machine and has exited, which spares the wait."""
     if not state.get("machine") or state["machine"] != _this_process()["machine"]:
         return False
     try:
@@ -196,22 +217,20 @@ def _has_died(state: dict[str, Any]) -> bool:
 
 
 class _SystemLock:
-    """The system frees it when its holder dies."""
+    """A flock, which the system releases when its holder dies."""
 
     def __init__(self, file: Path) -> None:
         self.leaving, self.lock = file.with_name(".leaving"), FileLock(file)
 
-    def acquire(self, patience: float) -> None:
-        try:
-            try:
-                self.lock.acquire(timeout=_GRACE)
-            except Timeout:
-                if not self.leaving.exists():
-                    patience = 0
-                with progress.working():
-                    self.lock.acquire(timeout=patience)
-        except Timeout:
-            raise Held from None
+    def acquire(self, patience: float, on_wait: Callable[[], None] | None = None) -> None:
+        """Take the lock. The arguments are those of `Lease.acquire`."""
+        if on_wait:
+            while not self._try(_LOOK_EVERY):
+                on_wait()
+        elif not self._try(_GRACE):
+            with progress.working():
+                if not self._try(patience if self.leaving.exists() else 0):
+                    raise Held
         self.leaving.unlink(missing_ok=True)
 
     def announce_release(self) -> None:
@@ -222,37 +241,42 @@ class _SystemLock:
         self.leaving.unlink(missing_ok=True)
         self.lock.release()
 
+    def _try(self, seconds: float) -> bool:
+        try:
+            self.lock.acquire(timeout=seconds)
+        except Timeout:
+            return False
+        return True
+
 
 class FolderLock:
-    """By flock where there is one, and otherwise by a lease. Until it is acquired, it does nothing."""
+    """A lock that keeps a second live run or sweep out of a folder."""
 
     def __init__(self, path: Location, prefix: str, refusal: str) -> None:
         self.path, self.prefix, self.refusal = path, prefix, refusal
         self.held: _SystemLock | Lease | None = None
 
     def acquire(self, patience: float = 0) -> int:
-        """`patience` is the seconds to wait for a holder that has announced its release.
+        """Take the lock, and return the number of its lease for `follow`, or 0 for a flock.
 
-        Returns the number of the lease, for `follow`, or 0 if none is needed.
+        `patience` is the seconds to wait for a holder that has announced its release.
         """
-        lock: _SystemLock | Lease = self._lease()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            if isinstance(self.path, Path) and _has_flock(self.path):
-                lock = _SystemLock(self.path / f"{self.prefix}.lock")
+            lock = _choose_lock(self.path / f"{self.prefix}.lock", self._lease())
             lock.acquire(patience)
         except Held:
             raise UsageError(self.refusal) from None
         except OSError as error:
-            cure = "Set another run.dir."
+            fix = "Set another run.dir."
             if isinstance(self.path, RemotePath):
-                cure = "Check that the bucket exists, and the keys and the endpoint in the environment."
-            raise UsageError(f"Cannot write to {self.path}: {error.strerror}. {cure}") from None
+                fix = "Check that the bucket exists, and the keys and the endpoint in the environment."
+            raise UsageError(f"Cannot write to {self.path}: {error.strerror}. {fix}") from None
         self.held = lock
         return getattr(lock, "number", 0)
 
     def follow(self, number: int) -> None:
-        """In the holder's other ranks, which must stop writing too when its lease is lost."""
+        """Make another rank of the holder stop writing too, once the lease `number` is lost."""
         if number and not self.held:
             self.held = self._lease()
             self.held.follow(number)
@@ -279,8 +303,36 @@ class RunLock(FolderLock):
         )
 
 
+@contextmanager
+def locked(file: Path, task: str, *, wait: bool = True) -> Iterator[None]:
+    """Hold the lock `file` for the block, after waiting for any other holder. Without `wait`, raise Held.
+
+    `task` says what the holder does, for the log of those that wait.
+    """
+    file.parent.mkdir(parents=True, exist_ok=True)
+    report = file.with_suffix(".progress")
+    lock = _choose_lock(file, Lease(file.with_suffix(".leases")))
+    lock.acquire(0, _progress_watcher(report, task) if wait else None)
+    try:
+        with _reporting(report):
+            yield
+    finally:
+        lock.release()
+
+
+def _choose_lock(file: Location, fallback: Lease) -> _SystemLock | Lease:
+    """Return a flock on `file` if its file system has flock, and otherwise the lease."""
+    if isinstance(file, Path) and _has_flock(file.parent):
+        return _SystemLock(file)
+    return fallback
+
+
 def _has_flock(folder: Path) -> bool:
-    """filelock would raise, or fall back to a file that a kill on another machine leaves locked for good."""
+    """Return True if flock works in the folder.
+
+    Without it, filelock raises, waits for ever, or falls back to a file that a kill on another machine leaves
+    locked for good.
+    """
     probe = folder / ".flock"
     try:
         with probe.open("a+b") as file:
@@ -294,47 +346,28 @@ def _has_flock(folder: Path) -> bool:
     return True
 
 
-@contextmanager
-def locked(path: Path, task: str, *, wait: bool = True) -> Iterator[None]:
-    """`task` is what the holder does, for the log. Without `wait`, a lock that is held raises Timeout."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    refuse_link(path)
-    with ExitStack() as stack:
-        try:
-            lock = _acquire(FileLock(path, fallback_to_soft=False), path, task, wait)
-        except OSError as error:
-            if error.errno not in UNSUPPORTED:
-                raise
-            lock = _acquire(
-                SoftFileLease(path.with_suffix(".lease"), lease_duration=_LEASE), path, task, wait
-            )
-        stack.callback(lock.release)
-        stack.enter_context(_reporting(path.with_suffix(".progress")))
-        yield
-
-
-def _acquire(lock: BaseFileLock, path: Path, task: str, wait: bool) -> BaseFileLock:
-    if not wait:
-        lock.acquire(blocking=False)
-        return lock
+def _progress_watcher(report: Path, task: str) -> Callable[[], None]:
+    """Return a function for a waiter to call at each look, which shows the watchdog the holder's progress."""
     seen, looks = None, 0
-    while True:
-        with suppress(Timeout):
-            lock.acquire(timeout=_LOOK_EVERY)
-            return lock
-        if (looks := looks + 1) == _SAY_AFTER:
+
+    def look() -> None:
+        nonlocal seen, looks
+        looks += 1
+        if looks == _SAY_AFTER:
             log.info("Waiting for another process, which is %s", task)
-        report = None
+        content = None
         with suppress(OSError):
-            report = path.with_suffix(".progress").read_bytes()
-        if report is None or report != seen:  # of a holder that reports nothing, we know only that it lives
+            content = report.read_bytes()
+        if content is None or content != seen:  # of a holder that reports nothing, we know only that it lives
             progress.tick()
-        seen = report
+        seen = content
+
+    return look
 
 
 @contextmanager
 def _reporting(file: Path) -> Iterator[None]:
-    """The file changes while this process gets somewhere, so that waiting for a stuck one is no progress."""
+    """Rewrite `file` while this process makes progress, so that waiters can tell if it is stuck."""
     done = threading.Event()
     file.unlink(missing_ok=True)  # it might be a link, which a write would follow
 

@@ -1,4 +1,4 @@
-"""tasks.jsonl: the scores that benchmarks gave a run's checkpoints, a row for each time that they ran."""
+"""The results that a run stores: its failure, its validation losses and its benchmark scores."""
 
 import fcntl
 import json
@@ -7,17 +7,16 @@ import time
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from launcher.common import progress
 from launcher.common.errors import LauncherError, Unavailable, UsageError
 from launcher.storage import journal
-from launcher.storage.files import Location, write_atomically
+from launcher.storage.files import Location, refuse_links, write_atomically
 from launcher.storage.lock import Lease
 from launcher.storage.remote import LeaseLost
-from launcher.storage.rundir import Result, RunDirectory, read_records, refuse_links
+from launcher.storage.rundir import Result, RunDirectory, from_known_fields
 
 Scores = dict[int, float]
 
@@ -27,9 +26,12 @@ TASKS_VERSION = 1
 def record_failure(
     run: RunDirectory, error: LauncherError, earlier: Result | None = None, reached: Result | None = None
 ) -> None:
-    """`earlier` is the result that was there before this start, and `reached` says how far the run got.
+    """Write a failure to result.json, unless that holds a better account of it.
 
-    A run removes its old result when it starts to train. So if `earlier` is still there, it is still true.
+    Any rank may call it, and so may the processes that outlive the ranks. The account with the highest
+    `Precedence` stays, and of equal ones the first. `reached` says how far the run got. `earlier` is the
+    result from before this launch. A run removes that when it starts to train, so if it is still there, it is
+    still true.
     """
     if isinstance(error, LeaseLost):
         return
@@ -63,28 +65,30 @@ def _one_at_a_time(folder: Location) -> Iterator[None]:
 
 def _last_logged(run: RunDirectory) -> Result:
     last: dict[str, Any] = {}
-    for row in journal.records(run.metrics_file):
-        if "loss" in row:
-            last = row
-    start = [{}, *read_records(run.starts_file)][-1]
-    return Result("failed", last.get("step", 0), last.get("loss"), mesh=start.get("mesh", {}))
+    for record in journal.records(run.metrics_file, having="loss"):
+        last = record
+    return Result("failed", last.get("step", 0), last.get("loss"), mesh=run.last_start().get("mesh", {}))
 
 
 def phase_starts(run: RunDirectory) -> list[int]:
-    """For each phase after the first, the step after which it began."""
-    return [{}, *read_records(run.starts_file)][-1].get("phases", [])
+    """Return the step after which each phase but the first began."""
+    return run.last_start().get("phases", [])
 
 
 def ranking_starts(run: RunDirectory) -> list[int]:
     """Return the steps after which a new phase, other validation data or another objective began."""
-    last = [{}, *read_records(run.starts_file)][-1]
+    last = run.last_start()
     return sorted({*last.get("phases", []), *last.get("rankings", [])})
 
 
 def read_scores(run: RunDirectory) -> Scores:
-    """Return the validation losses that compare with that of the newest checkpoint."""
+    """Return the validation losses by step that are comparable with that of the newest checkpoint.
+
+    They come from metrics.jsonl, which a resume cuts and a branch copies.
+    """
     rankings = scores_by_ranking(run)
-    if saved := run.checkpoints():
+    saved = run.checkpoints()
+    if saved:
         return rankings[bisect_left(ranking_starts(run), max(saved))]
     return rankings[-1]
 
@@ -93,28 +97,33 @@ def scores_by_ranking(run: RunDirectory) -> list[Scores]:
     """Return the finite validation losses, in groups of those that compare with each other."""
     starts = ranking_starts(run)
     scores: list[Scores] = [{} for _ in range(len(starts) + 1)]
-    for line in journal.lines(run.metrics_file):
-        progress.tick()
-        if b'"eval_loss"' in line:  # which spares parsing the rows of training
-            with suppress(ValueError, KeyError, TypeError):
-                row = json.loads(line)
-                scores[bisect_left(starts, row["step"])][row["step"]] = float(row["eval_loss"])
+    for record in journal.records(run.metrics_file, having="eval_loss"):
+        with suppress(ValueError, KeyError, TypeError):
+            scores[bisect_left(starts, record["step"])][record["step"]] = float(record["eval_loss"])
     return scores
 
 
 def best_steps(scores: Scores) -> list[int]:
-    """The best first, and of equal ones the earliest."""
+    """Return the steps from the lowest loss to the highest. Of equal ones, the earliest comes first."""
     return sorted(scores, key=lambda step: (scores[step], step))
 
 
 def evaluations_since_best(scores: Scores, every: int) -> int:
-    """Of those at multiples of `every`, so that where a run was stopped makes no difference."""
+    """Return how many evaluations have followed the best one.
+
+    Only those at multiples of `every` count, so that it makes no difference where a run was stopped.
+    """
     regular = {step: loss for step, loss in scores.items() if step % every == 0}
-    return sum(step > best for best in best_steps(regular)[:1] for step in regular)
+    if not regular:
+        return 0
+    best = best_steps(regular)[0]
+    return sum(step > best for step in regular)
 
 
 @dataclass(frozen=True)
 class TaskScore:
+    """One metric of one benchmark task."""
+
     task: str  # or a group of tasks
     metric: str  # followed by `/FILTER` where the task has named filters
     value: float | None  # None if it is not finite
@@ -130,6 +139,8 @@ class TaskScore:
 
 @dataclass(frozen=True)
 class TaskRecord:
+    """A line of tasks.jsonl: the scores that one run of the benchmarks gave a checkpoint."""
+
     step: int
     time: float
     by: Literal["eval", "training"]  # the scores of the latter are in metrics.jsonl too
@@ -139,24 +150,24 @@ class TaskRecord:
     format_version: int = TASKS_VERSION
 
     def metrics(self) -> dict[str, float | None]:
-        """As a row of metrics.jsonl has them."""
-        row = {}
+        """Return the scores under their names in metrics.jsonl."""
+        record = {}
         for score in self.scores:
-            row[score.name] = score.value
+            record[score.name] = score.value
             if score.stderr is not None:
-                row[f"{score.name}_stderr"] = score.stderr
-        return row
+                record[f"{score.name}_stderr"] = score.stderr
+        return record
 
 
 def read_task_records(run: RunDirectory) -> list[TaskRecord]:
-    """Oldest first, less any that is damaged."""
+    """Return the records of tasks.jsonl, oldest first, without any that is damaged."""
     records = []
-    for row in journal.records(run.tasks_file):
+    for record in journal.records(run.tasks_file):
         try:
-            if row["format_version"] > TASKS_VERSION:
+            if record["format_version"] > TASKS_VERSION:
                 raise UsageError(f"{run.tasks_file} is of a newer format; upgrade meshlaunch to read it.")
-            scores = [_known(TaskScore, score) for score in row["scores"]]
-            records.append(_known(TaskRecord, row | {"scores": scores}))
+            scores = [from_known_fields(TaskScore, score) for score in record["scores"]]
+            records.append(from_known_fields(TaskRecord, record | {"scores": scores}))
         except (KeyError, TypeError):
             continue
     return records
@@ -170,11 +181,7 @@ def add_task_record(run: RunDirectory, record: TaskRecord) -> None:
 
 
 def adopt_task_records(directory: RunDirectory, history: RunDirectory, step: int) -> None:
-    """Leave `directory` with the records of `history` up to `step`, since later steps are taken anew."""
-    kept = [row for row in journal.records(history.tasks_file) if row.get("step", 0) <= step]
+    """Give `directory` the records of `history` up to `step`, since later steps are trained anew."""
+    kept = [record for record in journal.records(history.tasks_file) if record.get("step", 0) <= step]
     if kept != list(journal.records(directory.tasks_file)):
-        write_atomically(directory.tasks_file, "".join(json.dumps(row) + "\n" for row in kept))
-
-
-def _known(kind: Any, row: dict[str, Any]) -> Any:
-    return kind(**{field.name: row[field.name] for field in fields(kind) if field.name in row})
+        write_atomically(directory.tasks_file, "".join(json.dumps(record) + "\n" for record in kept))

@@ -1,8 +1,7 @@
-"""Outlasting a server's outage: which failures pass, and how long to wait for that."""
+"""Retrying requests to a server, such as an object store or the hub, until an outage has lasted too long."""
 
 import errno
 import logging
-import math
 import os
 import threading
 import time
@@ -17,84 +16,129 @@ from launcher.common import progress
 from launcher.common.errors import LauncherError, Unavailable, UsageError, first_line
 from launcher.common.redaction import redact
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 PATIENCE = "MESHLAUNCH_RETRY_SECONDS"
-_LONGEST_PAUSE = 10  # seconds
-_ANSWERS = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
-_REFUSALS = (errno.EINVAL, errno.EPERM, errno.ENOSYS, errno.ENOSPC, errno.EDQUOT, errno.EROFS)
-_MISTAKES = (TypeError, ValueError, AttributeError, NotImplementedError, MemoryError, LauncherError)
-# By name, since each comes from an optional client: botocore, google-auth and azure-core.
-_NO_CURE_IN_TIME = {
-    *("NoCredentialsError", "PartialCredentialsError", "ParamValidationError"),
-    *("DefaultCredentialsError", "ClientAuthenticationError"),
-}
-
-_gave_up = -math.inf
-
-log = logging.getLogger(__name__)
-
 # Once a thread's event is set, that thread waits no longer.
 giving_up: ContextVar[threading.Event] = ContextVar("giving_up")
 
-_LONGEST_WAIT = 30  # seconds
-# By name, since each comes from an optional client: httpx, botocore and aiohttp.
-_OF_THE_CONNECTION = {
-    *("ConnectionError", "TimeoutError", "NetworkError", "TimeoutException", "RemoteProtocolError"),
-    *("HTTPClientError", "IncompleteReadError", "ClientConnectionError", "ClientPayloadError"),
+_LONGEST_WAIT = 10  # seconds
+# Packages and errors are matched by name, since the clients are optional.
+_NETWORK_PACKAGES = {
+    *("aiohttp", "http", "httpcore", "httpx", "httpx2", "requests", "socket", "ssl", "urllib3"),
+    *("aiobotocore", "azure", "botocore", "gcsfs", "google", "paramiko"),
 }
+_SETUP_ERRORS = {
+    *("NoCredentialsError", "PartialCredentialsError", "DefaultCredentialsError", "ProfileNotFound"),
+    *("ClientAuthenticationError", "ParamValidationError", "UnsupportedProtocol", "OfflineModeIsEnabled"),
+}
+# S3 asks for a retry after these, although their status is 400 or 409.
+_TRANSIENT_S3_CODES = {
+    *("RequestTimeout", "OperationAborted", "ConditionalRequestConflict", "XAmzContentSHA256Mismatch")
+}
+_TRANSIENT_ERRNOS = (errno.EIO, errno.EBUSY, errno.EAGAIN, errno.ENETUNREACH, errno.EHOSTUNREACH)
 
 
-def retried(call: Callable[[], T], where: object) -> T:
-    """Raises OSError for what the server or its client refuses, and Unavailable after a long outage."""
-    global _gave_up
-    patience = patience_seconds()
+def retrying(
+    what: str,
+    call: Callable[[], T],
+    *,
+    waited: float = 0,
+    quiet: bool = False,
+    is_hopeless: Callable[[], bool] = lambda: False,
+) -> T:
+    """Return the result of `call`, and retry it with back-off while it fails by an outage.
 
-    def is_hopeless(state: tenacity.RetryCallState) -> bool:
-        # Once one call has given up, those on the way out of the run must not each wait as long again.
-        return time.monotonic() - state.start_time >= patience or time.monotonic() - _gave_up < patience
+    Raises Unavailable once the outage has lasted `patience_seconds()`, of which `waited` may have passed
+    already, or once `is_hopeless` returns True. Any other error is raised as it is.
+    """
+    patience, stop = patience_seconds(), giving_up.get(None) or threading.Event()
+    failing_since = None
 
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(_may_pass),
-        wait=tenacity.wait_random_exponential(0.1, _LONGEST_PAUSE),
-        stop=is_hopeless,
-        sleep=pause,
-    )
-    try:
-        with progress.working():
-            value = retrying(call)
-    except tenacity.RetryError as error:
-        _gave_up = time.monotonic()
-        cause = first_line(error.last_attempt.exception() or error)
+    def is_over(state: tenacity.RetryCallState) -> bool:
+        nonlocal failing_since
+        failing_since = failing_since or time.monotonic() - waited
+        return stop.is_set() or is_hopeless() or time.monotonic() - failing_since >= patience
+
+    def announce(state: tenacity.RetryCallState) -> None:
+        if not quiet and state.upcoming_sleep >= 1:
+            log.warning(
+                "Cannot reach %s (%s); trying again in %.0f s", what, _reason(state), state.upcoming_sleep
+            )
+
+    def give_up(state: tenacity.RetryCallState) -> None:
         raise Unavailable(
             redact(
-                f"The server of {where} has failed for {patience:g} s ({cause}). "
-                "The same command goes on from the last checkpoint once it is back."
+                f"Cannot reach {what} ({_reason(state)}). Run the same command once the server answers; "
+                f"{PATIENCE} says how long to keep trying ({patience:g})."
             )
-        ) from None
-    except (OSError, LauncherError):
-        raise
-    except Exception as error:
-        raise OSError(errno.EINVAL, first_line(error)) from error
-    _gave_up = -math.inf
-    return value
+        )
+
+    def attempt() -> T:
+        with progress.working():
+            return call()
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(is_outage),
+        # The waits are random, or all nodes would return at once.
+        wait=tenacity.wait_random_exponential(multiplier=0.1, max=_LONGEST_WAIT),
+        stop=is_over,
+        sleep=partial(pause, stop=stop),
+        before_sleep=announce,
+        retry_error_callback=give_up,
+    )(attempt)
+
+
+def is_outage(error: BaseException) -> bool:
+    """Return True if the same request may work later.
+
+    Libraries wrap their client's error, so the first cause that comes from the server or the network decides.
+    An error with no such cause, such as a parser's, is final.
+    """
+    if isinstance(error, LauncherError) or not isinstance(error, Exception):
+        return False
+    causes = list(_causes(error))
+    if any(kind.__name__ in _SETUP_ERRORS for cause in causes for kind in type(cause).__mro__):
+        return False
+    for cause in causes:
+        if getattr(cause, "operation_name", None) == "AbortMultipartUpload" and cause.__context__:
+            continue  # s3fs aborts a failed upload, and that error hides the first
+        response = getattr(cause, "response", None)
+        if isinstance(response, dict) and response.get("Error", {}).get("Code") in _TRANSIENT_S3_CODES:
+            return True
+        status = _http_status(cause)
+        if status >= 400:
+            return status in (408, 429) or (status >= 500 and status != 501)
+        if _is_network_error(cause):
+            return True
+    return getattr(error, "errno", None) in _TRANSIENT_ERRNOS
 
 
 def pause(seconds: float, stop: threading.Event | None = None) -> None:
-    """Sleep, or wait that long for `stop`, and not look stuck."""
+    """Sleep for `seconds` or until `stop` is set, and show the watchdog progress meanwhile."""
     end, stop = time.monotonic() + seconds, stop or threading.Event()
     while (left := end - time.monotonic()) > 0 and not stop.wait(min(left, 0.5)):
         progress.tick()
 
 
 def patience_seconds() -> float:
+    """Return how long an outage may last before a run stops."""
     try:
         return float(os.environ.get(PATIENCE, 300))
     except ValueError:
         raise UsageError(f"{PATIENCE} takes a number of seconds, such as 300.") from None
 
 
-def http_status(error: BaseException) -> int:
+def _is_network_error(error: BaseException) -> bool:
+    if isinstance(error, ConnectionError | TimeoutError):
+        return True
+    packages = {kind.__module__.partition(".")[0] for kind in type(error).__mro__}
+    return bool(packages & _NETWORK_PACKAGES) and not isinstance(error, ValueError | TypeError)
+
+
+def _http_status(error: BaseException) -> int:
     """Return the HTTP status that a client library's error stands for, or 0 if it has none."""
     response: Any = getattr(error, "response", None)
     if isinstance(response, dict):  # botocore's
@@ -104,75 +148,6 @@ def http_status(error: BaseException) -> int:
     found = [getattr(response, "status_code", None)]
     found += [getattr(error, name, None) for name in ("status_code", "status", "code")]
     return next((status for status in found if isinstance(status, int)), 0)
-
-
-def _may_pass(error: BaseException) -> bool:
-    """Return True if the same request may work later.
-
-    Each backend has errors of its own for the network, so it is the final errors that are listed.
-    """
-    cause = error.__cause__ or error  # s3fs and adlfs wrap their client's error
-    if getattr(cause, "operation_name", None) == "AbortMultipartUpload" and cause.__context__:
-        return _may_pass(cause.__context__)  # s3fs aborts a failed upload, and that error hides the first
-    status, response = http_status(cause), getattr(cause, "response", None)
-    if status in (401, 403):
-        return False
-    if isinstance(response, dict):  # botocore's; s3fs gives some of these the errno of a refusal
-        timed_out = status == 408 or response.get("Error", {}).get("Code") == "RequestTimeout"
-        if status >= 500 or status == 429 or timed_out:
-            return status != 501
-    if not isinstance(error, Exception) or isinstance(error, _ANSWERS + _MISTAKES):
-        return False
-    kinds = {kind.__name__ for kind in (*type(error).__mro__, *type(cause).__mro__)}
-    return getattr(error, "errno", None) not in _REFUSALS and not kinds & _NO_CURE_IN_TIME
-
-
-def retrying(what: str, call: Callable[[], T], waited: float = 0) -> T:
-    """Raises Unavailable after minutes of outage, of which `waited` seconds may have passed already."""
-    stop = giving_up.get(None) or threading.Event()
-    since = None
-
-    def is_over(state: tenacity.RetryCallState) -> bool:
-        nonlocal since
-        since = since or time.monotonic() - waited
-        return stop.is_set() or time.monotonic() - since >= patience_seconds()
-
-    def announce(state: tenacity.RetryCallState) -> None:
-        log.warning(
-            "Cannot reach %s (%s); trying again in %.0f s", what, _reason(state), state.upcoming_sleep
-        )
-
-    def give_up(state: tenacity.RetryCallState) -> None:
-        raise Unavailable(
-            f"Cannot reach {what} ({_reason(state)}). Run the same command once the server answers; "
-            f"{PATIENCE} says how long to keep trying ({patience_seconds():g})."
-        )
-
-    def attempt() -> T:
-        with progress.working():
-            return call()
-
-    return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(is_outage),
-        wait=tenacity.wait_random_exponential(max=_LONGEST_WAIT),  # at random, or all nodes return at once
-        stop=is_over,
-        sleep=partial(pause, stop=stop),
-        before_sleep=announce,
-        retry_error_callback=give_up,
-    )(attempt)
-
-
-def is_outage(error: BaseException) -> bool:
-    """Whether the same request may work later. Libraries wrap the failure that tells."""
-    causes = [(cause, {kind.__name__ for kind in type(cause).__mro__}) for cause in _causes(error)]
-    if isinstance(error, LauncherError) or any("OfflineModeIsEnabled" in kinds for _, kinds in causes):
-        return False
-    for cause, kinds in causes:
-        if kinds & _OF_THE_CONNECTION:
-            return True
-        if (status := http_status(cause)) >= 400:
-            return status >= 500 or status in (408, 429)
-    return False
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -186,8 +161,9 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 def _reason(state: tenacity.RetryCallState) -> str:
     assert state.outcome
     causes = list(_causes(state.outcome.exception()))
-    if status := next((status for status in map(http_status, causes) if status > 400), None):
-        return f"HTTP status {status}"  # its text would hold the address, which may be signed
+    for status in map(_http_status, causes):
+        if status > 400:
+            return f"HTTP status {status}"  # its text would hold the address, which may be signed
     return first_line(causes[-1])[:200]
 
 

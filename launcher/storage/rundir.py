@@ -1,6 +1,6 @@
-"""saved_inputs/: a run's copies of the small files that its model is read with, in case those are deleted.
+"""A run's directory: its files, claiming it for a new run, and the inputs that it keeps copies of.
 
-Only local files are copied, since a hub repository is pinned to a commit and can be fetched again.
+The command line and the report read these too, so nothing here imports torch.
 """
 
 import hashlib
@@ -21,14 +21,13 @@ import yaml
 from launcher.common.errors import EXIT_FAILED, EXIT_PREEMPTED, LauncherError, UsageError
 from launcher.common.redaction import redact
 from launcher.storage import journal
-from launcher.storage.files import Location, location, user_cache, write_atomically
-from launcher.storage.files import writing as writing
+from launcher.storage.files import Location, location, refuse_links, user_cache, write_atomically
 from launcher.storage.remote import RemotePath
 from launcher.storage.secrets import storable
 from launcher.storage.upgrade import upgrade_config
 
 FORMAT_VERSION = 1
-_CHECKPOINT_NAME = re.compile(r"step_(\d{8,})")
+_CHECKPOINT_NAME = re.compile(r"step_\d{8,}")
 
 # A model's folder that has this file has no weights. The file holds the buffers that came with them.
 BUFFERS_FILE = "meshlaunch_buffers.safetensors"
@@ -53,13 +52,13 @@ class Result:
     reason: str | None = None  # why it stopped or failed
     preempted: bool = False  # stopped by a signal or the time limit, rather than by train.stop_at
     format_version: int = FORMAT_VERSION
-    precedence: int = 0  # of the reason for a failure; see failure.py
-    failed_at: float | None = None  # which also tells one start's failure from the next one's
-    best_step: int | None = None  # by the held-out loss
+    precedence: int = 0  # of the reason for a failure; see results.py
+    failed_at: float | None = None  # which also tells one launch's failure from the next one's
+    best_step: int | None = None  # by the validation loss
 
     @property
     def was_cut_short(self) -> bool:
-        """By a failure or an outage, so that its step need not have been saved."""
+        """Whether a failure or an outage ended the run, so that its last step may not be saved."""
         return self.status == "failed" or self.failed_at is not None
 
     @property
@@ -72,12 +71,14 @@ class Result:
 
 
 class RunDirectory:
+    """The paths of a run's files."""
+
     def __init__(self, path: str | Location) -> None:
         self.path = location(path)
         self.config_file = self.path / "config.yaml"
         self.log_file = self.path / "train.log"
         self.metrics_file = self.path / "metrics.jsonl"
-        self.starts_file = self.path / "starts.jsonl"  # a row for each start: step, time, mesh, software
+        self.starts_file = self.path / "starts.jsonl"  # a record for each launch: step, time, mesh, software
         self.result_file = self.path / "result.json"
         self.tasks_file = self.path / "tasks.jsonl"
         self.checkpoints_dir = self.path / "checkpoints"
@@ -88,18 +89,23 @@ class RunDirectory:
         return self.checkpoints_dir / f"step_{step:08d}"
 
     def checkpoints(self) -> dict[int, Location]:
-        """The published checkpoints by step, oldest first, whether or not they are whole."""
+        """Return the published checkpoints by step, oldest first. Their content is not checked."""
         return {step: path for step, path in self.step_folders().items() if _is_published(path)}
 
     def newest_checkpoint(self) -> Location | None:
         return next(reversed(self.checkpoints().values()), None)
 
     def step_folders(self) -> dict[int, Location]:
-        """At a URL these include saves that were never finished."""
+        """Return every checkpoint folder by step. At a URL these include unfinished saves."""
         if isinstance(self.checkpoints_dir, Path) and not self.checkpoints_dir.is_dir():
             return {}
-        paths = self.checkpoints_dir.iterdir()
-        return dict(sorted((int(m[1]), p) for p in paths if (m := _CHECKPOINT_NAME.fullmatch(p.name))))
+        paths = [path for path in self.checkpoints_dir.iterdir() if _CHECKPOINT_NAME.fullmatch(path.name)]
+        return dict(sorted((int(path.name.removeprefix("step_")), path) for path in paths))
+
+    def last_start(self) -> dict[str, Any]:
+        """Return the record of the latest launch, or {} if there is none."""
+        starts = read_records(self.starts_file)
+        return starts[-1] if starts else {}
 
     def write_config(self, config: Any) -> None:
         write_atomically(self.config_file, config_to_yaml(config))
@@ -111,21 +117,25 @@ class RunDirectory:
         write_atomically(self.result_file, json.dumps(stored, indent=2) + "\n")
 
     def read_result(self) -> Result | None:
-        """None while the run is going, and after it was killed."""
+        """Return how the run ended, or None if it is running or was killed."""
         try:
-            stored = json.loads(self.result_file.read_bytes())
-            return Result(**{f.name: stored[f.name] for f in fields(Result) if f.name in stored})
+            return from_known_fields(Result, json.loads(self.result_file.read_bytes()))
         except (OSError, ValueError, TypeError):
             return None
 
 
+def from_known_fields(kind: Any, stored: dict[str, Any]) -> Any:
+    """Build a dataclass from stored JSON, and ignore the keys that a later release has added."""
+    return kind(**{field.name: stored[field.name] for field in fields(kind) if field.name in stored})
+
+
 def _is_published(folder: Location) -> bool:
-    """A disk publishes a checkpoint by renaming it. An object store cannot, so there the manifest does."""
+    """Return True if a save has finished: on a disk by a rename, and at a URL by its manifest."""
     return isinstance(folder, Path) or (folder / "manifest.json").exists()
 
 
 def run_of(path: str | Location) -> RunDirectory:
-    """The run that `path` names, also by a checkpoint that it no longer has."""
+    """Return the run that `path` names. It may name a checkpoint that has been deleted."""
     path = location(path)
     if _CHECKPOINT_NAME.fullmatch(path.name) and path.parent.name == "checkpoints":
         run = _run_around(path.resolve().parent)
@@ -136,7 +146,7 @@ def run_of(path: str | Location) -> RunDirectory:
 
 
 def locate(path: str | Location) -> tuple[RunDirectory, Location | None]:
-    """The run that `path` names, and the checkpoint too if it names one."""
+    """Return the run that `path` names, and the checkpoint too if it names one."""
     path = location(path)
     with _reading(path):
         is_folder = path.is_dir()
@@ -167,7 +177,7 @@ def _run_around(folder: Location) -> RunDirectory:
 
 
 def read_stored_config(path: str | Location) -> dict[str, Any]:
-    """The config of a run or of one checkpoint, as plain data: nothing in it is interpolated or imported."""
+    """Return the config of a run or a checkpoint as plain data, with nothing interpolated or imported."""
     run, checkpoint = locate(path)
     folders = [checkpoint, run.path] if checkpoint else [run.path, *reversed(run.checkpoints().values())]
     for folder in folders:
@@ -181,23 +191,27 @@ def read_stored_config(path: str | Location) -> dict[str, Any]:
 
 
 def read_records(path: Location) -> list[dict[str, Any]]:
-    """For a short file; `journal.records` holds one row at a time."""
+    """Return all records of a short JSON-lines file. `journal.records` streams a long one."""
     return list(journal.records(path))
 
 
 def config_to_yaml(config: Any) -> str:
-    """`config` is a Config."""
+    """Return a Config as the YAML that is stored, without its secrets."""
     return yaml.safe_dump(storable(config), sort_keys=False, allow_unicode=True)
 
 
 def choose_directory(run_dir: str | None, resume: str) -> RunDirectory:
-    """Return the directory that the keys `run.dir` and `resume` name. If neither does, make a new one."""
+    """Return the directory that the keys `run.dir` and `resume` name, or else make a new one.
+
+    Refuses a directory in which a run would overwrite the user's files.
+    """
     if run_dir is None and resume in ("auto", "never"):
         return _make_directory()
     directory = run_of(resume) if run_dir is None else RunDirectory(run_dir)
     with suppress(OSError):  # the lock names the cause
         directory.new_folders = _missing_folders(directory.path)
-        if not directory.new_folders and (foreign := _foreign_files(directory)):
+        foreign = [] if directory.new_folders else _foreign_files(directory)
+        if foreign:
             raise UsageError(
                 f"A run in {directory.path} would overwrite {foreign[0]}, which no run wrote. "
                 "Set run.dir to a new folder."
@@ -205,16 +219,6 @@ def choose_directory(run_dir: str | None, resume: str) -> RunDirectory:
         inputs = [directory.inputs_dir, *(directory.inputs_dir / kind for kind in INPUT_KEYS)]
         refuse_links(directory.log_file, directory.metrics_file, directory.tasks_file, *inputs)
     return directory
-
-
-def refuse_links(*paths: Location) -> None:
-    """Refuse to append to or clear what is a link, which in someone else's run may lead anywhere."""
-    for path in paths:
-        if isinstance(path, Path) and path.is_symlink():
-            raise UsageError(
-                f"{path} is a symbolic link, through which a run does not write. Replace it by a copy, or "
-                "set another run.dir."
-            )
 
 
 @contextmanager
@@ -251,7 +255,7 @@ def _missing_folders(path: Location) -> list[Location]:
 
 def _foreign_files(directory: RunDirectory) -> list[Location]:
     """Return the files that a run would replace or remove, unless an earlier run wrote them."""
-    if any("mesh" in row for row in journal.records(directory.starts_file)):
+    if any(journal.records(directory.starts_file, having="mesh")):
         return []
     checkpoints = directory.step_folders().values()
     if any((folder / "manifest.json").exists() for folder in checkpoints):
@@ -297,7 +301,11 @@ def _remove_unused(directory: RunDirectory) -> None:
 
 
 def keep_inputs(run: RunDirectory, inputs: Mapping[str, Mapping[str, bytes]], *, afresh: bool) -> None:
-    """Write the files of each input. Those that are there already stay, unless the run begins `afresh`."""
+    """Copy the small local files that the model is read with to saved_inputs/, in case they are deleted.
+
+    Copies that exist stay, unless the run begins `afresh`. A hub repository needs none, since it is pinned to
+    a commit.
+    """
     for kind in INPUT_KEYS:
         folder, files = run.inputs_dir / kind, inputs.get(kind, {})
         present = {file.name for file in folder.iterdir()} if folder.exists() else set()
@@ -321,6 +329,7 @@ def use_kept_inputs(config: dict[str, Any], run: RunDirectory) -> None:
 
 
 def _on_this_machine(folder: Location) -> Path:
+    """Return a local path of the folder, and download it first if it is at a URL."""
     if not isinstance(folder, RemotePath):
         return folder.absolute()
     files = {file.name: file.read_bytes() for file in sorted(folder.iterdir(), key=str)}

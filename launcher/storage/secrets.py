@@ -1,7 +1,8 @@
-"""A config as it may be stored: with a mark, <env:NAME:FINGERPRINT>, for each text from the environment.
+"""Keeping secrets out of stored configs and of printed text.
 
-A resume reads the variable again only if its value has that fingerprint. So a stranger's config cannot make
-us send a token anywhere: its author would have to know the token.
+Text that came from the environment is stored as a mark, <env:NAME:FINGERPRINT>. A resume reads the variable
+again only if its value has that fingerprint. So a stranger's config cannot make us send a token anywhere: its
+author would have to know the token.
 """
 
 import copy
@@ -19,12 +20,8 @@ from launcher.common.redaction import HIDDEN, is_secret, remember, remember_secr
 MARK = re.compile(r"<env:(?P<name>\w+):(?P<fingerprint>[0-9a-f]{16})>")
 
 
-def variables(config: Any) -> list[str]:
-    return [entry.rpartition("=")[2] for entry in config.run.from_env]
-
-
 def storable(config: Any) -> dict[str, Any]:
-    """`config` is a Config."""
+    """Return a Config as plain data, with marks for text from the environment and without passwords."""
     data = asdict(config)
     names: dict[str, list[str]] = {}
     for entry in config.run.from_env:
@@ -36,7 +33,7 @@ def storable(config: Any) -> dict[str, Any]:
 
 
 def storable_position(position: dict[str, Any], config: Any) -> dict[str, Any]:
-    """A checkpoint's data position, which names its sources and its tokenizer for the sake of messages."""
+    """Return a data position without secrets in the names of its sources and its tokenizer."""
 
     def hide(value: Any, *keys: str) -> Any:
         entries = (entry.rpartition("=") for entry in config.run.from_env)
@@ -46,7 +43,8 @@ def storable_position(position: dict[str, Any], config: Any) -> dict[str, Any]:
     position = copy.deepcopy(position)
     for source in position.get("sources", ()):
         source["keys"] = {key: hide(v, f"data.{key}", "data.mix") for key, v in source["keys"].items()}
-    if tokenizer := position.get("tokenizer"):
+    tokenizer = position.get("tokenizer")
+    if tokenizer:
         tokenizer["name"] = hide(tokenizer["name"], "data.tokenizer", "model.path")
     return position
 
@@ -62,7 +60,7 @@ def without_passwords(data: Any) -> Any:
 
 def remember_secrets(config: Any) -> None:
     """Keep a config's secrets out of all that this process prints from now on. `config` is a Config."""
-    remember(variables(config))
+    remember([entry.rpartition("=")[2] for entry in config.run.from_env])
     _without_named_secrets(asdict(config))
 
 
@@ -78,16 +76,18 @@ def _without_named_secrets(data: Any, key: object = "") -> Any:
 
 
 def restored(data: Any) -> Any:
-    """With the value for each mark whose variable still has it."""
+    """Replace each mark by its variable's value, if that is unchanged."""
     return map_texts(lambda text: MARK.sub(_value_or_mark, text), data)
 
 
 def is_unchanged(mark: re.Match[str]) -> bool:
+    """Return True if the variable of a mark still has the value that was stored."""
     value = os.environ.get(mark["name"])
     return value is not None and _fingerprint(mark["name"], value) == mark["fingerprint"]
 
 
 def map_texts(function: Callable[[str], str], data: Any) -> Any:
+    """Apply `function` to every string in nested dicts, lists and tuples."""
     if isinstance(data, dict):
         return {key: map_texts(function, item) for key, item in data.items()}
     if isinstance(data, list | tuple):
@@ -96,6 +96,7 @@ def map_texts(function: Callable[[str], str], data: Any) -> Any:
 
 
 def texts(data: Any) -> Iterator[str]:
+    """Yield every string in nested dicts, lists and tuples."""
     if isinstance(data, dict):
         data = list(data.values())
     if isinstance(data, list | tuple):
@@ -118,13 +119,15 @@ def _mark_key(data: dict[str, Any], key: str, names: list[str]) -> None:
 
 
 def _marked(data: Any, names: list[str]) -> Any:
+    """Replace the values of the environment variables `names` by their marks."""
     if any(name not in os.environ for name in names):  # not the environment that composed it
         return map_texts(lambda _: HIDDEN, data)
     forms = []  # a pattern, and its mark
     values = {name: os.environ[name] for name in names if os.environ[name]}
     for name, value in sorted(values.items(), key=lambda item: -len(item[1])):
         pattern = re.escape(value)
-        if len(path := str(PurePath(os.path.expanduser(value)))) > 1:  # noqa: PTH111
+        path = str(PurePath(os.path.expanduser(value)))  # noqa: PTH111
+        if len(path) > 1:
             pattern += f"|{re.escape(path)}(?=/|$)"  # as it reads in a path that was made absolute
         forms.append((f"({pattern})", f"<env:{name}:{_fingerprint(name, value)}>"))
     if not forms:
@@ -142,5 +145,5 @@ def _marked(data: Any, names: list[str]) -> Any:
 
 @cache
 def _fingerprint(name: str, value: str) -> str:
-    """Slow to compute, so that it is slow to guess from."""
+    """Return a hash of a variable's value that is slow to compute, and so slow to guess from."""
     return hashlib.scrypt(os.fsencode(value), salt=name.encode(), n=2**14, r=8, p=1, dklen=8).hex()

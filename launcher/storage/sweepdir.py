@@ -8,14 +8,16 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from launcher.common.errors import UsageError
-from launcher.storage.files import Location
-from launcher.storage.rundir import RunDirectory, write_atomically
+from launcher.storage.files import Location, write_atomically
+from launcher.storage.rundir import RunDirectory
 from launcher.storage.secrets import without_passwords
 from launcher.storage.upgrade import SWEEP_VERSION, upgrade_sweep
 
 
 @dataclass
 class Entry:
+    """One job of a sweep."""
+
     name: str  # of the job's folder
     values: dict[str, Any]  # of the keys that vary
     settings: dict[str, Any]  # the part of its config that tells it from other jobs
@@ -26,7 +28,7 @@ class Entry:
 
 @dataclass
 class Manifest:
-    """Every job that any command has put in this folder."""
+    """The content of sweep.json, which lists every job that any command has put in the folder."""
 
     objective: str
     common: dict[str, Any]  # the first command's value of each key that it did not sweep
@@ -62,7 +64,7 @@ class Manifest:
 
 
 def changed_input(old: dict[str, str], new: dict[str, str]) -> str | None:
-    """Return the first input that both know, and whose content differs."""
+    """Return the name of the first input whose hash differs between `old` and `new`."""
     return next((name for name in old if new.get(name, old[name]) != old[name]), None)
 
 

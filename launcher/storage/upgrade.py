@@ -20,11 +20,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import xxhash
 import yaml
 
 from launcher.common.errors import UsageError
-from launcher.storage.files import Location
+from launcher.storage.files import Location, digest
 
 STATE_VERSION = 2
 POSITION_VERSION = 4
@@ -176,7 +175,7 @@ class SourceFacts:
 def released_stream_names(facts: SourceFacts, shards: int, start: tuple[int, int]) -> set[str]:
     """Return the names under which a released data position may know this stream."""
     return {
-        _digest(source, shards, encoder, facts.data["text_unit"], start)[:16]
+        digest(source, shards, encoder, facts.data["text_unit"], start)[:16]
         for tokenisation in (1, 2)
         for source, encoder in _released_identities(facts, tokenisation)
     }
@@ -203,7 +202,7 @@ def _released_identities(facts: SourceFacts, tokenisation: int) -> list[tuple[st
             parts.append({"first rules": tokenisation == 1, "quoting": bool(data["quoting"])})
         if "json" in facts.formats and data["skip_bad_rows"] and tokenisation == 2:
             parts.append({"depth": 100})
-        source = _digest(*parts)
+        source = digest(*parts)
     limit = None if data["overlong"] == "split" else facts.seq_len
     encoder = [facts.kind, facts.fields, facts.tokenizer, facts.chat, data["overlong"], limit]
     if tokenisation == 1 or (facts.kind == "text" and not facts.frames_text):
@@ -252,7 +251,3 @@ def upgrade_sweep(manifest: Json, file: Location, checkpoint_of: Callable[[str],
 def _check_version(file: Location, version: int, newest: int) -> None:
     if version > newest:
         raise UsageError(f"{file} was written by a later release; upgrade meshlaunch.")
-
-
-def _digest(*values: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True).encode())

@@ -15,7 +15,7 @@ from launcher.config.data import EvalSet, MixPart
 from launcher.config.keys import Trait, traits
 from launcher.config.parse import flatten
 from launcher.config.schema import Config
-from launcher.storage.files import Location
+from launcher.storage.files import Location, refuse_links
 from launcher.storage.rundir import RunDirectory
 from launcher.storage.secrets import restored, storable, without_passwords
 from launcher.storage.sweepdir import Entry, Manifest, changed_input
@@ -37,9 +37,8 @@ def check_folder(root: Location) -> None:
     if not isinstance(root, Path):
         return
     jobs = [root / entry.name for entry in Manifest.read(root).jobs] if is_sweep else []
-    for path in (*(root / name for name in _WRITTEN_IN_PLACE), *jobs, *(job / "console.log" for job in jobs)):
-        if path.is_symlink():
-            raise UsageError(f"{path} is a link, and a sweep writes only inside its folder; remove the link.")
+    paths = [*(root / name for name in _WRITTEN_IN_PLACE), *jobs, *(job / "console.log" for job in jobs)]
+    refuse_links(*paths, complaint="is a link, and a sweep writes only inside its folder; remove the link.")
 
 
 def settings(config: Config | dict[str, Any], swept: tuple[str, ...] = ()) -> dict[str, Any]:

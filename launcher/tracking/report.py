@@ -14,9 +14,9 @@ from launcher.common.errors import UsageError
 from launcher.config.mesh import DIMENSIONS
 from launcher.config.parse import flatten
 from launcher.storage import journal
-from launcher.storage.files import Location
+from launcher.storage.files import Location, write_atomically
 from launcher.storage.results import TaskScore, best_steps, phase_starts, read_scores, read_task_records
-from launcher.storage.rundir import RunDirectory, locate, read_records, read_stored_config, write_atomically
+from launcher.storage.rundir import RunDirectory, locate, read_records, read_stored_config
 from launcher.storage.secrets import without_passwords
 from launcher.storage.sweepdir import Manifest
 from launcher.tracking.report_charts import (

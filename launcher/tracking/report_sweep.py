@@ -12,8 +12,8 @@ from typing import Any
 
 from launcher.common.errors import UsageError
 from launcher.storage import journal
-from launcher.storage.files import Location
-from launcher.storage.rundir import Result, RunDirectory, write_atomically
+from launcher.storage.files import Location, write_atomically
+from launcher.storage.rundir import Result, RunDirectory
 from launcher.storage.sweepdir import Entry, Manifest, changed_input
 from launcher.tracking.comparison import ACCURACY, METRICS, TOKENIZER_KEYS, Scoring, choose_metric, obstacle
 
@@ -112,10 +112,9 @@ def outcome_of(folder: Location, manifest: Manifest, entry: Entry) -> Outcome:
     if result is None or result.exit_status:
         return Outcome(run, result, None, {}, changed)
     metrics: dict[str, Any] = {}
-    for line in journal.lines(run.metrics_file):
-        with suppress(ValueError, AttributeError):
-            if b'"eval_loss"' in line and (record := json.loads(line)).get("step") == result.step:
-                metrics = record
+    for record in journal.records(run.metrics_file, having="eval_loss"):
+        if record.get("step") == result.step:
+            metrics = record
     metrics |= {"eval_loss": result.eval_loss, "loss": result.loss}
     scoring = replace(
         scoring_of(entry, manifest.jobs),

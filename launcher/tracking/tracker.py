@@ -13,7 +13,8 @@ from torch.distributed.tensor import DTensor
 from launcher.checkpoint.state import Progress
 from launcher.common.errors import EXIT_FAILED, RankError, UsageError
 from launcher.config.schema import Config
-from launcher.storage.rundir import RunDirectory, writing
+from launcher.storage.files import writing
+from launcher.storage.rundir import RunDirectory
 from launcher.tracking.console import Console
 from launcher.tracking.meters import Meter
 from launcher.tracking.metrics import Metrics, check_name

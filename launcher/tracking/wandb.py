@@ -13,8 +13,8 @@ from launcher.common import progress
 from launcher.common.errors import EXIT_PREEMPTED, first_line
 from launcher.common.redaction import redact
 from launcher.config.schema import Config, LoggerConfig
-from launcher.storage.files import on_disk
-from launcher.storage.rundir import RunDirectory, write_atomically
+from launcher.storage.files import on_disk, write_atomically
+from launcher.storage.rundir import RunDirectory
 from launcher.storage.secrets import storable
 from launcher.tracking.sinks import Row
 

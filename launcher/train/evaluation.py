@@ -16,8 +16,9 @@ from launcher.data.builder import Corpus
 from launcher.data.sequences import ValidationData
 from launcher.eval.tasks import load_tasks, score_tasks, task_settings
 from launcher.parallel.world import World
+from launcher.storage.files import writing
 from launcher.storage.results import TaskRecord, add_task_record, read_task_records
-from launcher.storage.rundir import Result, RunDirectory, locate, writing
+from launcher.storage.rundir import Result, RunDirectory, locate
 from launcher.tracking.metrics import Metrics
 from launcher.tracking.tracker import Tracker
 from launcher.train.health import Stop

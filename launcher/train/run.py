@@ -35,9 +35,10 @@ from launcher.optim.schedule import resume_schedule
 from launcher.parallel.device import unused_gpu
 from launcher.parallel.precision import compute_dtype
 from launcher.parallel.world import World, join_world
+from launcher.storage.files import writing
 from launcher.storage.lock import RunLock
 from launcher.storage.results import best_steps, ranking_starts, scores_by_ranking
-from launcher.storage.rundir import Result, keep_inputs, removed_if_refused, writing
+from launcher.storage.rundir import Result, keep_inputs, removed_if_refused
 from launcher.tracking.console import logging_to
 from launcher.tracking.meters import Meter
 from launcher.tracking.profiler import Profiler

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from launcher.common import compat
 from launcher.parallel.mesh import local
-from launcher.storage.rundir import writing
+from launcher.storage.files import writing
 
 
 @dataclass(frozen=True)

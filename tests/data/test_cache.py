@@ -203,12 +203,13 @@ def test_pruning_spares_what_is_used_or_being_built(pairs, tmp_path, capfd):
     assert foreign.exists()
 
 
-@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EACCES, 524])
 def test_the_lock_needs_no_flock(tmp_path, monkeypatch, code):
     def refuse(*_):
         raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.setattr(lock, "_LOOK_EVERY", 0.02)
     builds = []
 
     def compute():
@@ -220,17 +221,9 @@ def test_the_lock_needs_no_flock(tmp_path, monkeypatch, code):
     assert len(builds) == 1
 
 
-def test_waiting_is_progress_only_while_the_holder_makes_some(tmp_path, monkeypatch):
-    class Held:
-        """By a process that reports these, one at each look."""
-
-        reports = iter(["1", "2", "2", "2", "3"])
-
-        def acquire(self, timeout):
-            if report := next(self.reports, None):
-                (tmp_path / "a.progress").write_text(report)
-                raise lock.Timeout("a.lock")
-
-    before = progress.ticks()
-    lock._acquire(Held(), tmp_path / "a.lock", "", wait=True)
+def test_waiting_is_progress_only_while_the_holder_makes_some(tmp_path):
+    look, before = lock._progress_watcher(tmp_path / "a.progress", ""), progress.ticks()
+    for report in "12223":
+        (tmp_path / "a.progress").write_text(report)
+        look()
     assert progress.ticks() - before == 3

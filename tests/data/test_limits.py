@@ -15,7 +15,6 @@ from xopen import xopen
 from launcher.common.errors import UsageError
 from launcher.data.cache import Cache
 from launcher.data.cache.store import prune
-from launcher.data.chat import template as template_limits
 from launcher.data.chat.messages import Conversation
 from launcher.data.read import decoding
 from launcher.data.read.decoding import open_text
@@ -34,7 +33,7 @@ LOOPS = {
 
 @pytest.mark.parametrize("template", LOOPS)
 def test_a_template_that_runs_on_is_refused(template, monkeypatch):
-    monkeypatch.setattr(template_limits, "MAX_STEPS", 20_000)
+    monkeypatch.setattr("launcher.data.chat.template.MAX_STEPS", 20_000)
     with pytest.raises(UsageError, match=f"{LOOPS[template]}.* which is the limit"):
         load_tokenizer("bytes", changes=Changes(template))
 
@@ -45,7 +44,7 @@ def test_counting_changes_no_text_and_a_long_conversation_gets_more_steps(monkey
         "  {% for m in messages %}\n"
         "{%- for other in messages if other.content != '%}' -%}  {% endfor +%}\n {{ m.content }}{% endfor %}"
     )
-    monkeypatch.setattr(template_limits, "MAX_STEPS", 50)
+    monkeypatch.setattr("launcher.data.chat.template.MAX_STEPS", 50)
     messages = [{"role": "user", "content": str(number)} for number in range(30)]
     tokenizer = load_tokenizer("bytes", changes=Changes(template))
     expected = tokenizer._inner.apply_chat_template(messages, tokenize=False)

@@ -60,8 +60,6 @@ def served(keys):
 def bucket(s3, folder, monkeypatch):
     s3.files.put(f"{folder}/", s3.url, recursive=True)
     monkeypatch.setattr(retries, "_LONGEST_WAIT", 0.01)
-    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)  # the clients' own waits would only slow the test
-    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     return s3
 
 
@@ -72,6 +70,13 @@ def test_other_stores_give_the_same(folder, hub):
     expected = list(map(served, cases(folder)))
     for root in (f"file://{folder}", "memory://urls", "hf://datasets/someone/rows"):
         assert list(map(served, cases(root))) == expected
+
+
+def test_the_subsets_of_a_dataset_card_are_not_joined():
+    files = {f"/card/{name}/rows.jsonl": b'{"text": "a"}\n' for name in ("en", "fr")}
+    fsspec.filesystem("memory").pipe(files | {"/card/README.md": b"- config_name: en\n- config_name: fr\n"})
+    with pytest.raises(UsageError, match="several splits for this purpose: en, fr"):
+        open_data("memory://card")
 
 
 def test_a_bucket_that_fails_now_and_then_gives_the_same(folder, bucket):

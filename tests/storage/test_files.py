@@ -16,8 +16,7 @@ import pytest
 
 from launcher.common import progress
 from launcher.common.errors import Killed, Unavailable, UsageError
-from launcher.storage import journal, remote, retries
-from launcher.storage import lock as lease
+from launcher.storage import journal, lock, remote, retries
 from launcher.storage.files import location, write_atomically
 from launcher.storage.lock import Held, Lease, RunLock
 from launcher.storage.results import record_failure
@@ -29,7 +28,7 @@ from tests.train.runs import attempt, config_of
 
 @pytest.fixture(params=["s3", "disk"])
 def folder(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "SECONDS", 1.5)
+    monkeypatch.setattr(lock, "SECONDS", 1.5)
     yield location(request.getfixturevalue("s3").url + "/run") if request.param == "s3" else tmp_path
     remote.lease_checks.clear()
 
@@ -47,7 +46,7 @@ def test_a_lease_keeps_others_out_until_it_is_released(folder):
 
 
 def test_a_successor_that_reads_during_a_renewal_keeps_waiting(tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "SECONDS", 0.6)
+    monkeypatch.setattr(lock, "SECONDS", 0.6)
     successor, leaving = Lease(tmp_path), [{"leaving": True, "renewals": count} for count in range(5)]
     monkeypatch.setattr(successor, "_numbers", lambda: [1])
     monkeypatch.setattr(successor, "_read", mock.Mock(side_effect=[*leaving, {}, {"released": True}]))
@@ -149,10 +148,10 @@ def test_a_disk_with_no_flock_no_folder_sync_and_stale_answers_ends_no_run(corpu
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOTSUP])
 def test_without_flock_a_second_run_is_still_refused(tmp_path, monkeypatch, code):
-    monkeypatch.setattr(lease, "SECONDS", 1.0)
+    monkeypatch.setattr(lock, "SECONDS", 1.0)
     monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=OSError(code, "No flock")))
-    lock = RunLock(RunDirectory(tmp_path))
-    lock.acquire()
+    held = RunLock(RunDirectory(tmp_path))
+    held.acquire()
     with pytest.raises(UsageError, match="in use by another live run"):
         RunLock(RunDirectory(tmp_path)).acquire()
-    lock.release()
+    held.release()

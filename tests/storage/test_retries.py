@@ -5,10 +5,14 @@ from unittest import mock
 
 import pytest
 import s3fs
+from botocore.exceptions import ClientError, NoCredentialsError
+from botocore.parsers import ResponseParserError
+from s3fs.errors import translate_boto_error
 
-from launcher.storage import retries
+from launcher.common.errors import UsageError
+from launcher.storage import remote
 from launcher.storage.files import location
-from launcher.storage.retries import is_outage
+from launcher.storage.remote import RemoteFile, RemotePath
 
 
 class HttpError(Exception):
@@ -31,6 +35,11 @@ def wrapped(error):
     return outer
 
 
+def from_s3(status, code):
+    response = {"Error": {"Code": code}, "ResponseMetadata": {"HTTPStatusCode": status}}
+    return translate_boto_error(ClientError(response, "PutObject"))
+
+
 def after_a_broken_connection(error):
     error.__context__ = ConnectionResetError()
     return error
@@ -48,22 +57,33 @@ def after_a_broken_connection(error):
         (wrapped(HttpResponseError(503)), True),
         (HttpResponseError(429), True),
         (ConnectionResetError(errno.ECONNRESET, "reset"), True),
+        (HttpError(400), False),
+        (HttpError(501), False),
+        (from_s3(400, "RequestTimeout"), True),
+        (from_s3(409, "ConditionalRequestConflict"), True),
+        (from_s3(400, "SomethingNew"), False),
+        (ResponseParserError("cut short"), True),
+        (OSError(errno.EHOSTUNREACH, "No route to host"), True),
+        (after_a_broken_connection(FileNotFoundError("perhaps")), True),
+        (after_a_broken_connection(NoCredentialsError()), False),
+        (OSError("Parquet magic bytes not found"), False),
+        (KeyError("a parser's"), False),
     ],
 )
-def test_a_refusal_by_gcs_or_azure_is_final_and_an_outage_is_not(error, is_retried, monkeypatch):
-    monkeypatch.setattr(retries, "_gave_up", -float("inf"))
-    call = mock.Mock(side_effect=[error, "content"])
+@pytest.mark.parametrize(("kind", "refusal"), [(RemotePath, OSError), (RemoteFile, UsageError)])
+def test_a_refusal_is_final_and_an_outage_is_not(error, is_retried, kind, refusal, monkeypatch):
+    monkeypatch.setattr(remote, "_gave_up", -float("inf"))
+    path, call = kind("memory://bucket"), mock.Mock(side_effect=[error, "content"])
     if is_retried:
-        assert retries.retried(call, "gs://bucket") == "content"
+        assert path.request(call) == "content"
     else:
-        with pytest.raises(OSError):
-            retries.retried(call, "gs://bucket")
-    assert is_outage(error) == is_retried
+        with pytest.raises(refusal):
+            path.request(call)
 
 
 def test_a_multipart_upload_whose_abort_fails_too_is_tried_again(s3, monkeypatch):
     """The server completes the upload and its reply is lost, so it knows no upload to abort."""
-    monkeypatch.setattr(retries, "_gave_up", -float("inf"))
+    monkeypatch.setattr(remote, "_gave_up", -float("inf"))
     monkeypatch.setattr(s3fs.S3FileSystem._pipe_file, "__defaults__", (5 * 2**20, None, "overwrite"))
     faults = {"POST": ["lose_reply"], "DELETE": ["no_such_upload"]}
 

@@ -18,7 +18,7 @@ import xxhash
 from numpy.typing import DTypeLike, NDArray
 
 from launcher.common import progress
-from launcher.common.errors import UsageError
+from launcher.storage.files import refuse_links
 
 BLOCK = 1 << 16  # bytes
 SIZES_FILE = "sizes.json"
@@ -107,12 +107,12 @@ def make_private(folder: Path) -> None:
             folder.chmod(OWNER_ONLY)
 
 
-def refuse_link(folder: Path) -> None:
-    if os.path.islink(folder):  # noqa: PTH114 (Path.is_symlink raises where it may not look)
-        raise UsageError(
-            f"{folder} is a symbolic link, which the data cache does not follow. Remove it; to keep the "
-            "cache elsewhere, set data.cache_dir or MESHLAUNCH_CACHE."
-        )
+def refuse_link(path: Path) -> None:
+    refuse_links(
+        path,
+        complaint="is a symbolic link, which the data cache does not follow. Remove it; to keep the cache "
+        "elsewhere, set data.cache_dir or MESHLAUNCH_CACHE.",
+    )
 
 
 def is_plain_folder(folder: Path) -> bool:

@@ -7,14 +7,13 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
-from filelock import Timeout
 
 from launcher.common import progress
 from launcher.common.errors import LauncherError, RankError, UsageError
@@ -36,8 +35,8 @@ from launcher.data.cache.integrity import (
     remove,
     write_sums,
 )
-from launcher.storage.files import user_cache
-from launcher.storage.lock import locked
+from launcher.storage.files import digest, user_cache
+from launcher.storage.lock import Held, locked
 
 log = logging.getLogger(__name__)
 
@@ -49,10 +48,6 @@ _TOUCH_EVERY = 600  # seconds
 
 _DAY = 86_400  # seconds
 _ENTRY = re.compile(r"[0-9a-f]{32}(\.draft|\.partial)?")  # nothing else in the folder is ours to remove
-
-
-def digest(*values: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True).encode())
 
 
 def stamp(files: Iterable[Path]) -> list[tuple[str, int, int, int]]:
@@ -158,7 +153,7 @@ class Entry:
     @contextmanager
     def writing(self) -> Iterator[None]:
         try:
-            with locked(self.folder.with_suffix(".lock"), f"building {self.folder}"):
+            with entry_lock(self.folder, f"building {self.folder}"):
                 yield
         except OSError as error:
             raise UsageError(
@@ -225,6 +220,12 @@ class Entry:
                 os.utime(self.folder)
 
 
+def entry_lock(folder: Path, task: str, *, wait: bool = True) -> AbstractContextManager[None]:
+    """Return the lock that whoever writes or removes an entry must hold."""
+    refuse_link(folder.with_suffix(".lock"))
+    return locked(folder.with_suffix(".lock"), task, wait=wait)
+
+
 def _announce(fault: str) -> None:
     log.critical("%s, and is rebuilt.", fault)  # at this level any rank is heard
 
@@ -262,9 +263,9 @@ def prune(cache: Cache, days: float) -> Iterator[Stored]:
         if entry.idle_days < days:
             continue
         try:
-            with locked(entry.folder.with_suffix(".lock"), "", wait=False):
+            with entry_lock(entry.folder, "", wait=False):
                 shutil.rmtree(entry.folder)
-        except (Timeout, FileNotFoundError):
+        except (Held, FileNotFoundError):
             continue
         except OSError as error:
             raise UsageError(f"Cannot remove {entry.folder}: {error.strerror}. Check its owner.") from None

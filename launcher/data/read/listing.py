@@ -324,7 +324,8 @@ def _subsets(root: Path, files: Sequence[Path]) -> dict[str, str]:
     folders = {file.parts[len(root.parts)] for file in files if len(file.parts) > len(root.parts) + 1}
     if len(folders) < 2 or not (root / "README.md").is_file():
         return {}
-    listed = re.findall(r"config_name:\s*['\"]?([\w.-]+)", (root / "README.md").read_text("utf-8", "replace"))
+    card = (root / "README.md").read_bytes().decode(errors="replace")
+    listed = re.findall(r"config_name:\s*['\"]?([\w.-]+)", card)
     subsets = {name: str(root / name) for name in listed if name in folders}
     return subsets if len(subsets) > 1 else {}
 
@@ -357,7 +358,7 @@ def leftovers(files: Sequence[Path]) -> set[Path]:
 
 def _saved_list(file: Path, key: str) -> list[Any]:
     try:
-        return list(json.loads(file.read_bytes())[key])
+        return list(json.loads(file.read_bytes())[key]) if file.is_file() else []
     except (OSError, ValueError, LookupError, TypeError, RecursionError):  # then `datasets` did not write it
         return []
 

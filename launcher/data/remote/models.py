@@ -14,11 +14,9 @@ from launcher.common.errors import LauncherError, UsageError, first_line
 from launcher.common.redaction import redact
 from launcher.config.model import ModelConfig
 from launcher.data.cache import Cache
-from launcher.data.cache.store import Recipe
+from launcher.data.cache.store import Recipe, entry_lock
 from launcher.data.remote.repository import Repository, commit_of, in_turn
-from launcher.storage.lock import locked
-from launcher.storage.remote import filesystem, is_url
-from launcher.storage.retries import retried
+from launcher.storage.remote import RemotePath, is_url
 from launcher.storage.rundir import BUFFERS_FILE
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
@@ -35,7 +33,7 @@ class UrlFolder(Repository):
 
     def __init__(self, url: str, key: str) -> None:
         self.name, self.key, self.is_local, self.commit = url.rstrip("/"), key, True, None
-        self.files = filesystem(url)
+        self.remote = RemotePath(self.name)
         self.entries = self._list()
         if not self.entries:
             raise UsageError(redact(f"There are no files at {url}; correct {key}."))
@@ -56,12 +54,15 @@ class UrlFolder(Repository):
         return name not in self.entries or (self.folder / name).exists()
 
     def _list(self) -> dict[str, dict[str, Any]]:
-        root = self.files._strip_protocol(self.name)
+        def find(files: Any) -> dict[str, dict[str, Any]]:
+            root = files._strip_protocol(self.name)
+            found = files.find(root, maxdepth=2, detail=True)
+            return {path.removeprefix(f"{root}/"): entry for path, entry in found.items()}
+
         try:
-            found = retried(lambda: self.files.find(root, maxdepth=2, detail=True), self.name)
+            entries = self.remote.request(find)
         except OSError as error:
             raise UsageError(redact(f"Cannot list {self.name}: {first_line(error)}.")) from None
-        entries = {path.removeprefix(f"{root}/"): entry for path, entry in found.items()}
         return {
             name: entry
             for name, entry in entries.items()
@@ -73,15 +74,15 @@ class UrlFolder(Repository):
         target = self.folder / name
         aside = target.with_name(f".{target.name}.partial")
 
-        def fetch() -> None:
-            with self.files.open(self.entries[name]["name"], "rb") as source, aside.open("wb") as copy:
+        def fetch(files: Any) -> None:
+            with files.open(self.entries[name]["name"], "rb") as source, aside.open("wb") as copy:
                 shutil.copyfileobj(source, copy, 2**23)
 
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            with locked(self.folder.with_suffix(".lock"), redact(f"downloading {self.name}")):
+            with entry_lock(self.folder, redact(f"downloading {self.name}")):
                 if not target.exists():  # by now, from another rank's turn
-                    retried(fetch, self.name)
+                    self.remote.request(fetch)
                     aside.rename(target)
         except OSError as error:
             raise UsageError(redact(f"Cannot fetch {name} of {self.name}: {first_line(error)}.")) from None
