@@ -1,1 +1,1 @@
-"""From files to the rows of a step."""
+"""The data pipeline, from files and datasets to the token sequences of each step."""

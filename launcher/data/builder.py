@@ -13,7 +13,7 @@ from launcher.common.messages import counted
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config
 from launcher.data.cache import Cache
-from launcher.data.loader import Reading, SourceFinder, SourceLoader
+from launcher.data.loader import PreparedSource, SourceFinder, SourceLoader
 from launcher.data.order.batches import Batches, CachedSampler, SequenceSampler
 from launcher.data.order.packing import SequenceFormat
 from launcher.data.order.position import History, is_outdated
@@ -39,18 +39,20 @@ _STDLIB_FRACTION = 0.05  # what data.eval_fraction=auto holds out of the demo's 
 
 @dataclass(frozen=True)
 class Corpus:
+    """The opened data of a run, with the tokenizer and the vocabulary size that they need."""
+
     train: TrainData
     validation: ValidationData | None
-    tokenizer: Tokenizer | None  # None for input_ids rows, unless data.tokenizer names one
+    tokenizer: Tokenizer | None  # None for input_ids examples, unless data.tokenizer names one
     vocab_size: int
-    chat: bool  # whether the rows go through the chat template, as a prompt then should
+    chat: bool  # whether the examples go through the chat template, as a prompt then should
     close: Callable[[], None]
     sizes: tuple["SourceSize", ...] = ()
 
 
 @dataclass(frozen=True)
 class SourceSize:
-    """An epoch of a source that is not streamed."""
+    """The size of one epoch of a source that is not streamed."""
 
     title: str
     sequences: int
@@ -60,7 +62,7 @@ class SourceSize:
 
 @dataclass(frozen=True)
 class _CachedPart:
-    reading: Reading
+    reading: PreparedSource
     validation: ValidationSet
     tokenised: Tokenised
     split: Split
@@ -72,7 +74,7 @@ class _CachedPart:
 
 @dataclass(frozen=True)
 class _StreamedPart:
-    reading: Reading
+    reading: PreparedSource
     validation: ValidationSet
     stream: Stream
 
@@ -85,6 +87,8 @@ _Part = _CachedPart | _StreamedPart  # a training source, with the validation ex
 
 
 class DatasetBuilder:
+    """Opens the sources that a config names, and splits them into training and validation data."""
+
     def __init__(
         self,
         config: Config,
@@ -124,7 +128,7 @@ class DatasetBuilder:
                 "none; set both to null."
             )
 
-        # A run from before overlaps were removed goes on with the examples that it began with, and one
+        # A run from before overlaps were removed resumes with the examples that it began with, and one
         # whose sources have changed is refused when it seeks.
         is_unchanged = all(part.content in self._history.contents for part in parts)
         if position and is_outdated(position) and not is_unchanged:
@@ -133,14 +137,18 @@ class DatasetBuilder:
         if separates:
             parts = self._separate(parts, validation.every_set)
             validation = self._without_trained(validation)
-        feeds = [self._feed(part, validation.every_set if separates else []) for part in parts]
-        self.contents["training"] += [feed.content for feed in feeds]
+        samplers = [self._make_sampler(part, validation.every_set if separates else []) for part in parts]
+        self.contents["training"] += [sampler.content for sampler in samplers]
         tokenizer = self._loader.used_tokenizer
         if position and upgrade.keeps_unlabelled_parts(position):
-            pruned = [feed.content for feed in feeds if isinstance(feed, CachedSampler) and feed.is_pruned]
+            pruned = [
+                sampler.content
+                for sampler in samplers
+                if isinstance(sampler, CachedSampler) and sampler.is_pruned
+            ]
             self._renamed |= {content: f"{content}/unpruned" for content in pruned}
         separation = self._separation.to_json() if separates else None
-        batches = Batches(self._config, feeds, tokenizer, separation, self._renamed)
+        batches = Batches(self._config, samplers, tokenizer, separation, self._renamed)
         _report_cuts(validation, "train.seq_len")
         facts = tokenizer, self._loader.needed_vocab, self._loader.is_chat
         return Corpus(batches, validation or None, *facts, batches.close, tuple(self.sizes))
@@ -177,6 +185,7 @@ class DatasetBuilder:
         return self._data.source == "stdlib" or bool(self._data.path or self._data.mix)
 
     def _named_parts(self) -> list[tuple[str | None, DataConfig]]:
+        """Return the name and the config of each part of data.mix, or of the only source."""
         names = [part.name for part in self._data.mix] or [None]
         return [(name, part) for name, (part, _) in zip(names, self._data.parts(), strict=True)]
 
@@ -203,14 +212,13 @@ class DatasetBuilder:
         if self._is_new_run:
             self._loader.check_end_token()
         # Token files need no tokenising, so there is nothing to stream.
-        part = (
-            self._open_stream(reading) if data.streaming and reading.encoder else self._open_cached(reading)
-        )
+        is_streamed = data.streaming and reading.encoder
+        part = self._open_stream(reading) if is_streamed else self._open_cached(reading)
         if data.eval_split and not data.eval_path:
             return replace(part, validation=self._named_set(data))
         return part
 
-    def _open_cached(self, reading: Reading) -> _CachedPart:
+    def _open_cached(self, reading: PreparedSource) -> _CachedPart:
         tokenised = self._loader.tokenise(reading)
         examples = Examples(tokenised.documents, tokenised.content, self._cache)
         is_whole_files = len(reading.whole_text_files) == len(reading.files) > 0
@@ -221,7 +229,7 @@ class DatasetBuilder:
             )
             return self._separation.as_recorded(split)
 
-        data = self._history.as_begun(reading.title, reading.data, lambda keys: divide(keys).content)
+        data = self._history.original_split(reading.title, reading.data, lambda keys: divide(keys).content)
         split = divide(data)
         validation = ValidationSet(
             f"the held-out part of {reading.source.name}",
@@ -232,7 +240,7 @@ class DatasetBuilder:
         )
         return _CachedPart(replace(reading, data=data), validation, tokenised, split)
 
-    def _open_stream(self, reading: Reading) -> _StreamedPart:
+    def _open_stream(self, reading: PreparedSource) -> _StreamedPart:
         source, encoder = reading.source, reading.encoder
         assert encoder and not isinstance(source, TokenFiles)
 
@@ -243,7 +251,7 @@ class DatasetBuilder:
             return stream
 
         stream = divide(
-            self._history.as_begun(reading.title, reading.data, lambda keys: divide(keys).content)
+            self._history.original_split(reading.title, reading.data, lambda keys: divide(keys).content)
         )
         head = stream.head
         head.stats.check_vocabulary(self._vocab_size)
@@ -256,8 +264,8 @@ class DatasetBuilder:
         )
         return _StreamedPart(replace(reading, data=stream.config), validation, stream)
 
-    def _recognise(self, stream: Stream, reading: Reading) -> None:
-        """Note if the run knows this stream by the name that an earlier release gave it."""
+    def _recognise(self, stream: Stream, reading: PreparedSource) -> None:
+        """Record the stream's old name, if the run knows it by one that an earlier release gave it."""
         facts = self._loader.source_facts(reading)
         names = upgrade.released_stream_names(facts, stream.source.shards, stream.head.start)
         for name in names.intersection(self._history.contents):
@@ -292,7 +300,7 @@ class DatasetBuilder:
         )
 
     def _separate(self, parts: list[_Part], sets: list[ValidationSet]) -> list[_Part]:
-        """Remove the validation examples from new sources, and note those that it is too late to remove."""
+        """Remove the validation examples from new sources, and record those that were trained on already."""
         separation, known = self._separation, self._history.contents
         begun = [part for part in parts if part.content in known]
         splits = [part.split for part in begun if isinstance(part, _CachedPart)]
@@ -319,7 +327,7 @@ class DatasetBuilder:
         return separated
 
     def _without_trained(self, validation: Validation) -> Validation:
-        """Remove from the run's own validation sets the examples that it had trained on before them."""
+        """Remove from the validation sets the examples that the run had trained on before them."""
         separation = self._separation
         left = {
             one: one.without(separation.unscored) if one.content in separation.checked else one
@@ -328,7 +336,7 @@ class DatasetBuilder:
         named = {name: left[one] for name, one in validation.named.items() if left[one]}
         return replace(validation, parts=[left[one] for one in validation.parts if left[one]], named=named)
 
-    def _feed(self, part: _Part, sets: list[ValidationSet]) -> SequenceSampler:
+    def _make_sampler(self, part: _Part, sets: list[ValidationSet]) -> SequenceSampler:
         reading, data = part.reading, part.reading.data
         form = SequenceFormat(self._seq_len, data.packing)
         if data.packing == "concat" and reading.has_prompts:
@@ -343,18 +351,19 @@ class DatasetBuilder:
             return StreamSampler(part.stream, self._readers, form, vocab_size, excerpts)
         self._report_split_examples(part)
         packer = part.split.packer()
-        feed = CachedSampler(packer, form, part.content, part.tokenised.open_trace, data.repack)
+        sampler = CachedSampler(packer, form, part.content, part.tokenised.open_trace, data.repack)
         tokens = len(part.tokenised.documents) - total_length(part.split.untrained)
-        self.sizes.append(SourceSize(reading.title, feed.rows, tokens, data.packing))
-        _announce(part, f"{tokens:,} tokens in {feed.rows:,} rows")
-        return feed
+        self.sizes.append(SourceSize(reading.title, sampler.epoch_size, tokens, data.packing))
+        _announce(part, f"{tokens:,} tokens in {sampler.epoch_size:,} rows")
+        return sampler
 
     def _report_split_examples(self, part: _CachedPart) -> None:
         reading, documents = part.reading, part.tokenised.documents
         if reading.data.packing == "concat":
             return
         key = [part.tokenised.content, self._seq_len]
-        if count := self._cache.value("overlong", key, lambda: documents.count_longer(self._seq_len)):
+        count = self._cache.value("overlong", key, lambda: documents.count_longer(self._seq_len))
+        if count:
             fate = f"longer than train.seq_len={self._seq_len}, split over rows (see data.overlong)"
             if reading.has_prompts:
                 fate += "; the parts that have no label are dropped"
@@ -390,14 +399,13 @@ def _announce(part: _Part, size: str) -> None:
 
 
 def _report_cuts(validation: Validation, key: str) -> None:
+    """Log how many validation examples are longer than a sequence. `key` is what sets that length."""
+    length = validation.seq_len
     for one in validation.whole_sets:
-        if one.has_prompts and (count := one.documents.count_longer(validation.seq_len)):
+        count = one.documents.count_longer(length)
+        if count and one.has_prompts:
             examples = counted(count, "example")
-            log.warning(
-                "In %s, %s will be scored only up to %s=%d", one.title, examples, key, validation.seq_len
-            )
-        elif key == "eval.max_length" and (count := one.documents.count_longer(validation.seq_len)):
+            log.warning("In %s, %s will be scored only up to %s=%d", one.title, examples, key, length)
+        elif count and key == "eval.max_length":
             texts = counted(count, "text")
-            log.info(
-                "In %s, %s will be scored in windows of %s=%d", one.title, texts, key, validation.seq_len
-            )
+            log.info("In %s, %s will be scored in windows of %s=%d", one.title, texts, key, length)

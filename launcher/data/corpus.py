@@ -1,4 +1,4 @@
-"""Sizing the global batch to the data, for `train.min_epoch_steps`."""
+"""Opening the data of a run on all of its ranks, and sizing the global batch to them."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -28,7 +28,10 @@ def open_corpus(
     eval_dataset: "Dataset | None" = None,
     position: dict[str, Any] | None = None,
 ) -> Corpus:
-    """`vocab_size` is the model's, if it has one. `position` is the checkpoint's, on a resume. Collective."""
+    """Open the training and validation data on every rank. Collective.
+
+    `vocab_size` is the model's, if it has one. `position` is the checkpoint's, on a resume.
+    """
     readers = _readers(config.data, world)
     opener = world.together(lambda: DatasetBuilder(config, vocab_size, readers, dataset, eval_dataset))
     return _on_every_rank(world, opener, lambda: opener.corpus(position))
@@ -52,7 +55,10 @@ def open_validation(
 
 
 def _on_every_rank(world: "World", opener: DatasetBuilder, work: Callable[[], T]) -> T:
-    """The first rank of each node fills the cache and asks the servers, and the others find it done."""
+    """Do `work` on every rank, and check that all have opened the same data.
+
+    The first rank of each node goes first, so that the others find the cache filled and the downloads done.
+    """
     done: list[T] = []
 
     def take_turn(is_mine: bool) -> None:
@@ -85,10 +91,10 @@ def _readers(data: DataConfig, world: "World") -> ReaderGroup:
 
 
 def with_batch(config: Config, measure: Callable[[Config], Sequence[SourceSize]]) -> Config:
-    """Return the config with a global batch that gives an epoch `train.min_epoch_steps`, now cleared.
+    """Return the config with a global batch small enough that an epoch has `train.min_epoch_steps` steps.
 
-    `measure` opens the data of a config. It is called again if packing leaves too few sequences even for a
-    batch of one, since the examples are then left unpacked.
+    That key is cleared. `measure` opens the data of a config. It is called again if packing leaves too few
+    sequences even for a batch of one, since the examples are then left unpacked.
     """
     wanted = config.train.min_epoch_steps
     if not wanted:

@@ -1,4 +1,4 @@
-"""Which source the keys of a config name, for training and for the held-out part."""
+"""Finding the sources that a config names, detecting their kind of example, and tokenising them."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -27,19 +27,20 @@ from launcher.data.sequences import IGNORE
 from launcher.data.tokenize.cached import Tokenised, probe_stream, tokenise, tokens_key
 from launcher.data.tokenize.encoder import Encoder, EncodeStats
 from launcher.data.tokenize.mapped import EndToken, map_tokens
+from launcher.data.tokenize.preferences import PreferenceEncoder
 from launcher.data.tokenize.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
 from launcher.storage.remote import is_url
 from launcher.storage.upgrade import TOKENISATION_VERSION, SourceFacts, released_token_key
 
-_VOCAB_MULTIPLE = 64  # for a vocabulary guessed from ids: matrix kernels and tensor parallelism like it
+_VOCAB_MULTIPLE = 64  # for a vocabulary guessed from ids: matmul kernels and tensor parallelism like it
 _RECORDS_PROBED = 256  # of input_ids, for a label mask
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Reading:
-    """A source, and how it is read. Its `data` has no `auto` in `packing` or `overlong`."""
+class PreparedSource:
+    """A source with its encoder and its settings, in which `packing` and `overlong` are no longer `auto`."""
 
     source: Source | TokenFiles
     data: DataConfig
@@ -49,9 +50,8 @@ class Reading:
 
     @property
     def title(self) -> str:
-        return (
-            f"{self.source.name} ({', '.join(self.encoder.format.fields) if self.encoder else 'token ids'})"
-        )
+        fields = ", ".join(self.encoder.format.fields) if self.encoder else "token ids"
+        return f"{self.source.name} ({fields})"
 
     @property
     def files(self) -> list[Path]:
@@ -66,7 +66,7 @@ class Reading:
 
 
 class SourceLoader:
-    """Reads the sources of one run, and learns from them its tokenizer and the vocabulary that it needs."""
+    """Tokenises the sources of one run, and finds the tokenizer and the vocabulary size that they need."""
 
     def __init__(self, config: Config, vocab_size: int | None, cache: Cache) -> None:
         self._config, self._vocab_size, self._cache = config, vocab_size, cache
@@ -80,7 +80,7 @@ class SourceLoader:
 
     @property
     def used_tokenizer(self) -> Tokenizer | None:
-        """None if all data are token ids and the config names no tokenizer."""
+        """The tokenizer, or None if all data are token ids and the config names none."""
         is_text = any(encoder.format.kind != "ids" for encoder in self._encoders)
         return self._tokenizer if is_text or self._config.data.tokenizer else None
 
@@ -91,13 +91,14 @@ class SourceLoader:
             return min(tokenizer.vocab_size, self._vocab_size or tokenizer.vocab_size)
         return self._vocab_size or (self._top_id // _VOCAB_MULTIPLE + 1) * _VOCAB_MULTIPLE
 
-    def prepare(self, source: Source | TokenFiles, data: DataConfig, seq_len: int) -> Reading:
-        """Find the source's kind of example from its first records."""
+    def prepare(self, source: Source | TokenFiles, data: DataConfig, seq_len: int) -> PreparedSource:
+        """Detect a source's kind of example from its first records, and choose its encoder."""
         if isinstance(source, TokenFiles):
-            return Reading(source, data.for_examples(has_prompts=False), seq_len)
+            return PreparedSource(source, data.for_examples(has_prompts=False), seq_len)
         fields = [data.field, data.prompt_field, data.completion_field, data.columns, data.ignore_columns]
         key = [TOKENISATION_VERSION, source.identity, *fields]
-        if pairs := self._config.objective.kind.examples == "pairs":
+        pairs = self._config.objective.kind.examples == "pairs"
+        if pairs:
             key.append("pairs")
         detected = self._cache.value("layouts", key, lambda: vars(detect_source_format(source, data, pairs)))
         record_format = RecordFormat(**detected)
@@ -111,15 +112,14 @@ class SourceLoader:
         else:
             tokenizer = self._tokenizer
         data = data.for_examples(has_prompts=has_prompts)
-        self._encoders.append(make_encoder(record_format, tokenizer, data, seq_len, columns))
+        encoder = make_encoder(record_format, tokenizer, data, seq_len, columns)
+        self._encoders.append(encoder)
         if data.streaming:
-            encoder = self._encoders[-1]
-            self._cache.value(
-                "probes", tokens_key(source, encoder, data), lambda: probe_stream(source, encoder)
-            )
-        return Reading(source, data, seq_len, self._encoders[-1], has_prompts)
+            key = tokens_key(source, encoder, data)
+            self._cache.value("probes", key, lambda: probe_stream(source, encoder))
+        return PreparedSource(source, data, seq_len, encoder, has_prompts)
 
-    def tokenise(self, reading: Reading) -> Tokenised:
+    def tokenise(self, reading: PreparedSource) -> Tokenised:
         """Return all tokens of a source, from the cache or from its token files."""
         if isinstance(reading.source, TokenFiles):
             tokenised = self._map(reading.source, reading)
@@ -146,7 +146,7 @@ class SourceLoader:
                 "learn where a text ends. Name one with data.eos_token, or set data.eos_token='' for none."
             )
 
-    def source_facts(self, reading: Reading) -> SourceFacts:
+    def source_facts(self, reading: PreparedSource) -> SourceFacts:
         """Return the facts from which earlier releases computed this source's cache key and stream name."""
         source, encoder = reading.source, reading.encoder
         assert encoder and not isinstance(source, TokenFiles)
@@ -173,12 +173,12 @@ class SourceLoader:
             raise UsageError("The largest id of a stream is not known ahead; set model.vocab_size.")
         return self._tokenizer.vocab_size
 
-    def _released_key(self, reading: Reading) -> list[Any] | None:
+    def _released_key(self, reading: PreparedSource) -> list[Any] | None:
         if self._config.objective.columns:  # no release cached those
             return None
         return released_token_key(self.source_facts(reading))
 
-    def _map(self, source: TokenFiles, reading: Reading) -> Tokenised:
+    def _map(self, source: TokenFiles, reading: PreparedSource) -> Tokenised:
         if self._config.objective.columns:
             raise UsageError(
                 f"{source.name} holds only token ids, and none of objective.columns. Use records with "
@@ -225,17 +225,18 @@ def make_encoder(
     config: DataConfig,
     seq_len: int,
     columns: Sequence[str] = (),
-) -> "Encoder":
+) -> Encoder:
     if record_format.kind == "preference":
-        from launcher.data.tokenize.preferences import PreferenceEncoder
-
         assert tokenizer
         return PreferenceEncoder(record_format, tokenizer, config, seq_len)
     return Encoder(record_format, tokenizer, config, seq_len, columns)
 
 
 class SourceFinder:
-    """`given` are the caller's data sets, by the names that stand for them as paths."""
+    """Turns the paths of a config into sources.
+
+    `given` holds the caller's Datasets, by their stand-in paths.
+    """
 
     def __init__(self, given: Mapping[str, Source], cache: Cache) -> None:
         self._given, self._cache = given, cache
@@ -243,7 +244,10 @@ class SourceFinder:
 
     @progress.working()
     def training(self, part: DataConfig, whole: DataConfig) -> Source | TokenFiles:
-        """`part` is one source of a mixture, or else `whole` itself."""
+        """Return a training source, without the files that are named as validation data.
+
+        `part` is one source of a data mix, or else `whole` itself.
+        """
         if part.path is None:
             return Stdlib()
         if part.path in self._given:
@@ -263,6 +267,7 @@ class SourceFinder:
 
     @progress.working()
     def validation(self, data: DataConfig) -> Source | TokenFiles:
+        """Return the source that data.eval_path or data.eval_split names."""
         path = data.eval_path or data.path or ""
         if path in self._given:
             return self._given[path]
@@ -288,13 +293,14 @@ class SourceFinder:
 
 
 def _is_on_hub(data: DataConfig) -> bool:
-    """Whether the named held-out data are a data set's split. Beside data=hub they may still be files."""
+    """Return True if the validation data are a dataset's split. Under data=hub they may still be files."""
     path = data.eval_path or ""
     names_files = "*" in path or _is_elsewhere(path) or Path(path).expanduser().is_file()
     return not names_files and (data.source == "hub" or data.eval_split is not None)
 
 
 def _is_elsewhere(path: str) -> bool:
+    """Return True for a URL that is not the hub's."""
     return is_url(path) and not path.startswith("hf://")
 
 

@@ -1,4 +1,4 @@
-"""Rows as the model will see them: as text with the supervised tokens marked, token by token, or as JSON."""
+"""Showing the training sequences as the model will see them, with the source of each document."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -31,20 +31,22 @@ _OPEN, _CLOSE = "[[", "]]"
 
 @dataclass(frozen=True)
 class SavedPosition:
-    """What a checkpoint knows of its data."""
+    """The data position that a checkpoint stores, and how far its run had got."""
 
     step: int
     position: dict[str, Any]
-    consumed: int  # rows
+    consumed: int  # sequences
     phase_step: int = 0  # after which its phase began
 
 
 @dataclass(frozen=True)
 class Location:
+    """Where in the data a document comes from."""
+
     file: str  # or the name of a data set
     unit: str  # line, row or token
     number: int
-    continues: bool  # whether the document began in another row
+    continues: bool  # whether the document began in another sequence
 
     def __str__(self) -> str:
         return f"{self.file}, {self.unit} {self.number}{' (continued)' * self.continues}"
@@ -52,7 +54,7 @@ class Location:
 
 @dataclass(frozen=True)
 class Document:
-    """As much of one as its row holds."""
+    """A document, or the part of it that one sequence holds."""
 
     tokens: NDArray[np.int64]
     labels: NDArray[np.int64]  # shifted, as in `Sequences`
@@ -60,12 +62,12 @@ class Document:
 
     @property
     def predicted(self) -> list[bool]:
-        """Whether the loss is on each token. Its label sits on the token before it."""
+        """Whether each token is in the loss. Its label sits on the token before it."""
         return [False, *(self.labels[:-1] != IGNORE).tolist()]
 
 
 @dataclass(frozen=True)
-class Row:
+class InspectedSequence:
     step: int
     number: int  # in the step's global batch, from 1
     documents: list[Document]
@@ -83,11 +85,11 @@ def inspect_sequences(
     vocab_size: int | None,
     saved: SavedPosition | None = None,
     locate: bool = True,
-) -> tuple[list[Row], Tokenizer | None]:
-    """`count` rows from the first of `step` on, and the run's tokenizer if it has one."""
+) -> tuple[list[InspectedSequence], Tokenizer | None]:
+    """Return `count` training sequences from the start of `step` on, and the tokenizer if there is one."""
     opener = DatasetBuilder(config, vocab_size, ReaderGroup())
     with closing(opener.corpus(saved.position if saved else None)) as corpus:
-        batches, rows = corpus.train, list[Row]()
+        batches, sequences = corpus.train, list[InspectedSequence]()
         assert isinstance(batches, Batches)
         if saved and _seek(batches, saved, step) and not config.train.new_phase:
             raise UsageError(
@@ -96,16 +98,16 @@ def inspect_sequences(
             )
         locator = _Locator(corpus.tokenizer) if locate else None
         for now in range(step, config.train.step_reaching(count, step - 1) + 1):
-            size = min(config.train.batch_at(now), count - len(rows))
-            for number, (packed, row) in enumerate(batches.locate(now, range(size)), 1):
-                documents = list(_documents(packed, row, locator))
+            size = min(config.train.batch_at(now), count - len(sequences))
+            for number, (packed, sequence) in enumerate(batches.locate(now, range(size)), 1):
+                documents = list(_documents(packed, sequence, locator))
                 padding = packed.seq_len - sum(len(document.tokens) for document in documents)
-                rows.append(Row(now, number, documents, padding))
-    return rows, corpus.tokenizer
+                sequences.append(InspectedSequence(now, number, documents, padding))
+    return sequences, corpus.tokenizer
 
 
 def _seek(batches: Batches, saved: SavedPosition, step: int) -> bool:
-    """Go to a place before `step`, and return True if the data differ from the run's.
+    """Move to a position before `step`, and return True if the data differ from the run's.
 
     A stream cannot go back, so it may start its phase over.
     """
@@ -117,16 +119,18 @@ def _seek(batches: Batches, saved: SavedPosition, step: int) -> bool:
     return batches.seek(saved.phase_step, rewound, position["first_row"])
 
 
-def _documents(packed: Packed, row: int, locator: "_Locator | None") -> Iterator[Document]:
-    rows = assemble([(packed, row)], packed.seq_len)
-    is_text = rows.is_text[0]
-    starts = np.flatnonzero(rows.positions[0, is_text] == 0)[1:]
-    tokens, labels = (np.split(array[0, is_text], starts) for array in (rows.tokens, rows.labels))
-    for ids, targets, first in zip(tokens, labels, packed.firsts_of(row), strict=True):
+def _documents(packed: Packed, sequence: int, locator: "_Locator | None") -> Iterator[Document]:
+    sequences = assemble([(packed, sequence)], packed.seq_len)
+    is_text = sequences.is_text[0]
+    starts = np.flatnonzero(sequences.positions[0, is_text] == 0)[1:]
+    tokens, labels = (np.split(array[0, is_text], starts) for array in (sequences.tokens, sequences.labels))
+    for ids, targets, first in zip(tokens, labels, packed.firsts_of(sequence), strict=True):
         yield Document(ids, targets, locator.locate(packed, first) if locator else None)
 
 
 class _Locator:
+    """Finds the file and line of a token."""
+
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
         self._lines_before = lru_cache(None)(RecordOrigin.lines_before)
@@ -148,16 +152,16 @@ class _Locator:
         return self._tokenizer.decode([token]).count("\n")
 
 
-def preview(config: Config, count: int) -> str:
-    """The first rows of a new run."""
-    return as_text(*inspect_sequences(config, 1, count, config.model.vocab_size, locate=False))
-
-
-def as_text(rows: Sequence[Row], tokenizer: Tokenizer | None, by_token: bool = False) -> str:
+def as_text(
+    sequences: Sequence[InspectedSequence], tokenizer: Tokenizer | None, by_token: bool = False
+) -> str:
+    """Format sequences as text with the supervised tokens marked, or `by_token` as a table."""
     lines = [f"The loss is on the tokens between {_OPEN} and {_CLOSE}."]
-    for count, row in enumerate(rows, 1):
-        lines.append(f"\n=== row {count}: {row.supervised} supervised tokens, {row.padding} of padding")
-        for number, document in enumerate(row.documents, 1):
+    for count, sequence in enumerate(sequences, 1):
+        lines.append(
+            f"\n=== row {count}: {sequence.supervised} supervised tokens, {sequence.padding} of padding"
+        )
+        for number, document in enumerate(sequence.documents, 1):
             lines.append(f"--- document {number}")
             if document.location:
                 lines[-1] += f": {document.location}"
@@ -168,16 +172,18 @@ def as_text(rows: Sequence[Row], tokenizer: Tokenizer | None, by_token: bool = F
     return "\n".join(lines)
 
 
-def as_json(rows: Sequence[Row], tokenizer: Tokenizer | None, by_token: bool = False) -> str:
+def as_json(
+    sequences: Sequence[InspectedSequence], tokenizer: Tokenizer | None, by_token: bool = False
+) -> str:
     described = [
         {
-            "step": row.step,
-            "row": row.number,
-            "supervised": row.supervised,
-            "padding": row.padding,
-            "documents": [_described(document, tokenizer, by_token) for document in row.documents],
+            "step": sequence.step,
+            "row": sequence.number,
+            "supervised": sequence.supervised,
+            "padding": sequence.padding,
+            "documents": [_described(document, tokenizer, by_token) for document in sequence.documents],
         }
-        for row in rows
+        for sequence in sequences
     ]
     return json.dumps({"version": JSON_VERSION, "rows": described})
 
@@ -212,7 +218,7 @@ def _marked(document: Document, tokenizer: Tokenizer | None) -> str:
 
 
 def _decode_after(tokenizer: Tokenizer, before: list[int], ids: list[int]) -> str:
-    """On its own, a SentencePiece text would lose the space that it begins with."""
+    """Decode `ids` in the context of `before`. Alone, a SentencePiece text would lose its first space."""
     context, whole = tokenizer.decode(before), tokenizer.decode(before + ids)
     if whole.startswith(context):
         return whole.removeprefix(context)

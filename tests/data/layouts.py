@@ -11,8 +11,7 @@ from dataclasses import dataclass, field, replace
 from launcher.config.schema import ObjectiveConfig
 from launcher.data.builder import DatasetBuilder
 from launcher.data.order.stream import ReaderGroup
-from launcher.data.preview import preview
-from tests.data.support import configure, write_jsonl
+from tests.data.support import configure, preview, write_jsonl
 
 Q, A, BAD = "Name a fruit.", "A pear.", "Granite."
 PASSAGE = "The orchard grows only pears."

@@ -10,6 +10,7 @@ from launcher.config.data import DataConfig
 from launcher.config.schema import Config, TrainConfig
 from launcher.data.builder import DatasetBuilder
 from launcher.data.order.stream import ReaderGroup
+from launcher.data.preview import as_text, inspect_sequences
 from launcher.data.sequences import IGNORE
 
 EOS = 256
@@ -69,3 +70,7 @@ def texts_of(path, **keys):
     tokens = rows.tokens[rows.is_text].tolist()
     ends = [-1, *(at for at, token in enumerate(tokens) if token == EOS)]
     return [bytes(tokens[a + 1 : b]).decode() for a, b in pairwise(ends)]
+
+
+def preview(config, count):
+    return as_text(*inspect_sequences(config, 1, count, config.model.vocab_size, locate=False))

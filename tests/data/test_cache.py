@@ -147,16 +147,16 @@ def test_workers_give_the_tokens_and_the_faults_of_one_process(
 
 _KILLED = """
 import os, sys, psutil
-from launcher.data.order import tokenising, workers
+from launcher.data.tokenize import cached
 from tests.data.support import open_data
-tokenising._BATCH, tokenising._SAVE_EVERY, workers._ALONE_FOR, workers.worker_count = 4000, 0, 0, lambda: 2
-add = tokenising._Draft.add
+cached._BATCH, cached._SAVE_EVERY, cached._ALONE_FOR, cached.worker_count = 4000, 0, 0, lambda: 2
+add = cached._Draft.add
 def add_or_die(self, *args):
     add(self, *args)
     if self.tokens > 80_000:
         print(*(child.pid for child in psutil.Process().children()), flush=True)
         os.kill(os.getpid(), 9)
-tokenising._Draft.add = add_or_die
+cached._Draft.add = add_or_die
 open_data(sys.argv[1], cache_dir=sys.argv[2], max_record_mb=32.0, packing="concat")
 """
 

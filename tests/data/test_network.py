@@ -24,7 +24,7 @@ from launcher.data.order.stream import ReaderGroup
 from launcher.data.remote.repository import with_pins
 from launcher.data.tokenize.tokenizer import open_tokenizer
 from launcher.storage import retries
-from tests.data.support import all_rows, configure, steps
+from tests.data.support import all_rows, configure, open_data, steps
 from tests.hub import become_node
 from tests.models.zoo import save_model
 from tests.ranks import on_ranks
@@ -179,6 +179,15 @@ def test_a_resume_does_not_fetch_what_it_has_passed(hub, form):
         assert steps(second, [181, 182]) == expected
         assert (all_rows(second.validation).tokens == held_out).all()
     assert hub.sent() < sum(map(len, files.values())) / 5
+
+
+def test_a_streamed_hub_file_reads_json_lines_as_a_local_file_does(hub, tmp_path):
+    content = b'{"text": "a raw\ttab"},\n{"text": "a comma after"},\n' * 20
+    hub.push(DATA, {"train.jsonl": content})
+    (tmp_path / "train.jsonl").write_bytes(content)
+    keys = STREAM | {"eval_fraction": 0, "stream_block": 10_000}
+    with open_hub(**keys) as remote, closing(open_data(tmp_path / "train.jsonl", **keys)) as local:
+        assert steps(remote, range(1, 4)) == steps(local, range(1, 4))
 
 
 def test_in_an_outage_no_other_commit_stands_in(hub, monkeypatch):

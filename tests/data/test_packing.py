@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from launcher.config.data import MixPart
 from launcher.data.order import packing
-from launcher.data.order.packing import assemble, pack
-from launcher.data.order.shuffle import Mixture, permute
+from launcher.data.order.packing import Packer, SequenceFormat, assemble
+from launcher.data.order.shuffle import DataMix, permute
 from launcher.data.tokenize.documents import Documents
 from tests.data.support import EOS, open_data, predictions, write_jsonl
 
@@ -23,7 +23,9 @@ packings = st.sampled_from(["concat", "fit", "none"])
 def packed_rows(lengths, seq_len, how):
     """Token n is n, from 1, so 0 is padding. Returns the rows and the document of each token."""
     starts = np.array([0, *accumulate(lengths)][:-1])
-    packed = pack(Documents(np.arange(1, sum(lengths) + 1), None, starts), seq_len, how)
+    packed = Packer(Documents(np.arange(1, sum(lengths) + 1), None, starts)).pack(
+        SequenceFormat(seq_len, how)
+    )
     owner = np.concatenate([[-1], np.repeat(range(len(lengths)), lengths)])
     return assemble([(packed, row) for row in range(len(packed))], seq_len), owner
 
@@ -78,7 +80,7 @@ def test_permute_mixes_well_and_never_changes():
 
 @given(st.lists(st.floats(0.01, 100), min_size=1, max_size=5))
 def test_a_mixture_takes_each_source_in_order_and_in_proportion(weights):
-    mixture, given = Mixture(weights), Counter()
+    mixture, given = DataMix(weights), Counter()
     for row in range(300):
         source, index = mixture.deal(row)
         assert index == given[source]
@@ -113,7 +115,7 @@ def test_fitting_holds_little_more_than_its_result(monkeypatch, count, length):
     monkeypatch.setattr(packing, "_POOL", 512)
     documents = Documents(np.zeros(count * length, np.uint8), None, np.arange(count) * length)
     tracemalloc.start()
-    spans = pack(documents, 16, "fit").spans
+    spans = Packer(documents).pack(SequenceFormat(16, "fit")).spans
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(spans) == 60_000 and peak < 60 * len(spans)

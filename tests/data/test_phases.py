@@ -16,7 +16,7 @@ from launcher.common.errors import UsageError
 from launcher.config.data import MixPart
 from launcher.config.train import RampStep, TrainConfig
 from launcher.data.builder import DatasetBuilder
-from launcher.data.order.shuffle import Mixture, shuffled, shuffler
+from launcher.data.order.shuffle import DataMix, shuffled, shuffler
 from launcher.data.order.stream import ReaderGroup
 from tests.data.support import configure, numbered_documents, open_data, predictions, write_ids
 
@@ -156,7 +156,7 @@ def test_a_shuffle_of_arrays_is_the_shuffle_of_each_index(size, turn):
     weights=st.lists(st.sampled_from([0.1, 0.25, 1, 3, 7]), min_size=1, max_size=4), rows=st.integers(0, 99)
 )
 def test_a_mixture_counts_what_it_deals(weights, rows):
-    mixture = Mixture(weights)
+    mixture = DataMix(weights)
     dealt = Counter(mixture.deal(row)[0] for row in range(rows))
     assert mixture.counts(rows) == [dealt[source] for source in range(len(weights))]
 

@@ -6,9 +6,8 @@ import pytest
 
 from launcher.common.errors import UsageError
 from launcher.data.chat.messages import Conversation
-from launcher.data.preview import preview
 from launcher.data.tokenize.tokenizer import load_tokenizer
-from tests.data.support import EOS, configure, open_data, write_jsonl
+from tests.data.support import EOS, configure, open_data, preview, write_jsonl
 
 CHAT = [
     {"role": "system", "content": "Be brief."},

@@ -1,21 +1,21 @@
-"""Keeping a cache to its owner, and keeping what it holds from leading outside it.
+"""Protecting the cache: checksums against damage, and permissions and link checks against other users.
 
-Tokens give away the text that they came from, so only the user who could read that text may read them.
+Each block of a file has its own checksum, so a part can be checked without reading the rest. Tokens give away
+the text that they came from, so only the user who could read that text may read them.
 """
 
 import json
+import math
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
 
 import numpy as np
 import xxhash
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from launcher.common import progress
 from launcher.storage.files import refuse_links
@@ -27,7 +27,6 @@ SUMS_FILE = "sums.v1.bin"
 
 Sums = dict[str, NDArray[np.uint64]]
 
-Check = Callable[[int, int], None]  # returns once the items from a start to a stop are sound
 
 OWNER_ONLY = 0o700
 
@@ -62,33 +61,10 @@ def read_sums(folder: Path) -> Sums:
     if len(stored) <= BLOCK:  # a map holds a file descriptor, and a run may have thousands of entries
         stored = stored.copy()
     sizes = read_sizes(folder)
-    *parts, own = np.split(stored, np.cumsum([-(-size // BLOCK) for size in sizes.values()], dtype=int))
+    *parts, own = np.split(stored, np.cumsum([math.ceil(size / BLOCK) for size in sizes.values()], dtype=int))
     if own.tolist() != [xxhash.xxh3_64_intdigest(stored[:-1].data)]:
         raise ValueError("the checksums are damaged")
     return dict(zip(sizes, parts, strict=True))
-
-
-def checked(array: NDArray[Any], check: Check) -> NDArray[Any]:
-    """The result can be measured, sliced and converted by numpy. Only converting it reads anything."""
-    return cast(NDArray[Any], _Checked(array, check, range(len(array))))
-
-
-@dataclass(frozen=True)
-class _Checked:
-    array: NDArray[Any]
-    check: Check
-    span: range
-
-    def __len__(self) -> int:
-        return len(self.span)
-
-    def __getitem__(self, span: slice) -> "_Checked":
-        return replace(self, span=self.span[span])
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        if self.span:
-            self.check(self.span.start, self.span.stop)
-        return np.array(self.array[self.span.start : self.span.stop], dtype)
 
 
 def own_root(root: Path) -> Path:

@@ -1,7 +1,8 @@
-"""What the cache holds, and removing what has not been used for a while."""
+"""The entries of the cache: building, checking, repairing, listing and pruning them."""
 
 import json
 import logging
+import math
 import os
 import re
 import shutil
@@ -42,7 +43,7 @@ log = logging.getLogger(__name__)
 
 VERSION = 1  # of the layout of the entries; the keys of tokens hold TOKENISATION_VERSION
 TITLE_FILE = "title.txt"
-DRAFT, PARTIAL = ".draft", ".partial"  # an entry in the making; a later start goes on with the second
+DRAFT, PARTIAL = ".draft", ".partial"  # an entry in the making; a later launch resumes the second
 
 _TOUCH_EVERY = 600  # seconds
 
@@ -51,7 +52,10 @@ _ENTRY = re.compile(r"[0-9a-f]{32}(\.draft|\.partial)?")  # nothing else in the 
 
 
 def stamp(files: Iterable[Path]) -> list[tuple[str, int, int, int]]:
-    """What changes when one of the files does. The ctime catches an edit that restores the mtime."""
+    """Return each file's path, size and times, for a cache key.
+
+    The ctime shows an edit that keeps the mtime.
+    """
     stats = ((file, file.stat()) for file in files)
     with progress.working():
         return [(str(file.resolve()), at.st_size, at.st_mtime_ns, at.st_ctime_ns) for file, at in stats]
@@ -63,11 +67,13 @@ class Recipe:
 
     build: Callable[[Path], object]  # fills a folder
     title: str = ""  # for the list of entries
-    resumable: bool = False  # whether `build` goes on with what an interrupted one left in the folder
+    resumable: bool = False  # whether `build` resumes from what an interrupted one left in the folder
     large: Collection[str] = ()  # files that are left to `Entry.check`; the rest are checked on opening
 
 
 class Cache:
+    """The cache at one root. An entry is a folder, found by its kind and a key of JSON values."""
+
     def __init__(self, root: str | None = None) -> None:
         self.root = own_root((Path(root).expanduser() if root else user_cache()) / f"v{VERSION}")
 
@@ -76,7 +82,7 @@ class Cache:
         return self.root / kind / digest(key)
 
     def entry(self, kind: str, key: Any, recipe: Recipe) -> "Entry":
-        """One process builds it while the others wait."""
+        """Return the entry for `key`. If it is missing, one process builds it while the others wait."""
         refuse_link(self.root)
         make_private(self.root)
         refuse_link(self.root / kind)
@@ -88,11 +94,11 @@ class Cache:
         return entry
 
     def folder(self, kind: str, key: Any, build: Callable[[Path], object]) -> Path:
-        """The folder that `build` fills for `key`."""
+        """Return the folder for `key`, which `build` fills if it is not cached."""
         return self.entry(kind, key, Recipe(build)).folder
 
     def value(self, kind: str, key: Any, compute: Callable[[], Any]) -> Any:
-        """The JSON that `compute` gives for `key`."""
+        """Return the JSON value for `key`, which `compute` gives if it is not cached."""
         folder = self.folder(
             kind, key, lambda draft: (draft / "value.json").write_text(json.dumps(compute()))
         )
@@ -100,13 +106,18 @@ class Cache:
 
 
 class Entry:
+    """One folder of the cache, with the checksums of its files."""
+
     def __init__(self, folder: Path, recipe: Recipe) -> None:
         self.folder, self._recipe = folder, recipe
         self._sums: Sums = {}
         self._touched = 0.0
 
     def open(self) -> bool:
-        """Whether it is there and sound. A cleaner of scratch disks or a broken copy can spoil it."""
+        """Load the checksums, and return True if the entry exists and is undamaged.
+
+        A cleaner of scratch disks or a broken copy can spoil it.
+        """
         folder = self.folder
         progress.tick()
         try:
@@ -128,12 +139,12 @@ class Entry:
         return np.array_equal(block_sums(self.folder / name), self._sums[name])
 
     def check(self, name: str, content: Any, start: int, stop: int) -> None:
-        """Mend the file `name`, which is mapped as `content`, if the bytes from `start` to `stop` need it."""
+        """Check a range of bytes of the file `name`, which is mapped as `content`, and repair any damage."""
 
         def is_damaged() -> bool:
             return any(
                 xxhash.xxh3_64_intdigest(content[at * BLOCK : (at + 1) * BLOCK]) != self._sums[name][at]
-                for at in range(start // BLOCK, -(-stop // BLOCK))
+                for at in range(start // BLOCK, math.ceil(stop / BLOCK))
             )
 
         self._touch()
@@ -142,16 +153,17 @@ class Entry:
         fault = f"{self.folder / name} is damaged"
         try:
             with self.writing():
-                if is_damaged():  # or another process has mended it meanwhile
+                if is_damaged():  # or another process has repaired it meanwhile
                     _announce(fault)
-                    self._mend()
-        except LauncherError as error:  # the other ranks read other rows, and know nothing of this
+                    self._repair()
+        except LauncherError as error:  # the other ranks read other sequences, and know nothing of this
             raise RankError(f"{fault}, and cannot be rebuilt. {error}") from None
         if is_damaged():
             raise RankError(f"{fault} even after a rebuild. Delete its folder, and check the disk.")
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        """Hold the entry's lock, and turn a failure of the disk into a UsageError."""
         try:
             with entry_lock(self.folder, f"building {self.folder}"):
                 yield
@@ -162,6 +174,7 @@ class Entry:
             ) from None
 
     def publish(self) -> None:
+        """Build the entry in a draft folder, and rename that into place."""
         if os.path.lexists(self.folder):
             if (self.folder / SUMS_FILE).exists():  # without checksums it is only of unknown state
                 _announce(f"{self.folder} is damaged")
@@ -174,8 +187,8 @@ class Entry:
             draft.rename(self.folder)
         self._sums = sums
 
-    def _mend(self) -> None:
-        """In place, since other processes have the files mapped."""
+    def _repair(self) -> None:
+        """Rebuild the large files and fix their blocks in place, since other processes have them mapped."""
         with self._built() as (draft, sums):
             for name in set(self._recipe.large) & self._sums.keys():
                 if not np.array_equal(sums[name], self._sums[name]):
@@ -188,9 +201,9 @@ class Entry:
 
     @contextmanager
     def _built(self) -> Iterator[tuple[Path, Sums]]:
-        recipe, draft = self._recipe, self.folder.with_suffix(PARTIAL)
-        if not recipe.resumable:
-            draft = self.folder.with_suffix(DRAFT)
+        """Build the entry in a draft folder, and yield that folder and its checksums."""
+        recipe = self._recipe
+        draft = self.folder.with_suffix(PARTIAL if recipe.resumable else DRAFT)
         if not (recipe.resumable and is_plain_folder(draft)):
             remove(draft)
         draft.mkdir(OWNER_ONLY, exist_ok=True)
@@ -205,7 +218,7 @@ class Entry:
             (draft / SIZES_FILE).write_text(json.dumps(sizes))
             yield draft, compute_sums(draft)
             keep = False
-        except UsageError:  # the cure changes the input, and so the key
+        except UsageError:  # the fix changes the input, and so the key
             keep = False
             raise
         finally:
@@ -213,7 +226,7 @@ class Entry:
                 remove(draft)
 
     def _touch(self) -> None:
-        """The folder's time is that of its last use, by which the cache is pruned."""
+        """Set the folder's time to now, since the cache is pruned by the time of last use."""
         if time.time() - self._touched > _TOUCH_EVERY:
             self._touched = time.time()
             with suppress(OSError):
@@ -232,6 +245,8 @@ def _announce(fault: str) -> None:
 
 @dataclass(frozen=True)
 class Stored:
+    """An entry as the `cache` command lists it."""
+
     folder: Path
     size: int  # bytes
     idle_days: float
@@ -247,7 +262,7 @@ class Stored:
 
 
 def list_entries(cache: Cache) -> list[Stored]:
-    """The largest first."""
+    """Return the cache's entries, largest first."""
     entries = []
     for folder in cache.root.glob("*/*"):
         is_linked = any(path.is_symlink() for path in (folder, folder.parent, cache.root))

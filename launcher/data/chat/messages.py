@@ -1,4 +1,7 @@
-"""The content of a message as a list of typed parts, as the APIs of OpenAI and Anthropic write it."""
+"""Conversations, and reading their messages, content parts and tools into the form that transformers uses.
+
+The input may be in the form of OpenAI, Anthropic, ShareGPT or transformers.
+"""
 
 from dataclasses import dataclass, field, replace
 from datetime import date, datetime, time
@@ -29,16 +32,18 @@ Span = tuple[int, int]
 
 @dataclass(frozen=True)
 class Conversation:
+    """The messages of one example, and all else that the chat template needs to render them."""
+
     messages: list[Message]
     turns: list[int]  # the messages to learn from
     tools: list[Any] | None = None
     args: dict[str, Any] = field(default_factory=dict)  # for the template
     call_texts: dict[int, str] = field(default_factory=dict)  # by message: tool calls that came as text
-    # The message keys and arguments that the template must read, each with the words for a refusal.
+    # The message keys and arguments that the template must read, each with its description for a refusal.
     needs: dict[str, str] = field(default_factory=dict)
 
     def with_calls_as_text(self) -> "Conversation":
-        """For a template that has no form for tool calls."""
+        """Return the conversation with its tool calls as plain text, for a template that has no calls."""
         messages = list(self.messages)
         for turn, text in self.call_texts.items():
             messages[turn] = {"role": "assistant", "content": text}
@@ -51,6 +56,7 @@ class Conversation:
 
 
 def read_messages(items: list[Any]) -> list[Message]:
+    """Return the messages in transformers' form, with consecutive tool calls joined into one turn."""
     messages: list[Message] = []
     for message in (message for item in items for message in _read_item(item)):
         if messages and _is_further_call(messages[-1], message):
@@ -64,7 +70,7 @@ def read_messages(items: list[Any]) -> list[Message]:
 
 
 def _read_item(item: Any) -> list[Message]:
-    """Return the message, after the results of tools that it carries as parts.
+    """Return one message in transformers' form, preceded by any tool results that it holds as parts.
 
     A tool call's `content` stays absent if it was, since templates tell that from an empty one.
     """
@@ -78,7 +84,8 @@ def _read_item(item: Any) -> list[Message]:
     if name not in ROLES:
         raise BadRecord(f"the role {role!r} is none of {', '.join(ROLES)}")
     message["role"] = ROLES[name]
-    if media := [key for key, value in message.items() if is_media(key) and not is_empty(value)]:
+    media = [key for key, value in message.items() if is_media(key) and not is_empty(value)]
+    if media:
         raise BadRecord(f"a message has {media[0]!r}, and images, audio and video are not supported")
     _settle_weight(message)
 
@@ -126,7 +133,8 @@ def _settle_weight(message: Message) -> None:
     """Replace the keys that say whether a message carries the loss with one weight."""
     weights = []
     for key in (*WEIGHT_KEYS, MASKED_KEY):
-        if is_empty(value := message.pop(key, None)):
+        value = message.pop(key, None)
+        if is_empty(value):
             continue
         weight = as_weight(value)
         if weight is None:
@@ -139,14 +147,17 @@ def _settle_weight(message: Message) -> None:
 
 
 def _is_further_call(earlier: Message, message: Message) -> bool:
-    """Some formats give each of a turn's calls a message. A model writes them all before it stops."""
+    """Return True if `message` only adds a tool call to the turn of `earlier`.
+
+    Some formats give each call its own message, but a model writes them all before it stops.
+    """
     is_bare = not (message.get("content") or message.get("reasoning_content"))
     weighs_alike = earlier.get(WEIGHT, 1) == message.get(WEIGHT, 1)
     return "tool_calls" in earlier and "tool_calls" in message and is_bare and weighs_alike
 
 
 def read_tools(value: Any, filled: bool) -> list[Any]:
-    """`filled`: whether Arrow gave each object a null for every key of any other."""
+    """Return a list of tools. With `filled`, undo Arrow's added nulls and its floats for whole numbers."""
     tools = [as_object(tool, "a tool") for tool in as_list(value, "tools")]
     if filled and not isinstance(value, str):
         return _with_whole_numbers(_without_nulls(tools))
@@ -154,7 +165,7 @@ def read_tools(value: Any, filled: bool) -> list[Any]:
 
 
 def has_null_properties(tools: Any) -> bool:
-    """No schema is written so, but a table that is saved as JSON keeps the nulls that Arrow filled in."""
+    """Return True if a tool's schema has a null property, which shows that it has been through Arrow."""
     if isinstance(tools, list):
         return any(map(has_null_properties, tools))
     if not isinstance(tools, dict):
@@ -166,7 +177,7 @@ def has_null_properties(tools: Any) -> bool:
 
 
 def with_object_arguments(call: Message, tools: list[Any], filled: bool) -> Message:
-    """A tool call whose arguments are an object, with the nulls that its author wrote and no others."""
+    """Return a tool call with its arguments as an object, and without the nulls that Arrow added."""
     function = function_of(call)
     arguments = function.get("arguments")
     if arguments is None:  # Llama's format calls them parameters
@@ -184,7 +195,7 @@ def with_object_arguments(call: Message, tools: list[Any], filled: bool) -> Mess
 
 
 def function_of(item: Message) -> Message:
-    """Of a tool or a call, which OpenAI wraps in `function` and others do not."""
+    """Return the function of a tool or a call, which OpenAI wraps in `function` and others do not."""
     if isinstance(item.get("function"), dict):
         return item["function"]
     return item
@@ -233,6 +244,8 @@ def _with_whole_numbers(value: Any) -> Any:
 
 @dataclass
 class Content:
+    """The parts of a message's content, sorted by kind."""
+
     text: str = ""
     reasoning: str = ""
     calls: list[Message] = field(default_factory=list)
@@ -240,7 +253,7 @@ class Content:
 
 
 def read_content(value: Any) -> Content:
-    """Sort a text, or a list of parts, by kind. Raises BadRecord for a part that cannot be trained on."""
+    """Sort a message's content by kind. Raises BadRecord for a part that cannot be trained on."""
     content = Content()
     for part in value if isinstance(value, list) else [value]:
         if not isinstance(part, dict):
@@ -248,7 +261,8 @@ def read_content(value: Any) -> Content:
             continue
         part = {key: item for key, item in part.items() if not is_empty(item) or key == "text"}
         kind = str(part.pop("type", "text"))
-        if media := next(filter(is_media, [kind, *part]), None):
+        media = next(filter(is_media, [kind, *part]), None)
+        if media:
             raise BadRecord(f"a message holds {media!r}, and images, audio and video are not supported")
         if kind in _TEXT_TYPES:
             content.text += _text_of(part)
@@ -289,14 +303,16 @@ def _result_of(part: dict[str, Any]) -> Message:
 
 @dataclass(frozen=True)
 class Transcript:
+    """A rendered conversation, with the spans of characters that are learnt."""
+
     text: str
     spans: list[Span]  # the characters to learn
-    notes: frozenset[str] = frozenset()  # what the user should know of this row, each to follow "3 rows"
+    notes: frozenset[str] = frozenset()  # for the user; each is worded to follow "3 rows"
     # Turns that are not learnt here, since the template shortens them once the conversation goes on.
     shortened: tuple[int, ...] = ()
 
     def supervised(self, begins: NDArray[Any], ends: NDArray[Any]) -> NDArray[np.bool_]:
-        """Which tokens overlap a span, given the characters at which each begins and ends."""
+        """Return a mask of the tokens that overlap a span, given where each begins and ends in the text."""
         beyond = len(self.text) + 1
         starts, stops = np.array([*sorted(self.spans), (beyond, beyond)]).T
         return starts[np.maximum.accumulate(stops).searchsorted(begins, "right")] < ends

@@ -16,9 +16,9 @@ Messages = list[Message]
 
 
 def split_conversations(prompt: Messages, answers: list[Messages]) -> tuple[Messages, list[Messages]]:
-    """Return the prompt and the answers, of which some may be whole conversations that begin with it.
+    """Separate the prompt from answers that may be whole conversations which begin with it.
 
-    `prompt` is empty if the row has none. Raises BadRecord if the row holds prompts that differ.
+    `prompt` is empty if the example has none. Raises BadRecord if the example holds prompts that differ.
     """
     wholes = [answer for answer in answers if _is_whole(answer, prompt)]
     if not wholes:
@@ -75,6 +75,7 @@ def without_prompt(prompt: str, answers: list[str]) -> list[str]:
 
 
 def _is_whole(answer: Messages, prompt: Messages) -> bool:
+    """Return True if an answer is a whole conversation, with its own prompt."""
     if not answer:
         return False
     if answer[0]["role"] != "assistant":

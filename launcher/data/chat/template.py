@@ -1,6 +1,7 @@
-"""Stopping a chat template that runs on without end. A template is a program, and may be a stranger's.
+"""Rendering a chat template, probing how it marks turns, and stopping one that runs without end.
 
-transformers hands a template plain data alone, so the checks are written into the template, in Jinja.
+A template is a program, and may be a stranger's. transformers hands it only plain data, so our limits are
+written into the template, in Jinja.
 """
 
 import inspect
@@ -67,7 +68,7 @@ class Refused(ValueError):
 
 
 def read_template(name: str) -> str:
-    """The text of data.chat_template."""
+    """Return the Jinja source that data.chat_template names."""
     if name == CHATML:
         return files(__package__).joinpath("chatml.jinja").read_text("utf-8")
     try:
@@ -80,7 +81,7 @@ def read_template(name: str) -> str:
 
 
 def is_free_argument(tokenizer: Any, name: str) -> bool:
-    """Whether transformers would hand it to the template, and not take it for an option of its own."""
+    """Return True if transformers would pass this argument to the template, and not take it as its own."""
     own = inspect.signature(tokenizer.apply_chat_template).parameters
     return name == "documents" or name not in (*own, "messages")
 
@@ -95,7 +96,7 @@ class Endings:
 
 
 class ChatTemplate:
-    """One template with one set of arguments. `tokenizer` is transformers'."""
+    """A chat template with one set of arguments. `tokenizer` is a tokenizer of transformers."""
 
     def __init__(self, tokenizer: Any, source: str, args: dict[str, Any]) -> None:
         self.source = _CLOCK.sub(lambda call: repr(_TODAY.strftime(call["format"])), source)
@@ -126,13 +127,13 @@ class ChatTemplate:
         prompt: bool = False,
         source: str | None = None,
     ) -> str:
-        """`prompt` adds the generation prompt. `source` stands in for the template's own."""
+        """Render messages. `prompt` adds the generation prompt, and `source` replaces the template."""
         if self._wants_parts:
             messages = list(map(_in_parts, messages))
         return self.apply(messages, tools, prompt, source)
 
     def accepted_form(self, messages: list[Message], tools: list[Any] | None) -> tuple[list[Message], str]:
-        """The messages in a form that the template takes, and their text."""
+        """Return the messages in a form that the template accepts, and their rendered text."""
         try:
             return messages, self.render(messages, tools)
         except Refused:
@@ -149,31 +150,33 @@ class ChatTemplate:
 
     @cached_property
     def tokens(self) -> set[str]:
-        """The markers that are one token each."""
+        """The special and added tokens that the template may write."""
         named = [name for name in self._tokenizer.special_tokens_map.values() if isinstance(name, str)]
         added = self._tokenizer.get_added_vocab()
         return {text for text in added if text.strip() and text in self.source} | set(named)
 
     @cached_property
     def marker(self) -> re.Pattern[str]:
+        """A pattern that matches special tokens and markup such as <think> or [INST]."""
         known = sorted(self.tokens, key=lambda text: (-len(text), text))
         return re.compile("|".join([*map(re.escape, known), _MARKUP]))
 
     def pieces(self, text: str) -> list[str]:
-        """Markers, words and single characters: the units in which two texts can agree."""
+        """Split a text into markers, words and single characters, for comparing it with another."""
         return re.findall(rf"{self.marker.pattern}|\w+|.", text, re.DOTALL)
 
     @cached_property
     def generation_prompt(self) -> str:
-        """All that follows a user's words when the model is asked to answer."""
-        return self._trial([_QUESTION], prompt=True).rpartition(_ASKED)[2]
+        """The text that follows a user's message when the model is asked to answer."""
+        return self._probe([_QUESTION], prompt=True).rpartition(_ASKED)[2]
 
     @cached_property
     def endings(self) -> Endings:
-        alone = self._closing(self._trial([_QUESTION, _ANSWER]))
-        followed = self._trial([_QUESTION, _ANSWER, {"role": "user", "content": _NEXT}], prompt=True)
+        alone = self._closing(self._probe([_QUESTION, _ANSWER]))
+        followed = self._probe([_QUESTION, _ANSWER, {"role": "user", "content": _NEXT}], prompt=True)
         between = self._markers_after_answer(followed.partition(_NEXT)[0])
-        if shared := shared_start(alone, between):
+        shared = shared_start(alone, between)
+        if shared:
             last = earlier = self._stop_among(shared)
         elif alone:  # as in gpt-oss, whose <|return|> becomes <|end|> once the chat goes on
             last, earlier = self._stop_among(alone), next(iter(between), "")
@@ -186,7 +189,7 @@ class ChatTemplate:
         """The marker that opens the model's reasoning, such as <think>, or ""."""
         for turn in (_ANSWER, _CALL):  # some show it only before a tool call
             with suppress(Refused):
-                text = self._trial([_QUESTION, {**turn, "reasoning_content": _NEXT}])
+                text = self._probe([_QUESTION, {**turn, "reasoning_content": _NEXT}])
                 before, found, _ = text.rpartition(_ASKED)[2].partition(_NEXT)
                 if found:
                     return ["", *self.marker.findall(before)][-1]
@@ -194,12 +197,12 @@ class ChatTemplate:
 
     @cached_property
     def writes_calls(self) -> bool:
-        return _TOOL in self._call_trials[0] or _ANSWERED in self._call_trials[1]
+        return _TOOL in self._call_probes[0] or _ANSWERED in self._call_probes[1]
 
     def _call_ending(self, has_closer: bool) -> str:
         if not self.writes_calls:
             return ""
-        alone, followed = self._call_trials
+        alone, followed = self._call_probes
         closing, between = self._closing(alone), self._markers_after_answer(followed.partition(_NEXT)[0])
         shared = shared_start(closing, between)
         if not has_closer:
@@ -207,16 +210,16 @@ class ChatTemplate:
         return self._stop_among(shared or closing)
 
     @cached_property
-    def _call_trials(self) -> list[str]:
-        """A tool call that ends the conversation, and one that is answered."""
+    def _call_probes(self) -> list[str]:
+        """Two rendered conversations: one that ends with a tool call, and one in which it is answered."""
         texts = ["", ""]
         for number, messages in enumerate([[_QUESTION, _CALL], [_QUESTION, _CALL, _RESULT]]):
             with suppress(Refused):
-                texts[number] = self._trial(messages)
+                texts[number] = self._probe(messages)
         return texts
 
     def _closing(self, text: str) -> list[str]:
-        """The markers after the last answer, less a generation prompt that the template adds unasked."""
+        """Return the markers after the last answer, without a generation prompt that is added unasked."""
         markers, prompt = self._markers_after_answer(text), self.marker.findall(self.generation_prompt)
         if len(prompt) > 1 and markers[-len(prompt) :] == prompt:
             return markers[: 1 - len(prompt)]  # the prompt's first marker closes the turn before it
@@ -232,12 +235,12 @@ class ChatTemplate:
         return (tokens or markers or [""])[-1]
 
     def _opener_as_stop(self, markers: list[str]) -> str:
-        """GLM closes no turn: it stops by writing the token that opens the next speaker's."""
+        """Return the token that opens the next turn, for a template that closes none, as GLM's."""
         if markers and markers[0] in self.tokens and markers[0] not in self.generation_prompt:
             return markers[0]
         return ""
 
-    def _trial(self, messages: list[Any], prompt: bool = False) -> str:
+    def _probe(self, messages: list[Any], prompt: bool = False) -> str:
         try:
             messages, _ = self.accepted_form(messages, None)
         except Refused:  # some insist on a system message
@@ -246,7 +249,7 @@ class ChatTemplate:
 
     @cached_property
     def _wants_parts(self) -> bool:
-        """The templates of some multimodal models see no text in a plain string."""
+        """Whether the template needs content as a list of parts, as those of some multimodal models do."""
 
         def shows(message: Message) -> bool:
             with suppress(Refused):
@@ -262,7 +265,7 @@ class ChatTemplate:
         prompt: bool = False,
         source: str | None = None,
     ) -> str:
-        """As `render`, with the messages just as they are."""
+        """Render the messages exactly as they are, without turning their content into parts."""
         from jinja2 import TemplateSyntaxError
 
         limits = limits_for(list(messages), tools, self._args)
@@ -312,7 +315,7 @@ def _with_json_arguments(message: Message) -> Message:
 
 @lru_cache(maxsize=64)
 def with_checks(source: str) -> str:
-    """Return a template that writes the same text, and raises once it is over the limits in `limits_for`."""
+    """Return a template that writes the same text, but raises once it exceeds the limits of `limits_for`."""
 
     def add_check(tag: re.Match[str]) -> str:
         if tag["name"] in ("for", "macro", "call", "block"):
@@ -328,7 +331,7 @@ def with_checks(source: str) -> str:
 
 
 def limits_for(messages: list[Any], *other_inputs: Any) -> dict[str, int]:
-    """Return the arguments of a checked template. They grow with the input, whose messages it may compare."""
+    """Return the limits for a template from `with_checks`. They grow with the size of the conversation."""
     size = size_of([messages, *other_inputs])
     return {
         "_max_steps": MAX_STEPS + 4 * (len(messages) ** 2 + size),
@@ -342,7 +345,7 @@ def check_length(text: str, limits: dict[str, int]) -> None:
 
 
 def refuse_if_over_limit(error: Exception) -> None:
-    """Raise a UsageError if one of the checks has raised `error`."""
+    """Raise a UsageError if `error` comes from one of the limits."""
     excess = {
         _TOO_MANY_STEPS: f"runs more than {MAX_STEPS:,} loop iterations and macro calls",
         _TOO_LONG: f"makes a text of more than {MAX_CHARACTERS:,} characters",

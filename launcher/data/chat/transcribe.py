@@ -1,4 +1,4 @@
-"""From a conversation to its text and the spans to learn. What the template cannot write is refused."""
+"""Turning a conversation into its text and the spans to learn, and refusing what the template would lose."""
 
 import json
 import shlex
@@ -12,20 +12,24 @@ from launcher.data.chat.template import ChatTemplate, Refused
 from launcher.data.chat.turns import TaggedChat, Turn, TurnFinder
 from launcher.data.read.columns import UnknownInput, ignoring
 
-_CURE = "name another in data.chat_template, such as chatml"
+_FIX = "name another in data.chat_template, such as chatml"
 
 
 def transcribe(template: ChatTemplate, chat: Conversation) -> Transcript:
-    """Raises ValueError if the template refuses the conversation, or leaves out a part of it."""
+    """Render a conversation, and find the spans to learn.
+
+    Raises ValueError if the template refuses the conversation, or leaves out a part of it.
+    """
     for name, description in chat.needs.items():
         if not template.reads(name):
             raise UnknownInput(f"the chat template does not read {description}")
     notes, shortened = set(), []
-    if (stop := template.endings.last) and stop not in template.tokens:
+    stop = template.endings.last
+    if stop and stop not in template.tokens:
         notes.add(f"ended by {stop}, at which generation cannot stop (add {adding_token(stop)})")
     if chat.call_texts and not template.writes_calls:
         chat = chat.with_calls_as_text()
-        notes.add(f"whose tool calls are learnt as plain text, since the chat template has none ({_CURE})")
+        notes.add(f"whose tool calls are learnt as plain text, since the chat template has none ({_FIX})")
     tagged, learnt = TaggedChat(template, chat), set(chat.turns)
     _check_supplied(tagged, chat)
 
@@ -35,7 +39,8 @@ def transcribe(template: ChatTemplate, chat: Conversation) -> Transcript:
         _check_calls(tagged, turn)
         if turn.number not in learnt:
             continue
-        if lost := _lost_words(tagged, turn.number):
+        lost = _lost_words(tagged, turn.number)
+        if lost:
             if turn.number == len(chat.messages) - 1:
                 raise _cannot_write(lost)
             shortened.append(turn.number)
@@ -46,10 +51,11 @@ def transcribe(template: ChatTemplate, chat: Conversation) -> Transcript:
         elif turn.prefill:
             notes.add(
                 f"whose last answer does not begin with {turn.prefill!r}, as the generation prompt does "
-                f"(turn reasoning on or off in data.template_args, or {_CURE})"
+                f"(turn reasoning on or off in data.template_args, or {_FIX})"
             )
-        if not (own := _spans(tagged, turn)):
-            notes.add(f"with a turn outside the chat template's generation marks ({_CURE})")
+        own = _spans(tagged, turn)
+        if not own:
+            notes.add(f"with a turn outside the chat template's generation marks ({_FIX})")
             continue
         spans += [(start + added, end + added) for start, end in own]
         if turn.stop:
@@ -61,11 +67,11 @@ def transcribe(template: ChatTemplate, chat: Conversation) -> Transcript:
 
 def for_bytes(chat: Conversation) -> Conversation:
     """Return the chat with only roles and contents, which are all that the byte tokenizer writes."""
-    cure = "name a template in data.chat_template, such as chatml"
+    fix = "name a template in data.chat_template, such as chatml"
     for description in chat.needs.values():
         raise UnknownInput(f"the byte tokenizer does not read {description}")
     if any("reasoning_content" in chat.messages[turn] for turn in chat.turns):
-        raise ValueError(f"the byte tokenizer has no form for reasoning ({cure})")
+        raise ValueError(f"the byte tokenizer has no form for reasoning ({fix})")
     _check_speakers(chat, "")
     written = ("role", "content", "tool_calls")  # it refuses the calls itself
     messages = [{key: message[key] for key in written if key in message} for message in chat.messages]
@@ -73,7 +79,7 @@ def for_bytes(chat: Conversation) -> Conversation:
 
 
 def _spans(chat: TaggedChat, turn: Turn) -> list[Span]:
-    """The turn, or the part of it that the template marks and its stop token."""
+    """Return the spans to learn of a turn: all of it, or what the template marks and the stop token."""
     if not chat.marked:
         return [(turn.start, turn.end)]
     first = bisect_right(chat.marked, turn.start, key=lambda span: span[1])
@@ -86,7 +92,7 @@ def _spans(chat: TaggedChat, turn: Turn) -> list[Span]:
 
 
 def _lacks_empty_thought(chat: TaggedChat, turn: Turn) -> bool:
-    """Gemma 4's prompt opens and closes one, which its template does not write before the answer."""
+    """Return True if the generation prompt has an empty thought that the turn lacks, as in Gemma 4."""
     markers, thought = chat.template.marker.findall(turn.prefill), chat.template.thought_marker
     return len(markers) > 1 and markers[0] == thought and not chat.text.startswith(thought, turn.start)
 
@@ -128,7 +134,7 @@ def _check_calls(chat: TaggedChat, turn: Turn) -> None:
             raise _cannot_write(f"a call of {name!r} in message {turn.number + 1}")
         raise ValueError(
             f"the chat template writes the call of {name!r} apart from the rest of message "
-            f"{turn.number + 1}, so it is unclear what the model must write ({_CURE})"
+            f"{turn.number + 1}, so it is unclear what the model must write ({_FIX})"
         )
 
 
@@ -143,9 +149,9 @@ def _lost_words(chat: TaggedChat, number: int) -> str:
 
 
 def _cannot_write(what: str) -> ValueError:
-    return ValueError(f"the chat template cannot write {what} ({_CURE})")
+    return ValueError(f"the chat template cannot write {what} ({_FIX})")
 
 
 def adding_token(token: str) -> str:
-    """The override, quoted for Hydra and for a shell."""
+    """Return the override that adds a special token, quoted for Hydra and for a shell."""
     return shlex.quote(f"data.special_tokens=[{json.dumps(token, ensure_ascii=False)}]")

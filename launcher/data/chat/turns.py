@@ -1,7 +1,7 @@
-"""Which part of a rendered conversation the model itself must write.
+"""Finding the part of a rendered conversation that the model itself must write.
 
 A turn runs from where the generation prompt ends through its stop token. The prompt is rendered from the few
-messages before the turn, so a conversation's cost is in line with its length.
+messages before the turn, so the cost is linear in the conversation's length.
 """
 
 import re
@@ -31,6 +31,12 @@ class Tag(IntEnum):
 
 
 class TaggedChat:
+    """A rendered conversation, and where each message lies in it.
+
+    The conversation is rendered a second time, with tags put into its texts. A tag is digits, which no filter
+    changes. It goes inside any white space and markup at a text's ends, which templates trim and test for.
+    """
+
     def __init__(self, template: ChatTemplate, chat: Conversation) -> None:
         self.template, self._tools = template, chat.tools
         endings = template.endings
@@ -51,11 +57,11 @@ class TaggedChat:
         self._find_tags()
 
     def prompt_after(self, tagged: list[Message]) -> str:
-        """What follows the last of these messages, up to the end of the generation prompt."""
+        """Return the text from the end of the last message to the end of the generation prompt."""
         return self._pattern.split(self.template.render(tagged, self._tools, prompt=True))[-1]
 
     def words(self, number: int, since: int = 0) -> list[int]:
-        """Where the words of a message begin and end."""
+        """Return the offsets, from `since` on, at which a message's reasoning and content begin or end."""
         found = (self.places.get((number, tag), -1) for tag in (Tag.REASONING, Tag.BEGIN, Tag.END))
         return [at for at in found if at >= since]
 
@@ -108,7 +114,7 @@ class TaggedChat:
         return message
 
     def _split(self, text: str) -> tuple[str, str, str]:
-        """The markup that a text begins with, its words, and the markup that it ends with."""
+        """Split a text into its leading markup, its words and its trailing markup."""
         start = self._edge.match(text).end()  # type: ignore[union-attr]
         stop = len(text) - _EDGE_REVERSED.match(text[start:][::-1]).end()  # type: ignore[union-attr]
         if start == stop:  # the middle of markup such as <tool_response></tool_response>
@@ -124,7 +130,7 @@ def _any_of(*markers: str) -> re.Pattern[str]:
 
 
 def _without(stop: re.Pattern[str], message: Message) -> Message:
-    """An answer that ends with its stop token would get a second from the template."""
+    """Remove a stop token from the end of an answer, since the template would add a second."""
     content = message.get("content", "").rstrip()
     if message["role"] == "assistant":
         for match in stop.finditer(content):
@@ -135,6 +141,8 @@ def _without(stop: re.Pattern[str], message: Message) -> Message:
 
 @dataclass(frozen=True)
 class Turn:
+    """Where one assistant turn lies in the rendered text."""
+
     number: int  # of its message
     start: int
     end: int
@@ -151,7 +159,7 @@ class TurnFinder:
         self._last_question, self._last = max(questions, default=-1), len(chat.messages) - 1
 
     def turns(self) -> Iterator[Turn]:
-        """Every assistant turn, in order."""
+        """Yield every assistant turn, in order."""
         chat = self._chat
         system = [message for message in chat.tagged[:1] if message["role"] in ("system", "developer")]
         question: list[Message] = []
@@ -190,15 +198,16 @@ class TurnFinder:
         return Turn(number, start, end, limit, prefill, stop)
 
     def _limit(self, number: int, anchor: int) -> int:
-        """Where the next message's words begin."""
+        """Return where the next message's words begin."""
         at = bisect_right(self._supplied, anchor)
         limits = [len(self._text), *self._supplied[at : at + 1]]
-        if (following := self._next_shown(number)) is not None:
+        following = self._next_shown(number)
+        if following is not None:
             limits += self._chat.words(following, anchor)
         return min(limits)
 
     def _start(self, number: int, anchor: int, limit: int, prompt: str) -> tuple[int, str]:
-        """Where the prompt ends, and the rest of it that the text lacks."""
+        """Return where the generation prompt ends in the text, and the end of it that the text lacks."""
         words = min([limit, *self._chat.words(number, anchor)])
         start, missing = self._match(prompt, anchor, words)
         if prompt and missing == prompt and words < limit:  # no header, as a greeting may have none
@@ -219,6 +228,7 @@ class TurnFinder:
         return begin + len("".join(found[: at + size])), "".join(wanted[first + size :])
 
     def _stop_after(self, number: int, start: int, limit: int) -> int | None:
+        """Return where the turn's stop token ends, or None if it has none."""
         words = self._words_end(number, start, limit)
         if "tool_calls" not in self._chat.messages[number]:
             match = self._chat.answer_stop.search(self._text, words, limit)
@@ -229,7 +239,7 @@ class TurnFinder:
         return max(ends, default=None)  # each of several calls may be closed as a turn is
 
     def _last_end(self, start: int, end: int | None) -> tuple[int, str]:
-        """Where the conversation's last turn ends, and the stop token that it lacks."""
+        """Return where the conversation's last turn ends, and the stop token that it lacks."""
         endings, eos, close = self._template.endings, self._template.eos, len(self._text.rstrip())
         if end is None:
             if "tool_calls" in self._chat.messages[-1] and endings.call:
@@ -240,22 +250,24 @@ class TurnFinder:
         return end, ""
 
     def _open_end(self, number: int, start: int, limit: int) -> int:
-        """Where a turn ends that the next speaker's header follows, with no stop token between."""
+        """Return where a turn ends that has no stop token before the next speaker's header."""
         words = self._words_end(number, start, limit)
         # Such a header begins as the assistant's does, or else on a line of its own.
         opener = next(filter(str.strip, self._template.pieces(self._template.generation_prompt)), "")
-        if self._template.marker.fullmatch(opener) and (at := self._text.rfind(opener, words, limit)) >= 0:
+        at = self._text.rfind(opener, words, limit)
+        if at >= 0 and self._template.marker.fullmatch(opener):
             return at
         message = self._chat.messages[number]
         if "tool_calls" in message:
             return max(words, self._text.rfind("\n", words, limit), self._calls_end(number, start, limit))
         content = message.get("content", "").strip()
-        if (at := self._text.find(content, start, limit)) >= 0:
+        at = self._text.find(content, start, limit)
+        if at >= 0:
             return max(words, at + len(content))
         return words
 
     def _calls_end(self, number: int, start: int, limit: int) -> int:
-        """Return how far a turn agrees with the same turn as the last one, where no result can follow it."""
+        """Return where a turn's tool calls end, by comparing it with the same turn rendered last."""
         question = [{"role": "user", "content": "?"}]
         try:
             prompt = self._template.render(question, prompt=True)
@@ -269,7 +281,7 @@ class TurnFinder:
         return max([start, *(at for at in self._chat.words(number, start) if at <= limit)])
 
     def _next_shown(self, number: int) -> int | None:
-        """The next message that the template does not leave out."""
+        """Return the number of the next message that the template does not leave out."""
         chat, later = self._chat, range(number + 1, self._last + 1)
         return next((n for n in later if chat.is_answer(n) or not chat.loses_content(n)), None)
 

@@ -1,1 +1,1 @@
-"""From documents to the rows of each step: packing, epochs, streams and mixtures."""
+"""From documents to each step's sequences: validation splits, packing, epochs, streams and data mixes."""

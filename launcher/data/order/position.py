@@ -9,7 +9,7 @@ from typing import Any
 from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig
 from launcher.data.order.packing import SequenceFormat
-from launcher.data.order.shuffle import Mixture
+from launcher.data.order.shuffle import DataMix
 from launcher.storage.upgrade import TOKENISATION_VERSION
 
 log = logging.getLogger(__name__)
@@ -29,16 +29,16 @@ _NEW_RUN = "start a new run from these weights with train.init_from"
 
 @dataclass(frozen=True)
 class Start:
-    """Where a source stood as its phase began."""
+    """Where a source stood when the current phase began."""
 
     order: int  # with the seed, it chooses the shuffle
-    index: int = 0  # rows that it had given
+    index: int = 0  # sequences that it had given
     cursor: Any = None
 
 
 @dataclass(frozen=True)
 class Bookmark:
-    """Where a source stood as its last phase ended."""
+    """Where a source stood when the last phase that used it ended."""
 
     content: str
     order: int
@@ -54,7 +54,7 @@ class Bookmark:
 
 @dataclass(frozen=True)
 class History:
-    """The sources that a run has trained on. Through phases, each keeps the held-out part it began with."""
+    """The sources that a run has trained on, and the validation splits that its phases have used."""
 
     contents: Collection[str] = ()
     splits: Sequence[dict[str, Any]] = ()
@@ -65,21 +65,27 @@ class History:
         has_phases = new_phase or position["first_row"]
         return cls({source["content"] for source in sources}, splits_of(position) if has_phases else ())
 
-    def as_begun(self, name: str, config: DataConfig, content: Callable[[DataConfig], str]) -> DataConfig:
-        """The config under which a source has a `content` that the run knows, or else `config`."""
+    def original_split(
+        self, name: str, config: DataConfig, content: Callable[[DataConfig], str]
+    ) -> DataConfig:
+        """Return the config with the validation split under which the run began this source.
+
+        `content` gives the source's hash under a config. A new source keeps `config`.
+        """
         if not self.splits or content(config) in self.contents:
             return config
         for split in ({"eval_fraction": 0}, *self.splits):
             if config.streaming and split.get("eval_seed") is not None:
                 continue
-            if content(earlier := replace(config, **split)) in self.contents:
+            earlier = replace(config, **split)
+            if content(earlier) in self.contents:
                 log.info("%s keeps the held-out part that it began with, so as to keep its place", name)
                 return earlier
         return config
 
 
 def splits_of(position: Position) -> list[dict[str, Any]]:
-    """The ways in which the phases so far were told to hold data out."""
+    """Return the validation split keys of each phase so far."""
     splits, keys = position["splits"], position["sources"][0]["keys"]
     latest = {key: keys.get(key) for key in _SPLIT_KEYS}
     if latest in splits:
@@ -92,8 +98,8 @@ def starts_of(position: Position) -> list[Start]:
 
 
 def bookmarks_of(position: Position, consumed: int) -> list[Bookmark]:
-    """Of every source that the run has had, those of the last phase first."""
-    counts = Mixture(position["weights"]).counts(consumed - position["first_row"])
+    """Return a bookmark for every source that the run has had, those of the last phase first."""
+    counts = DataMix(position["weights"]).counts(consumed - position["first_row"])
     active = []
     for source, start, count in zip(position["sources"], starts_of(position), counts, strict=True):
         settings = position["settings"] | {"packing": source["packing"]}
@@ -103,20 +109,21 @@ def bookmarks_of(position: Position, consumed: int) -> list[Bookmark]:
 
 
 def reading_keys(config: DataConfig) -> dict[str, Any]:
-    """Kept for the wording of a refusal, and never a reason for one."""
+    """Return the keys by which a source is read. They are stored only to explain a refusal."""
     return {key: getattr(config, key) for key in ("path", *_READING_KEYS)}
 
 
-def check_same_tokens(stored: Position, now: Position) -> None:
-    """Refuse what no phase may change."""
+def check_same_tokenizer(stored: Position, now: Position) -> None:
+    """Refuse another tokenizer, which not even a new phase allows."""
     old, new = stored["tokenizer"], now["tokenizer"]
     if old and new and old["identity"] != new["identity"]:
         raise _refusal(_was("data.tokenizer", *(_with_hash(t["name"], t["identity"]) for t in (old, new))))
 
 
 def first_change(stored: Position, now: Position, key: str) -> str | None:
-    """Describe what would give other batches, if anything. `key` names the sources in the config."""
-    if change := _other_setting(stored, now):
+    """Describe the first difference that would give other batches, if any. `key` names the sources."""
+    change = _other_setting(stored, now)
+    if change:
         return change
     for old, new in zip(stored["sources"], now["sources"], strict=True):
         if old["content"] != new["content"]:
@@ -163,8 +170,10 @@ def needs_a_phase(change: str) -> UsageError:
 
 
 def check_same_order(bookmark: Bookmark, settings: dict[str, Any]) -> None:
+    """Refuse a change of the settings that order a source which the run has begun."""
     for name in ("shuffle", "stream_lanes", "stream_block"):
-        if (old := bookmark.settings.get(name)) != (new := settings.get(name)) and None not in (old, new):
+        old, new = bookmark.settings.get(name), settings.get(name)
+        if old != new and None not in (old, new):
             raise UsageError(
                 f"{_was(f'data.{name}', old, new)}, so a source that stays cannot keep its place. "
                 f"Restore it, or {_NEW_RUN}."
@@ -172,7 +181,7 @@ def check_same_order(bookmark: Bookmark, settings: dict[str, Any]) -> None:
 
 
 def warn_of_lost_place(stored: Position, source: dict[str, Any], key: str, seq_len: int) -> None:
-    """Of a `source` that is new by its content, and not by its path."""
+    """Warn that a source starts over, if the run has read the same path with other content."""
     path = source["keys"]["path"]
     old = next((old for old in stored["sources"] if old["keys"]["path"] == path), None)
     if old is None:
@@ -207,5 +216,5 @@ def _was(what: str, old: object, new: object) -> str:
     return f"{what} was {old} and is now {new}"
 
 
-def _refusal(change: str, cure: str = f"or {_NEW_RUN}") -> UsageError:
-    return UsageError(f"{change}, so the run cannot go on with the same batches. Restore it, {cure}.")
+def _refusal(change: str, fix: str = f"or {_NEW_RUN}") -> UsageError:
+    return UsageError(f"{change}, so the run cannot go on with the same batches. Restore it, {fix}.")

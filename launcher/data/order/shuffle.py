@@ -1,4 +1,4 @@
-"""The order of rows, computed and never stored, so that any step is reached at the same cost."""
+"""Shuffling and mixing by computation, with nothing stored, so that any step is reached at the same cost."""
 
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -11,10 +11,10 @@ _ROUNDS = 6
 
 
 def permute(index: int, size: int, key: str) -> int:
-    """Where `index` goes in the permutation of range(size) that `key` chooses.
+    """Return where `index` goes in the permutation of range(size) that `key` chooses.
 
-    A Feistel network permutes the next power of four; applying it until the result is in range
-    leaves a permutation of the range. Unlike a library's generator, it cannot change with a version.
+    A Feistel network permutes the next power of four; applying it until the result is in range leaves a
+    permutation of the range. Unlike a library's generator, it cannot change with a version.
     """
     half = ((size - 1).bit_length() + 1) // 2
     mask = (1 << half) - 1
@@ -29,14 +29,14 @@ def permute(index: int, size: int, key: str) -> int:
 
 
 def shuffled(index: int, size: int, key: str | None, turn: object) -> int:
-    """As `permute`, in a new order for each `turn`. With no key, nothing moves."""
+    """Return where `index` goes in a shuffle that differs for each `turn`. With no key, nothing moves."""
     if key is None:
         return index
     return permute(index, size, f"{key}/{turn}")
 
 
 def shuffler(size: int, key: str | None, turn: object) -> Callable[[NDArray[np.int64]], NDArray[np.int64]]:
-    """`shuffled` for arrays of indices, with the noise looked up in tables."""
+    """Return a function that does `shuffled` for a whole array of indices."""
     if key is None:
         return lambda indices: indices
     half = ((size - 1).bit_length() + 1) // 2
@@ -51,7 +51,8 @@ def shuffler(size: int, key: str | None, turn: object) -> Callable[[NDArray[np.i
         for table in tables:
             left, right = right, left ^ table[right]
         moved = left << half | right
-        if (beyond := moved >= size).any():
+        beyond = moved >= size
+        if beyond.any():
             moved[beyond] = shuffle(moved[beyond])
         return moved
 
@@ -62,28 +63,28 @@ def _noise(half: int, round_: int, seed: int) -> int:
     return xxh3_64_intdigest((half * _ROUNDS + round_).to_bytes(8, "little"), seed)
 
 
-class Mixture:
-    """Deals the rows of a run out to weighted sources, evenly as Bresenham's algorithm draws a line."""
+class DataMix:
+    """Assigns the sequences of a run to weighted sources, as evenly as Bresenham's algorithm draws a line."""
 
     def __init__(self, weights: Sequence[float]) -> None:
         exact = [Fraction(str(weight)) for weight in weights]
-        # Each source takes its share of the rows that the sources before it have left.
+        # Each source takes its share of the sequences that the sources before it have left.
         self._shares = [(weight / sum(exact[i:])).as_integer_ratio() for i, weight in enumerate(exact[:-1])]
         self.fractions = [float(weight / sum(exact)) for weight in exact]
 
-    def deal(self, row: int) -> tuple[int, int]:
-        """The source of the run's `row`, and how many rows that source has given before."""
+    def deal(self, sequence: int) -> tuple[int, int]:
+        """Return the source of a sequence of the run, and how many that source has given before it."""
         for source, (share, whole) in enumerate(self._shares):
-            given = (row * share + whole // 2) // whole
-            if ((row + 1) * share + whole // 2) // whole > given:
+            given = (sequence * share + whole // 2) // whole
+            if ((sequence + 1) * share + whole // 2) // whole > given:
                 return source, given
-            row -= given
-        return len(self._shares), row
+            sequence -= given
+        return len(self._shares), sequence
 
-    def counts(self, rows: int) -> list[int]:
-        """How many of the first `rows` each source gives."""
+    def counts(self, sequences: int) -> list[int]:
+        """Return how many of the first `sequences` each source gives."""
         counts = []
         for share, whole in self._shares:
-            counts.append((rows * share + whole // 2) // whole)
-            rows -= counts[-1]
-        return [*counts, rows]
+            counts.append((sequences * share + whole // 2) // whole)
+            sequences -= counts[-1]
+        return [*counts, sequences]

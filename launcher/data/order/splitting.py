@@ -1,4 +1,4 @@
-"""The validation examples of a stream, which come from its first records."""
+"""Splitting a source into a training part and a validation part, for cached sources and for streams."""
 
 import json
 from collections import Counter
@@ -50,7 +50,7 @@ _STEP = 1 << 20  # tokens or examples at a time, so that memory stays flat
 
 MAX_DEFAULT_SHARE = 0.2  # of a source, which data.eval_fraction=auto never exceeds
 
-_SHORTEST_CUT = 16  # tokens; a held-out part below this would measure nothing
+_SHORTEST_CUT = 16  # tokens; a validation part below this would measure nothing
 _FEWEST_PICKS = 16  # of a random part
 _LONGEST_EXCERPT = 8192  # tokens
 _ENOUGH_TOKENS = 8192  # a small source gives a larger share, to come near this
@@ -63,7 +63,10 @@ _SAMPLED_FROM = 5  # the default sample is drawn from this many times its size
 
 @dataclass(frozen=True)
 class Examples:
-    """The documents of a source. A large source keeps their hashes in the `cache`, under its `content`."""
+    """The documents of a source, identified by hashes of their tokens, whichever file they came from.
+
+    A large source keeps the hashes in the `cache`, under its `content`.
+    """
 
     documents: Documents
     content: str = ""
@@ -81,7 +84,7 @@ class Examples:
         return map_array(self.cache.folder("example-hashes", self.content, build) / "hashes.bin", np.int64)
 
     def excerpts(self, spans: Spans | None = None) -> Excerpts:
-        """Return one excerpt for each part of a document that lies in `spans`, or for each document."""
+        """Return the hash and bounds of each part of a document that lies in `spans`, or of each document."""
         starts = self.documents.starts
         if spans is None:
             spans = document_spans(self.documents)
@@ -159,7 +162,7 @@ class Split:
 
     @property
     def identity(self) -> list[Any]:
-        """Identifies the training part."""
+        """Values that identify the training part, for cache keys and the data position."""
         validation = self._tail_start if self.is_tail else digest(self.validation.tolist())[:16]
         copies = [digest(self.copies.tolist())[:16]] if len(self.copies) else []
         return [self.examples.content, validation, *copies]
@@ -197,8 +200,10 @@ def split_validation(
         picked = _default_sample(examples, config, has_prompts, is_whole_files)
         return Split(examples, picked, is_tail=not len(picked))
     wanted = min(int(len(documents) * config.eval_fraction), config.eval_max_tokens)
-    if config.eval_seed is not None and len(picked := _random_part(documents, wanted, config.eval_seed)):
-        return Split(examples, picked, is_tail=False)
+    if config.eval_seed is not None:
+        picked = _random_part(documents, wanted, config.eval_seed)
+        if len(picked):
+            return Split(examples, picked, is_tail=False)
     tail = complement(as_spans([0, _tail_start(documents, wanted)]), len(documents))
     return Split(examples, tail, is_tail=True)
 
@@ -216,6 +221,7 @@ def is_too_small(documents: Documents) -> bool:
 
 
 def _default_sample(examples: Examples, config: DataConfig, has_prompts: bool, is_whole_files: bool) -> Spans:
+    """Return the spans that data.eval_fraction=auto holds out."""
     documents = examples.documents
     wanted = default_size(len(documents), config)
     most = min(int(len(documents) * MAX_DEFAULT_SHARE), config.eval_max_tokens)
@@ -233,7 +239,9 @@ def _default_sample(examples: Examples, config: DataConfig, has_prompts: bool, i
             size += (stop - start) * copies
             labels += _count_labels(documents, start, stop)
     spans = as_spans(sorted(picked))
-    return as_spans() if labels < _FEWEST_LABELS and is_too_small(copy_out(documents, spans)) else spans
+    if labels < _FEWEST_LABELS and is_too_small(copy_out(documents, spans)):
+        return as_spans()
+    return spans
 
 
 def _whole_examples(examples: Examples, wanted: int, seed: int | None) -> Iterator[tuple[Span, int]]:
@@ -250,8 +258,9 @@ def _excerpts_of_texts(documents: Documents, wanted: int, key: str) -> Iterator[
     """Yield excerpts in a random order, which together take at most half of any text."""
     size = min(wanted // _FEWEST_PICKS, len(documents) // len(documents.starts) // 2, _LONGEST_EXCERPT)
     size, taken = max(size, _SHORTEST_CUT), Counter[int]()
-    for turn in range(count := min(len(documents) // size, 64 * wanted // size)):
-        start = permute(turn, max(count, len(documents) // size), key) * size
+    count = len(documents) // size
+    for turn in range(min(count, 64 * wanted // size)):
+        start = permute(turn, count, key) * size
         number = documents.starts.searchsorted([start], "right") - 1
         first, end = document_spans(documents, number)[0].tolist()
         length = min(size, end - start, (end - first) // 2 - taken[first])
@@ -265,7 +274,7 @@ def _count_labels(documents: Documents, start: int, stop: int) -> int:
 
 
 def _tail_start(documents: Documents, wanted: int) -> int:
-    """Return where the held-out tail begins: with a document, unless it must be cut from one long text."""
+    """Return where the validation tail begins: with a document, unless it must be cut from one long text."""
     cut = len(documents) - wanted
     later = documents.starts[documents.starts.searchsorted(cut) :]
     whole = int(next(iter(later), len(documents)))
@@ -276,12 +285,13 @@ def _tail_start(documents: Documents, wanted: int) -> int:
 
 
 def _random_part(documents: Documents, wanted: int, seed: int) -> Spans:
-    """Return what `data.eval_seed` holds out of a stated fraction, in the order of the files."""
+    """Return the spans that a stated data.eval_fraction holds out under data.eval_seed, in file order."""
     room, picked = wanted, []
     for start, stop in _candidates(documents, wanted, f"held-out/{seed}"):
         if stop - start > wanted:
             continue
-        if (room := room - (stop - start)) < 0:
+        room -= stop - start
+        if room < 0:
             break
         picked.append((start, stop))
     return as_spans(sorted(picked))
@@ -305,8 +315,11 @@ def _candidates(documents: Documents, wanted: int, key: str) -> Iterator[Span]:
 
 
 @dataclass(frozen=True)
-class Head:
-    """A stated fraction is the records before `start`. The default is a sample, known by its `hashes`."""
+class StreamHead:
+    """The validation examples of a stream, which come from its first records.
+
+    A stated fraction is the records before `start`. The default is a sample, known by its `hashes`.
+    """
 
     documents: Documents
     stats: EncodeStats
@@ -314,25 +327,30 @@ class Head:
     hashes: frozenset[int] = frozenset()
 
     def remove_from(self, records: list[Record]) -> list[Record]:
-        """Return the records that may be trained on. A long text begins anew after a part that may not."""
+        """Return the records without the validation ones. A long text begins anew after a removed part."""
         if not self.hashes:
             return records
         kept, follows_gap = [], False
         for record in records:
-            if not (is_validation := _hash_record(record) in self.hashes):
+            is_validation = _hash_record(record) in self.hashes
+            if not is_validation:
                 kept.append(replace(record, opens=True) if follows_gap else record)
             follows_gap = is_validation
         return kept
 
 
-def stream_head(source: Source, encoder: Encoder, config: DataConfig, cache: Cache) -> Head:
-    """Read the validation examples. Those of a source on a server are cached, so a node fetches them once."""
+def stream_head(source: Source, encoder: Encoder, config: DataConfig, cache: Cache) -> StreamHead:
+    """Read a stream's validation examples.
 
-    def read() -> Head:
+    Those of a remote source are cached, so a node fetches them once.
+    """
+
+    def read() -> StreamHead:
         if config.eval_fraction == "auto":
             return _sample_stream(source, encoder, config)
-        (records, start), stats = _leading_share(source, config.eval_fraction, config), EncodeStats()
-        return Head(encoder.encode(records, stats), stats, start)
+        records, start = _leading_share(source, config.eval_fraction, config)
+        stats = EncodeStats()
+        return StreamHead(encoder.encode(records, stats), stats, start)
 
     def build(folder: Path) -> None:
         head = read()
@@ -346,7 +364,7 @@ def stream_head(source: Source, encoder: Encoder, config: DataConfig, cache: Cac
     sizes = [config.eval_fraction, config.eval_max_tokens, config.stream_block]
     folder = cache.folder("stream-heads", [tokens_key(source, encoder, config), sizes], build)
     stats, start, *hashes = json.loads((folder / "facts.json").read_text())
-    return Head(
+    return StreamHead(
         read_documents(folder, encoder.dtype, encoder.columns),
         EncodeStats.from_json(stats),
         tuple(start),
@@ -354,8 +372,8 @@ def stream_head(source: Source, encoder: Encoder, config: DataConfig, cache: Cac
     )
 
 
-def _sample_stream(source: Source, encoder: Encoder, config: DataConfig) -> Head:
-    """Take the leading records with the lowest hashes, and so every copy of a record or none."""
+def _sample_stream(source: Source, encoder: Encoder, config: DataConfig) -> StreamHead:
+    """Choose the leading records with the lowest hashes, so that all copies of a record go together."""
     copies: dict[int, list[Record]] = {}
     size = 0
     for _, record in _records(source):
@@ -365,20 +383,21 @@ def _sample_stream(source: Source, encoder: Encoder, config: DataConfig) -> Head
             break
         if source.size and size > _SAMPLED_FROM * 2 * default_size(max(size, source.size), config):
             break
-    total = (
-        max(size, source.size or 0) if source.size or size <= _SAMPLED_FROM * config.eval_max_tokens else None
-    )
-    wanted = default_size(total, config) if total is not None else config.eval_max_tokens
+    if source.size or size <= _SAMPLED_FROM * config.eval_max_tokens:
+        wanted = default_size(max(size, source.size or 0), config)
+    else:  # the source is large, and its size unknown
+        wanted = config.eval_max_tokens
     most, taken, picked = min(size * MAX_DEFAULT_SHARE, config.eval_max_tokens), 0, {}
     for key, records in sorted(copies.items()):
         cost = size_of(records[0].value) * len(records)
         if taken < wanted and taken + cost <= most:
             picked[key] = replace(records[0], opens=True)
             taken += cost
-    documents = encoder.encode(list(picked.values()), stats := EncodeStats())
+    stats = EncodeStats()
+    documents = encoder.encode(list(picked.values()), stats)
     if is_too_small(documents):
-        return Head(encoder.encode([], stats), stats)
-    return Head(documents, stats, hashes=frozenset(picked))
+        return StreamHead(encoder.encode([], stats), stats)
+    return StreamHead(documents, stats, hashes=frozenset(picked))
 
 
 def _leading_share(source: Source, fraction: float, config: DataConfig) -> tuple[list[Record], Place]:
@@ -389,7 +408,8 @@ def _leading_share(source: Source, fraction: float, config: DataConfig) -> tuple
     size, total = 0, None
     for place, record in _records(source):
         seen.append((place, record))
-        if (size := size + size_of(record.value)) > config.eval_max_tokens:
+        size += size_of(record.value)
+        if size > config.eval_max_tokens:
             total = max(size, source.size or size / fraction)
             break
     budget = min(fraction * (total or size), config.eval_max_tokens)

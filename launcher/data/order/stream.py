@@ -1,18 +1,19 @@
 """A source that is tokenised as it is read, in an order that does not depend on the ranks.
 
 An epoch deals the shards, shuffled, to a fixed number of lanes. A window is the next block of each lane,
-packed into rows and shuffled. The ranks share out the lanes and exchange the tokens. A window is a function
-of its cursor, so a resume on any number of ranks rebuilds one window and goes on.
+packed into sequences and shuffled. The ranks share out the lanes and exchange the tokens. A window is a
+function of its cursor, so a resume on any number of ranks rebuilds one window and continues.
 """
 
 import logging
+import math
 import pickle
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain, islice
-from typing import Any, Protocol
+from typing import Any
 
 import xxhash
 
@@ -20,9 +21,9 @@ from launcher.common import progress
 from launcher.common.errors import LauncherError, UsageError
 from launcher.config.data import DataConfig
 from launcher.data.cache import digest
-from launcher.data.order.packing import Packed, Packer, SequenceFormat, Taken, rows_in, turn_after
+from launcher.data.order.packing import Packed, Packer, SequenceFormat, Taken, count_taken, turn_after
 from launcher.data.order.shuffle import shuffled
-from launcher.data.order.splitting import Examples, Excerpts, Head, Place
+from launcher.data.order.splitting import Examples, Excerpts, Place, StreamHead
 from launcher.data.order.validation import OTHER_DATA
 from launcher.data.read.hub import Hub
 from launcher.data.read.records import Record
@@ -33,49 +34,8 @@ from launcher.data.tokenize.source_map import BlockTrace, Mark, encode_marked
 from launcher.storage.retries import giving_up
 
 
-class Link(Protocol):
-    """Carries bytes between two ranks."""
-
-    def send(self, content: bytes, rank: int) -> None: ...
-
-    def receive(self, rank: int) -> bytes: ...
-
-
-@dataclass(frozen=True)
-class ReaderGroup:
-    """A binary tree, so that in any world a rank has three peers at most, and gets a window once."""
-
-    rank: int = 0
-    size: int = 1
-    per_node: int = 1
-    link: Link | None = None  # needed by more ranks than one
-
-    def lanes(self, count: int, one_a_node: bool) -> list[int]:
-        """This rank's. Where ranks outnumber the lanes, the readers are spread over the nodes."""
-        stride = self.per_node if one_a_node else 1
-        readers = -(-self.size // stride)
-        stride *= max(readers // count, 1)
-        return [lane for lane in range(count) if lane % readers * stride == self.rank]
-
-    def merge(self, mine: dict[int, Any]) -> dict[int, Any]:
-        """The union of all ranks' dictionaries. Collective."""
-        if self.link is None:
-            return mine
-        parent = (self.rank - 1) // 2
-        children = range(2 * self.rank + 1, min(2 * self.rank + 3, self.size))
-        for child in children:
-            mine = mine | pickle.loads(self.link.receive(child))
-        content = pickle.dumps(mine)
-        if self.rank:
-            self.link.send(content, parent)
-            content = self.link.receive(parent)
-        for child in children:
-            self.link.send(content, child)
-        return pickle.loads(content)
-
-
 class GroupLink:
-    """Over a gloo group that one thread alone uses."""
+    """Sends bytes between ranks, over a gloo group that only one thread uses."""
 
     def __init__(self, group: Any) -> None:
         self._group = group
@@ -93,14 +53,53 @@ class GroupLink:
         return box[0]
 
 
+@dataclass(frozen=True)
+class ReaderGroup:
+    """The ranks that read a stream together.
+
+    They form a binary tree, so that a rank has three peers at most, and receives a window once.
+    """
+
+    rank: int = 0
+    size: int = 1
+    per_node: int = 1
+    link: GroupLink | None = None  # needed by more ranks than one
+
+    def lanes(self, count: int, one_a_node: bool) -> list[int]:
+        """Return the lanes that this rank reads.
+
+        If ranks outnumber lanes, readers are spread over the nodes.
+        """
+        stride = self.per_node if one_a_node else 1
+        readers = math.ceil(self.size / stride)
+        stride *= max(readers // count, 1)
+        return [lane for lane in range(count) if lane % readers * stride == self.rank]
+
+    def merge(self, mine: dict[int, Any]) -> dict[int, Any]:
+        """Return the union of all ranks' dictionaries. Collective."""
+        if self.link is None:
+            return mine
+        parent = (self.rank - 1) // 2
+        children = range(2 * self.rank + 1, min(2 * self.rank + 3, self.size))
+        for child in children:
+            mine = mine | pickle.loads(self.link.receive(child))
+        content = pickle.dumps(mine)
+        if self.rank:
+            self.link.send(content, parent)
+            content = self.link.receive(parent)
+        for child in children:
+            self.link.send(content, child)
+        return pickle.loads(content)
+
+
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Cursor:
-    """Where a window begins."""
+    """The place in a stream at which a window begins."""
 
-    first_row: int = 0  # rows that earlier windows gave
+    first_row: int = 0  # sequences that earlier windows gave
     epoch: int = 0
     dealt: int = 0  # shards of this epoch given to a lane so far
     lanes: list[Place | None] = field(default_factory=list)
@@ -110,6 +109,8 @@ class Cursor:
 
 @dataclass(frozen=True)
 class ShuffleBlock:
+    """The documents that one lane gives to a window."""
+
     documents: Documents
     marks: list[Mark]
     stats: EncodeStats
@@ -122,10 +123,12 @@ Share = dict[int, ShuffleBlock | LauncherError]  # by lane
 
 @dataclass(frozen=True)
 class Stream:
+    """A streamed source, with its encoder and its validation examples."""
+
     source: Source
     encoder: Encoder
     config: DataConfig
-    head: Head  # the records that are held out
+    head: StreamHead  # the records that are held out
 
     @property
     def content(self) -> str:
@@ -135,6 +138,8 @@ class Stream:
 
 
 class StreamSampler:
+    """Serves the sequences of a stream, window by window. Its methods are those of CachedSampler."""
+
     def __init__(
         self,
         stream: Stream,
@@ -153,23 +158,28 @@ class StreamSampler:
         self._giving_up = threading.Event()
         self._reader = ThreadPoolExecutor(1, "stream", giving_up.set, (self._giving_up,))
         self._open: dict[Place, tuple[list[Record], Iterator[Record]]] = {}  # the reader thread's alone
-        self._tally = EncodeStats()
+        self._stats = EncodeStats()
+        self._next = Cursor()
+        self._ahead: Future[Share] | None = None  # the blocks at `_next`
 
     def locate(self, index: int) -> tuple[Packed, int]:
-        """Collective: every rank locates every row, in order."""
+        """Return the window that holds sequence `index`, and its number there.
+
+        Collective: every rank locates every sequence, in order.
+        """
         while self._window is None or index >= self._next.first_row:
             self._advance()
         first, taken = self._cursor.first_row, self._cursor.taken
-        row, turn = index - first - rows_in(taken), turn_after(f"window/{first}", taken)
-        return self._window, shuffled(row, len(self._window), self._key, turn)
+        sequence, turn = index - first - count_taken(taken), turn_after(f"window/{first}", taken)
+        return self._window, shuffled(sequence, len(self._window), self._key, turn)
 
     def cursor(self) -> dict[str, Any]:
         lanes = [lane and list(lane) for lane in self._cursor.lanes]
-        cursor = {**vars(self._cursor), "lanes": lanes, "check": self._check}
-        if offsets := cursor.pop("offsets"):
-            cursor["offsets"] = list(map(list, offsets))
-        if not cursor["taken"]:
-            del cursor["taken"]
+        offsets = list(map(list, self._cursor.offsets))
+        cursor = {**vars(self._cursor), "lanes": lanes, "offsets": offsets, "check": self._check}
+        for key in ("offsets", "taken"):
+            if not cursor[key]:
+                del cursor[key]
         if len(self._copies):
             cursor["copies"] = self._copies.tolist()
         return cursor
@@ -186,25 +196,28 @@ class StreamSampler:
             self._cursor = Cursor(*place, lanes, offsets, cursor.get("taken", ()))
             self._check = cursor["check"]
         self._copies = as_spans((cursor or {}).get("copies", ()))  # of validation examples, in this window
-        self._epoch_ended_at: int | None = None  # a row
+        self._epoch_ended_at: int | None = None  # a sequence
         self._resumed = self._check is not None
+        if self._cursor.lanes != self._next.lanes:
+            self._ahead = None
         self._next = self._cursor
         self._window: Packed | None = None
-        self._ahead: Future[Share] | None = None
 
-    def reform(self, before: SequenceFormat, index: int) -> None:
+    def change_format(self, before: SequenceFormat, index: int) -> None:
         taken = self._cursor.taken
-        if rows := index - self._cursor.first_row - rows_in(taken):
-            self._next = self._cursor = replace(self._cursor, taken=[*taken, [*before, rows]])
+        sequences = index - self._cursor.first_row - count_taken(taken)
+        if sequences:
+            self._next = self._cursor = replace(self._cursor, taken=[*taken, [*before, sequences]])
 
     def has_same_tokens(self) -> bool:
-        """Collective."""
+        """Return False if the restored window's tokens are not those it was saved with. Collective."""
         if self._check is None:
             return True
-        blocks = self._exchange(self._reader.submit(self._read, self._cursor))
+        blocks = self._next_blocks()
         return self._check == _hash_window(Documents.join([block.documents for block in blocks.values()]))
 
     def restart_window(self, index: int) -> None:
+        """Serve the restored window again from its beginning, as the sequence `index` and on."""
         self._next = self._cursor = replace(self._cursor, first_row=index, taken=())
         self._check, self._copies, self._resumed = None, as_spans(), False
 
@@ -218,13 +231,14 @@ class StreamSampler:
         self._report()
 
     def _advance(self) -> None:
+        """Build the next window, and start reading the one after it."""
         cursor = self._next
-        blocks = self._exchange(self._ahead or self._reader.submit(self._read, cursor))
+        blocks = self._next_blocks()
         for block in blocks.values():
             block.stats.check_vocabulary(self._vocab_size)
-            self._tally.labelled += block.stats.labelled
-            if cursor.epoch == 0:  # later epochs would count the same rows again
-                self._tally.notes += block.stats.notes
+            self._stats.labelled += block.stats.labelled
+            if cursor.epoch == 0:  # later epochs would count the same sequences again
+                self._stats.notes += block.stats.notes
         documents = Documents.join([block.documents for block in blocks.values()])
 
         check = _hash_window(documents)
@@ -235,7 +249,9 @@ class StreamSampler:
             )
         firsts = [0, *accumulate(len(block.documents) for block in blocks.values())]
         trace = BlockTrace(firsts[:-1], [block.marks for block in blocks.values()])
-        if self._window is not None or not self._resumed:  # a resumed window must have the rows that it had
+        if (
+            self._window is not None or not self._resumed
+        ):  # a resumed window must have the sequences that it had
             self._copies = union(Examples(documents).find(self._validation)[0])
         part = complement(self._copies, len(documents)) if len(self._copies) else None
         packer = Packer(documents, part=part)
@@ -246,12 +262,12 @@ class StreamSampler:
 
         lanes = [place and blocks[lane].next for lane, place in enumerate(cursor.lanes)]
         offsets = [(lane, block.offset) for lane, block in blocks.items() if block.offset]
-        first_row = cursor.first_row + rows_in(cursor.taken) + len(self._window)
+        first_row = cursor.first_row + count_taken(cursor.taken) + len(self._window)
         self._next = self._deal(replace(cursor, first_row=first_row, lanes=lanes, offsets=offsets, taken=()))
         self._ahead = self._reader.submit(self._read, self._next)
         if self._next.epoch > cursor.epoch:
             if not self._resumed:  # else the labels may all lie before the resume
-                self._tally.check_labelled(self._source.name)
+                self._stats.check_labelled(self._source.name)
             if first_row == self._epoch_ended_at:
                 raise UsageError(
                     f"Every example of {self._source.name} is a validation example. {OTHER_DATA}"
@@ -259,10 +275,11 @@ class StreamSampler:
             self._epoch_ended_at = first_row
             self._report()
 
-    def _exchange(self, mine: Future[Share]) -> dict[int, ShuffleBlock]:
-        """The block of each busy lane, in order. Collective."""
+    def _next_blocks(self) -> dict[int, ShuffleBlock]:
+        """Return the next window's block of each busy lane, in order. Collective."""
+        self._ahead = self._ahead or self._reader.submit(self._read, self._next)
         blocks = {}
-        for lane, block in sorted(self._readers.merge(mine.result()).items()):
+        for lane, block in sorted(self._readers.merge(self._ahead.result()).items()):
             if isinstance(block, LauncherError):
                 raise block
             blocks[lane] = block
@@ -277,15 +294,18 @@ class StreamSampler:
         for lane, place in enumerate(lanes):
             if place is None and dealt < self._shards:
                 shard = self._start[0] + shuffled(dealt, self._shards, self._key, cursor.epoch)
-                lanes[lane] = max((shard, 0), self._start)  # the first shard may begin with held-out records
+                lanes[lane] = max(
+                    (shard, 0), self._start
+                )  # the first shard may begin with validation records
                 dealt += 1
         return replace(cursor, dealt=dealt, lanes=lanes)
 
     def _read(self, cursor: Cursor) -> Share:
-        """This rank's blocks. An error is returned, so that the exchange takes it to every rank."""
+        """Read this rank's blocks. An error is returned, so that the exchange takes it to every rank."""
         share: Share = {}
         for lane in self._lanes:
-            if place := cursor.lanes[lane]:
+            place = cursor.lanes[lane]
+            if place:
                 try:
                     share[lane] = self._read_block(place, dict(cursor.offsets).get(lane))
                 except LauncherError as error:
@@ -302,7 +322,8 @@ class StreamSampler:
             peeked, records = [], islice(ticking(self._source.read(shard)), done, None)
         batch, stats = take(chain(peeked, records), self._config.stream_block), EncodeStats()
         after = offset = None
-        if peeked := list(islice(records, 1)):
+        peeked = list(islice(records, 1))
+        if peeked:
             after, offset = (shard, done + len(batch)), peeked[0].offset
             self._open[after] = peeked, records
         documents, marks = encode_marked(self._encoder, self._head.remove_from(batch), stats)
@@ -312,9 +333,9 @@ class StreamSampler:
         return ShuffleBlock(documents.tail(0), marks, stats, after, offset)
 
     def _report(self) -> None:
-        if self._tally.notes:
-            log.warning("%s, as far as it was read: %s", self._source.name, self._tally.summary())
-            self._tally.notes.clear()
+        if self._stats.notes:
+            log.warning("%s, as far as it was read: %s", self._source.name, self._stats.summary())
+            self._stats.notes.clear()
 
 
 def _hash_window(documents: Documents) -> str:

@@ -1,8 +1,8 @@
-"""Keeping validation examples and training examples apart, however their sources overlap.
+"""Validation sets: packing them into sequences, and keeping their examples out of training.
 
-A source that is new to a run loses its copies of the validation examples. A source that the run has begun
-must keep its order, and what was trained on cannot be undone, so validation data that come later lose the
-examples instead. A checkpoint holds a `Separation`, which records both.
+An example that fits a sequence is never cut. A longer text is scored in windows, and a longer example with a
+prompt as far as it fits, since the rest would lack that prompt. Only a run that states data.packing=concat
+has its plain texts scored end to end, as it trains on them.
 """
 
 import base64
@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from numpy.typing import NDArray
 from launcher.common.errors import UsageError
 from launcher.common.messages import counted
 from launcher.data.cache import Cache, digest
-from launcher.data.order.packing import Packed, assemble, pack, pack_cached
+from launcher.data.order.packing import Packed, Packer, SequenceFormat, assemble
 from launcher.data.order.splitting import MAX_HASH, Excerpts, Hashes, Split, hash_tokens, is_too_small
 from launcher.data.sequences import ScoredSet, Sequences
 from launcher.data.tokenize.documents import (
@@ -43,6 +44,7 @@ log = logging.getLogger(__name__)
 
 _SAMPLE_SIZE = 8192  # hashes of training examples that a checkpoint keeps
 _CHANCE_MATCHES = 0.05  # the share of validation examples that may equal training examples by chance
+_NO_HASHES = np.empty(0, np.int64)
 _MOST_DECODED = 1 << 30  # bytes
 
 OTHER_DATA = "Name other validation data; `python -m launcher eval` scores any data, trained on or not."
@@ -81,7 +83,10 @@ class ValidationSet:
 
     def without(self, hashes: Hashes) -> "ValidationSet":
         """Return the set less the examples that have these hashes."""
-        if not len(hashes) or (is_kept := ~np.isin(self.excerpts[:, 0], hashes)).all():
+        if not len(hashes):
+            return self
+        is_kept = ~np.isin(self.excerpts[:, 0], hashes)
+        if is_kept.all():
             return self
         documents = copy_out(self.documents, union(document_spans(self.documents)[is_kept]))
         return replace(self, documents=documents, identify=lambda: self.excerpts[is_kept], named_content=None)
@@ -93,14 +98,18 @@ class ValidationSet:
         if self.has_prompts and documents.count_longer(seq_len):
             spans = document_spans(documents)
             documents = copy_out(documents, union(np.minimum(spans, spans[:, :1] + seq_len)))
-        if len(self) <= _PACKED_IN_MEMORY:
-            return pack(documents, seq_len, packing)
-        return pack_cached(documents, seq_len, packing, cache, [self.content, len(documents)])
+        packer = Packer(documents, prune=False)
+        if len(self) > _PACKED_IN_MEMORY:
+            packer = replace(packer, cache=cache, identity=[self.content, len(documents)])
+        return packer.pack(SequenceFormat(seq_len, packing))
 
 
 @dataclass(frozen=True)
 class Validation:
-    """`parts` make up `eval_loss`. Those that are `named`, among them or not, are also scored alone."""
+    """The ValidationData of a run.
+
+    `parts` make up `eval_loss`. Those that are `named`, among them or not, are also scored alone.
+    """
 
     parts: Sequence[ValidationSet]
     seq_len: int
@@ -113,7 +122,9 @@ class Validation:
     def fingerprint(self) -> str:
         def cuts(part: ValidationSet) -> list[int]:
             is_end_to_end = part not in self.whole_sets
-            return [self.seq_len, is_end_to_end] if is_end_to_end or part.lengths.max() > self.seq_len else []
+            if is_end_to_end or part.lengths.max() > self.seq_len:
+                return [self.seq_len, is_end_to_end]
+            return []
 
         return digest(sorted((part.content, cuts(part)) for part in self.parts))[:16]
 
@@ -123,17 +134,17 @@ class Validation:
 
     @property
     def whole_sets(self) -> list[ValidationSet]:
-        """Those whose examples each begin a context of their own."""
+        """The sets whose examples are scored one by one, and not joined end to end."""
         return [one for one in self.every_set if one.has_prompts or self.packing != "concat"]
 
     def __len__(self) -> int:
         return sum(map(len, self._packed))
 
-    def take(self, rows: Sequence[int]) -> Sequences:
-        return assemble([self._locate(row) for row in rows], self.seq_len)
+    def take(self, sequences: Sequence[int]) -> Sequences:
+        return assemble([self._locate(sequence) for sequence in sequences], self.seq_len)
 
-    def scored_bytes(self, rows: Sequences) -> float:
-        labels = rows.labels[rows.labels >= 0]
+    def scored_bytes(self, sequences: Sequences) -> float:
+        labels = sequences.labels[sequences.labels >= 0]
         if self.token_bytes is None or labels.max(initial=0) >= len(self.token_bytes):
             return math.nan
         return float(self.token_bytes[labels].sum())
@@ -154,29 +165,32 @@ class Validation:
     def _packed(self) -> list[Packed]:
         return [part.pack(self.seq_len, self.packing, self.cache) for part in self.parts]
 
-    def _locate(self, row: int) -> tuple[Packed, int]:
+    def _locate(self, sequence: int) -> tuple[Packed, int]:
         for packed in self._packed:
-            if row < len(packed):
-                return packed, row
-            row -= len(packed)
+            if sequence < len(packed):
+                return packed, sequence
+            sequence -= len(packed)
         raise IndexError("there are not that many validation sequences")
-
-
-def _no_hashes() -> Hashes:
-    return np.empty(0, np.int64)
 
 
 @dataclass
 class Separation:
-    """What a run has done, in all its phases, to keep its validation examples out of training."""
+    """A record, kept in checkpoints, of how a run keeps its validation examples out of training.
+
+    A source that is new to a run loses its copies of the validation examples. A source that the run has begun
+    must keep its order, and what was trained on cannot be undone, so validation data that come later lose the
+    examples instead.
+    """
 
     copies: dict[str, Spans] = field(default_factory=dict)  # by the content of a split before their removal
     checked: list[str] = field(default_factory=list)  # the contents of the validation sets in use
-    unscored: Hashes = field(default_factory=_no_hashes)  # validation examples that were trained on
-    trained: Hashes = field(default_factory=_no_hashes)  # every training example with a hash up to `bound`
+    unscored: Hashes = field(default_factory=_NO_HASHES.copy)  # validation examples that were trained on
+    trained: Hashes = field(
+        default_factory=_NO_HASHES.copy
+    )  # every training example with a hash up to `bound`
     bound: int = MAX_HASH
     truncations: list[int] = field(default_factory=list)  # the lengths at which examples may have been cut
-    streamed_files: Hashes = field(default_factory=_no_hashes)  # of their paths
+    streamed_files: Hashes = field(default_factory=_NO_HASHES.copy)  # of their paths
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Separation":
@@ -209,10 +223,13 @@ class Separation:
         return reduced
 
     def check_new_set(self, new: ValidationSet, begun: Sequence[Split], seq_len: int) -> None:
-        """Mark the examples of a set that were trained on. `begun` are the sources that the run continues."""
-        if len(both := np.intersect1d(_hash_paths(new.files), self.streamed_files)):
-            file = next(file for file in new.files if _hash_paths([file])[0] in both)
-            raise UsageError(f"This run has trained on {file}, which is in {new.title}. {OTHER_DATA}")
+        """Mark the examples of a new validation set that were trained on, so that they are not scored.
+
+        `begun` are the sources that the run continues.
+        """
+        streamed = list(compress(new.files, np.isin(_hash_paths(new.files), self.streamed_files)))
+        if streamed:
+            raise UsageError(f"This run has trained on {streamed[0]}, which is in {new.title}. {OTHER_DATA}")
         hashes, is_trained = new.excerpts[:, 0], self._matches_sample(new, seq_len)
         for split in begun:
             spans, found = split.examples.find(new.excerpts)
@@ -227,7 +244,7 @@ class Separation:
         self.unscored = np.union1d(self.unscored, hashes[is_trained])
 
     def add_trained(self, split: Split, truncation: int | None) -> None:
-        """Add a source's training examples to the sample, which keeps the lowest hashes."""
+        """Add a source's training examples to `trained`, a sample that keeps the lowest hashes."""
         examples = split.examples
         numbers = examples.lowest(_SAMPLE_SIZE + 1)
         if len(numbers) > _SAMPLE_SIZE:
@@ -244,7 +261,7 @@ class Separation:
         self.streamed_files = np.union1d(self.streamed_files, _hash_paths(files))
 
     def _matches_sample(self, new: ValidationSet, seq_len: int) -> NDArray[np.bool_]:
-        """Return which examples were trained on, or may have been as far as the sample tells."""
+        """Return a mask of the examples that were trained on, or may have been as far as the sample tells."""
         hashes, documents = new.excerpts[:, 0], new.documents
         is_known, is_trained = hashes <= self.bound, np.isin(hashes, self.trained)
         if is_trained.sum() > _CHANCE_MATCHES * is_known.sum():

@@ -1,1 +1,1 @@
-"""From files and the hub to records."""
+"""Reading records from files, URLs, the hub and Datasets."""

@@ -1,4 +1,8 @@
-"""Accounting for the columns of a record: each is used, or known to be irrelevant, or refused."""
+"""Accounting for the columns of a record: each is used, or known to be irrelevant, or refused.
+
+The tables of names come from the dataset registries of other trainers and from widely used datasets. A name
+that is in none of them is unknown, and the user must say what it means.
+"""
 
 import json
 import re
@@ -34,7 +38,7 @@ _COPY_LENGTH = 20  # characters; a shorter text may occur in an example by chanc
 _PROSE = re.compile(r"\w[^\w\s]?\s+\S|[^\x00-\u2e7f]{4}")  # two words, or a script with no spaces
 _SWITCHES = ("on", "off", "true", "false", "none", "low", "medium", "high")
 _PASSAGE_WORDS = 30  # a text this long is more than a description, whatever its column is called
-# Where a kind of row has the column of the key, the others only record how the example was made.
+# In a record of the key's kind that has the key's column, these columns only say how it was made.
 _PROVENANCE = {
     ("messages", "prompt_id"): ("prompt",),  # UltraChat
     ("messages", "gen_input_configs"): ("intent", "knowledge", "qualityexplanation"),  # Magpie
@@ -91,7 +95,7 @@ _PARTS = _names("""
 
 @lru_cache(maxsize=4096)
 def is_metadata(name: str, of_pair: bool = False) -> bool:
-    """Return True if the name is known not to bear on training. `of_pair`: the row is a preference pair."""
+    """Return True if a column of this name does not bear on training. `of_pair`: in a preference pair."""
     words = _words(name)
     if plain_name(name) in _METADATA or not words or words[0] == "unnamed":  # pandas' index
         return True
@@ -128,12 +132,12 @@ def is_part_of_example(name: str) -> bool:
 
 
 def is_meaningful(name: str) -> bool:
-    """Return True if a column or a message key of this name is read with no key, and so changes tokens."""
+    """Return True if a column or a message key of this name changes the tokens by default."""
     return plain_name(name) in _MEANINGFUL
 
 
 def _words(name: str) -> list[str]:
-    """Split `promptID`, `prompt-id` and `prompt_id_2` alike. Digits and signs are left out."""
+    """Split a name such as `promptID`, `prompt-id` or `prompt_id_2` into words, without digits and signs."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
     return re.findall(r"[^\W\d_]+", spaced.casefold())
 
@@ -142,7 +146,7 @@ _MEANINGS = {plain_name(name): meaning for meaning, names in USUAL_NAMES.items()
 
 
 class UnknownInput(Exception):
-    """Something in a record has no known meaning. It is not a malformed row, so it is never skipped."""
+    """Something in a record has no known meaning. The record is not malformed, so it is never skipped."""
 
 
 class Columns:
@@ -159,7 +163,7 @@ class Columns:
         self._claimed = self._read | self._named.keys() | self._ignored
 
     def items(self, meaning: str, usual: bool = True) -> list[tuple[str, Any]]:
-        """Return the filled columns of a meaning: those that the user named, then those of `usual` names."""
+        """Return the filled columns of a meaning: first those that the user named, then `usual` ones."""
         found: list[tuple[str, Any]] = []
         if not (usual or self._named):
             return found
@@ -181,13 +185,17 @@ class Columns:
         return self._values[key]
 
     def drops(self, key: str) -> bool:
-        """Return True if data.ignore_columns has this very name, which takes away any meaning it has."""
+        """Return True if data.ignore_columns has exactly this name, so that the column is never read."""
         return plain_name(key) in self._ignored
 
     def ignores(self, key: str) -> bool:
         """Return True if data.ignore_columns has this name, or a pattern that matches it."""
         patterns = self._config.ignore_columns
         return self.drops(key) or any(fnmatchcase(key.lower(), pattern.lower()) for pattern in patterns)
+
+    def ignoring(self, *names: str) -> str:
+        """Return the override that adds these names to data.ignore_columns."""
+        return ignoring([*self._config.ignore_columns, *names])
 
     def check_rest(self, is_plain: bool) -> None:
         """Refuse the unread columns that may matter. `is_plain`: no chat template writes the example."""
@@ -197,12 +205,13 @@ class Columns:
         rest = {name: self._values[name] for name in names if not self.ignores(name)}
         rest = {name: value for name, value in rest.items() if not is_empty(value)}
         for name in rest:
-            if meaning := self._named.get(plain_name(name)):
+            meaning = self._named.get(plain_name(name))
+            if meaning:
                 raise UnknownInput(self._has_no_place(name, meaning, is_plain))
             if is_media(name) and self._format.kind != "text":
                 raise BadRecord(
                     f"the column {name!r} holds images, audio or video, which are not supported (if the "
-                    f"text makes sense without them, add {ignoring([*self._config.ignore_columns, name])})"
+                    f"text makes sense without them, add {self.ignoring(name)})"
                 )
         rest = {name: value for name, value in rest.items() if not self._is_irrelevant(name, value)}
         if not rest:
@@ -258,7 +267,7 @@ class Columns:
         return [" ".join(text.split()) for text in _strings(value) if text.strip()]
 
     def _has_no_place(self, name: str, meaning: str, is_plain: bool) -> str:
-        ignore = ignoring([*self._config.ignore_columns, name])
+        ignore = self.ignoring(name)
         if is_plain and self._format.kind in ("pair", "preference") and meaning in _NEEDS_TEMPLATE:
             return (
                 f"the column {name!r} can be written only by a chat template, and this example goes through "
@@ -279,19 +288,19 @@ class Columns:
             return self._has_no_place(unknown[0], meaning, is_plain)
         names, fields = ", ".join(map(repr, unknown)), " and ".join(map(repr, self._format.fields))
         subject, them = ("the column", "it") if len(unknown) == 1 else ("the columns", "them")
-        cures = [f"To train without {them}, add {ignoring([*self._config.ignore_columns, *unknown])}"]
+        fixes = [f"To train without {them}, add {self.ignoring(*unknown)}"]
         if self._format.kind == "text":
-            cures.append("To learn an answer to a prompt, set data.prompt_field and data.completion_field")
+            fixes.append("To learn an answer to a prompt, set data.prompt_field and data.completion_field")
         elif self._format.kind != "ids":
-            cures.append(
+            fixes.append(
                 f"To use {'it' if len(unknown) == 1 else 'one'}, give its meaning in data.columns, as in "
                 f"data.columns.{unknown[0]}=context (or input, system, history, reasoning, tools, label)"
             )
         if self._format.kind != "preference" and holds_pair(self._values):
-            cures.append(f"Or, {FOR_PAIRS}")
+            fixes.append(f"Or, {FOR_PAIRS}")
         return (
             f"the example is read from {fields}, and {subject} {names} may change what it means "
-            f"({unknown[0]!r} is {sample(self._values[unknown[0]])}). {'. '.join(cures)}"
+            f"({unknown[0]!r} is {sample(self._values[unknown[0]])}). {'. '.join(fixes)}"
         )
 
 

@@ -1,4 +1,4 @@
-"""Refusing compressed data that expand enormously, before time is spent on what they hold."""
+"""Opening a file as text: decompression with a limit on expansion, encodings and line ends."""
 
 import codecs
 import io
@@ -30,7 +30,7 @@ _SMALLEST_RECORD = 8  # bytes that a table's row counts for, even if it is empty
 
 
 class Text:
-    """Decoded text with \\n for every line end, which knows the line it has reached."""
+    """A stream of decoded text with Unix line ends, which counts lines and reports bad bytes."""
 
     def __init__(self, stream: IO[str], origin: RecordOrigin, config: DataConfig, ends_file: bool) -> None:
         self._stream = stream
@@ -87,7 +87,10 @@ def too_large(place: str, config: DataConfig) -> UsageError:
 
 @contextmanager
 def open_text(path: Path, config: DataConfig, span: tuple[int, int] | None = None) -> Iterator[Text]:
-    """The whole file or, of one that `can_split`, the lines that begin in a span of its bytes."""
+    """Open a file as text.
+
+    With `span`, a file that `can_split` gives only the lines that begin in those bytes.
+    """
     with _unpacked(path) as (binary, stored):
         start, ends_file = 0, True
         if span:
@@ -110,7 +113,7 @@ def unreadable(path: object, error: Exception) -> UsageError:
 
 
 def can_split(path: Path, config: DataConfig) -> bool:
-    """Whether a file is plain UTF-8 in lines, which can be read from the middle."""
+    """Return True if a file is uncompressed UTF-8 in lines, and so can be read from the middle."""
     with _unpacked(path) as (binary, _), path.open("rb") as stored:
         head = binary.read(1 << 20)
         is_plain = head == stored.read(len(head))
@@ -140,6 +143,7 @@ def _open_nameless(path: Path) -> io.BufferedReader:
 
 
 def _next_line(file: IO[bytes], path: Path, offset: int, config: DataConfig) -> int:
+    """Return the offset of the first line that begins at or after `offset`."""
     if offset == 0:
         return 0
     file.seek(offset - 1)
@@ -149,7 +153,7 @@ def _next_line(file: IO[bytes], path: Path, offset: int, config: DataConfig) -> 
 
 
 def _encoding(head: bytes, config: DataConfig) -> str:
-    """data.encoding yields to a byte-order mark, and not to a guess."""
+    """Return the encoding of a file that begins with `head`. A byte-order mark wins over data.encoding."""
     detected = json.detect_encoding(head)
     if config.encoding == "utf-8" or detected in _MARKED:
         return detected
@@ -183,7 +187,8 @@ class LimitedExpansion(io.RawIOBase):
         return size
 
     def _read_chunk(self) -> bool:
-        if not (chunk := self._expanded.read(_CHUNK)):
+        chunk = self._expanded.read(_CHUNK)
+        if not chunk:
             return False
         self._chunks.append(chunk)
         ratio, consumed = self._config.max_expansion, self._stored.tell()

@@ -17,7 +17,7 @@ _NO_DELIMITER = "\x1f"  # of a single column, so that a comma in it is text
 _HEADER_WITHIN = 30  # lines
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.:/-]*\s*")  # or a date
 _NO_QUOTING = "If quotes in this file are plain text, set data.quoting=false"
-_QUOTING_CURE = f"{_NO_QUOTING}; if they enclose cells, set data.quoting=true."
+_QUOTING_FIX = f"{_NO_QUOTING}; if they enclose cells, set data.quoting=true."
 _EVIDENCE_WITHIN = 1000  # rows
 
 _Row = tuple[int, list[str], list[str]]  # the number of its first line, its cells, and its lines
@@ -25,7 +25,7 @@ _Row = tuple[int, list[str], list[str]]  # the number of its first line, its cel
 
 @dataclass(frozen=True)
 class _Line:
-    """One of the first lines, split at one of the delimiters."""
+    """One of a file's first lines, split at one of the possible delimiters."""
 
     number: int
     delimiter: str
@@ -90,8 +90,8 @@ def _rows(lines: Iterator[str], header: _Line, text: Text) -> Iterator[_Row]:
 
 def _fields(header: list[str], cells: list[str], delimiter: str) -> dict[str, str] | BadRecord:
     if len(cells) < len(header) - header.count("") or any(map(str.strip, cells[len(header) :])):
-        cure = f"a text with {delimiter!r} in it needs quotes"
-        return BadRecord(f"it has {len(cells)} cells and the header {len(header)} ({cure})")
+        fix = f"a text with {delimiter!r} in it needs quotes"
+        return BadRecord(f"it has {len(cells)} cells and the header {len(header)} ({fix})")
     if [cell.strip() for cell in cells] == header:
         return BadRecord("it repeats the header")
     return {name: cell for name, cell in zip(header, cells, strict=False) if name}
@@ -105,7 +105,7 @@ def _check_columns(rows: Iterator[_Row], header: _Line, text: Text) -> Iterator[
             if is_row[0] and 2 * sum(is_row[1:]) >= len(is_row[1:]):
                 raise UsageError(
                     f'{text.origin.at(number)}: a quote (") joins {len(lines)} lines into one row, though '
-                    f"they look like rows of their own. {_QUOTING_CURE}"
+                    f"they look like rows of their own. {_QUOTING_FIX}"
                 )
         yield number, cells, lines
 
@@ -123,7 +123,7 @@ def _check_single_column(rows: Iterator[_Row], header: _Line, text: Text) -> Ite
             if not _is_by_csv_writer([*earlier, *(spanned for _, _, spanned in ahead)]):
                 raise UsageError(
                     f'{text.origin.at(number)}: a quote (") joins {len(lines)} lines into one row, and they '
-                    f"may be rows of their own. {_QUOTING_CURE}"
+                    f"may be rows of their own. {_QUOTING_FIX}"
                 )
             yield from chain(ahead, rows)
             return
@@ -132,7 +132,7 @@ def _check_single_column(rows: Iterator[_Row], header: _Line, text: Text) -> Ite
 
 
 def _is_by_csv_writer(rows: list[list[str]]) -> bool:
-    """Return True if just the cells that need quotes have them, and stray quotes could hardly give that."""
+    """Return True if the quotes in a single column look like a CSV writer's, and not like stray ones."""
     cells = ["".join(lines).removesuffix("\n") for lines in rows]
     quoted = [cell[1:-1] for cell in cells if cell.startswith('"')]
     if 1 < len(quoted) == len(cells):  # some writers quote every cell
@@ -146,7 +146,7 @@ def _is_by_csv_writer(rows: list[list[str]]) -> bool:
 
 
 def _could_be_row(line: str, joined: list[str], header: _Line) -> bool:
-    """Whether the line alone has the header's columns, with numbers where the joined row has them."""
+    """Return True if the line alone has the header's columns, with numbers where the joined row has them."""
     delimiter = re.escape(header.delimiter)
     if header.delimiter != "\t" and not header.is_padded:
         delimiter += "(?! )"  # with a space after it, it is a sentence's
@@ -158,7 +158,7 @@ def _could_be_row(line: str, joined: list[str], header: _Line) -> bool:
 
 
 def _find_header(head: list[str], text: Text) -> _Line:
-    """The first line that names the fields we want, provided that only a title stands above it."""
+    """Return the first line that names the fields we look for. Only a title may stand above it."""
     lines = [
         _Line(number, delimiter, next(csv.reader([line[:65536]], delimiter=delimiter)))
         for number, line in enumerate(head, 1)
@@ -169,7 +169,8 @@ def _find_header(head: list[str], text: Text) -> _Line:
     if header is None:  # a line stands in, so that the message about a missing field can list its cells
         first = next((line.number for line in lines if _is_tabular(line)), first)
         return _widest(lines, first)
-    if above := _table_above(header, lines):
+    above = _table_above(header, lines)
+    if above:
         fields = ", ".join(repr(cell.strip()) for cell in _widest(lines, above.number).filled)
         raise UsageError(
             f"{text.origin.at(above.number)}: the header has none of the fields that are looked for; the "
@@ -189,7 +190,8 @@ def _names_fields(line: _Line, text: Text) -> bool:
     for record_format in candidate_formats(text.config):
         fields = set(map(plain_name, record_format.fields))
         if fields <= set(names):
-            if twice := [field for field in fields if names.count(field) > 1]:
+            twice = [field for field in fields if names.count(field) > 1]
+            if twice:
                 raise UsageError(
                     f"{text.origin.at(line.number)}: two columns are named {twice[0]!r}. Rename one."
                 )
@@ -202,7 +204,7 @@ def _is_tabular(line: _Line) -> bool:
 
 
 def _table_above(header: _Line, lines: list[_Line]) -> _Line | None:
-    """The first line of a table that began above `header`, which is then one of its rows."""
+    """Return the first line of a table that began above `header`, if `header` is really one of its rows."""
     above = [line for line in lines if line.number < header.number and line.filled]
     numbers = {line.number for line in above if not line.cells[0].lower().startswith(("sep=", "#"))}
     above = [line for line in above if line.number in numbers]
@@ -219,7 +221,7 @@ def _table_above(header: _Line, lines: list[_Line]) -> _Line | None:
 
 
 def _is_like_row(line: _Line, header: _Line, is_set_apart: bool) -> bool:
-    """A title fills fewer cells than the header. Or it is a sentence, or a label with its value."""
+    """Return True if a line above the header looks like a row, and not like a title, sentence or label."""
     if len(line.filled) < 2:
         return False
     if len(line.cells) < len(header.filled):

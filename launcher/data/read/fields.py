@@ -1,4 +1,4 @@
-"""Finding the fields that hold a source's examples, from its first record."""
+"""The fields of a record: detecting which hold the example, and checking the types of their values."""
 
 import ast
 import json
@@ -55,11 +55,11 @@ _USUAL_PROMPTS = ("prompt", "question", "instruction", "query", "input", "conver
 
 
 class Skip(Exception):
-    """A record that is well formed but has nothing to learn from."""
+    """The record is well formed, but has nothing to learn from."""
 
 
 def main_fields(record: Record, record_format: RecordFormat) -> list[Any]:
-    """The values of the format's fields. Raises Skip if the last of them is empty."""
+    """Return the values of the format's fields. Raises Skip if the last of them is empty."""
     values = _values(record.value, record_format)
     last = values[-1]
     is_blank = isinstance(last, str) and not last.strip() and record.opens and record.closes
@@ -77,14 +77,15 @@ def _values(value: Any, record_format: RecordFormat) -> list[Any]:
         raise BadRecord(f"it is {sample(value)}, not a row with the field {record_format.fields[0]!r}")
     values = []
     for name in record_format.fields:
-        if (key := find_field(value, name)) is None:
+        key = find_field(value, name)
+        if key is None:
             raise BadRecord(f"there is no field {name!r}; the fields are {', '.join(map(repr, value))}")
         values.append(value[key])
     return values
 
 
 def is_empty(value: Any) -> bool:
-    """Return True for what stands in a cell that holds nothing."""
+    """Return True for None, NaN, blank text, an empty dict, and a list of only nulls."""
     if isinstance(value, str):
         return not value or value.isspace()
     if isinstance(value, list):
@@ -123,13 +124,15 @@ def decoded(value: Any) -> Any:
 
 
 def as_list(value: Any, name: str) -> list[Any]:
-    if not isinstance(items := decoded(value), list):
+    items = decoded(value)
+    if not isinstance(items, list):
         raise BadRecord(f"{name!r} is {sample(value)}, not a list")
     return items
 
 
 def as_object(value: Any, name: str) -> dict[str, Any]:
-    if not isinstance(fields := decoded(value), dict):
+    fields = decoded(value)
+    if not isinstance(fields, dict):
         raise BadRecord(f"{name!r} is {sample(value)}, not a JSON object")
     return fields
 
@@ -148,6 +151,7 @@ def as_integers(value: Any, name: str) -> Ids:
 
 
 def sample(value: Any) -> str:
+    """Return a short repr of a value, for a message."""
     if value is None:
         return "null"
     text = repr(value)
@@ -184,7 +188,7 @@ def parse_cell(text: str) -> Any:
 
 
 def messages_or_text(value: Any) -> Any:
-    """Return a list if the value is messages or text that spells them, and otherwise the value itself."""
+    """Return a list of messages if the value is one or spells one, and otherwise the value itself."""
     if isinstance(value, dict):
         return [value]
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
@@ -208,6 +212,7 @@ def _is_message(item: Any) -> bool:
 
 
 def holds_pair(names: Iterable[str]) -> bool:
+    """Return True if the column names include those of a chosen and a rejected answer."""
     present = set(map(plain_name, names))
     return any(set(map(plain_name, answers)) <= present for answers in _USUAL_ANSWERS)
 
@@ -223,6 +228,7 @@ def candidate_formats(config: DataConfig) -> list[RecordFormat]:
 
 
 def detect_format(record: Record, config: DataConfig) -> RecordFormat:
+    """Return the format of a source from its first record, or refuse it if no known fields are there."""
     if isinstance(record.value, str):
         return RecordFormat("text", [config.field or "text"])
     candidates = candidate_formats(config)
@@ -235,18 +241,18 @@ def detect_format(record: Record, config: DataConfig) -> RecordFormat:
             if record_format.kind != "text":
                 return record_format
             return _by_value(record, keys[0], record_format)
-    cure = "Name yours with data.field, or with data.prompt_field and data.completion_field"
+    fix = "Name yours with data.field, or with data.prompt_field and data.completion_field"
     if holds_pair(record.value):
-        cure += f"; or, {FOR_PAIRS}"
+        fix += f"; or, {FOR_PAIRS}"
     wanted = ", or ".join(" and ".join(map(repr, record_format.fields)) for record_format in candidates)
     raise UsageError(
         f"{record.place}: there is no field {wanted}; the fields are {', '.join(map(repr, record.value))}. "
-        f"{cure}."
+        f"{fix}."
     )
 
 
 def detect_pairs(record: Record, config: DataConfig) -> RecordFormat:
-    """Return the format of rows for objective=dpo. Answers that hold their prompt need no field for it."""
+    """Return the format of preference pairs, from the first record. The answers may hold their prompt."""
     fields = record.value if isinstance(record.value, dict) else {}
     present = set(map(plain_name, fields))
     usable = {name for name in present if _is_free(name, config)}
@@ -298,7 +304,7 @@ def _by_value(record: Record, key: str, as_text: RecordFormat) -> RecordFormat:
 
 
 def _prompt_field(fields: dict[str, Any], free: set[str]) -> str:
-    """Return the first usual name that the row has. A copy of the whole chosen chat is not the prompt."""
+    """Return the name of a pair's prompt column. A copy of the whole chosen chat does not count."""
     for name in _USUAL_PROMPTS:
         if name in free and (name not in fields or fields[name] != fields.get("chosen")):
             return name

@@ -1,6 +1,6 @@
-"""Readers of text and JSON.
+"""The file formats of records: their suffixes, and the readers of text, JSON, Parquet and Arrow.
 
-`datasets` would read these and CSV too, but it keeps a byte-order mark, turns `NA` into None and
+`datasets` would read text, JSON and CSV too, but it keeps a byte-order mark, turns `NA` into None and
 `2020-01-01` into a date, and cannot name the line of a fault.
 """
 
@@ -28,7 +28,7 @@ from launcher.data.read.records import (
     BadRecord,
     Record,
     RecordOrigin,
-    check_parsed,
+    check_depth,
     size_of,
     too_deep,
 )
@@ -61,14 +61,14 @@ _TABLE_BATCH = 64  # rows
 
 
 def unpacked(file: Path) -> Path:
-    """Without the suffix of a compression."""
+    """Return the path without a compression's suffix, such as .gz."""
     if file.suffix.lower() in _COMPRESSED:
         return file.with_suffix("")
     return file
 
 
 def format_of(file: Path) -> str | None:
-    """Of a file of records."""
+    """Return the format that a file's suffix names, or None if it is not a file of records."""
     return "text" if is_code(file) else _FORMATS.get(unpacked(file).suffix.lower())
 
 
@@ -97,12 +97,13 @@ def _paragraphs(text: Text) -> Iterator[Record]:
             lines, size, first = [], 0, text.line - 1
             for _, line in group:
                 lines.append(line)
-                text.check_size(size := size + len(line), first)
+                size += len(line)
+                text.check_size(size, first)
             yield Record("".join(lines).removesuffix("\n"), text.origin, max(first, 1))
 
 
 def _parts(text: Text, size: int) -> Iterator[Record]:
-    """One document, in parts that end with a word, where a tokenizer would cut it too."""
+    """Yield a whole file as one document, in parts that end after a word, where a tokenizer would cut too."""
     line, opens = text.line, text.origin.offset == 0
     part = text.read(size)
     while more := text.read(size):
@@ -115,7 +116,7 @@ def _parts(text: Text, size: int) -> Iterator[Record]:
 
 
 def is_json_lines(head: str) -> bool:
-    """Whether a file that begins so has a value a line, and is not an array or an indented object."""
+    """Return True if a file that begins with `head` is JSON lines, not an array or an indented object."""
     first, *rest = head.lstrip("\ufeff \t\r\n").split("\n", 2)
     indented = first.rstrip().endswith(("{", "[")) or (rest and rest[0].lstrip().startswith('"'))
     return not first.startswith("[") and not (first.startswith("{") and indented)
@@ -123,19 +124,28 @@ def is_json_lines(head: str) -> bool:
 
 def read_json_lines(text: Text) -> Iterator[Record]:
     for number, line in text.lines():
-        # Files joined with `cat` have a byte-order mark in the middle.
-        if line := line.strip().lstrip("\ufeff").removesuffix(","):
-            try:
-                value = _within_limit(_JSON.decode(line), line)
-            except RecursionError:
-                value = too_deep()
-            except ValueError as error:
-                value = BadRecord(f"this is not JSON ({getattr(error, 'msg', error)})")
-            yield Record(value, text.origin, number)
+        if _trimmed(line):
+            yield Record(parse_json_line(line), text.origin, number)
+
+
+def parse_json_line(line: str | bytes) -> Any:
+    """Return the value on a line of JSON, or a BadRecord that says what is wrong with it."""
+    try:
+        line = _trimmed(line.decode() if isinstance(line, bytes) else line)
+        return _within_limit(_JSON.decode(line), line)
+    except RecursionError:
+        return too_deep()
+    except ValueError as error:
+        return BadRecord(f"this is not JSON ({getattr(error, 'msg', error)})")
+
+
+def _trimmed(line: str) -> str:
+    # Files joined with `cat` have a byte-order mark in the middle.
+    return line.strip().lstrip("\ufeff").removesuffix(",")
 
 
 def read_json_values(text: Text) -> Iterator[Record]:
-    """The items of an array, or values one after another, of a file that need not fit in memory."""
+    """Yield the items of a JSON array, or consecutive JSON values, without loading the whole file."""
     buffer, at, line, in_array = "", 0, 1, False
     while True:
         start = _BETWEEN_VALUES.match(buffer, at).end()  # type: ignore[union-attr]
@@ -151,15 +161,14 @@ def read_json_values(text: Text) -> Iterator[Record]:
             # Only a string is longer than this, so a fault further from the end is not for want of text.
             certain = len(buffer) - error.pos > 64 and not error.msg.startswith("Unterminated")
             text.check_size(len(buffer) - at, line)
-            if not certain and (more := text.read(max(len(buffer) - at, 1 << 16))):
+            more = "" if certain else text.read(max(len(buffer) - at, 1 << 16))
+            if more:
                 buffer, at = buffer[at:] + more, 0
                 continue
             if at == len(buffer) and not in_array:
                 return
             place = text.origin.at(line + buffer.count("\n", at, error.pos))
-            reason = error.msg
-            if at == len(buffer):
-                reason = "the array is never closed"
+            reason = "the array is never closed" if at == len(buffer) else error.msg
             raise UsageError(f"{place}: this is not JSON ({reason}). Mend the file.") from None
         text.check_size(end - at, line)
         yield Record(_within_limit(value, buffer[at:end]), text.origin, line)
@@ -169,13 +178,14 @@ def read_json_values(text: Text) -> Iterator[Record]:
 def _within_limit(value: Any, source: str) -> Any:
     """Return the value, or a BadRecord in its place if it nests too deeply."""
     try:
-        check_parsed(value, source)
+        check_depth(value, source)
     except BadRecord as fault:
         return fault
     return value
 
 
-def _read_table(file: Path, row_group: int | None, config: DataConfig) -> Iterator[Record]:
+def read_table(file: Path, row_group: int | None, config: DataConfig) -> Iterator[Record]:
+    """Yield the rows of a Parquet or Arrow file, or of one of its row groups."""
     import pyarrow
 
     origin = RecordOrigin(str(file), "row" if row_group is None else f"row group {row_group}, row")
@@ -215,7 +225,7 @@ def _table_batches(
 def probe_expansion(file: Path, config: DataConfig) -> None:
     """Refuse a file that another library is about to unpack, if its sizes or its start are over the limit."""
     if format_of(file) in ("parquet", "arrow"):
-        next(_read_table(file, None, config), None)
+        next(read_table(file, None, config), None)
     elif unpacked(file) != file:
         with open_text(file, config) as text:
             text.skip(1 << 20)

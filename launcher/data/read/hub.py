@@ -1,6 +1,5 @@
-"""Going straight to a row of a hub data set's file. `datasets` can only read one from its top."""
+"""Datasets that the `datasets` library loads. It takes seconds to import, so that waits until one is read."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -13,19 +12,19 @@ from launcher.config.data import DataConfig
 from launcher.data.cache import Cache, digest
 from launcher.data.cache.integrity import make_private
 from launcher.data.read.decoding import check_parquet, record_limit, too_large, unreadable
-from launcher.data.read.formats import probe_expansion
+from launcher.data.read.formats import parse_json_line, probe_expansion
 from launcher.data.read.listing import visible_files
-from launcher.data.read.records import BadRecord, Record, RecordOrigin, check_parsed, too_deep
+from launcher.data.read.records import Record, RecordOrigin
 from launcher.data.read.sources import hash_files, ticking
 from launcher.data.remote.repository import commit_of, dataset_name
 from launcher.storage.remote import as_path
 from launcher.storage.retries import retrying
 
-_ROWS_AT_ONCE = 64
+_RECORDS_AT_ONCE = 64
 
 
 class Hub:
-    """One split of a hub name, of a folder laid out like a hub repository, or of one from `save_to_disk`."""
+    """One split of a hub dataset, of a folder laid out like one, or of a folder from `save_to_disk`."""
 
     def __init__(self, path: str, config: DataConfig, cache: Cache) -> None:
         self.name = f"{path} ({config.split})"
@@ -57,7 +56,7 @@ class Hub:
         return self._dataset.num_shards
 
     def read(self, shard: int, done: int = 0, offset: int | None = None) -> Iterator[Record]:
-        """The records after the first `done`. `offset` is the next one's, if it is known."""
+        """Yield a shard's records after the first `done`. `offset` is the next one's byte, if it is known."""
         origin = RecordOrigin(self.name, f"shard {shard}, row" if self.shards > 1 else "row")
         with self._explained():
             yield from self._from_file(shard, origin, done, offset) or self._from_top(shard, origin, done)
@@ -65,7 +64,7 @@ class Hub:
     def _from_file(
         self, shard: int, origin: RecordOrigin, done: int, offset: int | None
     ) -> Iterator[Record] | None:
-        """None where only `datasets` can read the shard."""
+        """Read a shard's file directly, which can skip ahead. Return None if only `datasets` can read it."""
         if self.is_local or not self._config.streaming:
             return None
         builder = self._builder
@@ -75,13 +74,14 @@ class Hub:
             return None
         file = as_path(urls[shard])
         if builder.name == "parquet" and file.suffix == ".parquet":
-            return parquet_rows(file, builder.info.features, self._config, origin, done)
+            return _parquet_records(file, builder.info.features, self._config, origin, done)
         # `datasets` fills in a row's missing fields, which moves the blocks of a run that began with no pin.
-        if builder.name == "json" and self.commit and (offset or holds_json_lines(file, self._config)):
-            return json_rows(file, self._config, origin, done, offset)
+        if builder.name == "json" and self.commit and (offset or _holds_json_lines(file, self._config)):
+            return _json_records(file, self._config, origin, done, offset)
         return None
 
     def _from_top(self, shard: int, origin: RecordOrigin, done: int) -> Iterator[Record]:
+        """Read a shard through `datasets`, which always begins at the first record."""
         dataset = self._dataset
         if self.shards > 1:
             dataset = dataset.shard(self.shards, shard)
@@ -93,7 +93,7 @@ class Hub:
             if going is None:
                 records = (Record(fields, origin, number) for number, fields in enumerate(dataset, 1))
                 going = islice(ticking(records), done, None)
-            batch = list(islice(going, _ROWS_AT_ONCE))
+            batch = list(islice(going, _RECORDS_AT_ONCE))
             rows = going
             return batch
 
@@ -167,10 +167,10 @@ class Hub:
             ) from None
 
 
-def parquet_rows(
+def _parquet_records(
     file: Path, features: Any, config: DataConfig, origin: RecordOrigin, done: int
 ) -> Iterator[Record] | None:
-    """The rows after `done`, from their row group on. None if `datasets` would convert their values."""
+    """Read the rows after `done`, from their row group on. Return None if `datasets` would convert them."""
     import pyarrow.parquet
 
     table = pyarrow.parquet.ParquetFile(file.open("rb"), buffer_size=1 << 20, pre_buffer=False)
@@ -183,12 +183,14 @@ def parquet_rows(
         try:
             check_parquet(file, table.metadata, file.stat().st_size, config)
             for group in range(table.num_row_groups):
-                if number + (count := table.metadata.row_group(group).num_rows) <= done:
+                count = table.metadata.row_group(group).num_rows
+                if number + count <= done:
                     number += count
                     continue
-                for batch in table.iter_batches(_ROWS_AT_ONCE, [group], use_threads=False):
+                for batch in table.iter_batches(_RECORDS_AT_ONCE, [group], use_threads=False):
                     for fields in batch.to_pylist():
-                        if (number := number + 1) > done:
+                        number += 1
+                        if number > done:
                             yield Record(fields, origin, number)
         except (OSError, pyarrow.ArrowException) as error:
             raise unreadable(file, error) from None
@@ -198,38 +200,27 @@ def parquet_rows(
     return read()
 
 
-def holds_json_lines(file: Path, config: DataConfig) -> bool:
+def _holds_json_lines(file: Path, config: DataConfig) -> bool:
     if file.suffix not in (".jsonl", ".ndjson", ".json"):
         return False
     with file.open("rb") as handle:
         if handle.peek().lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"["):
             return False
-        return isinstance(_parsed(handle.readline(record_limit(config))), dict)
+        return isinstance(parse_json_line(handle.readline(record_limit(config))), dict)
 
 
-def json_rows(
+def _json_records(
     file: Path, config: DataConfig, origin: RecordOrigin, done: int, offset: int | None
 ) -> Iterator[Record]:
-    """The rows after `done`, of which the first lies at the byte `offset` if that is known."""
+    """Yield the records after `done`, of which the first lies at the byte `offset` if that is known."""
     number = done if offset else 0
     with file.open("rb") as handle:
         at = handle.seek(offset or 0)
         while line := handle.readline(record_limit(config) + 1):
             if len(line) > record_limit(config):
                 raise too_large(origin.at(number + 1), config)
-            if line.strip() and (number := number + 1) > done:
-                yield Record(_parsed(line), origin, number, offset=at)
+            if line.strip():
+                number += 1
+                if number > done:
+                    yield Record(parse_json_line(line), origin, number, offset=at)
             at += len(line)
-
-
-def _parsed(line: bytes) -> Any:
-    try:
-        text = line.decode("utf-8-sig")
-        check_parsed(value := json.loads(text), text)
-    except BadRecord as fault:
-        return fault
-    except RecursionError:
-        return too_deep()
-    except ValueError as error:
-        return BadRecord(f"this is not JSON ({getattr(error, 'msg', error)})")
-    return value

@@ -1,4 +1,4 @@
-"""Which split of a data set a file belongs to, as told by its name and by those of its folders."""
+"""Listing the data files that a name, a folder or a glob stands for, and telling their splits apart."""
 
 import glob
 import json
@@ -51,7 +51,10 @@ _LEFTOVER = re.compile(r"cache-.*\.arrow")
 
 @dataclass(frozen=True)
 class Listing:
-    """The files are in a fixed order, and hold either records or tokens."""
+    """The files that a path stands for, in a fixed order, and those that were left out.
+
+    The files hold either all records or all token ids.
+    """
 
     path: str
     key: str
@@ -61,32 +64,37 @@ class Listing:
     other_splits: list[Path] = field(default_factory=list)
 
     def report(self, used: Collection[Path]) -> None:
-        """`used` are the resolved files that the run reads by another key, of which nothing need be said."""
+        """Log the files that were left out, except the `used` ones, which the run reads by another key."""
         name = f"{self.key}={self.path}"
         if self.not_data:
             log.info("%s: not data: %s", name, _some(self.not_data))
-        if unread := [file for file in self.unread if file.resolve() not in used]:
-            cure = f"To read them, rename or convert them. {KNOWN_NAMES}"
+        unread = [file for file in self.unread if file.resolve() not in used]
+        if unread:
+            fix = f"To read them, rename or convert them. {KNOWN_NAMES}"
             known = [file for file in unread if format_of(file) or holds_tokens(file)]
             if known:
-                cure = (
+                fix = (
                     "Token files and source code are not read with other data; name them with a glob, "
                     f"such as '{self.key}={known[0].parent / '*'}{known[0].suffix}'."
                 )
             log.warning(
-                "%s: %s left out (%s). %s", name, counted(len(unread), "file"), _by_suffix(unread), cure
+                "%s: %s left out (%s). %s", name, counted(len(unread), "file"), _by_suffix(unread), fix
             )
-        if others := [file for file in self.other_splits if file.resolve() not in used]:
-            cure = "To train on one, name it as a part of data.mix."
+        others = [file for file in self.other_splits if file.resolve() not in used]
+        if others:
+            fix = "To train on one, name it as a part of data.mix."
             if self.key == "data.eval_path":
-                cure = f"To score another, name it: data.eval_path={others[0]}."
+                fix = f"To score another, name it: data.eval_path={others[0]}."
             elif not used:
-                cure += f" To score the held-out one, set data.eval_path={self.path}."
-            log.warning("%s has splits, and the others are left out: %s. %s", name, _some(others), cure)
+                fix += f" To score the held-out one, set data.eval_path={self.path}."
+            log.warning("%s has splits, and the others are left out: %s. %s", name, _some(others), fix)
 
 
 def list_files(path: str, key: str, config: DataConfig) -> Listing:
-    """Of data with splits, data.eval_path gets the held-out one, and any other key the training split."""
+    """List the data files of `path`, which is the value of the config's `key`.
+
+    Of data with splits, data.eval_path gets the validation split, and any other key the training split.
+    """
     root = as_path(path)
     found = visible_files(root) if root.is_dir() else _matches(root, path, key)
     if not root.is_dir():  # Megatron names a pair by its index too, or by what the two names share
@@ -117,7 +125,7 @@ def list_files(path: str, key: str, config: DataConfig) -> Listing:
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """Without hidden files, and without the droppings of macOS and Office."""
+    """Return the files under a folder, except hidden ones and those that macOS and Office leave."""
     if isinstance(folder, RemoteFile):
         inner = (file.parts[len(folder.parts) :] for file in folder.walk())
         names = ["/".join(parts) for parts in inner if not any(part.startswith(".") for part in parts)]
@@ -136,7 +144,8 @@ def _common_folder(files: list[Path]) -> Path:
 
 def _matches(root: Path, path: str, key: str) -> list[Path]:
     if isinstance(root, RemoteFile):
-        if not (found := root.matches()):
+        found = root.matches()
+        if not found:
             raise UsageError(
                 f"{key}={path} matches no file. Check the address, and that the keys may list it."
             )
@@ -144,7 +153,8 @@ def _matches(root: Path, path: str, key: str) -> list[Path]:
     # A name is taken as it stands before it is taken as a pattern: `[` is a letter in some.
     matches = [name for name in (root, Path(f"{root}.idx")) if os.path.exists(name)][:1]  # noqa: PTH110
     matches = matches or sorted(map(Path, glob.glob(str(root), recursive=True)))  # noqa: PTH207
-    if not (files := [file for file in matches if file.is_file()]):
+    files = [file for file in matches if file.is_file()]
+    if not files:
         raise UsageError(
             f"{key}={path} matches no file (looking from {Path.cwd()}). "
             "Name a file, a folder or a glob; a data set on the hub needs data=hub."
@@ -153,13 +163,14 @@ def _matches(root: Path, path: str, key: str) -> list[Path]:
 
 
 def _beside_index(file: Path) -> Path:
+    """Return the .bin file that a Megatron index belongs to, or any other file as it is."""
     if file.suffix == ".idx" and file.with_suffix(".bin").is_file():
         return file.with_suffix(".bin")
     return file
 
 
 def _check_named(unread: list[Path]) -> None:
-    """Every file that the user's own words match must be read."""
+    """Refuse the files that a name or a glob matches and that cannot be read."""
     for file in unread:
         if file.suffix == ".idx":
             raise UsageError(f"{file} is an index, and its {file.stem}.bin is missing. Put that beside it.")
@@ -195,16 +206,14 @@ def _check_left_out(
     if not lost:
         return
     largest = max(lost, key=lambda file: file.stat().st_size)
-    cure = f"To read them, rename or convert them. {KNOWN_NAMES}"
+    fix = f"To read them, rename or convert them. {KNOWN_NAMES}"
     if is_code(largest) or holds_tokens(largest):
-        cure = (
-            f"To read them, name them with a glob, such as '{key}={path.rstrip('/')}/**/*{largest.suffix}'."
-        )
+        fix = f"To read them, name them with a glob, such as '{key}={path.rstrip('/')}/**/*{largest.suffix}'."
     if readable:
         names = (f"*{file.suffix}" if file.suffix else file.name for file in lost)
         patterns = ",".join(map(json.dumps, dict.fromkeys([*config.ignore_files, *names])))
-        cure += f" To leave them out, add {shlex.quote(f'data.ignore_files=[{patterns}]')}."
-    raise UsageError(f"{key}={path} {cause}. {cure}")
+        fix += f" To leave them out, add {shlex.quote(f'data.ignore_files=[{patterns}]')}."
+    raise UsageError(f"{key}={path} {cause}. {fix}")
 
 
 def _bulk(files: list[Path]) -> int:
@@ -214,16 +223,20 @@ def _bulk(files: list[Path]) -> int:
 
 def _check_one_split(folder: Path, files: list[Path], readable: list[Path], path: str, key: str) -> None:
     """Refuse to join splits that are meant as alternatives, such as train_sft and train_gen."""
-    if rivals := rival_splits(folder, files, readable):
-        first = next(iter(rivals.values()))
+    alternatives = alternative_splits(folder, files, readable)
+    if alternatives:
+        first = next(iter(alternatives.values()))
         raise UsageError(
-            f"{key}={path} has several splits for this purpose: {', '.join(rivals)}. Choose one, as in "
+            f"{key}={path} has several splits for this purpose: {', '.join(alternatives)}. Choose one, as in "
             f"'{key}={first}', or name each as a part of data.{'mix' if key == 'data.path' else 'eval_sets'}."
         )
 
 
 def _of_one_kind(files: list[Path], config: DataConfig, reads_code: bool) -> list[Path]:
-    """A .bin or .npy beside records may hold anything, so it takes data.token_dtype to prefer it."""
+    """Return either the files of records or those of token ids.
+
+    A .bin or .npy beside records may hold anything, so it takes data.token_dtype to prefer it.
+    """
     records = [file for file in files if format_of(file)]
     if not reads_code or any(format_of(file) != "text" for file in records):
         records = [file for file in records if not is_code(file)]
@@ -253,7 +266,8 @@ def _of_one_split(files: list[Path], splits: dict[Path, Split], path: str, key: 
 def _by_suffix(files: list[Path]) -> str:
     suffixes = Counter(unpacked(file).suffix.lower() or "with no suffix" for file in files)
     parts = [f"{count:,} {suffix}" for suffix, count in suffixes.most_common(_SUFFIXES_SHOWN)]
-    if rest := sum(count for _, count in suffixes.most_common()[_SUFFIXES_SHOWN:]):
+    rest = sum(count for _, count in suffixes.most_common()[_SUFFIXES_SHOWN:])
+    if rest:
         parts.append(f"{rest:,} with other suffixes")
     return ", ".join(parts)
 
@@ -269,7 +283,7 @@ _VERSIONS |= {"raw", "clean", "cleaned", "filtered"}
 
 
 def find_splits(root: Path, files: Sequence[Path]) -> dict[Path, Split]:
-    """The split of each file under `root` that is in one."""
+    """Return the split of each file under `root` whose name or folder shows one."""
     entries: dict[Path, list[Path]] = defaultdict(list)  # the files and folders in root, with their files
     depth = len(root.parts)
     for file in files:
@@ -284,8 +298,8 @@ def find_splits(root: Path, files: Sequence[Path]) -> dict[Path, Split]:
     return splits
 
 
-def rival_splits(root: Path, chosen: Sequence[Path], every: Sequence[Path]) -> dict[str, str]:
-    """Return the splits among the `chosen` files that are not meant to be joined, each with a glob for it.
+def alternative_splits(root: Path, chosen: Sequence[Path], every: Sequence[Path]) -> dict[str, str]:
+    """Return the splits among the `chosen` files that are alternatives, each with a glob for it.
 
     The result is empty if the files are one split. `every` also has the files of the other splits.
     """
@@ -293,7 +307,8 @@ def rival_splits(root: Path, chosen: Sequence[Path], every: Sequence[Path]) -> d
     marked = False  # whether a name shows that they are separate splits
     qualifiers = {tuple(words[1:]) for _, words in _split_parts(root, set(every) - set(chosen))}
     for file in chosen:
-        if match := _HUB_NAME.match(file.name):
+        match = _HUB_NAME.match(file.name)
+        if match:
             groups.setdefault(match[1], f"{file.parent / match[1]}-*")
     if len(groups) > 1 and any(_words(name)[:1] == [word] for name in groups for word in _WORDS):
         return groups
@@ -308,7 +323,10 @@ def rival_splits(root: Path, chosen: Sequence[Path], every: Sequence[Path]) -> d
 
 
 def _split_parts(root: Path, files: Iterable[Path]) -> Iterator[tuple[Path, list[str]]]:
-    """Yield each file's first folder or name that begins with a split's word, and its words. Not of prose."""
+    """Yield, for each file but plain text, the first part of its path that begins with a split's name.
+
+    Each comes with its words.
+    """
     for file in sorted(file for file in files if format_of(file) != "text"):
         entry = root
         for part in file.parts[len(root.parts) :]:
@@ -341,14 +359,15 @@ def _same_split_formats(files: Sequence[Path]) -> dict[str, str]:
 
 
 def leftovers(files: Sequence[Path]) -> set[Path]:
-    """The Arrow files that `Dataset.map` and its kin have left beside a saved data set."""
+    """Return the Arrow files that methods such as `Dataset.map` have left beside a saved dataset."""
     folders: dict[Path, list[Path]] = defaultdict(list)
     for file in files:
         if file.suffix == ".arrow":
             folders[file.parent].append(file)
     found = set()
     for folder, tables in folders.items():
-        if listed := _saved_list(folder / "state.json", "_data_files"):
+        listed = _saved_list(folder / "state.json", "_data_files")
+        if listed:
             names = {entry.get("filename") for entry in listed if isinstance(entry, dict)}
             found |= {file for file in tables if file.name not in names}
         elif (folder / "dataset_info.json").exists():
@@ -364,7 +383,7 @@ def _saved_list(file: Path, key: str) -> list[Any]:
 
 
 def _saved_splits(root: Path, entries: list[Path]) -> dict[Path, Split]:
-    """`DatasetDict.save_to_disk` lists its splits, of which `train` alone is trained on."""
+    """Return the splits that `DatasetDict.save_to_disk` listed. Only `train` is trained on."""
     names = _saved_list(root / "dataset_dict.json", "splits")
     if "train" not in names:
         return {}
@@ -408,5 +427,5 @@ def _words(name: str) -> list[str]:
 
 
 def _split_of(words: list[str]) -> Split | None:
-    """The last such word decides, as in eval_harness_train."""
+    """Return the split that the last split's name among the words stands for, as in eval_harness_train."""
     return next((_WORDS[word] for word in reversed(words) if word in _WORDS), None)

@@ -1,4 +1,4 @@
-"""A limit on how deeply a record nests, checked before anything recurses on it."""
+"""Records as they are read from a source, where they came from, and a limit on their nesting."""
 
 import json
 import re
@@ -15,12 +15,12 @@ MAX_DEPTH = 100
 
 
 class BadRecord(ValueError):
-    """Says what is wrong with one record; whoever catches it knows where that record is."""
+    """Something is wrong with one record. Whoever catches it adds where that record is."""
 
 
 @dataclass(frozen=True)
 class RecordOrigin:
-    """A file or a data set, from the place where the reading began."""
+    """The file or dataset that records come from, and the offset at which reading began."""
 
     name: str
     unit: str = "line"
@@ -28,14 +28,15 @@ class RecordOrigin:
 
     @property
     def is_table(self) -> bool:
-        """Whether Arrow holds the rows, which gives an object a null for each key of any other."""
+        """Whether the records come from Arrow, which fills in a null for each key that any other has."""
         return self.unit.endswith("row")
 
     def at(self, number: int) -> str:
+        """Describe where the record `number` is, for a message."""
         return f"{self.name}, {self.unit} {number + self.lines_before()}"
 
     def lines_before(self) -> int:
-        """A stream reads a file from the middle, and counts its lines from there."""
+        """Count the lines before the offset. A stream reads a file from the middle."""
         lines = 0
         if self.offset:
             with as_path(self.name).open("rb") as file:
@@ -46,6 +47,8 @@ class RecordOrigin:
 
 @dataclass(slots=True)
 class Record:
+    """One line, row or text of a source, before it is tokenised."""
+
     value: Any  # a dict of fields, bare text, or a BadRecord
     origin: RecordOrigin
     number: int
@@ -59,7 +62,7 @@ class Record:
 
     @property
     def rough_place(self) -> str:
-        """With no line in the middle of a file, since counting would mean reading up to it."""
+        """Like `place`, but without a line number where that would mean reading the file up to it."""
         return self.origin.name if self.origin.offset else self.place
 
     def refusal(self, fault: object) -> UsageError:
@@ -70,12 +73,14 @@ class Record:
 
 @dataclass(frozen=True)
 class RecordFormat:
+    """The kind of example in a source, and the fields that hold it."""
+
     kind: Kind
     fields: list[str]
 
 
 def size_of(value: Any) -> int:
-    """Roughly the characters or ids in a value, whatever format it was read from."""
+    """Return about how many characters or ids a value holds, whatever format it was read from."""
     if isinstance(value, dict):
         return sum(map(size_of, value.values()))
     if isinstance(value, list) and value and not isinstance(value[0], int):
@@ -87,11 +92,12 @@ def size_of(value: Any) -> int:
 
 @lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
-    """`Input IDs`, ` input-ids` and `input_ids` are one name."""
+    """Normalise a column's name, so that `Input IDs`, ` input-ids` and `input_ids` are equal."""
     return re.sub(r"[\s_\-\ufeff]+", "", name).casefold()
 
 
 def find_field(fields: dict[str, Any], name: str) -> str | None:
+    """Return the key that spells `name`, ignoring case and separators, or None."""
     if name in fields:
         return name
     matches = [key for key in fields if plain_name(key) == plain_name(name)]
@@ -104,8 +110,10 @@ def too_deep() -> BadRecord:
     return BadRecord(f"lists and objects nest more than {MAX_DEPTH} deep, which is the limit")
 
 
-def check_depth(value: Any) -> None:
-    """Goes level by level, with no recursion of its own."""
+def check_depth(value: Any, text: str) -> None:
+    """Raise BadRecord if `value`, which was parsed from `text`, nests too deeply to recurse on."""
+    if text.count("[") + text.count("{") <= MAX_DEPTH:
+        return
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
@@ -117,17 +125,11 @@ def check_depth(value: Any) -> None:
     raise too_deep()
 
 
-def check_parsed(value: Any, text: str) -> None:
-    """`value` was parsed from `text`. Most texts have too few brackets to need a closer look."""
-    if text.count("[") + text.count("{") > MAX_DEPTH:
-        check_depth(value)
-
-
 def load_json(text: str) -> Any:
-    """Raises `json.JSONDecodeError` if the text is not JSON, and `BadRecord` if it nests too deeply."""
+    """Parse JSON. Raises `json.JSONDecodeError` if it is invalid, and BadRecord if it nests too deeply."""
     try:
         value = json.loads(text)
     except RecursionError:
         raise too_deep() from None
-    check_parsed(value, text)
+    check_depth(value, text)
     return value

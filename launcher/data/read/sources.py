@@ -1,5 +1,6 @@
-"""A `datasets.Dataset` that the caller hands over, in place of the data that the config names."""
+"""Sources of records: files, the demo's text, and a Dataset that the caller passes."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,7 +19,7 @@ from launcher.data.read import formats
 from launcher.data.read.decoding import can_split, open_text, unreadable
 from launcher.data.read.delimited import read_csv
 from launcher.data.read.fields import check_named_columns, detect_format, detect_pairs
-from launcher.data.read.formats import _read_table, format_of
+from launcher.data.read.formats import format_of, read_table
 from launcher.data.read.records import (
     BadRecord,
     Record,
@@ -37,15 +38,17 @@ _HASH_BATCH = 1000  # rows
 
 
 class Source(Protocol):
+    """A numbered set of shards of records, each of which can be read on its own."""
+
     name: str
 
     @property
     def identity(self) -> str:
-        """Changes when the content does, and not when it moves."""
+        """A hash that changes when the content does, and not when it moves."""
 
     @property
     def size(self) -> int | None:
-        """In bytes as stored, if that is known."""
+        """The stored size in bytes, if it is known."""
 
     @property
     def shards(self) -> int: ...
@@ -59,27 +62,28 @@ def read_all(source: Source) -> Iterator[Record]:
 
 
 def ticking(records: Iterator[Record]) -> Iterator[Record]:
+    """Yield the records, and show the watchdog progress for each."""
     for record in records:
         progress.tick()
         yield record
 
 
 def read_origin(source: Source, number: int) -> Iterator[Record]:
-    """The records that have one of `origin_names`."""
+    """Yield the records of the origin that has this index in `origin_names`."""
     if isinstance(source, Files):
         return ticking(source.read_file(source.files[number], None))
     return read_all(source)
 
 
 def origin_names(source: Source) -> list[str]:
-    """The names that its records' origins have."""
+    """Return the names of a source's files, or its own name if it has none."""
     if isinstance(source, Files):
         return list(map(str, source.files))
     return [source.name]
 
 
 def detect_source_format(source: Source, config: DataConfig, pairs: bool = False) -> RecordFormat:
-    """The first sound record decides. `pairs`: whether the objective takes preferences."""
+    """Detect a source's format from its first valid record. With `pairs`, look for preference pairs."""
     detect = detect_pairs if pairs else detect_format
     for record in read_all(source):
         if isinstance(record.value, dict | str):
@@ -96,7 +100,7 @@ def detect_source_format(source: Source, config: DataConfig, pairs: bool = False
 
 
 class Stdlib:
-    """The language reference behind Python's `help()`, a topic to a document."""
+    """The demo's data: the language reference behind Python's `help()`, with one document for each topic."""
 
     name = "Python's language reference"
     shards = 1
@@ -104,7 +108,7 @@ class Stdlib:
     def __init__(self) -> None:
         from pydoc_data.topics import topics
 
-        # Topics quote one another at length, which would leak the held-out part into training.
+        # Topics quote one another at length, which would leak the validation part into training.
         seen: set[str] = set()
         self._texts = []
         for _, topic in sorted(topics.items()):
@@ -121,7 +125,7 @@ class Stdlib:
 
 
 class Files:
-    """Files here or at a URL. For a stream, those that can be read from the middle make many shards."""
+    """Local or remote files. In a stream, a file that can be read from the middle makes many shards."""
 
     def __init__(self, name: str, files: Sequence[Path], config: DataConfig, cache: Cache) -> None:
         self.name = name
@@ -153,9 +157,10 @@ class Files:
             yield from self.read_file(file, None)
 
     def read_file(self, file: Path, piece: int | None) -> Iterator[Record]:
+        """Yield the records of a file, or only of its shard number `piece`."""
         form = format_of(file)
         if form in ("parquet", "arrow"):
-            yield from _read_table(file, piece, self._config)
+            yield from read_table(file, piece, self._config)
             return
         span = None if piece is None else (piece * self._span, (piece + 1) * self._span)
         with open_text(file, self._config, span) as text:
@@ -170,14 +175,14 @@ class Files:
 
     @cached_property
     def _plan(self) -> list[list[int]]:
-        """The first shard and the first file of each group of files, and then the totals."""
+        """The first shard and the first file of each group of files, followed by the totals."""
         if not self._config.streaming:
             return [[0, 0], [1, len(self.files)]]
         key = [self.identity, self._span, self._config.text_unit, self._config.encoding]
         return self._cache.value("plans", key, self._group_files)
 
     def _group_files(self) -> list[list[int]]:
-        """A group is one file of many shards, or small files that share one so as to fill a window."""
+        """Group the files into shards: a large file makes many, and small files share one."""
         plan, shards, room = [], 0, 0
         for index, file in enumerate(self.files):
             progress.tick()
@@ -200,11 +205,11 @@ class Files:
             except (OSError, pyarrow.ArrowException) as error:
                 raise unreadable(file, error) from None
         if size > self._span and self._is_in_lines(file) and can_split(file, self._config):
-            return -(-size // self._span)
+            return math.ceil(size / self._span)
         return 1
 
     def _is_in_lines(self, file: Path) -> bool:
-        """A quoted cell or a paragraph can hold a line end, so those files are read from the top."""
+        """Return True if a file can be cut at any line end. A CSV cell or a paragraph can span lines."""
         if format_of(file) == "json":
             return self._is_json_lines(file)
         return format_of(file) == "text" and self._config.text_unit != "paragraph"
@@ -215,7 +220,7 @@ class Files:
 
 
 def hash_files(files: Sequence[Path], config: DataConfig, cache: Cache) -> Any:
-    """A hash of the content, which is read again only when a file's size or times change."""
+    """Return a hash of the files' content, which is cached until a file's size or times change."""
 
     def hash_file(file: Path) -> tuple[int, str]:
         size = file.stat().st_size
@@ -247,20 +252,20 @@ if TYPE_CHECKING:  # it takes seconds to import
 
 
 class GivenDataset:
-    """The rows in the order that iterating gives them, as plain Python whatever the data set's format."""
+    """A `datasets.Dataset` that the caller passes. Its rows are read as plain Python, whatever its format."""
 
     shards = 1
     size = None
 
     def __init__(self, name: str, dataset: "Dataset") -> None:
-        _check(name.strip("<>"), dataset)
+        _check_dataset(name.strip("<>"), dataset)
         if not dataset.format["output_all_columns"]:
             dataset = dataset.select_columns(dataset.format["columns"])
         self.name, self._dataset = name, dataset
 
     @cached_property
     def identity(self) -> str:
-        """A hash of the rows. The data set's fingerprint can be random, and a caller can set it."""
+        """A hash of the rows. The dataset's own fingerprint can be random, and a caller can set it."""
         import pyarrow
 
         content = xxhash.xxh3_128(repr(self._dataset.features).encode())
@@ -279,7 +284,7 @@ class GivenDataset:
 
 
 def naming_given(data: DataConfig, dataset: "Dataset | None", eval_dataset: "Dataset | None") -> DataConfig:
-    """The config with the names above as its paths."""
+    """Return the config with stand-in paths for the given Datasets, and refuse conflicting keys."""
     if dataset is not None:
         if data.path or data.mix:
             raise UsageError(
@@ -302,7 +307,7 @@ def naming_given(data: DataConfig, dataset: "Dataset | None", eval_dataset: "Dat
 
 
 def check_resume(position: dict[str, Any], data: DataConfig) -> None:
-    """Refuse to go on without a Dataset that the run was given, unless other data are named for it."""
+    """Refuse to resume a run that was given a Dataset, unless it is given again or other data are named."""
     stored = position["sources"][0]["keys"]
     if stored["path"] == TRAIN_NAME and data.source == "stdlib":
         raise UsageError(
@@ -318,7 +323,7 @@ def check_resume(position: dict[str, Any], data: DataConfig) -> None:
 
 
 def check_evaluation(position: dict[str, Any], data: DataConfig) -> None:
-    """Refuse to score a run on the config's data, when its held-out rows came from a Dataset."""
+    """Refuse to score a run whose validation data came from a Dataset, unless others are named."""
     stored = position["sources"][0]["keys"]
     lacks_train = stored["path"] == TRAIN_NAME and data.source == "stdlib"
     if (lacks_train or stored["eval_path"] == EVAL_NAME) and not (data.eval_path or data.eval_split):
@@ -328,7 +333,7 @@ def check_evaluation(position: dict[str, Any], data: DataConfig) -> None:
         )
 
 
-def _check(argument: str, dataset: Any) -> None:
+def _check_dataset(argument: str, dataset: Any) -> None:
     import datasets
 
     if isinstance(dataset, datasets.DatasetDict | datasets.IterableDatasetDict):

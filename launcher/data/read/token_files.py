@@ -41,17 +41,19 @@ _STEP = 1 << 20  # entries of an index at a time
 
 @dataclass(frozen=True)
 class Download:
+    """A cached copy of a token file at a URL. Token files are read at random, so each node keeps one."""
+
     path: Path
     entry: Entry
 
     def check(self, start: int, stop: int) -> None:
-        """Fetch it again if these bytes are damaged."""
+        """Download the file again if these bytes of the copy are damaged."""
         if stop > start:
             self.entry.check(self.path.name, np.memmap(self.path, np.uint8, "r").data, start, stop)
 
 
 def download(file: Path, cache: Cache) -> Download:
-    """With Megatron's index, if it has one."""
+    """Copy a token file into the cache, with its Megatron index if it has one."""
     files = [file]
     if file.suffix == ".bin" and file.with_suffix(".idx").is_file():
         files.append(file.with_suffix(".idx"))
@@ -70,7 +72,7 @@ def download(file: Path, cache: Cache) -> Download:
 
 @dataclass(frozen=True)
 class TokenFiles:
-    """A source that has no records, since its ids are trained on as they lie."""
+    """A source of token files. It has no records, since its ids are trained on as they are."""
 
     name: str
     paths: list[Path]
@@ -79,6 +81,8 @@ class TokenFiles:
 
 @dataclass(frozen=True)
 class TokenFile:
+    """The layout of one token file."""
+
     path: Path
     dtype: np.dtype[Any]
     length: int  # in tokens
@@ -98,7 +102,7 @@ class TokenFile:
 
 
 def open_token_file(path: Path, dtype: str | None) -> TokenFile:
-    """`dtype` is for a file that does not state its own. No more than a header and a sample is read."""
+    """Find a token file's layout from its header and a sample. `dtype` is for a file that states none."""
     if unpacked(path) != path:
         raise UsageError(f"{path} is compressed, and token files are mapped as they lie. Unpack it.")
     try:
@@ -112,14 +116,15 @@ def open_token_file(path: Path, dtype: str | None) -> TokenFile:
             _check_is_ids(path, file, head)
     except OSError as error:
         raise unreadable(path, error) from None
-    if (magic := int.from_bytes(head[:4], "little")) in _LLMC_DTYPES:
+    magic = int.from_bytes(head[:4], "little")
+    if magic in _LLMC_DTYPES:
         length = int.from_bytes(head[8:12], "little")
         return _whole(TokenFile(path, np.dtype(_LLMC_DTYPES[magic]), length, _LLMC_HEADER_BYTES), size)
     return _open_bare(path, head, size, dtype)
 
 
 def indexed_starts(file: TokenFile) -> Iterator[NDArray[np.int64]]:
-    """Where the documents of Megatron's index begin, in tokens. A document is one sequence or several."""
+    """Yield the token offsets at which the documents of a Megatron index begin, in chunks."""
     assert file.index
     _, lengths, offsets, bounds = _read_index(file.index)
     end = 0
@@ -209,7 +214,10 @@ def _open_bare(path: Path, head: bytes, size: int, stated: str | None) -> TokenF
 
 
 def _likely_dtype(head: bytes, stated: str | None) -> str:
-    """Ids that are read at half their width alternate with their upper halves, which are all but zero."""
+    """Guess the dtype of bare ids from a sample.
+
+    Ids that are read at half their width alternate with their upper halves, which are nearly all zero.
+    """
 
     def alternates(dtype: str, most: int) -> bool:
         pairs = np.frombuffer(head[: len(head) // 8 * 8], dtype).reshape(-1, 2)
@@ -231,7 +239,7 @@ def _likely_dtype(head: bytes, stated: str | None) -> str:
 
 
 def _check_is_ids(path: Path, file: BinaryIO, head: bytes) -> None:
-    """Other things go by the names .bin and .npy, and would pass for ids."""
+    """Refuse an archive, a pickle or a Git LFS pointer that is named .bin or .npy."""
     if head.startswith(b"version https://git-lfs"):
         raise UsageError(f"{path} is a Git LFS pointer, not the data. Fetch them with `git lfs pull`.")
     if head.startswith(b"PK\x03\x04") and zipfile.is_zipfile(file):
@@ -248,6 +256,7 @@ def _check_is_ids(path: Path, file: BinaryIO, head: bytes) -> None:
 
 
 def _whole(file: TokenFile, size: int) -> TokenFile:
+    """Return the file, after checking that it has the size that its header or index states."""
     expected = file.offset + file.length * file.dtype.itemsize
     if size != expected:
         raise UsageError(

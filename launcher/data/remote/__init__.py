@@ -1,1 +1,1 @@
-"""Data and models on servers: the hub, and any fsspec URL."""
+"""Finding and downloading the files of models and tokenizers, on the hub or at a URL."""

@@ -90,13 +90,18 @@ class UrlFolder(Repository):
 
 @dataclass(frozen=True)
 class ModelFolders:
+    """The folder of a model, and that of its adapter if it has one."""
+
     base: Repository  # has config.json and the weights
     base_revision: str | None  # as it was asked for, and not as it was pinned
     adapter: Repository | None = None  # may be the same folder
 
 
 def open_model(model: ModelConfig) -> ModelFolders:
-    """Find the model as transformers does: an adapter's base is in its local folder, or where it says."""
+    """Open the folders that `model.path` leads to, as transformers would.
+
+    An adapter's base is in the adapter's own local folder, or where its config says.
+    """
     assert model.path
     own = _open(model, model.path, model.revision, "model.path", CONFIG, ADAPTER_CONFIG)
     has_config = (own.folder / CONFIG).exists()
@@ -112,9 +117,9 @@ def open_model(model: ModelConfig) -> ModelFolders:
     stated = settings.get("base_model_name_or_path")
     name = model.base or _beside(stated or "", own)
     revision = settings.get("revision") if name == stated else None
-    cure = "Set model.base to the hub name or the folder of the model that it was trained on."
+    fix = "Set model.base to the hub name or the folder of the model that it was trained on."
     if not name:
-        raise UsageError(f"The adapter {own.name} does not name its base. {cure}")
+        raise UsageError(f"The adapter {own.name} does not name its base. {fix}")
     try:
         base = _open(model, name, revision, "model.base", CONFIG)
         if not (base.folder / CONFIG).exists():
@@ -123,9 +128,7 @@ def open_model(model: ModelConfig) -> ModelFolders:
         raise
     except Exception as error:  # the hub's, its HTTP client's, or the disk's
         reason = first_line(error)[:200].rstrip(".")
-        raise UsageError(
-            f"Cannot open {name}, the base of the adapter {own.name}: {reason}. {cure}"
-        ) from None
+        raise UsageError(f"Cannot open {name}, the base of the adapter {own.name}: {reason}. {fix}") from None
     return ModelFolders(base, revision, adapter)
 
 
@@ -148,7 +151,7 @@ def base_beneath(model: ModelConfig) -> Repository | None:
 
 
 def local_name(name: str, key: str) -> str:
-    """Return the folder that holds the small files of a URL. Any other name stays as it is."""
+    """Return the local folder that holds the small files of a URL. Any other name stays as it is."""
     return str(UrlFolder(name, key).folder) if is_url(name) else name
 
 
@@ -194,7 +197,10 @@ def _has_adapter(repository: Repository) -> bool:
 
 
 def _may_be_adapter(model: ModelConfig) -> bool:
-    """Answer without asking the hub. An adapter's config is in its cache once the adapter has been opened."""
+    """Return True if `model.path` may be an adapter, without asking the hub.
+
+    An adapter's config is in the hub's cache once the adapter has been opened.
+    """
     assert model.path
     folder = Path(model.path).expanduser()
     if is_url(model.path) or folder.is_dir():
@@ -209,7 +215,7 @@ def _may_be_adapter(model: ModelConfig) -> bool:
 
 
 def _beside(name: str, adapter: Repository) -> str:
-    """Make a relative folder absolute. It is looked for from here, and then beside the adapter."""
+    """Make a relative base folder absolute. It is looked for from here, and then beside the adapter."""
     if not name or is_url(name):
         return name
     for parent in (Path.cwd(), adapter.folder.parent):

@@ -1,6 +1,6 @@
-"""The commits of the hub's repositories that a run began with, which its config keeps.
+"""Repositories of the hub: downloading their files, and pinning the commits that a run began with.
 
-A pin reads NAME@REVISION:COMMIT. It holds for that name and revision alone, so to name others is to leave it.
+A pin, which the config keeps, reads NAME@REVISION:COMMIT. It holds only for that name and revision.
 """
 
 import logging
@@ -34,8 +34,10 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 class Repository:
+    """The files of a local folder, or of one revision of a hub repository."""
+
     def __init__(self, name: str, key: str, *first_files: str, revision: str | None = None) -> None:
-        """`key` is the config's for `name`. On the hub, one of `first_files` is fetched to fix the commit."""
+        """Open `name`, the value of the config's `key`. Fetching one of `first_files` fixes the commit."""
         self.name, self.key = name, key
         self.folder = Path(name).expanduser()
         self.is_local = self.folder.is_dir()
@@ -45,18 +47,21 @@ class Repository:
             self.commit = self.folder.name
 
     def file(self, name: str) -> Path | None:
-        """Downloaded if need be. None only if there is no such file, and never for want of a network."""
+        """Return a file's path, after downloading it if need be, or None if the repository lacks it.
+
+        A network failure raises, and never gives None.
+        """
         path = self.folder / name
         if not self.is_known(name):
             self._download(name)
         return path if path.exists() else None
 
     def is_known(self, name: str) -> bool:
-        """Whether `file` can answer without the network."""
+        """Return True if `file` can answer without the network."""
         return self.is_local or (self.folder / name).exists() or self._is_known_to_lack(name)
 
     def _is_known_to_lack(self, name: str) -> bool:
-        """From an earlier answer of the hub, or from the list of files that `hf download` keeps."""
+        """Return True if the hub's cache records that the repository has no such file."""
         import huggingface_hub as hub
 
         revision = self.folder.name
@@ -88,7 +93,7 @@ class Repository:
 
 
 def in_turn(name: str, fetch: Callable[[], T]) -> T:
-    """One at a time of the processes that share the hub's cache, so that all but the first find it there."""
+    """Call `fetch` with retries, in one process at a time, so that the others find its download cached."""
     from huggingface_hub import constants, is_offline_mode
 
     if is_offline_mode():
@@ -112,7 +117,7 @@ def _is_not_found(error: BaseException | None) -> bool:
 
 
 def snapshot(name: str, first_files: tuple[str, ...], revision: str | None) -> Path:
-    """The folder of the hub's cache that holds `revision`, and is named after its commit."""
+    """Return the folder in the hub's cache that holds `revision`. It is named after the commit."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     if name.startswith(("/", ".", "~")) or Path(name).exists():
@@ -138,6 +143,7 @@ if TYPE_CHECKING:
 
 
 def commit_of(pins: Sequence[str], name: str, revision: str | None) -> str | None:
+    """Return the commit that a name and a revision are pinned to, if any."""
     label = _label(name, revision)
     return next((pin.removeprefix(label) for pin in pins if pin.startswith(label)), None)
 
@@ -145,7 +151,11 @@ def commit_of(pins: Sequence[str], name: str, revision: str | None) -> str | Non
 def with_pins(
     config: Config, world: "World | None" = None, resumed: Stored | None = None, weights: Stored | None = None
 ) -> Config:
-    """`weights` is of the run whose weights start this one. Collective over `world`: rank 0 asks for all."""
+    """Return the config with a commit pinned for each hub model, tokenizer and dataset.
+
+    The pins of the `resumed` config are kept, as are the model's pins in `weights`, the config of the run
+    that this one starts from. Collective over `world`: rank 0 asks for all.
+    """
     find = partial(_find_pins, config, resumed, weights)
     models, datasets = world.on_main(find) if world else find()
     return replace(config, model=replace(config.model, pins=models), data=replace(config.data, pins=datasets))
@@ -172,7 +182,7 @@ def _resolved(wanted: Iterator[Wanted], known: list[str]) -> list[str]:
             commit = ask()
         except LauncherError:
             raise
-        except Exception as error:  # whoever opens it has the cure, or finds a copy
+        except Exception as error:  # whoever opens it says how to fix it, or finds a copy
             log.warning("%s is not pinned to a commit (%s)", name, first_line(error)[:200])
             continue
         log.info("%s is pinned to the commit %s", name, commit)
@@ -182,14 +192,12 @@ def _resolved(wanted: Iterator[Wanted], known: list[str]) -> list[str]:
 
 def _models(config: Config) -> Iterator[Wanted]:
     model, tokenizer = config.model, config.data.tokenizer
-    if path := model.path:
+    path = model.path
+    if path:
         if model.revision and Path(path).is_dir():  # allowed, so that a run can move to a copy of its model
             log.warning("model.revision is for a hub name, and %s is a folder, which is taken as it is", path)
-        yield (
-            path,
-            model.revision,
-            lambda: snapshot(path, ("config.json", "adapter_config.json"), model.revision).name,
-        )
+        configs = ("config.json", "adapter_config.json")
+        yield path, model.revision, lambda: snapshot(path, configs, model.revision).name
     if tokenizer and tokenizer not in ("bytes", path):
         yield tokenizer, None, lambda: snapshot(tokenizer, TOKENIZER_FILES, None).name
 

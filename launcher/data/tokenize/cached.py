@@ -1,4 +1,4 @@
-"""Checking a sample of a stream before training, since the rest is read only as the run goes."""
+"""Tokenising a source into the cache, on all cores, in a way that resumes after a kill."""
 
 import json
 import logging
@@ -25,7 +25,7 @@ from launcher.common import progress
 from launcher.common.errors import LauncherError, RunError
 from launcher.config.data import DataConfig
 from launcher.data.cache import Cache, digest
-from launcher.data.cache.integrity import blocks_of, checked, is_plain_folder
+from launcher.data.cache.integrity import blocks_of, is_plain_folder
 from launcher.data.cache.store import Entry, Recipe
 from launcher.data.read.formats import format_of
 from launcher.data.read.records import Record
@@ -41,6 +41,7 @@ from launcher.data.tokenize.documents import (
     column_files,
     content_hash,
     hash_documents,
+    lazy_array,
     read_documents,
     stored_arrays,
 )
@@ -76,13 +77,15 @@ _WORKER_BYTES = 1 << 30  # of memory, with transformers imported
 
 _encoder: Encoder  # a worker's
 
-_CHARACTERS = 1 << 20  # checked in all
+_PROBED_CHARACTERS = 1 << 20  # checked in all
 _PROBED_RECORD_COST = 128  # characters that a short record counts for
-_LOCAL_PLACES, _REMOTE_PLACES = 512, 16  # files that are opened, at most
+_LOCAL_SAMPLES, _REMOTE_SAMPLES = 512, 16  # files that are opened, at most
 
 
 @dataclass(frozen=True)
 class Tokenised:
+    """All tokens of a source, with their hash, their counts and their source map."""
+
     documents: Documents
     content: str  # a hash of the tokens, labels and document bounds
     stats: EncodeStats
@@ -94,7 +97,7 @@ def tokenise(
     encoder: Encoder,
     config: DataConfig,
     cache: Cache,
-    find_released_key: Callable[[], list[Any] | None] = lambda: None,
+    find_released_key: Callable[[], list[Any] | None],
 ) -> Tokenised:
     """Return a source's tokens from the cache, and put them there first if need be.
 
@@ -110,7 +113,7 @@ def tokenise(
 
     key = tokens_key(source, encoder, config)
     large = {*array_files(encoder.columns), MARKS_FILE} - {STARTS_FILE}
-    entry = cache.entry("tokens", key, Recipe(build, source.name, True, large))
+    entry = cache.entry("tokens", key, Recipe(build, source.name, resumable=True, large=large))
     facts = json.loads((entry.folder / FACTS_FILE).read_text())
     content = facts.pop("content")
     stats = EncodeStats.from_json(facts)
@@ -134,6 +137,7 @@ def tokenise(
 
 
 def tokens_key(source: Source, encoder: Encoder, config: DataConfig) -> list[Any]:
+    """Return the cache key of a source's tokens."""
     reading = [config.text_unit, config.encoding, config.skip_bad_rows, config.max_record_mb]
     # Tokens that were cached with a column ignored must not hide its refusal from another run.
     accepted = [config.ignore_columns, config.field]
@@ -161,9 +165,16 @@ def _link_tokens(entry: Path, draft: Path) -> bool:
 
 
 def _checked_documents(entry: Entry, encoder: Encoder) -> Documents:
+    """Map an entry's documents, so that each read is checked against the entry's checksums."""
+
     def guard(name: str, array: Ids) -> Ids:
-        content, width = array.view(np.uint8).data, array.itemsize
-        return checked(array, lambda start, stop: entry.check(name, content, start * width, stop * width))
+        content = array.view(np.uint8).data
+
+        def read(start: int, stop: int) -> Ids:
+            entry.check(name, content, start * array.itemsize, stop * array.itemsize)
+            return array[start:stop]
+
+        return lazy_array(len(array), read)
 
     documents, labels = read_documents(entry.folder, encoder.dtype, encoder.columns), None
     if documents.labels is not None:
@@ -175,7 +186,7 @@ def _checked_documents(entry: Entry, encoder: Encoder) -> Documents:
 
 
 def write_tokens(source: Source, encoder: Encoder, folder: Path) -> None:
-    """Shows a counter on a terminal, and logs a line now and then."""
+    """Tokenise a source into `folder`, resuming from whatever an interrupted call has left there."""
     with ExitStack() as stack:
         draft = stack.enter_context(closing(_Draft(folder, origin_names(source), encoder)))
         if draft.tokens:
@@ -203,7 +214,7 @@ def write_tokens(source: Source, encoder: Encoder, folder: Path) -> None:
 
 
 def _batches(source: Source, start: _Place) -> Iterator[tuple[tuple[_Place, Record], list[Record]]]:
-    """Each with the place after it and its last record. Files before `start` are not opened."""
+    """Yield batches of records from `start` on, each tagged with the place after it and its last record."""
     place = start
 
     def read() -> Iterator[Record]:
@@ -221,7 +232,7 @@ def _batches(source: Source, start: _Place) -> Iterator[tuple[tuple[_Place, Reco
 
 
 class _Draft:
-    """The files as far as they are written. A journal says how much of them can be trusted."""
+    """The token files while they are written. A journal records how much of them can be trusted."""
 
     def __init__(self, folder: Path, names: list[str], encoder: Encoder) -> None:
         self._folder, self._dtype, self._arrays = folder, encoder.dtype, array_files(encoder.columns)
@@ -240,7 +251,8 @@ class _Draft:
         documents, marks, stats = encoded
         arrays = stored_arrays(documents, self._dtype, self.tokens)
         for name, array in (arrays | {MARKS_FILE: self._marks.rows(marks, self.tokens)}).items():
-            self._files[name].write(content := array.tobytes())
+            content = array.tobytes()
+            self._files[name].write(content)
             self._hashes[name].update(content)
         self.place, self.tokens = place, self.tokens + len(documents)
         self.stats.add(stats)
@@ -291,19 +303,20 @@ class _Draft:
 def encode_all(
     encoder: Encoder, batches: Iterator[tuple[T, list[Record]]]
 ) -> Iterator[tuple[T, EncodedBatch]]:
-    """Each batch comes with a tag, which is handed back. Small data are done before any worker starts."""
+    """Encode tagged batches, and yield the results in order. Workers start only if it takes long."""
     spent = 0.0
     for tag, records in batches:
         began = time.monotonic()
         encoded = _encode(encoder, records)
         spent += time.monotonic() - began
         yield tag, encoded
-        if spent > _ALONE_FOR and (count := worker_count()) > 1:
+        count = worker_count() if spent > _ALONE_FOR else 1
+        if count > 1:
             yield from _on_workers(encoder, batches, count)
 
 
 def worker_count() -> int:
-    """loky counts the cores that the scheduler or the container allows."""
+    """Return how many workers fit the free memory and the cores that the scheduler or container allows."""
     import loky
 
     return min(loky.cpu_count(), psutil.virtual_memory().available // _WORKER_BYTES)
@@ -371,22 +384,23 @@ def _work(records: list[Record]) -> EncodedBatch:
 
 
 def probe_stream(source: Source, encoder: Encoder) -> None:
-    """Refuse a stream if its leading records would be refused. Files can differ, so each is sampled."""
-    places = _places(source)
-    share = _CHARACTERS // max(len(places), 1)
-    while places:  # each file is closed before the next is opened
-        encoder.check(take(ticking(places.pop(0)), share, _PROBED_RECORD_COST))
+    """Check a sample of a stream's records before training, since the rest is read only as the run goes."""
+    samples = _samples(source)
+    share = _PROBED_CHARACTERS // max(len(samples), 1)
+    while samples:  # each file is closed before the next is opened
+        encoder.check(take(ticking(samples.pop(0)), share, _PROBED_RECORD_COST))
 
 
-def _places(source: Source) -> list[Iterator[Record]]:
+def _samples(source: Source) -> list[Iterator[Record]]:
+    """Return readers that begin at places spread over the source, since its files can differ."""
     if not isinstance(source, Files):  # the shards of a hub dataset have the same columns
         return [source.read(0)]
-    most = _REMOTE_PLACES if is_url(source.name) else _LOCAL_PLACES
+    most = _REMOTE_SAMPLES if is_url(source.name) else _LOCAL_SAMPLES
     files = [file for file in source.files if format_of(file) != "text"]
-    places = [source.read_file(files[number], None) for number in _spread(len(files), most)]
+    samples = [source.read_file(files[number], None) for number in _spread(len(files), most)]
     if files and source.shards > len(source.files):  # a large file can change its layout on the way
-        places += map(source.read, _spread(source.shards, most // 8))
-    return places
+        samples += map(source.read, _spread(source.shards, most // 8))
+    return samples
 
 
 def _spread(count: int, most: int) -> list[int]:

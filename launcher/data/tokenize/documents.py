@@ -1,10 +1,10 @@
-"""Arithmetic on spans of a source's flat token array."""
+"""Tokenised documents in flat arrays: their files, and arithmetic on spans of their tokens."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import xxhash
@@ -25,6 +25,8 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Documents:
+    """Documents laid end to end in flat arrays, which are in memory or mapped from files."""
+
     tokens: Ids
     labels: NDArray[np.int32] | None  # unshifted, one a token; None: the tokens themselves
     starts: NDArray[np.int64]  # where each document begins; tokens before the first go on an earlier one
@@ -49,16 +51,18 @@ class Documents:
         )
 
     def count_longer(self, length: int) -> int:
+        """Return how many documents have more than `length` tokens."""
         step = 1 << 20  # documents at a time, so that memory stays flat
         inner = (np.diff(self.starts[at : at + step + 1]) for at in range(0, len(self.starts), step))
         last = len(self) - self.starts[-1:]
         return sum(int(np.count_nonzero(lengths > length)) for lengths in chain(inner, [last]))
 
     def head(self, cut: int) -> "Documents":
+        """Return the tokens before `cut`."""
         return self._part(slice(cut), self.starts[: self.starts.searchsorted(cut)])
 
     def tail(self, cut: int) -> "Documents":
-        """The tokens from `cut` on, the first of which begins a document."""
+        """Return the tokens from `cut` on, the first of which then begins a document."""
         starts = self.starts[self.starts.searchsorted(cut, "right") :] - cut
         if cut < len(self):
             starts = np.concatenate([[0], starts])
@@ -88,7 +92,7 @@ def stored_arrays(documents: Documents, dtype: DTypeLike, written: int = 0) -> d
 
 
 def content_hash(hashes: Iterable[xxhash.xxh3_128]) -> str:
-    """Of documents, from the hashes of their files."""
+    """Combine the hashes of the documents' files into one."""
     return xxhash.xxh3_64_hexdigest(b"".join(part.digest() for part in hashes))
 
 
@@ -135,7 +139,7 @@ def union(*parts: Spans) -> Spans:
 
 
 def complement(spans: Spans, length: int) -> Spans:
-    """Return the tokens of `length` that the sorted `spans` leave."""
+    """Return the spans of range(length) that the sorted `spans` do not cover."""
     gaps = np.concatenate([[0], spans.ravel(), [length]]).reshape(-1, 2)
     return gaps[gaps[:, 0] < gaps[:, 1]]
 
@@ -147,7 +151,7 @@ def lies_within(spans: Spans, cover: Spans) -> NDArray[np.bool_]:
 
 
 def expand_ranges(firsts: Indices, stops: Indices) -> tuple[Indices, Indices]:
-    """Return, for every index in the ranges from `firsts` to `stops`, its range's number and the index."""
+    """Return two arrays with an item for each index in the given ranges: its range's number, and itself."""
     counts = stops - firsts
     numbers = np.repeat(np.arange(len(counts)), counts)
     return numbers, np.arange(len(numbers)) + (firsts - np.cumsum(counts) + counts)[numbers]
@@ -172,3 +176,27 @@ def copy_out(documents: Documents, spans: Spans) -> Documents:
         columns = {name: np.asarray(values[start:stop]) for name, values in documents.columns.items()}
         parts.append(Documents(np.asarray(documents.tokens[start:stop]), labels, starts, columns))
     return Documents.join(parts)
+
+
+def lazy_array(length: int, read: Callable[[int, int], NDArray[Any]]) -> NDArray[Any]:
+    """Return a stand-in for an array, whose items from a start to a stop come from `read`.
+
+    It can be measured, sliced and converted by numpy. Only converting it reads anything.
+    """
+    return cast(NDArray[Any], _LazyArray(range(length), read))
+
+
+@dataclass(frozen=True)
+class _LazyArray:
+    span: range
+    read: Callable[[int, int], NDArray[Any]]
+
+    def __len__(self) -> int:
+        return len(self.span)
+
+    def __getitem__(self, span: slice) -> "_LazyArray":
+        return _LazyArray(self.span[span], self.read)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        start, stop = (self.span.start, self.span.stop) if self.span else (0, 0)
+        return np.array(self.read(start, stop), dtype)

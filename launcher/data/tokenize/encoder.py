@@ -1,4 +1,4 @@
-"""From records to documents: their tokens, and which of those are supervised."""
+"""Encoding records as documents: their tokens, their labels, and counts of what was skipped."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,7 +33,7 @@ _ONE_FOR_EACH_ANSWER = (
 
 @dataclass
 class EncodeStats:
-    """What became of the records."""
+    """Counts from encoding a source: what was skipped or cut, the labelled tokens, and the largest id."""
 
     notes: Counter[str] = field(default_factory=Counter)
     labelled: int = 0  # tokens
@@ -69,15 +69,15 @@ class EncodeStats:
     def check_vocabulary(self, vocab_size: int | None) -> None:
         if vocab_size is None or self.top_id < vocab_size:
             return
-        cure = (
+        fix = (
             "Use the model's own tokenizer (data.tokenizer), or raise model.vocab_size if the model has no "
             "model.path."
         )
         if self.top_token:
-            cure = f"It is {self.top_token}; to grow the model for it, add {adding_token(self.top_token)}."
+            fix = f"It is {self.top_token}; to grow the model for it, add {adding_token(self.top_token)}."
         raise UsageError(
             f"{self.top_place}: the token id {self.top_id} is outside the model's vocabulary of "
-            f"{vocab_size}. {cure}"
+            f"{vocab_size}. {fix}"
         )
 
 
@@ -112,6 +112,8 @@ def take(records: Iterator[Record], size: int, least: int = 16) -> list[Record]:
 
 
 class Encoder:
+    """Turns records of one format into documents."""
+
     def __init__(
         self,
         record_format: RecordFormat,
@@ -120,7 +122,7 @@ class Encoder:
         seq_len: int,
         columns: Sequence[str] = (),
     ) -> None:
-        """`tokenizer` is None for input_ids rows. `columns` are numeric ones to carry with the tokens."""
+        """Take `tokenizer=None` for input_ids. `columns` are numeric columns to carry with the tokens."""
         self.format, self._config, self.columns = record_format, config, list(dict.fromkeys(columns))
         self._tokenizer: Any = tokenizer
         wants_chat = config.chat is True or (config.chat == "auto" and bool(tokenizer and tokenizer.is_chat))
@@ -131,7 +133,7 @@ class Encoder:
 
     @property
     def identity(self) -> list[Any]:
-        """All that the tokens of given records depend on."""
+        """Every setting that the tokens of a record depend on, for cache keys."""
         config = self._config
         tokenizer = self._tokenizer and [self._tokenizer.identity, self._tokenizer.additions]
         layout: list[Any] = [self.format.kind, self.format.fields, answer_gap(self.format, config)]
@@ -151,7 +153,7 @@ class Encoder:
         self._examples(records, EncodeStats())
 
     def encode_traced(self, records: Sequence[Record], stats: EncodeStats) -> tuple[Documents, list[Record]]:
-        """The documents, and for each of their `starts` the record that it came from."""
+        """Return the documents, and the record that each of them begins with."""
         encoded = list(self._shortened(self._tokenised(records, stats), stats))
         if not encoded:
             return Documents(np.empty(0, self.dtype), None, np.empty(0, np.int64), self._values([])), []
@@ -167,7 +169,8 @@ class Encoder:
         is_label = documents.targets >= 0
         stats.labelled += int(np.count_nonzero(is_label) - np.count_nonzero(is_label[documents.starts]))
         for array in (documents.tokens, documents.targets):
-            if array[top := array.argmax()] > stats.top_id:
+            top = array.argmax()
+            if array[top] > stats.top_id:
                 stats.top_place = kept[bounds.searchsorted(top, "right") - 1].rough_place
                 stats.top_id = int(array[top])
                 stats.top_token = self._tokenizer and self._tokenizer.added_token(stats.top_id)
@@ -203,7 +206,8 @@ class Encoder:
             if isinstance(example, Labelled):
                 yield from (Encoded(record, *document) for document in example.documents())
             elif isinstance(example, str):
-                before, after = self._frame(record, tokens := next(ids), example)
+                tokens = next(ids)
+                before, after = self._frame(record, tokens, example)
                 tokens = _join(before, tokens, after)
                 yield Encoded(record, tokens, tokens)
             else:
@@ -212,10 +216,8 @@ class Encoder:
                 if isinstance(example, Joined):
                     open_ended = replace(record, closes=not example.has_stop)
                     before, after = self._frame(open_ended, tokens, example.transcript.text)
-                    tokens, labels = (
-                        _join(before, tokens, after),
-                        _join([IGNORE] * len(before), labels, after),
-                    )
+                    tokens = _join(before, tokens, after)
+                    labels = _join([IGNORE] * len(before), labels, after)
                 yield Encoded(record, tokens, labels)
 
     def _examples(self, records: Sequence[Record], stats: EncodeStats) -> list[tuple[Record, Any]]:
@@ -235,16 +237,16 @@ class Encoder:
 
     def _read(self, record: Record, stats: EncodeStats) -> list[Any]:
         """Return the record's examples, ready to be tokenised. Most records have one."""
-        values, row = (
+        values, reader = (
             main_fields(record, self.format),
             ExampleReader(record, self.format, self._config, self.columns),
         )
-        row.check_wanted()
+        reader.check_wanted()
         stop = self._stop_after(values[0]) if self.format.kind == "pair" else ""
-        example = row.example(self.chat, is_templated=bool(stop))
-        row.columns.check_rest(is_plain=not isinstance(example, Conversation))
-        written = self._write(example, stop, row.notes)
-        stats.notes.update(row.notes)
+        example = reader.example(self.chat, is_templated=bool(stop))
+        reader.columns.check_rest(is_plain=not isinstance(example, Conversation))
+        written = self._write(example, stop, reader.notes)
+        stats.notes.update(reader.notes)
         return written
 
     def _stop_after(self, prompt: Any) -> str:
@@ -252,7 +254,10 @@ class Encoder:
         return self._tokenizer.stop_after(prompt) if self.chat and isinstance(prompt, str) else ""
 
     def _write(self, example: Example, stop: str, notes: set[str]) -> list[Any]:
-        """Return the example's texts. An answer that later turns shorten gets a chat of its own."""
+        """Render an example as the texts to tokenise.
+
+        An answer that the template shortens once later turns follow gets a conversation of its own.
+        """
         if isinstance(example, Labelled):
             return [example]
         if isinstance(example, list):
@@ -277,7 +282,7 @@ class Encoder:
         return Joined(Transcript(text, [(len(prompt), len(text))]), bool(stop))
 
     def _frame(self, record: Record, ids: Ids, text: str) -> tuple[list[int], list[int]]:
-        """The tokens that begin and end a document, unless its text has them."""
+        """Return the tokens to put before and after a document, unless its text has them already."""
         tokenizer, before, after = self._tokenizer, [], []
         if record.opens and ids[: len(tokenizer.bos_ids)].tolist() != tokenizer.bos_ids:
             before = tokenizer.bos_ids
@@ -287,6 +292,7 @@ class Encoder:
         return before, after
 
     def _shortened(self, encoded: Iterator[Encoded], stats: EncodeStats) -> Iterator[Encoded]:
+        """Apply data.overlong, and drop the documents that have no label."""
         limit, overlong = self._limit, self._config.overlong
         for one in encoded:
             record, ids, labels, _ = one
@@ -309,7 +315,7 @@ class Encoder:
                 yield one.cut(limit)
 
     def _lacks_labels(self, labels: Ids) -> bool:
-        """Nothing predicts a document's first token."""
+        """Return True if no token but the first has a label. Nothing predicts the first."""
         return self.format.kind != "text" and not np.any(labels[1:] != IGNORE)
 
 

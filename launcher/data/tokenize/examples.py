@@ -1,4 +1,4 @@
-"""The kinds of row, checked and brought to three forms: texts, a conversation, or ids."""
+"""Reading a record as an example in one of three forms: texts, a conversation, or token ids."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,7 @@ from launcher.config.data import DataConfig
 from launcher.data.chat import messages as forms
 from launcher.data.chat.messages import Conversation, Message
 from launcher.data.chat.shared_prompt import split_conversations
-from launcher.data.read.columns import TOKEN_MASKS, Columns, UnknownInput, ignoring, is_metadata
+from launcher.data.read.columns import TOKEN_MASKS, Columns, UnknownInput, is_metadata
 from launcher.data.read.fields import (
     Skip,
     as_integers,
@@ -38,6 +38,8 @@ Texts = list[str]
 
 @dataclass(frozen=True)
 class Labelled:
+    """An example that is token ids already."""
+
     ids: Ids
     labels: Ids  # unshifted
     lengths: tuple[int, ...] = ()  # of its documents, if it holds several
@@ -68,27 +70,29 @@ def read_labelled(ids: Ids, columns: Columns, per_token: Mapping[str, Values]) -
     for name, values in per_token.items():
         if len(values) != len(ids):
             raise BadRecord(f"it has {len(ids)} input_ids and {len(values)} {name}")
-    row = Labelled(
+    example = Labelled(
         ids[real], labels[real], columns={name: values[real] for name, values in per_token.items()}
     )
-    _check_ids(row)
+    _check_ids(example)
 
     # Packed examples are told by positions that start again, or by a mask that numbers them.
     positions = column("position_ids", np.arange(len(ids)))[real]
     starts = np.flatnonzero((np.diff(positions) <= 0) | (np.diff(attention[real]) != 0)) + 1
-    lengths = np.diff([0, *starts, len(row.ids)])
-    if (stated := columns.get("seq_lengths")) is not None:  # as trl packs rows
+    lengths = np.diff([0, *starts, len(example.ids)])
+    stated = columns.get("seq_lengths")  # as trl packs examples
+    if stated is not None:
         lengths = as_integers(stated, "seq_lengths")
-    if lengths.sum() != len(row.ids) or lengths.min(initial=0) < 0:
-        raise BadRecord(f"it has {len(row.ids)} input_ids, and its seq_lengths add up to {lengths.sum()}")
-    return replace(row, lengths=tuple(lengths))
+    if lengths.sum() != len(example.ids) or lengths.min(initial=0) < 0:
+        raise BadRecord(f"it has {len(example.ids)} input_ids, and its seq_lengths add up to {lengths.sum()}")
+    return replace(example, lengths=tuple(lengths))
 
 
-def _check_ids(row: Labelled) -> None:
-    if not len(row.ids):
+def _check_ids(example: Labelled) -> None:
+    if not len(example.ids):
         raise Skip("empty")
-    for array in (row.ids, row.labels[row.labels != IGNORE]):
-        if len(outside := array[(array < 0) | (array >= 2**31)]):
+    for array in (example.ids, example.labels[example.labels != IGNORE]):
+        outside = array[(array < 0) | (array >= 2**31)]
+        if len(outside):
             raise BadRecord(f"the id {outside[0]} is outside every vocabulary (only a label may be {IGNORE})")
 
 
@@ -96,12 +100,12 @@ Example = Texts | Conversation | Labelled
 
 
 class ExampleReader:
-    """Makes examples of a record, and uses its other columns for them. Methods raise BadRecord or Skip."""
+    """Builds the example of one record from its columns. Its methods raise BadRecord or Skip."""
 
     def __init__(
         self, record: Record, record_format: RecordFormat, config: DataConfig, numeric: Sequence[str] = ()
     ) -> None:
-        """`numeric` are the columns that the objective reads, which therefore have no other meaning."""
+        """Take as `numeric` the columns that the objective reads, which then have no other meaning."""
         self._record, self._format, self._config = record, record_format, config
         self.columns = Columns(record, record_format, config, numeric)
         self._numeric = numeric
@@ -120,12 +124,12 @@ class ExampleReader:
                 raise UnknownInput(
                     f"{name!r} is {sample(value)}, which may be a class or may mark a good or a bad answer. "
                     f"To skip the bad answers, add data.columns.{name}=label. To learn them all, add "
-                    f"{self._ignoring(name)}"
+                    f"{self.columns.ignoring(name)}"
                 )
             if verdict is None:
                 raise BadRecord(
                     f"{name!r} is {sample(value)}, which does not say whether the answer is good or bad (if "
-                    f"it means something else, add {self._ignoring(name)})"
+                    f"it means something else, add {self.columns.ignoring(name)})"
                 )
             if not verdict:
                 raise Skip(f"its {name} is false, which marks a bad completion")
@@ -134,7 +138,7 @@ class ExampleReader:
             if weight is None:
                 raise BadRecord(
                     f"its {name} is {sample(value)}, and an example can weigh only 0 or 1 (to weigh all "
-                    f"alike, add {self._ignoring(name)})"
+                    f"alike, add {self.columns.ignoring(name)})"
                 )
             if not weight:
                 raise Skip(f"its {name} is 0")
@@ -226,7 +230,7 @@ class ExampleReader:
         return [text for text in dict.fromkeys(texts) if not _holds(present, text)]
 
     def _conversation(self, context: list[Message], messages: list[Message]) -> Conversation:
-        """The assistant's turns are learnt in `messages`, and not in `context`."""
+        """Build a conversation that learns the assistant's turns in `messages`, and not in `context`."""
         is_context = [True] * len(context) + [False] * len(messages)
         whole = [dict(message) for message in context + messages]
         opening = int(bool(whole) and whole[0]["role"] in ("system", "developer"))
@@ -236,9 +240,11 @@ class ExampleReader:
         tools, filled = self._tools()
         chat = Conversation(whole, [], tools or None, self._template_args())
         for number, message in enumerate(chat.messages):
-            if calls := message.get("tool_calls"):
+            calls = message.get("tool_calls")
+            if calls:
                 message["tool_calls"] = [forms.with_object_arguments(call, tools, filled) for call in calls]
-            if text := message.pop(forms.CALL_TEXT, None):
+            text = message.pop(forms.CALL_TEXT, None)
+            if text:
                 chat.call_texts[number] = text
             weight = message.pop(forms.WEIGHT, 1)
             if message["role"] != "assistant" or is_context[number] or not weight:
@@ -260,7 +266,7 @@ class ExampleReader:
             name = self.columns.items("system")[0][0]
             raise BadRecord(
                 f"its system message differs from its column {name!r} (to use only the messages, add "
-                f"{self._ignoring(name)})"
+                f"{self.columns.ignoring(name)})"
             )
         return [{"role": "system", "content": _GAP.join(texts)}] if texts else []
 
@@ -284,18 +290,19 @@ class ExampleReader:
             return
         answers = [chat.messages[turn] for turn in chat.turns]
         present = [answer.get(key, "") for answer in answers for key in ("reasoning_content", "content")]
-        if not (texts := self._new_texts("reasoning", _GAP.join(present))):
+        texts = self._new_texts("reasoning", _GAP.join(present))
+        if not texts:
             return
         if len(answers) > 1 or "reasoning_content" in answers[0]:
             name = self.columns.items("reasoning")[0][0]
             raise BadRecord(
                 f"it is unclear which answer the column {name!r} belongs to (put it in that message as "
-                f"'reasoning_content', or add {self._ignoring(name)})"
+                f"'reasoning_content', or add {self.columns.ignoring(name)})"
             )
         answers[0]["reasoning_content"] = _GAP.join(texts)
 
     def _tools(self) -> tuple[list[Any], bool]:
-        """Return the tools, and whether the row has been through a table, which alters objects."""
+        """Return the tools, and whether the record has been through Arrow, which alters objects."""
         columns = self.columns.items("tools")
         filled = self._record.origin.is_table or forms.has_null_properties([value for _, value in columns])
         is_sharegpt = plain_name(self._format.fields[0]) == "conversations"
@@ -326,7 +333,7 @@ class ExampleReader:
                     needs[key] = f"the message key {key!r}"
         return {
             name: f"{what}, which may change what the example means. To train without it, add "
-            f"{self._ignoring(name)}"
+            f"{self.columns.ignoring(name)}"
             for name, what in sorted(needs.items())
             if not self.columns.ignores(name)
         }
@@ -335,12 +342,9 @@ class ExampleReader:
         kept = ("role", "content", "from", "value")  # a column may have one of these names too
         return {key: value for key, value in fields.items() if key in kept or not self.columns.drops(key)}
 
-    def _ignoring(self, name: str) -> str:
-        return ignoring([*self._config.ignore_columns, name])
-
 
 def answer_gap(record_format: RecordFormat, config: DataConfig) -> str:
-    """Return what stands between a prompt and its answer with no template: a blank line in Alpaca's rows."""
+    """Return the text between a prompt and its answer when there is no template: a blank line for Alpaca."""
     is_named = config.field or config.prompt_field or config.completion_field
     return _GAP if plain_name(record_format.fields[0]) == "instruction" and not is_named else ""
 

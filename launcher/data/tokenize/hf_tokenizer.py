@@ -1,4 +1,8 @@
-"""A tokenizer from the hub, for which one process of a node asks."""
+"""Hugging Face tokenizers, with the chat template and stop tokens that their model's folder states.
+
+AutoTokenizer misses some of those: AutoProcessor has its own places for the chat template, and `generate`
+takes its stop tokens from generation_config.json or config.json.
+"""
 
 import json
 import pickle
@@ -49,7 +53,7 @@ _OF_THE_MODEL = (
 
 @dataclass(frozen=True)
 class Changes:
-    """What a config makes of a tokenizer."""
+    """The changes that a config makes to a tokenizer."""
 
     template: str | None = None  # its text
     args: dict[str, Any] = field(default_factory=dict)  # for the template
@@ -62,7 +66,10 @@ UNCHANGED = Changes()
 
 
 class HfTokenizer:
-    """transformers takes seconds to import, so a run whose tokens are cached reads only a few kept facts."""
+    """A tokenizer of transformers, which is loaded only when it is needed.
+
+    transformers takes seconds to import, so a run whose tokens are cached reads only a few cached facts.
+    """
 
     def __init__(
         self, name: str, cache: Cache, changes: Changes = UNCHANGED, revision: str | None = None
@@ -87,7 +94,7 @@ class HfTokenizer:
         self.added_ids: list[int] = facts["added_ids"]
 
     def __getstate__(self) -> dict[str, Any]:
-        """For a worker, which then reads no file, and imports transformers only for a chat."""
+        """Return the state for a worker, which then reads no file and imports transformers only for chats."""
         state = vars(self) | {"_backend": self._backend, "_added": self._added}
         state["_pickled"] = pickle.dumps(self._inner)
         state["splits_special"] = self._backend.encode_special_tokens  # which its own pickle leaves out
@@ -105,7 +112,7 @@ class HfTokenizer:
         return transcribe(self.template_for(chat), chat)
 
     def template_for(self, chat: Conversation) -> ChatTemplate:
-        """A row's own arguments win over the config's."""
+        """Return the template for a conversation, whose own arguments win over the config's."""
         if not self._inner.chat_template:
             raise UsageError(
                 f"The tokenizer {self._name} has no chat template. Add data.chat_template=chatml, or name a "
@@ -178,7 +185,7 @@ class HfTokenizer:
                 f"The tokenizer {self._name} needs transformers; run `pip install transformers`."
             ) from None
         folder = Path(self._name).expanduser()
-        cure = "Set data.tokenizer to bytes, a hub name or a folder with tokenizer files."
+        fix = "Set data.tokenizer to bytes, a hub name or a folder with tokenizer files."
         try:
             if folder.is_dir():
                 inner = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -188,15 +195,16 @@ class HfTokenizer:
             raise
         except Exception as error:  # the hub, the parsers and the converters each have their own
             reason = str(error).strip().partition("\n")[0].rstrip(". ")
-            raise UsageError(f"Cannot load the tokenizer {self._name}: {reason}. {cure}") from None
+            raise UsageError(f"Cannot load the tokenizer {self._name}: {reason}. {fix}") from None
         # From a model's config alone, transformers makes a tokenizer that turns every text into nothing.
         if len(inner) <= len(inner.all_special_ids):
-            raise UsageError(f"{self._name} holds no tokenizer. {cure}")
+            raise UsageError(f"{self._name} holds no tokenizer. {fix}")
         if not hasattr(inner, "backend_tokenizer"):
             raise UsageError(
                 f"The tokenizer {self._name} has no tokenizer.json form. Train on input_ids rows."
             )
-        if tokens := self._changes.special_tokens:
+        tokens = self._changes.special_tokens
+        if tokens:
             inner.add_special_tokens({"extra_special_tokens": tokens}, replace_extra_special_tokens=False)
         if self._changes.template is not None:
             inner.chat_template = self._changes.template
@@ -266,6 +274,7 @@ class HfTokenizer:
         self._check_args()
         framed = backend.encode("a")
         vocab_size, loaded = max(inner.get_vocab().values()) + 1, self._as_loaded
+        identity = digest(json.loads(backend.to_str()), loaded["chat_template"], loaded["eos_token_id"])
         now = {name: getattr(inner, name) for name in ("chat_template", "eos_token")}
         return {
             "vocab_size": vocab_size,
@@ -273,9 +282,7 @@ class HfTokenizer:
             "eos_id": inner.eos_token_id,
             "eos_text": inner.eos_token or "",
             "stop_ids": [token for token in self._stop_ids() if 0 <= token < vocab_size],
-            "identity": digest(json.loads(backend.to_str()), loaded["chat_template"], loaded["eos_token_id"])[
-                :16
-            ],
+            "identity": identity[:16],
             "additions": {name: digest(value) for name, value in now.items() if value != loaded[name]},
             "is_chat": bool(inner.chat_template),
             "added_ids": inner.convert_tokens_to_ids(self._changes.special_tokens),
@@ -288,7 +295,8 @@ class HfTokenizer:
         if inner.chat_template:
             with suppress(Refused):  # a template that wants more must not bar training on plain text
                 stops.append(inner.get_added_vocab().get(self.template_for(_NO_CHAT).endings.last))
-        if of_model is None and (folder := _local_folder(self._name, self._revision)):
+        folder = _local_folder(self._name, self._revision)
+        if of_model is None and folder:
             of_model = model_stop_ids(folder)
         return [token for token in dict.fromkeys([*stops, *(of_model or [])]) if token is not None]
 
@@ -302,7 +310,8 @@ def _local_folder(name: str, revision: str | None) -> Path | None:
 
     with suppress(ValueError):  # not a hub name
         for file in TOKENIZER_FILES[:2]:  # a model's download has fetched its config.json already
-            if isinstance(found := try_to_load_from_cache(name, file, revision=revision), str):
+            found = try_to_load_from_cache(name, file, revision=revision)
+            if isinstance(found, str):
                 return Path(found).parent
     return None
 
@@ -335,7 +344,7 @@ def model_stop_ids(folder: Path) -> list[int]:
 
 
 def find_end_token(folder: Path, tokenizer: Any) -> str | None:
-    """Return the end token of a tokenizer of transformers that names none, as a bare tokenizer.json does.
+    """Find an end token for a tokenizer that names none, as a bare tokenizer.json does.
 
     It is the model's, or else the only added token with one of the usual names.
     """
@@ -369,7 +378,10 @@ def _read_json(file: Path) -> dict[str, Any]:
 
 
 def load_from_hub(name: str, revision: str | None, cache: Cache) -> Any:
-    """transformers lists the repository at every load, so later ones are local if that gives the same."""
+    """Load a tokenizer from the hub, or from the hub's cache alone if that gives the same one.
+
+    transformers lists the repository at every load, which only one process of a node should do.
+    """
     from huggingface_hub import is_offline_mode
     from transformers import AutoTokenizer
 
@@ -391,7 +403,8 @@ def load_from_hub(name: str, revision: str | None, cache: Cache) -> Any:
     expected = cache.value("hub-tokenizers", [name, repository.commit, _OF_THE_MODEL], fetch)
     if not fetched:
         with suppress(Exception):  # the hub's cache has lost a file, for which each parser has its own
-            if _fingerprint(local := load(revision=repository.commit, local_files_only=True)) == expected:
+            local = load(revision=repository.commit, local_files_only=True)
+            if _fingerprint(local) == expected:
                 return local
         fetch()
     return fetched[0]

@@ -1,28 +1,27 @@
-"""Many arrays of ids as one, with no copy."""
+"""Token files as documents. The ids are mapped in place, and the cache holds only where documents begin."""
 
 import json
 import logging
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import xxhash
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from launcher.common import progress
 from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig
 from launcher.data.cache import Cache, digest, stamp
-from launcher.data.cache.integrity import checked
 from launcher.data.read.records import RecordOrigin
 from launcher.data.read.token_files import Download, TokenFile, TokenFiles, indexed_starts, open_token_file
 from launcher.data.sequences import Ids
 from launcher.data.tokenize.cached import Tokenised
-from launcher.data.tokenize.documents import Documents, map_array
+from launcher.data.tokenize.documents import Documents, lazy_array, map_array
 from launcher.data.tokenize.encoder import EncodeStats
 from launcher.data.tokenize.source_map import Mark
 
@@ -35,13 +34,15 @@ _MAPPED_AT_ONCE = 128  # files; each map holds a file descriptor
 
 @dataclass(frozen=True)
 class EndToken:
+    """The id that ends a document in a token file."""
+
     id: int | None
     is_default: bool = False  # the byte tokenizer's, which nobody named: it holds only if no id is above it
 
 
 @dataclass(frozen=True)
 class _Scan:
-    """What one pass over a file finds."""
+    """What one pass over a token file finds: its hash, its largest id and where its documents begin."""
 
     file: TokenFile
     folder: Path
@@ -54,13 +55,14 @@ class _Scan:
         if by_end_token or self.file.index:
             found = map_array(self.folder / "starts.bin", np.int64)
             yield from (found[at : at + _STEP] for at in range(0, len(found), _STEP))
-        elif row := self.file.row_length:
-            yield np.arange(row, self.file.length, row)
+        elif self.file.row_length:
+            yield np.arange(self.file.row_length, self.file.length, self.file.row_length)
 
 
 def map_tokens(
     source: TokenFiles, end_token: Callable[[], EndToken], data: DataConfig, seq_len: int, cache: Cache
 ) -> Tokenised:
+    """Return token files as documents. `end_token` is called only if some file has no index."""
     name = source.name
     files = [file for path in source.paths if (file := open_token_file(path, data.token_dtype)).length]
     if not files:
@@ -77,9 +79,14 @@ def map_tokens(
     folder = cache.folder("token-bounds", key, partial(_write_starts, scans, by_end_token))
     starts = map_array(folder / "starts.bin", np.int64)
     content = digest([scan.hash for scan in scans], (folder / "hash").read_text())[:16]
-    tokens = joined(firsts[:-1], int(firsts[-1]), lru_cache(_MAPPED_AT_ONCE)(lambda at: files[at].map()))
-    if source.downloads:
-        tokens = checked(tokens, partial(_check_copies, source, files, firsts))
+    mapped = lru_cache(_MAPPED_AT_ONCE)(lambda at: files[at].map())
+
+    def read(at: int, start: int, stop: int) -> Ids:
+        file = files[at]
+        if source.downloads:
+            source.downloads[file.path].check(file.byte_of(start), file.byte_of(stop))
+        return mapped(at)[start:stop]
+
     if len(starts) == len(files) and not all(file.index for file in files):
         _report_no_end(name, end, data)
 
@@ -87,7 +94,7 @@ def map_tokens(
         at = int(firsts.searchsorted(token, "right")) - 1
         return Mark(token, RecordOrigin(str(files[at].path), "token"), token - int(firsts[at]))
 
-    documents = Documents(tokens, None, starts)
+    documents = Documents(_joined(firsts, read), None, starts)
     stats = EncodeStats(top_id=top.top_id, top_place=f"{top.file.path}, token {top.top_at}")
     tokenised = Tokenised(documents, content, stats, lambda: trace)
     if data.overlong != "split":
@@ -97,14 +104,6 @@ def map_tokens(
     if stats.notes:
         log.warning("%s: %s", name, stats.summary())
     return tokenised
-
-
-def _check_copies(
-    source: TokenFiles, files: list[TokenFile], firsts: NDArray[np.int64], start: int, stop: int
-) -> None:
-    for at in range(firsts.searchsorted(start, "right") - 1, firsts.searchsorted(stop)):
-        file, first = files[at], int(firsts[at])
-        source.downloads[file.path].check(file.byte_of(start - first), file.byte_of(stop - first))
 
 
 def _report_no_end(name: str, end: EndToken, data: DataConfig) -> None:
@@ -154,8 +153,8 @@ def _write_scan(file: TokenFile, end_id: int | None, copy: Download | None, fold
                 facts = {"top_id": int(chunk.max()), "top_at": at + int(chunk.argmax())}
             if end_id is not None:
                 ends = chunk == end_id
-                if row := file.row_length:
-                    ends[(row - 1 - at) % row :: row] = True
+                if file.row_length:
+                    ends[(-1 - at) % file.row_length :: file.row_length] = True
                 write(np.flatnonzero(ends) + at + 1)
         if file.index:
             for starts in indexed_starts(file):
@@ -168,7 +167,8 @@ def _write_starts(scans: Sequence[_Scan], by_end_token: bool, folder: Path) -> N
     with (folder / "starts.bin").open("wb") as out:
         for scan in scans:
             for starts in scan.starts(by_end_token):
-                out.write(packed := (starts + first).tobytes())
+                packed = (starts + first).tobytes()
+                out.write(packed)
                 content.update(packed)
                 progress.tick()
             first += scan.file.length
@@ -176,22 +176,23 @@ def _write_starts(scans: Sequence[_Scan], by_end_token: bool, folder: Path) -> N
 
 
 def _shortened(whole: Tokenised, overlong: str, seq_len: int, cache: Cache) -> Tokenised:
-    """The documents that data.overlong keeps, as excerpts of the same files."""
+    """Apply data.overlong, and return the kept documents as views of the same files."""
     documents, key = whole.documents, [_VERSION, whole.content, overlong, seq_len]
     folder = cache.folder("token-excerpts", key, partial(_write_excerpts, documents, overlong, seq_len))
     sources, bounds = (map_array(folder / name, np.int64) for name in ("sources.bin", "bounds.bin"))
-    if count := int((folder / "overlong").read_text()):
+    count = int((folder / "overlong").read_text())
+    if count:
         fate = "skipped" if overlong == "drop" else "truncated"
         whole.stats.notes[f"{fate}: longer than train.seq_len"] = count
 
-    def excerpt(at: int) -> Ids:
-        return documents.tokens[sources[at] : sources[at] + bounds[at + 1] - bounds[at]]
+    def excerpt(at: int, start: int, stop: int) -> Ids:
+        return documents.tokens[sources[at] + start : sources[at] + stop]
 
     def trace(token: int) -> Mark:
         at = int(bounds.searchsorted(token, "right")) - 1
         return whole.open_trace()(int(sources[at] + token - bounds[at]))._replace(token=token)
 
-    kept = Documents(joined(bounds[:-1], int(bounds[-1]), excerpt), None, bounds[:-1])
+    kept = Documents(_joined(bounds, excerpt), None, bounds[:-1])
     return Tokenised(kept, digest(key)[:16], whole.stats, lambda: trace)
 
 
@@ -212,39 +213,18 @@ def _write_excerpts(documents: Documents, overlong: str, seq_len: int, folder: P
     (folder / "overlong").write_text(str(documents.count_longer(seq_len)))
 
 
-def joined(firsts: NDArray[np.int64], length: int, piece: Callable[[int], Ids]) -> Ids:
-    """`piece(n)` from the index `firsts[n]` on. The result can be measured, sliced and converted by numpy."""
-    return cast(Ids, _Joined(firsts, piece, 0, length))[:]
+def _joined(bounds: NDArray[np.int64], piece: Callable[[int, int, int], Ids]) -> Ids:
+    """Return many arrays as one lazy array. The nth lies between `bounds[n]` and `bounds[n + 1]`.
 
+    `piece(n, start, stop)` gives a slice of the nth.
+    """
 
-@dataclass(frozen=True)
-class _Joined:
-    firsts: NDArray[np.int64]
-    piece: Callable[[int], Ids]
-    start: int
-    stop: int
+    def read(start: int, stop: int) -> Ids:
+        joined = np.empty(stop - start, np.int64)
+        for number in range(bisect_right(bounds, start) - 1, bisect_left(bounds, stop)):
+            first = int(bounds[number])
+            low, high = max(start, first), min(stop, int(bounds[number + 1]))
+            joined[low - start : high - start] = piece(number, low - first, high - first)
+        return joined
 
-    def __len__(self) -> int:
-        return self.stop - self.start
-
-    def __getitem__(self, span: slice) -> "Ids | _Joined":
-        """Within one piece, a view of that piece."""
-        indices = range(self.start, self.stop)[span]
-        if not indices:
-            return np.empty(0, np.int64)
-        part = replace(self, start=indices.start, stop=indices.stop)
-        numbers = part._numbers()
-        if len(numbers) == 1:
-            return part._overlap(numbers[0])
-        return part
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        # Each is copied at once, since a view would keep its file open.
-        return np.concatenate([self._overlap(number).astype(dtype or np.int64) for number in self._numbers()])
-
-    def _numbers(self) -> range:
-        return range(bisect_right(self.firsts, self.start) - 1, bisect_right(self.firsts, self.stop - 1))
-
-    def _overlap(self, number: int) -> Ids:
-        first = int(self.firsts[number])
-        return np.asarray(self.piece(number)[max(self.start - first, 0) : self.stop - first])
+    return lazy_array(int(bounds[-1]), read)

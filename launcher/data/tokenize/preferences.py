@@ -1,7 +1,7 @@
-"""From rows of `prompt`, `chosen` and `rejected` to pairs of documents.
+"""Encoding preference pairs: records of `prompt`, `chosen` and `rejected`.
 
-A pair is stored as one document, so that no packing, stream or held-out split can part its answers. The label
-SECOND_ANSWER marks where the second begins, and a row shows the model two documents.
+A pair is stored as one document, so that no packing, stream or validation split can part its answers. The
+label SECOND_ANSWER marks where the second begins, and a sequence shows the model two documents.
 """
 
 from collections.abc import Iterator
@@ -56,34 +56,36 @@ class PreferenceEncoder(Encoder):
     def _read(self, record: Record, stats: EncodeStats) -> list[Any]:
         """Return the chosen and the rejected answer, each as the completion of the prompt."""
         values = main_fields(record, RecordFormat("preference", self._answer_fields))
-        row = ExampleReader(record, self.format, self._config)
-        row.check_wanted()
+        reader = ExampleReader(record, self.format, self._config)
+        reader.check_wanted()
         if is_empty(values[0]):
             raise Skip("empty")
         if values[0] == values[1]:
             raise Skip(_IDENTICAL)
-        answers = list(map(row.read_half, values, self._answer_fields))
-        prompt, answers, is_implied = self._separate(self._prompt(record, row), answers)
+        answers = list(map(reader.read_half, values, self._answer_fields))
+        prompt, answers, is_implied = self._separate(self._prompt(record, reader), answers)
         if any(map(is_empty, answers)):
             raise Skip("empty")
 
         stop = self._stop_after(prompt)
-        examples = [row.answered(prompt, answer, self.chat, is_implied or bool(stop)) for answer in answers]
-        row.columns.check_rest(is_plain=not isinstance(examples[0], Conversation))
-        written = [text for example in examples for text in self._write(example, stop, row.notes)]
+        examples = [
+            reader.answered(prompt, answer, self.chat, is_implied or bool(stop)) for answer in answers
+        ]
+        reader.columns.check_rest(is_plain=not isinstance(examples[0], Conversation))
+        written = [text for example in examples for text in self._write(example, stop, reader.notes)]
         if len(written) > 2:
             raise BadRecord(
                 "an answer has several turns, and the chat template keeps the reasoning of only the last "
                 "(name another in data.chat_template, such as chatml)"
             )
-        stats.notes.update(row.notes)
+        stats.notes.update(reader.notes)
         return written
 
-    def _prompt(self, record: Record, row: ExampleReader) -> Half | None:
+    def _prompt(self, record: Record, reader: ExampleReader) -> Half | None:
         key = find_field(record.value, self._prompt_field)
-        if key is None or record.value[key] in (None, "", []) or row.columns.drops(key):
+        if key is None or record.value[key] in (None, "", []) or reader.columns.drops(key):
             return None
-        return row.read_half(record.value[key], key)
+        return reader.read_half(record.value[key], key)
 
     def _separate(self, prompt: Half | None, answers: list[Half]) -> tuple[Half, list[Half], bool]:
         """Return the prompt, the answers without it, and whether it is the start that two texts share."""
@@ -116,8 +118,8 @@ class PreferenceEncoder(Encoder):
             return split_conversations(prompt, answers)
         except BadRecord as fault:
             split_conversations([], answers)  # if the answers disagree too, that is the fault to report
-            cure = ignoring([*self._config.ignore_columns, self._prompt_field])
-            raise BadRecord(f"{fault} (to use only the conversations, add {cure})") from None
+            fix = ignoring([*self._config.ignore_columns, self._prompt_field])
+            raise BadRecord(f"{fault} (to use only the conversations, add {fix})") from None
 
     def _no_prompt(self) -> BadRecord:
         return BadRecord(
@@ -126,7 +128,7 @@ class PreferenceEncoder(Encoder):
         )
 
     def _shortened(self, encoded: Iterator[Encoded], stats: EncodeStats) -> Iterator[Encoded]:
-        """Joins the answers, which come in turn. Truncation cuts the longer one first."""
+        """Join each two answers into one document that fits a sequence. The longer is cut first."""
         for chosen, rejected in zip(encoded, encoded, strict=True):
             ids, labels = (chosen.ids, rejected.ids), (chosen.labels, rejected.labels)
             fits = sum(map(len, ids)) <= self._seq_len

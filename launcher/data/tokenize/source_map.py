@@ -1,4 +1,4 @@
-"""From a token back to the file and the line that it came from."""
+"""The source map, which leads from a token back to the file and the line that it came from."""
 
 import json
 from bisect import bisect_right
@@ -20,19 +20,23 @@ MARKS_FILE, _ORIGINS_FILE = f"marks.v{PLACES_VERSION}.bin", f"origins.v{PLACES_V
 
 
 class Mark(NamedTuple):
-    """The record that begins at a token. Each document has one, and a long text has more along the way."""
+    """The record that begins at a token.
+
+    Each document has one mark, and a long text has more along the way.
+    """
 
     token: int
     origin: RecordOrigin
     number: int
 
 
-Trace = Callable[[int], Mark]  # the last mark at or before a token
+Trace = Callable[[int], Mark]  # gives the last mark at or before a token
 
 
 def encode_marked(
     encoder: Encoder, records: Sequence[Record], stats: EncodeStats
 ) -> tuple[Documents, list[Mark]]:
+    """Encode records, and return their documents and marks."""
     documents, opening = encoder.encode_traced(records, stats)
     marked = list(zip(documents.starts.tolist(), opening, strict=True))
     if len(documents) and not (marked and marked[0][0] == 0):  # it begins in the middle of a text
@@ -42,7 +46,7 @@ def encode_marked(
 
 @dataclass(frozen=True)
 class BlockTrace:
-    """Of blocks of documents that were joined."""
+    """The source map of a stream's window, which is several blocks of documents joined."""
 
     firsts: list[int]  # each block's first token
     marks: list[list[Mark]]  # counted from there
@@ -55,10 +59,13 @@ class BlockTrace:
 
 
 class MarkWriter:
-    """Stores a file by its number in the source, since the cache outlives a move of the files."""
+    """Turns marks into the arrays that the cache stores.
+
+    A file is stored by its number in the source, since the cache outlives a move of the files.
+    """
 
     def __init__(self, names: Sequence[str], origins: Sequence[list[Any]]) -> None:
-        """`origins` are those of the rows that are written already."""
+        """Take the `origins` of the marks that are written already."""
         self._numbers = {name: number for number, name in enumerate(names)}
         self._origins = {(number, unit): index for index, (number, unit) in enumerate(origins)}
 
@@ -79,6 +86,7 @@ class MarkWriter:
 
 
 def read_trace(folder: Path, names: Sequence[str]) -> Trace:
+    """Open the source map of a cache entry. `names` are the source's files today."""
     marks = map_array(folder / MARKS_FILE, np.int64).reshape(-1, 3)
     stored = json.loads((folder / _ORIGINS_FILE).read_text())
     origins = [RecordOrigin(names[number], unit) for number, unit in stored]

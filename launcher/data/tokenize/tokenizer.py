@@ -1,4 +1,4 @@
-"""A tokenizer that needs no download and no training."""
+"""The interface of a tokenizer, choosing the one that a run uses, and the built-in byte tokenizer."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -36,33 +36,33 @@ class Tokenizer(Protocol):
     added_ids: list[int]  # of the special tokens that the config asks for, new to the tokenizer or not
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
-        """The ids of each text, with no special token added."""
+        """Return the ids of each text, with no special token added."""
 
     def transcribe(self, chat: Conversation) -> Transcript:
-        """Raises ValueError if the template refuses it."""
+        """Render a conversation with its spans to learn. Raises ValueError if the template refuses it."""
 
     def stop_after(self, prompt: str) -> str:
-        """The token that ends the answer, if the prompt has been through the chat template. Else ""."""
+        """Return the token that ends the answer to a prompt that is templated already, or else ""."""
 
     def added_token(self, token: int) -> str | None:
-        """Its text, if it is one of those that were added to the learnt vocabulary."""
+        """Return a token's text if it was added to the learnt vocabulary, or else None."""
 
     def encode_transcripts(
         self, transcripts: Sequence[Transcript]
     ) -> Iterator[tuple[Ids, NDArray[np.bool_]]]:
-        """The ids of each, and which of them are supervised."""
+        """Yield the ids of each transcript, and a mask of those that are supervised."""
 
     def encode_prompt(self, text: str) -> list[int]:
-        """`text` as the start of a training document."""
+        """Encode `text` as the start of a training document."""
 
     def encode_chat_prompt(self, text: str) -> list[int]:
-        """`text` as a user's turn, up to where the assistant's answer begins."""
+        """Encode `text` as a user's turn, up to where the assistant's answer begins."""
 
     def encode_turns(self, chat: Conversation) -> list[int]:
-        """The messages, up to where the assistant's next answer begins. Raises ValueError if refused."""
+        """Encode messages up to where the next answer begins. Raises ValueError if they are refused."""
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens are spelt out, and ids beyond the vocabulary are left out."""
+        """Return the text of the ids, with special tokens spelt out and unknown ids left out."""
 
     def token_bytes(self) -> NDArray[np.int64]:
         """Return how many UTF-8 bytes of text each id stands for. A special token stands for none."""
@@ -88,7 +88,7 @@ def _name_and_revision(config: Config) -> tuple[str, str | None]:
 
 
 def open_tokenizer(config: Config) -> Tokenizer:
-    """The run's tokenizer, with the chat template and the special tokens that the config gives it."""
+    """Return the run's tokenizer, with the chat template and the special tokens that the config gives it."""
     data, template = config.data, None
     tokens = data.special_tokens
     if data.chat_template:
@@ -108,7 +108,8 @@ def _stop_ids_of_model(config: Config) -> list[int] | None:
         return None
     if "eos_token_id" in model.overrides:
         return hf_tokenizer.as_ids(model.overrides["eos_token_id"])
-    if base := base_beneath(model):  # an adapter generates by its base's settings
+    base = base_beneath(model)
+    if base:  # an adapter generates by its base's settings
         base.file("generation_config.json")
         return hf_tokenizer.model_stop_ids(base.folder)
     return None
@@ -117,7 +118,7 @@ def _stop_ids_of_model(config: Config) -> list[int] | None:
 def load_tokenizer(
     name: str, cache_dir: str | None = None, changes: Changes = UNCHANGED, revision: str | None = None
 ) -> Tokenizer:
-    """`name` is `bytes`, a hub name, a folder or a URL."""
+    """Load a tokenizer by its `name`, which is `bytes`, a hub name, a folder or a URL."""
     cache = Cache(cache_dir)
     if name == "bytes":
         if changes == UNCHANGED:
@@ -127,7 +128,7 @@ def load_tokenizer(
 
 
 class ByteTokenizer:
-    """UTF-8 bytes as ids 0 to 255, and 256 for the end of a document or of an assistant's turn."""
+    """A tokenizer of UTF-8 bytes, with the id 256 for the end of a document or of an assistant's turn."""
 
     _EOS, _EOS_TEXT = 256, "<|endoftext|>"
     _PIECES = (*(bytes([byte]) for byte in range(256)), _EOS_TEXT.encode())
@@ -197,7 +198,7 @@ class ByteTokenizer:
         return (np.arange(self.vocab_size) != self._EOS).astype(np.int64)
 
     def save_pretrained(self, folder: str | Path) -> None:
-        """A byte-level BPE with no merges, written directly so that an export needs no transformers."""
+        """Write the files of a byte-level BPE with no merges, without needing transformers."""
         # GPT-2's alphabet: a visible byte stands for itself, and the others take 256, 257, ... in order.
         stand_ins = map(chr, count(256))
         visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
