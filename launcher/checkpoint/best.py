@@ -10,7 +10,7 @@ from launcher.storage.rundir import locate
 
 
 def at_best(config: Config) -> Config:
-    """With the best checkpoint of the run at `config.resume` in its place."""
+    """Return the config with `resume` pointing at its run's best checkpoint."""
     return replace(config, resume=str(best_folder(config.resume)))
 
 
@@ -22,8 +22,9 @@ def best_folder(path: str) -> Location:
     if not ranked:
         raise UsageError(f"--best goes by the held-out loss, and {run.path} has none; leave it out.")
     if ranked[0] not in saved:
-        cure = "Train with checkpointing.keep_best=true"
-        if kept := [step for step in ranked if step in saved]:
-            cure += f", or name the best that is left, {saved[kept[0]]}"
-        raise UsageError(f"The best step of {run.path} is {ranked[0]}, which has no checkpoint. {cure}.")
+        fix = "Train with checkpointing.keep_best=true"
+        kept = [step for step in ranked if step in saved]
+        if kept:
+            fix += f", or name the best that is left, {saved[kept[0]]}"
+        raise UsageError(f"The best step of {run.path} is {ranked[0]}, which has no checkpoint. {fix}.")
     return saved[ranked[0]]

@@ -1,4 +1,4 @@
-"""What differs between a checkpoint's config and the one that resumes it, and whether it can be honoured."""
+"""Comparing a checkpoint's config with the current one, and refusing changes that cannot be honoured."""
 
 import json
 from dataclasses import asdict, replace
@@ -11,7 +11,7 @@ from launcher.config.keys import Trait, traits
 from launcher.config.schema import Config
 from launcher.storage.secrets import restored, storable
 
-_CURES = {
+_FIXES = {
     "model": "Use the model that it was trained with.",
     "moe": "Leave it as it was.",
     "lora": "Keep its lora keys, or start a new run from it with train.init_from.",
@@ -24,12 +24,12 @@ _FREE_IN_A_STAGE = ("model.overrides", "model.added_tokens", "model.untie_head")
 
 
 def describe_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
-    """One line for each change. Raises UsageError at one that would make this another run."""
+    """Return a line for each key that a resume changes. Refuse a change that would make it another run."""
     lines = []
     for key, (old, new) in _differences(checkpoint, config).items():
         by_phase = Trait.PHASE in traits(key)
         if Trait.FIXED in traits(key) and not (by_phase and config.train.new_phase):
-            phase = "go on in a new phase with train.new_phase=true, " * by_phase
+            phase = "go on in a new phase with train.new_phase=true, " if by_phase else ""
             raise UsageError(
                 f"{key} is {new} now and was {old} in {checkpoint.path}. Leave it as it was, {phase}or start "
                 f"a new run from its weights with train.init_from={checkpoint.path} and a new run.dir."
@@ -41,13 +41,11 @@ def describe_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
 
 
 def with_first_launch_values(config: Config, checkpoint: Checkpoint) -> Config:
-    """Give the keys that a run fills in at its first launch the values that they got then."""
+    """Return the config with the values that the run derived for its unset keys at its first launch."""
     stored = _flatten(checkpoint.config)
     if config.train.min_epoch_steps and not config.train.new_phase:
-        config = replace(
-            config,
-            train=replace(config.train, global_batch=stored["train.global_batch"], min_epoch_steps=None),
-        )
+        train = replace(config.train, global_batch=stored["train.global_batch"], min_epoch_steps=None)
+        config = replace(config, train=train)
         if config.data.packing == "auto":
             config = replace(config, data=replace(config.data, packing=stored["data.packing"]))
     for key, value in _flatten(asdict(config)).items():
@@ -71,7 +69,10 @@ def changed_training_keys(checkpoint: Checkpoint, config: Config) -> dict[str, t
 
 
 def has_other_validation(checkpoint: Checkpoint, config: Config) -> bool:
-    """Judge by the config whether the validation loss changes its meaning, where no hash of it was stored."""
+    """Return True if the config's changes make the validation loss measure something else.
+
+    This is for checkpoints whose launch stored no hash of the validation set.
+    """
     for key, (old, new) in _differences(checkpoint, config).items():
         names = {PurePath(str(value)).name for value in (old, new)}
         is_moved = key in ("data.eval_path", "objective.target") and len(names) == 1
@@ -81,7 +82,7 @@ def has_other_validation(checkpoint: Checkpoint, config: Config) -> bool:
 
 
 def needs_a_phase(checkpoint: Checkpoint, config: Config) -> bool:
-    """For other reasons than the data, which are judged by their content."""
+    """Return True if a changed key needs a new phase. Changes of data are found by their content instead."""
     return any(Trait.PHASE in traits(key) for key in _differences(checkpoint, config))
 
 
@@ -89,8 +90,8 @@ def check_same_model(checkpoint: Checkpoint, config: Config) -> None:
     """Refuse a config that the weights do not fit. The user may still stretch the rotary embeddings."""
     for key, (old, new) in _differences(checkpoint, config).items():
         if Trait.WEIGHTS in traits(key):
-            cure = _CURES[key.partition(".")[0]]
-            raise UsageError(f"{key} is {new} now and was {old} in {checkpoint.path}. {cure}")
+            fix = _FIXES[key.partition(".")[0]]
+            raise UsageError(f"{key} is {new} now and was {old} in {checkpoint.path}. {fix}")
 
 
 def check_same_phase(checkpoint: Checkpoint, newest: dict[str, Any]) -> None:
@@ -115,19 +116,19 @@ def check_same_shape(source: Checkpoint, config: Config) -> None:
 
 
 def check_same_source(checkpoint: Checkpoint, source: dict[str, Any]) -> None:
-    """A model's folder may move. What it holds may not change."""
+    """Refuse a base model whose `ModelSpec.identity` has changed since the checkpoint. It may have moved."""
     for key in sorted(source.keys() | checkpoint.source.keys()):
-        if (new := source.get(key)) != (old := checkpoint.source.get(key)):
+        new, old = source.get(key), checkpoint.source.get(key)
+        if new != old:
+            hint = _MISREAD if "frozen weights" in key else ""
             raise UsageError(
                 f"The model's {key} is {new} now and was {old} in {checkpoint.path}. "
-                "Set model.path or model.target to the model that it was trained from."
-                + _MISREAD
-                * ("frozen weights" in key)
+                f"Set model.path or model.target to the model that it was trained from.{hint}"
             )
 
 
 def _differences(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any, Any]]:
-    """A key that the checkpoint's release did not have counts as having had its default."""
+    """Return the old and the new value of each changed key. A key that was not stored had its default."""
     old, new = _flatten(asdict(Config())) | _flatten(checkpoint.config), _flatten(asdict(config))
     shown, from_here = _flatten(storable(config)), _flatten(restored(checkpoint.config))
     return {
@@ -146,13 +147,11 @@ def _brief(value: Any) -> Any:
 
 
 def _flatten(config: dict[str, Any]) -> dict[str, Any]:
-    """Down to the keys of the schema and no further: a mapping that is one key's value stays whole."""
-    flat = {}
+    """Return a config's values by their `group.key` names. A value that is a mapping is not flattened."""
+    flat: dict[str, Any] = {}
     for group, content in json.loads(json.dumps(config, default=str)).items():  # tuples become lists
-        keys = (
-            {f"{group}.{key}": v for key, v in content.items()}
-            if isinstance(content, dict)
-            else {group: content}
-        )
-        flat.update(keys)
+        if isinstance(content, dict):
+            flat |= {f"{group}.{key}": value for key, value in content.items()}
+        else:
+            flat[group] = content
     return flat

@@ -22,16 +22,26 @@ from launcher.parallel.world import World
 Buffers = dict[str, Tensor]
 
 
+Form = dict[str, Any]
+
+_CONTAINERS = {"list": list, "tuple": tuple}
+
+
 class BufferState:
+    """Tracks the buffers that training changes. The others come from the constructor, and are not saved."""
+
     def __init__(self, current: Callable[[], Buffers]) -> None:
-        """`current` is asked each time, since a model may replace a buffer. Build this before loading."""
+        """Build this before loading. `current` is called each time, since a model may replace a buffer."""
         self.current = current
-        self.first = {name: digest_of(buffer) for name, buffer in current().items()}
+        self.first = {name: _digest(buffer) for name, buffer in current().items()}
 
     def changed(self, world: World) -> Buffers:
-        """Refuses one that differs between ranks, of which DCP would keep any one. Collective."""
+        """Return the buffers that have changed. Collective.
+
+        One that differs between ranks is refused, since DCP would keep any one rank's.
+        """
         buffers = self.current()
-        digests = {name: digest_of(buffer) for name, buffer in buffers.items()}
+        digests = {name: _digest(buffer) for name, buffer in buffers.items()}
         seen: dict[str, str] = {}
         for rank, found in enumerate(world.gather(digests)):
             for name, digest in found.items():
@@ -45,7 +55,7 @@ class BufferState:
 
 
 def load_buffers(buffers: Buffers, reader: Reader, part: str = "model") -> None:
-    """Those that the checkpoint has, in the shape that they had."""
+    """Load the buffers that the checkpoint holds, in the shape that they had there."""
     stored = {name: entry for name in buffers if (entry := reader.tensors.get(f"{part}.{name}"))}
     values = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in stored.items()}
     if values:
@@ -54,14 +64,17 @@ def load_buffers(buffers: Buffers, reader: Reader, part: str = "model") -> None:
         buffers[name].data = value.to(buffers[name].device)
 
 
-def digest_of(buffer: Tensor) -> str:
+def _digest(buffer: Tensor) -> str:
     return xxhash.xxh64_hexdigest(buffer.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
-Form = dict[str, Any]
-
-
 class OptimizerState:
+    """Saves and restores an optimizer's state by the parameters' names, without taking a step.
+
+    Our optimizers create their state when they are built, so it is loaded in place. A `custom` one may create
+    anything at any step, so its form is stored too.
+    """
+
     def __init__(
         self, parts: list[torch.optim.Optimizer], weights: Mapping[str, Tensor], custom: bool
     ) -> None:
@@ -71,7 +84,7 @@ class OptimizerState:
         self.settings = {id(p): dict(g) for part in parts for g in part.param_groups for p in g["params"]}
 
     def by_name(self) -> dict[str, dict[str, Any]]:
-        """The live state of each parameter that has any."""
+        """Return the live state of each parameter that has any."""
         return {
             name: part.state[weight]
             for name, weight in self.weights.items()
@@ -80,24 +93,23 @@ class OptimizerState:
         }
 
     def pack(self) -> tuple[Tree, Form]:
-        """The tensors to save, and their form. Collective."""
+        """Return the tensors to save, and their form. Collective."""
         if not (self.custom and self.parts):
             return self.by_name(), {}
         (optimizer,), tensors = self.parts, dict[str, Tensor]()
-        whole = dict(optimizer.state_dict())
-        state, form = dict(whole.pop("state")), {}
-        for name, index, group in self._members(whole.pop("param_groups")):
+        encode = partial(_encode_form, tensors=tensors, owner="The optimizer")
+        rest = dict(optimizer.state_dict())
+        state, form = dict(rest.pop("state")), {}
+        for name, index, group in self._members(rest.pop("param_groups")):
             first = self.settings[id(self.weights[name])]
             changed = {k: v for k, v in group.items() if k not in ("params", "lr") and v is not first.get(k)}
-            form[name] = {
-                "state": _encode(state.pop(index, {}), name, tensors),
-                "group": _encode(changed, f"{name}.group", tensors),
-            }
-        shared = _encode({"state": state, "rest": whole}, "shared", tensors)
+            own = encode(state.pop(index, {}), name)
+            form[name] = {"state": own, "group": encode(changed, f"{name}.group")}
+        shared = encode({"state": state, "rest": rest}, "shared")
         return dict(tensors), {"class": type(optimizer).__name__, "shared": shared, "parameters": form}
 
     def load(self, reader: Reader, form: Form) -> None:
-        """A parameter with no stored state, as one that was frozen until now, starts afresh."""
+        """Restore the state. A parameter that has none stored, as it was frozen until now, starts afresh."""
         if not self.custom:
             live = flatten({"optimizer": self.by_name()})
             reader.load({key: tensor for key, tensor in live.items() if key in reader.tensors})
@@ -113,14 +125,16 @@ class OptimizerState:
             )
 
         def rebuild(content: Any, weight: Tensor) -> Any:
-            return decode(content, partial(_allocate, weight, reader, tensors))
+            return _decode_form(content, partial(_allocate, reader, "optimizer", tensors, lambda _: weight))
 
         shared, fresh = rebuild(form["shared"], next(iter(self.weights.values()))), optimizer.state_dict()
         state, restored = {**fresh["state"], **shared["state"]}, {}
         for name, index, group in self._members(fresh["param_groups"]):
-            if stored := form["parameters"].get(name):
+            stored = form["parameters"].get(name)
+            if stored:
                 group.update(rebuild(stored["group"], self.weights[name]))
-                if found := rebuild(stored["state"], self.weights[name]):
+                found = rebuild(stored["state"], self.weights[name])
+                if found:
                     state[index] = restored[self.weights[name]] = found
         reader.load(tensors)
         optimizer.load_state_dict({**fresh, **shared["rest"], "state": state})
@@ -131,37 +145,18 @@ class OptimizerState:
             self.settings[id(self.weights[name])] = {k: v for k, v in group.items() if k not in changed}
 
     def _members(self, groups: list[dict[str, Any]]) -> Iterator[tuple[str, Any, dict[str, Any]]]:
-        """Each parameter's name, with its entry and its group in `groups`, which are a state dict's."""
+        """Yield each parameter's name, with its index and its group in a state dict's `groups`."""
         for live, group in zip(self.parts[0].param_groups, groups, strict=True):
             for weight, entry in zip(live["params"], group["params"], strict=True):
                 yield self.names[weight], entry, group
 
 
 def merge_forms(forms: list[Form]) -> Form:
-    """Of the pipeline's stages."""
+    """Join the optimizer forms of all pipeline stages into one."""
     merged: Form = {}
     for form in filter(None, forms):
         merged = {**form, "parameters": merged.get("parameters", {}) | form["parameters"]}
     return merged
-
-
-def _encode(value: Any, key: str, tensors: dict[str, Tensor]) -> Any:
-    return encode(value, key, tensors, "The optimizer")
-
-
-def _allocate(weight: Tensor, reader: Reader, tensors: dict[str, Tensor], form: Form) -> Tensor:
-    """Return an empty tensor for the state of `weight`, and put it into `tensors` to be loaded."""
-    key = f"optimizer.{form['tensor']}"
-    shape, dtype = reader.tensors[key].size, reader.tensors[key].properties.dtype
-    if form["place"] == "host":
-        tensors[key] = torch.empty(shape, dtype=dtype)
-    elif shape == weight.shape:
-        tensors[key] = torch.empty_like(plain(weight), dtype=dtype)
-    elif form["place"] == "device":
-        tensors[key] = local(weight).new_empty(shape, dtype=dtype)
-    else:  # which DTensor replicates
-        tensors[key] = plain(weight).new_empty(shape, dtype=dtype)
-    return tensors[key]
 
 
 @dataclass(frozen=True)
@@ -173,10 +168,13 @@ class Stateful:
 
 
 class CallbackStates:
-    """The ranks' states are joined into one, so each pipeline stage may hold entries of its own."""
+    """Saves the callbacks' `state_dict()`, and restores it on any mesh.
+
+    The ranks' states are joined into one, so each pipeline stage may hold entries of its own.
+    """
 
     def __init__(self, callbacks: Mapping[str, Stateful], weights: Mapping[str, Tensor]) -> None:
-        """`callbacks` go by the names under which they are saved. `weights` are this rank's parameters."""
+        """`callbacks` are keyed by the names they are saved under. `weights` are this rank's parameters."""
         self.callbacks, self.weights = callbacks, weights
 
     def pack(self, world: World) -> tuple[Mapping[str, Tensor], Any]:
@@ -185,7 +183,7 @@ class CallbackStates:
             return {}, {}
         tensors: dict[str, Tensor] = {}
         own = world.together(partial(self._encode, tensors))
-        digests = {key: digest_of(t) for key, t in tensors.items() if not isinstance(t, DTensor)}
+        digests = {key: _digest(t) for key, t in tensors.items() if not isinstance(t, DTensor)}
         joined: dict[str, Any] = {}
         seen: dict[str, str] = {}
         for states, found in world.gather((own, digests)):
@@ -201,15 +199,15 @@ class CallbackStates:
         for owner, callback in self.callbacks.items():
             if owner in (form or {}):
                 tensors: dict[str, Tensor] = {}
-                allocate = partial(self._allocate, reader, name, tensors)
-                state = decode(self._own_part(form[owner]), allocate)
+                allocate = partial(_allocate, reader, name, tensors, self._sharded_like)
+                state = _decode_form(self._own_part(form[owner]), allocate)
                 if tensors:
-                    reader.load({name: tensors})
+                    reader.load(tensors)
                 callback.load_state_dict(state)
 
     def _encode(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
         states = {
-            name: encode(callback.state_dict(), name, tensors, "A callback")
+            name: _encode_form(callback.state_dict(), name, tensors, "A callback")
             for name, callback in self.callbacks.items()
         }
         for key, tensor in tensors.items():
@@ -226,8 +224,11 @@ class CallbackStates:
         names = [name for name in self.weights if f".{name}." in f"{key}."]
         return self.weights[max(names, key=len)] if names else None
 
+    def _sharded_like(self, form: Form) -> Tensor | None:
+        return self._weight_of(form["tensor"]) if form["place"] == "mesh" else None
+
     def _own_part(self, form: Any) -> Any:
-        """Leave out the sharded tensors of parameters that another pipeline stage holds."""
+        """Return the form without the sharded tensors of parameters that another pipeline stage holds."""
         if not (isinstance(form, dict) and "dict" in form):
             return form
         return {"dict": [[name, self._own_part(item)] for name, item in form["dict"] if self._is_own(item)]}
@@ -238,19 +239,6 @@ class CallbackStates:
         if "tensor" in form:
             return form["place"] != "mesh" or self._weight_of(form["tensor"]) is not None
         return all(self._is_own(item) for items in form.values() for item in items)
-
-    def _allocate(
-        self, reader: Reader, prefix: str, tensors: dict[str, Tensor], form: dict[str, Any]
-    ) -> Tensor:
-        key = form["tensor"]
-        stored = reader.tensors[f"{prefix}.{key}"]
-        if form["place"] == "mesh":
-            weight = self._weight_of(key)
-            assert weight is not None
-            tensors[key] = torch.empty_like(plain(weight), dtype=stored.properties.dtype)
-        else:
-            tensors[key] = torch.empty(stored.size, dtype=stored.properties.dtype)
-        return tensors[key]
 
 
 def _join(first: Any, second: Any, key: str) -> Any:
@@ -272,27 +260,23 @@ def _differs(key: str) -> UsageError:
     )
 
 
-_CONTAINERS = {"list": list, "tuple": tuple}
-
-
-def encode(value: Any, key: str, tensors: dict[str, Tensor], owner: str) -> Any:
+def _encode_form(value: Any, key: str, tensors: dict[str, Tensor], owner: str) -> Any:
     """Return the form of `value`, and add its tensors to `tensors` under keys that begin with `key`.
 
     `owner` is for the message, as in "The optimizer".
     """
     if isinstance(value, DTensor):  # a mean over a sharded dimension may still be in parts
-        whole = [Replicate() if placement.is_partial() else placement for placement in value.placements]
-        tensors[key] = value.redistribute(placements=whole) if whole != list(value.placements) else value
+        reduced = [Replicate() if placement.is_partial() else placement for placement in value.placements]
+        tensors[key] = value.redistribute(placements=reduced) if reduced != list(value.placements) else value
         return {"tensor": key, "place": "mesh"}
     if isinstance(value, Tensor):
         tensors[key] = value
         return {"tensor": key, "place": "host" if value.is_cpu and not value.ndim else "device"}
     if isinstance(value, dict) and all(isinstance(name, str | int) for name in value):
-        return {
-            "dict": [[name, encode(item, f"{key}.{name}", tensors, owner)] for name, item in value.items()]
-        }
+        items = [[name, _encode_form(item, f"{key}.{name}", tensors, owner)] for name, item in value.items()]
+        return {"dict": items}
     if type(value) in _CONTAINERS.values():
-        items = [encode(item, f"{key}.{number}", tensors, owner) for number, item in enumerate(value)]
+        items = [_encode_form(item, f"{key}.{number}", tensors, owner) for number, item in enumerate(value)]
         return {type(value).__name__: items}
     if value is None or isinstance(value, str | int | float):
         return value
@@ -302,13 +286,37 @@ def encode(value: Any, key: str, tensors: dict[str, Tensor], owner: str) -> Any:
     )
 
 
-def decode(form: Any, make_tensor: Callable[[dict[str, Any]], Tensor]) -> Any:
+def _decode_form(form: Any, make_tensor: Callable[[dict[str, Any]], Tensor]) -> Any:
     """Rebuild a value from its form. `make_tensor` is given the form of each tensor."""
     if not isinstance(form, dict):
         return form
     if "dict" in form:
-        return {name: decode(item, make_tensor) for name, item in form["dict"]}
+        return {name: _decode_form(item, make_tensor) for name, item in form["dict"]}
     if "tensor" in form:
         return make_tensor(form)
     ((kind, items),) = form.items()
-    return _CONTAINERS[kind](decode(item, make_tensor) for item in items)
+    return _CONTAINERS[kind](_decode_form(item, make_tensor) for item in items)
+
+
+def _allocate(
+    reader: Reader,
+    part: str,
+    tensors: dict[str, Tensor],
+    weight_of: Callable[[Form], Tensor | None],
+    form: Form,
+) -> Tensor:
+    """Return an empty tensor for a tensor's form, and put it into `tensors` to be loaded.
+
+    It is placed like the parameter that `weight_of` gives, or on the host if there is none.
+    """
+    key, weight = f"{part}.{form['tensor']}", weight_of(form)
+    shape, dtype = reader.tensors[key].size, reader.tensors[key].properties.dtype
+    if weight is None or form["place"] == "host":
+        tensors[key] = torch.empty(shape, dtype=dtype)
+    elif shape == weight.shape:
+        tensors[key] = torch.empty_like(plain(weight), dtype=dtype)
+    elif form["place"] == "device":
+        tensors[key] = local(weight).new_empty(shape, dtype=dtype)
+    else:  # which DTensor replicates
+        tensors[key] = plain(weight).new_empty(shape, dtype=dtype)
+    return tensors[key]

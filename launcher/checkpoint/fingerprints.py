@@ -30,9 +30,13 @@ from launcher.storage.remote import is_url
 
 MISSING = "missing"
 
+# Sweeps store these hashes, so another pattern here would make their finished jobs look outdated.
 _TOKENIZER_FILES = ("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "chat_template.*")
 _MODEL_FILES = ("*config.json", "*.safetensors", "*_model*.bin", "*.py")
 _SAMPLES, _SAMPLE_SIZE = 256, 2**16  # a larger file is known by its size and that many pieces
+
+
+_GIT_STATUS = ("git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no")
 
 
 def code_fingerprints(config: Config) -> dict[str, str]:
@@ -150,11 +154,11 @@ def _module_files(name: str, folders: Sequence[Path]) -> Iterator[Path]:
         search = [str(Path(folder, part)) for folder in search]
 
 
-_GIT_STATUS = ("git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no")
-
-
 def provenance(config: Config) -> dict[str, Any]:
-    """What cannot be found out is None. The user's repository is the one of the working directory."""
+    """Return the package versions, the working directory's git commit, and hashes of the user's code.
+
+    What cannot be found out is None.
+    """
     import torch  # a sweep imports this module, and needs no torch
 
     versions: dict[str, str | None] = {"meshlaunch": None, "torch": str(torch.__version__)}
@@ -165,7 +169,7 @@ def provenance(config: Config) -> dict[str, Any]:
 
 
 def describe_drift(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """A line for each fact that both starts know, and that differs. `earlier` is a row of starts.jsonl."""
+    """Return a line for each fact of `provenance` that has changed. `earlier` is a record of starts.jsonl."""
     old, lines = flatten(earlier), []
     for fact, new in flatten(now).items():
         if new is None or old.get(fact) in (None, new):
@@ -196,7 +200,7 @@ def _git() -> dict[str, Any] | None:
 
 
 def _targets(config: Config) -> dict[str, str]:
-    """By key rather than by path, since a file may move."""
+    """Return the code that the model, the objective, the optimizer and the callbacks name, by key."""
     targets = {f"{group}.target": getattr(config, group).target for group in ("model", "objective", "optim")}
     for index, callback in enumerate(config.callbacks):
         targets[f"callbacks[{index}]"] = getattr(callback, "target", callback)
@@ -204,7 +208,7 @@ def _targets(config: Config) -> dict[str, str]:
 
 
 def _checksum(key: str, target: str) -> str | None:
-    """The SHA-256 of the one file, and not of those that it imports."""
+    """Return the SHA-256 of the file that defines `target`, without the files that it imports."""
     try:
         return hashlib.sha256(_source_file(key, target).read_bytes()).hexdigest()
     except (OSError, TypeError):  # a missing file is told of where it is imported; a built-in has none

@@ -1,4 +1,4 @@
-"""manifest.json: the size and checksum of every file of a checkpoint, and of itself."""
+"""Writing and verifying manifest.json, which holds the size and checksum of each file of a checkpoint."""
 
 import json
 import re
@@ -26,6 +26,7 @@ class Damaged(RunError):
 
 
 def measure(files: Iterable[Location]) -> Entries:
+    """Return the manifest entry of each file, by its name."""
     return {file.name: entry(blocks(file, size_of(file))) for file in files}
 
 
@@ -39,31 +40,31 @@ def entry(content: Iterable[bytes]) -> dict[str, Any]:
 
 def write(folder: Location, step: int, files: Entries) -> None:
     content = {"format_version": FORMAT_VERSION, "step": step, "files": dict(sorted(files.items()))}
-    write_atomically(folder / NAME, json.dumps({**content, "checksum": _seal(content)}, indent=2) + "\n")
+    write_atomically(folder / NAME, json.dumps({**content, "checksum": _checksum(content)}, indent=2) + "\n")
 
 
 def read(folder: Location) -> tuple[int, Entries]:
-    """The step and the files."""
+    """Return the step and the file entries of a checkpoint's manifest, or raise Damaged."""
     try:
         content = json.loads((folder / NAME).read_bytes())
-        seal, version = content.pop("checksum", None), content["format_version"]
+        checksum, version = content.pop("checksum", None), content["format_version"]
     except FileNotFoundError:
         raise Damaged(f"{NAME} is missing") from None
     except (OSError, ValueError, AttributeError, KeyError, TypeError) as error:
         raise Damaged(f"{NAME} cannot be read ({error})") from None
-    if seal == _seal(content) and version != FORMAT_VERSION:
+    if checksum != _checksum(content):
+        raise Damaged(f"{NAME}, which states format version {version}, does not match its checksum")
+    if version != FORMAT_VERSION:
         raise UsageError(
             f"{folder} has format version {version}, newer than {FORMAT_VERSION}; upgrade meshlaunch."
         )
-    if seal != _seal(content):
-        raise Damaged(f"{NAME}, which states format version {version}, does not match its checksum")
     if any(name not in content["files"] for name in REQUIRED) or any("/" in n for n in content["files"]):
         raise Damaged(f"{NAME} does not list the files of a checkpoint")
     return content["step"], content["files"]
 
 
 def check_listing(folder: Location) -> None:
-    """Check all but the content of the files."""
+    """Check that the manifest is intact, and that each file that it lists exists."""
     unseen(folder, [NAME], 0)
     step, files = read(folder)
     if folder.name.removeprefix("step_").isdecimal() and int(folder.name.removeprefix("step_")) != step:
@@ -73,7 +74,7 @@ def check_listing(folder: Location) -> None:
 
 
 def verify(folder: Location, rank: int = 0, ranks: int = 1) -> None:
-    """Check this rank's share of the files, once `check_listing` has found them on some machine."""
+    """Check the sizes and checksums of this rank's share of the files. Call `check_listing` first."""
     if isinstance(folder, Path):
         unseen(folder, [NAME], NFS_PATIENCE)
     _, files = read(folder)
@@ -99,7 +100,7 @@ def verify(folder: Location, rank: int = 0, ranks: int = 1) -> None:
 
 
 def _share(files: Entries, rank: int, ranks: int) -> list[str]:
-    """As far as can be, the files that this rank will load: on the same mesh, those that it wrote."""
+    """Return the files for this rank to verify: as far as possible, those that it will load."""
     writers = {name: int(match[1]) for name in files if (match := re.match(r"__(\d+)_", name))}
     count = max(writers.values(), default=0) + 1
     share, turns = [], Counter[int]()
@@ -112,5 +113,5 @@ def _share(files: Entries, rank: int, ranks: int) -> list[str]:
     return share
 
 
-def _seal(content: dict[str, Any]) -> str:
+def _checksum(content: dict[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())

@@ -1,4 +1,4 @@
-"""Finding where a run starts from, and readying its directory without destroying anything."""
+"""Finding a run's directory, and the checkpoint that it resumes or starts from."""
 
 import logging
 import os
@@ -34,15 +34,17 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class StartingPoint:
-    checkpoint: Checkpoint | None = None  # to go on from
+    """Where a launch begins: from scratch, from its own checkpoint, or from another run's weights."""
+
+    checkpoint: Checkpoint | None = None  # to resume from
     weights: Checkpoint | None = None  # to start a new run from
     notes: list[str] = field(default_factory=list)
-    provenance: dict[str, Any] = field(default_factory=dict)  # of this start, taken before any long wait
+    provenance: dict[str, Any] = field(default_factory=dict)  # of this launch, taken before any long wait
     ended: Result | None = None  # how the run ended, if it did so at that checkpoint
 
     @property
     def is_complete(self) -> bool:
-        """Whether the checkpoint is the last one of a run that reached its end."""
+        """Whether the checkpoint is the last one of a run that completed."""
         if self.checkpoint is None:
             return False
         is_last = self.checkpoint.progress.step == self.checkpoint.config["train"]["steps"]
@@ -50,7 +52,7 @@ class StartingPoint:
 
 
 def find_directory(config: Config, world: World) -> RunDirectory:
-    """Collective. The store remembers a new directory for the workers that torchrun starts again."""
+    """Return the run's directory. The store remembers it for workers that torchrun restarts. Collective."""
     remember_secrets(config)  # a rank need not be the process that composed the config
 
     def choose() -> RunDirectory:
@@ -66,7 +68,7 @@ def find_directory(config: Config, world: World) -> RunDirectory:
 
 @contextmanager
 def locked(directory: RunDirectory, world: World, patience: float) -> Iterator[RunLock]:
-    """Rank 0 holds the lock for all. Collective."""
+    """Hold the run directory's lock, which rank 0 takes for all ranks. Collective."""
     lock = RunLock(directory)
     lock.follow(world.on_main(partial(lock.acquire, patience)))
     try:
@@ -76,8 +78,8 @@ def locked(directory: RunDirectory, world: World, patience: float) -> Iterator[R
 
 
 def find_start(config: Config, directory: RunDirectory, world: World) -> StartingPoint:
-    """Collective."""
-    source = world.on_main(partial(_source, config, directory, world))
+    """Find and verify the checkpoint that this launch begins from, and note what has changed. Collective."""
+    source = world.on_main(partial(_resume_source, config, directory, world))
     now = world.on_main(partial(provenance, config))
     if source is None:
         if config.train.new_phase:
@@ -97,10 +99,8 @@ def find_start(config: Config, directory: RunDirectory, world: World) -> Startin
             f"train.steps is {config.train.steps}, and {checkpoint.path} is at step {step}; raise it."
         )
     changes += describe_drift(launch_that_saved(checkpoint), now)
-    notes = [
-        f"Resuming after step {step}, from {checkpoint.path}",
-        *(f"  changed {line}" for line in changes),
-    ]
+    notes = [f"Resuming after step {step}, from {checkpoint.path}"]
+    notes += [f"  changed {line}" for line in changes]
     ended = world.on_main(locate(checkpoint.path)[0].read_result)
     if ended and (ended.step != step or ended.was_cut_short):
         ended = None
@@ -108,12 +108,13 @@ def find_start(config: Config, directory: RunDirectory, world: World) -> Startin
 
 
 def launch_that_saved(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Its row of starts.jsonl, which is empty for a checkpoint that was taken out of its run."""
+    """Return the record in starts.jsonl of the launch that saved the checkpoint, or {} if there is none."""
     starts = read_records(locate(checkpoint.path)[0].starts_file)
     return next((row for row in reversed(starts) if row.get("step", 0) < checkpoint.progress.step), {})
 
 
-def _source(config: Config, directory: RunDirectory, world: World) -> Location | None:
+def _resume_source(config: Config, directory: RunDirectory, world: World) -> Location | None:
+    """Return the run or the checkpoint to resume from, or None to start from step 0."""
     holds_run = bool(directory.checkpoints())
     # Workers that torchrun starts again have the same command line, and so has a job that is requeued.
     restarted = world.lasting_store.check([f"adopted/{directory.path}"])
@@ -145,11 +146,11 @@ def _source(config: Config, directory: RunDirectory, world: World) -> Location |
 
 
 def find_checkpoint(path: str | Location, world: World | None = None) -> Checkpoint:
-    """The checkpoint that `path` names, or the newest good one of that run. Collective over `world`."""
+    """Return the checkpoint that `path` names, or that run's latest intact one. Collective over `world`."""
     folders = world.on_main(partial(_candidates, path)) if world else _candidates(path)
     faults: list[str] = []
     for folder in folders:
-        damage = _damage(folder, world)
+        damage = _find_damage(folder, world)
         if damage is None:
             for fault in faults:
                 log.warning("Passing over a damaged checkpoint. %s", fault)
@@ -165,7 +166,7 @@ def find_checkpoint(path: str | Location, world: World | None = None) -> Checkpo
 
 
 def _read(folder: Location, damaged: Location | None) -> Checkpoint:
-    """Read a checkpoint. The command's config came from the `damaged` one, which may be of a later phase."""
+    """Read a checkpoint. If it replaces a `damaged` one, which gave the config, check that both agree."""
     checkpoint = Checkpoint.read(folder)
     if damaged:
         check_same_phase(checkpoint, read_stored_config(damaged))
@@ -176,13 +177,14 @@ def _candidates(path: str | Location) -> list[Location]:
     run, named = locate(path)
     if named:
         return [named]
-    if not (checkpoints := run.checkpoints()):
+    checkpoints = run.checkpoints()
+    if not checkpoints:
         raise UsageError(f"{path} holds no checkpoint; restore one, or train it again.")
     return list(reversed(checkpoints.values()))
 
 
-def _damage(folder: Location, world: World | None) -> str | None:
-    """Each rank checks a share of the files. Collective over `world`."""
+def _find_damage(folder: Location, world: World | None) -> str | None:
+    """Return what is wrong with a checkpoint, or None. Each rank verifies a share of the files."""
     try:
         if world:
             world.on_main(partial(manifest.check_listing, folder))

@@ -28,7 +28,7 @@ from launcher.storage.rundir import RunDirectory, locate, read_records
 
 @dataclass(frozen=True)
 class Launch:
-    """What a launch records of itself."""
+    """The facts about a launch that go into starts.jsonl."""
 
     mesh: dict[str, int]
     phases: Sequence[Phase]
@@ -39,42 +39,47 @@ class Launch:
 def adopt(
     directory: RunDirectory, start: StartingPoint, config: Config, launch: Launch, world: World
 ) -> None:
-    """Make the directory that of a run which stands at `start`. On rank 0, once nothing can be refused."""
+    """Prepare the directory for a launch that begins at `start`, and record that launch.
+
+    Call it on rank 0 once nothing more can be refused, since it sets later checkpoints aside.
+    """
     step, history = 0, directory
     if start.checkpoint:
         step, history = start.checkpoint.progress.step, locate(start.checkpoint.path)[0]
     with writing(directory.path):
-        starts = [row for row in read_records(history.starts_file) if step and row.get("step", 0) <= step]
+        starts = [
+            record for record in read_records(history.starts_file) if step and record.get("step", 0) <= step
+        ]
         starts.append({"step": step, **_describe(launch, start, config, directory)})
-        adopt_history(directory, history, step)
+        _adopt_history(directory, history, step)
         if not (launch.is_idle and directory.config_file.exists()):  # the record of what ran stays true
             directory.result_file.unlink(missing_ok=True)
             directory.write_config(config)
         # Last, since from now on the same command resumes from here.
-        write_atomically(directory.starts_file, "".join(json.dumps(row) + "\n" for row in starts))
+        write_atomically(directory.starts_file, "".join(json.dumps(record) + "\n" for record in starts))
     world.lasting_store.set(f"adopted/{directory.path}", "yes")
 
 
 def final_steps(directory: RunDirectory) -> list[int]:
     """Return the steps at which the run had completed before it was made longer."""
-    return [row["step"] for row in read_records(directory.starts_file) if row.get("extends")]
+    return [record["step"] for record in read_records(directory.starts_file) if record.get("extends")]
 
 
 def _describe(
     launch: Launch, start: StartingPoint, config: Config, directory: RunDirectory
 ) -> dict[str, Any]:
-    row = {"time": time.time(), "mesh": launch.mesh, **start.provenance, "validation": launch.validation}
+    record = {"time": time.time(), "mesh": launch.mesh, **start.provenance, "validation": launch.validation}
     optional = {
         "phases": [phase.step for phase in launch.phases],
         "request": request_of(config, directory),
         "extends": start.is_complete and not launch.is_idle,
         "rankings": _ranking_starts(launch, start, config),
     }
-    return row | {name: value for name, value in optional.items() if value}
+    return record | {name: value for name, value in optional.items() if value}
 
 
 def _ranking_starts(launch: Launch, start: StartingPoint, config: Config) -> list[int]:
-    """Return the steps after which the validation loss came to measure something else."""
+    """Return the steps after which the validation loss changed its meaning, and so is ranked anew."""
     if start.checkpoint is None:
         return []
     earlier = launch_that_saved(start.checkpoint)
@@ -89,8 +94,11 @@ def _ranking_starts(launch: Launch, start: StartingPoint, config: Config) -> lis
 log = logging.getLogger(__name__)
 
 
-def adopt_history(directory: RunDirectory, history: RunDirectory, step: int) -> None:
-    """`history` is the run that took the steps so far: `directory` itself, unless that is a new branch."""
+def _adopt_history(directory: RunDirectory, history: RunDirectory, step: int) -> None:
+    """Bring the directory's checkpoints, metrics and scores to `step`.
+
+    `history` is the run that took the steps so far: `directory` itself, unless that is a new branch.
+    """
     _remove_unfinished(directory)
     _set_aside(directory, step)
     if history.path.resolve() != directory.path.resolve() and any(journal.lines(history.metrics_file)):
@@ -112,7 +120,7 @@ def _remove_unfinished(directory: RunDirectory) -> None:
 
 
 def _set_aside(directory: RunDirectory, step: int) -> None:
-    """Move what lies beyond `step` into superseded/, where it is a run directory of its own."""
+    """Move the checkpoints and results after `step` into a run directory of their own, under superseded/."""
     later = [path for saved, path in directory.checkpoints().items() if saved > step]
     ended = directory.read_result()
     if not later and not (ended and ended.step > step and not ended.was_cut_short):

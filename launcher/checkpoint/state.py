@@ -1,4 +1,4 @@
-"""What a checkpoint holds. None of it belongs to a rank."""
+"""The state that a checkpoint holds. None of it depends on the mesh."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -9,7 +9,8 @@ import yaml
 from torch import Tensor
 
 from launcher.checkpoint.components import Buffers, BufferState, Form, OptimizerState, merge_forms
-from launcher.checkpoint.tensors import Reader, Tree, map_tensors
+from launcher.checkpoint.tensors import Reader, Tree
+from launcher.common.compat import map_tensors
 from launcher.config.schema import Config
 from launcher.parallel.mesh import plain
 from launcher.parallel.world import World
@@ -20,7 +21,7 @@ from launcher.storage.upgrade import STATE_VERSION, upgrade_config, upgrade_stat
 
 @dataclass(frozen=True)
 class Phase:
-    """What a run had done as a phase began."""
+    """A run's counters at the start of a phase."""
 
     step: int = 0
     rows: int = 0
@@ -30,7 +31,7 @@ class Phase:
 
 @dataclass
 class Progress:
-    """The numbers that a run carries from step to step. The dropout follows from `step`."""
+    """The counters and values that a run carries from step to step. Dropout's seed follows from `step`."""
 
     step: int = 0
     tokens: int = 0
@@ -39,14 +40,14 @@ class Progress:
     skipped_in_a_row: int = 0
     loss_scale: float | None = None  # under fp16
     steps_at_scale: int = 0
-    rows: int = 0  # consumed
-    rewarmup_step: int = 0  # after which a resume raised the rate
-    rewarmup_lr: float | None = None  # the rate from which it climbs
+    rows: int = 0  # the sequences consumed
+    rewarmup_step: int = 0  # the step after which a resume raised the learning rate
+    rewarmup_lr: float | None = None  # the learning rate from which that warmup starts
     recent_norms: list[float] = field(default_factory=list)  # of the gradient, oldest first
-    worst: dict[str, float | None] = field(default_factory=dict)  # fields for the next row of metrics
+    worst: dict[str, float | None] = field(default_factory=dict)  # fields for the next record of metrics
     phases: list[Phase] = field(default_factory=list)  # after the first
-    epoch_rows: int | None = None  # of this phase's data; a stream has none
-    rewarmup_steps: int = 0  # the length of that climb, where schedule.rewarmup leaves it open
+    epoch_rows: int | None = None  # the sequences in an epoch of this phase; None for a stream
+    rewarmup_steps: int = 0  # the length of that warmup, where schedule.rewarmup leaves it open
 
     @property
     def phase(self) -> Phase:
@@ -66,7 +67,7 @@ class NamedState(Protocol):
         """Return the tensors to save, and JSON that is the same on every rank. Collective."""
 
     def load(self, reader: Reader, name: str, form: Any) -> None:
-        """Restore it from the tensors under `name`, and that JSON. `form` is None if none was saved."""
+        """Restore the state from the tensors under `name` and the JSON `form`, which is None if unsaved."""
 
 
 @dataclass
@@ -93,7 +94,10 @@ class TrainState:
         return self.buffer_state.current()
 
     def pack(self, world: World, config: Config) -> tuple[Tree, str]:
-        """The live tensors, and state.json. Raises if the state is not one that can be saved. Collective."""
+        """Return the live tensors and the text of state.json, or raise if they cannot be saved.
+
+        Collective.
+        """
         optimizer, form = world.together(self.optimizer_state.pack)
         if self.optimizer_state.custom:
             form = merge_forms(world.gather(form))
@@ -129,7 +133,7 @@ class Checkpoint:
     named: dict[str, Any] = field(default_factory=dict)  # the JSON of each NamedState
 
     def load_states(self, states: Mapping[str, NamedState]) -> None:
-        """Restore each of these from this checkpoint. Collective."""
+        """Restore the named states from this checkpoint. Collective."""
         if states:
             reader = Reader(self.path)
             for name, state in states.items():

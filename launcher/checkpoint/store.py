@@ -23,7 +23,7 @@ from torch.distributed.tensor import DTensor
 
 from launcher.checkpoint import manifest, tensors
 from launcher.checkpoint.state import TrainState
-from launcher.checkpoint.tensors import Tree, flatten, map_tensors
+from launcher.checkpoint.tensors import Tree, flatten
 from launcher.common import compat, progress
 from launcher.common.errors import LauncherError, RunError, is_shared
 from launcher.config.schema import Config
@@ -41,10 +41,12 @@ PARTIAL = ".partial-"
 
 
 class Checkpoints:
+    """Saves a run's checkpoints, in a background thread under `async`, and removes old ones."""
+
     def __init__(
         self, config: Config, directory: RunDirectory, world: World, kept: Iterable[int] = ()
     ) -> None:
-        """The steps that are `kept` are never retired. Collective."""
+        """The steps in `kept` are never removed. Collective."""
         self.config, self.directory, self.world = config, directory, world
         # A save on the training group would interleave with the step's collectives, and deadlock.
         self.writers = replace(world, host_group=world.new_host_group(gathers=True))
@@ -64,7 +66,10 @@ class Checkpoints:
         self.thread.shutdown(wait=False)
 
     def save(self, state: TrainState) -> Location | None:
-        """Under `async`, returns the path as soon as the state has been copied to the host. Collective."""
+        """Save the state, and return the checkpoint's path. Collective.
+
+        Under `async`, it returns as soon as the state has been copied to the host.
+        """
         if self.config.checkpointing.mode == "none":
             return None
         self.wait()
@@ -84,15 +89,15 @@ class Checkpoints:
             state.pack(self.world, self.config)
 
     def is_written(self) -> bool:
-        """Whether `wait` would return at once on every rank. Collective."""
+        """Return True if no rank is still writing, so that `wait` would return at once. Collective."""
         return not self.world.highest(int(self.pending is not None and not self.pending.done()))
 
     def has_failed(self) -> bool:
-        """Whether this rank has seen the save under way fail. Then all ranks must `wait`."""
+        """Return True if this rank has seen the pending save fail. Then all ranks must call `wait`."""
         return self.pending is not None and self.pending.done() and self.pending.exception() is not None
 
     def wait(self) -> None:
-        """Finish the save under way, raising its failure."""
+        """Wait for the pending save, and raise its error if it failed."""
         pending, self.pending = self.pending, None
         if pending is not None:
             pending.result()
@@ -100,52 +105,53 @@ class Checkpoints:
     def _write(self, step: int, state_json: str, tree: Tree) -> None:
         began, writers, target = time.monotonic(), self.writers, self.directory.checkpoint(step)
         writers.together(partial(_check_finite, tree, step))
-        aside = target
+        folder = target
         if isinstance(target, Path):
-            aside = writers.on_main(lambda: target.with_name(f"{PARTIAL}{step}-{uuid.uuid4().hex[:8]}"))
+            folder = writers.on_main(lambda: target.with_name(f"{PARTIAL}{step}-{uuid.uuid4().hex[:8]}"))
         try:
             with writing(target):
-                own = tensors.write(tree, aside, writers.host_group)
-            if isinstance(aside, Path):
-                own = writers.together(partial(self._measure, aside, target))
+                own = tensors.write(tree, folder, writers.host_group)
+            if isinstance(folder, Path):
+                own = writers.together(partial(self._measure, folder, target))
             parts: list[Any] | None = [None] * writers.size if writers.is_main else None
             dist.gather_object(own, parts, dst=0, group=writers.host_group)
             files = {name: entry for part in parts or () for name, entry in part.items()}
-            writers.on_main(partial(self._publish, aside, step, state_json, files))
+            writers.on_main(partial(self._publish, folder, step, state_json, files))
         except RunError:
-            if writers.is_main and isinstance(aside, Path):  # at a URL, the next start clears it away
-                shutil.rmtree(aside, ignore_errors=True)
+            if writers.is_main and isinstance(folder, Path):  # at a URL, the next launch clears it away
+                shutil.rmtree(folder, ignore_errors=True)
             raise
         log.info("Saved step %d in %.1f s", step, time.monotonic() - began)
 
-    def _measure(self, aside: Path, target: Location) -> manifest.Entries:
+    def _measure(self, folder: Path, target: Location) -> manifest.Entries:
         with writing(target):
             # Not by glob, which finds nothing, without a word, in a folder that NFS denies.
             own = f"__{self.world.rank}_"
-            return manifest.measure(file for file in aside.iterdir() if file.name.startswith(own))
+            return manifest.measure(file for file in folder.iterdir() if file.name.startswith(own))
 
-    def _publish(self, aside: Location, step: int, state_json: str, files: manifest.Entries) -> None:
+    def _publish(self, folder: Location, step: int, state_json: str, files: manifest.Entries) -> None:
+        """Add the small files and the manifest, and give the checkpoint its name. Runs on rank 0."""
         target = self.directory.checkpoint(step)
         with writing(target):
-            if missing := unseen(aside, files, NFS_PATIENCE):
+            if missing := unseen(folder, files, NFS_PATIENCE):
                 raise RunError(
-                    f"Rank 0 cannot see {aside / missing[0]}; "
+                    f"Rank 0 cannot see {folder / missing[0]}; "
                     "put run.dir on a disk that all nodes share, or in a bucket."
                 )
             for name, text in {"state.json": state_json, "config.yaml": config_to_yaml(self.config)}.items():
-                write_atomically(aside / name, text)
+                write_atomically(folder / name, text)
                 files[name] = manifest.entry([text.encode()])
-            files |= manifest.measure(aside / name for name in manifest.REQUIRED if name not in files)
+            files |= manifest.measure(folder / name for name in manifest.REQUIRED if name not in files)
             journal.flush(self.directory.metrics_file)  # a resume from here will not log these steps again
-            manifest.write(aside, step, files)
-            if isinstance(aside, Path) and isinstance(target, Path):
-                sync(aside)
-                aside.rename(target)
+            manifest.write(folder, step, files)
+            if isinstance(folder, Path) and isinstance(target, Path):
+                sync(folder)
+                folder.rename(target)
                 sync(target.parent)
-        self._retire()
+        self._remove_old()
 
-    def _retire(self) -> None:
-        """Only ever follows a checkpoint that was just checksummed, so a good one remains."""
+    def _remove_old(self) -> None:
+        """Remove checkpoints beyond `checkpointing.keep`. It only follows a save, so a good one remains."""
         keep, milestone = self.config.checkpointing.keep, self.config.checkpointing.milestone
         if not keep:
             return
@@ -159,7 +165,7 @@ class Checkpoints:
 
 
 def remove(checkpoint: Location) -> None:
-    """It is unpublished first, so that a kill leaves no half checkpoint."""
+    """Delete a checkpoint. It is unpublished first, so that a kill leaves no half checkpoint."""
     if isinstance(checkpoint, RemotePath):
         (checkpoint / manifest.NAME).unlink()
         checkpoint.rmtree()
@@ -170,8 +176,8 @@ def remove(checkpoint: Location) -> None:
 
 
 def _check_finite(tree: Tree, step: int) -> None:
-    """Steps with a non-finite gradient are skipped, but a finite one can still overflow in the update."""
-    for key, tensor in tensors.flatten(tree).items():
+    """Refuse to save non-finite values. Even a finite gradient can overflow in the update."""
+    for key, tensor in flatten(tree).items():
         if not local(tensor).sum().isfinite():
             raise RunError(
                 f"The run diverged: {key} is not finite after step {step}, which is not saved. "
@@ -180,7 +186,7 @@ def _check_finite(tree: Tree, step: int) -> None:
 
 
 class Staging:
-    """Keeps its buffers from one save to the next, since pinning memory is slow."""
+    """Copies the state to host memory for an asynchronous save. It reuses its buffers, as pinning is slow."""
 
     def __init__(self) -> None:
         self.buffers: dict[str, Tensor] = {}  # of this rank's shards, by their keys in a checkpoint
@@ -200,7 +206,7 @@ class Staging:
             buffer = buffers[id(source)]
             return compat.with_local(source, buffer) if isinstance(source, DTensor) else buffer
 
-        return map_tensors(staged, live)
+        return compat.map_tensors(staged, live)
 
     def _allocate(self, shards: dict[str, Tensor]) -> None:
         """Make the missing buffers. A user's optimizer or model may add a tensor, or change one's shape."""

@@ -8,8 +8,8 @@ import io
 import os
 import pickle
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -28,11 +28,12 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.futures import Future
+from torch.serialization import safe_globals
 
 from launcher.checkpoint import manifest
-from launcher.checkpoint.manifest import Entries
 from launcher.common import progress
 from launcher.common.errors import LauncherError, RunError, UsageError
+from launcher.config import parse
 from launcher.parallel.mesh import plain
 from launcher.storage.files import NFS_PATIENCE, Location, unseen
 from launcher.storage.remote import RemotePath
@@ -57,6 +58,9 @@ _METADATA_CLASSES = {
 }
 
 
+FILE_BYTES = 2**27  # held in memory for one request; a larger shard goes alone
+
+
 class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("pathlib") and name == "PosixPath":  # its module differs between Pythons
@@ -67,7 +71,7 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 class _RegionPlanner(dcp.DefaultLoadPlanner):
-    """Loads the given pieces into one tensor that is a part of the stored one."""
+    """A DCP planner that loads one region of a stored tensor into `part`."""
 
     def __init__(self, items: list[dcp.ReadItem], part: Tensor) -> None:
         super().__init__()
@@ -81,7 +85,10 @@ class _RegionPlanner(dcp.DefaultLoadPlanner):
 
 
 class Reader(dcp.FileSystemReader):
-    """DCP's own reader gives `.metadata` to unrestricted pickle. It reads tensors with `weights_only`."""
+    """Reads a checkpoint's tensors safely.
+
+    DCP's own reader would unpickle `.metadata` without restriction.
+    """
 
     def __init__(self, folder: Location) -> None:
         super().__init__(folder if isinstance(folder, Path) else "")
@@ -105,20 +112,18 @@ class Reader(dcp.FileSystemReader):
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> torch.futures.Future[None]:
         if isinstance(self.folder, Path):
             return super().read_data(plan, planner)
-        for name, start, end, items in ranges(plan.items, self.storage_data):
-            self.fs = Downloads(self.folder, name, start, end)
+        for name, start, end, items in _ranges(plan.items, self.storage_data):
+            self.fs = _Downloads(self.folder, name, start, end)
             super().read_data(replace(plan, items=items), planner).wait()
         return super().read_data(replace(plan, items=[]), planner)
 
     def load(self, tree: Tree) -> None:
-        """Fill this rank's part of each tensor, with no traffic between ranks."""
-        flat = flatten(map_tensors(plain, tree))
+        """Fill this rank's shard of each tensor, with no communication between ranks."""
+        flat = {key: plain(tensor) for key, tensor in flatten(tree).items()}
         for key, tensor in flat.items():  # DCP would convert another dtype without a word
             stored = self.tensors.get(key)
             if stored is None or (stored.size, stored.properties.dtype) != (tensor.shape, tensor.dtype):
-                has = (
-                    "lacks it" if stored is None else f"has {tuple(stored.size)} in {stored.properties.dtype}"
-                )
+                has = f"has {tuple(stored.size)} in {stored.properties.dtype}" if stored else "lacks it"
                 raise UsageError(
                     f"The model needs {key} as {tuple(tensor.shape)} in {tensor.dtype}, "
                     f"and {self.folder} {has}; use the model that it was trained with."
@@ -137,7 +142,7 @@ class Reader(dcp.FileSystemReader):
 
     def _load(self, flat: dict[str, Tensor], planner: dcp.LoadPlanner | None = None) -> None:
         try:
-            with warnings.catch_warnings(), reading_wrapped_weights(), progress.working():
+            with warnings.catch_warnings(), safe_globals(_TORCHAO_CLASSES), progress.working():
                 warnings.filterwarnings("ignore", "torch.distributed is disabled")
                 dcp.load(flat, storage_reader=self, planner=planner, no_dist=True)
         except CheckpointException as error:  # which is no Exception
@@ -152,9 +157,12 @@ def _metadata_of(folder: Location) -> bytes:
     return folder.downloaded[".metadata"]
 
 
-def write(tree: Tree, folder: Location, group: dist.ProcessGroup) -> Entries:
-    """Write and sync, and return what this rank uploaded. Collective: if one rank fails, all raise."""
-    writer = Uploader(folder) if isinstance(folder, RemotePath) else DiskWriter(folder)
+def write(tree: Tree, folder: Location, group: dist.ProcessGroup) -> manifest.Entries:
+    """Write and sync the tensors, and return the manifest entries of any files that this rank uploaded.
+
+    Collective: if one rank fails, all raise.
+    """
+    writer = _Uploader(folder) if isinstance(folder, RemotePath) else _DiskWriter(folder)
     try:
         with progress.working():
             dcp.save(tree, storage_writer=writer, process_group=group)
@@ -163,20 +171,13 @@ def write(tree: Tree, folder: Location, group: dist.ProcessGroup) -> Entries:
     return writer.uploaded
 
 
-def flatten(tree: Tree, prefix: str = "") -> dict[str, Tensor]:
-    """Under the keys that DCP gives them."""
-    flat: dict[str, Tensor] = {}
-    for key, value in tree.items():
-        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
-    return flat
-
-
-def map_tensors(function: Callable[[Tensor], Tensor], tree: Tree) -> Tree:
-    return {key: map_tensors(function, v) if isinstance(v, dict) else function(v) for key, v in tree.items()}
+def flatten(tree: Tree) -> dict[str, Tensor]:
+    """Return the tree's tensors under the dotted keys that DCP gives them."""
+    return {key: value for key, value in parse.flatten(tree).items() if isinstance(value, Tensor)}
 
 
 def _first_cause(error: CheckpointException) -> str:
-    """Raises it, if it is one of ours."""
+    """Describe the first failure in a DCP error. If that is a LauncherError, raise it instead."""
     cause, _ = next(iter(error.failures.values()))
     if isinstance(cause, LauncherError):
         raise cause from None
@@ -185,10 +186,7 @@ def _first_cause(error: CheckpointException) -> str:
     return getattr(cause, "strerror", None) or str(cause)
 
 
-FILE_BYTES = 2**27  # held in memory for one request; a larger shard goes alone
-
-
-class DiskWriter(dcp.FileSystemWriter):
+class _DiskWriter(dcp.FileSystemWriter):
     def __init__(self, folder: Path, *, sync_files: bool = True) -> None:
         # Copying ahead would open a CUDA stream, and what is saved from a thread is on the host already.
         super().__init__(folder, sync_files=sync_files, per_thread_copy_ahead=0)
@@ -201,15 +199,15 @@ class DiskWriter(dcp.FileSystemWriter):
 
 class _SharedDisk(FileSystem):
     def mkdir(self, path: str | os.PathLike[str]) -> None:
-        """Every rank makes the folder. NFS can tell one that it exists, and then that it does not."""
+        """Make the folder and wait to see it. NFS can say that it exists, and then that it does not."""
         for folder in (Path(path).parent, Path(path)):
             with suppress(FileExistsError):
                 folder.mkdir(parents=True)
             unseen(folder.parent, [folder.name], NFS_PATIENCE)
 
 
-class Uploader(DiskWriter):
-    """Each rank uploads its own shards, in files that are checksummed on their way out."""
+class _Uploader(_DiskWriter):
+    """Uploads this rank's shards to an object store, in files that are checksummed on their way out."""
 
     def __init__(self, folder: RemotePath) -> None:
         super().__init__(Path(), sync_files=False)
@@ -237,11 +235,14 @@ class Uploader(DiskWriter):
 
 class _Buffer(io.BytesIO):
     def close(self) -> None:
-        """DCP closes it before it is uploaded."""
+        """Stay open, since DCP closes the stream before it is uploaded."""
 
 
 class _Uploads(FileSystem):
-    """The manifest is what publishes, so `.metadata` gets its name at once and is not renamed."""
+    """A DCP file system that uploads each file in one request.
+
+    `.metadata` gets its final name at once, since only the manifest publishes a checkpoint.
+    """
 
     def __init__(self, folder: RemotePath, uploaded: manifest.Entries) -> None:
         self.folder, self.uploaded = folder, uploaded
@@ -264,8 +265,8 @@ class _Uploads(FileSystem):
         pass
 
 
-class Downloads(FileSystem):
-    """One range of one file, fetched in one request unless it was kept when it was verified."""
+class _Downloads(FileSystem):
+    """A DCP file system that serves one range of one file, fetched at once or kept from its verification."""
 
     def __init__(self, folder: RemotePath, name: str, start: int, end: int) -> None:
         if name in folder.downloaded:
@@ -279,7 +280,7 @@ class Downloads(FileSystem):
 
 
 class _Window(io.BytesIO):
-    """A part of a file, under the offsets of the whole."""
+    """A part of a file, addressed by offsets in the whole file."""
 
     def __init__(self, content: bytes, start: int) -> None:
         super().__init__(content)
@@ -294,10 +295,10 @@ class _Window(io.BytesIO):
         return super().tell() + self.start
 
 
-def ranges(
+def _ranges(
     items: list[dcp.ReadItem], places: Mapping[Any, Any]
 ) -> Iterator[tuple[str, int, int, list[dcp.ReadItem]]]:
-    """The file, start and end of each run of items that lie side by side, and those items."""
+    """Group the items that lie side by side in a file. Yield each group's file, start, end and items."""
 
     def span(item: dcp.ReadItem) -> tuple[str, int, int]:
         place = places[item.storage_index]
@@ -318,7 +319,7 @@ def ranges(
         yield name, start, end, run
 
 
-class _Wrapper(Tensor):
+class _Fp8Weight(Tensor):
     _tensor: Tensor  # the values, in fp32
 
     @classmethod
@@ -326,18 +327,17 @@ class _Wrapper(Tensor):
         return func(*(arg._tensor if isinstance(arg, cls) else arg for arg in args), **(kwargs or {}))
 
 
-class _Settings:
-    """Of fp8's products, which a run takes from its config."""
+class _Fp8Settings:
+    """Stands in for torchao's matmul settings, which a run takes from its config instead."""
 
-    def __new__(cls, *_: object) -> "_Settings":
+    def __new__(cls, *_: object) -> "_Fp8Settings":
         return super().__new__(cls)
 
 
-def reading_wrapped_weights() -> AbstractContextManager[None]:
-    return torch.serialization.safe_globals(
-        [
-            (_Wrapper, "torchao.float8.fsdp_utils.WeightWithDynamicFloat8CastTensor"),
-            (_Settings, "torchao.float8.float8_training_tensor.LinearMMConfig"),
-            (_Settings, "torchao.float8.float8_training_tensor.ScaledMMConfig"),
-        ]
-    )
+# Older fp8 checkpoints hold weights inside torchao's tensor subclass. These stand in for the classes that
+# such a file names, so that it opens with or without torchao.
+_TORCHAO_CLASSES: list[Any] = [
+    (_Fp8Weight, "torchao.float8.fsdp_utils.WeightWithDynamicFloat8CastTensor"),
+    (_Fp8Settings, "torchao.float8.float8_training_tensor.LinearMMConfig"),
+    (_Fp8Settings, "torchao.float8.float8_training_tensor.ScaledMMConfig"),
+]

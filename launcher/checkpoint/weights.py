@@ -1,4 +1,4 @@
-"""Giving a model's parameters and buffers their values."""
+"""Loading a model's parameters and buffers, from a checkpoint or from its initial weights."""
 
 import torch
 from torch import nn
@@ -8,7 +8,7 @@ from launcher.checkpoint.components import Buffers, load_buffers
 from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.tensors import Reader
 from launcher.common import progress
-from launcher.modeling.init import Grown, fill_together, grown_dim
+from launcher.modeling.init import Grown, draw_and_broadcast, grown_dim
 from launcher.modeling.spec import ModelSpec, fill, stored_buffers
 from launcher.parallel.mesh import Mesh
 
@@ -20,15 +20,14 @@ def load_parameters(
     buffers: Buffers | None = None,
     mesh: Mesh | None = None,
 ) -> None:
-    """From the checkpoint what it holds, and the rest from the spec. `buffers` default to the network's.
+    """Load the parameters and buffers that the checkpoint holds, and take the rest from the spec.
 
-    Collective over `mesh`.
+    `buffers` default to the network's. Collective over `mesh`.
     """
     saved = {}
     if checkpoint:
         check_same_source(checkpoint, spec.identity)
-        held = spec.saved_frozen
-        saved = {name: p for name, p in parameters.items() if p.requires_grad or name in held}
+        saved = {name: p for name, p in parameters.items() if p.requires_grad or name in spec.saved_frozen}
     _fill({name: p for name, p in parameters.items() if name not in saved}, spec, mesh)
     if checkpoint:
         reader = Reader(checkpoint.path)
@@ -40,8 +39,9 @@ def load_parameters(
 def _fill(parameters: dict[str, nn.Parameter], spec: ModelSpec, mesh: Mesh | None) -> None:
     groups = []
     if mesh and mesh.shape.size > mesh.shape.pp and spec.drawn:
-        groups = [names for group in spec.drawn if (names := [name for name in group if name in parameters])]
-        fill_together(parameters, groups, spec.weights, mesh.stage_group, mesh.device)
+        groups = [[name for name in group if name in parameters] for group in spec.drawn]
+        groups = [group for group in groups if group]
+        draw_and_broadcast(parameters, groups, spec.weights, mesh.stage_group, mesh.device)
     filled = {name for group in groups for name in group}
     for name, parameter in parameters.items():
         if name not in filled:
@@ -50,12 +50,13 @@ def _fill(parameters: dict[str, nn.Parameter], spec: ModelSpec, mesh: Mesh | Non
 
 
 def _load_grown(name: str, parameter: nn.Parameter, reader: Reader, old_vocab_size: int) -> bool:
-    """Load it if it has more tokens than the checkpoint, and say whether it has."""
+    """Load a parameter that has more tokens than in the checkpoint. Return False for any other."""
     stored = reader.tensors.get(f"model.{name}")
-    if stored is None or (dim := grown_dim(stored.size, parameter.shape, old_vocab_size)) is None:
+    dim = grown_dim(stored.size, parameter.shape, old_vocab_size) if stored else None
+    if stored is None or dim is None:
         return False
-    whole = torch.empty(stored.size)
-    reader.load({"model": {name: whole}})
-    grown = Grown(whole.__getitem__, tuple(parameter.shape), dim, old_vocab_size)
+    unsharded = torch.empty(stored.size)
+    reader.load({"model": {name: unsharded}})
+    grown = Grown(unsharded.__getitem__, tuple(parameter.shape), dim, old_vocab_size)
     fill({name: parameter}, lambda _, region: grown.read(region))
     return True

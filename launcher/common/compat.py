@@ -19,7 +19,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Partial
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from launcher.common.errors import first_line
 
@@ -251,6 +251,11 @@ class _SecondRun(checkpoint._CachedTorchDispatchMode):
 def tensors_in(nested: Any) -> list[Tensor]:
     """Through tuples, lists and dictionaries. torch's tree functions have no public home."""
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], nested: Any) -> Any:
+    """Return nested tuples, lists and dictionaries with `function` applied to each tensor in them."""
+    return tree_map_only(Tensor, function, nested)
 
 
 def compile_through_side_effects() -> None:

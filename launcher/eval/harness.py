@@ -34,6 +34,8 @@ from launcher.generation.predictor import Pair
 from launcher.generation.sampling import Request
 from launcher.storage.results import TaskScore
 
+log = logging.getLogger(__name__)
+
 _RESAMPLES = 1000  # for a standard error with no closed form, which they give to about 2%
 _ELSEWHERE = "Export the run, and give the folder to lm_eval's own command"
 
@@ -46,15 +48,15 @@ _LONGER = "Raise eval.max_length, if the model can read more"
 
 
 class ModelFailure(BaseException):
-    """Carries a failure of the model past what blames the task. Its cause is the real one."""
+    """Wraps an error of the model, so that it passes the handlers that would blame the task."""
 
 
 class Tasks:
-    """Those of `eval.tasks`, with their data fetched."""
+    """The lm-eval tasks that `eval.tasks` names, loaded and with their data fetched."""
 
     def __init__(self, config: EvalConfig, max_length: int) -> None:
         self.config = config
-        with _contained(config):
+        with _isolated(config):
             self.loaded = _manager(config.tasks).load(list(config.tasks))
         for name, task in self.loaded["tasks"].items():
             if getattr(task, "UNSAFE_CODE", False):
@@ -70,7 +72,7 @@ class Tasks:
             task.set_fewshot_seed(DEFAULT_OTHER_SEED)
 
     def score(self, model: "Harness") -> list[TaskScore]:
-        with _contained(self.config):
+        with _isolated(self.config):
             found = evaluate(
                 lm=model,
                 task_dict=self.loaded,
@@ -84,7 +86,7 @@ class Tasks:
 
 
 def _manager(tasks: list[str]) -> TaskManager:
-    """Listing lm-eval's own tasks takes seconds, and a file that is no group needs none of them."""
+    """Return a TaskManager for these tasks. It lists lm-eval's own, which takes seconds, only if needed."""
     files = [Path(task) for task in filter(is_task_file, tasks)]
     for file in files:
         if not file.is_file():
@@ -96,16 +98,17 @@ def _manager(tasks: list[str]) -> TaskManager:
     )
     for name in names:
         if name not in manager.all_tasks:
-            cure = "`lm_eval ls tasks` lists them, and a file of your own ends in .yaml."
-            if guess := closest(name, manager.all_tasks):
-                cure = f"did you mean {guess[0]}?"
-            raise UsageError(f"lm-eval has no task {name}; {cure}")
+            fix = "`lm_eval ls tasks` lists them, and a file of your own ends in .yaml."
+            guess = closest(name, manager.all_tasks)
+            if guess:
+                fix = f"did you mean {guess[0]}?"
+            raise UsageError(f"lm-eval has no task {name}; {fix}")
     return manager
 
 
 @contextmanager
-def _contained(config: EvalConfig) -> Iterator[None]:
-    """A task draws from the global generators, prints, and raises whatever its author or data set does."""
+def _isolated(config: EvalConfig) -> Iterator[None]:
+    """Run lm-eval's code without disturbing the run's random state or stdout, and explain its errors."""
     # lm-eval's forked workers would inherit the run's signal handlers, and then never end.
     os.environ.setdefault("DISABLE_MULTIPROC", "1")
     python_state, numpy_state = random.getstate(), np.random.get_state()
@@ -152,11 +155,8 @@ def _finite(value: object) -> float | None:
     return None
 
 
-log = logging.getLogger(__name__)
-
-
 def generation_settings(task: str, stated: dict[str, Any], max_length: int) -> dict[str, Any]:
-    """A task's `generation_kwargs`, with `until`, `max_gen_toks` and perhaps `temperature`."""
+    """Return a task's `generation_kwargs` with lm-eval's defaults. Refuse those that our sampler lacks."""
     settings = dict(normalize_gen_kwargs(stated))
     for key, value in settings.items():
         is_unused = key in _ONLY_FOR_SAMPLING and not settings["do_sample"]
@@ -164,7 +164,7 @@ def generation_settings(task: str, stated: dict[str, Any], max_length: int) -> d
         if not (is_known or is_unused or value is None or value == _NEUTRAL.get(key)):
             raise UsageError(
                 f"The task {task} generates with {key}={value}, and eval.tasks decodes greedily or at a "
-                "temperature. Export the run, and give the folder to lm_eval's own command."
+                f"temperature. {_ELSEWHERE}."
             )
     if settings["max_gen_toks"] >= max_length:
         raise UsageError(
@@ -175,7 +175,10 @@ def generation_settings(task: str, stated: dict[str, Any], max_length: int) -> d
 
 
 class Harness(TemplateLM):
-    """`tokenizer` is transformers'. `ask` gives a result for each of a list of pairs or of requests."""
+    """Our model as an lm-eval model. It tokenises and truncates like lm-eval's backend for transformers.
+
+    `tokenizer` is transformers'. `ask` returns a result for each of a list of `Pair`s or `Request`s.
+    """
 
     def __init__(
         self, config: Config, tokenizer: Any, max_length: int, ask: Callable[[list[Any]], list[Any]]
@@ -260,9 +263,8 @@ class Harness(TemplateLM):
             tokens, room = self.tok_encode(context) or [self.prefix_token_id], self.max_length - most
             cut += len(tokens) > room
             until = tuple(filter(None, settings["until"]))
-            asked.append(
-                Request(tokens[-room:], most, settings.get("temperature", 0), self.seed, number, until)
-            )
+            temperature = settings.get("temperature", 0)
+            asked.append(Request(tokens[-room:], most, temperature, self.seed, number, until))
         self._warn_of_cuts(cut)
         texts = [self.tokenizer.decode(answer.tokens, skip_special_tokens=True) for answer in self.ask(asked)]
         return [
@@ -272,7 +274,8 @@ class Harness(TemplateLM):
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         pairs: list[Pair] = [(context or [self.prefix_token_id], rest) for _, context, rest in requests]
-        if (longest := max(len(rest) for _, rest in pairs)) > self.max_length:
+        longest = max(len(rest) for _, rest in pairs)
+        if longest > self.max_length:
             raise UsageError(
                 f"An answer in eval.tasks has {longest} tokens, and the model reads {self.max_length}. "
                 f"{_LONGER}."

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 def load_tasks(config: Config) -> "Tasks":
-    """Raises UsageError for whatever can be known to fail before there is a model."""
+    """Load `eval.tasks`, and refuse whatever can be known to fail before there is a model."""
     if not (find_spec("lm_eval") and find_spec("transformers")):
         raise UsageError("eval.tasks needs lm-eval and transformers; run `pip install lm-eval transformers`.")
     with working():
@@ -41,7 +41,7 @@ def load_tasks(config: Config) -> "Tasks":
 
 
 def task_settings(config: Config) -> dict[str, Any]:
-    """What the scores of given weights depend on."""
+    """Return the `eval` keys that the scores depend on."""
     return {key: getattr(config.eval, key) for key in ("tasks", "limit", "fewshot", "chat", "max_length")}
 
 
@@ -53,7 +53,7 @@ def score_tasks(
     by: Literal["eval", "training"] = "eval",
     before_pass: Callable[[], None] = lambda: None,
 ) -> TaskRecord:
-    """Of the checkpoint, or with none of the model's first weights. Collective."""
+    """Score the checkpoint on `eval.tasks`, or the model's initial weights if there is none. Collective."""
     gc.collect()  # the memory of a model that has just trained
     tasks = world.together(lambda: load_tasks(config) if world.is_main else None)
     with working():
@@ -63,9 +63,8 @@ def score_tasks(
         context = context_length(config, is_trained=checkpoint is not None, wanted=config.eval.max_length)
     predictor = load_predictor(spec, checkpoint, config, context, world)
     predictor.before_pass = before_pass
-    server = _Server(
-        Sampler(predictor, tokenizer.vocab_size, tokenizer.stop_ids, tokenizer.decode), config, world
-    )
+    sampler = Sampler(predictor, tokenizer.vocab_size, tokenizer.stop_ids, tokenizer.decode)
+    server = _Server(sampler, config, world)
 
     def lead() -> list[TaskScore]:
         from launcher.eval.harness import Harness
@@ -99,14 +98,14 @@ def _as_exported(tokenizer: Tokenizer) -> Any:
 
 
 class _Server:
-    """Rank 0 tells the others each list of questions, and at last that there are no more."""
+    """Has all ranks answer lm-eval's requests. Rank 0 broadcasts each list of them, and then the outcome."""
 
     def __init__(self, sampler: Sampler, config: Config, world: World) -> None:
         self.sampler, self.batch, self.world = sampler, config.eval.batch, world
         self.is_answering = False
 
     def run(self, lead: Callable[[], list[TaskScore]]) -> list[TaskScore]:
-        """What `lead` returns on rank 0, where it may call `ask`. Collective."""
+        """Call `lead` on rank 0, where it may call `ask`, and return its scores on every rank. Collective."""
         outcome: Any = None
         if self.world.is_main:
             try:

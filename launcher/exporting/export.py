@@ -39,7 +39,7 @@ from launcher.modeling.build import build_spec
 from launcher.modeling.llama.spec import qwen2_as_llama
 from launcher.modeling.pretrained import Leftovers, without_prediction_layers
 from launcher.modeling.source import ModelFolder
-from launcher.modeling.spec import HFExportSpec, ModelSpec, stored_buffers
+from launcher.modeling.spec import HFExportSpec, ModelSpec, full_region, stored_buffers
 from launcher.parallel.precision import DTYPES
 from launcher.storage.files import Location, location
 from launcher.storage.rundir import locate, read_stored_config
@@ -57,7 +57,7 @@ def export_run(
     best: bool = False,
     average: int = 1,
 ) -> Location:
-    """Write the run or checkpoint at `config.resume`. LoRA is merged unless `adapter` is asked for."""
+    """Export the run or checkpoint at `config.resume`. LoRA is merged, unless `adapter` is set."""
     folder = location(folder).resolve()
     if dtype not in DTYPES:
         raise UsageError(f"An export cannot be in {dtype}; use {', '.join(DTYPES)}.")
@@ -70,7 +70,7 @@ def export_run(
         raise UsageError(
             "--average is of the last checkpoints' whole weights; leave out --best and --adapter."
         )
-    checkpoints = [best_checkpoint(config.resume)] if best else last_checkpoints(config.resume, average)
+    checkpoints = _last_checkpoints(best_folder(config.resume) if best else config.resume, average)
     checkpoint = checkpoints[0]
     check_same_model(checkpoint, config)
     say(_describe_step(checkpoint))
@@ -79,27 +79,41 @@ def export_run(
     check_same_source(checkpoint, spec.identity)
     tokenizer = tokenizer_of_run(config, checkpoint)
 
-    with atomic_folder(folder) as aside:  # first the small files, which may need the network
-        write_tokenizer(aside, tokenizer, config)
+    with atomic_folder(folder) as local:  # first the small files, which may need the network
+        write_tokenizer(local, tokenizer, config)
         if spec.hf_export:
-            write_generation_config(aside, spec.hf_export.config, config, tokenizer)
+            write_generation_config(local, spec.hf_export.config, config, tokenizer)
         if config.model.path and config.model.pretrained:
-            copy_side_files(aside, config)
+            copy_side_files(local, config)
         if adapter:
-            _write_adapter(aside, _Weights(spec, checkpoints, config, DTYPES[dtype]), config)
+            _write_adapter(local, _Weights(spec, checkpoints, config, DTYPES[dtype]), config)
             return folder
         if spec.hf_export:
-            hf_export = _publication(spec, config)
-            if tokenizer and not is_qwen2_tokenizer(aside):
-                hf_export = qwen2_as_llama(hf_export)
-            hf_export = adapt_to_engines(hf_export, spec, config.model.rope_scaling)
+            hf_export = _adapted_export(spec, config, local, tokenizer is not None)
             settings = _with_true_prediction_layers(hf_export.config, config)
-            write_config(aside, settings, config, tokenizer, DTYPES[dtype])
+            write_config(local, settings, config, tokenizer, DTYPES[dtype])
             spec = replace(spec, hf_export=hf_export)
-        _write_shards(aside, folder, _Weights(spec, checkpoints, config, DTYPES[dtype]))
+        _write_shards(local, folder, _Weights(spec, checkpoints, config, DTYPES[dtype]))
         if spec.hf_export and tokenizer:
-            warn_if_read_differently(aside, spec.hf_export.config["model_type"])
+            warn_if_read_differently(local, spec.hf_export.config["model_type"])
     return folder
+
+
+def _last_checkpoints(path: str | Location, count: int) -> list[Checkpoint]:
+    """Return the checkpoint that `path` names and those before it, `count` in all, the latest first."""
+    newest = find_checkpoint(path)
+    run, _ = locate(newest.path)
+    earlier = [folder for step, folder in run.checkpoints().items() if step < newest.progress.step]
+    if len(earlier) + 1 < count:
+        raise UsageError(
+            f"--average {count} needs as many checkpoints, and {run.path} has "
+            f"{counted(len(earlier) + 1, 'checkpoint')} up to step {newest.progress.step}; "
+            "average fewer, or train with a larger checkpointing.keep."
+        )
+    chosen = [newest, *map(find_checkpoint, earlier[::-1][: count - 1])]
+    if count > 1:  # they may lie far apart, since a run keeps its best and those before a phase
+        say(f"Averaging the steps {', '.join(str(each.progress.step) for each in reversed(chosen))}.")
+    return chosen
 
 
 def _describe_step(checkpoint: Checkpoint) -> str:
@@ -124,7 +138,8 @@ def _with_true_prediction_layers(settings: dict[str, Any], config: Config) -> di
     return without
 
 
-def _publication(spec: ModelSpec, config: Config) -> HFExportSpec:
+def _adapted_export(spec: ModelSpec, config: Config, folder: Path, has_tokenizer: bool) -> HFExportSpec:
+    """Return the spec's `hf_export`, adapted to merged LoRA, the tokenizer in `folder`, and the engines."""
     assert spec.hf_export
     hf_export = spec.hf_export
     if config.lora.rank:
@@ -132,16 +147,18 @@ def _publication(spec: ModelSpec, config: Config) -> HFExportSpec:
 
         if not is_tied_when_merged(spec):
             hf_export = replace(hf_export, config=untied(hf_export.config))
-    return hf_export
+    if has_tokenizer and not is_qwen2_tokenizer(folder):
+        hf_export = qwen2_as_llama(hf_export)
+    return adapt_to_engines(hf_export, spec, config.model.rope_scaling)
 
 
 class _Weights:
-    """Whole tensors, one at a time, by their names in the network."""
+    """Reads a run's weights unsharded and one at a time, by their names in the network."""
 
     def __init__(
         self, spec: ModelSpec, checkpoints: list[Checkpoint], config: Config, dtype: torch.dtype
     ) -> None:
-        """The published weights are the mean over `checkpoints`, and the buffers those of the first."""
+        """The exported weights are the mean over `checkpoints`, and the buffers those of the first."""
         self.spec, self.network, self.lora, self.dtype = spec, spec.network, config.lora, dtype
         self.hf_export = spec.hf_export or HFExportSpec({})
         self.readers = [Reader(checkpoint.path) for checkpoint in checkpoints]
@@ -150,7 +167,7 @@ class _Weights:
     def read(self, name: str, reader: Reader | None = None) -> Tensor:
         parameter = self.network.get_parameter(name)
         if not (parameter.requires_grad or name in self.spec.saved_base):
-            return self.spec.weights(name, tuple(slice(0, size) for size in parameter.shape))
+            return self.spec.weights(name, full_region(parameter.shape))
         tensor = torch.empty(parameter.shape)
         (reader or self.readers[0]).load({"model": {name: tensor}})
         return tensor
@@ -166,6 +183,7 @@ class _Weights:
         return narrow
 
     def published(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield each tensor of the export's files, with its key."""
         for name, tensor in self._merged():
             for key, part in self.hf_export.tensors(self.hf_export.name(name), tensor).items():
                 yield key, part.contiguous() if part.shape == tensor.shape else part.contiguous().clone()
@@ -192,6 +210,7 @@ class _Weights:
 
 
 def _write_shards(folder: Path, destination: Location, weights: _Weights) -> None:
+    """Write the weights as safetensors shards, with their index."""
     total = sum(parameter.numel() for parameter in weights.network.parameters()) * weights.dtype.itemsize
     limit = min(max(total // 8, SHARD_BYTES[0]), SHARD_BYTES[1])
     written: list[dict[str, int]] = []  # the bytes of each tensor of each shard
@@ -233,24 +252,3 @@ def _write_adapter(folder: Path, weights: _Weights, config: Config) -> None:
             tensors[key] = weights.cast(key, tensor).contiguous()
     save_file(tensors, folder / "adapter_model.safetensors", _METADATA)
     settings.save_pretrained(str(folder))
-
-
-def best_checkpoint(path: str) -> Checkpoint:
-    return find_checkpoint(best_folder(path))
-
-
-def last_checkpoints(path: str, count: int) -> list[Checkpoint]:
-    """The newest first: the one that `path` names, and those before it."""
-    newest = find_checkpoint(path)
-    run, _ = locate(newest.path)
-    earlier = [folder for step, folder in run.checkpoints().items() if step < newest.progress.step]
-    if len(earlier) + 1 < count:
-        raise UsageError(
-            f"--average {count} needs as many checkpoints, and {run.path} has "
-            f"{counted(len(earlier) + 1, 'checkpoint')} up to step {newest.progress.step}; "
-            "average fewer, or train with a larger checkpointing.keep."
-        )
-    chosen = [newest, *map(find_checkpoint, earlier[::-1][: count - 1])]
-    if count > 1:  # they may lie far apart, since a run keeps its best and those before a phase
-        say(f"Averaging the steps {', '.join(str(each.progress.step) for each in reversed(chosen))}.")
-    return chosen

@@ -24,10 +24,36 @@ from launcher.modeling.source import MODELOPT_FILE, ModelFolder
 from launcher.storage.files import Location
 from launcher.storage.remote import RemotePath
 
+log = logging.getLogger(__name__)
+
 _LAST = ("model.safetensors.index.json", "config.json", "adapter_config.json")  # loaders look for these
 
 
+_DOCUMENTS = ("licen[cs]e*", "notice*", "copying*", "*.md", "*.txt", "*.rst", "*.pdf", "*.html", "*.cff")
+
+_NOT_KEPT = (
+    # What the export writes itself, from the run's model and tokenizer.
+    *("config.json", "config.*.json", "generation_config.json", "*.index.json", "*.index.*.json"),
+    *("tokenizer*", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    # What describes the source's weights, and would mislead a loader of the new ones.
+    *("adapter_config.json", MODELOPT_FILE, "quant*config.json", "params.json", "*checksum*", "*sums*"),
+    # What the source's own training left behind.
+    *("trainer_state.json", "*_results.json", ".*"),
+)
+
+_OTHER_TOKENIZERS = ("tekken.json",)  # true only while the run leaves the tokenizer as it is
+
+_USUAL = (
+    *("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "README.md", "USE_POLICY.md", "chat_template.json"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    "audio_tokenizer_config.json",
+)
+
+_LARGEST = 2**25  # bytes; a larger JSON or text file is data
+
+
 def check_free(folder: Location) -> None:
+    """Refuse a destination that holds anything but an unfinished export."""
     with _explained(folder):
         if not folder.exists() or (folder / UNFINISHED).exists():
             return
@@ -37,16 +63,14 @@ def check_free(folder: Location) -> None:
 
 @contextmanager
 def atomic_folder(folder: Location) -> Iterator[Path]:
-    """The local folder to write into."""
-    with (
-        _explained(folder),
-        _uploaded(folder) if isinstance(folder, RemotePath) else _renamed(folder) as aside,
-    ):
-        yield aside
+    """Yield a local folder to write into, whose files appear at `folder` only if all goes well."""
+    writing = _uploaded(folder) if isinstance(folder, RemotePath) else _renamed(folder)
+    with _explained(folder), writing as local:
+        yield local
 
 
 def place_shard(file: Path, destination: Location) -> None:
-    """So that the local disk never holds more than one."""
+    """Upload a shard at once if the destination is a URL, so that the local disk holds only one."""
     if isinstance(destination, RemotePath):
         (destination / file.name).upload(file)
         file.unlink()
@@ -61,19 +85,20 @@ def rename_shard(file: Path, name: str, destination: Location) -> None:
 
 @contextmanager
 def _renamed(folder: Path) -> Iterator[Path]:
-    aside = folder.with_name(f".{folder.name}.partial-{uuid.uuid4().hex[:8]}")
+    local = folder.with_name(f".{folder.name}.partial-{uuid.uuid4().hex[:8]}")
     try:
-        aside.mkdir(parents=True)
-        yield aside
-        for file in aside.glob("*.safetensors"):  # safetensors leaves its files to their owner alone
-            file.chmod(aside.stat().st_mode & 0o666)
-        aside.rename(folder)  # fails if something was put there meanwhile
+        local.mkdir(parents=True)
+        yield local
+        for file in local.glob("*.safetensors"):  # safetensors leaves its files to their owner alone
+            file.chmod(local.stat().st_mode & 0o666)
+        local.rename(folder)  # fails if something was put there meanwhile
     finally:
-        shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(local, ignore_errors=True)
 
 
 @contextmanager
 def _uploaded(folder: RemotePath) -> Iterator[Path]:
+    """Yield a temporary folder, and then upload it. A marker file shows that the export is unfinished."""
     check_free(folder)
     folder.mkdir()
     (folder / UNFINISHED).write_bytes(b"")
@@ -95,41 +120,20 @@ def _explained(folder: Location) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        cure = "Free some space, or name another folder."
+        fix = "Free some space, or name another folder."
         if isinstance(folder, RemotePath):
-            cure = "Check the bucket, the keys in the environment, and the space under TMPDIR."
-        raise RunError(f"Could not write {folder}: {error}. {cure}") from None
-
-
-log = logging.getLogger(__name__)
-
-_DOCUMENTS = ("licen[cs]e*", "notice*", "copying*", "*.md", "*.txt", "*.rst", "*.pdf", "*.html", "*.cff")
-_NOT_KEPT = (
-    # What the export writes itself, from the run's model and tokenizer.
-    *("config.json", "config.*.json", "generation_config.json", "*.index.json", "*.index.*.json"),
-    *("tokenizer*", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
-    # What describes the source's weights, and would mislead a loader of the new ones.
-    *("adapter_config.json", MODELOPT_FILE, "quant*config.json", "params.json", "*checksum*", "*sums*"),
-    # What the source's own training left behind.
-    *("trainer_state.json", "*_results.json", ".*"),
-)
-_OTHER_TOKENIZERS = ("tekken.json",)  # true only while the run leaves the tokenizer as it is
-_USUAL = (
-    *("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "README.md", "USE_POLICY.md", "chat_template.json"),
-    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
-    "audio_tokenizer_config.json",
-)
-_LARGEST = 2**25  # bytes; a larger JSON or text file is data
+            fix = "Check the bucket, the keys in the environment, and the space under TMPDIR."
+        raise RunError(f"Could not write {folder}: {error}. {fix}") from None
 
 
 def side_files(source: ModelFolder) -> dict[str, Path]:
-    """Return those files by name, downloaded if need be. An adapter adds those that its base lacks."""
+    """Return the source's side files by name, downloaded if need be. An adapter adds those its base lacks."""
     of_adapter = _side_files_in(source.adapter.repository) if source.adapter else {}
     return of_adapter | _side_files_in(source.repository)
 
 
 def copy_side_files(folder: Path, config: Config) -> None:
-    """Copy them into an export that has its tokenizer already."""
+    """Copy the source's side files into an export whose tokenizer has been written."""
     data, model = config.data, config.model
     has_own_tokenizer = data.tokenizer not in (None, model.path) or data.special_tokens or model.added_tokens
     for name, file in side_files(ModelFolder(model)).items():
@@ -172,7 +176,7 @@ def _is_side_file(name: str) -> bool:
 
 
 def read_json(path: Path | None) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Return the JSON object in a file, or {} if there is no such file."""
     if path is None or not path.exists():
         return {}
     try:

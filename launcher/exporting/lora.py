@@ -1,4 +1,4 @@
-"""A LoRA run as whole weights, or as a peft adapter."""
+"""Exporting a LoRA run, either merged into its base or as a peft adapter."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -21,8 +21,6 @@ from launcher.modeling.lora.updates import (
     LINEAR_A,
     LINEAR_B,
     TOKEN_UPDATE,
-    read_for_peft,
-    update_of,
 )
 from launcher.modeling.moe import FACTOR_A, FACTOR_B
 from launcher.modeling.source import ModelFolder
@@ -44,46 +42,35 @@ def lora_update(
     """Return what the adapters add to a parameter of the base model, or None if they leave it alone."""
     owner, _, own = name.rpartition(".")
     module: Any = network.get_submodule(owner)
-    if (layer := name.removesuffix(".base_layer.weight")) != name:
+    if name.endswith(".base_layer.weight"):
+        layer = name.removesuffix(".base_layer.weight")
         wrapper: Any = network.get_submodule(layer)
         return _update(wrapper, layer, read) * wrapper.scaling["default"]
     if hasattr(module, own + FACTOR_A):
-        return update_of(network, name, read) * module.lora_scale
+        update = read(name + FACTOR_B) @ read(name + FACTOR_A) * module.lora_scale
+        return update.mT if getattr(module, "is_transposed", False) else update
     if own == "weight" and hasattr(module, TOKEN_UPDATE):
         rows = read(canonical_names(network)[f"{owner}.{TOKEN_UPDATE}"])
-        return torch.zeros(network.get_parameter(name).shape).index_copy_(
-            0, torch.tensor(config.token_ids), rows
-        )
+        update = torch.zeros(network.get_parameter(name).shape)
+        return update.index_copy_(0, torch.tensor(config.token_ids), rows)
     return None
 
 
 def is_tied_when_merged(spec: ModelSpec) -> bool:
+    """Return True if the head is still tied to the embedding once the adapters are merged."""
     return f"{spec.plan.head}.weight" not in map(base_name, _merged_names(spec.network))
 
 
 def adapter_of(spec: ModelSpec, config: Config) -> tuple[peft.LoraConfig, dict[str, str]]:
-    """peft's config, and for each key of its file the name of a parameter or a buffer."""
-    changed = [key for key in config.model.overrides if "drop" not in key]  # dropout is training's affair
-    if changed or config.model.rope_theta or config.model.rope_scaling:
-        raise UsageError(
-            "An adapter cannot carry this run's changes to the model's config; export it merged."
-        )
+    """Return peft's config, and for each key of the adapter's file the name of our parameter or buffer."""
     source = ModelFolder(config.model)
-    if source.adapter and config.lora.save_base:
-        raise UsageError(
-            f"This run's adapters fit {config.model.path} with its own adapter merged, and not the base of "
-            "that; export it merged."
-        )
-    if config.train.init_from and config.lora.save_base:
-        raise UsageError(
-            f"This run's adapters fit the model of {config.train.init_from}, and not {config.model.path}; "
-            "export it merged."
-        )
+    _check_fits_base(config, source)
     assert spec.hf_export
     network, published = spec.network, spec.hf_export.name
     layers = {name: layer for name, layer in network.named_modules() if isinstance(layer, LoraLayer)}
     saved = choose_saved(network, config.lora)
-    bare = _updated_parameters(network)
+    parameters = dict(network.named_parameters())
+    bare = [name for name in parameters if name + FACTOR_A in parameters]  # of experts and routers
     more: dict[str, Any] = {}
     lora = config.lora
     own = {published(name): (layer.r["default"], layer.scaling["default"]) for name, layer in layers.items()}
@@ -94,8 +81,7 @@ def adapter_of(spec: ModelSpec, config: Config) -> tuple[peft.LoraConfig, dict[s
         more = {"target_parameters": list(map(published, bare))}
         lora = replace(lora, dropout=0.0)  # peft refuses dropout beside such parameters
     # An embedding that differs from the base's is stored whole, so it needs no trainable tokens.
-    updates = [name for name, _ in network.named_parameters() if name.endswith(f".{TOKEN_UPDATE}")]
-    ends = [name.rpartition(".")[0] for name in updates]
+    ends = [name.rpartition(".")[0] for name in parameters if name.endswith(f".{TOKEN_UPDATE}")]
     ends = [end for end in ends if not _differs_from_base(spec, f"{end}.weight")]
     if ends:
         more["trainable_token_indices"] = {published(end): lora.token_ids for end in ends}
@@ -122,15 +108,48 @@ def adapter_of(spec: ModelSpec, config: Config) -> tuple[peft.LoraConfig, dict[s
     return settings, keys
 
 
+def _check_fits_base(config: Config, source: ModelFolder) -> None:
+    """Refuse to export an adapter that would not give the run's model when peft loads it on its base."""
+    changed = [key for key in config.model.overrides if "drop" not in key]  # dropout only affects training
+    if changed or config.model.rope_theta or config.model.rope_scaling:
+        raise UsageError(
+            "An adapter cannot carry this run's changes to the model's config; export it merged."
+        )
+    if source.adapter and config.lora.save_base:
+        raise UsageError(
+            f"This run's adapters fit {config.model.path} with its own adapter merged, and not the base of "
+            "that; export it merged."
+        )
+    if config.train.init_from and config.lora.save_base:
+        raise UsageError(
+            f"This run's adapters fit the model of {config.train.init_from}, and not {config.model.path}; "
+            "export it merged."
+        )
+
+
 def read_adapter(network: nn.Module, name: str, read: Callable[[str], Tensor], config: LoraConfig) -> Tensor:
     """Return a tensor of the adapter's file. peft stores the trained tokens' rows, and not their update."""
     owner, _, own = name.rpartition(".")
     if own == TOKEN_UPDATE:
         return read(canonical_names(network)[f"{owner}.weight"])[config.token_ids] + read(name)
-    has_tokens = hasattr(network.get_submodule(owner), TOKEN_UPDATE)
-    if has_tokens and (update := lora_update(network, name, read, config)) is not None:
-        return read(name) + update
-    return read_for_peft(network, name, read)
+    module = network.get_submodule(owner)
+    if name.endswith((FACTOR_A, FACTOR_B)):
+        return _peft_factor(module, name, read)
+    update = lora_update(network, name, read, config) if hasattr(module, TOKEN_UPDATE) else None
+    return read(name) if update is None else read(name) + update
+
+
+def _peft_factor(module: nn.Module, name: str, read: Callable[[str], Tensor]) -> Tensor:
+    """Return a LoRA factor of experts or of a router, in the layout of peft's files."""
+    is_a = name.endswith(FACTOR_A)
+    if getattr(module, "peft_sees_transpose", False):  # then each of its factors is our other one, transposed
+        factor = read(name[: -len(FACTOR_A)] + (FACTOR_B if is_a else FACTOR_A)).mT
+    else:
+        factor = read(name)
+    if factor.ndim != 3:
+        return factor
+    # peft keeps all experts' factors in one matrix: A expert by expert, and B rank by rank.
+    return factor.flatten(0, 1) if is_a else factor.permute(1, 2, 0).flatten(1)
 
 
 def _differs_from_base(spec: ModelSpec, name: str) -> bool:
@@ -149,14 +168,8 @@ def _peft_name(name: str, bare: list[str]) -> str:
     return f"{owner}{'.base_layer' * depth}.lora_{factor}.weight"
 
 
-def _updated_parameters(network: nn.Module) -> list[str]:
-    """Those of experts and routers that have factors beside them."""
-    names = dict(network.named_parameters())
-    return [name for name in names if name + FACTOR_A in names]
-
-
 def _merged_names(network: nn.Module) -> dict[str, str]:
-    """From each to its first name. Tied weights stay one only if neither has an update."""
+    """Map each parameter of the merged model to its stored name. An update unties tied weights."""
     return {
         name: first
         for name, first in canonical_names(network).items()

@@ -1,7 +1,7 @@
-"""An export's tokenizer, in files that transformers 4 and 5 and llama.cpp read alike.
+"""Writing an export's tokenizer so that transformers 4 and 5 and llama.cpp all read it alike.
 
-transformers 5 saves a tokenizer for itself alone: it leaves out files and settings that the source had,
-and names classes and keys that version 4 does not know.
+transformers 5 saves a tokenizer for itself alone: it leaves out files and settings that the source had, and
+names classes and keys that version 4 does not know.
 """
 
 import json
@@ -31,21 +31,20 @@ log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
-_SETTINGS, _WHOLE = "tokenizer_config.json", "tokenizer.json"
+_SETTINGS, _TOKENIZER = "tokenizer_config.json", "tokenizer.json"
 _ADDED, _SPECIAL, _TEMPLATE = "added_tokens.json", "special_tokens_map.json", "chat_template.jinja"
 _VOCABULARIES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "merges.txt")
 _GENERIC = "PreTrainedTokenizerFast"  # takes tokenizer.json as it is
 # Version 4 builds these from tokenizer.json too, and gives the last three their first and last token anew.
 _REFRAMED = ("LlamaTokenizer", "GemmaTokenizer", "CohereTokenizer")
 _PORTABLE = ("GPT2Tokenizer", "GPTNeoXTokenizer", "Qwen2Tokenizer", *_REFRAMED)
-_OF_ONE_LOAD = ("backend", "is_local", "local_files_only", "name_or_path", "tokenizer_file", "auto_map")
-_PIPELINE = ("normalizer", "pre_tokenizer")
+_LOAD_OPTIONS = ("backend", "is_local", "local_files_only", "name_or_path", "tokenizer_file", "auto_map")
 
 
 def tokenizer_of_run(config: Config, checkpoint: Checkpoint) -> Tokenizer | None:
-    """A run on `input_ids` has none, unless it is given one or its model comes with one."""
+    """Return the run's tokenizer, or None for a run on `input_ids` that has none. Refuse a changed one."""
     used, model = checkpoint.data["tokenizer"], config.model
-    if not (used or config.data.tokenizer or (model.path and ModelFolder(model).file(_WHOLE))):
+    if not (used or config.data.tokenizer or (model.path and ModelFolder(model).file(_TOKENIZER))):
         return None
     tokenizer = open_tokenizer(config)
     if used and used["identity"] != tokenizer.identity:
@@ -77,7 +76,7 @@ def is_qwen2_tokenizer(folder: Path) -> bool:
 
 
 def warn_if_read_differently(folder: Path, model_type: str) -> None:
-    """For some types of model, AutoTokenizer takes its own class whatever the files say."""
+    """Warn if AutoTokenizer would split text differently, as it ignores the files for some model types."""
     if model_type == "llama" or find_spec("transformers") is None:  # spares most exports a slow import
         return
     from transformers import AutoTokenizer
@@ -93,6 +92,7 @@ def warn_if_read_differently(folder: Path, model_type: str) -> None:
 
 
 def _source_files(config: Config) -> dict[str, Path]:
+    """Return the tokenizer files of the source, by name."""
     if tokenizer_name(config) == "bytes":
         return {}
     from huggingface_hub import is_offline_mode
@@ -113,7 +113,8 @@ def _source_files(config: Config) -> dict[str, Path]:
 
 def _source(config: Config) -> Repository:
     name = tokenizer_name(config)
-    if not config.data.tokenizer and name == (model := ModelFolder(config.model)).name:
+    model = None if config.data.tokenizer else ModelFolder(config.model)
+    if model and name == model.name:
         return model.repository
     try:
         name = local_name(name, "data.tokenizer")
@@ -132,32 +133,34 @@ def _copy(source: dict[str, Path], folder: Path, *names: str) -> None:
 
 
 def _portable_settings(folder: Path, stated: Json, saved: Json) -> Json:
-    """`stated` by the source, and `saved` from the run's tokenizer."""
-    settings = {key: value for key, value in (stated | saved).items() if key not in _OF_ONE_LOAD}
+    """Return tokenizer_config.json, from the one `stated` by the source and the one `saved` by the run."""
+    settings = {key: value for key, value in (stated | saved).items() if key not in _LOAD_OPTIONS}
     settings["tokenizer_class"] = kind = _portable_class(stated, saved)
     if "add_prefix_space" not in stated and kind.startswith("LlamaTokenizer"):
         settings.pop("add_prefix_space", None)
 
-    whole = _generic(folder)
-    framed = whole.backend_tokenizer.encode("a").special_tokens_mask
+    full = _generic(folder)
+    framed = full.backend_tokenizer.encode("a").special_tokens_mask
     for key, is_added in (("add_bos_token", framed[0]), ("add_eos_token", framed[-1])):
         if key in stated or kind.startswith(_REFRAMED):
             settings[key] = bool(is_added)
 
-    tokens = read_json(folder / _WHOLE)["added_tokens"]
+    tokens = read_json(folder / _TOKENIZER)["added_tokens"]
     settings["added_tokens_decoder"] = {str(token.pop("id")): token for token in tokens}
-    if listed := [str(token) for token in whole.extra_special_tokens]:
-        settings["additional_special_tokens"] = listed
+    if full.extra_special_tokens:
+        settings["additional_special_tokens"] = [str(token) for token in full.extra_special_tokens]
     settings.pop("extra_special_tokens", None)  # in version 4 that is the key of the named ones
-    if named := settings.pop("model_specific_special_tokens", None):
+    named = settings.pop("model_specific_special_tokens", None)
+    if named:
         settings["extra_special_tokens"] = named
 
     if "chat_template" in stated and (folder / _TEMPLATE).exists():  # both places must have the run's
-        settings["chat_template"] = _as_stated(whole.chat_template)
+        settings["chat_template"] = _as_stated(full.chat_template)
     return settings
 
 
 def _portable_class(stated: Json, saved: Json) -> str:
+    """Return a tokenizer class that transformers 4 and 5 both build from tokenizer.json."""
     kind = saved["tokenizer_class"].removesuffix("Fast")
     # With that setting, version 4 would pass over tokenizer.json and convert tokenizer.model in its own way.
     is_converted = kind == "LlamaTokenizer" and stated.get("add_prefix_space") is not None
@@ -175,10 +178,10 @@ def _as_stated(template: str | dict[str, str]) -> str | list[dict[str, str]]:
 
 
 def _write_token_lists(folder: Path, source: dict[str, Path], settings: Json) -> None:
-    """Those that the source has, with the run's tokens."""
+    """Write special_tokens_map.json and added_tokens.json with the run's tokens, if the source has them."""
     listed = settings.get("additional_special_tokens", [])
-    if file := source.get(_SPECIAL):
-        special = read_json(file)
+    if _SPECIAL in source:
+        special = read_json(source[_SPECIAL])
         for key, token in special.items():
             if isinstance(token, dict):
                 token = token["content"]
@@ -187,10 +190,11 @@ def _write_token_lists(folder: Path, source: dict[str, Path], settings: Json) ->
         if listed:
             special["additional_special_tokens"] = listed
         write_json(folder / _SPECIAL, special)
-    if file := source.get(_ADDED):
-        whole = read_json(folder / _WHOLE)
-        beyond = [token for token in whole["added_tokens"] if token["id"] >= len(whole["model"]["vocab"])]
-        write_json(folder / _ADDED, read_json(file) | {token["content"]: token["id"] for token in beyond})
+    if _ADDED in source:
+        full = read_json(folder / _TOKENIZER)
+        beyond = [token for token in full["added_tokens"] if token["id"] >= len(full["model"]["vocab"])]
+        added = {token["content"]: token["id"] for token in beyond}
+        write_json(folder / _ADDED, read_json(source[_ADDED]) | added)
 
 
 def _generic(folder: Path) -> Any:
@@ -200,5 +204,5 @@ def _generic(folder: Path) -> Any:
 
 
 def _pipeline(tokenizer: Any) -> list[Any]:
-    whole = json.loads(tokenizer.backend_tokenizer.to_str())
-    return [whole[step] for step in _PIPELINE]
+    full = json.loads(tokenizer.backend_tokenizer.to_str())
+    return [full["normalizer"], full["pre_tokenizer"]]

@@ -32,7 +32,7 @@ from launcher.tracking.report_sweep import spreadsheet_text
 
 _CHATS = ("messages", "conversations")
 _FIELDS = (*_CHATS, "prompt", "instruction", "question", "text")
-_TRIAL_ROWS = 8
+_SNIFFED_RECORDS = 8
 _ANSWER = "\0"  # a field that no file has
 
 
@@ -42,8 +42,25 @@ class Prompt:
     tokens: list[int]
 
 
+@dataclass(frozen=True)
+class Answers:
+    """The records of a file of prompts with their answers, which are generated during iteration."""
+
+    columns: list[str]  # every field that any record has
+    records: Iterator[dict[str, Any]]
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return self.records
+
+
+Format = Callable[[Answers], Iterator[str]]  # gives the text piece by piece, as the answers come
+
+
 def read_prompts(path: str, data: DataConfig, tokenizer: Tokenizer, *, chat: bool) -> list[Prompt]:
-    """In the order of the file. With `chat`, a text is a user's turn; messages always take the template."""
+    """Read and tokenise a file's prompts, in order, the way that training reads its examples.
+
+    With `chat`, a plain text is a user's turn. Messages always go through the chat template.
+    """
     data = replace(data, text_unit="line", streaming=False)
     listing = list_files(expanded(path), "--prompts", data)
     listing.report(())
@@ -67,12 +84,12 @@ def _records(file: Path, data: DataConfig) -> Iterator[Record]:
         )
         return read_all(Files(str(file), [file], own, Cache(data.cache_dir)))
 
-    names, faults = _names(data), []
+    names, faults = _prompt_fields(data), []
     if format_of(file) != "csv":
         return read(names[0])
     for name in names:  # the reader of CSV knows the header and the delimiter by the field that is wanted
         try:
-            rows = [record.value for record in islice(read(name), _TRIAL_ROWS)]
+            rows = [record.value for record in islice(read(name), _SNIFFED_RECORDS)]
         except UsageError as fault:
             faults.append(fault)
             continue
@@ -83,8 +100,8 @@ def _records(file: Path, data: DataConfig) -> Iterator[Record]:
     return read(names[0])
 
 
-def _names(data: DataConfig) -> list[str]:
-    """Of the fields that may hold a prompt, best first."""
+def _prompt_fields(data: DataConfig) -> list[str]:
+    """Return the names of the fields that may hold a prompt, best first."""
     return list(dict.fromkeys(filter(None, (data.prompt_field, data.field, *_FIELDS))))
 
 
@@ -107,19 +124,17 @@ def _prompt(record: Record, data: DataConfig, tokenizer: Tokenizer, chat: bool) 
 
     # With a stand-in for the answer it is a training row, whose system, history, context and tools are read.
     row = replace(record, value=fields | {name: value, _ANSWER: "answer"})
-    example = ExampleReader(row, RecordFormat("pair", [name, _ANSWER]), replace(data, field=None)).example(
-        chat, is_templated
-    )
+    reader = ExampleReader(row, RecordFormat("pair", [name, _ANSWER]), replace(data, field=None))
+    example = reader.example(chat, is_templated)
     if isinstance(example, Conversation):
-        return Prompt(
-            fields, tokenizer.encode_turns(replace(example, messages=example.messages[:-1], turns=[]))
-        )
+        unanswered = replace(example, messages=example.messages[:-1], turns=[])
+        return Prompt(fields, tokenizer.encode_turns(unanswered))
     assert isinstance(example, list)
     return Prompt(fields, tokenizer.encode_prompt(example[0]))
 
 
 def _field(fields: dict[str, Any], data: DataConfig, record: Record) -> str:
-    names = _names(data)
+    names = _prompt_fields(data)
     found = [key for name in names if (key := find_field(fields, name))]
     if not found:
         raise UsageError(
@@ -130,7 +145,7 @@ def _field(fields: dict[str, Any], data: DataConfig, record: Record) -> str:
 
 
 def _unanswered(messages: list[Any]) -> list[Any]:
-    """Less the answer that they end with, so that held-out rows can be asked."""
+    """Return the messages without the final assistant turns, so that validation examples work as prompts."""
     messages = list(messages)
     while messages and read_messages(messages[-1:])[-1]["role"] == "assistant":
         messages.pop()
@@ -139,21 +154,8 @@ def _unanswered(messages: list[Any]) -> list[Any]:
     return messages
 
 
-@dataclass(frozen=True)
-class Answers:
-    """The records of a file of prompts with their answers, which are generated as they are iterated."""
-
-    columns: list[str]  # every field that one of them has
-    records: Iterator[dict[str, Any]]
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return self.records
-
-
-Format = Callable[[Answers], Iterator[str]]  # gives the text piece by piece, as the answers come
-
-
 def output_format(out: str | None) -> Format:
+    """Return the function that formats answers for the suffix of `out`."""
     suffix = PurePath(out or "").suffix.lower()
     if suffix not in _FORMATS:
         raise UsageError(

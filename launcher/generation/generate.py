@@ -17,49 +17,12 @@ from launcher.generation.files import Answers, read_prompts
 from launcher.generation.predictor import load_predictor
 from launcher.generation.sampling import Request, Sampler
 from launcher.modeling.build import build_spec
-from launcher.modeling.source import ModelFolder, language_config, rope_settings
+from launcher.modeling.source import ModelFolder, language_config, position_limits
 from launcher.parallel.world import World
-
-
-def context_length(config: Config, *, is_trained: bool, wanted: int | None = None) -> int:
-    """`wanted`, or else the longest that the model has been trained on, by its source or by the run."""
-    stated, limit = _positions(config)
-    if wanted and limit and wanted > limit:
-        raise UsageError(
-            f"This model reads at most {limit} tokens here; set eval.max_length={limit} or less."
-        )
-    if wanted:
-        return wanted
-    length = stated or config.train.seq_len
-    if is_trained:
-        length = max(length, config.train.seq_len)
-    return min(length, limit or length)
-
-
-def _positions(config: Config) -> tuple[int | None, int | None]:
-    """Those of its pretraining, and the most for which it is exact, where there are such numbers."""
-    model = config.model
-    if not model.path or model.kind == "custom":
-        return None, None
-    settings = language_config(ModelFolder(model).config())
-    stated = max(0, getattr(settings, "max_position_embeddings", None) or 0)
-    ropes, limits = rope_settings(settings).values(), []
-    if not ropes:
-        limits.append(stated)
-    for rope in ropes:  # beyond their range, these two change with the longest row of a batch
-        kind = rope.get("rope_type", "default")
-        if kind == "longrope":
-            limits.append(rope.get("original_max_position_embeddings", stated))
-        elif "dynamic" in kind:
-            limits.append(stated)
-    if model.kind != "hf":  # the built-in decoder has no window
-        limits.append(getattr(settings, "sliding_window", None) or 0)
-    return stated if model.pretrained else None, min(filter(None, limits), default=None)
-
 
 log = logging.getLogger(__name__)
 
-_BATCHES_AT_ONCE = 8  # a rank's, among which prompts are sorted by length before their answers are given
+_BATCHES_AT_ONCE = 8  # per rank; prompts are sorted by length within that many batches
 
 
 def generate_from_run(
@@ -71,9 +34,9 @@ def generate_from_run(
     seed: int = 0,
     world: World | None = None,
 ) -> str:
-    """What the run or checkpoint at `config.resume` writes after `prompt`. Temperature 0 is greedy.
+    """Return the text that the run or checkpoint at `config.resume` generates after `prompt`.
 
-    Collective over `world`.
+    Temperature 0 is greedy. Collective over `world`.
     """
     checkpoint, tokenizer = _open(config, world)
     encode = tokenizer.encode_chat_prompt if checkpoint.chat else tokenizer.encode_prompt
@@ -118,9 +81,30 @@ def answer_file(
     return Answers(list(dict.fromkeys([*fields, "generated", "finish_reason"])), answered())
 
 
+def context_length(config: Config, *, is_trained: bool, wanted: int | None = None) -> int:
+    """Return how many tokens the model reads at once: `wanted`, or the most that it was trained on."""
+    model, length, limit = config.model, 0, 0
+    if model.path and model.kind != "custom":
+        settings = language_config(ModelFolder(model).config())
+        limits = list(position_limits(settings, 0).values())
+        if model.kind != "hf":  # the built-in decoder has no window
+            limits.append(getattr(settings, "sliding_window", None) or 0)
+        limit = min(filter(None, limits), default=0)
+        if model.pretrained:
+            length = max(0, getattr(settings, "max_position_embeddings", None) or 0)
+    if wanted and 0 < limit < wanted:
+        raise UsageError(
+            f"This model reads at most {limit} tokens here; set eval.max_length={limit} or less."
+        )
+    if is_trained or not length:
+        length = max(length, config.train.seq_len)
+    return wanted or min(length, limit or length)
+
+
 def _report_long_prompts(lengths: list[int], sampler: Sampler, world: World | None) -> None:
     context = sampler.predictor.context
-    if (cut := sum(length > context for length in lengths)) and (not world or world.is_main):
+    cut = sum(length > context for length in lengths)
+    if cut and (not world or world.is_main):
         log.warning(
             "The model reads only the last %d tokens of %s. To have it read more, set eval.max_length=%d.",
             *(context, counted(cut, "longer prompt"), max(lengths)),

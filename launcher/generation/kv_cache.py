@@ -1,4 +1,4 @@
-"""What a batch of sequences remembers between tokens. Rows are padded on the right, each to its own place."""
+"""The KV cache for generation. Sequences are padded on the right, and each has its own position."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,17 +12,17 @@ from launcher.kernels.attention.tiled import soft_cap
 from launcher.kernels.scan import Kernel
 from launcher.parallel.context import Layout
 
-_ROOM = 64  # columns by which a cache grows
+_ROOM = 64  # tokens by which a cache grows
 
 
 class KvCache:
-    """The inputs of each layer's attention or scan, as (rows, heads, columns, ...)."""
+    """The inputs of each layer's attention or scan so far, as (batch, heads, tokens, ...)."""
 
     def __init__(self) -> None:
         self.layers: dict[int, list[Tensor]] = {}
 
     def write(self, layer: int, fresh: Sequence[Tensor], positions: Tensor, length: int) -> list[Tensor]:
-        """Put `fresh`, (rows, columns, heads, ...), at `positions`, and give the first `length` columns."""
+        """Store `fresh`, (batch, tokens, heads, ...), at `positions`. Return the first `length` tokens."""
         held = self.layers.setdefault(layer, [x.transpose(1, 2)[:, :, :0] for x in fresh])
         rows = torch.arange(len(positions), device=positions.device)[:, None]
         for index, x in enumerate(fresh):
@@ -32,6 +32,7 @@ class KvCache:
         return [x[:, :, :length] for x in held]
 
     def keep(self, rows: Tensor) -> None:
+        """Drop all sequences but those with these indices."""
         for held in self.layers.values():
             held[:] = [x[rows] for x in held]
 
@@ -44,17 +45,20 @@ def _grown(x: Tensor, columns: int) -> Tensor:
 
 @dataclass(frozen=True)
 class CachedLayout(Layout):
-    """For whole rows, or one more token of each. It tells the layers apart by the order of their calls."""
+    """A layout that fills the cache from whole prompts, or decodes one more token of each sequence.
+
+    It tells the layers apart by the order of their calls.
+    """
 
     cache: KvCache = field(default_factory=KvCache)
-    length: int = 0  # of the longest row, with these tokens
+    length: int = 0  # of the longest sequence, with these tokens
     calls: count = field(default_factory=count)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         keys, values = self.cache.write(next(self.calls), [k, v], self.positions, self.length)
         if self.length == q.shape[1]:
             return super().attend(q, k, v, **options)
-        # For one query, plain products are a handful of launches, and need no compiling for each length.
+        # For one query, plain matmuls are a handful of launches, and need no compiling for each length.
         queries = q[:, 0].unflatten(1, (keys.shape[1], -1)) * (options.get("scale") or q.shape[-1] ** -0.5)
         scores = soft_cap(queries @ keys.mT, options.get("softcap"))  # (rows, kv_heads, group, length)
         scores.masked_fill_(~self._visible(options.get("window"), options.get("chunk")), -torch.inf)
@@ -66,7 +70,7 @@ class CachedLayout(Layout):
     def scan(
         self, kernel: Kernel, sequences: Sequence[Tensor], weights: Sequence[Tensor | None] = (), **_: Any
     ) -> Tensor:
-        """A kernel does not give its state, so it reads its earlier inputs again."""
+        """Run a scan over all cached inputs again, since its kernel does not return its state."""
         held = self.cache.write(next(self.calls), sequences, self.positions, self.length)
         out = kernel(*(x.transpose(1, 2).contiguous() for x in held), *weights)
         return out[torch.arange(len(out), device=out.device)[:, None], self.positions]

@@ -1,4 +1,4 @@
-"""Writing the continuations of many prompts, token by token. None depends on what shares its batch."""
+"""Sampling continuations of many prompts. No result depends on the other prompts in its batch."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -24,26 +24,26 @@ class Request:
 
 @dataclass(frozen=True)
 class Answer:
-    tokens: list[int]  # less the stop token
+    tokens: list[int]  # without the stop token
     stopped: bool  # by itself, and not at `max_tokens`
 
 
 class Batch:
-    """Rows that grow by a token at a time, and the model's memory of them."""
+    """Sequences that grow by one token at a time, with their KV cache."""
 
     def __init__(self, predictor: Predictor, rows: Sequence[list[int]]) -> None:
         self.predictor, self.cache = predictor, KvCache()
         self.rows = [row[-predictor.context :] for row in rows]
 
     def logits(self) -> Tensor:
-        """(rows, vocabulary). Call it once after each `append`."""
+        """Return the next token's logits, as (batch, vocabulary). Call it once after each `append`."""
         if self.cache.layers and not self.predictor.spec.no_packing_reason:
             return self.predictor.later_logits(self.rows, self.cache)
         self.cache = KvCache()
         return self.predictor.first_logits(self.rows, self.cache)
 
     def append(self, tokens: dict[int, int]) -> None:
-        """By the row's index. The rows that get no token leave the batch."""
+        """Add a token to each sequence, by its index. Sequences that get none leave the batch."""
         context = self.predictor.context
         if len(tokens) < len(self.rows):
             self.cache.keep(torch.tensor(list(tokens), dtype=torch.long, device=self.predictor.device))
@@ -61,23 +61,25 @@ class Sampler:
     decode: Callable[[list[int]], str]
 
     def answer(self, requests: Sequence[Request], batch: int) -> list[Answer]:
-        """Collective."""
+        """Generate an answer to each request, in batches of that size. Collective."""
         return self.predictor.map(self._answer_batch, requests, batch, lambda request: len(request.tokens))
 
     def _answer_batch(self, requests: list[Request]) -> list[Answer]:
         drafts = [_Draft(request) for request in requests]
-        going = [draft for draft in drafts if draft.request.max_tokens]
-        batch = Batch(self.predictor, [draft.request.tokens for draft in going])
-        while going:
+        active = [draft for draft in drafts if draft.request.max_tokens]
+        batch = Batch(self.predictor, [draft.request.tokens for draft in active])
+        while active:
             logits, tokens = batch.logits()[:, : self.vocab_size].cpu(), {}
-            for index, draft in enumerate(going):
-                if self._goes_on(draft, token := draft.draw(logits[index])):
+            for index, draft in enumerate(active):
+                token = draft.draw(logits[index])
+                if self._add_token(draft, token):
                     tokens[index] = token
             batch.append(tokens)
-            going = [going[index] for index in tokens]
+            active = [active[index] for index in tokens]
         return [Answer(draft.tokens, draft.stopped) for draft in drafts]
 
-    def _goes_on(self, draft: "_Draft", token: int) -> bool:
+    def _add_token(self, draft: "_Draft", token: int) -> bool:
+        """Add a sampled token to the draft, and return True if it should continue."""
         draft.stopped = token in self.stop_ids
         if not draft.stopped:
             draft.tokens.append(token)
@@ -88,13 +90,15 @@ class Sampler:
 
 
 class _Draft:
+    """An answer that is being generated, with its own random generator."""
+
     def __init__(self, request: Request) -> None:
         self.request, self.stopped = request, False
         self.tokens: list[int] = []
         self.generator = torch.Generator().manual_seed((request.seed + request.number * _SEED_STRIDE) % 2**64)
 
     def draw(self, logits: Tensor) -> int:
-        if temperature := self.request.temperature:
+        if self.request.temperature:
             noise = torch.empty_like(logits).exponential_(generator=self.generator)
-            logits = logits / temperature - noise.log()
+            logits = logits / self.request.temperature - noise.log()
         return int(logits.argmax())

@@ -24,25 +24,19 @@ from launcher.modeling.spec import ModelSpec, canonical_names
 from launcher.modeling.weight_files import Readable
 from launcher.parallel.world import World
 
+_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
 
-def stated_vocab_size(config: Config) -> int | None:
-    """The model's vocabulary before any token is added, or None if it takes that of the data."""
-    model = config.model
-    if not model.path:
-        return model.vocab_size
-    stated = getattr(ModelFolder(model).config().get_text_config(), "vocab_size", None)
-    if model.vocab_size not in (None, stated):
-        raise UsageError(
-            f"model.vocab_size is {model.vocab_size}, and {stated} in {model.path}. {model.vocabulary_cure}"
-        )
-    return stated
+_ROWS_AT_ONCE = 8192
 
 
 def build_spec(config: Config, vocab_size: int) -> ModelSpec:
-    """A model that states a smaller vocabulary than `vocab_size` grows to it."""
+    """Return the spec of the config's model, with LoRA and `train.freeze` applied.
+
+    A model that states a smaller vocabulary than `vocab_size` grows to it.
+    """
     stated = stated_vocab_size(config) or vocab_size
     vocab_size = max(stated, vocab_size)
-    if config.model.untie_head or must_untie(config):
+    if config.model.untie_head or _adapter_unties_head(config):
         config = replace(config, model=_untied(config.model))
     if config.model.kind == "hf":
         from launcher.modeling.hf.spec import hf_spec
@@ -61,11 +55,24 @@ def build_spec(config: Config, vocab_size: int) -> ModelSpec:
         from launcher.modeling.lora.inject import with_lora
 
         spec = with_lora(spec, config.lora, config.seed)
-    return apply_freeze(spec, config)
+    return _apply_freeze(spec, config)
 
 
-def must_untie(config: Config) -> bool:
-    """Return True if the model has an adapter merged into it that sets its head apart from its embedding."""
+def stated_vocab_size(config: Config) -> int | None:
+    """Return the model's vocabulary size before any token is added, or None if the data decide it."""
+    model = config.model
+    if not model.path:
+        return model.vocab_size
+    stated = getattr(ModelFolder(model).config().get_text_config(), "vocab_size", None)
+    if model.vocab_size not in (None, stated):
+        raise UsageError(
+            f"model.vocab_size is {model.vocab_size}, and {stated} in {model.path}. {model.vocabulary_cure}"
+        )
+    return stated
+
+
+def _adapter_unties_head(config: Config) -> bool:
+    """Return True if merging the adapter at `model.path` makes a tied head differ from the embedding."""
     if not (config.model.path and config.model.pretrained) or config.lora.trains_adapter:
         return False
     source = ModelFolder(config.model)
@@ -81,8 +88,11 @@ def _untied(model: ModelConfig) -> ModelConfig:
 log = logging.getLogger(__name__)
 
 
-def apply_freeze(spec: ModelSpec, config: Config) -> ModelSpec:
-    """Changes the spec's network in place. Refuses a glob of any key that matches nothing."""
+def _apply_freeze(spec: ModelSpec, config: Config) -> ModelSpec:
+    """Freeze the parameters of `train.freeze` in place.
+
+    Refuse any glob in the config that matches nothing.
+    """
     network = spec.network
     for group in config.optim.groups:
         _matching(network, "optim.groups", group.match)
@@ -99,9 +109,10 @@ def apply_freeze(spec: ModelSpec, config: Config) -> ModelSpec:
 
 
 def _matching(network: nn.Module, key: str, glob: str) -> set[str]:
-    """A tied parameter matches by any of its names, and is given by its first."""
+    """Return the canonical names of the parameters that match `glob` by any of their names, or refuse it."""
     aliases = canonical_names(network)
-    if found := {first for name, first in aliases.items() if fnmatchcase(name, glob)}:
+    found = {first for name, first in aliases.items() if fnmatchcase(name, glob)}
+    if found:
         return found
     for wider in (f"{glob}.*", f"{glob}*", f"*{glob}", f"*.{glob}.*", f"*{glob}*"):
         if any(fnmatchcase(name, wider) for name in aliases):
@@ -112,12 +123,8 @@ def _matching(network: nn.Module, key: str, glob: str) -> set[str]:
     )
 
 
-_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
-_ROWS_AT_ONCE = 8192
-
-
 def with_adapter_keys(config: Config, world: World) -> Config:
-    """Fill in where an adapter's base is, and the `lora` keys of one that trains on. Collective."""
+    """Fill in the base of the adapter at `model.path`, and its `lora` keys if it trains on. Collective."""
     if not config.model.path:
         return config
     config = replace(config, model=world.on_main(lambda: _with_base(config).model))
@@ -135,7 +142,7 @@ def with_untied_head(config: Config) -> Config:
     source = ModelFolder(model)
     if "tie_word_embeddings" in model.overrides or not source.ties_embeddings():
         return config
-    if must_untie(config) or _has_own_head(source.read_tensors()):
+    if _adapter_unties_head(config) or _has_own_head(source.read_tensors()):
         return replace(config, model=replace(model, untie_head=True))
     return config
 
@@ -164,6 +171,7 @@ def _with_lora_keys(config: Config) -> Config:
 
 
 def _has_own_head(tensors: dict[str, Readable]) -> bool:
+    """Return True if the files hold a head that equals no other tensor of its shape."""
     for key, head in tensors.items():
         if _HEAD.search(key) and "mtp" not in key:
             alike = [table for table in tensors.values() if table is not head and table.shape == head.shape]

@@ -18,12 +18,15 @@ from launcher.config.targets import check_args, import_callable
 from launcher.modeling.init import SeededInit
 from launcher.modeling.llama.decoder import Decoder, DecoderShape
 from launcher.modeling.llama.spec import RESIDUAL_LAYERS, initial_weights, residual_divisor
-from launcher.modeling.spec import ModelSpec, Region, find_blocks, meta_parameters, with_moe
+from launcher.modeling.spec import ModelSpec, Region, find_blocks, meta_parameters, parameter_shapes, with_moe
 from launcher.parallel.context import Layout
 from launcher.parallel.plan import ParallelPlan, find
 
+_TORCH_DEFAULTS = [layer.reset_parameters for layer in (nn.Linear, nn.Embedding, nn.RMSNorm)]
+
 
 def custom_spec(config: Config, vocab_size: int) -> ModelSpec:
+    """Return the spec of the module that `model.target` constructs."""
     constructor, args = import_callable("model.target", config.model.target), dict(config.model.args)
     if isinstance(constructor, type) and issubclass(constructor, Decoder) and _needs_shape(constructor, args):
         raise UsageError(
@@ -66,7 +69,7 @@ def custom_spec(config: Config, vocab_size: int) -> ModelSpec:
 
 
 def plan_of(network: nn.Module) -> ParallelPlan:
-    """The module's own `parallel_plan`, or one that knows only its blocks."""
+    """Return the module's own `parallel_plan` after checking it, or a plan that names only its blocks."""
     plan = getattr(network, "parallel_plan", None) or ParallelPlan(find_blocks(network))
     where = f"{type(network).__name__}.parallel_plan"
     if not isinstance(plan, ParallelPlan):
@@ -93,6 +96,7 @@ def _construct(constructor: Callable[..., Any], args: dict[str, Any]) -> nn.Modu
 def _call(
     takes_layout: bool, logits: int | None, network: nn.Module, tokens: Tensor, layout: Layout
 ) -> Tensor:
+    """Run the network and check its output. `logits` is the least width, if it must return logits."""
     output = network(tokens, layout=layout) if takes_layout else network(tokens)
     if isinstance(output, Tensor) and output.ndim == 3 and output.shape[-1] >= (logits or 0):
         return output
@@ -103,11 +107,8 @@ def _call(
     raise UsageError(f"{type(network).__name__}.forward returns {found}; return {wanted}.")
 
 
-_TORCH_DEFAULTS = [layer.reset_parameters for layer in (nn.Linear, nn.Embedding, nn.RMSNorm)]
-
-
 def subclass_spec(base: ModelSpec, config: Config) -> ModelSpec:
-    """`base` is the spec of the decoder itself, in that shape."""
+    """Return the spec of the Decoder subclass that `model.target` names. `base` is the plain decoder's."""
     assert isinstance(base.network, Decoder)
     model, shape = config.model, base.network.shape
     kind = import_callable("model.target", model.target)
@@ -119,8 +120,12 @@ def subclass_spec(base: ModelSpec, config: Config) -> ModelSpec:
     check_args("model.args", kind, 1, model.args)
     construct = partial(kind, shape, **model.args)
     seeded = SeededInit(construct, config.seed)
-    network, sizes, base_sizes = seeded.network, _sizes(seeded.network), _sizes(base.network)
-    untouched = _left_to_the_decoder(construct)
+    network, sizes, base_sizes = (
+        seeded.network,
+        parameter_shapes(seeded.network),
+        parameter_shapes(base.network),
+    )
+    untouched = _default_initialised(construct)
     kept = {name for name, size in sizes.items() if base_sizes.get(name) == size}
     if not (model.path and model.pretrained):
         kept &= untouched
@@ -137,20 +142,17 @@ def subclass_spec(base: ModelSpec, config: Config) -> ModelSpec:
     plan = base.plan
     if _inside_split_layers(network) != _inside_split_layers(base.network):
         plan = replace(plan, tensor=None, tensor_units=None)
-    if obstacle := _why_not_stages(network):
+    obstacle = _why_not_stages(network)
+    if obstacle:
         plan = replace(plan, stage=partial(_refuse_stages, f"{kind.__name__} {obstacle}"))
     identity = {**base.identity, "class": kind.__name__}
-    # transformers has no class that computes what this one does, so there is no publication.
+    # transformers has no class that computes what this one does, so it is exported without a config.
     spec = replace(
         base, network=network, plan=plan, weights=weights, branches=True, identity=identity, hf_export=None
     )
     not_drawn = kept | untouched
     spec = replace(spec, drawn=[[name for name in group if name not in not_drawn] for group in seeded.groups])
     return with_moe(spec, shape.active_experts)
-
-
-def _sizes(network: nn.Module) -> dict[str, torch.Size]:
-    return {name: parameter.shape for name, parameter in network.named_parameters()}
 
 
 def _residual_weights(network: nn.Module, shape: DecoderShape) -> set[str]:
@@ -173,7 +175,7 @@ def _residual_weights(network: nn.Module, shape: DecoderShape) -> set[str]:
 
 
 def _inside_split_layers(network: nn.Module) -> set[str]:
-    """Tensor parallelism knows how to split the decoder's own attention and feed-forward layers."""
+    """Return the parameters of the attention and feed-forward layers, which tensor parallelism splits."""
     return {name for name, _ in network.named_parameters() if ".self_attn." in name or ".mlp." in name}
 
 
@@ -190,7 +192,7 @@ def _refuse_stages(reason: str, *_: Any) -> nn.Module:
     raise UsageError(f"{reason}; put the change in a block, embed_tokens or norm, or set mesh.pp=1.")
 
 
-def _left_to_the_decoder(construct: partial[Decoder]) -> set[str]:
+def _default_initialised(construct: partial[Decoder]) -> set[str]:
     """Return the parameters to which the constructor gives no values of the user's own.
 
     These are made empty, and are either left so or given torch's default by one of its basic layers.
@@ -202,12 +204,8 @@ def _left_to_the_decoder(construct: partial[Decoder]) -> set[str]:
         path, _, attribute = name.rpartition(".")
         owner = network.get_submodule(path)
         default_writes = 1 if getattr(type(owner), "reset_parameters", None) in _TORCH_DEFAULTS else 0
-        is_supported = parameter.ndim in (1, 2, 3)
-        if (
-            is_supported
-            and writes.began_empty.get((owner, attribute))
-            and writes.counts[parameter] <= default_writes
-        ):
+        is_blank = writes.began_empty.get((owner, attribute)) and writes.counts[parameter] <= default_writes
+        if is_blank and parameter.ndim in (1, 2, 3):
             untouched.add(name)
     return untouched
 

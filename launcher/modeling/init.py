@@ -17,14 +17,25 @@ from torch.overrides import TorchFunctionMode
 
 from launcher.common import compat, progress
 from launcher.common.errors import UsageError
-from launcher.modeling.spec import Region, Weights
+from launcher.modeling.spec import Region, Weights, full_region
 from launcher.parallel.mesh import local
 
 GROUP_SIZE = 2**26  # values; a larger parameter is a group of its own
 _NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE
 
 
+_PIECE = 2**26  # values that a rank receives at once
+
+_TOKENS_AT_ONCE = 4096
+
+
 class SeededInit:
+    """Initial weights for a model that initialises itself in its constructor, without holding all at once.
+
+    The constructor runs once with every parameter on the meta device. To get values it runs again, seeded,
+    with one group of parameters real. So any scheme of initialisation works, and the mesh cannot affect it.
+    """
+
     def __init__(self, construct: Callable[[], nn.Module], seed: int) -> None:
         self.construct, self.seed = construct, seed
         self.network, made = self._build("", real=())
@@ -51,7 +62,10 @@ class SeededInit:
         return {name: network.get_parameter(name).detach() for name in group}
 
     def _build(self, key: str, real: Container[int | None] | None) -> tuple[nn.Module, list[nn.Parameter]]:
-        """Parameters have no names while they are made, so `real` counts them. None makes all real."""
+        """Run the constructor, and return the network and its parameters in the order of their creation.
+
+        Parameters have no names yet, so `real` picks by that order those that get memory. None picks all.
+        """
         made: dict[nn.Parameter, None] = {}
 
         def place(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
@@ -66,7 +80,7 @@ class SeededInit:
 
 
 class _MarkEmpty(TorchFunctionMode):
-    """A NaN at both ends of what `torch.empty` returns shows if it is left so, and touches no other page."""
+    """Writes NaN to both ends of each `torch.empty` tensor, to detect parameters that stay uninitialised."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = func(*args, **(kwargs or {}))
@@ -78,10 +92,10 @@ class _MarkEmpty(TorchFunctionMode):
 
 
 class LazyPages(TorchFunctionMode):
-    """A constructor makes a parameter before it can be moved to the meta device.
+    """Makes large new tensors take memory only where they are written.
 
-    For a stack of experts `torch.zeros` would write gigabytes, and even `torch.empty` may ask for more than
-    the host has. Here such a tensor takes memory only where it is written.
+    A constructor creates a parameter before it can be moved to the meta device. For the experts of a layer,
+    `torch.zeros` would write gigabytes, and even `torch.empty` may ask for more than the host has.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -96,6 +110,7 @@ class LazyPages(TorchFunctionMode):
 
 
 def _group(network: nn.Module) -> list[list[str]]:
+    """Split the parameters' names, in order, into groups of at most GROUP_SIZE values."""
     groups: list[list[str]] = []
     room = 0
     for name, parameter in network.named_parameters():
@@ -107,25 +122,26 @@ def _group(network: nn.Module) -> list[list[str]]:
     return groups
 
 
-_PIECE = 2**26  # values that a rank receives at once
-
-
-def fill_together(
+def draw_and_broadcast(
     parameters: Mapping[str, nn.Parameter],
     groups: Sequence[Sequence[str]],
     weights: Weights,
     ranks: dist.ProcessGroup,
     device: torch.device,
 ) -> None:
-    """`groups` are the names that are drawn at once. Collective over `ranks`, which hold these parameters."""
+    """Fill parameters that can only be drawn unsharded, with each rank drawing some of the groups.
+
+    Each of `groups` names parameters that are drawn at once. Collective over `ranks`, which hold them.
+    """
     failure = None
     for first in range(0, len(groups), ranks.size()):
         turn, drawn = groups[first : first + ranks.size()], {}
-        for name in turn[ranks.rank()] if ranks.rank() < len(turn) else ():
+        own = turn[ranks.rank()] if ranks.rank() < len(turn) else ()
+        for name in own:
             shape = parameters[name].shape
             try:
                 with progress.working():
-                    drawn[name] = weights(name, tuple(slice(0, size) for size in shape))
+                    drawn[name] = weights(name, full_region(shape))
             except UsageError as error:  # the others are waiting for a value
                 failure, drawn[name] = failure or error, torch.zeros(()).expand(shape)
         for owner, group in enumerate(turn):
@@ -136,28 +152,25 @@ def fill_together(
 
 
 def _broadcast(
-    whole: Tensor | None, parameter: nn.Parameter, owner: int, ranks: dist.ProcessGroup, device: torch.device
+    values: Tensor | None, parameter: nn.Parameter, owner: int, ranks: dist.ProcessGroup, device: torch.device
 ) -> None:
+    """Send `values` from the rank `owner` in pieces, and keep this rank's shard of them in `parameter`."""
     part, (rows, *columns) = local(parameter), compat.local_region(parameter)
     step = max(1, _PIECE // max(1, parameter.shape[1:].numel()))
     for start in range(0, len(parameter), step):
         piece = torch.empty(min(step, len(parameter) - start), *parameter.shape[1:], device=device)
-        if whole is not None:
-            piece.copy_(whole[start : start + step])
+        if values is not None:
+            piece.copy_(values[start : start + step])
         dist.broadcast(piece, group=ranks, group_src=owner)
         low, high = max(rows.start, start), min(rows.stop, start + step)
         if low < high and part.numel():
-            part[low - rows.start : high - rows.start].copy_(
-                piece[slice(low - start, high - start), *columns]
-            )
+            overlap = piece[slice(low - start, high - start), *columns]
+            part[low - rows.start : high - rows.start].copy_(overlap)
         progress.tick()
 
 
-_TOKENS_AT_ONCE = 4096
-
-
 def grown_dim(stored: Sequence[int], wanted: Sequence[int], old_vocab_size: int) -> int | None:
-    """The dimension of the vocabulary, if a larger one is all that tells the two shapes apart."""
+    """Return the vocabulary's dimension if the shapes differ only by a larger vocabulary, and else None."""
     if len(stored) != len(wanted):
         return None
     changed = [dim for dim in range(len(stored)) if stored[dim] != wanted[dim]]
@@ -168,7 +181,10 @@ def grown_dim(stored: Sequence[int], wanted: Sequence[int], old_vocab_size: int)
 
 @dataclass(frozen=True)
 class Grown:
-    """A stored tensor, extended along `dim` to `shape`."""
+    """A stored tensor with rows for added tokens, which extend it along `dim` to `shape`.
+
+    Each new row is the mean of the old ones, as in transformers' `resize_token_embeddings`.
+    """
 
     read_stored: Callable[[Region], Tensor]
     shape: tuple[int, ...]
@@ -180,17 +196,18 @@ class Grown:
         parts = []
         if first < self.old_vocab_size:
             parts.append(self.read_stored(self._of_tokens(region, first, min(last, self.old_vocab_size))))
-        if added := len(range(max(first, self.old_vocab_size), last)):
+        added = last - max(first, self.old_vocab_size)
+        if added > 0:
             parts.append(self._mean[self._of_tokens(region, 0, 1)].repeat_interleave(added, self.dim))
         return torch.cat(parts, self.dim)
 
     @cached_property
     def _mean(self) -> Tensor:
-        """numpy adds in one order, however many threads a rank has."""
-        whole, sums = tuple(slice(0, size) for size in self.shape), []
+        """The mean of the stored rows. numpy sums in the same order however many threads a rank has."""
+        sums = []
         for first in range(0, self.old_vocab_size, _TOKENS_AT_ONCE):
             last = min(first + _TOKENS_AT_ONCE, self.old_vocab_size)
-            part = self.read_stored(self._of_tokens(whole, first, last)).numpy()
+            part = self.read_stored(self._of_tokens(full_region(self.shape), first, last)).numpy()
             sums.append(part.sum(self.dim, np.float64, keepdims=True))
         return torch.from_numpy(np.sum(sums, axis=0) / self.old_vocab_size).float()
 

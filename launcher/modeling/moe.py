@@ -17,50 +17,52 @@ from launcher.config.schema import Config
 from launcher.kernels.grouped_matmul import grouped_linear
 from launcher.parallel.experts import expert_of_rows, mix, own_experts
 
-FACTOR_A, FACTOR_B = "_lora_A", "_lora_B"  # after the name of the parameter that they update
+FACTOR_A, FACTOR_B = "_lora_A", "_lora_B"  # LoRA's factors are named as the parameter plus these
+
+
+Balance = Literal["loss", "bias", "none"]
+
+_DEFAULT_WEIGHTS = {"loss": 0.01, "bias": 0.001, "none": 0.0}
 
 
 def is_experts(module: nn.Module) -> bool:
     return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "down_proj"))
 
 
-def run_experts(stack: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """The arguments are named as transformers passes them."""
-    return mix(hidden_states, top_k_index, top_k_weights, stack.down_proj, partial(_compute, stack))
+def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """Send each token to its chosen experts, and sum their weighted outputs.
+
+    transformers names the arguments.
+    """
+    return mix(hidden_states, top_k_index, top_k_weights, module.down_proj, partial(_compute, module))
 
 
-def _compute(stack: Any, rows: Tensor, ends: Tensor) -> Tensor:
-    if stack.has_gate:
-        hidden = stack._apply_gate(_project(stack, "gate_up_proj", rows, ends))
+def _compute(module: Any, rows: Tensor, ends: Tensor) -> Tensor:
+    if module.has_gate:
+        hidden = module._apply_gate(_project(module, "gate_up_proj", rows, ends))
     else:
-        hidden = stack.act_fn(_project(stack, "up_proj", rows, ends))
-    return _project(stack, "down_proj", hidden, ends)
+        hidden = module.act_fn(_project(module, "up_proj", rows, ends))
+    return _project(module, "down_proj", hidden, ends)
 
 
-def _project(stack: Any, name: str, rows: Tensor, ends: Tensor) -> Tensor:
-    weights = own_experts(getattr(stack, name))
-    if stack.is_transposed:
+def _project(module: Any, name: str, rows: Tensor, ends: Tensor) -> Tensor:
+    weights = own_experts(getattr(module, name))
+    if module.is_transposed:
         weights = weights.mT
     rows = rows.to(weights.dtype)
     out = grouped_linear(rows, weights, ends)
-    if hasattr(stack, name + FACTOR_A):
-        a, b = (own_experts(getattr(stack, name + factor)) for factor in (FACTOR_A, FACTOR_B))
-        out = out + grouped_linear(grouped_linear(rows, a, ends) * stack.lora_scale, b, ends)
-    if stack.has_bias:
-        biases = own_experts(getattr(stack, f"{name}_bias"))
+    if hasattr(module, name + FACTOR_A):
+        a, b = (own_experts(getattr(module, name + factor)) for factor in (FACTOR_A, FACTOR_B))
+        out = out + grouped_linear(grouped_linear(rows, a, ends) * module.lora_scale, b, ends)
+    if module.has_bias:
+        biases = own_experts(getattr(module, f"{name}_bias"))
         out = out + torch.embedding(biases, expert_of_rows(ends, rows.shape[0]))
     return out
 
 
-Balance = Literal["loss", "bias", "none"]
-
-_BIAS = "e_score_correction_bias"
-_DEFAULT_WEIGHTS = {"loss": 0.01, "bias": 0.001, "none": 0.0}
-
-
 @dataclass(frozen=True)
 class MoeLayer:
-    """Modules and buffers go by their dotted names."""
+    """The dotted names of one MoE layer's modules and buffers."""
 
     experts: str
     router: str | None  # the module that gives each token a logit for each expert
@@ -69,15 +71,17 @@ class MoeLayer:
 
 @dataclass(frozen=True)
 class MoeSpec:
+    """A model's MoE layers, and how the load on their experts is balanced."""
+
     layers: tuple[MoeLayer, ...]
     experts: int
-    active: int
+    active: int  # experts per token
     is_sigmoid: bool  # how logits become scores; else by softmax
     published_weight: float = 0.0  # of the balancing loss that a published config asks for
 
     balance: Balance = "none"
     weight: float = 0.0
-    reason: str = ""  # for that choice
+    reason: str = ""  # why that way of balancing was chosen
 
     @property
     def has_biases(self) -> bool:
@@ -89,25 +93,26 @@ class MoeSpec:
 
 
 def find_moe(network: nn.Module, active: int, settings: Any = None) -> MoeSpec | None:
-    """`settings` is transformers' config, if the model has one."""
-    stacks = {name: module for name, module in network.named_modules() if is_experts(module)}
-    if not stacks:
+    """Describe the network's MoE layers, or return None. `settings` is transformers' config, if any."""
+    modules = {name: module for name, module in network.named_modules() if is_experts(module)}
+    if not modules:
         return None
-    experts = len(next(iter(stacks.values())).get_parameter("down_proj"))
-    layers = tuple(_describe(network, name, experts) for name in stacks)
+    experts = len(next(iter(modules.values())).get_parameter("down_proj"))
+    layers = tuple(_find_layer(network, name, experts) for name in modules)
     weight = 0.0
     if getattr(settings, "output_router_logits", False):
-        weight = getattr(settings, "router_aux_loss_coef", 0.0) * active  # its loss is `active` when even
+        weight = getattr(settings, "router_aux_loss_coef", 0.0) * active  # theirs is `active` at even load
     return MoeSpec(layers, experts, active, bool(layers[0].bias), weight)
 
 
 def choose_balance(moe: MoeSpec | None, config: Config) -> MoeSpec | None:
+    """Return `moe` with the method and the weight of load balancing, from the config or by default."""
     asked = config.moe
     if moe is None:
         if asked.balance in ("loss", "bias") or asked.weight:
             raise UsageError("This model has no experts to balance; leave out the moe keys.")
         return None
-    balance, reason = _automatic(moe, config)
+    balance, reason = _default_balance(moe, config)
     if asked.balance != "auto":
         balance, reason = asked.balance, ""
     if balance == "bias" and not moe.has_biases:
@@ -122,11 +127,9 @@ def choose_balance(moe: MoeSpec | None, config: Config) -> MoeSpec | None:
     return replace(moe, balance=balance, weight=asked.weight or weight, reason=reason)
 
 
-def _automatic(moe: MoeSpec, config: Config) -> tuple[Balance, str]:
-    if config.model.path and config.model.pretrained:
+def _default_balance(moe: MoeSpec, config: Config) -> tuple[Balance, str]:
+    if (config.model.path and config.model.pretrained) or (moe.published_weight and moe.has_routers):
         return trained_balance(moe, config)
-    if moe.published_weight and moe.has_routers:
-        return "loss", "as its config asks"
     if not moe.has_routers:
         return "none", "since its config asks for nothing"
     if moe.has_biases and config.model.kind == "hf":
@@ -135,7 +138,7 @@ def _automatic(moe: MoeSpec, config: Config) -> tuple[Balance, str]:
 
 
 def trained_balance(moe: MoeSpec, config: Config) -> tuple[Balance, str]:
-    """Return the default for a model that has been trained before, and the reason for it."""
+    """Return the default load balancing for a model that has been trained before, and the reason for it."""
     if moe.published_weight and moe.has_routers:
         return "loss", "as its config asks"
     if moe.has_biases and not config.lora.rank:  # an adapter could not carry them
@@ -157,9 +160,9 @@ def without_frozen_biases(moe: MoeSpec, frozen: Collection[str], config: Config)
     return replace(moe, balance="none", weight=0.0, reason="since its routers are frozen")
 
 
-def _describe(network: nn.Module, stack: str, experts: int) -> MoeLayer:
-    """The router lies beside the stack, and has a matrix with a row for each expert."""
-    parent = stack.rpartition(".")[0]
+def _find_layer(network: nn.Module, path: str, experts: int) -> MoeLayer:
+    """Find the router and the bias beside an experts module. A router's matrix has a row for each expert."""
+    parent = path.rpartition(".")[0]
     router = bias = None
     for name, module in network.get_submodule(parent).named_modules(prefix=parent):
         if not name.removeprefix(f"{parent}.").startswith(("gate", "router")):
@@ -168,6 +171,6 @@ def _describe(network: nn.Module, stack: str, experts: int) -> MoeLayer:
         if isinstance(weight, nn.Parameter) and weight.ndim == 2 and len(weight) == experts:
             router = name
     for name, _ in network.get_submodule(parent).named_buffers(prefix=parent):
-        if name.endswith((_BIAS, ".expert_bias")):
+        if name.endswith(("e_score_correction_bias", ".expert_bias")):
             bias = name
-    return MoeLayer(stack, router, bias)
+    return MoeLayer(path, router, bias)

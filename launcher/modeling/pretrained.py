@@ -14,11 +14,12 @@ from torch import Tensor, nn
 
 from launcher.common.errors import UsageError
 from launcher.common.messages import counted
+from launcher.config.model import LoraConfig
 from launcher.modeling.init import Grown, grown_dim
 from launcher.modeling.lora.adapter import Adapter
 from launcher.modeling.source import ModelFolder, language_config
-from launcher.modeling.spec import Region, canonical_names, sample_region
-from launcher.modeling.weight_files import Readable, Rename, Stored, full_region
+from launcher.modeling.spec import Region, canonical_names, full_region, sample_region
+from launcher.modeling.weight_files import Readable, Rename, Stored
 from launcher.parallel.plan import ParallelPlan
 from launcher.storage.rundir import BUFFERS_FILE
 
@@ -42,10 +43,12 @@ _NAMED_IN_A_REFUSAL = 8
 
 
 class Leftovers:
+    """Decides what becomes of the stored tensors that the network has no place for."""
+
     def __init__(
         self, source: ModelFolder, *models: nn.Module, is_tower: Callable[[str], bool] | None = None
     ) -> None:
-        """`models` are transformers', whose classes may list tensors that they leave unloaded."""
+        """`models` are transformers' models, whose classes may list tensors that they leave unloaded."""
         self.source, self._is_tower = source, is_tower
         lists = (getattr(model, "_keys_to_ignore_on_load_unexpected", None) or () for model in models)
         self.unloaded = [pattern for patterns in lists for pattern in patterns]
@@ -60,9 +63,9 @@ class Leftovers:
         return bool(self._is_tower and self._is_tower(key))
 
     def may_export_any(self) -> bool:
-        """Return True if an export should read the source's weights.
+        """Return True if the source may hold tensors that an export must keep.
 
-        A language model can do without, so it neither needs a deleted folder nor downloads in vain.
+        If not, the export neither needs a folder that was deleted, nor downloads weights in vain.
         """
         if self._is_tower:
             return True
@@ -81,7 +84,8 @@ class Leftovers:
             return "dropped"
         if _ON_TOP.search(key):
             return "exported"
-        if self.layers and (match := _LAYER.search(key)):
+        match = _LAYER.search(key)
+        if self.layers and match:
             layer = int(match[1])
             if self.cuts_layers and self.kept_layers <= layer < self.layers + self.prediction_layers:
                 return "dropped"
@@ -109,8 +113,8 @@ class Leftovers:
 
 
 @dataclass(frozen=True)
-class _Stack:
-    """One parameter for all experts, each of which is stored as matrices that lie one below the other."""
+class _StackedExperts:
+    """The matrices of all experts as one tensor. Each expert's parts are concatenated along their rows."""
 
     experts: list[list[Readable]]
 
@@ -129,7 +133,11 @@ class _Stack:
 
 
 class Pretrained:
-    """The files are opened on first use: a run that resumes from its own checkpoint needs none of them."""
+    """A network's pretrained weights, as a `Weights` function.
+
+    The source's adapter is merged in, unless it continues to train. The files are opened on first use, since
+    a run that resumes from its own checkpoint needs none of them.
+    """
 
     def __init__(
         self,
@@ -138,15 +146,13 @@ class Pretrained:
         plan: ParallelPlan,
         rename: Rename,
         leftovers: Leftovers,
-        *,
-        merges_adapter: bool,
+        lora: LoraConfig,
     ) -> None:
-        """Unless `merges_adapter`, these are the weights beneath the source's adapter, which trains on."""
         self.source, self.rename, self.leftovers = source, rename, leftovers
-        self.first_names = canonical_names(network)
+        self.canonical = canonical_names(network)
         self.shapes = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
         self.embedding, self.head = f"{plan.embedding}.weight", f"{plan.head}.weight"
-        self.merges_adapter, self.adapter = merges_adapter, None
+        self.merges_adapter, self.adapter = not lora.trains_adapter, None
         if source.adapter:
             self.adapter = Adapter(source.adapter, network, rename, leftovers.is_tower)
             if self._is_tied_in_source:
@@ -161,23 +167,25 @@ class Pretrained:
 
     @cached_property
     def tensors(self) -> dict[str, Readable]:
-        found = self._place(self._stored)
+        """The weights by their names in the network, checked against its shapes and its ties."""
+        found = self._place()
         if self._is_tied_in_source:  # the files may hold either end, and the network may have two
             for one, other in ((self.embedding, self.head), (self.head, self.embedding)):
                 if one in found:
                     found.setdefault(other, found[one])
         if self.adapter:
             found = self.adapter.merge(found) if self.merges_adapter else found | self.adapter.replaced
-        for name, first in self.first_names.items():
+        for name, first in self.canonical.items():
             if name != first and name in found:
                 self._check_tie(name, found.setdefault(first, found[name]), found[name])
-        fitted = {name: self._fitted(name, found.get(name)) for name in self.first_names.values()}
+        fitted = {name: self._fitted(name, found.get(name)) for name in self.canonical.values()}
         self.leftovers.refuse_unknown(self._unplaced)
         return found | fitted
 
     def read_buffers(self, names: Collection[str]) -> dict[str, Tensor]:
         """Return those of the named buffers that the files hold."""
-        if (kept := self.source.folder / BUFFERS_FILE).exists():
+        kept = self.source.folder / BUFFERS_FILE
+        if kept.exists():
             return {name: buffer for name, buffer in load_file(kept).items() if name in names}
         return {name: self(name, ()) for name in names if name in self.tensors}
 
@@ -219,37 +227,38 @@ class Pretrained:
     def _unplaced(self) -> list[str]:
         return [key for key, (name, _) in self._places.items() if name not in self.shapes]
 
-    def _place(self, stored: dict[str, Readable]) -> dict[str, Readable]:
+    def _place(self) -> dict[str, Readable]:
         """Return the stored tensors by their names in the network, with the experts' matrices stacked."""
         found: dict[str, Readable] = {}
         pieces: dict[str, dict[int, list[Readable]]] = defaultdict(lambda: defaultdict(list))
         keys: dict[object, str] = {}
         for key, (name, piece) in sorted(self._places.items(), key=lambda entry: entry[1][1] or ()):
-            if (other := keys.setdefault((name, piece), key)) != key:
+            other = keys.setdefault((name, piece), key)
+            if other != key:
                 raise UsageError(f"{self.source.name} has {name} twice, as {other} and {key}; remove one.")
             if piece:
-                pieces[name][piece[0]].append(stored[key])
+                pieces[name][piece[0]].append(self._stored[key])
             else:
-                found[name] = stored[key]
-        return found | {name: _Stack(list(experts.values())) for name, experts in pieces.items()}
+                found[name] = self._stored[key]
+        return found | {name: _StackedExperts(list(experts.values())) for name, experts in pieces.items()}
 
     def _fitted(self, name: str, stored: Readable | None) -> Readable:
+        """Return the stored tensor in the network's shape, grown for added tokens, or refuse it."""
         source, shape = self.source, self.shapes[name]
-        has, cure = "lacks it", "Use the config that the weights were saved with, or model.pretrained=false."
+        has, fix = "lacks it", "Use the config that the weights were saved with, or model.pretrained=false."
         if stored is not None:
             if stored.shape == shape:
                 return stored
             if grown_dim(stored.shape, shape, self.stated_vocab_size) == 0:
                 return Grown(stored.read, shape, 0, self.stated_vocab_size)
             if source.adapter and stored.shape == (source.base_vocab_size, *shape[1:]):
-                return _resized(stored, shape)  # beneath an adapter with another vocabulary
+                # The adapter has another vocabulary than its base, so rows are added or cut off.
+                return Grown(stored.read, shape, 0, min(stored.shape[0], shape[0]))
             has = f"has it as {stored.shape}"
-            if (
-                "vocab_size" in source.model.overrides
-                and stored.shape[0] != self.stated_vocab_size <= shape[0]
-            ):
-                cure = f"model.overrides.vocab_size resizes nothing. {source.model.vocabulary_cure}"
-        raise UsageError(f"The model needs {name} as {shape}, and {source.name} {has}. {cure}")
+            has_other_vocabulary = stored.shape[0] != self.stated_vocab_size <= shape[0]
+            if has_other_vocabulary and "vocab_size" in source.model.overrides:
+                fix = f"model.overrides.vocab_size resizes nothing. {source.model.vocabulary_cure}"
+        raise UsageError(f"The model needs {name} as {shape}, and {source.name} {has}. {fix}")
 
     def _check_tie(self, name: str, first: Readable, second: Readable) -> None:
         if first is second:
@@ -257,14 +266,9 @@ class Pretrained:
         region = sample_region(first.shape)
         if first.shape != second.shape or not first.read(region).equal(second.read(region)):
             raise UsageError(
-                f"The config of {self.source.name} ties {name} to {self.first_names[name]}, and its weights "
+                f"The config of {self.source.name} ties {name} to {self.canonical[name]}, and its weights "
                 "differ; add model.untie_head=true."
             )
-
-
-def _resized(stored: Readable, shape: tuple[int, ...]) -> Readable:
-    """Return a table with rows added or cut off."""
-    return Grown(stored.read, shape, 0, min(stored.shape[0], shape[0]))
 
 
 def without_prediction_layers(config: dict[str, Any]) -> dict[str, Any]:

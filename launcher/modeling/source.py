@@ -1,4 +1,4 @@
-"""What `model.path` names: a folder or a hub repository, and the config in it."""
+"""The folder or hub repository that `model.path` names, and transformers' config for it."""
 
 import copy
 import json
@@ -30,7 +30,7 @@ _INCIDENTAL = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", 
 
 
 class ModelFolder:
-    """Where `model.path` is an adapter, `name`, `repository` and `folder` are those of its base."""
+    """The files of `model.path`. If that is an adapter, `name`, `repository` and `folder` are its base's."""
 
     def __init__(self, model: ModelConfig) -> None:
         assert model.path
@@ -42,7 +42,7 @@ class ModelFolder:
             self.adapter = AdapterFiles(folders.adapter) if folders.adapter else None
             self.name = self.repository.name
             self.config_json = self._read_json(CONFIG)
-            self.stated = self._for_this_release(self.config_json)
+            self.stated = self._versioned_config(self.config_json)
             self.base_vocab_size = (self.stated.get("text_config") or self.stated).get("vocab_size")
         self._adapter_vocab_size = self.adapter.vocab_size() if self.adapter else None
         if self._adapter_vocab_size in (None, self.base_vocab_size):
@@ -79,9 +79,8 @@ class ModelFolder:
         from huggingface_hub import is_offline_mode
 
         for name in self._weight_files():
-            is_index = name.endswith(".json")
             if (self.folder / name).exists():
-                return list(read_index(self.folder / name) if is_index else self.read_tensors())
+                return list(read_index(self.folder / name) if name.endswith(".json") else self.read_tensors())
         index = None if is_offline_mode() else self.file(WEIGHT_FILES[1])
         return list(read_index(index)) if index else []
 
@@ -101,8 +100,8 @@ class ModelFolder:
     def _read_json(self, name: str) -> dict[str, Any]:
         return dict(json.loads((self.file(name) or self.folder / name).read_bytes()))
 
-    def _for_this_release(self, config: dict[str, Any]) -> dict[str, Any]:
-        """A config.json may name other files that take its place in some releases of transformers."""
+    def _versioned_config(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Return the config for the installed transformers, which config.json may keep in another file."""
         if "configuration_files" not in config:
             return config
         from transformers.configuration_utils import get_configuration_file
@@ -110,14 +109,15 @@ class ModelFolder:
         return self._read_json(get_configuration_file(config["configuration_files"]))
 
     def file(self, name: str) -> Path | None:
-        """Downloaded if need be, from the same revision as the config."""
+        """Return the path of a file, or None. A hub file is downloaded, from the config's revision."""
         return self.repository.file(name)
 
     def identity(self) -> dict[str, Any]:
+        """Return the keys of config.json that must not change between the launches of a run."""
         return {key: value for key, value in self.config_json.items() if key not in _INCIDENTAL}
 
     def config(self, vocab_size: int = 0) -> Any:
-        """transformers' config, with the run's overrides and rotary settings, and grown to `vocab_size`.
+        """Return transformers' config, with the run's overrides and RoPE keys, and grown to `vocab_size`.
 
         In a multimodal model, all of those change the language model.
         """
@@ -125,10 +125,10 @@ class ModelFolder:
 
         model, kind = self.model, self.stated.get("model_type")
         if kind not in CONFIG_MAPPING and not (model.trust_remote_code and "auto_map" in self.stated):
-            cure = "upgrade transformers"
+            fix = "upgrade transformers"
             if "auto_map" in self.stated:
-                cure = "it brings code of its own, so read that and add model.trust_remote_code=true"
-            raise UsageError(f"transformers has no model of the type {kind}, which {self.name} is; {cure}.")
+                fix = "it brings code of its own, so read that and add model.trust_remote_code=true"
+            raise UsageError(f"transformers has no model of the type {kind}, which {self.name} is; {fix}.")
         with self.explained():
             config = self._published_config()
             if self._adapter_vocab_size:
@@ -141,13 +141,13 @@ class ModelFolder:
                 config = _overridden(config, self.stated, model)
         text = language_config(config)
         if model.rope_theta or model.rope_scaling:
-            _stretch(text, model)
+            _override_rope(text, model)
         if vocab_size > getattr(text, "vocab_size", vocab_size):
             _grow(text, vocab_size)
         return config
 
     def code_options(self, settings: Any) -> dict[str, Any]:
-        """For `from_config`, so that a repository's own code comes from the commit of its config."""
+        """Return the options for `from_config` that take a repository's code from its config's commit."""
         options: dict[str, Any] = {"trust_remote_code": self.model.trust_remote_code}
         code = getattr(settings, "auto_map", {}).get("AutoModelForCausalLM", "--")
         if self.model.trust_remote_code and self.repository.commit and "--" not in code:
@@ -166,13 +166,14 @@ class ModelFolder:
         return load(self.name, revision=self.repository.commit, local_files_only=True)
 
     def stated_text(self, config: Any) -> dict[str, Any]:
-        """The part of config.json that describes the language model."""
+        """Return the part of config.json that describes the language model."""
         if not is_multimodal(config):
             return self.stated
         return self.stated.get("text_config") or config.text_config.to_diff_dict()
 
     @contextmanager
     def explained(self) -> Iterator[None]:
+        """Turn any library's error in this context into a UsageError that names the model."""
         try:
             yield
         except (LauncherError, MemoryError):
@@ -194,14 +195,14 @@ def language_config(config: Any) -> Any:
 
 
 def layer_configs(config: Any) -> list[Any]:
-    """One for each layer. Where layers differ in a key, the model's own config refuses to give it."""
+    """Return a config for each layer. The model's own config refuses to give keys in which layers differ."""
     if getattr(config, "is_heterogeneous", False):
         return list(config.per_layer_config)
     return [config] * config.num_hidden_layers
 
 
 def rope_settings(config: Any) -> dict[str, dict[str, Any]]:
-    """By type of layer, since some models turn their windowed layers differently. Empty without RoPE."""
+    """Return the RoPE parameters by type of layer, since windowed layers may differ. Empty without RoPE."""
     rope = getattr(config, "rope_parameters", None) or {}
     if not rope:
         return {}
@@ -209,29 +210,46 @@ def rope_settings(config: Any) -> dict[str, dict[str, Any]]:
     return by_type or {"full_attention": rope}
 
 
+def position_limits(config: Any, default: int) -> dict[str, int]:
+    """Return the lengths beyond which the model's position encoding is not exact, by its RoPE type.
+
+    Without RoPE the key is "". Beyond its limit, a RoPE changes with the longest document in the batch.
+    `default` stands in for a missing `max_position_embeddings`.
+    """
+    longest, ropes = getattr(config, "max_position_embeddings", None) or default, rope_settings(config)
+    limits = {} if ropes else {"": longest}
+    for rope in ropes.values():
+        kind = rope.get("rope_type", "default")
+        if kind == "longrope" or "dynamic" in kind:
+            limit = rope.get("original_max_position_embeddings", longest) if kind == "longrope" else longest
+            limits[kind] = min(limit, limits.get(kind, limit))
+    return {kind: limit for kind, limit in limits.items() if limit > 0}
+
+
 def _overridden(config: Any, stated: dict[str, Any], model: ModelConfig) -> Any:
-    """Made anew, so that what the config derives from the overrides follows."""
+    """Return the config rebuilt with `model.overrides`, so that the values derived from them follow."""
     if not model.overrides:
         return config
-    if unknown := [key for key in model.overrides if key not in vars(config) and not hasattr(config, key)]:
-        raise UsageError(
-            f"model.overrides.{unknown[0]} is not in the config of {config.model_type}; remove it."
-        )
+    for key in model.overrides:
+        if key not in vars(config) and not hasattr(config, key):
+            raise UsageError(f"model.overrides.{key} is not in the config of {config.model_type}; remove it.")
     named = {config.attribute_map.get(key, key): value for key, value in model.overrides.items()}
     stated = _with_layers(copy.deepcopy(stated), model.overrides.get("num_hidden_layers"))
     return type(config).from_dict({**stated, **named, "name_or_path": config.name_or_path})
 
 
 def _with_layers(stated: dict[str, Any], layers: int | None) -> dict[str, Any]:
-    """Cut the lists that have an entry for each layer."""
+    """Return a config.json whose per-layer settings are cut to that number of layers."""
     lists = {key: value for key, value in stated.items() if "layer" in key and isinstance(value, list)}
-    if layers and (own := stated.get("per_layer_config")):
+    own = stated.get("per_layer_config")
+    if layers and own:
         stated = stated | {"per_layer_config": {key: own[key] for key in own if int(key) < layers}}
     return stated | {key: value[:layers] for key, value in lists.items()}
 
 
-def _stretch(config: Any, model: ModelConfig) -> None:
-    if not (rope := rope_settings(config).get("full_attention")):
+def _override_rope(config: Any, model: ModelConfig) -> None:
+    rope = rope_settings(config).get("full_attention")
+    if not rope:
         raise UsageError(f"{config.model_type} has no rotary embeddings; remove the model.rope_ keys.")
     if model.rope_scaling:
         for key in rope.keys() - {"rope_theta", "partial_rotary_factor"}:

@@ -1,4 +1,4 @@
-"""A model before it has weights: all that the trainer knows of any model."""
+"""`ModelSpec`, which is all that the trainer knows of a model, and helpers for its parameters."""
 
 import math
 from collections import Counter
@@ -23,8 +23,8 @@ from launcher.parallel.plan import ParallelPlan, find
 if TYPE_CHECKING:
     from launcher.modeling.lora.adapter import Adapter
 
-Region = tuple[slice, ...]
-Weights = Callable[[str, Region], Tensor]
+Region = tuple[slice, ...]  # a part of a tensor
+Weights = Callable[[str, Region], Tensor]  # gives that part of the named parameter's initial weights
 
 
 def _call(network: nn.Module, inputs: Tensor, layout: Layout) -> Tensor:
@@ -33,11 +33,12 @@ def _call(network: nn.Module, inputs: Tensor, layout: Layout) -> Tensor:
 
 @dataclass(frozen=True)
 class HFExportSpec:
-    """How an export writes the model for transformers."""
+    """How to write the model in transformers' format."""
 
     config: dict[str, Any]  # config.json
-    name: Callable[[str], str] = str  # of a module or a parameter, once transformers has loaded it
-    tensors: Callable[[str, Tensor], dict[str, Tensor]] = lambda name, tensor: {name: tensor}  # in the files
+    name: Callable[[str], str] = str  # from our name of a module or a parameter to transformers' name
+    # From a parameter, under transformers' name, to the tensors that the files hold for it.
+    tensors: Callable[[str, Tensor], dict[str, Tensor]] = lambda name, tensor: {name: tensor}
     # The source's tensors that the run never loaded, such as a vision tower's, by their keys.
     passed_on: Callable[[], Iterable[tuple[str, Tensor]]] = tuple
     # By the export's dtype, patterns of the names that stay in fp32.
@@ -74,37 +75,39 @@ class Flops:
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A model before it has weights: its network, how to parallelise it, and how to initialise it."""
+
     network: nn.Module  # parameters on the meta device, buffers real; its names are the checkpoint's
     plan: ParallelPlan
-    weights: Weights  # one region of a parameter's first value, the same whoever asks and in any order
+    weights: Weights  # the same on every rank, and in any order of calls
     width: int  # of the hidden states
     attention_width: int = 0  # heads × head size, summed over the layers
-    experts_per_token: int | None = None  # of each stack of experts
+    experts_per_token: int | None = None  # in each MoE layer
     moe: MoeSpec | None = None
 
     # (network, token ids, layout) -> the hidden states that `plan.head` takes, or logits if there is none
     forward: Callable[[nn.Module, Tensor, Layout], Tensor] = _call
     logit_scale: float = 1.0
     logit_softcap: float | None = None
-    # Why tokens meet outside the layout, if they do. Then a row must be one document, on one rank.
+    # Set if the model mixes tokens outside the layout. Then a sequence must be one document, on one rank.
     no_packing_reason: str | None = None
     scanning_layer: str | None = None  # the class of a recurrent or convolutional layer, if it has one
     fp32_residual: bool = False  # whether blocks hand on their output in fp32, whatever they compute in
 
     branches: bool = True  # whether the data may decide which parameters and blocks a pass uses
 
-    frozen: frozenset[str] = frozenset()  # those of train.freeze, which checkpoints hold all the same
-    # The base model's under LoRA. Nothing updates or saves them, so they are held in the compute dtype.
+    frozen: frozenset[str] = frozenset()  # the parameters of train.freeze; checkpoints still hold them
+    # The frozen parameters under LoRA. Nothing updates or saves them, so they are held in the compute dtype.
     lora_base: frozenset[str] = frozenset()
     saved_base: frozenset[str] = frozenset()  # in place of `lora_base`, where checkpoints hold the base
     lora: LoraConfig = field(default_factory=LoraConfig)  # the config's keys, completed from `adapter`
-    adapter: "Adapter | None" = None  # that of model.path, if it continues to train
+    adapter: "Adapter | None" = None  # the peft adapter at model.path, if it continues to train
     is_tied: bool = False  # whether the head shared the embedding's weight, before any LoRA
     published_buffers: dict[str, Tensor] = field(default_factory=dict)  # read along with pretrained weights
-    identity: dict[str, Any] = field(default_factory=dict)  # of what a checkpoint relies on and does not hold
+    identity: dict[str, Any] = field(default_factory=dict)  # what a resume must find unchanged in the source
     hf_export: HFExportSpec | None = None
     added_rows: range = range(0)  # the token ids by which the embedding and the head have grown
-    drawn: Sequence[Sequence[str]] = ()  # groups of parameters that `weights` makes whole, and all at once
+    drawn: Sequence[Sequence[str]] = ()  # groups of parameters that `weights` can only draw together
     local_attention: Sequence[LocalAttention] = ()  # the other layers attend to their whole document
 
     @property
@@ -113,15 +116,15 @@ class ModelSpec:
         return self.frozen | self.saved_base
 
     def has_added_rows(self, name: str) -> bool:
-        """Whether that parameter has a row for each token, and more of them than its source."""
+        """Return True if the parameter has a row for each token, and has grown for added tokens."""
         embedding, head = self.plan.embedding, self.plan.head
         in_ends = name.startswith((f"{embedding}.", f"{embedding}_per_layer.", f"{head}."))
         rows = self.network.get_parameter(name).shape[:1]
         return bool(self.added_rows) and in_ends and rows == (self.added_rows.stop,)
 
     def expert_size(self) -> int:
-        """The number of parameters in stacks of experts."""
-        return sum(p.numel() for stack in self.plan.experts_of(self.network) for p in stack.parameters())
+        """Return the number of parameters in all experts."""
+        return sum(p.numel() for module in self.plan.experts_of(self.network) for p in module.parameters())
 
     def flops_per_token(self, seq_len: int) -> int:
         """Return the model FLOPs of a token, in sequences that are one document each."""
@@ -129,7 +132,7 @@ class ModelSpec:
         return flops.per_token + flops.per_score * self.attention_pairs(np.arange(seq_len)) // seq_len
 
     def attention_pairs(self, positions: NDArray[np.int64]) -> int:
-        """Count the pairs of a query and a key that it sees, for tokens at these positions of documents.
+        """Count the query-key pairs of tokens that stand at these positions in their documents.
 
         Layers may differ, so this is their mean, weighted by their widths.
         """
@@ -150,32 +153,32 @@ class ModelSpec:
             for parameter in module.parameters(recurse=False)
             if module not in lookups and parameter.ndim > 1
         ]
-        products = sum(self._used(matrix) * (6 if matrix.requires_grad else 4) for matrix in matrices)
-        return Flops(products, 12 * self.attention_width, 2 * sum(map(self._used, matrices)))
+        matmuls = sum(
+            self._weights_per_token(matrix) * (6 if matrix.requires_grad else 4) for matrix in matrices
+        )
+        return Flops(matmuls, 12 * self.attention_width, 2 * sum(map(self._weights_per_token, matrices)))
 
-    def _used(self, matrix: Tensor) -> int:
+    def _weights_per_token(self, matrix: Tensor) -> int:
         if matrix.ndim == 3 and self.experts_per_token:
             return matrix.numel() // len(matrix) * self.experts_per_token
         return matrix.numel()
 
 
 def with_moe(spec: ModelSpec, active: int, settings: Any = None) -> ModelSpec:
-    """The spec, knowing of any experts that its network has. `settings` is transformers' config."""
+    """Return the spec with the network's MoE layers filled in. `settings` is transformers' config."""
     moe = find_moe(spec.network, active, settings)
     if moe is None:
         return replace(spec, moe=None, plan=replace(spec.plan, experts=(), tokenwise=()))
-    blocks, tokenwise = spec.plan.blocks_of(spec.network), []
-    for layer in moe.layers:
-        parent = layer.experts.rpartition(".")[0]
-        if spec.network.get_submodule(parent) not in blocks:
-            tokenwise.append(parent)
-    plan = replace(spec.plan, experts=tuple(x.experts for x in moe.layers), tokenwise=tuple(tokenwise))
+    experts, blocks = tuple(layer.experts for layer in moe.layers), spec.plan.blocks_of(spec.network)
+    parents = [name.rpartition(".")[0] for name in experts]
+    tokenwise = tuple(name for name in parents if spec.network.get_submodule(name) not in blocks)
+    plan = replace(spec.plan, experts=experts, tokenwise=tokenwise)
     return replace(spec, plan=plan, moe=moe, experts_per_token=active)
 
 
 @contextmanager
 def meta_parameters() -> Iterator[None]:
-    """Modules built in here get their parameters on the meta device, and real buffers."""
+    """Put the parameters of modules that are built in this context on the meta device. Buffers stay real."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         if parameter.is_meta:  # a tie
@@ -189,36 +192,36 @@ def meta_parameters() -> Iterator[None]:
 def allocate(network: nn.Module, device: torch.device) -> None:
     """Give the parameters memory, keeping the ties and buffers that `to_empty` alone would lose."""
     buffers = dict(network.named_buffers(remove_duplicate=False))
-    first_names = canonical_names(network)
+    canonical = canonical_names(network)
     network.to_empty(device=device)
     for name, buffer in buffers.items():
         _set(network, name, buffer)
-    for name, first in first_names.items():
+    for name, first in canonical.items():
         if name != first:
             _set(network, name, network.get_parameter(first))
 
 
 def fill(parameters: dict[str, nn.Parameter], weights: Weights) -> None:
-    """Write this rank's part of each parameter."""
+    """Set this rank's shard of each parameter from `weights`."""
     for name, parameter in parameters.items():
         if (part := local(parameter)).numel():
             part.copy_(weights(name, compat.local_region(parameter)))
 
 
 def canonical_names(network: nn.Module) -> dict[str, str]:
-    """From each name of a parameter to its first, under which tied weights are stored."""
+    """Map each name of a parameter to the first one that it has. Tied weights are stored under that name."""
     first = {parameter: name for name, parameter in network.named_parameters()}
     return {name: first[parameter] for name, parameter in network.named_parameters(remove_duplicate=False)}
 
 
 def stored_buffers(network: nn.Module) -> dict[str, Tensor]:
-    """Those that belong with the weights, unlike rotary tables."""
+    """Return the persistent buffers, which are saved with the weights."""
     stored = network.state_dict().keys()
     return {name: buffer for name, buffer in network.named_buffers() if name in stored}
 
 
 def find_blocks(network: nn.Module) -> str | None:
-    """The name of the container of modules that holds the most parameters."""
+    """Return the name of the ModuleList or Sequential that holds the most parameters."""
     sizes = {
         name: sum(parameter.numel() for parameter in module.parameters())
         for name, module in network.named_modules()
@@ -227,13 +230,23 @@ def find_blocks(network: nn.Module) -> str | None:
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
+def parameter_shapes(network: nn.Module) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(parameter.shape) for name, parameter in network.named_parameters()}
+
+
+def full_region(shape: Sequence[int], region: Region = ()) -> Region:
+    """Return `region` with a start and a stop in every dimension. By default it covers the whole tensor."""
+    parts = (*region, *[slice(None)] * (len(shape) - len(region)))
+    return tuple(slice(*part.indices(size)[:2]) for part, size in zip(parts, shape, strict=True))
+
+
 def sample_region(shape: Sequence[int]) -> Region:
-    """About 65,536 values from the middle of a tensor."""
+    """Return a region of about 65,536 values in the middle of a tensor."""
     if not shape:
         return ()
     rows = min(shape[0], max(1, 2**16 // math.prod(shape[1:])))
     first = (shape[0] - rows) // 2
-    return slice(first, first + rows), *(slice(0, size) for size in shape[1:])
+    return full_region(shape, (slice(first, first + rows),))
 
 
 def _set(network: nn.Module, name: str, value: Tensor) -> None:

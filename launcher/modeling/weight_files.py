@@ -1,6 +1,7 @@
 """Reading slices of the tensors in a model's weight files. fp8 and MXFP4 weights are dequantised."""
 
 import json
+import math
 import re
 import zipfile
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from torch import Tensor
 from launcher.common.errors import UsageError
 from launcher.data.remote.models import WEIGHT_SUFFIXES, file_names
 from launcher.data.remote.repository import Repository
-from launcher.modeling.spec import Region
+from launcher.modeling.spec import Region, full_region
 
 # In the order in which transformers looks for them.
 WEIGHT_FILES = (
@@ -26,12 +27,37 @@ _OF_ONE_RANK = "shard-?????-model-?????-of-?????.safetensors"
 # What torch.compile, DDP, FSDP and activation checkpointing add to the names of a model that they wrap.
 _WRAPPERS = re.compile(r"^(module\.)+|_orig_mod\.|_fsdp_wrapped_module\.|_checkpoint_wrapped_module\.")
 
-# A stored key -> the parameter's name, and (expert, part) if it is a piece of a stack of experts.
+# A stored key -> the parameter's name, and (expert, part) if it is one expert's piece of that parameter.
 Rename = Callable[[str], tuple[str, tuple[int, int] | None]]
 Kind = Literal["float", "fp8", "integer"]
 
 
+Json = dict[str, Any]
+
+QUANTIZATION_KEYS = ("quantization_config", "quantization", "compression_config")  # of config.json
+
+_FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # of E2M1; a fourth bit is the sign
+
+_MX_BLOCK = 32
+
+# Scales of activations and of the KV cache. They matter only to a kernel that computes in 8 bits.
+_RUNTIME_SCALE = re.compile(r"[._](input_scale(_ub)?|activation_scale|qscale_act|(k|v|kv)_scale)$")
+
+# Formats that a tensor's name gives away, where no config names them.
+_BY_ENDING = {
+    ".qweight": "GPTQ or AWQ",
+    ".SCB": "bitsandbytes",
+    ".absmax": "bitsandbytes",
+    ".weight_packed": "compressed-tensors",
+    ".weight_scale_2": "NVFP4",
+    ".trellis": "EXL3",
+    ".q_weight": "EXL2",
+}
+
+
 class Readable(Protocol):
+    """A tensor that can be read in parts."""
+
     @property
     def shape(self) -> tuple[int, ...]: ...
 
@@ -41,6 +67,8 @@ class Readable(Protocol):
 
 @dataclass(frozen=True)
 class Stored:
+    """A tensor in a weight file. Each read maps the file, copies a part, and releases the file."""
+
     file: Path
     key: str
     shape: tuple[int, ...]
@@ -59,14 +87,8 @@ class Stored:
             return part.to(dtype or part.dtype, copy=True)
 
 
-def full_region(shape: tuple[int, ...], region: Region = ()) -> Region:
-    """Return the region with a start and a stop in every dimension."""
-    parts = (*region, *[slice(None)] * (len(shape) - len(region)))
-    return tuple(slice(*part.indices(size)[:2]) for part, size in zip(parts, shape, strict=True))
-
-
 def find_weights(repository: Repository, names: tuple[str, ...]) -> Path | None:
-    """Return the first of those files that the folder has."""
+    """Return the first of the named files that the repository has."""
     if repository.commit:  # without a network, the hub cannot say that it lacks the others
         cached = [name for name in names if "safetensors" in name and (repository.folder / name).exists()]
         names = (*cached, *names)
@@ -97,7 +119,8 @@ def list_tensors(repository: Repository, names: tuple[str, ...]) -> dict[str, St
     if first.name.endswith(".index.json"):
         files = []
         for name in sorted(set(read_index(first).values())):
-            if not (shard := repository.file(name)):
+            shard = repository.file(name)
+            if not shard:
                 raise UsageError(f"{repository.name} has no {name}, which its index names; fetch it.")
             files.append(shard)
     return {_WRAPPERS.sub("", stored.key): stored for file in files for stored in _tensors_in(file)}
@@ -118,29 +141,10 @@ def _tensors_in(path: Path) -> list[Stored]:
 
 
 def _kind(dtype: str) -> Kind:
-    """`dtype` is spelt as by safetensors or by torch."""
+    """Classify a dtype, which may be spelt as by safetensors or as by torch."""
     if dtype.startswith(("F8", "torch.float8")):
         return "fp8"
     return "float" if dtype.startswith(("F", "BF")) or "float" in dtype else "integer"
-
-
-Json = dict[str, Any]
-
-QUANTIZATION_KEYS = ("quantization_config", "quantization", "compression_config")  # of config.json
-_FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # of E2M1; a fourth bit is the sign
-_MX_BLOCK = 32
-# Scales of activations and of the KV cache. They matter only to a kernel that computes in 8 bits.
-_RUNTIME_SCALE = re.compile(r"[._](input_scale(_ub)?|activation_scale|qscale_act|(k|v|kv)_scale)$")
-# Formats that a tensor's name gives away, where no config names them.
-_BY_ENDING = {
-    ".qweight": "GPTQ or AWQ",
-    ".SCB": "bitsandbytes",
-    ".absmax": "bitsandbytes",
-    ".weight_packed": "compressed-tensors",
-    ".weight_scale_2": "NVFP4",
-    ".trellis": "EXL3",
-    ".q_weight": "EXL2",
-}
 
 
 def find_quantization(config: Json, modelopt: Json, name: str) -> Json:
@@ -170,11 +174,13 @@ def dequantized(stored: dict[str, Stored], settings: Json, name: str) -> dict[st
             raise _unsupported(name, method)
     tensors: dict[str, Readable] = dict(stored)
     for key, values in stored.items():
-        if key.endswith("_blocks") and (scales_key := f"{key.removesuffix('blocks')}scales") in stored:
+        scales_key = f"{key.removesuffix('blocks')}scales"
+        if key.endswith("_blocks") and scales_key in stored:
             tensors[key.removesuffix("_blocks")] = _mxfp4(values, stored[scales_key], name)
             del tensors[key], tensors[scales_key]
-        elif values.kind == "fp8" and len(values.shape) > 1 and not _is_scale(key):
-            if scales_key := next((other for other in _scale_keys(key) if other in stored), ""):
+        elif values.kind == "fp8" and len(values.shape) > 1 and "scale" not in key.rpartition(".")[2]:
+            scales_key = next((other for other in _scale_keys(key) if other in stored), "")
+            if scales_key:
                 tensors[key] = _fp8(values, stored[scales_key], settings.get("weight_block_size"), name)
                 del tensors[scales_key]
             elif settings:
@@ -210,7 +216,7 @@ class Fp8:
 
 @dataclass(frozen=True)
 class Mxfp4:
-    """A stack of experts as (experts, in, out), which is stored as (experts, out, blocks of 32 inputs).
+    """Experts' MXFP4 weights, read as (experts, in, out) and stored as (experts, out, blocks of 32 inputs).
 
     Each byte holds two values, the first in its low bits. Each block has a power of two as its scale.
     """
@@ -250,11 +256,8 @@ def _scale_keys(key: str) -> list[str]:
     return [f"{key}_scale_inv", f"{key}_scale", f"{module}.scale", f"{module}.qscale_weight"]
 
 
-def _is_scale(key: str) -> bool:
-    return "scale" in key.rpartition(".")[2]
-
-
 def _fp8(values: Stored, scales: Stored, stated_block: list[int] | None, name: str) -> Fp8:
+    """Pair fp8 values with their scales, and work out the size of a block."""
     shape = values.shape
     grid = (*scales.shape, *[1] * (len(shape) - len(scales.shape)))
     if len(grid) == len(shape):
@@ -262,9 +265,7 @@ def _fp8(values: Stored, scales: Stored, stated_block: list[int] | None, name: s
         if stated_block:
             blocks.insert(0, (*[1] * (len(shape) - len(stated_block)), *stated_block))
         for block in blocks:
-            if all(block) and grid == tuple(
-                -(-size // step) for size, step in zip(shape, block, strict=True)
-            ):
+            if all(block) and grid == tuple(math.ceil(n / k) for n, k in zip(shape, block, strict=True)):
                 return Fp8(values, scales, grid, block)
     raise UsageError(
         f"{name} has {scales.key} as {scales.shape}, which does not fit a weight of {shape}; correct "

@@ -26,7 +26,7 @@ class Rates:
 
 
 def choose_rates(spec: ModelSpec, config: OptimConfig) -> dict[str, Rates]:
-    """Of each parameter that trains. The network must not have been sharded or cut into stages."""
+    """Return the `Rates` of each trainable parameter. The network must not be sharded or cut into stages."""
     trainable = [name for name, parameter in spec.network.named_parameters() if parameter.requires_grad]
     aliases, chosen = canonical_names(spec.network), dict[str, ParameterGroup]()
     for group in config.groups:
@@ -48,7 +48,7 @@ def choose_rates(spec: ModelSpec, config: OptimConfig) -> dict[str, Rates]:
 
 
 def is_norm_or_bias(network: nn.Module, name: str) -> bool:
-    """Whatever its shape: some norms have a row for each head, and experts a bias each."""
+    """Return True for a norm's weight or a bias, also if it has a row for each head or each expert."""
     owner = network.get_submodule(name.rpartition(".")[0])
     if network.get_parameter(name).ndim <= 1:  # a vector can only scale or shift
         return True

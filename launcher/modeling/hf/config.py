@@ -1,4 +1,4 @@
-"""The config.json of a run that began from a published model, for both transformers 4 and 5."""
+"""Building the config.json for the export of a run with a `model.path`, for both transformers 4 and 5."""
 
 import copy
 from dataclasses import replace
@@ -16,14 +16,11 @@ _LONGROPE = ("short_factor", "long_factor")
 
 
 def published_config(source: ModelFolder, settings: Any, seq_len: int) -> Json:
-    """The source's own keys, but for what the run has changed. `settings` is its language model's."""
+    """Return the source's config.json with the run's changes. `settings` is the language model's config."""
     as_published = replace(source.model, overrides={}, rope_theta=None, rope_scaling=None)
     original = ModelFolder(as_published).config()
-    before, now, stated = (
-        language_config(original).to_dict(),
-        settings.to_dict(),
-        source.stated_text(original),
-    )
+    before, now = language_config(original).to_dict(), settings.to_dict()
+    stated = source.stated_text(original)
     changed = {key: value for key, value in now.items() if key not in before or before[key] != value}
     aliases = {
         alias: getattr(settings, alias) for alias, key in settings.attribute_map.items() if key in changed
@@ -47,7 +44,10 @@ def as_exported(config: Json, source: ModelFolder) -> Json:
 
 
 def _with_rope(config: Json, settings: Any, *, keep_parameters: bool) -> Json:
-    """Version 5 reads the older keys too, which shows whether they say all."""
+    """Return the config with RoPE under version 4's keys, and under `rope_parameters` too if needed.
+
+    Version 5 reads the older keys as well, so reading a candidate back shows whether they are enough.
+    """
     parameters = {"rope_parameters": settings.rope_parameters}
     config = {key: value for key, value in config.items() if key not in parameters}
     older = _older_rope_keys(settings)
@@ -76,15 +76,16 @@ def _older_rope_keys(settings: Any) -> Json:
 
 
 def _reads_as(config: Json, settings: Any) -> bool:
+    """Return True if transformers reads the same RoPE from this config.json as `settings` has."""
     try:
         read = type(settings).from_dict(copy.deepcopy(config))
     except Exception:  # each model has checks of its own
         return False
-    return _meaning(read) == _meaning(settings)
+    return _comparable_rope(read) == _comparable_rope(settings)
 
 
-def _meaning(settings: Any) -> dict[str, Json]:
-    """Without `type`, which is an older name of `rope_type`."""
+def _comparable_rope(settings: Any) -> dict[str, Json]:
+    """Return the RoPE settings without `type`, which is an older name of `rope_type`."""
     return {
         layers: {key: value for key, value in rope.items() if key != "type"}
         for layers, rope in rope_settings(settings).items()

@@ -11,7 +11,7 @@ from transformers.integrations.moe import ExpertsInterface
 
 from launcher.common.compat import replace_forward
 from launcher.modeling.hf.scans import route_scans
-from launcher.modeling.moe import run_experts
+from launcher.modeling.moe import is_experts, run_experts
 from launcher.parallel.context import Layout
 
 ATTENTION = "meshlaunch"  # transformers builds no mask for a name that has no mask function
@@ -23,7 +23,7 @@ class Inexact(Exception):
 
 
 def route_through_layout(network: nn.Module) -> None:
-    """Prepare for `hidden_states` what transformers' attention interface does not pass on."""
+    """Prepare a model for `hidden_states`: route its scans, and note each layer's options for attention."""
     route_scans(network)
     layer: Any
     for layer in network.modules():
@@ -34,16 +34,17 @@ def route_through_layout(network: nn.Module) -> None:
 
 
 def hidden_states(network: Any, tokens: Tensor, layout: Layout) -> Tensor:
+    """Run the model up to its head, attending through the layout."""
     return _body(network)(tokens, position_ids=layout.positions, use_cache=False, layout=layout)[0]
 
 
 def hidden_states_by_own_attention(network: Any, tokens: Tensor, layout: Layout) -> Tensor:
-    """Right only where each row is one whole document."""
+    """Run the model up to its head with its own attention. Each sequence must be one whole document."""
     return _body(network)(tokens, use_cache=False)[0]
 
 
 def logit_treatment(config: Any) -> tuple[float, float | None]:
-    """The scale and the softcap, by the names that configs have for them. The probe checks the reading."""
+    """Return the scale and the softcap that the config applies to the logits. The probe checks them."""
     scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
     scale *= getattr(config, "lm_head_multiplier", 1.0)
     return scale, getattr(config, "final_logit_softcapping", None)
@@ -55,7 +56,7 @@ def _layer_type(layer: Any) -> str | None:
 
 
 def _body(network: nn.Module) -> nn.Module:
-    """All but the head. Not `base_model`, which some architectures answer with themselves."""
+    """Return the model without its head. `base_model` would not do: some architectures return themselves."""
     return next(child for child in network.children() if isinstance(child, PreTrainedModel))
 
 
@@ -74,7 +75,10 @@ def _attend(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """From (rows, heads, columns, dim) to (rows, columns, heads, dim)."""
+    """Attend through the layout, as an implementation of transformers' attention interface.
+
+    The inputs are (batch, heads, tokens, dim), and the output is (batch, tokens, heads, dim).
+    """
     if layout is None:
         raise Inexact("does not hand its arguments on to its attention")
     if attention_mask is not None:
@@ -86,7 +90,7 @@ def _attend(
         value = F.pad(value, (0, query.shape[-1] - width))
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if getattr(module, "tunes_temperature", False):
-        q = _sharpened(module, q, layout.positions)
+        q = _tune_temperature(module, q, layout.positions)
     chunk = getattr(module, "attention_chunk", None)
     out = layout.attend(
         q, k, v, scale=scaling, window=sliding_window or None, softcap=softcap, chunk=chunk, sinks=s_aux
@@ -94,44 +98,57 @@ def _attend(
     return out[..., :width], None
 
 
-def _sharpened(layer: Any, q: Tensor, positions: Tensor) -> Tensor:
-    """In Llama 4's layers without RoPE, queries grow with the logarithm of their position."""
+def _tune_temperature(layer: Any, q: Tensor, positions: Tensor) -> Tensor:
+    """Scale queries up with the logarithm of their position, as Llama 4's layers without RoPE do."""
     steps = torch.floor((positions.float() + 1) / layer.floor_scale)
     return (q * (1 + layer.attn_scale * steps.log1p())[:, :, None, None]).to(q.dtype)
 
 
-AttentionInterface.register(ATTENTION, _attend)
-ExpertsInterface.register(EXPERTS, run_experts)
-
-
-def route_llama4_experts(network: Any) -> None:
+def use_our_experts(network: Any) -> None:
+    """Run the model's experts with our code, which can spread them over ranks and balance their load."""
+    modules = [module for module in network.modules() if is_experts(module)]
+    if modules and not any(module.has_post_expert_norm for module in modules):
+        network.set_experts_implementation(EXPERTS)
+    if getattr(network.config, "output_router_logits", False):  # that loss would depend on the mesh
+        network.config.output_router_logits = False
     for layer in network.modules():
-        if type(layer).__name__ != "Llama4TextMoe":
-            continue
-        stack = layer.experts
-        stack.has_gate, stack.is_transposed, stack.has_bias = True, True, False
-        stack.peft_sees_transpose = True  # transformers' own stack has no flags
-        stack._apply_gate = MethodType(_gate, stack)
-        replace_forward(stack, _run_on_scaled_inputs)
-        replace_forward(layer.router, nn.Linear.forward)
-        replace_forward(layer, _mix)
-        network.config._experts_implementation = EXPERTS
+        if type(layer).__name__ == "Llama4TextMoe":
+            _adapt_llama4_moe(layer)
+            network.config._experts_implementation = EXPERTS
 
 
-def _mix(layer: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+def _adapt_llama4_moe(layer: Any) -> None:
+    """Make Llama 4's experts, which lie outside transformers' experts interface, work like any others.
+
+    transformers runs all of them on every token, and scales an expert's input by its score, not its output.
+    """
+    experts = layer.experts
+    experts.has_gate, experts.is_transposed, experts.has_bias = True, True, False
+    experts.peft_sees_transpose = True  # transformers' own module has no flags
+    experts._apply_gate = MethodType(_llama4_gate, experts)
+    replace_forward(experts, _llama4_experts)
+    replace_forward(layer.router, nn.Linear.forward)
+    replace_forward(layer, _llama4_moe)
+
+
+def _llama4_moe(layer: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     x = hidden_states.flatten(0, -2)
     logits = layer.router(x)
     best, chosen = logits.topk(layer.top_k)
     return layer.shared_expert(x) + layer.experts(x, chosen, best.float().sigmoid().to(x.dtype)), logits
 
 
-def _run_on_scaled_inputs(stack: nn.Module, x: Tensor, chosen: Tensor, scores: Tensor) -> Tensor:
-    """Each of a token's choices goes as a token of its own."""
+def _llama4_experts(experts: nn.Module, x: Tensor, chosen: Tensor, scores: Tensor) -> Tensor:
+    """Run the experts on inputs scaled by their scores. Each choice of a token is sent as its own token."""
     scaled, single = (x.unsqueeze(1) * scores.unsqueeze(-1)).flatten(0, 1), chosen.reshape(-1, 1)
-    outputs = run_experts(stack, scaled, single, torch.ones_like(single, dtype=x.dtype))
+    outputs = run_experts(experts, scaled, single, torch.ones_like(single, dtype=x.dtype))
     return outputs.unflatten(0, chosen.shape).sum(1)
 
 
-def _gate(stack: Any, both: Tensor) -> Tensor:
+def _llama4_gate(experts: Any, both: Tensor) -> Tensor:
     gate, up = both.chunk(2, dim=-1)
-    return stack.act_fn(gate) * up
+    return experts.act_fn(gate) * up
+
+
+AttentionInterface.register(ATTENTION, _attend)
+ExpertsInterface.register(EXPERTS, run_experts)

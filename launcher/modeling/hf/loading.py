@@ -2,7 +2,6 @@
 
 import copy
 import re
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -25,7 +24,10 @@ from launcher.modeling.weight_files import Rename
 
 
 def renamer(network: Any, *parts: str) -> Rename:
-    """transformers' own table of the names that a model's weights have had. `parts` limits it to modules."""
+    """Return a function from stored keys to the network's names, by transformers' own conversion rules.
+
+    `parts` limits it to those modules.
+    """
     renamings, converters = _conversions(network)
     present, prefix = network.state_dict(), network.base_model_prefix
     if parts:
@@ -50,37 +52,30 @@ def renamer(network: Any, *parts: str) -> Rename:
     return rename
 
 
-def outside_of(model: Any, *parts: str) -> Callable[[str], bool]:
-    """Return a test of whether a stored key belongs to none of those modules of the model."""
-    renamings, converters = _conversions(model)
-    inside, present = tuple(f"{part}." for part in parts), model.state_dict()
-
-    def is_outside(key: str) -> bool:
-        name, _ = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, present)
-        return not name.startswith(inside)
-
-    return is_outside
-
-
 def kept_in_fp32(model: Any) -> dict[torch.dtype, tuple[str, ...]]:
-    """Return, by dtype, patterns of the names that transformers loads in fp32 all the same."""
+    """Return, by dtype, patterns of the names that transformers keeps in fp32 when it loads in that dtype."""
     always = tuple(model._keep_in_fp32_modules_strict or ())
     return {torch.bfloat16: always, torch.float16: (*always, *(model._keep_in_fp32_modules or ()))}
 
 
-def _conversions(network: Any) -> tuple[list[Any], list[Any]]:
-    table = get_model_conversion_mapping(network)
+def _conversions(model: Any) -> tuple[list[Any], list[Any]]:
+    """Return transformers' rules that rename the model's stored tensors, and those that rearrange them."""
+    table = get_model_conversion_mapping(model)
     renamings = [entry for entry in table if isinstance(entry, loading.WeightRenaming)]
     return renamings, [entry for entry in table if isinstance(entry, loading.WeightConverter)]
 
 
 def as_published(network: Any, name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """Under the names that `save_pretrained` gives, which are those that other programs read."""
+    """Return a parameter as the tensors that `save_pretrained` would write, which other programs read."""
     return loading.revert_weight_conversion(network, {name: tensor})
 
 
-class Wrapper:
-    """The multimodal model around a language model."""
+class Multimodal:
+    """A multimodal model, of which a run trains only the language model.
+
+    The run's network is the language model alone, in transformers' class for that. The full model is built
+    only on the meta device, to learn where its files and its modules keep that language model.
+    """
 
     def __init__(self, source: ModelFolder, settings: Any) -> None:
         self.source, self.settings, self.name = source, settings, f"The {settings.model_type} model"
@@ -95,30 +90,38 @@ class Wrapper:
         self._check_added_tokens()
 
     def ties_embeddings(self) -> bool:
-        """Some files hold a head of their own, though the whole model's config would tie it by default."""
+        """Return True if the language model's head is tied to its embedding.
+
+        Some files hold a head of their own, though the full model's config would tie it by default.
+        """
         stated = self.source.stated | dict(self.source.model.overrides)
         if "tie_word_embeddings" not in stated and not self.settings.text_config.tie_word_embeddings:
             return False
         return self.skeleton.get_submodule(self.head).weight is self.skeleton.get_input_embeddings().weight
 
     def renamer(self, network: Any) -> Rename:
-        """A key of another tower gets a name that the network lacks."""
-        in_whole = renamer(self.skeleton, self.body, self.head)
-        to_whole = self._namer(network)
-        names = {to_whole(name): name for name in network.state_dict()}
+        """Return a function from stored keys to the network's names. Other towers' keys get unused names."""
+        in_full = renamer(self.skeleton, self.body, self.head)
+        to_full = self._namer(network)
+        names = {to_full(name): name for name in network.state_dict()}
 
         def rename(key: str) -> tuple[str, tuple[int, int] | None]:
-            name, place = in_whole(key)
+            name, place = in_full(key)
             return names.get(name, f"towers.{key}"), place
 
         return rename
 
     def leftovers(self, network: Any) -> Leftovers:
-        is_tower = outside_of(self.skeleton, self.body, self.head)
+        conversions, present = _conversions(self.skeleton), self.skeleton.state_dict()
+
+        def is_tower(key: str) -> bool:
+            name, _ = loading.rename_source_key(key, *conversions, self.skeleton.base_model_prefix, present)
+            return not name.startswith((f"{self.body}.", f"{self.head}."))
+
         return Leftovers(self.source, self.skeleton, network, is_tower=is_tower)
 
     def hf_export(self, network: Any, text: dict[str, Any]) -> HFExportSpec:
-        """`text` is the config.json that the language model would have alone."""
+        """Describe the export of the full model. `text` is the language model's own config.json."""
         stated = self.source.stated
         text = {key: value for key, value in text.items() if key != "architectures"}
         config = as_exported(stated, self.source)
@@ -132,26 +135,25 @@ class Wrapper:
     def check_text_only(self, small: Any, tokens: Tensor, logits: Tensor) -> None:
         """Refuse a model that, given text, computes something else than its language model."""
         try:
-            whole = self._build(small.config).eval()
-            towers = [m for m in whole.modules() if isinstance(m, PreTrainedModel) and _is_tower(m, whole)]
+            full = self._build(small.config).eval()
+            models = [module for module in full.modules() if isinstance(module, PreTrainedModel)]
+            towers = [model for model in models if full.get_input_embeddings() not in model.modules()]
             unused = {parameter for tower in towers for parameter in tower.parameters()}
-            for module in whole.modules():
+            for module in full.modules():
                 for key, parameter in list(module.named_parameters(recurse=False)):
                     if parameter not in unused:  # untouched pages take no memory
                         setattr(module, key, nn.Parameter(torch.empty(parameter.shape)))
             for own, name in zip(_body_and_head(small), (self.body, self.head), strict=True):
-                whole.set_submodule(name, small.get_submodule(own))
-            found = whole(input_ids=tokens, use_cache=False).logits
+                full.set_submodule(name, small.get_submodule(own))
+            found = full(input_ids=tokens, use_cache=False).logits
         except Exception as error:
-            cause = first_line(error)[:200]
-            raise UsageError(
-                f"{self.name} is not supported: on text alone it fails with `{cause}`."
-            ) from None
+            cause = f"on text alone it fails with `{first_line(error)[:200]}`"
+            raise UsageError(f"{self.name} is not supported: {cause}.") from None
         if not agree(found, logits):
             raise UsageError(f"{self.name} is not supported: on text it differs from its language model.")
 
     def _build(self, text: Any) -> Any:
-        """Without the towers that need a package which is not installed."""
+        """Build the full model on the meta device, without towers that need a missing package."""
         settings, from_config = copy.deepcopy(self.settings), AutoModel.from_config
         settings.text_config = copy.deepcopy(text)
 
@@ -166,14 +168,14 @@ class Wrapper:
             return self.kind._from_config(settings, attn_implementation="eager", dtype=torch.float32)
 
     def _namer(self, network: Any) -> Any:
-        """From a name in the language model to that in the whole."""
+        """Return a function from a name in the language model to that in the full model."""
         places = dict(zip(_body_and_head(network), (self.body, self.head), strict=True))
 
-        def name_in_whole(name: str) -> str:
+        def name_in_full(name: str) -> str:
             own = next(own for own in places if f"{name}.".startswith(f"{own}."))
             return places[own] + name.removeprefix(own)
 
-        return name_in_whole
+        return name_in_full
 
     def _check_added_tokens(self) -> None:
         parts = (getattr(self.settings, key, None) for key in self.settings.sub_configs)
@@ -186,12 +188,8 @@ class Wrapper:
 
 
 def _body_and_head(model: Any) -> tuple[str, str]:
-    """The names of the innermost model that holds the embedding, and of the head."""
+    """Return the names of the innermost model that holds the embedding, and of the head."""
     names = {module: name for name, module in model.named_modules()}
     embedding = model.get_input_embeddings()
     bodies = [m for m in names if isinstance(m, PreTrainedModel) and embedding in m.modules()]
     return names[bodies[-1]], names[model.get_output_embeddings()]
-
-
-def _is_tower(module: nn.Module, whole: Any) -> bool:
-    return whole.get_input_embeddings() not in module.modules()

@@ -23,9 +23,22 @@ from launcher.parallel.tensor import divide_heads, shares
 Forward = Callable[[nn.Module, Tensor, Layout], Tensor]
 
 
+# transformers gathers the output of a fused projection, and has every rank attend with every head.
+_FUSED, _LATENT, _NORM = "colwise_gather_output", "mla_kv_a_proj", "replicated_with_grad_allreduce"
+
+_SPLITS: dict[str, Literal["colwise", "rowwise"]] = {
+    "colwise": "colwise",
+    "rowwise": "rowwise",
+    _FUSED: "colwise",
+    "rowwise_split_input": "rowwise",
+}
+
+_HEAD_COUNTS = ("num_heads", "num_attention_heads", "num_key_value_heads")
+
+
 @dataclass(frozen=True)
 class Ends:
-    """The modules with weights outside the blocks, by whether they run before or after those."""
+    """The modules with weights outside the blocks, by whether they run before or after the blocks."""
 
     before: list[str] = field(default_factory=list)
     after: list[str] = field(default_factory=list)
@@ -34,6 +47,8 @@ class Ends:
 
 @dataclass
 class _Relay:
+    """Holds a stage's input and output while its forward pass runs."""
+
     is_first: bool
     is_last: bool
     received: Any = None
@@ -41,6 +56,8 @@ class _Relay:
 
 
 class _Absent(StandIn):
+    """Stands in for a module that belongs to another stage."""
+
     def __init__(self, module: nn.Module, relay: _Relay, is_earlier: bool, outputs: int = 0) -> None:
         super().__init__()
         for key, value in vars(module).items():  # the loop over the blocks may ask one for its type
@@ -67,6 +84,7 @@ class _Absent(StandIn):
 def cut_stage(
     plan: ParallelPlan, ends: Ends, network: nn.Module, blocks: range, first: bool, last: bool
 ) -> nn.Module:
+    """Return a copy of the network with stand-ins for the modules of other pipeline stages."""
     assert plan.blocks and plan.head
     relay = _Relay(first, last)
     absent = {}
@@ -76,9 +94,8 @@ def cut_stage(
     if not first:
         absent |= {name: _Absent(network.get_submodule(name), relay, True) for name in ends.before}
     if not last:
-        absent |= {
-            name: _Absent(network.get_submodule(name), relay, False) for name in (*ends.after, plan.head)
-        }
+        later = (*ends.after, plan.head)
+        absent |= {name: _Absent(network.get_submodule(name), relay, False) for name in later}
     copies: dict[int, Any] = {id(buffer): buffer for buffer in network.buffers()}
     copies |= {id(network.get_submodule(name)): stand_in for name, stand_in in absent.items()}
     stage: Any = copy.deepcopy(network, copies)
@@ -87,7 +104,7 @@ def cut_stage(
 
 
 def run_stage(forward: Forward, network: nn.Module, inputs: Tensor, layout: Layout) -> Tensor:
-    """`forward`, for a stage or the whole model. Stages after the first take hidden states."""
+    """Run `forward` on a stage, or on the whole model. Stages after the first take hidden states."""
     relay = getattr(network, "pipeline_relay", None)
     if relay is None:
         return forward(network, inputs, layout)
@@ -102,7 +119,7 @@ def run_stage(forward: Forward, network: nn.Module, inputs: Tensor, layout: Layo
 
 
 def find_ends(plan: ParallelPlan, network: nn.Module, run: Callable[[], object]) -> Ends:
-    """By the order in which `run` calls the network's modules."""
+    """Find the modules that run before and after the blocks, by watching the calls that `run` makes."""
     blocks, outputs = plan.blocks_of(network), [0]
     inside = {module for block in blocks for module in block.modules()}
     called: list[str | None] = []
@@ -125,19 +142,8 @@ def find_ends(plan: ParallelPlan, network: nn.Module, run: Callable[[], object])
     return Ends(list(filter(None, called[:start])), list(filter(None, called[start:])), max(outputs))
 
 
-# transformers gathers the output of a fused projection, and has every rank attend with every head.
-_FUSED, _LATENT, _NORM = "colwise_gather_output", "mla_kv_a_proj", "replicated_with_grad_allreduce"
-_SPLITS: dict[str, Literal["colwise", "rowwise"]] = {
-    "colwise": "colwise",
-    "rowwise": "rowwise",
-    _FUSED: "colwise",
-    "rowwise_split_input": "rowwise",
-}
-_HEAD_COUNTS = ("num_heads", "num_attention_heads", "num_key_value_heads")
-
-
 def with_tensor_plan(plan: ParallelPlan, network: Any) -> ParallelPlan:
-    """The model's own plan, if it says what to do with every matrix of every block."""
+    """Return the plan with the config's `base_model_tp_plan`, if that covers every matrix of every block."""
     settings, modules = network.config, _dense_modules(plan, network)
     stated = getattr(settings, "base_model_tp_plan", None) or {}
     styles = {key.partition(".*.")[2]: style for key, style in stated.items() if ".*." in key}
@@ -164,19 +170,19 @@ def with_tensor_plan(plan: ParallelPlan, network: Any) -> ParallelPlan:
     for name in (name for name, style in splits.items() if style == "rowwise"):
         units[f"inputs of {name}"] = modules[name].in_features
     linears = (name for name, module in modules.items() if isinstance(module, nn.Linear))
-    whole = tuple(name for name in linears if _layer(name) in latent and name not in splits)
+    unsharded = tuple(name for name in linears if _layer(name) in latent and name not in splits)
     return replace(
         plan,
         tensor=splits,
         tensor_units=units,
         tensor_fused=fused,
-        tensor_whole=whole,
+        tensor_whole=unsharded,
         divide_heads=_divide_heads,
     )
 
 
 def halve_layers(plan: ParallelPlan, network: nn.Module) -> None:
-    """Have each split layer add up the outputs of its two halves, as two ranks would."""
+    """Simulate tensor parallelism on two ranks: each split layer adds up the outputs of its two halves."""
     for block in plan.blocks_of(network):
         halves = [_half(plan, block, rank) for rank in (0, 1)]
         for layer in {_layer(name) for name in plan.tensor or () if find(block, name)}:
@@ -184,7 +190,7 @@ def halve_layers(plan: ParallelPlan, network: nn.Module) -> None:
 
 
 def _dense_modules(plan: ParallelPlan, network: nn.Module) -> dict[str, Any]:
-    """By their names in a block. A mixture of experts is left out, since each rank routes its own tokens."""
+    """Return the blocks' modules by their names in a block, except MoE layers, which are not split."""
     routed = {module for name in plan.tokenwise for module in network.get_submodule(name).modules()}
     return {
         name: module
@@ -203,7 +209,7 @@ def _kv_heads(settings: Any) -> int:
 
 
 def _parts(name: str, modules: dict[str, Any], splits: dict[str, Any]) -> tuple[int, ...]:
-    """Gates and values, or queries, keys and values. Empty if the widths fit neither."""
+    """Return the widths of a fused projection's parts: gate and up, or q, k and v. Empty if neither fits."""
     siblings = [other for other in splits if _layer(other) == _layer(name) and other != name]
     if len(siblings) != 1:
         return ()
@@ -225,9 +231,11 @@ def _divide_heads(layer: Any, degree: int) -> None:
 
 
 def _half(plan: ParallelPlan, block: nn.Module, rank: int) -> nn.Module:
+    """Return a copy of the block with the weights that one of two tensor-parallel ranks would hold."""
     half = copy.deepcopy(block)
     for name, style in (plan.tensor or {}).items():
-        if (linear := find(half, name)) is None:
+        linear = find(half, name)
+        if linear is None:
             continue
         for key, weight in linear.named_parameters():
             if style == "colwise":

@@ -38,7 +38,7 @@ from launcher.parallel.context import Layout
 from launcher.parallel.plan import ParallelPlan
 
 if TYPE_CHECKING:
-    from launcher.modeling.hf.loading import Wrapper
+    from launcher.modeling.hf.loading import Multimodal
 
 _KERNELS = ("fla", "mamba_ssm", "causal_conv1d", "kernels")  # transformers calls these if they are there
 
@@ -48,30 +48,55 @@ Construct = Callable[[Any, str | None], nn.Module]  # (config, attention impleme
 VOCAB = 64
 
 
+_DOCUMENTS = (13, 4, 7)
+
+_LAYERS, _HEADS, _NARROW, _WINDOW = 6, 4, 16, 5
+
+_MOST_PARAMETERS = 100_000_000
+
+_TOLERANCE = 2e-4
+
+_FREE_WIDTH = re.compile(
+    r".*intermediate_size.*|.*ffn_(dim|hidden_size)|n_inner|dff|d_ff|block_ff_dim"
+    r"|(q|kv)_lora_rank|hidden_size_per_layer_input"
+)
+
+_MAMBA_NAMES = (  # of the heads, their size, their groups, and their joint width over the model's
+    ("mamba_n_heads", "mamba_d_head", "mamba_n_groups", "mamba_expand"),
+    ("mamba_num_heads", "mamba_head_dim", "n_groups", "expand"),
+    ("num_heads", "head_dim", "n_groups", "expand"),
+)
+
+
 @dataclass(frozen=True)
 class Capabilities:
+    """What the probe found out about packing, pipeline stages and tensor parallelism for a model."""
+
     no_packing_reason: str | None  # as in ModelSpec
     ends: Ends
     stage_obstacle: str | None  # as in ParallelPlan
-    splits_exactly: bool  # under its plan for tensor parallelism, if it has one
+    splits_exactly: bool  # whether its plan for tensor parallelism, if it has one, is exact
 
 
 def find_capabilities(
-    whole: Any, construct: Construct, wrapper: "Wrapper | None", config: Config
+    full_config: Any, construct: Construct, multimodal: "Multimodal | None", config: Config
 ) -> Capabilities:
-    """A refusal is not kept, since its cause may be a missing package. Nor is one on a repository's code."""
-    settings = language_config(whole)
+    """Probe the model, or return the cached result of an earlier probe.
+
+    A refusal is not cached, since its cause may be a missing package. Nor is a result for remote code.
+    """
+    settings = language_config(full_config)
     if config.model.trust_remote_code:
-        return _try(settings, construct, wrapper)
+        return _probe(settings, construct, multimodal)
     has_tried = False
 
     def compute() -> dict[str, Any]:
         nonlocal has_tried
         has_tried = True
-        return asdict(_try(settings, construct, wrapper))
+        return asdict(_probe(settings, construct, multimodal))
 
     try:
-        stored = Cache(config.data.cache_dir).value("probe", _key(whole), compute)
+        stored = Cache(config.data.cache_dir).value("probe", _cache_key(full_config), compute)
     except UsageError:
         if has_tried:
             raise
@@ -80,6 +105,7 @@ def find_capabilities(
 
 
 def hf_plan(network: Any) -> ParallelPlan:
+    """Return a parallel plan that names the model's blocks, embedding and head."""
     names = {module: name for name, module in network.named_modules()}
     head = network.get_output_embeddings()
     if type(head) is not nn.Linear:
@@ -89,48 +115,48 @@ def hf_plan(network: Any) -> ParallelPlan:
     return ParallelPlan(find_blocks(network), names[network.get_input_embeddings()], names[head])
 
 
-def _key(whole: Any) -> list[Any]:
-    """The config, our code and the model's, and the libraries beneath them."""
+def _cache_key(full_config: Any) -> list[Any]:
+    """Return all that a probe's result depends on: the config, our code, the model's, and the libraries."""
     ours = Path(__file__).parents[2]
     folders = [ours / "modeling", ours / "parallel", ours / "kernels"]
-    folders += [Path(inspect.getfile(type(config))).parent for config in (whole, language_config(whole))]
+    folders += [
+        Path(inspect.getfile(type(config))).parent for config in (full_config, language_config(full_config))
+    ]
     code = xxhash.xxh3_128()
     for folder in folders:
         for file in sorted(folder.rglob("*.py")):
             code.update(file.read_bytes())
-    lines = whole.to_json_string(use_diff=False).splitlines()
+    lines = full_config.to_json_string(use_diff=False).splitlines()
     settings = [line for line in lines if '"_name_or_path"' not in line]
     kernels = [name for name in _KERNELS if find_spec(name)]
     return [settings, code.hexdigest(), torch.__version__, transformers.__version__, kernels]
 
 
-def _try(settings: Any, construct: Construct, wrapper: "Wrapper | None") -> Capabilities:
+def _probe(settings: Any, construct: Construct, multimodal: "Multimodal | None") -> Capabilities:
     no_packing_reason = find_no_packing_reason(settings, construct)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         tokens = torch.randint(3, VOCAB, (1, 9))
         model, logits = small_copy(settings, construct, [tokens])
-        if wrapper:
-            wrapper.check_text_only(model, tokens, logits)
+        if multimodal:
+            multimodal.check_text_only(model, tokens, logits)
         forward: Forward = hf_forward.hidden_states_by_own_attention
         if not no_packing_reason:
-            weights, forward = model.state_dict(), hf_forward.hidden_states
-            model = construct(model.config, hf_forward.ATTENTION).eval()
-            model.load_state_dict(weights)
-            hf_forward.route_through_layout(model)
+            model, forward = _with_our_attention(model, construct), hf_forward.hidden_states
         plan = hf_plan(model)
-        ends, obstacle = _try_stages(model, plan, forward, tokens)
-        return Capabilities(
-            no_packing_reason, ends, obstacle, not no_packing_reason and _try_halves(model, plan, tokens)
-        )
+        ends, obstacle = _probe_stages(model, plan, forward, tokens)
+        splits_exactly = not no_packing_reason and _probe_tensor_parallel(model, plan, tokens)
+        return Capabilities(no_packing_reason, ends, obstacle, splits_exactly)
 
 
 def _one_document(tokens: Tensor) -> Layout:
     return Layout.whole(torch.arange(tokens.shape[1])[None])
 
 
-def _try_stages(model: Any, plan: ParallelPlan, forward: Forward, tokens: Tensor) -> tuple[Ends, str | None]:
-    """With a stage for each block, and one for what follows them."""
+def _probe_stages(
+    model: Any, plan: ParallelPlan, forward: Forward, tokens: Tensor
+) -> tuple[Ends, str | None]:
+    """Run the model with a stage for each block. Return its `Ends`, and why it cannot be pipelined, if so."""
     name, layout = f"The {model.config.model_type} model", _one_document(tokens)
     expected, count = forward(model, tokens, layout), len(plan.blocks_of(model))
     obstacle = f"{name} hands more than one hidden state from block to block"
@@ -153,10 +179,13 @@ def _try_stages(model: Any, plan: ParallelPlan, forward: Forward, tokens: Tensor
     return ends, None
 
 
-def _try_halves(model: Any, plan: ParallelPlan, tokens: Tensor) -> bool:
-    """A count that two ranks cannot share is left to the refusal that names it."""
-    mixtures = (name for name, module in model.named_modules() if any(map(is_experts, module.children())))
-    plan = with_tensor_plan(replace(plan, tokenwise=tuple(mixtures)), model)
+def _probe_tensor_parallel(model: Any, plan: ParallelPlan, tokens: Tensor) -> bool:
+    """Return False if the model's plan for tensor parallelism gives wrong results on two simulated ranks.
+
+    Sizes that two ranks cannot share count as True, since a later refusal names them.
+    """
+    moe_layers = (name for name, module in model.named_modules() if any(map(is_experts, module.children())))
+    plan = with_tensor_plan(replace(plan, tokenwise=tuple(moe_layers)), model)
     if not plan.tensor_units or any(count % 2 for count in plan.tensor_units.values()):
         return True
     layout, halved = _one_document(tokens), copy.deepcopy(model)
@@ -168,33 +197,35 @@ def _try_halves(model: Any, plan: ParallelPlan, tokens: Tensor) -> bool:
     return agree(found, hf_forward.hidden_states(model, tokens, layout))
 
 
-_DOCUMENTS = (13, 4, 7)
-
-
-@dataclass(frozen=True)
+@dataclass
 class _Shuffled:
-    """A layout whose column i holds token `order[i]` of the row."""
+    """A layout whose position i holds token `order[i]` of the sequence."""
 
-    whole: Layout
+    ordered: Layout
     order: Tensor
-    calls: list[None]
+    is_used: bool = False
 
     @property
     def positions(self) -> Tensor:
-        return self.whole.positions[:, self.order]
+        return self.ordered.positions[:, self.order]
 
     def attend(self, *qkv: Tensor, **options: Any) -> Tensor:
-        self.calls.append(None)
-        return self.whole.attend(*(x[:, self.order.argsort()] for x in qkv), **options)[:, self.order]
+        self.is_used = True
+        return self.ordered.attend(*(x[:, self.order.argsort()] for x in qkv), **options)[:, self.order]
 
     def scan(self, kernel: Any, sequences: list[Tensor], *weights: Any, **options: Any) -> Tensor:
-        self.calls.append(None)
+        self.is_used = True
         in_order = [x[:, self.order.argsort()] for x in sequences]
-        return self.whole.scan(kernel, in_order, *weights, **options)[:, self.order]
+        return self.ordered.scan(kernel, in_order, *weights, **options)[:, self.order]
 
 
 def find_no_packing_reason(config: Any, construct: Construct) -> str | None:
-    """Why the model cannot attend through the layout, if it cannot. Refuses one that cannot run at all."""
+    """Return why the model cannot attend through the layout, or None. Refuse one that cannot run at all.
+
+    A small copy reads packed documents with their tokens shuffled, so that only the layout knows their order.
+    If its logits equal those of transformers' eager pass on each document alone, then nothing but the layout
+    mixes tokens, and packing and context parallelism are exact.
+    """
     name = f"The {config.model_type} model"
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
@@ -214,35 +245,46 @@ def find_no_packing_reason(config: Any, construct: Construct) -> str | None:
         try:
             _check_packed(model, construct, torch.cat(documents, dim=1), expected)
         except Inexact as error:
-            return f"{name} {error}{_cure(error, config)}"
+            return f"{name} {error}{_dropout_hint(error, config)}"
         except Exception:
             return f"{name} does not work through transformers' attention interface"
     return None
 
 
 def _check_packed(eager: Any, construct: Construct, tokens: Tensor, expected: Tensor) -> None:
+    """Raise Inexact unless shuffled, packed `tokens` give the `expected` logits through the layout."""
     kinds = set(getattr(eager.config, "layer_types", None) or ())
     # Another type, such as sparse attention, could be like one of these on documents as short as the probe's.
     attending = {"full_attention", "sliding_attention", "chunked_attention"}
-    if others := kinds - attending - {"linear_attention", "conv", "hybrid", "mlp", "moe"}:
+    others = kinds - attending - {"linear_attention", "conv", "hybrid", "mlp", "moe"}
+    if others:
         raise Inexact(f"has layers of the type {min(others)}")
-    model = construct(copy.deepcopy(eager.config), ATTENTION).eval()
-    model.load_state_dict(eager.state_dict())
-    hf_forward.route_through_layout(model)
+    model = _with_our_attention(eager, construct)
     positions = torch.cat([torch.arange(length) for length in _DOCUMENTS])[None]
-    layout: Any = _Shuffled(Layout.whole(positions), torch.randperm(tokens.shape[1]), [])
+    layout: Any = _Shuffled(Layout.whole(positions), torch.randperm(tokens.shape[1]))
     found = _logits(model, hf_forward.hidden_states(model, tokens[:, layout.order], layout))
-    if not layout.calls:
+    if not layout.is_used:
         raise Inexact("does not attend through transformers' attention interface")
     if not agree(found, expected[:, layout.order]):
         raise Inexact("mixes or places tokens by more than causal attention, known scans and position ids")
     hf_forward.hidden_states(model.train(), tokens[:, layout.order], layout)  # dropout shows only now
-    if (layer := scanning_layer(model)) and _leaks(model, tokens[:, layout.order], layout):
+    layer = scanning_layer(model)
+    if layer and _leaks(model, tokens[:, layout.order], layout):
         raise Inexact(f"carries a state from one document to the next in its {layer} layers")
 
 
+def _with_our_attention(eager: Any, construct: Construct) -> Any:
+    model = construct(copy.deepcopy(eager.config), ATTENTION).eval()
+    model.load_state_dict(eager.state_dict())
+    hf_forward.route_through_layout(model)
+    return model
+
+
 def _leaks(model: Any, tokens: Tensor, layout: Any) -> bool:
-    """A state that decays quickly hides below any tolerance. A NaN in the first document does not decay."""
+    """Return True if a NaN in the first document reaches the later ones.
+
+    A leaked state that decays quickly could hide below any tolerance, but a NaN does not decay.
+    """
     is_first = layout.order < _DOCUMENTS[0]
 
     def spoil(module: nn.Module, args: Any, embedded: Tensor) -> Tensor:
@@ -257,29 +299,15 @@ def _logits(model: Any, hidden: Tensor) -> Tensor:
     return soft_cap(model.get_output_embeddings()(hidden) * scale, cap)
 
 
-def _cure(error: Inexact, config: Any) -> str:
+def _dropout_hint(error: Inexact, config: Any) -> str:
     keys = [key for key, value in vars(config).items() if re.search("att.*drop", key) and value]
     if keys and "dropout" in str(error):
         return f" (model.overrides.{keys[0]}=0.0 turns it off)"
     return ""
 
 
-_LAYERS, _HEADS, _NARROW, _WINDOW = 6, 4, 16, 5
-_MOST_PARAMETERS = 100_000_000
-_TOLERANCE = 2e-4
-_FREE_WIDTH = re.compile(
-    r".*intermediate_size.*|.*ffn_(dim|hidden_size)|n_inner|dff|d_ff|block_ff_dim"
-    r"|(q|kv)_lora_rank|hidden_size_per_layer_input"
-)
-_MAMBA_NAMES = (  # of the heads, their size, their groups, and their joint width over the model's
-    ("mamba_n_heads", "mamba_d_head", "mamba_n_groups", "mamba_expand"),
-    ("mamba_num_heads", "mamba_head_dim", "n_groups", "expand"),
-    ("num_heads", "head_dim", "n_groups", "expand"),
-)
-
-
 def small_copy(config: Any, construct: Construct, documents: list[Tensor]) -> tuple[Any, Tensor]:
-    """With its logits on each document alone.
+    """Return a small random model of the same architecture, and its logits on each document alone.
 
     A change of size can break a rule of the architecture, so the smallest copy that runs is taken. If none
     does, the error is that of the least changed one that was tried.
@@ -301,17 +329,16 @@ def agree(found: Tensor, expected: Tensor) -> bool:
 
 
 def _sizes(config: Any) -> Iterator[tuple[tuple[int, ...], int | None]]:
-    """The layers to keep and the size of a head. With no such size, the copy keeps the model's width."""
+    """Yield the layers to keep and the head size to try, smallest first. None keeps the model's width."""
     depths = dict.fromkeys([_some_layers(config), tuple(range(config.num_hidden_layers))])
-    own_size = None
-    if type(heads := _plain(config, "num_attention_heads")) is int:
-        own_size = _plain(config, "hidden_size") // heads
+    heads = _model_wide(config, "num_attention_heads")
+    own_size = _model_wide(config, "hidden_size") // heads if type(heads) is int else None
     for head_size in dict.fromkeys([_NARROW, own_size, None]):
         yield from ((kept, head_size) for kept in depths)
 
 
 def _some_layers(config: Any) -> tuple[int, ...]:
-    """The first and the last of each type, and then the earliest."""
+    """Choose a few layers: the first and the last of each type, and then the earliest others."""
     layers = range(config.num_hidden_layers)
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * len(layers)
     kept: set[int] = set()
@@ -334,10 +361,11 @@ def _shrunken(config: Any, kept: tuple[int, ...], head_size: int | None) -> Any:
         elif type(value) is int:
             setattr(small, key, _shrunken_value(key, value))
     small.vocab_size = VOCAB
-    small._experts_implementation = "eager"  # grouped products want widths that 16 bytes divide
+    small._experts_implementation = "eager"  # grouped matmuls want widths that 16 bytes divide
     if small.num_hidden_layers != len(kept):
         small.num_hidden_layers = len(kept)
-    if sharing := getattr(config, "num_kv_shared_layers", 0):  # the last ones
+    sharing = getattr(config, "num_kv_shared_layers", 0)  # the last layers
+    if sharing:
         small.num_kv_shared_layers = sum(index >= layers - sharing for index in kept)
     if head_size:
         small.hidden_size = _HEADS * head_size
@@ -370,7 +398,7 @@ def _shrunken_value(key: str, value: Any) -> Any:
 
 
 def _narrow_attention(small: Any) -> None:
-    heads, kv_heads = _plain(small, "num_attention_heads"), _plain(small, "num_key_value_heads")
+    heads, kv_heads = _model_wide(small, "num_attention_heads"), _model_wide(small, "num_key_value_heads")
     if not heads:
         return
     small.num_attention_heads = _HEADS
@@ -395,15 +423,15 @@ def _narrow_scans(small: Any) -> None:
         small.linear_num_key_heads, small.linear_num_value_heads = 2, 2 * repeats
 
 
-def _plain(config: Any, key: str) -> Any:
-    """The model's value, also where some layers have another."""
+def _model_wide(config: Any, key: str) -> Any:
+    """Return the config's model-wide value of a key, also where some layers have another."""
     if key in vars(config):
         return vars(config)[key]
     return getattr(config, key, None)
 
 
 def _random_model(small: Any, construct: Construct) -> nn.Module | None:
-    """None if it would be too large."""
+    """Build the model with random weights, or return None if it would be too large."""
     with meta_parameters():
         size = sum(p.numel() for p in construct(small, "eager").parameters())
     if size > _MOST_PARAMETERS:

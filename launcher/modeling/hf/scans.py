@@ -26,9 +26,18 @@ from launcher.common import compat
 from launcher.common.errors import first_line
 from launcher.parallel.context import Layout
 
+log = logging.getLogger(__name__)
+
 Function = Callable[..., Any]
 
 _CHANNELS = 8  # the fused convolution keeps documents apart only in a multiple of this many, stored last
+
+
+Signature = tuple[tuple[torch.Size, torch.dtype], ...]  # of one token of q, k, v, g and beta
+
+_BOUNDS = (0, 70, 200)  # the documents of the self-test, each longer than a chunk of the kernel
+
+_TOLERANCE = 0.05  # of the error's norm over the result's
 
 
 def route_scans(network: nn.Module) -> None:
@@ -40,7 +49,7 @@ def route_scans(network: nn.Module) -> None:
 
 
 def scanning_layer(network: nn.Module) -> str | None:
-    """The class of a layer that scans. Each such kind has a convolution over the tokens."""
+    """Return the class name of a recurrent or convolutional layer, if any. All such layers have a Conv1d."""
     for module in network.modules():
         if any(isinstance(child, nn.Conv1d) for child in module.children()):
             return type(module).__name__
@@ -62,11 +71,12 @@ class _Routed:
 def _convolve(
     function: Function, layout: Layout, x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any
 ) -> Tensor:
-    """Over (rows, channels, columns). Each channel is a head."""
+    """Run a causal convolution of (batch, channels, tokens) through the layout, one head per channel."""
 
     def kernel(x: Tensor, weight: Tensor, bias: Tensor | None, **boundaries: Tensor) -> Tensor:
         channels = len(weight)
-        if missing := -channels % _CHANNELS:
+        missing = -channels % _CHANNELS
+        if missing:
             x, weight = F.pad(x, (0, missing)), F.pad(weight, (0, 0, 0, missing))
             if bias is not None:
                 bias = F.pad(bias, (0, missing))
@@ -78,7 +88,7 @@ def _convolve(
 def _delta_rule(
     function: Function, layout: Layout, *qkv: Tensor, g: Tensor, beta: Tensor, **options: Any
 ) -> tuple[Tensor, None]:
-    """The second result would be the last state, which only a cache wants."""
+    """Run a delta rule through the layout. The final state, which only a cache needs, is returned as None."""
 
     def kernel(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **boundaries: Tensor) -> Tensor:
         rule = working_delta_rule(function, (q, k, v, g, beta), packed=bool(boundaries))
@@ -100,10 +110,10 @@ def _state_space(
 
 
 def _decline(*_: Any, **__: Any) -> None:
-    """A Mamba-2 layer then calls the convolution and the scan in turn.
+    """Return None in place of Mamba-2's fused kernel, so that the layer calls the convolution and the scan.
 
-    The kernel that joins them also applies the norm, which spans heads, and the output layer's bare weight,
-    which would leave out its LoRA.
+    The fused kernel also applies the norm, which spans heads, and the output layer's bare weight, which would
+    leave out its LoRA.
     """
 
 
@@ -116,16 +126,12 @@ _ROUTES: dict[str, Function] = {
 }
 
 
-log = logging.getLogger(__name__)
-
-Signature = tuple[tuple[torch.Size, torch.dtype], ...]  # of one token of q, k, v, g and beta
-
-_BOUNDS = (0, 70, 200)  # the documents of the self-test, each longer than a chunk of the kernel
-_TOLERANCE = 0.05  # of the error's norm over the result's
-
-
 def working_delta_rule(function: Function, inputs: Sequence[Tensor], *, packed: bool) -> Function:
-    """Return transformers' `function`, or its plain torch form if the fused kernel is faulty here.
+    """Return transformers' delta rule `function`, or its plain torch form if the fused kernel is faulty.
+
+    transformers calls flash-linear-attention's kernel whenever that package is installed. On Hopper, Triton
+    from 3.4 to 3.7.0 miscompiles its backward pass. Releases of the package before 0.5 then return wrong
+    gradients, and later ones may raise an error in the middle of the first step.
 
     `inputs` are q, k, v, g and beta. The plain form cannot keep `packed` documents apart, so it is then
     refused with the ValueError by which transformers reports a missing kernel.
@@ -190,7 +196,7 @@ def _version(package: str) -> TorchVersion:
 
 
 def _self_test(function: Function, signature: Signature, device: torch.device, packed: bool) -> str | None:
-    """Compare both passes with those of the plain form on the CPU, and describe any fault."""
+    """Compare the kernel's output and gradients with the plain form's on the CPU, and describe any fault."""
     generator = torch.Generator().manual_seed(0)
     q, k, v, g, beta = (torch.randn(1, _BOUNDS[-1], *shape, generator=generator) for shape, _ in signature)
     values = (q, k, v, F.logsigmoid(g) / 16, beta.sigmoid())

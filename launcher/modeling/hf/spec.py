@@ -14,15 +14,19 @@ from launcher.common.errors import UsageError
 from launcher.config.schema import Config
 from launcher.modeling.hf import forward as hf_forward
 from launcher.modeling.hf.config import published_config
-from launcher.modeling.hf.forward import route_llama4_experts
-from launcher.modeling.hf.loading import Wrapper, as_published, kept_in_fp32, renamer
+from launcher.modeling.hf.loading import Multimodal, as_published, kept_in_fp32, renamer
 from launcher.modeling.hf.parallel import cut_stage, run_stage, with_tensor_plan
 from launcher.modeling.hf.probe import find_capabilities, hf_plan
 from launcher.modeling.hf.scans import scanning_layer
 from launcher.modeling.init import LazyPages, SeededInit
-from launcher.modeling.moe import is_experts
 from launcher.modeling.pretrained import Leftovers, Pretrained
-from launcher.modeling.source import ModelFolder, is_multimodal, language_config, layer_configs, rope_settings
+from launcher.modeling.source import (
+    ModelFolder,
+    is_multimodal,
+    language_config,
+    layer_configs,
+    position_limits,
+)
 from launcher.modeling.spec import (
     HFExportSpec,
     LocalAttention,
@@ -34,14 +38,15 @@ from launcher.modeling.spec import (
 
 
 def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
+    """Return the spec of the transformers model at `model.path`."""
     source, seq_len = ModelFolder(config.model), config.train.seq_len
-    whole = source.config(vocab_size)
-    settings = language_config(whole)
+    full_config = source.config(vocab_size)
+    settings = language_config(full_config)
     _check_architecture(settings, config.model.trust_remote_code)
-    wrapper = None
-    if is_multimodal(whole):
-        wrapper = Wrapper(source, whole)
-        settings.tie_word_embeddings = wrapper.ties_embeddings()
+    multimodal = None
+    if is_multimodal(full_config):
+        multimodal = Multimodal(source, full_config)
+        settings.tie_word_embeddings = multimodal.ties_embeddings()
     _check_length(settings, seq_len)
 
     def construct(settings: Any, attention: str | None) -> nn.Module:
@@ -49,15 +54,13 @@ def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
         with LazyPages():
             return AutoModelForCausalLM.from_config(copy.deepcopy(settings), dtype=torch.float32, **options)
 
-    capabilities = find_capabilities(whole, construct, wrapper, config)
+    capabilities = find_capabilities(full_config, construct, multimodal, config)
     no_packing_reason = capabilities.no_packing_reason
+    implementation = None if no_packing_reason else hf_forward.ATTENTION
     with source.explained():
-        seeded_init = SeededInit(
-            partial(construct, settings, None if no_packing_reason else hf_forward.ATTENTION), config.seed
-        )
+        seeded_init = SeededInit(partial(construct, settings, implementation), config.seed)
     network: Any = seeded_init.network
-    _use_our_experts(network)
-    route_llama4_experts(network)
+    hf_forward.use_our_experts(network)
     published = published_config(source, settings, seq_len) | {"architectures": [type(network).__name__]}
     hf_export = HFExportSpec(
         published, tensors=partial(as_published, network), kept_in_fp32=kept_in_fp32(network)
@@ -67,12 +70,10 @@ def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
     buffers: dict[str, Tensor] = {}
     if config.model.pretrained:
         rename, leftovers = renamer(network), Leftovers(source, network)
-        if wrapper:
-            rename, leftovers = wrapper.renamer(network), wrapper.leftovers(network)
-            hf_export = wrapper.hf_export(network, published)
-        weights = pretrained = Pretrained(
-            source, network, plan, rename, leftovers, merges_adapter=not config.lora.trains_adapter
-        )
+        if multimodal:
+            rename, leftovers = multimodal.renamer(network), multimodal.leftovers(network)
+            hf_export = multimodal.hf_export(network, published)
+        weights = pretrained = Pretrained(source, network, plan, rename, leftovers, config.lora)
         buffers = pretrained.read_buffers(stored_buffers(network))  # such as a router's bias
         for name, value in buffers.items():
             network.get_buffer(name).copy_(value)
@@ -147,27 +148,13 @@ def _check_architecture(settings: Any, trust_remote_code: bool) -> None:
         raise UsageError(f"{name} holds several models; save its language model alone, and name that folder.")
 
 
-def _use_our_experts(network: Any) -> None:
-    """Ours can be spread over ranks, and balanced by a loss that does not depend on the mesh."""
-    stacks = [module for module in network.modules() if is_experts(module)]
-    if stacks and not any(stack.has_post_expert_norm for stack in stacks):
-        network.set_experts_implementation(hf_forward.EXPERTS)
-    if getattr(network.config, "output_router_logits", False):
-        network.config.output_router_logits = False
-
-
 def _check_length(settings: Any, seq_len: int) -> None:
-    name, ropes = f"The {settings.model_type} model", rope_settings(settings)
-    longest = getattr(settings, "max_position_embeddings", None) or seq_len
-    if not ropes and 0 < longest < seq_len:
-        raise UsageError(f"{name} has {longest} positions; set train.seq_len={longest} or less.")
-    for rope in ropes.values():
-        kind = rope.get("rope_type", "default")
-        steady = longest
-        if kind == "longrope":
-            steady = rope.get("original_max_position_embeddings", longest)
-        if (kind == "longrope" or "dynamic" in kind) and steady < seq_len:
+    name = f"The {settings.model_type} model"
+    for kind, limit in position_limits(settings, seq_len).items():
+        if limit < seq_len and not kind:
+            raise UsageError(f"{name} has {limit} positions; set train.seq_len={limit} or less.")
+        if limit < seq_len:
             raise UsageError(
                 f"{name} has {kind} RoPE, which changes with the longest document that a rank holds beyond "
-                f"{steady} tokens; set train.seq_len={steady} or less, or another model.rope_scaling."
+                f"{limit} tokens; set train.seq_len={limit} or less, or another model.rope_scaling."
             )

@@ -53,7 +53,7 @@ class Attention(nn.Module):
         qkv = project(x, self.q_proj, self.k_proj, self.v_proj)
         q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in qkv)
         q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
-        v = v.contiguous()  # as a view of one product it would keep all of that until the backward pass
+        v = v.contiguous()  # a view would keep the fused matmul's whole output until the backward pass
         return self.o_proj(layout.attend(q, k, v).flatten(-2))
 
 
@@ -71,7 +71,10 @@ class FeedForward(nn.Module):
 
 
 class Router(nn.Module):
-    """As in DeepSeek-V3: sigmoid scores, and a bias that sways the choice of experts, not their weights."""
+    """DeepSeek-V3's router, with sigmoid scores.
+
+    Its bias affects the choice of experts, not their weights.
+    """
 
     e_score_correction_bias: Tensor
 
@@ -82,7 +85,7 @@ class Router(nn.Module):
         self.register_buffer("e_score_correction_bias", torch.zeros(shape.experts))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The logits (tokens, experts), and the weights and numbers of the chosen, each (tokens, active)."""
+        """Return the logits, and the weights and indices of the chosen experts as (tokens, active)."""
         logits = F.linear(x.float(), self.weight.float())
         scores = logits.sigmoid()
         chosen = (scores.detach() + self.e_score_correction_bias).topk(self.active, sorted=False).indices
@@ -138,7 +141,7 @@ class DecoderBlock(nn.Module):
 
 
 class Decoder(nn.Module):
-    """A subclass, named by `model.target`, keeps the shape keys, the first weights and the parallel plans."""
+    """A Llama-style decoder. A subclass keeps its shape keys, initial weights and parallel plan."""
 
     def __init__(self, shape: DecoderShape) -> None:
         super().__init__()
@@ -155,7 +158,7 @@ class Decoder(nn.Module):
         return DecoderBlock(self.shape)
 
     def forward(self, tokens: Tensor, layout: Layout) -> Tensor:
-        """The hidden states, (rows, columns, dim). The loss applies `lm_head`, a few tokens at a time."""
+        """Return the hidden states, (batch, tokens, dim). The loss applies `lm_head`, in chunks."""
         x = self.embed_tokens(tokens)
         cos, sin = self.rotary(layout.positions)
         for block in self.layers.values():

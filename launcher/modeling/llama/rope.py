@@ -28,18 +28,19 @@ class Rotary(nn.Module):
         self.register_buffer("frequencies", frequencies, persistent=False)
 
     def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and sines in fp32, (rows, columns, 1, dim / 2)."""
+        """Return the cosines and sines in fp32, as (batch, tokens, 1, dim / 2)."""
         angles = positions[..., None, None] * self.frequencies
         return angles.cos() * self.amplitude, angles.sin() * self.amplitude
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Feature i turns with feature i + dim / 2, as in transformers."""
+    """Apply RoPE to `x`. Feature i is paired with feature i + dim / 2, as in transformers."""
     a, b = x.chunk(2, dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
 
 
 def _frequencies(dim: int, theta: float, scaling: dict[str, Any]) -> tuple[Tensor, float]:
+    """Return the frequency of each pair of features, and the amplitude of the cosines and sines."""
     scaling = complete_scaling(scaling)
     kind = scaling["rope_type"]
     base = 1.0 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
@@ -70,13 +71,14 @@ def yarn_amplitude(factor: float) -> float:
 
 
 def complete_scaling(scaling: dict[str, Any]) -> dict[str, Any]:
-    """Checked, and with every key that transformers insists on."""
+    """Validate `model.rope_scaling`, and return it with the defaults that transformers requires."""
     kind = scaling.get("rope_type")
     if kind not in _KEYS:
         raise UsageError(f"model.rope_scaling.rope_type is {kind}; use one of {', '.join(_KEYS)}.")
     needed, optional = _KEYS[kind]
     given = {key: value for key, value in scaling.items() if key != "rope_type"}
-    if missing := [key for key in needed if key not in given]:
+    missing = [key for key in needed if key not in given]
+    if missing:
         raise UsageError(f"model.rope_scaling of type {kind} lacks {' and '.join(missing)}; add that.")
     for key, value in given.items():
         if key not in needed + optional:

@@ -19,19 +19,51 @@ from launcher.modeling.llama.decoder import Decoder, DecoderShape
 from launcher.modeling.llama.rope import complete_scaling
 from launcher.modeling.pretrained import Leftovers, Pretrained
 from launcher.modeling.source import ModelFolder
-from launcher.modeling.spec import HFExportSpec, ModelSpec, Region, meta_parameters, with_moe
+from launcher.modeling.spec import (
+    HFExportSpec,
+    ModelSpec,
+    Region,
+    meta_parameters,
+    parameter_shapes,
+    with_moe,
+)
 from launcher.parallel.plan import ParallelPlan
+
+_CLASSES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+
+_HF_KEYS = {
+    "vocab_size": "vocab_size",
+    "dim": "hidden_size",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "ffn_dim": "intermediate_size",
+    "norm_eps": "rms_norm_eps",
+    "tie_embeddings": "tie_word_embeddings",
+    "init_std": "initializer_range",
+}
 
 RESIDUAL_LAYERS = ("o_proj", "down_proj")
 _ROWS_PER_DRAW = 64
 _VALUES_PER_THREAD = 2**18
 
 
+def llama_spec(config: Config, vocab_size: int) -> ModelSpec:
+    """Return the spec of the built-in decoder, in the shape of the `model` keys or else of `model.path`."""
+    if config.model.path:
+        return _pretrained_spec(config, vocab_size)
+    shape = shape_from(config.model, vocab_size)
+    return replace(decoder_spec(shape, config.seed), hf_export=_hf_export(shape, config.train.seq_len))
+
+
 def shape_from(config: ModelConfig, vocab_size: int) -> DecoderShape:
+    """Return the decoder's shape from the `model` keys, with defaults filled in and checked."""
     keys = {f.name: getattr(config, f.name, None) for f in fields(DecoderShape)} | {"vocab_size": vocab_size}
     given: dict[str, Any] = {key: value for key, value in keys.items() if value is not None}
-    _complete_mixture(given)
-    if missing := [f"model.{key}" for key in ("dim", "layers", "heads", "ffn_dim") if key not in given]:
+    _complete_moe_keys(given)
+    missing = [f"model.{key}" for key in ("dim", "layers", "heads", "ffn_dim") if key not in given]
+    if missing:
         raise UsageError(f"The decoder has no shape; set {', '.join(missing)}, or model.path.")
     if "head_dim" not in given and given["dim"] % given["heads"]:
         raise UsageError(
@@ -49,14 +81,17 @@ def shape_from(config: ModelConfig, vocab_size: int) -> DecoderShape:
     return shape
 
 
-def _complete_mixture(given: dict[str, Any]) -> None:
+def _complete_moe_keys(given: dict[str, Any]) -> None:
     if "experts" not in given:
-        if idle := sorted(given.keys() & {"active_experts", "expert_dim", "shared_experts"}):
+        idle = sorted(given.keys() & {"active_experts", "expert_dim", "shared_experts"})
+        if idle:
             raise UsageError(f"model.{idle[0]} has no effect without experts; add model.experts=8.")
         return
-    if width := given.get("expert_dim") or given.get("ffn_dim"):
+    width = given.get("expert_dim") or given.get("ffn_dim")
+    if width:
         given.update(expert_dim=width, ffn_dim=width)
-    if given.setdefault("active_experts", min(2, given["experts"] - 1)) not in range(1, given["experts"]):
+    given.setdefault("active_experts", min(2, given["experts"] - 1))
+    if not 1 <= given["active_experts"] < given["experts"]:
         raise UsageError(
             f"A token must choose among the {given['experts']} of model.experts; raise that, or lower "
             "model.active_experts."
@@ -66,7 +101,9 @@ def _complete_mixture(given: dict[str, Any]) -> None:
 def decoder_spec(shape: DecoderShape, seed: int) -> ModelSpec:
     with meta_parameters():
         network = Decoder(shape)
-    sizes = {name: parameter.shape for name, parameter in network.named_parameters()}
+    units = {"KV heads": shape.kv_heads}
+    if not shape.experts:
+        units["feed-forward features"] = shape.ffn_dim
     plan = ParallelPlan(
         blocks="layers",
         embedding="embed_tokens",
@@ -80,19 +117,17 @@ def decoder_spec(shape: DecoderShape, seed: int) -> ModelSpec:
             "mlp.up_proj": "colwise",
             "mlp.down_proj": "rowwise",
         },
-        tensor_units={"KV heads": shape.kv_heads, "feed-forward features": shape.ffn_dim},
+        tensor_units=units,
         stage=_stage,
     )
-    weights = partial(initial_weights, shape, sizes, seed)
-    spec = ModelSpec(
-        network, plan, weights, shape.dim, shape.layers * shape.heads * shape.head_dim, branches=False
-    )
-    if shape.experts:
-        spec = replace(spec, plan=replace(plan, tensor_units={"KV heads": shape.kv_heads}))
+    weights = partial(initial_weights, shape, parameter_shapes(network), seed)
+    attention_width = shape.layers * shape.heads * shape.head_dim
+    spec = ModelSpec(network, plan, weights, shape.dim, attention_width, branches=False)
     return with_moe(spec, shape.active_experts)
 
 
 def _stage(network: nn.Module, blocks: range, first: bool, last: bool) -> nn.Module:
+    """Return a copy of the decoder that holds only one pipeline stage."""
     stage = copy.deepcopy(network, {id(buffer): buffer for buffer in network.buffers()})
     assert isinstance(stage, Decoder)
     stage.layers = nn.ModuleDict({str(index): stage.layers[str(index)] for index in blocks})
@@ -105,11 +140,11 @@ def _stage(network: nn.Module, blocks: range, first: bool, last: bool) -> nn.Mod
 
 
 def initial_weights(
-    shape: DecoderShape, sizes: dict[str, torch.Size], seed: int, name: str, region: Region
+    shape: DecoderShape, sizes: dict[str, tuple[int, ...]], seed: int, name: str, region: Region
 ) -> Tensor:
     """Return one region of a parameter's initial weights.
 
-    Each run of rows has a generator of its own, so a rank draws little more than its part.
+    Each block of rows has a generator of its own, so a rank draws little more than its shard.
     """
     if len(region) == 1:
         return torch.full(sizes[name], 0.0 if name.endswith("bias") else 1.0)[region]
@@ -144,29 +179,7 @@ def _draw(shape: DecoderShape, width: int, seed: int, name: str, region: Region)
     return part.mul_(shape.init_std / depth)
 
 
-_CLASSES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
-_NAMES = {
-    "vocab_size": "vocab_size",
-    "dim": "hidden_size",
-    "layers": "num_hidden_layers",
-    "heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "head_dim": "head_dim",
-    "ffn_dim": "intermediate_size",
-    "norm_eps": "rms_norm_eps",
-    "tie_embeddings": "tie_word_embeddings",
-    "init_std": "initializer_range",
-}
-
-
-def llama_spec(config: Config, vocab_size: int) -> ModelSpec:
-    if config.model.path:
-        return _published_spec(config, vocab_size)
-    shape = shape_from(config.model, vocab_size)
-    return replace(decoder_spec(shape, config.seed), hf_export=_publication(shape, config.train.seq_len))
-
-
-def _published_spec(config: Config, vocab_size: int) -> ModelSpec:
+def _pretrained_spec(config: Config, vocab_size: int) -> ModelSpec:
     model, seq_len = config.model, config.train.seq_len
     source = ModelFolder(model)
     settings = source.config(vocab_size)
@@ -174,7 +187,8 @@ def _published_spec(config: Config, vocab_size: int) -> ModelSpec:
     if model.experts:
         raise UsageError(f"{source.name} has no experts to load; leave out model.experts, or model.path.")
     for key, value in keys.items():
-        if (given := getattr(model, key)) not in (None, value) and not key.startswith(("rope_", "vocab_")):
+        given = getattr(model, key)
+        if given not in (None, value) and not key.startswith(("rope_", "vocab_")):
             raise UsageError(
                 f"model.{key} is {given}, and {value} in {source.name}; choose model=llama or model=hf, "
                 "which take their shape from model.path."
@@ -183,25 +197,21 @@ def _published_spec(config: Config, vocab_size: int) -> ModelSpec:
     shape = replace(shape, out_bias=_has_all_biases(settings), padding_id=settings.pad_token_id)
     spec = decoder_spec(shape, config.seed)
     architectures = {"architectures": [f"{_CLASSES[settings.model_type]}ForCausalLM"]}
-    hf_export = HFExportSpec(published_config(source, settings, seq_len) | architectures, _published_name)
+    hf_export = HFExportSpec(published_config(source, settings, seq_len) | architectures, _hf_name)
     if model.pretrained:
-        merges = not config.lora.trains_adapter
-        weights = Pretrained(
-            source, spec.network, spec.plan, _own_name, Leftovers(source), merges_adapter=merges
-        )
+        weights = Pretrained(source, spec.network, spec.plan, _own_name, Leftovers(source), config.lora)
         spec = replace(spec, weights=weights, adapter=weights.continued_adapter)
         hf_export = replace(hf_export, passed_on=weights.passed_on)
     return replace(spec, identity=source.identity(), hf_export=hf_export)
 
 
 def _shape_keys(settings: Any, seq_len: int) -> dict[str, Any]:
+    """Translate transformers' config into `model` keys. Refuse features that the decoder lacks."""
     kind = settings.model_type
     if kind not in _CLASSES:
         raise UsageError(f"The built-in decoder loads {', '.join(_CLASSES)}, and not {kind}; use model=hf.")
     if getattr(settings, "is_heterogeneous", False):
-        raise UsageError(
-            f"This {kind} model has a per_layer_config, which the built-in decoder lacks; use model=hf."
-        )
+        raise _lacks(kind, "a per_layer_config")
     windowed = "sliding_attention" in (getattr(settings, "layer_types", None) or ["sliding_attention"])
     window = getattr(settings, "sliding_window", None) if windowed and kind != "llama" else None
     rope = {key: value for key, value in settings.rope_parameters.items() if key != "type"}
@@ -215,15 +225,13 @@ def _shape_keys(settings: Any, seq_len: int) -> dict[str, Any]:
         "attention that is not causal": not getattr(settings, "is_causal", True),
         f"{rope['rope_type']} RoPE": rope["rope_type"] not in ("default", "linear", "llama3", "yarn"),
     }
-    if feature := next(filter(lacking.get, lacking), None):
-        raise UsageError(f"This {kind} model has {feature}, which the built-in decoder lacks; use model=hf.")
+    for feature, is_used in lacking.items():
+        if is_used:
+            raise _lacks(kind, feature)
     theta = rope.pop("rope_theta")
+    keys = {ours: getattr(settings, theirs, None) for ours, theirs in _HF_KEYS.items()}
     return {
-        **{
-            ours: value
-            for ours, name in _NAMES.items()
-            if (value := getattr(settings, name, None)) is not None
-        },
+        **{key: value for key, value in keys.items() if value is not None},
         "rope_theta": theta,
         "rope_scaling": None if rope["rope_type"] == "default" else rope,
         "qkv_bias": kind == "qwen2" or _has_all_biases(settings),
@@ -231,17 +239,24 @@ def _shape_keys(settings: Any, seq_len: int) -> dict[str, Any]:
     }
 
 
+def _lacks(kind: str, feature: str) -> UsageError:
+    return UsageError(f"This {kind} model has {feature}, which the built-in decoder lacks; use model=hf.")
+
+
 def _has_all_biases(settings: Any) -> bool:
-    """On the four projections of attention. Mistral and Qwen2 pass over the key."""
+    """Return True if all four attention projections have a bias. Mistral and Qwen2 ignore that key."""
     return settings.model_type in ("llama", "qwen3") and settings.attention_bias
 
 
-def _publication(shape: DecoderShape, seq_len: int) -> HFExportSpec:
-    """Written without transformers, and with RoPE under the keys that both its versions 4 and 5 read."""
+def _hf_export(shape: DecoderShape, seq_len: int) -> HFExportSpec:
+    """Describe the export of a decoder that has no `model.path`.
+
+    It needs no transformers, and puts RoPE under the keys that both its versions 4 and 5 read.
+    """
     kind = _model_type(shape)
     all_biased = shape.qk_norm and shape.qkv_bias
     config = {
-        **{_NAMES[key]: value for key, value in asdict(shape).items() if key in _NAMES},
+        **{_HF_KEYS[key]: value for key, value in asdict(shape).items() if key in _HF_KEYS},
         "model_type": kind,
         "architectures": [f"{_CLASSES[kind]}ForCausalLM"],
         "hidden_act": "silu",
@@ -254,14 +269,14 @@ def _publication(shape: DecoderShape, seq_len: int) -> HFExportSpec:
         config["sliding_window"] = None
     if shape.experts:
         routers = dict.fromkeys((torch.bfloat16, torch.float16), ("mlp.gate.weight",))
-        config |= _mixture_config(shape)
-        return HFExportSpec(config, _published_name, partial(_by_expert, shape), kept_in_fp32=routers)
-    hf_export = HFExportSpec(config, _published_name)
+        config |= _moe_config(shape)
+        return HFExportSpec(config, _hf_name, partial(_by_expert, shape), kept_in_fp32=routers)
+    hf_export = HFExportSpec(config, _hf_name)
     return _with_zero_out_bias(hf_export) if all_biased else hf_export
 
 
-def _mixture_config(shape: DecoderShape) -> dict[str, Any]:
-    """GLM-4.5's architecture is the one that has every option of ours."""
+def _moe_config(shape: DecoderShape) -> dict[str, Any]:
+    """Return the keys that export an MoE decoder as GLM-4.5, the one architecture with all of our options."""
     return {
         "model_type": "glm4_moe",
         "architectures": ["Glm4MoeForCausalLM"],
@@ -282,23 +297,23 @@ def _mixture_config(shape: DecoderShape) -> dict[str, Any]:
 
 
 def _by_expert(shape: DecoderShape, name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """The files have a matrix for each expert, and always a shared expert: ours, or one of zeros."""
-    stack, _, kind = name.rpartition(".")
-    if not stack.endswith(".experts"):
+    """Split a parameter into one matrix per expert. Add a zero shared expert if there is none."""
+    module, _, kind = name.rpartition(".")
+    if not module.endswith(".experts"):
         return {name: tensor}
     parts = {"down_proj": tensor}
     if kind == "gate_up_proj":
         parts = dict(zip(("gate_proj", "up_proj"), tensor.chunk(2, dim=1), strict=True))
     stored: dict[str, Tensor] = {}
     for part, matrices in parts.items():
-        stored |= {f"{stack}.{expert}.{part}.weight": matrix for expert, matrix in enumerate(matrices)}
+        stored |= {f"{module}.{expert}.{part}.weight": matrix for expert, matrix in enumerate(matrices)}
         if not shape.shared_experts:
-            stored[f"{stack.removesuffix('experts')}shared_experts.{part}.weight"] = matrices[0] * 0
+            stored[f"{module.removesuffix('experts')}shared_experts.{part}.weight"] = matrices[0] * 0
     return stored
 
 
 def qwen2_as_llama(hf_export: HFExportSpec) -> HFExportSpec:
-    """The same model for a tokenizer that is not Qwen2's, which transformers would take for one.
+    """Export a Qwen2 as an equal Llama, so that transformers does not assume Qwen2's tokenizer.
 
     Any other model stays as it is, and so does one that Llama cannot express.
     """
@@ -326,12 +341,12 @@ def _own_name(key: str) -> tuple[str, None]:
     return key.removeprefix("model."), None
 
 
-def _published_name(name: str) -> str:
+def _hf_name(name: str) -> str:
     return name if name.startswith("lm_head") else f"model.{name}"
 
 
 def _with_zero_out_bias(hf_export: HFExportSpec) -> HFExportSpec:
-    """Llama and Qwen3 have a bias on all four projections of attention, or on none."""
+    """Add a zero bias to `o_proj`. Llama and Qwen3 have one on all four projections, or on none."""
 
     def tensors(name: str, tensor: Tensor) -> dict[str, Tensor]:
         stored = hf_export.tensors(name, tensor)

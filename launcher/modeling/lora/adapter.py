@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from launcher.common.errors import UsageError
 from launcher.data.remote.models import ADAPTER_CONFIG
 from launcher.data.remote.repository import Repository
-from launcher.modeling.spec import Region
-from launcher.modeling.weight_files import Readable, Rename, Stored, find_weights, full_region, list_tensors
+from launcher.modeling.spec import Region, full_region
+from launcher.modeling.weight_files import Readable, Rename, Stored, find_weights, list_tensors
 
 _FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _HONOURED = {
@@ -40,7 +40,18 @@ _ENDS = r"(^|\.)(embed_tokens|lm_head|wte|embed_in|embed_out|word_embeddings|emb
 _TABLE = re.compile(rf"{_ENDS}(\.token_adapter)?(\.base_layer|\.modules_to_save)?\.weight$")
 
 
+_FACTOR = re.compile(r"(.+?)((?:\.base_layer)*)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?")
+
+_ROWS = ".token_adapter.trainable_tokens_delta"
+
+_WRAPPERS = re.compile(r"\.(token_adapter|base_layer|modules_to_save)(?=\.)")
+
+Factors = tuple[Tensor, Tensor]  # A as (rank, in) and B as (out, rank), perhaps for each expert
+
+
 class AdapterFiles:
+    """A peft adapter's config and stored tensors, before they are matched with a network."""
+
     def __init__(self, repository: Repository) -> None:
         self.repository, self.name = repository, repository.name
         self.settings: dict[str, Any] = json.loads((repository.folder / ADAPTER_CONFIG).read_bytes())
@@ -58,11 +69,11 @@ class AdapterFiles:
         )
 
     def vocab_size(self) -> int | None:
-        """Return the rows of the embedding or the head, if the adapter holds one of them whole."""
+        """Return the vocabulary size, if the adapter holds a full copy of the embedding or the head."""
         return next((tensor.shape[0] for key, tensor in self.tensors.items() if _TABLE.search(key)), None)
 
     def changes_an_end(self) -> bool:
-        """Return True if it changes the embedding or the head by itself, which ends a tie between them."""
+        """Return True if the adapter changes the embedding or the head separately, which unties them."""
         has_update = any(re.search(rf"{_ENDS}\.lora_", key) for key in self.tensors)
         tables = (key for key in self.tensors if _TABLE.search(key))
         return has_update or any(map(self.saved_module, tables))
@@ -71,7 +82,8 @@ class AdapterFiles:
         """Return the module of `modules_to_save` that holds a tensor, if any does."""
         parts, endings = key.split("."), tuple(self.settings.get("modules_to_save") or ())
         if self.settings.get("ensure_weight_tying") and any(re.search(f"{_ENDS}$", end) for end in endings):
-            endings += tuple(match[2] for match in [_TABLE.search(key)] if match)
+            table = _TABLE.search(key)
+            endings += (table[2],) if table else ()
         modules = (".".join(parts[:count]) for count in range(1, len(parts)))
         return next((module for module in modules if module.endswith(endings)), None)
 
@@ -84,7 +96,7 @@ class AdapterFiles:
         return own[0] if own else list(dict.fromkeys(token for ids in stated.values() for token in ids))
 
     def rank_and_scale(self, module: str | None = None) -> tuple[int, float]:
-        """Return those of a module's update, or the adapter's defaults."""
+        """Return the rank and the scale of a module's update, or the adapter's defaults."""
 
         def value(key: str, patterns_key: str) -> Any:
             patterns = self.settings.get(patterns_key) or {}
@@ -95,7 +107,7 @@ class AdapterFiles:
         return rank, alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
 
     def targets(self, module: str) -> bool:
-        """Return True if peft gives that module an update. It would pass over the tensors of any other."""
+        """Return True if peft gives that module an update. It would ignore the tensors of any other."""
         try:
             from peft.tuners.tuners_utils import check_target_module_exists
         except ImportError:
@@ -121,16 +133,9 @@ class AdapterFiles:
                 raise self.refusal(f"has {key}={json.dumps(value)[:60]}, which is not supported")
 
 
-_FACTOR = re.compile(r"(.+?)((?:\.base_layer)*)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?")
-_ROWS = ".token_adapter.trainable_tokens_delta"
-_WRAPPERS = re.compile(r"\.(token_adapter|base_layer|modules_to_save)(?=\.)")
-
-Factors = tuple[Tensor, Tensor]  # A as (rank, in) and B as (out, rank), after the experts of a stack
-
-
 @dataclass(frozen=True)
 class Update:
-    """`scale` × B @ A, which an adapter adds to a parameter."""
+    """The low-rank update `scale` × B @ A that an adapter adds to a parameter."""
 
     factors: Callable[[], Factors]
     rank: int
@@ -147,7 +152,7 @@ class Update:
 
 @dataclass(frozen=True)
 class TokenRows:
-    """The rows that replace some tokens' in the embedding or the head."""
+    """Trained rows that replace those of some tokens in the embedding or the head."""
 
     ids: list[int]
     rows: Stored
@@ -155,6 +160,8 @@ class TokenRows:
 
 @dataclass(frozen=True)
 class Merged:
+    """A base tensor with an adapter's update and token rows applied."""
+
     base: Readable
     update: Update | None
     tokens: TokenRows | None
@@ -175,7 +182,7 @@ class Merged:
         return values + self.update.read(region) if self.update else values
 
     def _with_magnitude(self, update: Update, magnitude: Stored, region: Region) -> Tensor:
-        """Each output's weights are scaled to a length, so they are read whole."""
+        """Read a region under DoRA. It normalises each output's weights, so all inputs must be read."""
         inputs = 0 if update.is_transposed else 1
         outputs, wide, narrow = region[1 - inputs], list(region), [slice(None), slice(None)]
         wide[inputs], narrow[inputs] = slice(0, self.shape[inputs]), region[inputs]
@@ -185,7 +192,7 @@ class Merged:
 
 
 class Adapter:
-    """The adapter's tensors, by the names of the parameters that they change."""
+    """A peft adapter matched with a network: its tensors, by the names of the parameters that they change."""
 
     def __init__(
         self, files: AdapterFiles, network: nn.Module, rename: Rename, is_tower: Callable[[str], bool]
@@ -202,20 +209,21 @@ class Adapter:
 
         layers: dict[tuple[str, int], dict[str, Stored]] = defaultdict(dict)
         for key, tensor in files.tensors.items():
-            if match := _FACTOR.fullmatch(key):
+            match = _FACTOR.fullmatch(key)
+            if match:
                 layers[match[1], match[2].count(".")][match[3]] = tensor
             elif key.endswith(_ROWS):
                 module = key.removesuffix(_ROWS)
                 self.tokens[self._name(f"{module}.weight")] = TokenRows(files.token_ids(module), tensor)
             elif ".original_module." not in key:  # a copy of what the base has
-                self._place_whole(_WRAPPERS.sub("", key), tensor)
+                self._place_replacement(_WRAPPERS.sub("", key), tensor)
         self._place_updates(layers)
         for name, tokens in self.tokens.items():
             if len(tokens.ids) != tokens.rows.shape[0] or max(tokens.ids) >= self.shapes[name][0]:
                 raise files.refusal(f"has trainable_token_indices that do not fit its rows of {name}")
 
     def share_ends(self, embedding: str, head: str) -> None:
-        """Give both ends of a tied base what the adapter does to the weight that they share."""
+        """Apply the adapter's changes to a tied weight to both the embedding and the head."""
         for one, other in ((embedding, head), (head, embedding)):
             if one in self.replaced:
                 self.replaced.setdefault(other, self.replaced[one])
@@ -223,7 +231,7 @@ class Adapter:
                 self.tokens.setdefault(other, self.tokens[one])
 
     def merge(self, base: dict[str, Readable]) -> dict[str, Readable]:
-        """Return the base's tensors with all of the adapter in them."""
+        """Return the base's tensors with the adapter merged in."""
         merged = base | self.replaced | self.saved
         for name in (self.updates.keys() | self.tokens.keys()) & merged.keys():
             merged[name] = Merged(merged[name], self.updates.get(name), self.tokens.get(name))
@@ -235,7 +243,7 @@ class Adapter:
             raise self.files.refusal(f"has {key}, which its base's language model has no place for")
         return name
 
-    def _place_whole(self, key: str, tensor: Stored) -> None:
+    def _place_replacement(self, key: str, tensor: Stored) -> None:
         name, module = self._name(key), self.files.saved_module(key)
         if module is None or name not in self._parameters:
             self.replaced[name] = tensor
@@ -252,7 +260,8 @@ class Adapter:
                 raise self.files.refusal(f"has only one of lora_A and lora_B for {module}")
             if self._is_tower(f"{module}.weight") and not parts["B"].read(()).any():
                 continue  # training on text never reached it
-            if bare := self._bare_parameters(module):
+            bare = self._bare_parameters(module)
+            if bare:
                 key = target = bare[max(0, len(bare) - 1 - depth)]  # peft wraps the last one outermost
             elif self.files.targets(module):
                 key, target = f"{module}.weight", module
@@ -272,10 +281,10 @@ class Adapter:
         keys = {f"{module}.{target.rpartition('.')[2]}" for target in targets}
         named = [key for key in keys if any(f".{key}".endswith(f".{target}") for target in targets)]
         by_name = {self._rename(key)[0]: key for key in named}
-        return [by_name[name] for name in self.shapes if name in by_name] if by_name else []
+        return [by_name[name] for name in self.shapes if name in by_name]
 
     def _update(self, target: str, parts: dict[str, Stored], name: str | None) -> Update:
-        """`name` is the parameter's, or None for one matrix of one expert."""
+        """Check a target's factors and return their update. `name` is None for one matrix of one expert."""
         a, b, magnitude = parts["A"], parts["B"], parts.get("magnitude_vector")
         owner = self._modules[name.rpartition(".")[0]] if name else None
         shape = self.shapes[name] if name else (b.shape[0], a.shape[1])
@@ -285,10 +294,12 @@ class Adapter:
         is_swapped = getattr(owner, "peft_sees_transpose", False)
         rank, scale = self.files.rank_and_scale(target)
 
-        outputs, inputs = shape[:-3:-1] if is_transposed and not is_swapped else shape[-2:]
+        outputs, inputs = shape[-2:]
+        if is_transposed and not is_swapped:
+            outputs, inputs = inputs, outputs
         stacked_rank = rank * max(1, experts)
         # The network may have more tokens than the adapter.
-        vocabulary = max(module.num_embeddings for module in self._embeddings())
+        vocabulary = max(m.num_embeddings for m in self._modules.values() if isinstance(m, nn.Embedding))
         fits = [
             stored == wanted or stored < wanted == vocabulary
             for stored, wanted in ((b.shape[0], outputs), (a.shape[-1], inputs))
@@ -302,15 +313,11 @@ class Adapter:
             raise self.files.refusal(f"has a use_dora that contradicts its tensors for {target}")
         if magnitude and (experts or not name or isinstance(owner, nn.Embedding)):
             raise self.files.refusal(f"has use_dora=true on {target}, which is not a linear layer")
-        return Update(
-            partial(_read_factors, a, b, experts, is_swapped), rank, scale, is_transposed, magnitude
-        )
-
-    def _embeddings(self) -> list[nn.Embedding]:
-        return [module for module in self._modules.values() if isinstance(module, nn.Embedding)]
+        factors = partial(_read_factors, a, b, experts, is_swapped)
+        return Update(factors, rank, scale, is_transposed, magnitude)
 
     def _stacked(self, name: str, pieces: dict[tuple[int, int], Update]) -> Update:
-        """Join the updates of an adapter from when each matrix of each expert was a layer of its own."""
+        """Join the updates of an older adapter, in which each expert's matrices were separate layers."""
         experts, parts = range(self.shapes[name][0]), range(2 if name.endswith("gate_up_proj") else 1)
         first = next(iter(pieces.values()))
         is_alike = all((piece.rank, piece.scale) == (first.rank, first.scale) for piece in pieces.values())
@@ -326,7 +333,7 @@ class Adapter:
 
 
 def _read_factors(stored_a: Stored, stored_b: Stored, experts: int, is_swapped: bool) -> Factors:
-    """peft keeps all experts' factors in one matrix: A expert by expert, and B rank by rank."""
+    """Read A and B. peft keeps all experts' factors in one matrix: A expert by expert, and B rank by rank."""
     a, b = stored_a.read(()), stored_b.read(())
     if experts:
         a, b = a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 0, 1)

@@ -19,8 +19,8 @@ from transformers.pytorch_utils import Conv1D
 from launcher.common.errors import UsageError
 from launcher.config.model import LoraConfig
 from launcher.modeling.init import Grown, grown_dim
-from launcher.modeling.lora.adapter import Adapter, Update
-from launcher.modeling.lora.targets import choose_parameters, choose_saved, choose_targets, frozen_ends
+from launcher.modeling.lora.adapter import Adapter
+from launcher.modeling.lora.targets import choose_saved, choose_targets, frozen_ends
 from launcher.modeling.lora.updates import (
     EMBEDDING_A,
     EMBEDDING_B,
@@ -31,32 +31,45 @@ from launcher.modeling.lora.updates import (
     add_token_updates,
 )
 from launcher.modeling.moe import FACTOR_A, FACTOR_B
-from launcher.modeling.spec import ModelSpec, Region, Weights, canonical_names, meta_parameters, sample_region
-from launcher.modeling.weight_files import full_region
+from launcher.modeling.spec import (
+    ModelSpec,
+    Region,
+    Weights,
+    canonical_names,
+    full_region,
+    meta_parameters,
+    parameter_shapes,
+    sample_region,
+)
+
+_MERGE_IT = "add lora.save_base=true to merge it and train new adapters"
 
 
 class LoraEmbedding(Embedding):
-    """Sums a token's gradients in fp32. A CPU would sum in 16 bits, and lose more in a larger micro-batch."""
+    """peft's LoRA embedding, with a token's gradients summed in fp32.
+
+    A CPU would sum in 16 bits, and lose more in a larger micro-batch.
+    """
 
     def _embed(self, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return super()._embed(input, weight.float(), *args, **kwargs).to(weight.dtype)
 
 
 def with_lora(spec: ModelSpec, config: LoraConfig, seed: int) -> ModelSpec:
-    """Changes the spec's network in place."""
+    """Return the spec with LoRA adapters and a frozen base. Changes its network in place."""
     network = spec.network.requires_grad_(False)
     identity, start = spec.identity, None
     if spec.adapter:
-        config = keys_of_adapter(spec, spec.adapter, config)
-        start = AdapterStart(spec, spec.adapter, config)
+        config = _keys_of_adapter(spec, spec.adapter, config)
+        start = _ContinuedAdapter(spec, spec.adapter, config)
     ranks, scales = (start.ranks, start.scales) if start else ({}, {})
-    if uneven := {name: scale for name, scale in scales.items() if not math.isclose(scale, config.scale)}:
+    uneven = {name: scale for name, scale in scales.items() if not math.isclose(scale, config.scale)}
+    if uneven:
         identity = {**identity, "adapter's alpha_pattern": uneven}
     if not config.save_base:
         identity = {**identity, "sample of the frozen weights": _fingerprint(spec)}
-    first_names, saved = canonical_names(network), choose_saved(network, config)
-    bare = choose_parameters(spec, config)
-    targets = choose_targets(spec, config, saved, {ending for endings in bare.values() for ending in endings})
+    canonical, saved = canonical_names(network), choose_saved(network, config)
+    targets, bare = choose_targets(spec, config)
     with meta_parameters(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # a merged export ends the tie
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right for each layer
@@ -64,8 +77,7 @@ def with_lora(spec: ModelSpec, config: LoraConfig, seed: int) -> ModelSpec:
             own = {name: (ranks[f"{name}.weight"], scales[name]) for name in targets if name in scales}
             peft.inject_adapter_in_model(peft_config(config, targets, own), network)
         for name in bare:
-            if not name.startswith(tuple(f"{whole}." for whole in saved)):
-                add_factors(network, name, config, ranks.get(name), scales.get(name.rpartition(".")[0]))
+            add_factors(network, name, config, ranks.get(name), scales.get(name.rpartition(".")[0]))
     for layer in map(network.get_submodule, targets):
         if isinstance(layer, Embedding):
             layer.__class__ = LoraEmbedding
@@ -73,8 +85,8 @@ def with_lora(spec: ModelSpec, config: LoraConfig, seed: int) -> ModelSpec:
         _train_a_copy(module)
     if config.token_ids:
         add_token_updates(frozen_ends(spec), config.token_ids)
-    shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
-    weights: Weights = partial(_initial_weights, spec.weights, first_names, shapes, seed)
+    shapes = parameter_shapes(network)
+    weights: Weights = partial(_initial_weights, spec.weights, canonical, shapes, seed)
     if start:
         weights = start.weights(shapes, weights)
     base = frozenset(name for name, parameter in network.named_parameters() if not parameter.requires_grad)
@@ -85,7 +97,7 @@ def with_lora(spec: ModelSpec, config: LoraConfig, seed: int) -> ModelSpec:
 def peft_config(
     config: LoraConfig, targets: dict[str, nn.Module], own: dict[str, tuple[int, float]], **more: Any
 ) -> peft.LoraConfig:
-    """`own` has the rank and the scale of layers and parameters, which may differ from the config's."""
+    """Return peft's config for the `lora` keys. `own` has each target's rank and scale, which may differ."""
     assert config.rank
     differing = {
         re.escape(name): (rank, scale)
@@ -106,12 +118,15 @@ def peft_config(
 
 
 def base_name(name: str) -> str:
-    """A parameter's name in the model without LoRA."""
+    """Return a parameter's name in the model without LoRA."""
     return name.replace(".base_layer.", ".")
 
 
 def _train_a_copy(module: nn.Module) -> None:
-    """As in peft, this ends a tie with a weight outside the module."""
+    """Replace a module's parameters with trainable copies.
+
+    As in peft, this unties them from other modules.
+    """
     copies = {parameter: nn.Parameter(torch.empty_like(parameter)) for parameter in module.parameters()}
     for part in module.modules():
         for name, parameter in list(part.named_parameters(recurse=False)):
@@ -120,13 +135,13 @@ def _train_a_copy(module: nn.Module) -> None:
 
 def _initial_weights(
     base: Weights,
-    first_names: dict[str, str],
-    shapes: dict[str, torch.Size],
+    canonical: dict[str, str],
+    shapes: dict[str, tuple[int, ...]],
     seed: int,
     name: str,
     region: Region,
 ) -> Tensor:
-    """As in peft: one factor is zero, so that the run starts at the base model."""
+    """Return a region of a parameter's initial weights. One factor is zero, so the run starts at the base."""
     if name.endswith((LINEAR_B, EMBEDDING_A, FACTOR_B, TOKEN_UPDATE)):
         return torch.zeros(shapes[name])[region]
     generator = torch.Generator().manual_seed(xxhash.xxh64_intdigest(f"{seed}/{name}".encode()))
@@ -135,11 +150,11 @@ def _initial_weights(
         return torch.empty(shapes[name]).uniform_(-bound, bound, generator=generator)[region]
     if name.endswith(EMBEDDING_B):
         return torch.randn(shapes[name], generator=generator)[region]
-    return base(first_names[base_name(name)], region)
+    return base(canonical[base_name(name)], region)
 
 
 def _fingerprint(spec: ModelSpec) -> str:
-    """Checkpoints leave the frozen weights out, so they must know them again. Some rows of each will do."""
+    """Return a hash of some rows of each weight, by which a resume recognises a base that was not saved."""
     digest = xxhash.xxh64()
     for name, parameter in spec.network.named_parameters():
         shape = list(parameter.shape)
@@ -149,10 +164,7 @@ def _fingerprint(spec: ModelSpec) -> str:
     return digest.hexdigest()
 
 
-_MERGE_IT = "add lora.save_base=true to merge it and train new adapters"
-
-
-def keys_of_adapter(spec: ModelSpec, adapter: Adapter, config: LoraConfig) -> LoraConfig:
+def _keys_of_adapter(spec: ModelSpec, adapter: Adapter, config: LoraConfig) -> LoraConfig:
     """Return the `lora` keys with the adapter's values for those that are unset. Refuses a contradiction."""
     files, name = adapter.files, adapter.files.name
     _check_trainable(spec, adapter)
@@ -189,88 +201,82 @@ def keys_of_adapter(spec: ModelSpec, adapter: Adapter, config: LoraConfig) -> Lo
     return config
 
 
-class AdapterStart:
+class _ContinuedAdapter:
     """The rank, the scale and the initial value of each part of an adapter that continues to train."""
 
     def __init__(self, spec: ModelSpec, adapter: Adapter, config: LoraConfig) -> None:
-        """`spec` is the model without LoRA, and `config` has been through `keys_of_adapter`."""
+        """`spec` is the model without LoRA, and `config` has been through `_keys_of_adapter`."""
         self.adapter, self.base, self.token_ids = adapter, spec.weights, config.token_ids or []
-        self.first_names, self.vocab_size = canonical_names(spec.network), spec.added_rows.start
+        self.canonical, self.vocab_size = canonical_names(spec.network), spec.added_rows.start
         self.ranks = {name: update.rank for name, update in adapter.updates.items()}
         # Another lora.alpha changes how fast the adapter learns. B is rescaled, so the model stays the same.
         has_own_alpha = abs(config.scale / adapter.files.rank_and_scale()[1] - 1) > 1e-9
         by_module = {name.rpartition(".")[0]: update.scale for name, update in adapter.updates.items()}
         self.scales = dict.fromkeys(by_module, config.scale) if has_own_alpha else by_module
 
-    def weights(self, shapes: dict[str, torch.Size], fresh: Weights) -> Weights:
+    def weights(self, shapes: dict[str, tuple[int, ...]], fresh: Weights) -> Weights:
         """Return the initial weights of the model with LoRA. What the adapter lacks comes from `fresh`."""
         rows = {name.rpartition(".")[0] for name in shapes if name.endswith(f".{TOKEN_UPDATE}")}
         for name in self.adapter.tokens:
-            if not {name.rpartition(".")[0], self.first_names[name].rpartition(".")[0]} & rows:
+            if not {name.rpartition(".")[0], self.canonical[name].rpartition(".")[0]} & rows:
                 raise UsageError(
                     f"The trainable_token_indices of the adapter in {self.adapter.files.name} cannot train "
                     f"on beside these lora keys; {_MERGE_IT}."
                 )
 
         def read(name: str, region: Region) -> Tensor:
-            value = self._trained(name)
+            read_stored: Callable[[Region], Tensor]
+            value, saved, shape = self._trained(name), self.adapter.saved.get(name), shapes[name]
             if value is not None:
-                return self._grown(value.__getitem__, tuple(value.shape), tuple(shapes[name]), region)
-            if saved := self.adapter.saved.get(name):
-                return self._grown(saved.read, saved.shape, tuple(shapes[name]), region)
-            return fresh(name, region)
+                read_stored, stored = value.__getitem__, tuple(value.shape)
+            elif saved:
+                read_stored, stored = saved.read, saved.shape
+            else:
+                return fresh(name, region)
+            if stored == shape:
+                return read_stored(region)
+            dim = grown_dim(stored, shape, self.vocab_size)
+            if dim is None:
+                problem = f"has a tensor of {stored} where its base has one of {shape}"
+                raise self.adapter.files.refusal(problem)
+            return Grown(read_stored, shape, dim, self.vocab_size).read(region)
 
         return read
 
-    def _grown(
-        self,
-        read: Callable[[Region], Tensor],
-        stored: tuple[int, ...],
-        shape: tuple[int, ...],
-        region: Region,
-    ) -> Tensor:
-        if stored == shape:
-            return read(region)
-        dim = grown_dim(stored, shape, self.vocab_size)
-        if dim is None:
-            raise self.adapter.files.refusal(f"has a tensor of {stored} where its base has one of {shape}")
-        return Grown(read, shape, dim, self.vocab_size).read(region)
-
     def _trained(self, name: str) -> Tensor | None:
+        """Return the adapter's value for a LoRA factor or a token update, or None if it has none."""
         if name.endswith(f".{TOKEN_UPDATE}"):
             return self._token_update(f"{name.rpartition('.')[0]}.weight")
         endings = ((LINEAR_A, LINEAR_B, ".weight"), (EMBEDDING_A, EMBEDDING_B, ".weight"))
         for of_a, of_b, own in (*endings, (FACTOR_A, FACTOR_B, "")):
-            if name.endswith((of_a, of_b)):
-                parameter = name.removesuffix(of_a).removesuffix(of_b) + own
-                if update := self.adapter.updates.get(parameter):
-                    return self._factors(parameter, update)[name.endswith(of_b)]
+            parameter = name.removesuffix(of_a).removesuffix(of_b) + own
+            update = self.adapter.updates.get(parameter)
+            if update and name.endswith((of_a, of_b)):
+                a, b = update.factors()
+                rescaling = update.scale / self.scales[parameter.rpartition(".")[0]]
+                return a if name.endswith(of_a) else b * rescaling
         return None
 
-    def _factors(self, parameter: str, update: Update) -> tuple[Tensor, Tensor]:
-        a, b = update.factors()
-        return a, b * (update.scale / self.scales[parameter.rpartition(".")[0]])
-
     def _token_update(self, table: str) -> Tensor | None:
-        """peft stores the tokens' rows, and a run holds their difference from the base's."""
-        if not (tokens := self.adapter.tokens.get(table)):
+        """Return the difference between the token rows that the adapter stores and those of the base."""
+        tokens = self.adapter.tokens.get(table)
+        if not tokens:
             return None
         update = torch.zeros(len(self.token_ids), tokens.rows.shape[1])
         for token, row in zip(tokens.ids, tokens.rows.read(()), strict=True):
             region = full_region(self.adapter.shapes[table], (slice(token, token + 1),))
-            update[self.token_ids.index(token)] = row - self.base(self.first_names[table], region)[0]
+            update[self.token_ids.index(token)] = row - self.base(self.canonical[table], region)[0]
         return update
 
 
 def _check_trainable(spec: ModelSpec, adapter: Adapter) -> None:
     """Refuse the options that can be merged, but that a run would not train as peft does."""
     settings = adapter.files.settings
+    unties = spec.is_tied and adapter.files.changes_an_end()
     in_effect = {
         "use_dora": settings.get("use_dora"),
         "bias": settings.get("bias", "none") != "none" and any("bias" in name for name in adapter.replaced),
-        "ensure_weight_tying": settings.get("ensure_weight_tying")
-        and spec.is_tied
-        and adapter.files.changes_an_end(),
+        "ensure_weight_tying": settings.get("ensure_weight_tying") and unties,
     }
     for option, applies in in_effect.items():
         if applies:
@@ -293,13 +299,11 @@ def _with_shortest(spec: ModelSpec, config: LoraConfig, key: str, names: Iterabl
 
 
 def _chosen(spec: ModelSpec, config: LoraConfig, key: str) -> set[str]:
-    saved = choose_saved(spec.network, config)
+    """Return the names that `lora.modules_to_save` or `lora.targets` chooses."""
     if key == "modules_to_save":
-        return set(saved)
-    bare = choose_parameters(spec, config)
-    layers = choose_targets(spec, config, saved, {ending for endings in bare.values() for ending in endings})
-    inside_saved = tuple(f"{module}." for module in saved)
-    return {*layers, *(_target_name(name) for name in bare if not name.startswith(inside_saved))}
+        return set(choose_saved(spec.network, config))
+    layers, bare = choose_targets(spec, config)
+    return {*layers, *map(_target_name, bare)}
 
 
 def _saved_parameters(spec: ModelSpec, config: LoraConfig) -> set[str]:

@@ -1,4 +1,4 @@
-"""The modules that `lora.targets` and `lora.modules_to_save` name."""
+"""Choosing the modules and parameters that the `lora` keys name."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -17,10 +17,23 @@ Modules = dict[str, nn.Module]
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")  # as peft lists them
 
 
-def choose_targets(spec: ModelSpec, config: LoraConfig, saved: Modules, in_experts: set[str]) -> Modules:
-    """A name is looked for in the blocks, and outside them if no block has it. Experts have `in_experts`."""
+_OTHER_NAMES = {"down_proj": ("w2",)}
+
+
+def choose_targets(spec: ModelSpec, config: LoraConfig) -> tuple[Modules, list[str]]:
+    """Return the layers that get an adapter, and the parameters of experts and routers that get one."""
+    saved, bare = choose_saved(spec.network, config), _choose_parameters(spec, config)
+    layers = _choose_layers(spec, config, saved, {ending for endings in bare.values() for ending in endings})
+    return layers, [name for name in bare if not _is_inside(name, saved)]
+
+
+def _choose_layers(spec: ModelSpec, config: LoraConfig, saved: Modules, in_experts: set[str]) -> Modules:
+    """Return the layers that `lora.targets` names, in the blocks or else outside them.
+
+    `in_experts` has the entries that name parameters of experts, and so need not match a layer.
+    """
     plan = spec.plan
-    layers = {name: module for name, module in spec.network.named_modules() if takes_lora(module)}
+    layers = {name: module for name, module in spec.network.named_modules() if _takes_lora(module)}
     kind = getattr(getattr(spec.network, "config", None), "model_type", None)
     if kind in _MAMBAS:
         if any(ending.endswith("out_proj") for ending in config.targets or ()):
@@ -57,7 +70,7 @@ def choose_targets(spec: ModelSpec, config: LoraConfig, saved: Modules, in_exper
 
 
 def choose_saved(network: nn.Module, config: LoraConfig) -> Modules:
-    """Those that train whole, without any that lies inside another."""
+    """Return the modules of `lora.modules_to_save`, except those that lie inside another of them."""
     modules = {
         name: module
         for name, module in network.named_modules()
@@ -74,14 +87,16 @@ def choose_saved(network: nn.Module, config: LoraConfig) -> Modules:
     return {name: module for name, module in saved.items() if not _is_inside(name.rpartition(".")[0], saved)}
 
 
-def takes_lora(module: nn.Module) -> bool:
+def _takes_lora(module: nn.Module) -> bool:
     if isinstance(module, nn.Embedding):  # of all that a subclass may do to its rows, peft knows this scale
         return type(module).forward is nn.Embedding.forward or hasattr(module, "embed_scale")
     return type(module) in (nn.Linear, Conv1D)
 
 
 def _unsaved(layers: Modules, saved: Modules, what: str) -> Modules:
-    if rest := {name: module for name, module in layers.items() if not _is_inside(name, saved)}:
+    """Return the layers outside the `saved` modules. Refuse a config that leaves none."""
+    rest = {name: module for name, module in layers.items() if not _is_inside(name, saved)}
+    if rest:
         return rest
     raise UsageError(
         f"lora.modules_to_save trains {what} whole, which leaves LoRA nothing there; "
@@ -102,11 +117,8 @@ def _endings(modules: Modules) -> str:
     return ", ".join(dict.fromkeys(word for word in last if not word.isdigit()))
 
 
-_OTHER_NAMES = {"down_proj": ("w2",)}
-
-
-def candidates(spec: ModelSpec) -> dict[str, list[str]]:
-    """For each parameter that can take an update, the names by which lora.targets may ask for it."""
+def _bare_parameters(spec: ModelSpec) -> dict[str, list[str]]:
+    """Return the parameters of experts and routers, each with the names by which `lora.targets` may ask."""
     found: dict[str, list[str]] = {}
     if spec.moe is None:
         return found
@@ -120,10 +132,10 @@ def candidates(spec: ModelSpec) -> dict[str, list[str]]:
     return found
 
 
-def choose_parameters(spec: ModelSpec, config: LoraConfig) -> dict[str, set[str]]:
-    """The parameters that get an update, each with the entries of lora.targets that name it."""
+def _choose_parameters(spec: ModelSpec, config: LoraConfig) -> dict[str, set[str]]:
+    """Return the parameters that get an update, each with the entries of `lora.targets` that name it."""
     chosen = {}
-    for name, aliases in candidates(spec).items():
+    for name, aliases in _bare_parameters(spec).items():
         endings = {end for end in config.targets if any(f".{alias}".endswith(f".{end}") for alias in aliases)}
         if config.targets and not endings:
             continue
@@ -141,6 +153,6 @@ def choose_parameters(spec: ModelSpec, config: LoraConfig) -> dict[str, set[str]
 def frozen_ends(spec: ModelSpec) -> list[Any]:
     """Return the embedding and the output head, where they are frozen and LoRA can update single rows."""
     ends = [module for name in (spec.plan.embedding, spec.plan.head) if (module := find(spec.network, name))]
-    frozen = [end for end in ends if takes_lora(end) and not end.weight.requires_grad]
+    frozen = [end for end in ends if _takes_lora(end) and not end.weight.requires_grad]
     is_tied = len(ends) == 2 and ends[0].weight is ends[1].weight
     return [] if is_tied and len(frozen) < 2 else frozen

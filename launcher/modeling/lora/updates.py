@@ -3,7 +3,6 @@
 Nothing here imports peft or transformers.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,18 +20,18 @@ TOKEN_UPDATE = "token_update"  # the parameter that LoRA adds to a few tokens' r
 LINEAR_A, LINEAR_B = ".lora_A.default.weight", ".lora_B.default.weight"
 EMBEDDING_A, EMBEDDING_B = ".lora_embedding_A.default", ".lora_embedding_B.default"
 ADAPTER_ENDINGS = (LINEAR_A, LINEAR_B, EMBEDDING_A, EMBEDDING_B, FACTOR_A, FACTOR_B, f".{TOKEN_UPDATE}")
-# The names that an expert's matrices have in published files, where each is a layer of its own.
+# The names of a fused parameter's halves in published files, where each is a layer of its own.
 HALVES = {"gate_up_proj": (("gate_proj", "w1"), ("up_proj", "w3"))}
 
 
 def base_linear(head: nn.Module | None) -> nn.Linear | None:
-    """None where the model returns its logits itself."""
+    """Return the head's Linear, from beneath any LoRA layer, or None if the model returns logits itself."""
     layer = getattr(head, "base_layer", head)
     return layer if isinstance(layer, nn.Linear) else None
 
 
 def update_weight(head: Any) -> Tensor | None:
-    """Return B of the head's update, as (vocabulary, rank), or None if it has no update."""
+    """Return the factor B of the head's LoRA update, as (vocabulary, rank), or None if it has no update."""
     if hasattr(head, TOKEN_UPDATE):
         return token_columns(head)
     if not hasattr(head, "lora_B"):
@@ -41,7 +40,7 @@ def update_weight(head: Any) -> Tensor | None:
 
 
 def update_inputs(head: Any, hidden: Tensor) -> Tensor:
-    """Return what B multiplies, as (tokens, rank)."""
+    """Return the input of the factor B in the head's LoRA update, as (tokens, rank)."""
     if hasattr(head, TOKEN_UPDATE):
         return F.linear(hidden, getattr(head, TOKEN_UPDATE))
     return head.lora_A["default"](head.lora_dropout["default"](hidden)) * head.scaling["default"]
@@ -54,16 +53,17 @@ def token_columns(head: Any) -> Tensor:
 
 
 def add_token_updates(ends: list[Any], token_ids: list[int]) -> None:
-    """Give the frozen ends an update for those tokens. Changes the spec's network in place."""
+    """Make those tokens' rows trainable in the embedding and the head, like peft's trainable tokens.
+
+    The update is a small parameter of each module in `ends`. Tied modules share it.
+    """
     updates: dict[Tensor, nn.Parameter] = {}
     for end in ends:
         size, width = end.weight.shape
         if max(token_ids) >= size:
             raise UsageError(f"lora.token_ids has {max(token_ids)}, and the model has {size:,} tokens.")
-        update = updates.setdefault(
-            end.weight, nn.Parameter(torch.empty(len(token_ids), width, device="meta"))
-        )
-        end.register_parameter(TOKEN_UPDATE, update)
+        update = nn.Parameter(torch.empty(len(token_ids), width, device="meta"))
+        end.register_parameter(TOKEN_UPDATE, updates.setdefault(end.weight, update))
         end.register_buffer("token_ids", torch.tensor(token_ids), persistent=False)
         end.register_forward_hook(_update_embeddings if isinstance(end, nn.Embedding) else _update_logits)
 
@@ -81,7 +81,11 @@ def _update_logits(head: Any, args: tuple[Tensor, ...], logits: Tensor) -> Tenso
 def add_factors(
     network: nn.Module, name: str, config: LoraConfig, rank: int | None, scale: float | None
 ) -> None:
-    """Give a parameter its two factors, with the config's rank and scale unless it has its own."""
+    """Add LoRA factors to a parameter of experts or of a router. `rank` and `scale` override the config.
+
+    The update is peft's, but its wrapper would rebuild every expert's matrix in each pass. Here the factors
+    are parameters of the module, (experts, rank, in) and (experts, out, rank), so they are sharded with it.
+    """
     assert config.rank
     owner, _, own = name.rpartition(".")
     module: Any = network.get_submodule(owner)
@@ -94,32 +98,6 @@ def add_factors(
     module.lora_scale = scale or config.scale
     if not experts:
         compat.substitute_parameters(module, _updated_router)
-
-
-def update_of(network: nn.Module, name: str, read: Callable[[str], Tensor]) -> Tensor:
-    """B @ A, in the layout of the parameter."""
-    update = read(name + FACTOR_B) @ read(name + FACTOR_A)
-    if getattr(network.get_submodule(name.rpartition(".")[0]), "is_transposed", False):
-        return update.mT
-    return update
-
-
-def read_for_peft(network: nn.Module, name: str, read: Callable[[str], Tensor]) -> Tensor:
-    """Where peft takes (in, out) for (out, in), each of its factors is the other one of ours, transposed."""
-    if getattr(network.get_submodule(name.rpartition(".")[0]), "peft_sees_transpose", False):
-        for own, other in ((FACTOR_A, FACTOR_B), (FACTOR_B, FACTOR_A)):
-            if name.endswith(own):
-                return as_peft_factor(name, read(name.removesuffix(own) + other).mT)
-    return as_peft_factor(name, read(name))
-
-
-def as_peft_factor(name: str, factor: Tensor) -> Tensor:
-    """peft keeps all experts' factors in one matrix: A expert by expert, and B rank by rank."""
-    if factor.ndim != 3 or not name.endswith((FACTOR_A, FACTOR_B)):
-        return factor
-    if name.endswith(FACTOR_A):
-        return factor.flatten(0, 1)
-    return factor.permute(1, 2, 0).flatten(1)
 
 
 def _updated_router(router: Any) -> dict[str, Tensor]:
