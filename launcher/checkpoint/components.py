@@ -20,8 +20,6 @@ from launcher.parallel.mesh import local, plain
 from launcher.parallel.world import World
 
 Buffers = dict[str, Tensor]
-
-
 Form = dict[str, Any]
 
 _CONTAINERS = {"list": list, "tuple": tuple}

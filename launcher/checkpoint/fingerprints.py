@@ -29,13 +29,10 @@ from launcher.data.read.sources import hash_files
 from launcher.storage.remote import is_url
 
 MISSING = "missing"
-
 # Sweeps store these hashes, so another pattern here would make their finished jobs look outdated.
 _TOKENIZER_FILES = ("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "chat_template.*")
 _MODEL_FILES = ("*config.json", "*.safetensors", "*_model*.bin", "*.py")
 _SAMPLES, _SAMPLE_SIZE = 256, 2**16  # a larger file is known by its size and that many pieces
-
-
 _GIT_STATUS = ("git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no")
 
 

@@ -22,7 +22,7 @@ Entries = dict[str, dict[str, Any]]
 
 
 class Damaged(RunError):
-    """A checkpoint is not what was written. The message says which file, and how."""
+    """Raised when a checkpoint differs from what was written. The message says which file, and how."""
 
 
 def measure(files: Iterable[Location]) -> Entries:
@@ -69,7 +69,8 @@ def check_listing(folder: Location) -> None:
     step, files = read(folder)
     if folder.name.removeprefix("step_").isdecimal() and int(folder.name.removeprefix("step_")) != step:
         raise Damaged(f"it holds step {step}")
-    if missing := unseen(folder, files, 1):
+    missing = unseen(folder, files, 1)
+    if missing:
         raise Damaged(f"{missing[0]} is missing")
 
 

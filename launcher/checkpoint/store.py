@@ -82,7 +82,10 @@ class Checkpoints:
         return self.directory.checkpoint(state.progress.step)
 
     def check(self, state: TrainState) -> None:
-        """Refuse now a state that would be refused at the first save, hours later. Collective."""
+        """Raise now if the state could not be saved, rather than hours later at the first save.
+
+        Collective.
+        """
         if self.config.checkpointing.mode == "none":
             state.buffer_state.changed(self.world)
         else:
@@ -133,7 +136,8 @@ class Checkpoints:
         """Add the small files and the manifest, and give the checkpoint its name. Runs on rank 0."""
         target = self.directory.checkpoint(step)
         with writing(target):
-            if missing := unseen(folder, files, NFS_PATIENCE):
+            missing = unseen(folder, files, NFS_PATIENCE)
+            if missing:
                 raise RunError(
                     f"Rank 0 cannot see {folder / missing[0]}; "
                     "put run.dir on a disk that all nodes share, or in a bucket."

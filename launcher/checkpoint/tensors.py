@@ -56,8 +56,6 @@ _METADATA_CLASSES = {
     "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
     "torch.serialization": {"_get_layout"},
 }
-
-
 FILE_BYTES = 2**27  # held in memory for one request; a larger shard goes alone
 
 

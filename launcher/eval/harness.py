@@ -38,12 +38,8 @@ log = logging.getLogger(__name__)
 
 _RESAMPLES = 1000  # for a standard error with no closed form, which they give to about 2%
 _ELSEWHERE = "Export the run, and give the folder to lm_eval's own command"
-
-
 _NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "top_p": 1, "top_k": 0, "min_p": 0}
-
 _ONLY_FOR_SAMPLING = ("top_p", "top_k", "min_p")
-
 _LONGER = "Raise eval.max_length, if the model can read more"
 
 

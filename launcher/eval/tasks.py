@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from launcher.checkpoint.state import Checkpoint
@@ -14,7 +15,7 @@ from launcher.common.errors import LauncherError, UsageError
 from launcher.common.progress import working
 from launcher.config.schema import Config
 from launcher.data.tokenize.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
-from launcher.exporting.tokenizer_files import tokenizer_of_run
+from launcher.exporting.tokenizer_files import load_generic, tokenizer_of_run
 from launcher.generation.generate import context_length
 from launcher.generation.predictor import load_predictor
 from launcher.generation.sampling import Request, Sampler
@@ -90,11 +91,9 @@ def _tokenizer(config: Config, checkpoint: Checkpoint | None) -> Tokenizer:
 
 def _as_exported(tokenizer: Tokenizer) -> Any:
     """Return the tokenizer as transformers would load it from an export."""
-    from transformers import PreTrainedTokenizerFast
-
     with tempfile.TemporaryDirectory(prefix="meshlaunch-") as folder:
         tokenizer.save_pretrained(folder)
-        return PreTrainedTokenizerFast.from_pretrained(folder)
+        return load_generic(Path(folder))
 
 
 class _Server:

@@ -25,8 +25,6 @@ Json = dict[str, Any]
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _LISTS_OF_IDS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias")
-
-
 # Model types for which at least one engine builds a separate head, whatever `tie_word_embeddings` says.
 _TIE_IS_IGNORED = {
     *("afmoe", "arcee", "dbrx", "deepseek_v2", "deepseek_v3", "deepseek_v4", "glm4_moe", "glm4_moe_lite"),
@@ -34,7 +32,6 @@ _TIE_IS_IGNORED = {
     *("mixtral", "nemotron_h", "olmo2", "olmo3", "olmoe", "persimmon", "phi", "qwen2_moe", "qwen3_moe"),
     *("qwen3_next", "stablelm"),
 }
-
 # Model types for which these engines never load a separate head.
 _HEAD_IS_IGNORED = {
     "cohere": ("vLLM", "SGLang", "llama.cpp"),
@@ -51,7 +48,6 @@ _HEAD_IS_IGNORED = {
     "lfm2_moe": ("vLLM",),
     "zamba2": ("vLLM",),
 }
-
 # Model types for which llama.cpp's converter applies Llama 3's RoPE scaling.
 _LLAMA3_ROPE_IS_CONVERTED = {"llama", "mistral", "mixtral"}
 

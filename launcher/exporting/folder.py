@@ -27,10 +27,7 @@ from launcher.storage.remote import RemotePath
 log = logging.getLogger(__name__)
 
 _LAST = ("model.safetensors.index.json", "config.json", "adapter_config.json")  # loaders look for these
-
-
 _DOCUMENTS = ("licen[cs]e*", "notice*", "copying*", "*.md", "*.txt", "*.rst", "*.pdf", "*.html", "*.cff")
-
 _NOT_KEPT = (
     # What the export writes itself, from the run's model and tokenizer.
     *("config.json", "config.*.json", "generation_config.json", "*.index.json", "*.index.*.json"),
@@ -40,15 +37,12 @@ _NOT_KEPT = (
     # What the source's own training left behind.
     *("trainer_state.json", "*_results.json", ".*"),
 )
-
 _OTHER_TOKENIZERS = ("tekken.json",)  # true only while the run leaves the tokenizer as it is
-
 _USUAL = (
     *("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "README.md", "USE_POLICY.md", "chat_template.json"),
     *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
     "audio_tokenizer_config.json",
 )
-
 _LARGEST = 2**25  # bytes; a larger JSON or text file is data
 
 

@@ -82,7 +82,7 @@ def warn_if_read_differently(folder: Path, model_type: str) -> None:
     from transformers import AutoTokenizer
 
     loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    written = _generic(folder)
+    written = load_generic(folder)
     if _pipeline(loaded) != _pipeline(written):
         log.warning(
             "For this type of model AutoTokenizer takes a %s, which splits text in another way than the run "
@@ -101,7 +101,9 @@ def _source_files(config: Config) -> dict[str, Path]:
     for name in (_SETTINGS, _ADDED, _SPECIAL, _TEMPLATE, *_VOCABULARIES):
         if is_offline_mode() and not source.is_known(name):  # the run's tokens need none of them
             unknown.append(name)
-        elif file := source.file(name):
+            continue
+        file = source.file(name)
+        if file:
             files[name] = file
     if unknown:
         log.warning(
@@ -139,7 +141,7 @@ def _portable_settings(folder: Path, stated: Json, saved: Json) -> Json:
     if "add_prefix_space" not in stated and kind.startswith("LlamaTokenizer"):
         settings.pop("add_prefix_space", None)
 
-    full = _generic(folder)
+    full = load_generic(folder)
     framed = full.backend_tokenizer.encode("a").special_tokens_mask
     for key, is_added in (("add_bos_token", framed[0]), ("add_eos_token", framed[-1])):
         if key in stated or kind.startswith(_REFRAMED):
@@ -197,7 +199,8 @@ def _write_token_lists(folder: Path, source: dict[str, Path], settings: Json) ->
         write_json(folder / _ADDED, read_json(source[_ADDED]) | added)
 
 
-def _generic(folder: Path) -> Any:
+def load_generic(folder: Path) -> Any:
+    """Load a folder's tokenizer with the class that takes tokenizer.json as it is."""
     from transformers import PreTrainedTokenizerFast
 
     return PreTrainedTokenizerFast.from_pretrained(folder)

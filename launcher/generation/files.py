@@ -38,7 +38,7 @@ _ANSWER = "\0"  # a field that no file has
 
 @dataclass(frozen=True)
 class Prompt:
-    fields: dict[str, Any]  # the whole row
+    fields: dict[str, Any]  # all of the record's fields
     tokens: list[int]
 
 
@@ -165,7 +165,7 @@ def output_format(out: str | None) -> Format:
 
 
 def write_answers(pieces: Iterator[str], out: str | None, world: World) -> None:
-    """Write each piece on rank 0 as it comes, so that an interruption keeps the earlier ones. Collective."""
+    """Write the text to `out` or stdout piece by piece, so that an interruption keeps some. Collective."""
     path = location(out) if out else None
     with ExitStack() as stack:
         file = None

@@ -63,7 +63,8 @@ class CachedLayout(Layout):
         scores = soft_cap(queries @ keys.mT, options.get("softcap"))  # (rows, kv_heads, group, length)
         scores.masked_fill_(~self._visible(options.get("window"), options.get("chunk")), -torch.inf)
         out = (scores.softmax(-1) @ values).flatten(1, 2)
-        if (sinks := options.get("sinks")) is not None:
+        sinks = options.get("sinks")
+        if sinks is not None:
             out *= torch.sigmoid(scores.logsumexp(-1).flatten(1) - sinks).unsqueeze(-1)
         return out[:, None]
 

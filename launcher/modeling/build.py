@@ -25,7 +25,6 @@ from launcher.modeling.weight_files import Readable
 from launcher.parallel.world import World
 
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
-
 _ROWS_AT_ONCE = 8192
 
 

@@ -22,10 +22,7 @@ from launcher.parallel.mesh import local
 
 GROUP_SIZE = 2**26  # values; a larger parameter is a group of its own
 _NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE
-
-
 _PIECE = 2**26  # values that a rank receives at once
-
 _TOKENS_AT_ONCE = 4096
 
 

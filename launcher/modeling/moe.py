@@ -19,7 +19,6 @@ from launcher.parallel.experts import expert_of_rows, mix, own_experts
 
 FACTOR_A, FACTOR_B = "_lora_A", "_lora_B"  # LoRA's factors are named as the parameter plus these
 
-
 Balance = Literal["loss", "bias", "none"]
 
 _DEFAULT_WEIGHTS = {"loss": 0.01, "bias": 0.001, "none": 0.0}

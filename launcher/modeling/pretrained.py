@@ -27,18 +27,14 @@ Fate = Literal["dropped", "exported", "unknown"]
 
 # The keys by which configs count their layers for multi-token prediction.
 PREDICTION_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers", "num_mtp_modules")
-
 # Tables and masks that a model computes from its config, and that older releases also saved.
 _COMPUTED = re.compile(
     r"(^|\.)(inv_freq|original_inv_freq|cos_cached|sin_cached|position_ids|masked_bias|causal_mask"
     r"|(attn|attention)\.bias|decoder\.version|_extra_state)$"
 )
-
 # Modules that sit on top of the language model: multi-token prediction, and trl's value head.
 _ON_TOP = re.compile(r"(^|\.)(mtp(_\w+)?|v_head)\.")
-
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
-
 _NAMED_IN_A_REFUSAL = 8
 
 

@@ -47,7 +47,7 @@ class HFExportSpec:
 
 @dataclass(frozen=True)
 class LocalAttention:
-    """A layer that attends to only a part of its document."""
+    """An attention layer with a sliding window or with chunks."""
 
     width: int  # heads × head size
     window: int | None = None  # the size of its sliding window
@@ -204,7 +204,8 @@ def allocate(network: nn.Module, device: torch.device) -> None:
 def fill(parameters: dict[str, nn.Parameter], weights: Weights) -> None:
     """Set this rank's shard of each parameter from `weights`."""
     for name, parameter in parameters.items():
-        if (part := local(parameter)).numel():
+        part = local(parameter)
+        if part.numel():
             part.copy_(weights(name, compat.local_region(parameter)))
 
 

@@ -30,19 +30,13 @@ _WRAPPERS = re.compile(r"^(module\.)+|_orig_mod\.|_fsdp_wrapped_module\.|_checkp
 # A stored key -> the parameter's name, and (expert, part) if it is one expert's piece of that parameter.
 Rename = Callable[[str], tuple[str, tuple[int, int] | None]]
 Kind = Literal["float", "fp8", "integer"]
-
-
 Json = dict[str, Any]
 
 QUANTIZATION_KEYS = ("quantization_config", "quantization", "compression_config")  # of config.json
-
 _FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # of E2M1; a fourth bit is the sign
-
 _MX_BLOCK = 32
-
 # Scales of activations and of the KV cache. They matter only to a kernel that computes in 8 bits.
 _RUNTIME_SCALE = re.compile(r"[._](input_scale(_ub)?|activation_scale|qscale_act|(k|v|kv)_scale)$")
-
 # Formats that a tensor's name gives away, where no config names them.
 _BY_ENDING = {
     ".qweight": "GPTQ or AWQ",
@@ -176,7 +170,7 @@ def dequantized(stored: dict[str, Stored], settings: Json, name: str) -> dict[st
     for key, values in stored.items():
         scales_key = f"{key.removesuffix('blocks')}scales"
         if key.endswith("_blocks") and scales_key in stored:
-            tensors[key.removesuffix("_blocks")] = _mxfp4(values, stored[scales_key], name)
+            tensors[key.removesuffix("_blocks")] = Mxfp4(values, stored[scales_key], name)
             del tensors[key], tensors[scales_key]
         elif values.kind == "fp8" and len(values.shape) > 1 and "scale" not in key.rpartition(".")[2]:
             scales_key = next((other for other in _scale_keys(key) if other in stored), "")
@@ -196,14 +190,11 @@ def dequantized(stored: dict[str, Stored], settings: Json, name: str) -> dict[st
 class Fp8:
     """Values in fp8, with a scale for each block of them. The last block of a dimension may be smaller."""
 
+    shape: tuple[int, ...]
     values: Stored
     scales: Stored
     grid: tuple[int, ...]  # the number of blocks along each dimension
     block: tuple[int, ...]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.values.shape
 
     def read(self, region: Region) -> Tensor:
         region = full_region(self.shape, region)
@@ -214,20 +205,17 @@ class Fp8:
         return self.values.read(region).mul_(scales)
 
 
-@dataclass(frozen=True)
 class Mxfp4:
     """Experts' MXFP4 weights, read as (experts, in, out) and stored as (experts, out, blocks of 32 inputs).
 
     Each byte holds two values, the first in its low bits. Each block has a power of two as its scale.
     """
 
-    blocks: Stored
-    scales: Stored
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        experts, outputs, blocks = self.scales.shape
-        return experts, blocks * _MX_BLOCK, outputs
+    def __init__(self, blocks: Stored, scales: Stored, name: str) -> None:
+        if len(scales.shape) != 3 or blocks.shape != (*scales.shape, _MX_BLOCK // 2):
+            raise _unsupported(name, f"{blocks.key} in another layout than gpt-oss's MXFP4")
+        experts, outputs, count = scales.shape
+        self.blocks, self.scales, self.shape = blocks, scales, (experts, count * _MX_BLOCK, outputs)
 
     def read(self, region: Region) -> Tensor:
         experts, inputs, outputs = full_region(self.shape, region)
@@ -266,17 +254,11 @@ def _fp8(values: Stored, scales: Stored, stated_block: list[int] | None, name: s
             blocks.insert(0, (*[1] * (len(shape) - len(stated_block)), *stated_block))
         for block in blocks:
             if all(block) and grid == tuple(math.ceil(n / k) for n, k in zip(shape, block, strict=True)):
-                return Fp8(values, scales, grid, block)
+                return Fp8(shape, values, scales, grid, block)
     raise UsageError(
         f"{name} has {scales.key} as {scales.shape}, which does not fit a weight of {shape}; correct "
         "weight_block_size in the quantization_config of its config.json."
     )
-
-
-def _mxfp4(blocks: Stored, scales: Stored, name: str) -> Mxfp4:
-    if len(scales.shape) != 3 or blocks.shape != (*scales.shape, _MX_BLOCK // 2):
-        raise _unsupported(name, f"{blocks.key} in another layout than gpt-oss's MXFP4")
-    return Mxfp4(blocks, scales)
 
 
 def _unsupported(name: str, method: str) -> UsageError:

@@ -19,7 +19,7 @@ EXPERTS = "meshlaunch"
 
 
 class Inexact(Exception):
-    """The model asks for what the layout cannot give. The message completes a sentence about the model."""
+    """Raised when the model needs what the layout cannot give. The message follows the model's name."""
 
 
 def route_through_layout(network: nn.Module) -> None:

@@ -22,17 +22,14 @@ from launcher.parallel.tensor import divide_heads, shares
 
 Forward = Callable[[nn.Module, Tensor, Layout], Tensor]
 
-
 # transformers gathers the output of a fused projection, and has every rank attend with every head.
 _FUSED, _LATENT, _NORM = "colwise_gather_output", "mla_kv_a_proj", "replicated_with_grad_allreduce"
-
 _SPLITS: dict[str, Literal["colwise", "rowwise"]] = {
     "colwise": "colwise",
     "rowwise": "rowwise",
     _FUSED: "colwise",
     "rowwise_split_input": "rowwise",
 }
-
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "num_key_value_heads")
 
 
@@ -67,7 +64,7 @@ class _Absent(StandIn):
 
     @property
     def weight(self) -> Tensor:
-        """Some models ask their embedding for its device."""
+        """The stage's input, for models that ask their embedding's weight for its device."""
         return self.relay.received
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

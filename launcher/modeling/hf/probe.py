@@ -42,25 +42,17 @@ if TYPE_CHECKING:
 
 _KERNELS = ("fla", "mamba_ssm", "causal_conv1d", "kernels")  # transformers calls these if they are there
 
-
 Construct = Callable[[Any, str | None], nn.Module]  # (config, attention implementation) -> model
 
 VOCAB = 64
-
-
 _DOCUMENTS = (13, 4, 7)
-
 _LAYERS, _HEADS, _NARROW, _WINDOW = 6, 4, 16, 5
-
 _MOST_PARAMETERS = 100_000_000
-
 _TOLERANCE = 2e-4
-
 _FREE_WIDTH = re.compile(
     r".*intermediate_size.*|.*ffn_(dim|hidden_size)|n_inner|dff|d_ff|block_ff_dim"
     r"|(q|kv)_lora_rank|hidden_size_per_layer_input"
 )
-
 _MAMBA_NAMES = (  # of the heads, their size, their groups, and their joint width over the model's
     ("mamba_n_heads", "mamba_d_head", "mamba_n_groups", "mamba_expand"),
     ("mamba_num_heads", "mamba_head_dim", "n_groups", "expand"),

@@ -32,11 +32,9 @@ Function = Callable[..., Any]
 
 _CHANNELS = 8  # the fused convolution keeps documents apart only in a multiple of this many, stored last
 
-
 Signature = tuple[tuple[torch.Size, torch.dtype], ...]  # of one token of q, k, v, g and beta
 
 _BOUNDS = (0, 70, 200)  # the documents of the self-test, each longer than a chunk of the kernel
-
 _TOLERANCE = 0.05  # of the error's norm over the result's
 
 
@@ -177,7 +175,7 @@ def _warn_once(fault: str) -> None:
 
 
 def _known_fault(signature: Signature, device: torch.device) -> str | None:
-    """Describe the miscompiled backward pass if it applies. Its error can be too small for a self-test."""
+    """Describe Triton's miscompilation if it applies here. Its error can be too small for a self-test."""
     gate_shape, _ = signature[3]
     is_hopper = not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
     if not is_hopper or len(gate_shape) > 1:  # Kimi's gate for each channel has other kernels

@@ -30,7 +30,6 @@ from launcher.modeling.spec import (
 from launcher.parallel.plan import ParallelPlan
 
 _CLASSES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
-
 _HF_KEYS = {
     "vocab_size": "vocab_size",
     "dim": "hidden_size",
@@ -43,7 +42,6 @@ _HF_KEYS = {
     "tie_embeddings": "tie_word_embeddings",
     "init_std": "initializer_range",
 }
-
 RESIDUAL_LAYERS = ("o_proj", "down_proj")
 _ROWS_PER_DRAW = 64
 _VALUES_PER_THREAD = 2**18

@@ -38,12 +38,8 @@ _IRRELEVANT = {
 _KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")  # other initialisations rewrite it
 _ENDS = r"(^|\.)(embed_tokens|lm_head|wte|embed_in|embed_out|word_embeddings|embeddings)"
 _TABLE = re.compile(rf"{_ENDS}(\.token_adapter)?(\.base_layer|\.modules_to_save)?\.weight$")
-
-
 _FACTOR = re.compile(r"(.+?)((?:\.base_layer)*)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?")
-
 _ROWS = ".token_adapter.trainable_tokens_delta"
-
 _WRAPPERS = re.compile(r"\.(token_adapter|base_layer|modules_to_save)(?=\.)")
 
 Factors = tuple[Tensor, Tensor]  # A as (rank, in) and B as (out, rank), perhaps for each expert

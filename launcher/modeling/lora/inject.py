@@ -270,7 +270,7 @@ class _ContinuedAdapter:
 
 
 def _check_trainable(spec: ModelSpec, adapter: Adapter) -> None:
-    """Refuse the options that can be merged, but that a run would not train as peft does."""
+    """Refuse to continue an adapter with options that a run would not train as peft does."""
     settings = adapter.files.settings
     unties = spec.is_tied and adapter.files.changes_an_end()
     in_effect = {
@@ -287,7 +287,7 @@ def _check_trainable(spec: ModelSpec, adapter: Adapter) -> None:
 
 
 def _with_shortest(spec: ModelSpec, config: LoraConfig, key: str, names: Iterable[str]) -> LoraConfig:
-    """Set a key to choose exactly those modules: by its default, their endings, or their whole names."""
+    """Return the config with `key` set to choose exactly `names`: by default, by endings, or in full."""
     wanted = list(names)
     endings = list(dict.fromkeys(name.rpartition(".")[2] for name in wanted))
     for value in ([], endings):

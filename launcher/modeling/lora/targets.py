@@ -15,8 +15,6 @@ from launcher.parallel.plan import find
 Modules = dict[str, nn.Module]
 
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")  # as peft lists them
-
-
 _OTHER_NAMES = {"down_proj": ("w2",)}
 
 

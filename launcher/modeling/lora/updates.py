@@ -15,8 +15,6 @@ from launcher.config.model import LoraConfig
 from launcher.modeling.moe import FACTOR_A, FACTOR_B
 
 TOKEN_UPDATE = "token_update"  # the parameter that LoRA adds to a few tokens' rows, as (tokens, width)
-
-
 LINEAR_A, LINEAR_B = ".lora_A.default.weight", ".lora_B.default.weight"
 EMBEDDING_A, EMBEDDING_B = ".lora_embedding_A.default", ".lora_embedding_B.default"
 ADAPTER_ENDINGS = (LINEAR_A, LINEAR_B, EMBEDDING_A, EMBEDDING_B, FACTOR_A, FACTOR_B, f".{TOKEN_UPDATE}")
