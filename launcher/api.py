@@ -1,4 +1,4 @@
-"""What the command line does, from Python. Import these names from `launcher`."""
+"""The Python API, which does what the command line does. Import these names from `launcher`."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -26,13 +26,13 @@ from launcher.parallel.branches import UnusedParameters
 from launcher.parallel.compiler import Compiler
 from launcher.parallel.fsdp_units import check_class_names
 from launcher.parallel.mesh import Mesh
-from launcher.parallel.precision import compute_dtype
-from launcher.parallel.recompute import check_blocks, transform_blocks
+from launcher.parallel.parallelize import parallelize
+from launcher.parallel.recompute import check_blocks
 from launcher.parallel.world import World, join_world
 from launcher.planner.auto import choose_mesh
 from launcher.storage.files import Location
 from launcher.storage.rundir import Result
-from launcher.train import finished, run
+from launcher.train import commands, run
 from launcher.train.callbacks import Callback
 
 if TYPE_CHECKING:  # it takes seconds to import
@@ -41,7 +41,7 @@ if TYPE_CHECKING:  # it takes seconds to import
 
 @dataclass(frozen=True)
 class Trainer:
-    """`dataset` and `eval_dataset` take the place of `data.path` and `data.eval_path`."""
+    """Trains a run from Python. `dataset` and `eval_dataset` replace `data.path` and `data.eval_path`."""
 
     config: Config
     callbacks: Sequence[Callback] = ()
@@ -65,17 +65,17 @@ def evaluate(
     eval_dataset: "Dataset | None" = None,
     best: bool = False,
 ) -> dict[str, Any]:
-    """`step`, `eval_loss` and the other metrics of a run or checkpoint. Every rank must call it."""
-    config = _stored(run_dir, overrides, best)
+    """Return `step`, `eval_loss` and the other metrics of a run or checkpoint. Every rank must call it."""
+    config = _stored_config(run_dir, overrides, best)
     _check_ranks(config)
-    return finished.evaluate(config, eval_dataset)
+    return commands.evaluate(config, eval_dataset)
 
 
 def generate(
     run_dir: str | Path, prompt: str, overrides: Sequence[str] = (), *, best: bool = False, **sampling: Any
 ) -> str:
-    """`sampling` is `max_tokens`, `temperature` and `seed`."""
-    return generate_from_run(_stored(run_dir, overrides, best), prompt, **sampling)
+    """Return a run's continuation of `prompt`. `sampling` takes `max_tokens`, `temperature` and `seed`."""
+    return generate_from_run(_stored_config(run_dir, overrides, best), prompt, **sampling)
 
 
 def generate_file(
@@ -86,12 +86,18 @@ def generate_file(
     best: bool = False,
     **sampling: Any,
 ) -> list[dict[str, Any]]:
-    """The rows of the file `prompts`, each with `generated` and `finish_reason`. For one process alone."""
-    return list(answer_file(_stored(run_dir, overrides, best), str(prompts), **sampling))
+    """Return the records of the file `prompts`, with `generated` and `finish_reason` added.
+
+    Call it from one process.
+    """
+    return list(answer_file(_stored_config(run_dir, overrides, best), str(prompts), **sampling))
 
 
 def export(run_dir: str | Path, folder: str | Path, overrides: Sequence[str] = (), **form: Any) -> Location:
-    """`form` is `dtype`, `adapter`, `best` and `average`. For one process alone."""
+    """Write a run as a Hugging Face folder, and return its location. Call it from one process.
+
+    `form` takes `dtype`, `adapter`, `best` and `average`.
+    """
     return export_run(load_stored_config(run_dir, overrides), folder, **form)
 
 
@@ -104,7 +110,7 @@ class Share:
     device: torch.device
 
     def rows(self, batch: Tensor) -> Tensor:
-        """This rank's equal part of a global batch, on its device."""
+        """Return this rank's equal part of a global batch, on its device."""
         if len(batch) % self.ranks:
             raise UsageError(f"{self.ranks} ranks cannot share {len(batch)} rows evenly; use a multiple.")
         return batch.chunk(self.ranks)[self.rank].to(self.device)
@@ -131,14 +137,10 @@ def sharded(model: nn.Module, config: Config) -> Iterator[Share]:
             )
         check_blocks(plan.blocks_of(model), config)
         check_class_names(model, plan, config.fsdp)
-        # Not by default: a loop of the user's may change its shapes at every step.
-        transform_blocks(plan.blocks_of(model), config, Compiler() if config.train.compile is True else None)
-
-        _take_from_main(model, world)
-        size = sum(parameter.numel() for parameter in model.parameters())
-        reshard_policy = fsdp.ReshardPolicy.choose(config, shape, size, fsdp.device_memory(world))
-        dtype = compute_dtype(config.precision, world.device)
-        fsdp.apply_fsdp(model, model, plan, Mesh(shape, world), config, dtype, reshard_policy)
+        # Not by default, since a user's loop may change its shapes at every step.
+        compiler = Compiler() if config.train.compile is True else None
+        _broadcast_weights(model, world)
+        parallelize(model, plan, config, Mesh(shape, world), compiler=compiler)
         for module in model.modules():
             if isinstance(module, FSDPModule):  # torch's own divide factor goes wrong on some meshes
                 module.set_all_reduce_hook(lambda gradient: gradient.div_(world.size))  # type: ignore[arg-type]
@@ -149,7 +151,7 @@ def sharded(model: nn.Module, config: Config) -> Iterator[Share]:
             yield Share(world.rank, world.size, world.device)
 
 
-def _stored(run_dir: str | Path, overrides: Sequence[str], best: bool) -> Config:
+def _stored_config(run_dir: str | Path, overrides: Sequence[str], best: bool) -> Config:
     config = load_stored_config(run_dir, overrides)
     return at_best(config) if best else config
 
@@ -159,8 +161,8 @@ def _release_after_inference(model: nn.Module, args: Any, output: Any) -> None:
         fsdp.reshard(model)
 
 
-def _take_from_main(model: nn.Module, world: World) -> None:
-    """Collective."""
+def _broadcast_weights(model: nn.Module, world: World) -> None:
+    """Give every rank the weights of rank 0. Collective."""
     for tensor in model.state_dict().values():
         if tensor.is_meta:
             raise UsageError("The model's weights are on the meta device; give them values first.")
@@ -170,6 +172,7 @@ def _take_from_main(model: nn.Module, world: World) -> None:
 
 
 def _check_ranks(config: Config) -> None:
+    """Refuse a `run.nproc` that differs from the number of processes that are running."""
     adopt_tasks()
     ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     if config.run.nproc not in (None, ranks):

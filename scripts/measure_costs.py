@@ -78,7 +78,7 @@ def timed_run(config: Config) -> dict[str, list[float]]:
         setattr(owner, name, timed)
 
     def start(loop: Loop) -> None:
-        for owner, name in ((loop.checkpoints, "save"), (loop.loader, "batch"), (loop.train_step, "measure")):
+        for owner, name in ((loop.checkpoints, "save"), (loop.batches, "batch"), (loop, "_take_step")):
             clock(owner, name)
 
     with redirect_stdout(io.StringIO()):
@@ -91,7 +91,7 @@ def saving(folder: Path) -> None:
     for mode in ("sync", "async"):
         words = f"{BARE} {shape} checkpointing={mode} checkpointing.every=5 run.dir={folder / mode}".split()
         seconds = on_ranks(timed_run, load_config(words))
-        waiting = sum(seconds["batch"]) / sum(seconds["measure"])
+        waiting = sum(seconds["batch"]) / sum(seconds["_take_step"])
         print(
             f"{mode}: saves stall {[round(s, 2) for s in seconds['save']]} s; waiting for data {waiting:.2%}"
         )

@@ -44,17 +44,17 @@ _USUAL_KEYS = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Nothing public sends an fp32 product to oneDNN."""
+    """Compute F.linear with oneDNN. Nothing public sends an fp32 matmul there."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def reshape_mesh(world: DeviceMesh, sizes: dict[str, int]) -> DeviceMesh:
-    """DeviceMesh has no public reshape."""
+    """Return the mesh with these named dimensions. DeviceMesh has no public reshape."""
     return world._unflatten(0, tuple(sizes.values()), tuple(sizes))
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
-    """The groups of a DeviceMesh take torch's default timeout, whatever the world's is."""
+    """Set a group's timeout. The groups of a DeviceMesh take torch's default, whatever the world's is."""
     for device in group._device_types:
         backend = group._get_backend(device)
         if hasattr(backend, "_set_default_timeout"):
@@ -62,12 +62,12 @@ def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
 
 
 def group_named(name: str) -> dist.ProcessGroup:
-    """A custom operator can take a group's name, but not the group."""
+    """Return the process group of that name. A custom operator can take a name, but not a group."""
     return _resolve_process_group(name)  # type: ignore[arg-type]
 
 
 def local_region(tensor: Tensor) -> tuple[slice, ...]:
-    """Where this rank's part lies in the whole tensor, by the account that DCP goes by."""
+    """Return the slices of the full tensor that this rank holds, as DCP computes them."""
     if not isinstance(tensor, DTensor):
         return tuple(slice(0, size) for size in tensor.shape)
     (chunk,) = tensor.__create_chunk_list__()
@@ -75,17 +75,17 @@ def local_region(tensor: Tensor) -> tuple[slice, ...]:
 
 
 def local_shape(tensor: Tensor) -> torch.Size:
-    """Of this rank's part. `to_local` would run an operator, which a dispatch mode must not do."""
+    """Return the shape of this rank's shard without running an operator, as a dispatch mode must."""
     return tensor._local_tensor.shape if isinstance(tensor, DTensor) else tensor.shape
 
 
 def with_local(tensor: DTensor, part: Tensor) -> DTensor:
-    """`DTensor.from_local` would move an offloaded part to the mesh's device."""
+    """Return a DTensor like `tensor` whose shard is `part`. `from_local` would move an offloaded one."""
     return DTensor(part, tensor._spec, requires_grad=False)
 
 
 def unwrap_fp8(tensor: Tensor) -> Tensor:
-    """torchao keeps the fp32 values of a weight that is gathered in fp8 inside a subclass."""
+    """Return the fp32 values that torchao keeps inside a weight that is gathered in fp8."""
     if type(tensor).__name__ == "WeightWithDynamicFloat8CastTensor":
         return tensor._tensor  # type: ignore[attr-defined]
     return tensor
@@ -93,7 +93,7 @@ def unwrap_fp8(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def around_compilation(context: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
-    """Within this block, whatever torch compiles, it compiles inside `context`."""
+    """Enter `context` for each compilation that torch runs inside this block."""
     from torch._dynamo.callback import callback_handler
 
     entered = ExitStack()
@@ -115,7 +115,7 @@ def around_compilation(context: Callable[[], AbstractContextManager[None]]) -> I
 
 
 def cpu_multiplies_natively(dtype: torch.dtype) -> bool:
-    """Whether oneDNN has instructions for products in this 16-bit type; nothing public tells."""
+    """Return True if this CPU has instructions for matmuls in this 16-bit dtype."""
     if not torch.backends.mkldnn.is_available():
         return False
     if dtype == torch.float16:
@@ -126,23 +126,23 @@ def cpu_multiplies_natively(dtype: torch.dtype) -> bool:
 
 
 def is_parameter_view(tensor: Tensor) -> bool:
-    """Autograd saves a weight's transpose, and only `_base` leads back from that to the weight."""
+    """Return True for a parameter or a view of one, such as the transpose that autograd saves."""
     return isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
 
 
 def version_of(tensor: Tensor) -> int:
-    """The count of in-place writes, which tells whether a copy is still current."""
+    """Return the count of in-place writes to a tensor, which tells whether a copy is still current."""
     return tensor._version
 
 
 def scale_in_place(tensors: list[Tensor], factor: Tensor) -> None:
-    """One kernel for all tensors."""
+    """Multiply all the tensors by `factor` in one kernel."""
     if tensors:
         torch._foreach_mul_(tensors, factor)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether calling the module does more than its class's `forward`. Nothing public tells."""
+    """Return True if calling the module does more than its class's `forward`."""
     forward = module._forward_pre_hooks or module._forward_hooks or "forward" in module.__dict__
     return bool(forward or module._backward_pre_hooks or module._backward_hooks)
 
@@ -168,7 +168,7 @@ def substitute_parameters(module: torch.nn.Module, substitutes: Callable[[Any], 
 
 @contextmanager
 def autograd_inside_operator() -> Iterator[None]:
-    """The dispatcher switches autograd off inside an operator. This is a fresh start, with no outer hooks."""
+    """Enable autograd, which the dispatcher turns off inside an operator, with no outer hooks."""
     with (
         torch._C._ForceDispatchKeyGuard(*_USUAL_KEYS),
         torch.enable_grad(),
@@ -178,12 +178,12 @@ def autograd_inside_operator() -> Iterator[None]:
 
 
 def record_cuda_allocations(enabled: bool) -> None:
-    """Documented, under a private name."""
+    """Start or stop recording the allocator's history. torch documents this under a private name."""
     torch.cuda.memory._record_memory_history("all" if enabled else None)
 
 
 def dump_cuda_allocations(path: str) -> None:
-    """Documented, under a private name."""
+    """Write the recorded history to a file. torch documents this under a private name."""
     torch.cuda.memory._dump_snapshot(path)
 
 
@@ -198,7 +198,7 @@ def allocator_settings() -> str:
 
 
 def fake_tensors() -> AbstractContextManager[Any]:
-    """Tensors with shapes and no values. Meta tensors would not take a model's paths for a real device."""
+    """Return a mode whose tensors have shapes and no values. Unlike meta tensors, they keep their device."""
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
@@ -207,7 +207,7 @@ def is_fake(tensor: Tensor) -> bool:
 
 
 def join_fake_world(rank: int, size: int) -> None:
-    """A process group whose collectives return at once. It ships with torch's test helpers."""
+    """Start a process group whose collectives return at once. It ships with torch's test helpers."""
     from torch.distributed.tensor.debug import _clear_sharding_prop_cache
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -216,7 +216,7 @@ def join_fake_world(rank: int, size: int) -> None:
 
 
 class WatchOperators(TorchDispatchMode):
-    """Shows `watch` every operator of both passes, with the tensors that it took and returned."""
+    """A mode that calls `watch` with every operator of both passes, and its input and output tensors."""
 
     def __init__(self, watch: Callable[[Any, list[Tensor], list[Tensor]], None]) -> None:
         super().__init__()
@@ -229,9 +229,10 @@ class WatchOperators(TorchDispatchMode):
 
 
 def selective_contexts(policy: Callable[..., Any], keepable: Callable[[Any], bool]) -> tuple[Any, Any]:
-    """torch's, but only the operators that the policy could keep must be the same in both runs of a block.
+    """Return torch's contexts for selective checkpointing, with a looser check of the second run.
 
-    torch counts all of them, and an FSDP unit inside the block does other things the second time.
+    Only the operators that the policy could save must be the same in both runs of a block. torch counts all
+    of them, and an FSDP unit inside the block does other things the second time.
     """
     first, second = checkpoint.create_selective_checkpoint_contexts(policy)
     if not torch.compiler.is_compiling():
@@ -249,7 +250,7 @@ class _SecondRun(checkpoint._CachedTorchDispatchMode):
 
 
 def tensors_in(nested: Any) -> list[Tensor]:
-    """Through tuples, lists and dictionaries. torch's tree functions have no public home."""
+    """Return the tensors in nested tuples, lists and dictionaries."""
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
 
 
@@ -259,14 +260,14 @@ def map_tensors(function: Callable[[Tensor], Tensor], nested: Any) -> Any:
 
 
 def compile_through_side_effects() -> None:
-    """transformers' attention sets and resets a global, for which a recomputed block would not compile."""
+    """Let a recomputed block compile although it sets a global, as transformers' attention does."""
     import torch._dynamo.config as dynamo
 
     dynamo.skip_fwd_side_effects_in_bwd_under_checkpoint = True
 
 
 def allow_shapes(count: int) -> None:
-    """Beyond a few graphs of one function, the compiler would run it uncompiled."""
+    """Raise the compiler's limit on graphs for one function, so that it compiles `count` batch shapes."""
     import torch._dynamo.config as dynamo
 
     dynamo.recompile_limit = max(dynamo.recompile_limit, 8 * count)
@@ -274,7 +275,7 @@ def allow_shapes(count: int) -> None:
 
 
 def uncompiled_on_failure() -> AbstractContextManager[Any]:
-    """What the compiler fails on in here runs as it is, with a warning."""
+    """Return a context in which code that fails to compile runs eagerly, with a warning."""
     import torch._dynamo
 
     return torch._dynamo.config.patch(suppress_errors=True)
@@ -322,7 +323,7 @@ def mark_rows_dynamic(*tensors: Tensor) -> None:
 
 
 def async_tp_options(before: Callable[[torch.fx.Graph], None]) -> dict[str, Any]:
-    """For torch.compile: Inductor's pass for asynchronous TP, and one of ours to run before it."""
+    """Return torch.compile's options for Inductor's asynchronous TP pass, with `before` run ahead of it."""
     from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
     class Before(CustomGraphPass):
@@ -336,7 +337,7 @@ def async_tp_options(before: Callable[[torch.fx.Graph], None]) -> dict[str, Any]
 
 
 def enable_symmetric_memory(group: dist.ProcessGroup) -> None:
-    """Deprecated as needless, but without it Inductor silently leaves the group's collectives as they are."""
+    """Enable symmetric memory for a group. It is deprecated, but Inductor skips the group without it."""
     from torch.distributed._symmetric_memory import enable_symm_mem_for_group
 
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
@@ -344,9 +345,10 @@ def enable_symmetric_memory(group: dist.ProcessGroup) -> None:
 
 
 def reduce_unused_parameters(root: torch.nn.Module, on_use: Callable[[torch.nn.Parameter], None]) -> None:
-    """Have FSDP reduce zeros for a gradient that a backward pass left out, and tell of those that it made.
+    """Make FSDP reduce zeros for a missing gradient, and call `on_use` for each one that is computed.
 
-    torch's own switch for the first is missing from 2.11, mixes dtypes as it accumulates, and tells nothing.
+    torch's own switch for the first is missing from 2.11, mixes dtypes as it accumulates, and reports
+    nothing.
     """
     watched: set[Tensor] = set()
 
@@ -390,7 +392,7 @@ def move_fsdp_hooks(unit: torch.nn.Module, block: torch.nn.Module) -> None:
 
 
 def _zero_gradient(parameter: Any) -> Tensor:
-    """Under TP, that of a replicated parameter is a partial sum, which all ranks must reduce alike."""
+    """Return a zero gradient. Under TP, that of a replicated parameter is a partial sum."""
     zeros = torch.zeros(local_shape(parameter), dtype=parameter.dtype, device=parameter.device)
     if not isinstance(parameter, DTensor):
         return zeros
@@ -401,7 +403,7 @@ def _zero_gradient(parameter: Any) -> Tensor:
 
 
 def all_to_all(rows: Tensor, sent: list[int], received: list[int], group_name: str) -> Tensor:
-    """`sent[r]` rows go to rank r. Unlike the public function, it writes nothing in place."""
+    """Send `sent[r]` rows to rank r, and return those received. It writes nothing in place, so it compiles."""
     collectives = torch.ops._c10d_functional
     return collectives.wait_tensor(collectives.all_to_all_single(rows, received, sent, group_name))
 
@@ -416,7 +418,7 @@ def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
 
 @cache
 def why_not_compile(device: torch.device) -> str | None:
-    """What goes wrong when a small kernel is compiled and run, if anything."""
+    """Compile and run a small kernel on the device. Return what went wrong, or None."""
     try:
         torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.zeros(8, device=device))
     except Exception as error:

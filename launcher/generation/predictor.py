@@ -1,4 +1,4 @@
-"""A model that is asked for logits, in one process or with its weights sharded over many."""
+"""Running a model for inference, in one process or with its weights sharded over many."""
 
 import sys
 import time
@@ -17,7 +17,7 @@ from launcher.common.errors import UsageError
 from launcher.common.messages import say
 from launcher.common.progress import tick
 from launcher.config.mesh import MeshShape
-from launcher.config.schema import Config, FsdpConfig
+from launcher.config.schema import Config, FsdpConfig, PrecisionConfig, RecomputeConfig
 from launcher.generation.kv_cache import CachedLayout, KvCache
 from launcher.kernels.attention.tiled import soft_cap
 from launcher.modeling.spec import ModelSpec, allocate
@@ -25,6 +25,7 @@ from launcher.parallel import fsdp
 from launcher.parallel.context import Layout
 from launcher.parallel.device import choose_device
 from launcher.parallel.mesh import Mesh
+from launcher.parallel.parallelize import parallelize
 from launcher.parallel.plan import find
 from launcher.parallel.world import World
 
@@ -37,7 +38,7 @@ _SECONDS_BETWEEN_LINES = 60
 
 
 class Predictor(nn.Module):
-    """Each rank has its own rows. A pass is collective over `world`, since it gathers the weights."""
+    """Computes logits for this rank's own sequences. A pass gathers weights, and so is collective."""
 
     def __init__(
         self, spec: ModelSpec, context: int, device: torch.device, world: World | None = None
@@ -50,7 +51,10 @@ class Predictor(nn.Module):
     def map(
         self, work: Callable[[list[T]], list[R]], items: Sequence[T], batch: int, key: Callable[[T], int]
     ) -> list[R]:
-        """A result for each item, on every rank. The ranks share out batches of a like `key`. Collective."""
+        """Apply `work` to batches of the items, and return every item's result on every rank. Collective.
+
+        Items with a similar `key` share a batch, and the batches are shared out among the ranks.
+        """
         order = sorted(range(len(items)), key=lambda index: -key(items[index]))
         rank, ranks = (self.world.rank, self.world.size) if self.world else (0, 1)
         results: dict[int, R] = {}
@@ -60,19 +64,19 @@ class Predictor(nn.Module):
             results.update(zip(indices, work([items[index] for index in indices]), strict=True))
         if self.world:
             while self.world.highest(0):  # another rank still needs this one's share of the weights
-                self._run(*self._whole([[0]]), lambda output: output)
+                self._run(*self._padded([[0]]), lambda output: output)
             results = {index: result for part in self.world.gather(results) for index, result in part.items()}
         return [results[index] for index in range(len(items))]
 
     def first_logits(self, rows: list[list[int]], cache: KvCache) -> Tensor:
-        """Of the token after each row. It fills `cache`, which is empty."""
-        inputs, whole = self._whole(rows)
-        layout = CachedLayout(whole.positions, whole.starts, cache=cache, length=inputs.shape[1])
+        """Return the logits of the token after each sequence, and fill the empty `cache`."""
+        inputs, padded = self._padded(rows)
+        layout = CachedLayout(padded.positions, padded.starts, cache=cache, length=inputs.shape[1])
         ends = [len(row) - 1 for row in rows]
         return self._pass(inputs, layout, lambda output: self._logits(output[list(range(len(rows))), ends]))
 
     def later_logits(self, rows: list[list[int]], cache: KvCache) -> Tensor:
-        """Of the token after each row, of which `cache` holds all but the last token."""
+        """Return the logits of the token after each sequence. `cache` holds all but its last token."""
         inputs = torch.tensor([row[-1:] for row in rows], device=self.device)
         positions = torch.tensor([[len(row) - 1] for row in rows])
         length = max(map(len, rows))
@@ -80,7 +84,7 @@ class Predictor(nn.Module):
         return self._pass(inputs, layout, lambda output: self._logits(output[:, 0]))
 
     def likelihoods(self, pairs: list[Pair]) -> list[tuple[float, bool]]:
-        """The log-probability of each continuation, and whether it is the greedy one."""
+        """Return the log-probability of each continuation, and whether it is the greedy one."""
         # Answers of one token to one question share a row.
         inputs = [tuple((context + rest)[:-1][-self.context :]) for context, rest in pairs]
         rows = {row: index for index, row in enumerate(dict.fromkeys(inputs))}
@@ -91,10 +95,10 @@ class Predictor(nn.Module):
                 for row, (_, rest) in zip(inputs, pairs, strict=True)
             ]
 
-        return self._pass(*self._whole(list(map(list, rows))), read)
+        return self._pass(*self._padded(list(map(list, rows))), read)
 
     def forward(self, inputs: Tensor, layout: Layout, read: Callable[[Tensor], R]) -> R:
-        """`read` runs in here, where FSDP has gathered the head."""
+        """Return `read` of the network's output. It runs in here, where FSDP has gathered the head."""
         return read(self.spec.forward(self.network, inputs, layout))
 
     def _pass(self, inputs: Tensor, layout: Layout, read: Callable[[Tensor], R]) -> R:
@@ -108,8 +112,8 @@ class Predictor(nn.Module):
         self.before_pass()
         return self(inputs, layout, read)
 
-    def _whole(self, rows: list[list[int]]) -> tuple[Tensor, Layout]:
-        """Padding follows a row, where no causal model sees it."""
+    def _padded(self, rows: list[list[int]]) -> tuple[Tensor, Layout]:
+        """Return the sequences as one tensor, padded on the right, where no causal model looks."""
         inputs = pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(self.device)
         return inputs, Layout.whole(torch.arange(inputs.shape[1], device=self.device).repeat(len(rows), 1))
 
@@ -129,7 +133,7 @@ class Predictor(nn.Module):
 
 
 def _with_progress(batches: range, is_quiet: bool) -> Iterator[int]:
-    """A bar on a terminal, and in a log a line from time to time."""
+    """Yield the batches, with a progress bar on a terminal and an occasional line in a log."""
     if is_quiet or sys.stderr.isatty():
         yield from tqdm(batches, unit="batch", leave=False, disable=is_quiet)
         return
@@ -144,22 +148,27 @@ def _with_progress(batches: range, is_quiet: bool) -> Iterator[int]:
 def load_predictor(
     spec: ModelSpec, checkpoint: Checkpoint | None, config: Config, context: int, world: World | None
 ) -> Predictor:
-    """In fp32, with the spec's own weights if there is no checkpoint. Collective over `world`."""
+    """Load a model in fp32, from the checkpoint or else from the spec. Collective over `world`."""
     device = world.device if world else choose_device(config.run.device)
-    predictor, mesh, holder = Predictor(spec, context, device, world), None, device
+    predictor, mesh, state_device = Predictor(spec, context, device, world), None, device
     size = sum(parameter.numel() for parameter in spec.network.parameters())
     if world and (world.size > 1 or config.offload.parameters):
-        mesh, config = Mesh(MeshShape(shard=world.size), world), replace(config, fsdp=FsdpConfig())
-        policy = fsdp.ReshardPolicy.choose(config, mesh.shape, size, fsdp.device_memory(world))
-        fsdp.apply_fsdp(predictor, spec.network, spec.plan, mesh, config, torch.float32, policy)
+        mesh = Mesh(MeshShape(shard=world.size), world)
+        for_inference = replace(
+            config,
+            fsdp=FsdpConfig(),
+            precision=PrecisionConfig(param_dtype="fp32"),
+            recompute=RecomputeConfig(),
+        )
+        parallelize(spec.network, spec.plan, for_inference, mesh, root=predictor)
         if config.offload.parameters:
-            holder = torch.device("cpu")
+            state_device = torch.device("cpu")
     elif 4 * size > (memory := fsdp.own_memory(device, per_node=1)):
         raise UsageError(
             f"The model takes {4 * size / 2**30:.0f} GiB, and one device has {memory / 2**30:.0f}; spread it "
             "with run.nproc=N, or keep it on the host with offload=cpu."
         )
-    allocate(spec.network, holder)
+    allocate(spec.network, state_device)
     load_parameters(dict(spec.network.named_parameters()), spec, checkpoint, mesh=mesh)
     for module in spec.network.modules():
         for name, buffer in module.named_buffers(recurse=False):

@@ -1,4 +1,4 @@
-"""A linear layer for each group of rows, in one operator of fixed shape however the rows are grouped."""
+"""A grouped matmul: a linear layer for each group of rows, as one operator of fixed shape."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -13,7 +13,10 @@ from launcher.kernels.matmul import matmul_dtype
 
 @torch.library.custom_op("meshlaunch::grouped_linear", mutates_args=())
 def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """`x` is (rows, in) and `weights` (groups, out, in). Group g has the rows up to `ends[g]`, an int32."""
+    """Multiply each group of rows by its own weight. Group g has the rows up to `ends[g]`, an int32.
+
+    `x` is (rows, in) and `weights` is (groups, out, in).
+    """
     if not len(x):
         return x.new_empty(0, weights.shape[1])
     if _has_kernel(x, weights):
@@ -26,7 +29,7 @@ def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 
 @torch.library.custom_op("meshlaunch::grouped_outer", mutates_args=())
 def _grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-    """a.T @ b over the rows of each group."""
+    """Return a.T @ b over the rows of each group."""
     if not len(a):
         return a.new_zeros(len(ends), a.shape[1], b.shape[1])
     if _has_kernel(a, b):
@@ -46,7 +49,7 @@ def _grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
 
 
 def _has_kernel(x: Tensor, other: Tensor) -> bool:
-    """It takes rows of a multiple of 16 bytes. Without it, the host reads the groups' sizes and loops."""
+    """Return True if torch's grouped kernel takes these operands. Otherwise the host must loop."""
     is_aligned = all(side % 8 == 0 for side in (x.shape[1], *other.shape[1:]))
     if not (x.is_cuda and x.dtype == torch.bfloat16 and is_aligned):
         return False
@@ -60,7 +63,7 @@ def _groups(ends: Tensor) -> Iterator[tuple[int, slice]]:
 
 
 def _multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
-    """Not by oneDNN, which would compile and keep a kernel for each new number of rows."""
+    """Write a @ b to `out`. It avoids oneDNN, which would keep a kernel for each new number of rows."""
     dtype = matmul_dtype(a.dtype, a.device)
     if dtype == a.dtype:
         torch.mm(a, b, out=out)

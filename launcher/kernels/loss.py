@@ -1,8 +1,8 @@
-"""Scores of tokens, fused with the output projection so that the logits of a whole batch never exist.
+"""The fused loss: token scores computed together with the output projection, in chunks of tokens.
 
-A few tokens at a time, a pass makes their logits, turns those into their own gradient in place, and
-multiplies that out. Cross-entropy knows its gradient ahead, and needs one such pass. Any other loss takes
-one for the scores and a second for the gradient.
+So the logits of a whole batch never exist. A pass makes the logits of one chunk, turns them into their own
+gradient in place, and multiplies that out. Cross-entropy knows its gradient in advance, and needs one such
+pass. Any other loss takes one for the scores and a second for the gradient.
 """
 
 from dataclasses import dataclass
@@ -49,7 +49,7 @@ class LossOptions:
 
 @dataclass(frozen=True)
 class Logits:
-    """Those of a micro-batch's labelled tokens. Its methods are collective over a split vocabulary."""
+    """The logits of a micro-batch's labelled tokens, not yet computed. Under TP, using them is collective."""
 
     hidden: Tensor  # (tokens, dim); with no vocabulary, the logits themselves
     vocabulary: Vocabulary | None
@@ -57,7 +57,7 @@ class Logits:
     options: LossOptions = LossOptions()
 
     def scores(self) -> Scores:
-        """Differentiable, for any loss."""
+        """Return the scores, which any differentiable loss can use."""
         if self.vocabulary is None:
             logits = self.hidden.float()
             logsumexp = logits.logsumexp(1)
@@ -65,7 +65,7 @@ class Logits:
         return Scores(*_Scores.apply(self, *self._operands()))
 
     def cross_entropy(self, factor: float, z_loss: float = 0) -> tuple[Tensor, Scores]:
-        """`factor` × the sum of cross-entropy and `z_loss` × logsumexp², and scores that are only to read."""
+        """Return `factor` × the sum of cross-entropy and `z_loss` × logsumexp², and detached scores."""
         if self.vocabulary is None or not torch.is_grad_enabled():
             scores = self.scores()
             return _summed_loss(scores, factor, z_loss), scores
@@ -74,25 +74,26 @@ class Logits:
 
     @torch.no_grad()
     def scores_and_hits(self) -> tuple[Scores, Tensor]:
-        """Scores that are only to read, and whether each label is the argmax of its logits."""
+        """Return detached scores, and whether each label is the argmax of its logits."""
         if self.vocabulary is None:
             return self.scores(), self.hidden.argmax(1) == self.labels
         tops = self.hidden.new_empty(len(self.hidden), dtype=torch.float32), torch.empty_like(self.labels)
         scores, _ = _project(self, None, (False,) * 4, tops)
-        return scores, _likeliest(*tops, self.vocabulary) == self.labels
+        return scores, _argmax_over_ranks(*tops, self.vocabulary) == self.labels
 
     def _operands(self) -> tuple[Tensor | None, ...]:
-        """What autograd must be shown, in the order of the gradients that `_project` gives."""
+        """Return the tensors that autograd must see, in the order of the gradients from `_project`."""
         assert self.vocabulary is not None
         return self.hidden, self.vocabulary.weight, self.vocabulary.bias, self.vocabulary.update
 
 
 def tokens_at_once(vocab_size: int, device_type: str) -> int:
+    """Return the number of tokens in a chunk."""
     return max(1, _LOGITS_AT_ONCE[device_type] // vocab_size // 128) * 128
 
 
-def _likeliest(logits: Tensor, places: Tensor, vocabulary: Vocabulary) -> Tensor:
-    """Token ids, from the highest logits of each rank's part and their places in it. Collective."""
+def _argmax_over_ranks(logits: Tensor, places: Tensor, vocabulary: Vocabulary) -> Tensor:
+    """Return the ids of the likeliest tokens, given each rank's top logits and their places. Collective."""
     ids = places + vocabulary.first
     if vocabulary.group is not None:
         highest = logits.clone()
@@ -146,10 +147,11 @@ class _Scores(torch.autograd.Function):
 def _project(
     logits: Logits, gains: Tensor | None, wanted: tuple[bool, ...], tops: tuple[Tensor, Tensor] | None = None
 ) -> tuple[Scores, list[Tensor | None]]:
-    """The scores, and the `wanted` gradients of the hidden states, the weight, the bias and the update.
+    """Return the scores, and the `wanted` gradients of the hidden states, weight, bias and LoRA update.
 
-    `gains` is (tokens, 3): the gradient of logprob, and that of logsumexp as a + b × logsumexp.
-    `tops` are filled with the highest of this rank's logits for each token, and its place among them.
+    `gains` is (tokens, 3): the gradient of logprob, and a and b, where that of logsumexp is a + b ×
+    logsumexp. `tops` are filled with the highest of this rank's logits for each token, and its place among
+    them.
     """
     vocabulary, options, dtype = logits.vocabulary, logits.options, logits.hidden.dtype
     assert vocabulary is not None
@@ -175,11 +177,11 @@ def _project(
     step = tokens_at_once(vocabulary.widest, hidden.device.type)
     for start in range(0, len(hidden), step):
         rows = slice(start, start + step)
-        product = _multiply(hidden[rows], weight, bias, update)
+        chunk = _multiply(hidden[rows], weight, bias, update)
         if tops is not None:  # the scale and the softcap keep the order
-            tops[0][rows], tops[1][rows] = product[:, :size].max(1)
+            tops[0][rows], tops[1][rows] = chunk[:, :size].max(1)
         scores.logprob[rows], scores.logsumexp[rows], dlogits = softmax(
-            product,
+            chunk,
             labels[rows],
             None if gains is None else gains[rows],
             size,
@@ -187,7 +189,7 @@ def _project(
             options.logit_scale,
             options.softcap,
         )
-        del product
+        del chunk
         if dhidden is not None:
             dhidden[rows, own] = matmul(dlogits, weight)
             if update is not None:

@@ -1,4 +1,4 @@
-"""Recurrences and causal convolutions, restarted at each document of rows that one process holds whole."""
+"""Recurrences and causal convolutions that restart at each document of a packed sequence."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -28,7 +28,10 @@ def scan_documents(
     starts: Tensor,
     boundaries: Boundaries | None,
 ) -> Tensor:
-    """`kernel(*sequences, *weights)` as if each document were a row. `starts` marks them, on the host."""
+    """Return `kernel(*sequences, *weights)` as if each document were a sequence of its own.
+
+    `starts` marks the documents, on the host.
+    """
     if compat.is_fake(starts) or not starts[:, 1:].any():  # a plan takes each row to be one document
         return kernel(*sequences, *weights)
     marks, device = starts.numpy().tobytes(), sequences[0].device
@@ -57,7 +60,7 @@ def _warn_once(reason: str) -> None:
 
 
 def _edges(marks: bytes) -> NDArray[np.int64]:
-    """Where each document begins, with the rows laid end to end, and where the last one ends."""
+    """Return where each document begins, with the sequences laid end to end, and where the last one ends."""
     return np.append(np.flatnonzero(np.frombuffer(marks, dtype=np.bool_)), len(marks))
 
 
@@ -72,10 +75,10 @@ def _boundaries(marks: bytes, kind: Boundaries, device: torch.device) -> Tensor:
 
 @lru_cache(maxsize=16)
 def _batches(marks: bytes, device: torch.device) -> tuple[list[tuple[int, int]], Tensor, Tensor]:
-    """Documents whose lengths round up to one power of two share a batch, so that calls are few.
+    """Group the documents into padded batches, one for each power of two of their lengths.
 
-    Gives each batch's shape, the token that each place in them reads, and the place of each token. A short
-    document is padded with copies of its last token, which a causal kernel keeps from the real ones.
+    Return each batch's shape, the token that each place in them reads, and the place of each token. A short
+    document is padded with copies of its last token, which a causal kernel hides from the real ones.
     """
     edges = _edges(marks)
     firsts, lengths = edges[:-1], np.diff(edges)

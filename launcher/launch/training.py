@@ -41,18 +41,18 @@ def train_as_rank(config: Config) -> Result:
 
 
 def evaluate_as_rank(config: Config) -> dict[str, Any]:
-    from launcher.train.finished import evaluate
+    from launcher.train.commands import evaluate
 
     return evaluate(config)
 
 
 def generate_as_rank(config: Config, prompt: str, **sampling: Any) -> str:
-    from launcher.train.finished import generate
+    from launcher.train.commands import generate
 
     return generate(config, prompt, **sampling)
 
 
 def generate_file_as_rank(config: Config, prompts: str, out: str | None, **sampling: Any) -> None:
-    from launcher.train.finished import generate_file
+    from launcher.train.commands import generate_file
 
     generate_file(config, prompts, out, **sampling)

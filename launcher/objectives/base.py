@@ -3,15 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Protocol
 
 from torch import Tensor, nn
 
+from launcher.batching.batch import Batch, MicroBatch, Totals
+from launcher.batching.micro_batcher import Slicer
+from launcher.batching.source import BatchSource, Prefetcher
 from launcher.checkpoint.state import NamedState
 from launcher.config.schema import Config
+from launcher.data.sequences import TrainData
 from launcher.kernels.loss import Logits
 from launcher.modeling.spec import Flops, ModelSpec
-from launcher.objectives.batch import Batch, MicroBatch, Totals
 from launcher.parallel.mesh import Mesh
 from launcher.tracking.metrics import Metrics
 
@@ -40,6 +44,7 @@ class Model(Protocol):
 
     spec: ModelSpec
     mesh: Mesh
+    slicer: Slicer
     parameters: dict[str, nn.Parameter]  # this rank's shards
 
     def buffers(self) -> dict[str, Tensor]: ...
@@ -79,6 +84,10 @@ class Objective(ABC):
         """Return what checkpoints must hold for this objective, by name."""
         return {}
 
+    def batch_source(self, data: TrainData, model: Model, last_step: int) -> BatchSource:
+        """Return the source of the training batches. By default they are the data's own. Collective."""
+        return Prefetcher(data, model.slicer, last_step)
+
     def prepare(self, batch: Batch) -> Batch:
         """Return the batch with any further columns that `loss` needs. Collective."""
         return batch
@@ -86,3 +95,9 @@ class Objective(ABC):
     def flops(self, model: Flops) -> Flops:
         """Return the FLOPs of a step, given those of one forward and one backward pass of the model."""
         return model
+
+
+def build_objective(config: Config) -> Objective:
+    """Return the objective that the config names. Its module is imported only now."""
+    module, _, name = config.objective.kind.implementation.partition(":")
+    return getattr(import_module(f"launcher.objectives.{module}"), name)(config)

@@ -7,16 +7,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from launcher.batching.batch import MicroBatch, sum_by_document
 from launcher.common.errors import RankError, UsageError
 from launcher.config.schema import Config
 from launcher.config.targets import check_args, import_callable
 from launcher.kernels.loss import Logits
 from launcher.objectives.base import Model, Objective, Tokens
-from launcher.objectives.batch import MicroBatch, sum_by_document
 from launcher.parallel.device import random_state
 from launcher.tracking.metrics import Metrics, check_name
 
-_TRIAL_TOKENS = 12  # in documents of 4
+_SELF_TEST_TOKENS = 12  # in documents of 4
 
 
 class CustomObjective(Objective):
@@ -71,29 +71,32 @@ class CustomObjective(Objective):
         return entries
 
     def check(self, device: torch.device, *, cuts_documents: bool) -> None:
-        """Try the function on made-up tokens, whole and in two parts, as ranks would have them."""
+        """Refuse a function whose values depend on how the tokens are shared among ranks.
+
+        It is called on made-up tokens, once together and once in two parts.
+        """
         before, summed = random_state(device), []
 
         def entries_of(part: slice) -> Mapping[str, Tensor]:
             def document_sum(values: Tensor) -> Tensor:
                 summed.append(values)
-                return sum_by_document(values, documents, _TRIAL_TOKENS, None)
+                return sum_by_document(values, documents, _SELF_TEST_TOKENS, None)
 
-            index = torch.arange(_TRIAL_TOKENS, device=device)[part]
+            index = torch.arange(_SELF_TEST_TOKENS, device=device)[part]
             documents, positions = index // 4, index % 4
             scores = (-0.3 - index * 0.37 % 2.1).requires_grad_(), (1 + index * 0.53 % 1.7).requires_grad_()
-            sizes = _TRIAL_TOKENS, _TRIAL_TOKENS // 4
+            sizes = _SELF_TEST_TOKENS, _SELF_TEST_TOKENS // 4
             columns = dict.fromkeys(self.config.columns, torch.ones(len(index), device=device))
             return self.entries(
                 Tokens(*scores, index % 5, positions, documents, *sizes, document_sum, columns)
             )
 
-        whole = entries_of(slice(None))
+        together = entries_of(slice(None))
         if not torch.equal(before, random_state(device)):
             return  # like dropout, it is not the same twice
         cut = 6 if cuts_documents and not summed else 4
         parts = entries_of(slice(cut)), entries_of(slice(cut, None))
-        for name, values in whole.items():
+        for name, values in together.items():
             joined = torch.cat([part.get(name, values[:0]) for part in parts]).float()
             if joined.shape != values.shape or not joined.allclose(values.float(), 1e-4, 1e-6, True):
                 raise UsageError(
@@ -104,6 +107,8 @@ class CustomObjective(Objective):
 
 
 class _Columns(dict[str, Tensor]):
+    """The data's columns, with a helpful error for one that `objective.columns` does not list."""
+
     def __missing__(self, name: str) -> Tensor:
         listed = ",".join([*self, name])
         raise UsageError(f"The objective reads the column {name!r}; add 'objective.columns=[{listed}]'.")

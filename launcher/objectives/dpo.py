@@ -4,18 +4,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from launcher.batching.batch import Batch, MicroBatch, Totals, sum_over_group
 from launcher.checkpoint.state import NamedState
 from launcher.config.schema import Config
 from launcher.kernels.loss import Logits
 from launcher.modeling.spec import Flops
 from launcher.objectives.base import Model, Objective, Tokens
-from launcher.objectives.batch import Batch, MicroBatch, Totals, sum_over_group
 from launcher.objectives.reference import REFERENCE_LOGPROB, Reference
 from launcher.tracking.metrics import Metrics
 
 
 class Preference(Objective):
-    """A sequence's documents alternate: a chosen answer, then its rejected one, each after the prompt."""
+    """DPO, IPO and SimPO. A sequence's documents alternate between a chosen answer and its rejected one."""
 
     uses_dropout = False  # the rewards compare the model with one that has none
 

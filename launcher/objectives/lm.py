@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from launcher.batching.batch import MicroBatch
 from launcher.kernels.loss import Logits
 from launcher.objectives.base import Objective, Tokens
-from launcher.objectives.batch import MicroBatch
 from launcher.tracking.metrics import Metrics
 
 

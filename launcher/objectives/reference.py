@@ -1,7 +1,8 @@
-"""A reference model: the run's initial weights, which take turns with the trained ones.
+"""The reference model of an objective such as DPO: the run's initial weights.
 
-It is no second model, only a copy of this rank's shards of the weights that a checkpoint holds. So it lies
-on any mesh as they do, and under LoRA it is as small as the adapters.
+It is not a second model, only a copy of this rank's shards of the weights that a checkpoint holds, which are
+swapped in for a forward pass. So it is sharded like them on any mesh, and under LoRA it is as small as the
+adapters.
 """
 
 from collections.abc import Iterator, Mapping
@@ -12,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from launcher.batching.batch import Batch, MicroBatch
 from launcher.checkpoint.components import BufferState, load_buffers
 from launcher.checkpoint.tensors import Reader
 from launcher.common.errors import UsageError
 from launcher.kernels.loss import Logits
 from launcher.objectives.base import Model
-from launcher.objectives.batch import Batch, MicroBatch
 from launcher.parallel.mesh import local, plain
 from launcher.parallel.world import World
 from launcher.tracking.metrics import Metrics
@@ -27,7 +28,7 @@ REFERENCE_LOGPROB = "reference_logprob"  # the column with each label's log-prob
 
 class Reference:
     def __init__(self, model: Model) -> None:
-        """Allocate it, before the model's weights are loaded."""
+        """Allocate the copy. The model's weights need not be loaded yet."""
         self.model, self.device = model, model.mesh.device
         self.live_weights = {
             name: weight
@@ -39,7 +40,7 @@ class Reference:
         self.buffer_state = BufferState(lambda: self.buffers)
 
     def copy_model(self) -> None:
-        """Take the weights that the model has now."""
+        """Make the model's current weights the reference."""
         for name, weight in self.live_weights.items():
             local(self.weights[name]).copy_(local(weight))
         self.buffers = {name: buffer.clone() for name, buffer in self.model.buffers().items()}
@@ -70,7 +71,7 @@ class Reference:
 
     @contextmanager
     def _swapped_in(self) -> Iterator[None]:
-        """The model must hold no gathered weights, on entry and on exit."""
+        """Give the model the reference's weights in this block. None may be gathered at its start or end."""
         self._swap()
         try:
             yield

@@ -1,6 +1,7 @@
-"""Muon, with the orthogonalisation shared out: a matrix goes whole to one rank, and comes back in parts.
+"""The Muon optimizer, with the orthogonalisation shared out among the ranks.
 
-That happens within one replica, which then broadcasts the parts to the others.
+The shards of each matrix's gradient are gathered on one rank, which sends back the shards of the update. That
+happens within one replica, which then broadcasts them to the others.
 """
 
 import math
@@ -17,24 +18,24 @@ from launcher.parallel.mesh import Mesh, local
 
 
 def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """Five Newton-Schulz steps on each matrix, with the coefficients of Jordan et al. (2024)."""
+    """Orthogonalise each matrix approximately, by the five Newton-Schulz steps of Jordan et al. (2024)."""
     if matrix.shape[-2] > matrix.shape[-1]:
         return orthogonalise(matrix.mT, dtype).mT
     x = (matrix / matrix.square().sum((-2, -1), keepdim=True).sqrt().clamp(min=1e-7)).to(dtype)
-    add_product = torch.addmm if matrix.ndim == 2 else torch.baddbmm
+    add_matmul = torch.addmm if matrix.ndim == 2 else torch.baddbmm
     for _ in range(5):
         gram = x @ x.mT
-        x = add_product(x, add_product(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        x = add_matmul(x, add_matmul(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x.float()
 
 
-def _is_cut(matrix: Tensor) -> bool:
-    """Whether a rank holds less than whole matrices of it. The same on every rank."""
+def _is_split(matrix: Tensor) -> bool:
+    """Return True if the ranks hold only parts of this parameter's matrices. It is the same on every rank."""
     return matrix.ndim == 2 or local(matrix).shape[1:] != matrix.shape[1:]
 
 
 class Muon(torch.optim.Optimizer):
-    """Updates are scaled to the size of AdamW's, so that one learning rate serves both."""
+    """Muon for sharded matrices. Its updates have the size of AdamW's, so one learning rate serves both."""
 
     found_inf: Tensor  # 1 to skip the step and 0 to take it, as for torch's fused optimizers
 
@@ -49,8 +50,8 @@ class Muon(torch.optim.Optimizer):
         self.group, self.copies = mesh.replica_groups
         self.dtype = torch.float32 if dtype == torch.float32 else matmul_dtype(torch.bfloat16, mesh.device)
         # By size, so that the ranks of a round finish together.
-        self.matrices = sorted(filter(_is_cut, matrices), key=lambda matrix: matrix.numel())
-        self.whole_experts = [matrix for matrix in matrices if not _is_cut(matrix)]  # these need not travel
+        self.matrices = sorted(filter(_is_split, matrices), key=lambda matrix: matrix.numel())
+        self.local_experts = [matrix for matrix in matrices if not _is_split(matrix)]  # these need not travel
         own = [compat.local_region(matrix) for matrix in self.matrices]
         self.regions = mesh.world.gather(own, self.group)
         self.senders = [self._choose_senders(index) for index in range(len(self.matrices))]
@@ -60,19 +61,22 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         indices, ranks, replicas = range(len(self.matrices)), self.group.size(), self.copies.size()
-        turns = [indices[first : first + ranks] for first in indices[::ranks]]  # rank r takes turn[r]
-        for first in range(0, len(turns), replicas):
-            self._take_turns(turns[first : first + replicas])
-        for stack in self.whole_experts:
-            self._apply(stack, orthogonalise(self._direction(stack), self.dtype))
+        batches = [indices[first : first + ranks] for first in indices[::ranks]]  # rank r takes batch[r]
+        for first in range(0, len(batches), replicas):
+            self._update_batches(batches[first : first + replicas])
+        for experts in self.local_experts:
+            self._apply(experts, orthogonalise(self._direction(experts), self.dtype))
 
-    def _take_turns(self, turns: list[range]) -> None:
-        """Replica r takes turns[r]. A rank holds the parts of its own turn, and of one more at a time."""
+    def _update_batches(self, batches: list[range]) -> None:
+        """Update several batches of matrices, of which replica r orthogonalises `batches[r]`.
+
+        A rank holds the updates of its own batch, and of one more at a time.
+        """
         own = self.copies.rank()
-        if own < len(turns):
-            found = self._updates(turns[own])
-        for replica, turn in enumerate(turns):
-            matrices = [self.matrices[index] for index in turn]
+        if own < len(batches):
+            found = self._updates(batches[own])
+        for replica, batch in enumerate(batches):
+            matrices = [self.matrices[index] for index in batch]
             sizes = [local(matrix).numel() for matrix in matrices]
             if replica == own:
                 updates = found
@@ -93,33 +97,33 @@ class Muon(torch.optim.Optimizer):
         size = 0.2 * math.sqrt(max(matrix.shape[-2:]))
         weights.addcmul_(update.view(weights.shape).to(weights.device), lr, value=-size)
 
-    def _updates(self, turn: range) -> Tensor:
-        """This rank's part of each matrix's update, end to end."""
+    def _updates(self, batch: range) -> Tensor:
+        """Return this rank's shard of each matrix's update, concatenated. Collective."""
         rank, ranks = self.group.rank(), range(self.group.size())
         nothing = torch.empty(0, device=self.device)
-        directions = [self._direction(self.matrices[index]) for index in turn]
+        directions = [self._direction(self.matrices[index]) for index in batch]
         sent = [nothing] * len(ranks)
-        for owner, index in enumerate(turn):
+        for owner, index in enumerate(batch):
             if rank in self.senders[index]:
                 sent[owner] = directions[owner]
-        kept = [direction.numel() for direction in directions] + [0] * (len(ranks) - len(turn))
-        if rank >= len(turn):
+        kept = [direction.numel() for direction in directions] + [0] * (len(ranks) - len(batch))
+        if rank >= len(batch):
             self._all_to_all(sent, [0] * len(ranks))
             return self._all_to_all([nothing] * len(ranks), kept)
 
-        whole = torch.empty(self.matrices[turn[rank]].shape, device=self.device)
-        regions = [self.regions[other][turn[rank]] for other in ranks]
+        full = torch.empty(self.matrices[batch[rank]].shape, device=self.device)
+        regions = [self.regions[other][batch[rank]] for other in ranks]
         sizes = [0] * len(ranks)
-        for sender in self.senders[turn[rank]]:
-            sizes[sender] = whole[regions[sender]].numel()
+        for sender in self.senders[batch[rank]]:
+            sizes[sender] = full[regions[sender]].numel()
         for region, part in zip(regions, self._all_to_all(sent, sizes).split(sizes), strict=True):
             if len(part):
-                whole[region] = part.view(whole[region].shape)
-        whole = orthogonalise(whole, self.dtype)
-        return self._all_to_all([whole[region] for region in regions], kept)
+                full[region] = part.view(full[region].shape)
+        full = orthogonalise(full, self.dtype)
+        return self._all_to_all([full[region] for region in regions], kept)
 
     def _direction(self, matrix: nn.Parameter) -> Tensor:
-        """This rank's part of the Nesterov direction."""
+        """Advance the momentum, and return this rank's shard of the Nesterov direction."""
         momentum = local(self.state[matrix]["momentum"])
         if matrix.grad is None:
             return momentum.to(self.device)
@@ -128,7 +132,7 @@ class Muon(torch.optim.Optimizer):
         return grad.lerp(momentum, self.config.momentum).to(self.device)
 
     def _choose_senders(self, index: int) -> set[int]:
-        """Of the ranks that hold the same part of a matrix, the one nearest to its owner sends it."""
+        """Return the ranks that send a matrix's shards to its owner: for each shard, the nearest holder."""
         owner = index % self.group.size()
         nearest_last = sorted(range(self.group.size()), key=lambda rank: -abs(rank - owner))
         return set({str(self.regions[rank][index]): rank for rank in nearest_last}.values())

@@ -1,4 +1,4 @@
-"""The learning rate, as a function of the step, and its climb after a resume that raised it."""
+"""The learning-rate schedule, and the second warm-up after a resume that raises the learning rate."""
 
 import logging
 import math
@@ -14,7 +14,7 @@ _SHARP = 1.5  # a change of the rate by this factor, either way, is worth a line
 
 
 def learning_rate(config: Config, step: int, progress: Progress | None = None) -> float:
-    """For the update of `step`, counted from 1. Without `progress`, as if the run had no re-warm-up."""
+    """Return the learning rate of `step`, counted from 1. Without `progress`, ignore any re-warm-up."""
     rate = _scheduled(config, step)
     if progress is None or progress.rewarmup_lr is None:
         return rate
@@ -40,7 +40,7 @@ def _scheduled(config: Config, step: int) -> float:
 
 
 def resume_schedule(config: Config, checkpoint: Checkpoint, progress: Progress) -> None:
-    """Begin a climb in `progress` if the resume makes the run longer, and so raises its learning rate."""
+    """Start a re-warm-up in `progress` if the resume makes the run longer and so raises its learning rate."""
     stored, step = checkpoint.config, progress.step
     before = replace(
         config,

@@ -1,4 +1,4 @@
-"""Attention as one torch operator, traffic included.
+"""Attention as one custom torch operator, including the ring's communication.
 
 To torch.compile, selective recomputation and fake tensors it is then a single node with known shapes,
 whatever the documents in a batch are and however many ranks take part.
@@ -41,10 +41,11 @@ def attention(
     window: int | None,
     softcap: float | None,
 ) -> tuple[Tensor, Tensor]:
-    """q is (tokens, heads, dim); `starts` marks the documents of the whole rows, and stays on the host.
+    """Return the output and the log-sum-exp of causal attention within each document.
 
-    The log-sum-exp is (heads, tokens), as the fused kernels have it. A head's sink is merged like one more
-    block of keys, whose value is zero. So the kernels need not know of it, in either pass.
+    q is (tokens, heads, dim). `starts` marks the documents of the full sequences, and stays on the host. The
+    log-sum-exp is (heads, tokens), as the fused kernels have it. A head's sink is merged like one more block
+    of keys whose value is zero, so the kernels need not know of it.
     """
     setting = _prepare(q, k, starts, group, scale, window, softcap)
     # The CPU kernel silently misreads a tensor whose last dimension is strided.
@@ -64,7 +65,7 @@ def _attention_backward(
     window: int | None,
     softcap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`tensors` are the output's gradient, q, k, v, the output and the log-sum-exp."""
+    """Return dq, dk and dv. `tensors` are the output's gradient, q, k, v, the output and its log-sum-exp."""
     setting = _prepare(tensors[1], tensors[2], starts, group, scale, window, softcap)
     dout, q, k, v, out, lse = (tensor.contiguous() for tensor in tensors)
     dq, dk, dv = ring.backward(*setting, dout, q, k, v, out, lse.T)
@@ -102,7 +103,10 @@ attention.register_autograd(_differentiate, setup_context=_save)
 
 @torch.library.custom_op("meshlaunch::chunk_starts", mutates_args=())
 def chunk_starts(starts: Tensor, size: int) -> Tensor:
-    """Cuts each document into documents of `size` tokens. An operator, so that no host code is compiled."""
+    """Return `starts` with each document cut into pieces of `size` tokens.
+
+    It is an operator so that no host code is compiled.
+    """
     columns = torch.arange(starts.shape[1], device=starts.device)
     return (columns - (columns * starts).cummax(1).values) % size == 0
 

@@ -25,7 +25,10 @@ _MODELS = count()
 
 
 class UnusedParameters:
-    """A parameter that a rank did not use adds zeros. If no rank used it, it has no gradient, as in torch."""
+    """Makes a rank reduce zeros for a parameter that it did not use.
+
+    A parameter that no rank used has no gradient, as in plain torch.
+    """
 
     def __init__(self, world: World, roots: list[nn.Module], parameters: Mapping[str, nn.Parameter]) -> None:
         self.world, self.parameters, self.used = world, parameters, set[Any]()
@@ -33,13 +36,16 @@ class UnusedParameters:
             compat.reduce_unused_parameters(root, self.used.add)
 
     def watch(self, parameters: Iterable[nn.Parameter]) -> None:
-        """Those that FSDP leaves to autograd."""
+        """Also track these parameters, which FSDP does not manage."""
         for parameter in parameters:
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(self.used.add)
 
     def drop_gradients(self, names: list[str]) -> None:
-        """After a step's last backward pass. `names` may be of other stages too. Collective, on the host."""
+        """Remove the gradients of the named parameters that no rank used. Collective, on the host.
+
+        Call it after a step's last backward pass. `names` may include those of other pipeline stages.
+        """
         parameters = [self.parameters.get(name) for name in names]
         used = torch.tensor([parameter in self.used for parameter in parameters], dtype=torch.uint8)
         dist.all_reduce(used, dist.ReduceOp.MAX, self.world.host_group)
@@ -49,17 +55,18 @@ class UnusedParameters:
         self.used.difference_update(parameters)
 
     def before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        """A hook for a user's own loop."""
+        """Drop the unused gradients before an optimizer's step. It is a hook for a user's own loop."""
         own = {parameter for group in optimizer.param_groups for parameter in group["params"]}
         if self.used and (names := [name for name, p in self.parameters.items() if p in own]):
             self.drop_gradients(names)
 
 
 class CallOrder:
-    """Holds the ranks of a pipeline stage to the same calls of the modules that communicate.
+    """Checks that the ranks of a pipeline stage call the modules that communicate in the same order.
 
-    A pass like the last one costs nothing. A rank that leaves that path asks the others, through the store,
-    before each call, since a collective could meet another one that they are waiting in.
+    A pass that repeats the last one costs nothing. A rank that leaves that path asks the others before each
+    call. It asks through the store, since a collective could pair up with another one that they are waiting
+    in.
     """
 
     def __init__(self, mesh: Mesh, modules: Mapping[nn.Module, str]) -> None:
@@ -80,20 +87,20 @@ class CallOrder:
         self.calls = calls = list[str]()
         self.on_path, self.passes = True, self.passes + 1
         yield
-        self._note("the end of the pass")
+        self._check_call("the end of the pass")
         self.agreed[training], self.calls = calls, None
 
     @torch.compiler.disable
     def _before(self, name: str, *_: Any) -> None:
-        self._note(name)
+        self._check_call(name)
 
     @torch.compiler.disable
     def _after(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         for tensor in compat.tensors_in(output):
             if tensor.requires_grad:
-                tensor.register_hook(lambda _: self._note(f"the backward pass of {name}"))
+                tensor.register_hook(lambda _: self._check_call(f"the backward pass of {name}"))
 
-    def _note(self, call: str) -> None:
+    def _check_call(self, call: str) -> None:
         if self.calls is None:
             return
         place = len(self.calls)
@@ -110,11 +117,11 @@ class CallOrder:
         try:
             self.store.wait([f"{key}/last"], timedelta(seconds=patience))
         except dist.DistStoreError:  # the others have kept to the old path
-            raise self._parted(call, "".join(self.expected[place : place + 1])) from None
+            raise self._mismatch(call, "".join(self.expected[place : place + 1])) from None
         if others := {first, self.store.get(f"{key}/last").decode()} - {call}:
-            raise self._parted(call, min(others))
+            raise self._mismatch(call, min(others))
 
-    def _parted(self, call: str, other: str) -> RankError:
+    def _mismatch(self, call: str, other: str) -> RankError:
         return RankError(
             f"Rank {self.world.rank} came to {call} where another came to {other}: the model skips a block, "
             "or drops its output, on some ranks only, and they must take part in its collectives together. "

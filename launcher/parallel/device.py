@@ -1,4 +1,4 @@
-"""The device of a rank, and why a GPU that is there may not be it."""
+"""Setting up a rank's hardware: its device, the CUDA allocator, and its share of the CPU cores."""
 
 import logging
 import os
@@ -17,9 +17,6 @@ from launcher.common.messages import say
 from launcher.common.scheduler import tasks_with_own_gpus
 from launcher.parallel import host
 
-# MERGED: The settings of torch's CUDA allocator, for a user who has chosen none.
-
-
 log = logging.getLogger(__name__)
 
 _USER_SETTINGS = (
@@ -30,6 +27,88 @@ _USER_SETTINGS = (
 )
 _OFF = "expandable_segments:False"
 _TEST_BYTES = 2**25  # more than any block that the allocator has cached so far
+
+
+_DEVICE_FILES = Path("/dev")
+Cores = frozenset[int]
+
+
+def choose_device(wanted: str) -> torch.device:
+    """Return this rank's device for `run.device`, and select it. Raise if a GPU is needed and unusable."""
+    if wanted == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        if wanted == "cuda":
+            raise UsageError(
+                f"run.device=cuda, but torch sees no GPU: {_why_no_gpu()}, or set run.device=cpu."
+            )
+        return torch.device("cpu")
+    index, present = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    needed = int(os.environ.get("LOCAL_WORLD_SIZE", index + 1))
+    if needed > present:
+        needed = max(1, needed // tasks_with_own_gpus(present))
+        index %= needed
+    if needed > present:
+        raise UsageError(
+            f"{needed} ranks on this node need a GPU each and torch sees {present}; "
+            "start fewer ranks, or set run.device=cpu."
+        )
+    if tasks_with_own_gpus(present) > 1 and _other_gpus_are_locked(present):
+        _avoid_peer_access()
+    torch.cuda.set_device(index)
+    device = torch.device("cuda", index)
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        raise RankError(
+            f"torch sees {device} and cannot compute on it ({first_line(error)}). "
+            "Free the GPU if it is in use, install a build of torch that supports it, or set run.device=cpu."
+        ) from error
+    return device
+
+
+def _other_gpus_are_locked(visible: int) -> bool:
+    """Return True if a cgroup keeps this process from opening any NVIDIA GPU but those that it sees."""
+    usable = sum(os.access(file, os.R_OK | os.W_OK) for file in _DEVICE_FILES.glob("nvidia[0-9]*"))
+    return 0 < usable <= visible
+
+
+def _avoid_peer_access() -> None:
+    """Send NCCL's traffic through host memory. It would otherwise fail as it maps a locked GPU's memory."""
+    if "NCCL_P2P_DISABLE" in os.environ:
+        return
+    os.environ["NCCL_P2P_DISABLE"] = "1"
+    os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
+    say(
+        "Slurm denies each task access to the GPUs of the others, so traffic inside a node goes through host "
+        "memory, which is slow. Ask for GPUs with --gpus-per-node, and not --gpus-per-task or --gpu-bind."
+    )
+
+
+def unused_gpu(wanted: str) -> str | None:
+    """Return a warning if `run.device=auto` falls back to the CPU on a machine that has a GPU."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if wanted != "auto" or hidden or torch.cuda.is_available() or not host.has_gpu_driver():
+        return None
+    return (
+        "This machine has a GPU that torch cannot use, so the run is on the CPU: "
+        f"{_why_no_gpu()}, or set run.device=cpu to mean it."
+    )
+
+
+def _why_no_gpu() -> str:
+    """Return why torch sees no GPU, and what to do about it."""
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} is built for CPUs only. Install a build for your GPU"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:  # as for a driver that is too old
+        return f"{first_line(error)}. Update the driver, install a build of torch that suits it"
+    return "none is visible. Look at CUDA_VISIBLE_DEVICES"
+
+
+def random_state(device: torch.device) -> torch.Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
 
 
 @contextmanager
@@ -74,12 +153,6 @@ def _check_expandable_segments(device: torch.device) -> None:
     except RuntimeError as error:
         compat.set_allocator_settings(_OFF)
         log.info("Expandable segments do not work on this GPU, so they are off: %s", first_line(error))
-
-
-# MERGED: The CPU threads of a rank that torchrun or srun started.
-
-
-Cores = frozenset[int]
 
 
 @contextmanager
@@ -133,83 +206,3 @@ def _launcher_chose_one_thread() -> bool:
         return process is not None and "OMP_NUM_THREADS" not in process.environ()
     except psutil.Error:
         return False
-
-
-_DEVICE_FILES = Path("/dev")
-
-
-def choose_device(wanted: str) -> torch.device:
-    if wanted == "cpu":
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        if wanted == "cuda":
-            raise UsageError(
-                f"run.device=cuda, but torch sees no GPU: {_why_no_gpu()}, or set run.device=cpu."
-            )
-        return torch.device("cpu")
-    index, present = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-    needed = int(os.environ.get("LOCAL_WORLD_SIZE", index + 1))
-    if needed > present:
-        needed = max(1, needed // tasks_with_own_gpus(present))
-        index %= needed
-    if needed > present:
-        raise UsageError(
-            f"{needed} ranks on this node need a GPU each and torch sees {present}; "
-            "start fewer ranks, or set run.device=cpu."
-        )
-    if tasks_with_own_gpus(present) > 1 and _other_gpus_are_locked(present):
-        _avoid_peer_access()
-    torch.cuda.set_device(index)
-    device = torch.device("cuda", index)
-    try:
-        torch.ones(1, device=device).item()
-    except RuntimeError as error:
-        raise RankError(
-            f"torch sees {device} and cannot compute on it ({first_line(error)}). "
-            "Free the GPU if it is in use, install a build of torch that supports it, or set run.device=cpu."
-        ) from error
-    return device
-
-
-def _other_gpus_are_locked(visible: int) -> bool:
-    """Return True if a cgroup keeps this process from opening any NVIDIA GPU but those that it sees."""
-    usable = sum(os.access(file, os.R_OK | os.W_OK) for file in _DEVICE_FILES.glob("nvidia[0-9]*"))
-    return 0 < usable <= visible
-
-
-def _avoid_peer_access() -> None:
-    """Send NCCL's traffic through host memory. It would otherwise fail as it maps a locked GPU's memory."""
-    if "NCCL_P2P_DISABLE" in os.environ:
-        return
-    os.environ["NCCL_P2P_DISABLE"] = "1"
-    os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
-    say(
-        "Slurm denies each task access to the GPUs of the others, so traffic inside a node goes through host "
-        "memory, which is slow. Ask for GPUs with --gpus-per-node, and not --gpus-per-task or --gpu-bind."
-    )
-
-
-def unused_gpu(wanted: str) -> str | None:
-    """A warning, if `auto` comes to the CPU on a machine with a GPU that nobody has hidden."""
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if wanted != "auto" or hidden or torch.cuda.is_available() or not host.has_gpu_driver():
-        return None
-    return (
-        "This machine has a GPU that torch cannot use, so the run is on the CPU: "
-        f"{_why_no_gpu()}, or set run.device=cpu to mean it."
-    )
-
-
-def _why_no_gpu() -> str:
-    """The cause, and a cure."""
-    if not torch.backends.cuda.is_built():
-        return f"torch {torch.__version__} is built for CPUs only. Install a build for your GPU"
-    try:
-        torch.cuda.init()
-    except RuntimeError as error:  # as for a driver that is too old
-        return f"{first_line(error)}. Update the driver, install a build of torch that suits it"
-    return "none is visible. Look at CUDA_VISIBLE_DEVICES"
-
-
-def random_state(device: torch.device) -> torch.Tensor:
-    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()

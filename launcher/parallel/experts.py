@@ -1,7 +1,7 @@
-"""Taking each token to its experts and back, on this rank or, with expert parallelism, on others.
+"""Routing each token to its experts and back, on this rank or, with expert parallelism, on others.
 
-A stack of experts is a module whose parameters all have one entry for each expert in their first dimension.
-No token is dropped, however uneven the routing.
+A layer's experts are one module, whose parameters have an entry for each expert in their first dimension. No
+token is dropped, however uneven the routing.
 """
 
 from collections.abc import Callable
@@ -20,25 +20,25 @@ from launcher.common import compat
 Compute = Callable[[Tensor, Tensor], Tensor]
 
 
-def apply_ep(stack: nn.Module, mesh: DeviceMesh) -> None:
+def apply_ep(experts: nn.Module, mesh: DeviceMesh) -> None:
     """Leave each rank of `mesh` with an equal share of the experts."""
-    for module in stack.modules():
+    for module in experts.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             share = distribute_tensor(parameter.detach(), mesh, [Shard(0)], src_data_rank=None)
             setattr(module, name, nn.Parameter(share, parameter.requires_grad))
 
 
 def own_experts(parameter: Tensor) -> Tensor:
-    """This rank's share of a stack's parameter, with its gradient."""
+    """Return this rank's share of a parameter of the experts, connected to autograd."""
     if isinstance(parameter, DTensor):
         return parameter.to_local()
     return parameter
 
 
 def mix(x: Tensor, chosen: Tensor, weights: Tensor, parameter: Tensor, compute: Compute) -> Tensor:
-    """The weighted sum of what each token's experts make of it. Collective under expert parallelism.
+    """Return, for each token, the weighted sum of its experts' outputs. Collective under expert parallelism.
 
-    `x` is (tokens, dim), `chosen` and `weights` are (tokens, active), and `parameter` is any of the stack's.
+    `x` is (tokens, dim), `chosen` and `weights` are (tokens, active), and `parameter` is any of the experts'.
     """
     experts, order = chosen.flatten().sort(stable=True)
     places = _inverse(order)
@@ -53,6 +53,7 @@ def mix(x: Tensor, chosen: Tensor, weights: Tensor, parameter: Tensor, compute: 
 
 
 def expert_of_rows(ends: Tensor, rows: int) -> Tensor:
+    """Return the expert of each row, given where each expert's rows end."""
     return torch.searchsorted(ends, torch.arange(rows, device=ends.device, dtype=ends.dtype), right=True)
 
 
@@ -126,9 +127,9 @@ def _inverse(order: Tensor) -> Tensor:
 
 
 class _Take(torch.autograd.Function):
-    """`x[rows]`, where `places` lists the copies of each row in turn.
+    """Computes `x[rows]` with a backward pass that gathers too. `places` lists each row's copies in turn.
 
-    So the backward pass gathers too. A scatter would be slower, and on a GPU would add in no fixed order.
+    A scatter would be slower, and on a GPU would add in no fixed order.
     """
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""`fully_shard`, from the leaves up, and what it keeps between the micro-batches of a step."""
+"""Applying FSDP (`fully_shard`), and choosing what stays unsharded between the micro-batches of a step."""
 
 import os
 from collections.abc import Sequence
@@ -26,53 +26,10 @@ from launcher.parallel.plan import ParallelPlan, find
 from launcher.parallel.precision import DTYPES
 from launcher.parallel.world import World
 
-# MERGED: FSDP's two collectives as direct sends, for gloo.  gloo's reduce-scatter is an all-reduce and a
-# slice, which moves twice the bytes, and its all-gather goes through a second buffer.
-
-
-class _Direct:
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
-
-
-class AllGather(_Direct):
-    def __call__(
-        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: Any
-    ) -> None:
-        parts = output_tensor.view(group.size(), -1)
-        if parts[group.rank()].data_ptr() != input_tensor.data_ptr():
-            parts[group.rank()] = input_tensor
-        for to, source in _partners(group):
-            _swap(input_tensor, to, parts[source], source, group)
-
-
-class ReduceScatter(_Direct):
-    """Always a sum, which is the only reduction that `apply_fsdp` asks for."""
-
-    def __call__(
-        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: Any
-    ) -> None:
-        parts = input_tensor.view(group.size(), -1)
-        total = parts[group.rank()]
-        for to, source in _partners(group):
-            _swap(parts[to], to, output_tensor, source, group)
-            last = (to + 1) % group.size() == group.rank()
-            torch.add(total, output_tensor, out=output_tensor if last else total)
-
-
-def _partners(group: dist.ProcessGroup) -> list[tuple[int, int]]:
-    rank, size = group.rank(), group.size()
-    return [((rank + shift) % size, (rank - shift) % size) for shift in range(1, size)]
-
-
-def _swap(sent: Tensor, to: int, received: Tensor, source: int, group: dist.ProcessGroup) -> None:
-    for transfer in (group.recv([received], source, 0), group.send([sent], to, 0)):
-        transfer.wait()
-
 
 @dataclass(frozen=True)
 class ReshardPolicy:
-    """What stays whole on a rank during a step, which trades memory for traffic."""
+    """What a rank keeps unsharded during a step, which costs memory and saves traffic."""
 
     reshard_after_forward: bool | int
     whole_gradients: bool  # accumulate them unsharded, and reduce once a step
@@ -81,25 +38,28 @@ class ReshardPolicy:
     def choose(
         cls, config: Config, shape: MeshShape, parameters: int, memory: int, in_experts: int = 0
     ) -> "ReshardPolicy":
-        """`auto` keeps weights and gradients whole while they take under a fifth of the device's `memory`."""
-        whole_bytes = ((parameters - in_experts) / shape.tp + in_experts / shape.ep) * (2 + 4) / shape.pp
+        """Return the policy for a model of that many parameters, of which `in_experts` are in experts.
+
+        `auto` keeps weights and gradients unsharded if they take under a fifth of the device's `memory`.
+        """
+        unsharded_bytes = ((parameters - in_experts) / shape.tp + in_experts / shape.ep) * (2 + 4) / shape.pp
         short_of_memory = config.offload.parameters or config.recompute.mode == "full"
-        roomy = whole_bytes < memory / 5 and not short_of_memory
+        has_room = unsharded_bytes < memory / 5 and not short_of_memory
         reshard, accumulate = config.fsdp.reshard_after_forward, config.fsdp.accumulate
         if reshard == "auto":
-            reshard = not roomy and (shape.pp == 1 or config.offload.parameters)
+            reshard = not has_room and (shape.pp == 1 or config.offload.parameters)
         elif not isinstance(reshard, bool):
             reshard = _check_reshard_size(reshard, shape)
-        return cls(reshard, accumulate == "whole" or (accumulate == "auto" and roomy))
+        return cls(reshard, accumulate == "whole" or (accumulate == "auto" and has_room))
 
 
 def device_memory(world: World) -> int:
-    """The bytes that the least endowed rank has. Collective."""
+    """Return the bytes of memory of the rank that has the least. Collective."""
     return -world.highest(-own_memory(world.device, world.per_node))
 
 
 def own_memory(device: torch.device, per_node: int) -> int:
-    """A GPU's bytes, or one rank's share of the node's."""
+    """Return a GPU's bytes of memory, or one rank's share of the node's."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // per_node
@@ -122,9 +82,9 @@ def _check_reshard_size(size: int, shape: MeshShape) -> bool | int:
 def evenly_gathered(
     network: nn.Module, config: Config, shards: int, reshard_policy: ReshardPolicy
 ) -> set[nn.Parameter]:
-    """The weights that FSDP can gather in a form of their own, as fp8 is.
+    """Return the weights that FSDP can all-gather in a custom format, such as fp8.
 
-    It does not pad such a weight, cut it by columns, fetch it from the host, or reshard it in part.
+    Those are the ones that it does not pad, shard by columns, fetch from the host, or reshard in part.
     """
     if config.offload.parameters or not isinstance(reshard_policy.reshard_after_forward, bool):
         return set()
@@ -185,8 +145,8 @@ def apply_fsdp(
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
         if mesh.device.type == "cpu" and dist.get_backend() == "gloo":
-            module.set_custom_all_gather(AllGather())  # type: ignore[arg-type]
-            module.set_custom_reduce_scatter(ReduceScatter())  # type: ignore[arg-type]
+            module.set_custom_all_gather(GlooAllGather())  # type: ignore[arg-type]
+            module.set_custom_reduce_scatter(GlooReduceScatter())  # type: ignore[arg-type]
     parts = 2 if stacks else 1  # a block and its experts count as one
     for index, module in enumerate(chain):
         module.set_modules_to_forward_prefetch(chain[index + 1 :][: parts * config.fsdp.forward_prefetch])
@@ -198,13 +158,13 @@ def apply_fsdp(
 
 
 def leaves_experts(config: Config, shape: MeshShape, dtype: torch.dtype) -> bool:
-    """Whether FSDP could only copy the experts and their gradients: it has none to gather, cast or fetch."""
+    """Return True if the experts can bypass FSDP, because it has nothing to gather, cast or fetch."""
     is_sole_owner = shape.ep > 1 and shape.ep * shape.pp == shape.size
     return is_sole_owner and dtype == torch.float32 and not config.offload.parameters
 
 
 def _backward_order(units: list[nn.Module]) -> list[nn.Module]:
-    """The backward pass also enters a unit before that unit's own parts, and takes those last to first."""
+    """Return the units in the order in which the backward pass enters them: each before its own parts."""
     order: list[nn.Module] = []
     for unit in reversed(units):
         inside = set(unit.modules())
@@ -213,7 +173,7 @@ def _backward_order(units: list[nn.Module]) -> list[nn.Module]:
 
 
 def prepare_micro_batch(root: nn.Module, reshard_policy: ReshardPolicy, *, last: bool) -> None:
-    """Put off until the last micro-batch of a step whatever traffic can wait."""
+    """Tell FSDP to postpone to the step's last micro-batch whatever traffic can wait."""
     assert isinstance(root, FSDPModule)
     root.set_requires_gradient_sync(last or not reshard_policy.whole_gradients)
     root.set_requires_all_reduce(last)
@@ -221,7 +181,53 @@ def prepare_micro_batch(root: nn.Module, reshard_policy: ReshardPolicy, *, last:
 
 
 def reshard(root: nn.Module) -> None:
-    """A pass without gradients leaves weights gathered, and they would go stale at the next update."""
+    """Free the gathered weights, which a pass without gradients leaves behind to go stale."""
     for module in root.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+class _GlooCollective:
+    """One of FSDP's collectives, made of direct sends.
+
+    gloo's own reduce-scatter is an all-reduce and a slice, which moves twice the bytes, and its all-gather
+    goes through a second buffer.
+    """
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+
+class GlooAllGather(_GlooCollective):
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: Any
+    ) -> None:
+        parts = output_tensor.view(group.size(), -1)
+        if parts[group.rank()].data_ptr() != input_tensor.data_ptr():
+            parts[group.rank()] = input_tensor
+        for to, source in _partners(group):
+            _swap(input_tensor, to, parts[source], source, group)
+
+
+class GlooReduceScatter(_GlooCollective):
+    """A reduce-scatter that always sums, which is the only reduction that `apply_fsdp` asks for."""
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: Any
+    ) -> None:
+        parts = input_tensor.view(group.size(), -1)
+        total = parts[group.rank()]
+        for to, source in _partners(group):
+            _swap(parts[to], to, output_tensor, source, group)
+            last = (to + 1) % group.size() == group.rank()
+            torch.add(total, output_tensor, out=output_tensor if last else total)
+
+
+def _partners(group: dist.ProcessGroup) -> list[tuple[int, int]]:
+    rank, size = group.rank(), group.size()
+    return [((rank + shift) % size, (rank - shift) % size) for shift in range(1, size)]
+
+
+def _swap(sent: Tensor, to: int, received: Tensor, source: int, group: dist.ProcessGroup) -> None:
+    for transfer in (group.recv([received], source, 0), group.send([sent], to, 0)):
+        transfer.wait()

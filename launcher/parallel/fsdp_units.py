@@ -1,4 +1,4 @@
-"""Which modules FSDP gathers and frees as one."""
+"""How FSDP divides a model: which modules it gathers as one unit, and along which dimension it shards."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -13,13 +13,14 @@ from launcher.config.targets import import_callable
 from launcher.parallel.mesh import local
 from launcher.parallel.plan import ParallelPlan, find
 
-# MERGED: Along which dimension FSDP cuts each parameter.
-
 
 def choose_placements(
     network: nn.Module, shard_dim: str, shards: int, reshard: bool | int = True
 ) -> dict[nn.Parameter, Shard]:
-    """FSDP pads the first dimension when the ranks do not divide it, and no other."""
+    """Return the dimension along which each parameter is sharded, as `fsdp.shard_dim` says.
+
+    FSDP pads the first dimension when the ranks do not divide it, but no other.
+    """
     choose = _chooser(shard_dim, shards)
     placements = {}
     for name, parameter in network.named_parameters():
@@ -42,7 +43,7 @@ def choose_placements(
 
 
 def place_experts(mesh: DeviceMesh, parameter: nn.Parameter) -> Shard:
-    """By whole experts if this rank's share of them goes round, and otherwise by the rows of each."""
+    """Shard by whole experts if the ranks divide this rank's share of them, and otherwise by rows."""
     shards, share = mesh.size(mesh.ndim - 1), local(parameter)
     if len(share) % shards and share.ndim > 1 and share.shape[1] % shards == 0:
         return Shard(1)
@@ -67,7 +68,7 @@ def _chooser(shard_dim: str, shards: int) -> Callable[[nn.Parameter], object]:
 
 
 def choose_units(network: nn.Module, plan: ParallelPlan, config: FsdpConfig) -> list[nn.Module]:
-    """The units in the order of the forward pass, each before its own parts. The root takes the rest."""
+    """Return FSDP's units in forward order, each before its own parts. The root takes the rest."""
     candidates = _candidates(network, plan)
     if config.wrap == "root":
         return []
@@ -95,7 +96,7 @@ def _class_names(config: FsdpConfig) -> set[str]:
 
 
 def _candidates(network: nn.Module, plan: ParallelPlan) -> list[nn.Module]:
-    """Modules whose `forward` runs, so that FSDP's hooks do, and which share no weight with another."""
+    """Return the modules that can be units: their `forward` runs, and they share no weight with another."""
     uses = count_uses(network)
     tops = [find(network, plan.embedding), *plan.blocks_of(network)]
     return [
@@ -114,7 +115,7 @@ def count_uses(module: nn.Module) -> Counter[nn.Parameter]:
 
 
 def _by_size(candidates: list[nn.Module], least: int) -> list[nn.Module]:
-    """From the leaves up: each module with that many parameters which no smaller unit has taken."""
+    """Return, from the leaves up, each module that has `least` parameters which no smaller unit has taken."""
     taken: set[nn.Parameter] = set()
     units = []
     for module in reversed(candidates):

@@ -1,4 +1,4 @@
-"""The machine, as seen without torch: its GPU driver, its memory, and settings that make its CPU quicker."""
+"""Facts and settings of the host that need no torch: its GPU driver, its memory and its scheduling."""
 
 import ctypes
 import os
@@ -55,9 +55,10 @@ def allow_more_files() -> None:
 
 
 def tune_host() -> None:
-    """For a process of our own that trains on the CPU, never for one that has us as a library.
+    """Tune malloc, oneDNN and the scheduler for training on the CPU.
 
-    Call it before making process groups, whose threads inherit the scheduling policy.
+    This is only for a process of our own, never for one that uses meshlaunch as a library. Call it before
+    making process groups, whose threads inherit the scheduling policy.
     """
     # Have glibc keep freed memory, as torch's CUDA allocator does. Otherwise every large tensor is mapped
     # afresh, and the kernel faults in and zeroes each of its pages.

@@ -1,4 +1,4 @@
-"""One world mesh, ordered (pp, replicate, shard, cp, tp), and the views that each technique takes of it."""
+"""The device mesh, ordered (pp, replicate, shard, cp, tp), and the views of it that the techniques use."""
 
 from datetime import timedelta
 from functools import cached_property
@@ -15,13 +15,15 @@ from launcher.parallel.world import World
 
 
 class Mesh:
+    """The sub-meshes for FSDP, the batch, CP, TP, the pipeline and the experts."""
+
     def __init__(self, shape: MeshShape, world: World) -> None:
         """Collective."""
         self.shape, self.world, self.device = shape, world, world.device
         pp, replicate, shard, cp, tp = shape.pp, shape.replicate, shape.shard, shape.cp, shape.tp
         self.ranks = init_device_mesh(world.device.type, (shape.size,), mesh_dim_names=("world",))
         weights = self._view({"pp": pp, "replicate": replicate, "fsdp": shard * cp, "tp": tp})
-        tokens = self._view({"stage": pp, "batch": replicate * shard, "cp": cp, "twins": tp})
+        tokens = self._view({"stage": pp, "batch": replicate * shard, "cp": cp, "tp_copies": tp})
 
         # Ranks of a CP group also shard parameters and reduce gradients, but they read the same rows.
         self.fsdp = weights["replicate", "fsdp"] if replicate > 1 else weights["fsdp"]
@@ -38,20 +40,20 @@ class Mesh:
 
     @cached_property
     def stage_group(self) -> dist.ProcessGroup:
-        """The ranks that hold this rank's pipeline stages: without a pipeline, all. Collective."""
+        """The group of the ranks that hold this rank's pipeline stages. Collective at its first use."""
         sizes = {"stages": self.shape.pp, "peers": self.shape.size // self.shape.pp}
         return self._view(sizes).get_group("peers")
 
     @cached_property
     def replica_groups(self) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
-        """The ranks of this rank's replica of its stages, and those with the same part. Collective."""
+        """Two groups: this rank's replica, and the ranks with the same shard. Collective at first use."""
         sizes = {"parts": self.shape.pp, "copies": self.shape.replicate, "copy": self.shards * self.shape.tp}
         view = self._view(sizes)
         return view.get_group("copy"), view.get_group("copies")
 
     @cached_property
     def experts(self) -> tuple[DeviceMesh, DeviceMesh]:
-        """The mesh that FSDP shards a rank's experts over, and the one that they are spread over. Collective.
+        """The mesh for FSDP of a rank's experts, and that for expert parallelism. Collective at first use.
 
         The ranks of a TP group route different tokens, so for experts they are more ranks to shard over.
         """
@@ -80,19 +82,19 @@ class Mesh:
 
     @property
     def contributes_to_loss(self) -> bool:
-        """True on one of the ranks that hold the same tokens, so that a sum over all counts them once."""
+        """True on just one of the ranks that hold the same tokens, so that sums count them once."""
         return self.tp.get_local_rank() == 0 and self.pp.get_local_rank() == self.shape.pp - 1
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor, sharing its memory and outside autograd."""
+    """Return this rank's shard of a tensor. It shares the tensor's memory, and is outside autograd."""
     with torch.no_grad():
         part = tensor.to_local() if isinstance(tensor, DTensor) else tensor
         return compat.unwrap_fp8(part).detach()
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """The same memory and placement, outside autograd and with no subclass but DTensor."""
+    """Return the tensor detached from autograd and with no subclass but DTensor. It shares the memory."""
     if not isinstance(tensor, DTensor):
         return local(tensor)
     return compat.with_local(tensor, local(tensor))

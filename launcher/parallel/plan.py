@@ -1,4 +1,4 @@
-"""What a model tells the parallel code about itself."""
+"""The `ParallelPlan`, in which a model tells the parallel code about its structure."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,7 +13,10 @@ class StandIn(nn.Identity):
 
 @dataclass(frozen=True)
 class ParallelPlan:
-    """Submodules go by their dotted names, so that a plan holds for every copy and stage of a model."""
+    """Names the parts of a model that the techniques act on.
+
+    Submodules go by their dotted names, so that a plan holds for every copy and stage of a model.
+    """
 
     blocks: str | None = None  # the container of the repeated blocks: the unit of FSDP, recompute, compile
     embedding: str | None = None
@@ -48,7 +51,7 @@ class ParallelPlan:
 
 
 def find(network: nn.Module, name: str | None) -> nn.Module | None:
-    """A submodule, or None where the plan names none or this pipeline stage lacks it."""
+    """Return the submodule of that name, or None if the name is None or this pipeline stage lacks it."""
     try:
         module = network.get_submodule(name) if name else None
     except AttributeError:

@@ -1,7 +1,7 @@
-"""Recomputation, block by block.
+"""Recomputation (activation checkpointing), block by block.
 
-It replaces a block's `forward` and nothing else, so that its class and its parameters' names stay as they
-are, and FSDP's hooks stay outside.
+It replaces a block's `forward` and nothing else, so that the block's class and its parameters' names stay as
+they are, and FSDP's hooks stay outside.
 """
 
 from typing import Any, Literal
@@ -13,23 +13,23 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 from launcher.common import compat
 from launcher.common.errors import UsageError
 from launcher.config.schema import Config
-from launcher.parallel.compiler import Compiler
 
 _MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 _EXPERT_ROWS = ("meshlaunch.dispatch.default", "meshlaunch.combine.default")
 
 
-def _is_keepable(op: Any) -> bool:
+def _is_saveable(op: Any) -> bool:
     ours = getattr(op, "namespace", None) == "meshlaunch"
     return ours or op in (*_MATMULS, compat.all_gather, compat.reduce_scatter)
 
 
-def _is_kept(op: Any, args: tuple[Any, ...]) -> bool:
-    """Keep attention, what TP and CP sent, and matmul outputs no wider than their inputs.
+def _is_saved(op: Any, args: tuple[Any, ...]) -> bool:
+    """Return True if selective recomputation saves this operator's output.
 
-    The feed-forward layer's wide activations take most of the memory, and are recomputed. So are the rows
-    that expert parallelism exchanges, which hold several copies of each token. Widths are those on this rank,
-    so under TP the unreduced output of a row-wise layer is not kept.
+    It saves attention, the results of TP's and CP's collectives, and matmul outputs no wider than their
+    inputs. The feed-forward layer's wide activations take most of the memory, and are recomputed. So are the
+    rows that expert parallelism exchanges, which hold several copies of each token. Widths are those on this
+    rank, so under TP the unreduced output of a row-wise layer is not saved.
     """
     if op in _MATMULS:
         inputs, outputs = compat.local_shape(args[-1])
@@ -42,11 +42,15 @@ def _is_kept(op: Any, args: tuple[Any, ...]) -> bool:
         return args[1].shape[1] <= args[1].shape[2]
     if str(op) in _EXPERT_ROWS:
         return False
-    return _is_keepable(op)
+    return _is_saveable(op)
 
 
 def _selective_contexts() -> Any:
-    """Compiled, a gather can fuse with its product only if what is kept is the product's own input."""
+    """Return the two contexts that torch's selective checkpointing needs.
+
+    In a compiled block, an all-gather can fuse with its matmul only if what is saved is the matmul's own
+    input, so the compiler chooses there.
+    """
     gathering = False
 
     def policy(ctx: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
@@ -57,9 +61,9 @@ def _selective_contexts() -> Any:
             return CheckpointPolicy.PREFER_SAVE  # which leaves the choice to the compiler
         if op == torch.ops.aten.topk.default and torch.compiler.is_compiling():
             return CheckpointPolicy.MUST_SAVE  # recomputed by other kernels, a near tie could route otherwise
-        return CheckpointPolicy.MUST_SAVE if _is_kept(op, args) else CheckpointPolicy.PREFER_RECOMPUTE
+        return CheckpointPolicy.MUST_SAVE if _is_saved(op, args) else CheckpointPolicy.PREFER_RECOMPUTE
 
-    return compat.selective_contexts(policy, _is_keepable)
+    return compat.selective_contexts(policy, _is_saveable)
 
 
 def check_blocks(blocks: list[nn.Module], config: Config) -> None:
@@ -68,16 +72,7 @@ def check_blocks(blocks: list[nn.Module], config: Config) -> None:
         raise UsageError(f"{key} works block by block, and this model has no list of blocks; turn it off.")
 
 
-def transform_blocks(blocks: list[nn.Module], config: Config, compiler: Compiler | None) -> None:
-    """Recomputation goes inside, so that the compiler sees it."""
-    for block in blocks:
-        if config.recompute.mode != "none":
-            recompute(block, config.recompute.mode)
-        if compiler:
-            compiler.compile(block)
-
-
-def recompute(block: nn.Module, mode: Literal["selective", "full"]) -> None:
+def apply_recomputation(block: nn.Module, mode: Literal["selective", "full"]) -> None:
     forward = block.forward
 
     def full(*args: Any, **kwargs: Any) -> Any:

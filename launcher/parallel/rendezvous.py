@@ -1,7 +1,4 @@
-"""The roll call with which a job starts: the ranks meet at a store, and name any node that does not come.
-
-A node that is late is named and waited for. A node that has refused the command says so, and then all stop.
-"""
+"""The start of a job: the ranks meet at a store, report any node that is missing, and choose a network."""
 
 import ipaddress
 import json
@@ -24,68 +21,8 @@ from launcher.common.errors import LauncherError, RunError, UsageError, first_li
 from launcher.common.messages import say
 from launcher.common.redaction import redact
 
-# MERGED: Choosing the network interface on which gloo listens.
-
-
 LOOPBACK = "127.0.0.1"
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
-
-
-def choose_interface(own: str, addresses: Sequence[str], nodes: int) -> str | None:
-    """Return the interface that gloo should use, or None if its own choice is right.
-
-    `addresses` are those from which the ranks reached the store, and `own` is this rank's. gloo would listen
-    on the address of the host name. That is open to the network when one node needs no network, and out of
-    the other nodes' reach when it is a loopback address, as 127.0.1.1 is on Debian.
-    """
-    if nodes == 1 and len(set(addresses)) == 1:
-        return _interface_with(LOOPBACK)
-    if not own:  # the caller made the process group, so the routes are unknown
-        return None
-    routable = [address for address in (own, *addresses) if not is_loopback(address)]
-    if not routable:
-        return _interface_with(LOOPBACK)
-    if not is_loopback(socket.gethostname()):
-        return None
-    return _interface_with(_source_address(routable[0]))
-
-
-@contextmanager
-def gloo_listening_on(interface: str | None) -> Iterator[None]:
-    """Make new gloo groups use this interface, unless the user has named one."""
-    if interface is None or INTERFACE_VARIABLE in os.environ:
-        yield
-        return
-    os.environ[INTERFACE_VARIABLE] = interface
-    try:
-        yield
-    finally:
-        os.environ.pop(INTERFACE_VARIABLE, None)
-
-
-def is_loopback(host: str) -> bool:
-    """Return True if a name resolves to a loopback address, or to none, when gloo falls back to loopback."""
-    try:
-        address = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0]
-    except OSError:
-        return True
-    return ipaddress.ip_address(address).is_loopback
-
-
-def _source_address(target: str) -> str:
-    """Return this machine's address on the route to `target`. Connecting a UDP socket sends nothing."""
-    family = socket.AF_INET6 if ":" in target else socket.AF_INET
-    with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect((target, 9))
-        return probe.getsockname()[0]
-    return ""
-
-
-def _interface_with(address: str) -> str | None:
-    for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address == address for entry in entries):
-            return name
-    return None
 
 
 T = TypeVar("T")
@@ -111,6 +48,8 @@ class Member:
 
 @dataclass(frozen=True)
 class Meeting:
+    """The result of a rendezvous: the store, and the ranks that came."""
+
     store: dist.Store  # for this job; it may hold the keys of earlier attempts
     attempt: int  # a number that no earlier attempt had
     me: Member
@@ -144,11 +83,15 @@ def decline(job: int, error: BaseException) -> None:
 
 
 def has_attended() -> bool:
+    """Return True if this process has joined or declined a rendezvous."""
     return _attended.is_set()
 
 
 def wait_aloud(work: Callable[[], T], awaited: Callable[[], str], timeout: float) -> T:
-    """Do `work` on a thread, and say what it waits for while it takes long. A blocked socket cannot."""
+    """Return the result of `work`, and print what it is waiting for while it takes long.
+
+    It runs on a thread, since a blocked socket could not be interrupted.
+    """
     future, began = in_background(work), time.monotonic()
     patience, notice = max(timeout, SHORTEST_PATIENCE), FIRST_NOTICE
     while not wait([future], 0.2).done:
@@ -187,10 +130,12 @@ def some(items: Sequence[str], separator: str = ", ") -> str:
 
 
 class _RollCall:
-    """One rank's part. torchrun's store outlives its workers, so old keys must not mislead a new attempt.
+    """One rank's part of a rendezvous.
 
-    TORCHELASTIC_RESTART_COUNT will not do: an agent that restarts because another node failed does not count
-    it. So each rank draws a ticket, and rank 0 answers its newest ticket with the number of the attempt.
+    torchrun's store outlives its workers, so the keys of an earlier attempt must not mislead a new one.
+    TORCHELASTIC_RESTART_COUNT does not tell attempts apart, because an agent that restarts after another
+    node's failure does not count that. So each rank draws a ticket, and rank 0 answers its newest ticket with
+    the number of the attempt.
     """
 
     store: dist.Store
@@ -268,6 +213,7 @@ class _RollCall:
             self._pause()
 
     def _follow(self, me: Member) -> tuple[int, list[Member]]:
+        """Announce this rank to rank 0, and return the attempt's number and the members."""
         store, self.awaited = self.store, self._describe([0])
         answer = f"answer/{self.rank}/{store.add(f'ticket/{self.rank}', 1)}"
         while not store.check([answer]):
@@ -284,7 +230,10 @@ class _RollCall:
         return attempt, [Member(**member) for member in outcome["members"]]
 
     def _lead(self, me: Member, failure: LauncherError | None = None) -> tuple[int, list[Member]]:
-        """Collect the members. After a failure, stay for a while, since the store may end with this rank."""
+        """Wait on rank 0 for all members, and tell them the outcome.
+
+        After a failure it stays for a while, since the store may end with this rank.
+        """
         store, attempt = self.store, self.store.add("attempts", 1)
         members, missing = {0: me}, set(self.expected[1:])
         leaving_at = None
@@ -347,7 +296,7 @@ class _RollCall:
 
 
 def collective_timeout(timeout: float) -> timedelta:
-    """Return a time past `run.timeout`, since the watchdog has more to say than a collective has."""
+    """Return a timeout longer than `run.timeout`, so that the watchdog reports a stall first."""
     return timedelta(seconds=2 * timeout + 600)
 
 
@@ -390,3 +339,60 @@ def _serve(port: int, *, on_loopback: bool) -> dist.Store:
         raise RunError(
             f"The ranks cannot meet on port {port} ({first_line(error)}); set another MASTER_PORT."
         ) from None
+
+
+def choose_interface(own: str, addresses: Sequence[str], nodes: int) -> str | None:
+    """Return the interface that gloo should use, or None if its own choice is right.
+
+    `addresses` are those from which the ranks reached the store, and `own` is this rank's. gloo would listen
+    on the address of the host name. That is open to the network when one node needs no network, and out of
+    the other nodes' reach when it is a loopback address, as 127.0.1.1 is on Debian.
+    """
+    if nodes == 1 and len(set(addresses)) == 1:
+        return _interface_with(LOOPBACK)
+    if not own:  # the caller made the process group, so the routes are unknown
+        return None
+    routable = [address for address in (own, *addresses) if not is_loopback(address)]
+    if not routable:
+        return _interface_with(LOOPBACK)
+    if not is_loopback(socket.gethostname()):
+        return None
+    return _interface_with(_source_address(routable[0]))
+
+
+@contextmanager
+def gloo_listening_on(interface: str | None) -> Iterator[None]:
+    """Make new gloo groups use this interface, unless the user has named one."""
+    if interface is None or INTERFACE_VARIABLE in os.environ:
+        yield
+        return
+    os.environ[INTERFACE_VARIABLE] = interface
+    try:
+        yield
+    finally:
+        os.environ.pop(INTERFACE_VARIABLE, None)
+
+
+def is_loopback(host: str) -> bool:
+    """Return True if a name resolves to a loopback address, or to none, when gloo falls back to loopback."""
+    try:
+        address = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0]
+    except OSError:
+        return True
+    return ipaddress.ip_address(address).is_loopback
+
+
+def _source_address(target: str) -> str:
+    """Return this machine's address on the route to `target`. Connecting a UDP socket sends nothing."""
+    family = socket.AF_INET6 if ":" in target else socket.AF_INET
+    with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((target, 9))
+        return probe.getsockname()[0]
+    return ""
+
+
+def _interface_with(address: str) -> str | None:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return name
+    return None

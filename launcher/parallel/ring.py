@@ -1,8 +1,8 @@
-"""Ring attention: queries stay, and each rank in turn sends the keys and values that they see.
+"""Ring attention: the queries stay, and each rank in turn sends the keys and values that they see.
 
-Keys go straight to the rank that needs them, and their gradients straight back, so what the masks hide
-never travels. Each transfer starts before the work that it hides behind, and a rank holds the keys of at
-most two others, so memory falls with the size of the ring. A ring of one is plain packed attention.
+A sequence is cut into 2 × cp chunks, and rank r holds chunks r and 2·cp − 1 − r, so that every rank has the
+same share of the causal triangle. The causal, document and window masks become a schedule of dense blocks.
+Indices count a rank's tokens, with its sequences laid end to end.
 """
 
 from bisect import bisect_right
@@ -19,9 +19,7 @@ from torch import Tensor
 from launcher.common import compat
 from launcher.kernels.attention.tiled import Gradients, Pair, Tiled
 
-# MERGED: Which queries see which keys: the causal, document and window masks as a list of dense blocks.  A
-# row is cut into 2 × cp chunks, and rank r holds chunks r and 2·cp − 1 − r, so that every rank has the same
-# share of the causal triangle. Indices count a rank's tokens, with its rows laid end to end.
+Arrival = Callable[[], list[Tensor]]  # waits, and gives (2, keys, kv_heads, dim) for each block
 
 
 @dataclass(frozen=True)
@@ -48,13 +46,15 @@ class Hop:
 
 @dataclass(frozen=True)
 class Schedule:
+    """The blocks of attention that one rank computes, and the exchanges that they need."""
+
     bounds: tuple[int, ...]  # cuts the rank's own tokens into runs, each causal within itself
     own: tuple[Rectangle, ...]  # from the rank's early chunks to its late ones
     hops: tuple[Hop, ...]
 
 
 def chunks_of(rank: int, ranks: int, length: int) -> list[range]:
-    """The columns of a row that a rank holds."""
+    """Return the ranges of a sequence's columns that a rank holds."""
     if ranks == 1:
         return [range(length)]
     size = length // (2 * ranks)
@@ -63,14 +63,14 @@ def chunks_of(rank: int, ranks: int, length: int) -> list[range]:
 
 @lru_cache(maxsize=64)  # every layer asks again, in both passes
 def schedule(starts: bytes, rows: int, rank: int, ranks: int, window: int | None) -> Schedule:
-    """`starts` is a (rows, length) array of booleans, true at the first token of each document."""
+    """Return a rank's schedule. `starts` is a (rows, length) array, true where a document begins."""
     marks = np.frombuffer(starts, dtype=np.bool_).reshape(rows, -1)
     length = marks.shape[1]
     edges = [[0, *(np.flatnonzero(row[1:]) + 1).tolist(), length] for row in marks]
 
     bounds = []
     for row, cuts in enumerate(edges):
-        for chunk, base in _held(row, rank, ranks, length):
+        for chunk, base in _own_chunks(row, rank, ranks, length):
             bounds += [base, *(base + cut - chunk.start for cut in cuts if chunk.start < cut < chunk.stop)]
 
     def blocks(queries: int, keys: int) -> tuple[Rectangle, ...]:
@@ -82,8 +82,8 @@ def schedule(starts: bytes, rows: int, rank: int, ranks: int, window: int | None
     return Schedule((*bounds, rows * length // ranks), blocks(rank, rank), hops)
 
 
-def _held(row: int, rank: int, ranks: int, length: int) -> list[tuple[range, int]]:
-    """Each chunk of a row that a rank holds, and where it begins among that rank's tokens."""
+def _own_chunks(row: int, rank: int, ranks: int, length: int) -> list[tuple[range, int]]:
+    """Return each chunk of a sequence that a rank holds, and where it begins among that rank's tokens."""
     chunks = chunks_of(rank, ranks, length)
     return [(chunk, row * length // ranks + place * len(chunk)) for place, chunk in enumerate(chunks)]
 
@@ -91,12 +91,13 @@ def _held(row: int, rank: int, ranks: int, length: int) -> list[tuple[range, int
 def _crossings(
     edges: list[list[int]], query_rank: int, key_rank: int, ranks: int, reach: int
 ) -> Iterator[Rectangle]:
+    """Yield the blocks in which one rank's queries see another's keys from an earlier chunk."""
     for row, cuts in enumerate(edges):
-        for chunk, base in _held(row, query_rank, ranks, cuts[-1]):
+        for chunk, base in _own_chunks(row, query_rank, ranks, cuts[-1]):
             # Only the document that is under way where the chunk begins has keys in earlier chunks.
             document = bisect_right(cuts, chunk.start)
             begin, end = cuts[document - 1], min(cuts[document], chunk.stop)
-            for keys, key_base in _held(row, key_rank, ranks, cuts[-1]):
+            for keys, key_base in _own_chunks(row, key_rank, ranks, cuts[-1]):
                 first = max(keys.start, begin, chunk.start - reach + 1)
                 if first < keys.stop <= chunk.start:
                     count = min(end, keys.stop - 1 + reach) - chunk.start
@@ -104,10 +105,9 @@ def _crossings(
                     yield Rectangle(slice(base, base + count), seen, chunk.start - first)
 
 
-Arrival = Callable[[], list[Tensor]]  # waits, and gives (2, keys, kv_heads, dim) for each block
-
-
 class Ring:
+    """The ranks of a CP group, which pass keys and values to each other."""
+
     def __init__(self, group_name: str | None) -> None:
         self.group, self.rank, self.size = None, 0, 1
         if group_name:
@@ -115,9 +115,10 @@ class Ring:
             self.rank, self.size = self.group.rank(), self.group.size()
 
     def exchange(self, sent: Tensor, received: Tensor, shift: int) -> Callable[[], None]:
-        """Start sending to the rank `shift` ahead and receiving from the one behind. The result waits.
+        """Start sending to the rank `shift` ahead and receiving from the one behind.
 
-        An empty tensor does not travel. Every rank must make its exchanges in the same order.
+        Return a function that waits for both. An empty tensor is not sent. Every rank must make its exchanges
+        in the same order.
         """
         moves = ((dist.isend, sent, self.rank + shift), (dist.irecv, received, self.rank - shift))
         operations = [
@@ -138,6 +139,7 @@ class Ring:
 
 
 def forward(ring: Ring, kernel: Tiled, plan: Schedule, q: Tensor, k: Tensor, v: Tensor) -> Pair:
+    """Return the attention's output and log-sum-exp for this rank's queries. Collective."""
     if ring.size == 1:
         return kernel.forward_packed(q, k, v, plan.bounds)
     for turn, (blocks, keys) in enumerate(_visits(ring, plan, k, v)):
@@ -162,12 +164,15 @@ def backward(
     out: Tensor,
     lse: Tensor,
 ) -> Gradients:
-    """Gradients travel as the kernel gave them, and are summed in fp32 by the rank that holds the keys."""
+    """Return the gradients of this rank's queries, keys and values. Collective.
+
+    Gradients travel in the kernel's dtype, and are summed in fp32 by the rank that holds the keys.
+    """
     if ring.size == 1:
         return kernel.backward_packed(dout, q, k, v, out, lse, plan.bounds)
 
     def differentiate(blocks: Sequence[Rectangle], keys: Sequence[Any]) -> list[Tensor]:
-        """Adds to `dq`, and gives the gradients of each block's keys and values in turn."""
+        """Add to `dq`, and return the gradients of each block's keys and values in turn."""
         grads = []
         for block, kv in zip(blocks, keys, strict=True):
             rows = block.queries
@@ -200,7 +205,7 @@ def backward(
 def _visits(
     ring: Ring, plan: Schedule, k: Tensor, v: Tensor
 ) -> Iterator[tuple[Sequence[Rectangle], Sequence[Any]]]:
-    """Blocks with their keys and values: first this rank's own, then those of each hop."""
+    """Yield blocks with their keys and values: first this rank's own, then those of each hop."""
     blocks = plan.own
     keys: Sequence[Any] = [(k[block.keys], v[block.keys]) for block in blocks]
     for hop in plan.hops:

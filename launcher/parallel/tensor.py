@@ -1,7 +1,7 @@
 """Tensor parallelism with sequence parallelism.
 
-Between attention and feed-forward layers, each rank holds a part of the sequence. Inside them, it holds
-the whole sequence and a part of the heads or features.
+Between attention and feed-forward layers, each rank holds a part of the sequence. Inside them, it holds the
+whole sequence and a part of the heads or features.
 """
 
 from functools import partial
@@ -25,64 +25,6 @@ from launcher.common.errors import UsageError
 from launcher.kernels.loss import Vocabulary
 from launcher.parallel.plan import ParallelPlan, find
 
-# MERGED: Tensor parallelism for a Linear whose output is several parts side by side, such as queries, keys,
-# values.  Its weight is cut into even runs of rows like any other, so checkpoints hold it in its published
-# layout. A rank then has some of one part and none of another. An all-to-all leaves it with its share of
-# each.
-
-
-def shares(parts: tuple[int, ...], rank: int, ranks: int) -> list[range]:
-    """The features of each part that `rank` works with."""
-    starts = accumulate(parts[:-1], initial=0)
-    return [
-        range(start + width * rank // ranks, start + width * (rank + 1) // ranks)
-        for start, width in zip(starts, parts, strict=True)
-    ]
-
-
-class Regrouping:
-    """A forward hook for the column-wise Linear. Collective."""
-
-    def __init__(self, parts: tuple[int, ...], mesh: DeviceMesh) -> None:
-        rank, ranks = mesh.get_local_rank(), mesh.size()
-        outgoing = [_pieces(parts, rank, other, ranks) for other in range(ranks)]
-        incoming = [_pieces(parts, other, rank, ranks) for other in range(ranks)]
-        self.group = mesh.get_group().group_name
-        self.spans = [(piece.start, piece.stop) for pieces in outgoing for piece in pieces]
-        self.widths = [len(piece) for pieces in incoming for piece in pieces]
-        self.sent = [sum(map(len, pieces)) for pieces in outgoing]
-        self.received = [sum(map(len, pieces)) for pieces in incoming]
-
-    def __call__(self, linear: nn.Module, args: Any, output: Tensor) -> Tensor:
-        rows, columns, features = output.shape
-        # Each piece travels as it lies in memory, and counts as many rows of the buffer as it has features.
-        buffer = torch.cat([output[..., start:stop].flatten() for start, stop in self.spans])
-        arrived = _Exchange.apply(buffer.view(features, -1), self.sent, self.received, self.group)
-        return torch.cat([piece.view(rows, columns, -1) for piece in arrived.split(self.widths)], dim=-1)
-
-
-def _pieces(parts: tuple[int, ...], sender: int, receiver: int, ranks: int) -> list[range]:
-    """What `receiver` needs of the features that `sender` computes, counted from the sender's first."""
-    count = sum(parts) // ranks
-    first = sender * count
-    pieces = (
-        range(max(0, x.start - first), min(count, x.stop - first)) for x in shares(parts, receiver, ranks)
-    )
-    return [piece for piece in pieces if piece]
-
-
-class _Exchange(torch.autograd.Function):
-    """By functional collectives, since the sizes are fixed and a compiled block can hold it."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
-        ctx.way_back = received, sent, group
-        return compat.all_to_all(rows, sent, received, group)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return compat.all_to_all(grad.contiguous(), *ctx.way_back), None, None, None
-
 
 def check_tensor_plan(plan: ParallelPlan, degree: int) -> None:
     if not (plan.tensor and plan.embedding and plan.head):
@@ -93,6 +35,7 @@ def check_tensor_plan(plan: ParallelPlan, degree: int) -> None:
 
 
 def apply_tp(network: nn.Module, plan: ParallelPlan, mesh: DeviceMesh) -> None:
+    """Split the network's layers over the mesh in place, as the plan says."""
     embedding, head = find(network, plan.embedding), find(network, plan.head)
     tied = embedding is not None and head is not None and embedding.weight is head.weight
     frozen = [name for name, parameter in network.named_parameters() if not parameter.requires_grad]
@@ -157,14 +100,14 @@ def apply_tp(network: nn.Module, plan: ParallelPlan, mesh: DeviceMesh) -> None:
 
 
 def divide_heads(block: nn.Module, plan: ParallelPlan, degree: int) -> None:
-    """Other layers tell their heads from the width that they get. One that cuts a fused output cannot."""
+    """Tell each layer with a fused projection how many heads it keeps. Others infer that from shapes."""
     for name in plan.tensor_fused or ():
         if plan.divide_heads and find(block, name):
             plan.divide_heads(block.get_submodule(name.rpartition(".")[0]), degree)
 
 
 def _replicate_own_parameters(block: nn.Module, mesh: DeviceMesh) -> None:
-    """The block works on plain tensors, so while it runs it finds those under its parameters' names."""
+    """Replicate a module's own parameters, and let its `forward` see them as plain tensors."""
     names = [name for name, _ in block.named_parameters(recurse=False)]
     for name in names:
         parameter = getattr(block, name)
@@ -180,7 +123,11 @@ def _replicate_own_parameters(block: nn.Module, mesh: DeviceMesh) -> None:
 def _gather(
     mesh: DeviceMesh, plain: bool, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A layer with Linears that are not split works on a plain tensor, whose gradients add up over ranks."""
+    """Gather the whole sequence as a layer's input. It is a forward pre-hook.
+
+    With `plain`, the layer gets a plain tensor whose gradients are summed over the ranks, as a layer needs if
+    some of its Linears are not split.
+    """
 
     def whole(x: Tensor) -> Tensor:
         gathered = _whole_sequence(x, mesh)
@@ -192,7 +139,7 @@ def _gather(
 
 
 def _share_gradient(ranks: int, module: nn.Module, args: tuple[Tensor]) -> Tensor:
-    """A column-wise layer gives every rank the whole gradient of a plain input, and a share is wanted."""
+    """Divide an input's gradient by the ranks, since a column-wise layer gives each rank all of it."""
     return _DividedGradient.apply(args[0], ranks)
 
 
@@ -216,7 +163,7 @@ def _own_tokens(mesh: DeviceMesh, module: nn.Module, args: tuple[Tensor]) -> Ten
 
 
 def share_vocabulary(hidden: Tensor, head: nn.Linear) -> tuple[Tensor, Vocabulary]:
-    """The whole sequence and this rank's part of the head; without tensor parallelism, both as they are."""
+    """Return the whole sequence and this rank's part of the head. Without TP, both are unchanged."""
     if not isinstance(head.weight, DTensor):
         return hidden, Vocabulary(head.weight, head.bias, head.out_features)
     mesh = head.weight.device_mesh
@@ -231,3 +178,61 @@ def share_vocabulary(hidden: Tensor, head: nn.Linear) -> tuple[Tensor, Vocabular
     whole = _whole_sequence(hidden, mesh).to_local(grad_placements=[Partial()])
     bias = None if head.bias is None else part(head.bias)
     return whole, Vocabulary(part(head.weight), bias, widest, first, mesh.get_group())
+
+
+def shares(parts: tuple[int, ...], rank: int, ranks: int) -> list[range]:
+    """Return the features that `rank` works with, for each part of a fused projection's output."""
+    starts = accumulate(parts[:-1], initial=0)
+    return [
+        range(start + width * rank // ranks, start + width * (rank + 1) // ranks)
+        for start, width in zip(starts, parts, strict=True)
+    ]
+
+
+class Regrouping:
+    """A forward hook for a column-wise Linear whose output is several parts, such as Q, K and V.
+
+    Its weight is sharded into even runs of rows like any other, so checkpoints hold it in its published
+    layout. A rank then has some of one part and none of another. An all-to-all leaves it with its share of
+    each.
+    """
+
+    def __init__(self, parts: tuple[int, ...], mesh: DeviceMesh) -> None:
+        rank, ranks = mesh.get_local_rank(), mesh.size()
+        outgoing = [_pieces(parts, rank, other, ranks) for other in range(ranks)]
+        incoming = [_pieces(parts, other, rank, ranks) for other in range(ranks)]
+        self.group = mesh.get_group().group_name
+        self.spans = [(piece.start, piece.stop) for pieces in outgoing for piece in pieces]
+        self.widths = [len(piece) for pieces in incoming for piece in pieces]
+        self.sent = [sum(map(len, pieces)) for pieces in outgoing]
+        self.received = [sum(map(len, pieces)) for pieces in incoming]
+
+    def __call__(self, linear: nn.Module, args: Any, output: Tensor) -> Tensor:
+        rows, columns, features = output.shape
+        # Each piece travels as it lies in memory, and counts as many rows of the buffer as it has features.
+        buffer = torch.cat([output[..., start:stop].flatten() for start, stop in self.spans])
+        arrived = _Exchange.apply(buffer.view(features, -1), self.sent, self.received, self.group)
+        return torch.cat([piece.view(rows, columns, -1) for piece in arrived.split(self.widths)], dim=-1)
+
+
+def _pieces(parts: tuple[int, ...], sender: int, receiver: int, ranks: int) -> list[range]:
+    """Return the features of `sender` that `receiver` needs, counted from the sender's first."""
+    count = sum(parts) // ranks
+    first = sender * count
+    pieces = (
+        range(max(0, x.start - first), min(count, x.stop - first)) for x in shares(parts, receiver, ranks)
+    )
+    return [piece for piece in pieces if piece]
+
+
+class _Exchange(torch.autograd.Function):
+    """A differentiable all-to-all of fixed sizes. It uses functional collectives, so that it compiles."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
+        ctx.way_back = received, sent, group
+        return compat.all_to_all(rows, sent, received, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return compat.all_to_all(grad.contiguous(), *ctx.way_back), None, None, None

@@ -22,98 +22,8 @@ from launcher.parallel.device import choose_device, sharing_cores, tuned_allocat
 from launcher.parallel.host import allow_more_files
 from launcher.parallel.rendezvous import INTERFACE_VARIABLE, choose_interface, gloo_listening_on, some
 
-# MERGED: Collectives for a few numbers on the host, in log2(ranks) rounds and with as many peers.  gloo's
-# all-reduce goes twice round a ring, which at 512 ranks is a thousand hops one after another.
-
-
-def all_reduce(
-    values: Tensor, group: dist.ProcessGroup, combine: Callable[[Tensor, Tensor], Tensor]
-) -> Tensor:
-    """Every rank's `values`, combined up a binomial tree and handed back down it. Collective."""
-    rank, received = group.rank(), torch.empty_like(values)
-    parent, children = neighbours(rank, group.size())
-    for child in children:
-        group.recv([received], child, 0).wait()
-        values = combine(values, received)
-    if parent is not None:
-        group.send([values], parent, 0).wait()
-        group.recv([received], parent, 0).wait()
-        values = received
-    for child in reversed(children):
-        group.send([values], child, 0).wait()
-    return values
-
-
-def neighbours(rank: int, ranks: int) -> tuple[int | None, list[int]]:
-    """The parent, and the children with the smallest subtree first."""
-    span = rank & -rank or ranks  # of this rank's subtree
-    children = [rank + 2**bit for bit in range((span - 1).bit_length()) if rank + 2**bit < ranks]
-    return (rank - span if rank else None), children
-
-
-# MERGED: Noticing that a node has gone silent. A cut cable closes no connection, so nothing else would.
-
-
 SILENCE = 40.0  # seconds after which a node counts as missing
-_BEATS = 20  # in that time
-
-
-class Heartbeat:
-    """One process of each node counts up in the store, and watches the counts of the other nodes."""
-
-    def __init__(self, store: dist.Store, nodes: Sequence[str], own: str, *, speaks: bool = True) -> None:
-        """With `speaks`, it prints who is missing. It never ends the job, since the node may come back."""
-        self._store = store.clone()  # type: ignore[attr-defined]
-        self._nodes, self._own = nodes, own
-        self._heard = dict.fromkeys(nodes, time.monotonic())
-        self._done = threading.Event()
-        # Two threads, since a request to the store may never return.
-        targets = [self._beat, self._announce] if speaks else [self._beat]
-        self._threads = [threading.Thread(target=target, name="heartbeat", daemon=True) for target in targets]
-
-    def __enter__(self) -> Self:
-        for thread in self._threads:
-            thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._done.set()
-        for thread in self._threads:
-            thread.join(1)
-
-    def missing(self) -> str | None:
-        """Return a sentence that names the nodes which have been silent for too long, if there are any."""
-        silent = [node for node, heard in self._heard.items() if time.monotonic() - heard > SILENCE]
-        if self._own in silent:
-            return f"This is {self._own}, which has been cut off from {self._nodes[0]} for {SILENCE:g} s."
-        if silent:
-            return f"Nothing has been heard for {SILENCE:g} s from {some(silent)}: frozen, dead or cut off."
-        return None
-
-    def _beat(self) -> None:
-        keys = [f"heartbeat/{node}" for node in self._nodes]
-        counts: dict[str, bytes] = {}
-        with suppress(RuntimeError):  # the store is gone, which shows as silence
-            for key in keys:
-                self._store.add(key, 0)
-            while not self._done.wait(SILENCE / _BEATS):
-                self._store.add(f"heartbeat/{self._own}", 1)
-                for node, beat in zip(self._nodes, self._store.multi_get(keys), strict=True):
-                    if counts.get(node) != beat:
-                        counts[node], self._heard[node] = beat, time.monotonic()
-
-    def _announce(self) -> None:
-        seen = said = None
-        while not self._done.wait(SILENCE / _BEATS):
-            # Twice in a row, since a process that was suspended has heard nothing either.
-            before, seen = seen, self.missing()
-            if seen == before != said:
-                said = seen
-                say(
-                    f"{seen} The job ends if that lasts for run.timeout."
-                    if seen
-                    else "All nodes answer again."
-                )
+_BEATS = 20  # heartbeats in that time
 
 
 T = TypeVar("T")
@@ -125,11 +35,13 @@ _JOBS = count()
 
 @dataclass(frozen=True)
 class World:
+    """This process's place among the ranks of a job, with collectives for Python values."""
+
     rank: int
     size: int
     per_node: int
     device: torch.device
-    host_group: dist.ProcessGroup  # gloo, for Python objects; the main thread's alone
+    host_group: dist.ProcessGroup  # gloo, for Python objects; only the main thread may use it
     store: dist.Store  # emptied by a restart
     lasting_store: dist.Store  # outlives `torchrun --max-restarts`
     patience: float = 1800  # seconds after which a collective gives up
@@ -142,19 +54,19 @@ class World:
         return self.rank == 0
 
     def use_device(self) -> None:
-        """For a new thread, which would otherwise open a context on the first GPU."""
+        """Select this rank's GPU on a new thread, which would otherwise open a context on the first one."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 
     def new_host_group(self, *, gathers: bool = False) -> dist.ProcessGroup:
-        """A gloo group for a background thread, which must share none with the main one. Collective.
+        """Return a gloo group for a background thread, which must not share the main one's. Collective.
 
-        `gathers` says that every rank will talk to rank 0 itself.
+        `gathers` says that every rank will talk to rank 0 directly.
         """
         return _new_host_group(gathers)
 
     def gather(self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
-        """Every rank's value, on every rank of the world or of `group`. Collective."""
+        """Return every rank's value, on every rank of the world or of `group`. Collective."""
         group = group or self.host_group
         values: list[Any] = [None] * group.size()
         dist.all_gather_object(values, value, group=group)
@@ -166,15 +78,15 @@ class World:
         return self.gather(value)[first : first + self.per_node]
 
     def highest(self, number: int) -> int:
-        """Of every rank's number. Collective."""
+        """Return the largest of the ranks' numbers. Collective."""
         return int(all_reduce(torch.tensor([number]), self.host_group, torch.maximum))
 
     def barrier(self) -> None:
-        """Through the neighbours that are connected already, where gloo's own would open more sockets."""
+        """Wait for all ranks. It uses connections that exist, where gloo's barrier would open more."""
         self.highest(0)
 
     def first(self, value: T | None) -> T | None:
-        """The value of the lowest rank that has one. Collective."""
+        """Return the value of the lowest rank whose value is not None. Collective."""
         claim = self.highest(0 if value is None else self.size - self.rank)
         if not claim:
             return None
@@ -267,13 +179,16 @@ def _first_host_group(meeting: rendezvous.Meeting, timeout: float) -> dist.Proce
 
 
 def _spare_sockets() -> None:
-    """gloo would connect every pair of ranks in each group, which at 200 ranks is past 1,024 open files."""
+    """Make gloo connect on demand. Connecting all pairs of 200 ranks would exceed 1,024 open files."""
     os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
     allow_more_files()  # rank 0 still hears from every rank when it saves
 
 
 def _new_host_group(gathers: bool = False) -> dist.ProcessGroup:
-    """Connects the usual neighbours now. That takes the store, which dies with a killed launcher."""
+    """Return a new gloo group whose usual neighbours are already connected.
+
+    Connecting needs the store, which dies with a killed launcher, so it cannot wait until first use.
+    """
     group, token = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT), torch.zeros(1)
     everyone = list(torch.zeros(group.size(), 1))
     all_reduce(token, group, torch.add)
@@ -282,3 +197,92 @@ def _new_host_group(gathers: bool = False) -> dist.ProcessGroup:
     if gathers:
         dist.gather(token, everyone if group.rank() == 0 else None, dst=0, group=group)
     return group
+
+
+def all_reduce(
+    values: Tensor, group: dist.ProcessGroup, combine: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    """Return the ranks' small host tensors, combined by `combine`. Collective.
+
+    The values go up a binomial tree and back down, in log2(ranks) rounds. gloo's all-reduce goes twice round
+    a ring, which at 512 ranks is a thousand hops one after another.
+    """
+    rank, received = group.rank(), torch.empty_like(values)
+    parent, children = neighbours(rank, group.size())
+    for child in children:
+        group.recv([received], child, 0).wait()
+        values = combine(values, received)
+    if parent is not None:
+        group.send([values], parent, 0).wait()
+        group.recv([received], parent, 0).wait()
+        values = received
+    for child in reversed(children):
+        group.send([values], child, 0).wait()
+    return values
+
+
+def neighbours(rank: int, ranks: int) -> tuple[int | None, list[int]]:
+    """Return a rank's parent in the binomial tree, and its children with the smallest subtree first."""
+    span = rank & -rank or ranks  # of this rank's subtree
+    children = [rank + 2**bit for bit in range((span - 1).bit_length()) if rank + 2**bit < ranks]
+    return (rank - span if rank else None), children
+
+
+class Heartbeat:
+    """Notices a node that has gone silent. A cut cable closes no connection, so nothing else would.
+
+    One process of each node counts up in the store, and watches the counts of the other nodes.
+    """
+
+    def __init__(self, store: dist.Store, nodes: Sequence[str], own: str, *, speaks: bool = True) -> None:
+        """With `speaks`, it prints who is missing. It never ends the job, since the node may come back."""
+        self._store = store.clone()  # type: ignore[attr-defined]
+        self._nodes, self._own = nodes, own
+        self._heard = dict.fromkeys(nodes, time.monotonic())
+        self._done = threading.Event()
+        # Two threads, since a request to the store may never return.
+        targets = [self._beat, self._announce] if speaks else [self._beat]
+        self._threads = [threading.Thread(target=target, name="heartbeat", daemon=True) for target in targets]
+
+    def __enter__(self) -> Self:
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        for thread in self._threads:
+            thread.join(1)
+
+    def missing(self) -> str | None:
+        """Return a sentence that names the nodes which have been silent for too long, if there are any."""
+        silent = [node for node, heard in self._heard.items() if time.monotonic() - heard > SILENCE]
+        if self._own in silent:
+            return f"This is {self._own}, which has been cut off from {self._nodes[0]} for {SILENCE:g} s."
+        if silent:
+            return f"Nothing has been heard for {SILENCE:g} s from {some(silent)}: frozen, dead or cut off."
+        return None
+
+    def _beat(self) -> None:
+        keys = [f"heartbeat/{node}" for node in self._nodes]
+        counts: dict[str, bytes] = {}
+        with suppress(RuntimeError):  # the store is gone, which shows as silence
+            for key in keys:
+                self._store.add(key, 0)
+            while not self._done.wait(SILENCE / _BEATS):
+                self._store.add(f"heartbeat/{self._own}", 1)
+                for node, beat in zip(self._nodes, self._store.multi_get(keys), strict=True):
+                    if counts.get(node) != beat:
+                        counts[node], self._heard[node] = beat, time.monotonic()
+
+    def _announce(self) -> None:
+        seen = said = None
+        while not self._done.wait(SILENCE / _BEATS):
+            # Twice in a row, since a process that was suspended has heard nothing either.
+            before, seen = seen, self.missing()
+            if seen == before != said:
+                said = seen
+                if seen:
+                    say(f"{seen} The job ends if that lasts for run.timeout.")
+                else:
+                    say("All nodes answer again.")

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from launcher.batching.batch import MicroBatch, Totals
 from launcher.common import compat
 from launcher.common.errors import LauncherError, UsageError, first_line
 from launcher.config.mesh import MeshShape
@@ -19,11 +20,10 @@ from launcher.modeling.build import build_spec
 from launcher.modeling.lora.updates import base_linear
 from launcher.modeling.moe import is_experts
 from launcher.modeling.spec import ModelSpec
-from launcher.objectives.batch import MicroBatch, Totals
 from launcher.objectives.lm import LanguageModeling
 from launcher.parallel.context import ContextSplit, Layout
 from launcher.parallel.plan import ParallelPlan, find
-from launcher.parallel.recompute import recompute
+from launcher.parallel.recompute import apply_recomputation
 from launcher.parallel.tensor import divide_heads
 from launcher.planner.cluster import Cluster
 from launcher.planner.trace import ROWS, Trace
@@ -101,7 +101,7 @@ class BlockTraces:
             _keep_share(stack, ep)
         block = self._materialised(block)
         if mode != "none":
-            recompute(block, mode)
+            apply_recomputation(block, mode)
         with self._tracing():
             own = hidden.new_empty(len(hidden), hidden.shape[1] // tp, *hidden.shape[2:]).requires_grad_()
             ring = split.method == "ring" and split.ranks > 1

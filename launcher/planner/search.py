@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 
+from launcher.batching.micro_batcher import Slicing
 from launcher.common.errors import UsageError
 from launcher.config.mesh import DIMENSIONS, MeshConfig, MeshShape
 from launcher.config.schema import Config, FsdpConfig, OffloadConfig, RecomputeConfig, TrainConfig
@@ -18,7 +19,6 @@ from launcher.planner.memory import Memory, peak_memory
 from launcher.planner.setting import Setting
 from launcher.planner.shares import Shares
 from launcher.planner.speed import Speed, estimate_speed
-from launcher.train.batches import Slicing
 from launcher.train.model import check_techniques
 
 OFFLOADS = {

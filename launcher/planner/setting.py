@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from launcher.batching.micro_batcher import Slicing
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.parallel.fsdp import ReshardPolicy
@@ -10,7 +11,6 @@ from launcher.parallel.precision import DTYPES
 from launcher.planner.blocks import BlockTraces
 from launcher.planner.shares import Shares, StageShare
 from launcher.planner.trace import Trace
-from launcher.train.batches import Slicing
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ from launcher.sweep.search import SearchObjective
 from launcher.sweep.slurm import SubmititPool
 from launcher.tracking.comparison import Scoring, choose_metric
 from launcher.tracking.report_sweep import outcome_of, rank_jobs, scoring_of
-from launcher.train.advice import words_to_go_on
+from launcher.train.resume_hint import resume_arguments
 
 
 class Pool(Protocol):
@@ -260,7 +260,7 @@ def _print_ranking(root: Location, own_jobs: Collection[str]) -> None:
     _link_best(root, best.run if best else None)
     if best:
         stored = read_stored_config(best.run.path)
-        overrides = words_to_go_on(best.run, stored, completed=best.status == "completed")
+        overrides = resume_arguments(best.run, stored, completed=best.status == "completed")
         if best.run.path.name not in own_jobs:  # its code may be a stranger's
             overrides = [override for override in overrides if override != "run.trust_code=true"]
         print(f"Continue the best job: {_command(*overrides)}")

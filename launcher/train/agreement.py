@@ -31,6 +31,8 @@ _VISIBILITY_SECONDS = 15.0  # for a new file to show on another node of a networ
 
 
 class _Fact(NamedTuple):
+    """Something that must be equal on all ranks, as a hash."""
+
     digest: str
     shown: str | None = None  # its value in a message; None for a hash, and for what may be a secret
 
@@ -92,13 +94,13 @@ def _check_all_see(folder: Location, name: str, world: World) -> None:
 
     blind = [node for node in world.gather(world.node if world.together(is_blind) else None) if node]
     if blind:
-        cure = "Keep the run in a folder that all nodes mount at the same path, or at a bucket's URL."
+        fix = "Keep the run in a folder that all nodes mount at the same path, or at a bucket's URL."
         if is_url(folder):
-            cure = "Give every node the same endpoint and keys in its environment."
-        raise UsageError(redact(f"The run directory {folder} cannot be seen from {some(blind)}. {cure}"))
+            fix = "Give every node the same endpoint and keys in its environment."
+        raise UsageError(redact(f"The run directory {folder} cannot be seen from {some(blind)}. {fix}"))
 
 
-def _compare(facts: Mapping[str, _Fact] | None, world: World, cure: str) -> None:
+def _compare(facts: Mapping[str, _Fact] | None, world: World, fix: str) -> None:
     """Raise on every rank if the facts of any differ from rank 0's. A rank with None takes no part."""
     first = world.on_main(lambda: facts) or {}
 
@@ -118,7 +120,7 @@ def _compare(facts: Mapping[str, _Fact] | None, world: World, cure: str) -> None
                 differences.append(f"{name} differs")
         if differences:
             raise UsageError(
-                f"Rank {world.rank}, on {world.node}, differs from rank 0: {some(differences, '; ')}. {cure}"
+                f"Rank {world.rank}, on {world.node}, differs from rank 0: {some(differences, '; ')}. {fix}"
             )
 
     world.together(check)

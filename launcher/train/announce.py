@@ -1,10 +1,11 @@
-"""What a run says as it begins and as it ends."""
+"""The summaries that a run prints at its start and at its end."""
 
 import gc
 import logging
 import shlex
 from dataclasses import asdict, replace
 
+from launcher.batching.micro_batcher import Slicer
 from launcher.checkpoint.resume import StartingPoint
 from launcher.common.messages import counted
 from launcher.config.learning_rate import describe_learning_rate
@@ -14,9 +15,8 @@ from launcher.modeling.lora.updates import TOKEN_UPDATE
 from launcher.modeling.moe import MoeSpec
 from launcher.parallel.world import World
 from launcher.storage.rundir import Result, RunDirectory
-from launcher.train.advice import words_to_go_on
-from launcher.train.batches import Slicer
 from launcher.train.model import ShardedModel
+from launcher.train.resume_hint import resume_arguments
 
 log = logging.getLogger(__name__)
 
@@ -38,17 +38,17 @@ def log_start(config: Config, model: ShardedModel, start: StartingPoint, length:
         f"Run:    {config.run.dir}",
         f"Mesh:   {model.mesh.shape.describe(config.mesh)} on {ranks}",
         f"Model:  {size} parameters, computing in {compute}",
-        *_batches(model.slicer, start.checkpoint.progress.step + 1 if start.checkpoint else 1),
+        *_describe_batches(model.slicer, start.checkpoint.progress.step + 1 if start.checkpoint else 1),
         *length,
         f"Optim:  {config.optim.name}, {describe_learning_rate(config, model.spec.width)}",
-        *_trained_tokens(config, model),
-        *_experts(model.spec.moe),
+        *_describe_trained_tokens(config, model),
+        *_describe_experts(model.spec.moe),
         *start.notes,
     ):
         log.info("%s", line)
 
 
-def _batches(slicer: Slicer, first_step: int) -> list[str]:
+def _describe_batches(slicer: Slicer, first_step: int) -> list[str]:
     def describe(step: int) -> str:
         own = slicer.of_step(step)
         turns = f"{own.micro_rows} at a time, {counted(own.count, 'time')} a step"
@@ -58,14 +58,14 @@ def _batches(slicer: Slicer, first_step: int) -> list[str]:
     return [f"Batch:  {describe(first_step)}", *(f"        from step {n:,}, {describe(n)}" for n in later)]
 
 
-def _trained_tokens(config: Config, model: ShardedModel) -> list[str]:
+def _describe_trained_tokens(config: Config, model: ShardedModel) -> list[str]:
     if not any(name.endswith(TOKEN_UPDATE) for name in model.names):
         return []
     tokens = counted(len(config.lora.token_ids or ()), "token")
     return [f"LoRA:   also trains the rows of {tokens} (lora.token_ids)"]
 
 
-def _experts(moe: MoeSpec | None) -> list[str]:
+def _describe_experts(moe: MoeSpec | None) -> list[str]:
     if moe is None:
         return []
     balance = f"moe.balance={moe.balance}"
@@ -77,7 +77,7 @@ def _experts(moe: MoeSpec | None) -> list[str]:
 
 
 def log_summary(config: Config, result: Result, world: World) -> None:
-    """Collective."""
+    """Print how the run ended, a sample of its text if asked for, and how to resume it. Collective."""
     path, completed = str(config.run.dir), result.status == "completed"
     if config.log.sample and completed:
         gc.collect()  # the trained model's memory
@@ -98,5 +98,5 @@ def log_summary(config: Config, result: Result, world: World) -> None:
     if result.reason == "eval.patience":
         log.info("It has not improved in eval.patience=%d evaluations.", config.eval.patience)
     elif config.checkpointing.mode != "none" and world.is_main:
-        words = words_to_go_on(RunDirectory(path), asdict(config), completed=completed)
-        log.info("To go on: python -m launcher %s", shlex.join(words))
+        arguments = resume_arguments(RunDirectory(path), asdict(config), completed=completed)
+        log.info("To go on: python -m launcher %s", shlex.join(arguments))

@@ -1,4 +1,4 @@
-"""From a config to a sharded model with its weights, for training and for scoring."""
+"""Building a sharded model from a config, and loading its weights, for training and for evaluation."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,10 +23,15 @@ def fit_mesh(config: Config, world: World) -> MeshShape:
     return config.mesh.fit(world.size, world.per_node)
 
 
-def load_weights(model: ShardedModel, checkpoint: Checkpoint | None, first: Checkpoint | None = None) -> None:
-    """From a `checkpoint` of this run, or else from the `first` weights, which are another run's."""
-    if first and not checkpoint:
-        load_stage(model.parameters, model.spec, model.config, first, model.buffers(), model.mesh)
+def load_weights(
+    model: ShardedModel, checkpoint: Checkpoint | None, init_from: Checkpoint | None = None
+) -> None:
+    """Load the weights from this run's `checkpoint`, else from another run's, else from the spec.
+
+    The objective's state is restored or begun with them. Collective.
+    """
+    if init_from and not checkpoint:
+        load_stage(model.parameters, model.spec, model.config, init_from, model.buffers(), model.mesh)
     else:
         load_parameters(model.parameters, model.spec, checkpoint, model.buffers(), model.mesh)
     if checkpoint:
@@ -42,6 +47,7 @@ def build_model(
     vocab_size: int,
     build: Build = build_spec,
 ) -> ShardedModel:
+    """Return the config's model on a mesh of that shape, with its weights not yet loaded. Collective."""
     with working():
         spec = world.together(partial(build, config, vocab_size))
     if spec.moe:

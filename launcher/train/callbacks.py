@@ -1,4 +1,4 @@
-"""A user's functions, called at the loop's turns. docs/extending.md has the contract."""
+"""Callbacks: a user's functions that the loop calls. docs/extending.md has the contract."""
 
 import inspect
 from collections import Counter
@@ -22,7 +22,7 @@ _HOOKS = ("on_start", "before_update", "after_eval", "after_save")
 
 @dataclass(frozen=True)
 class Callback:
-    """Its functions are called on every rank; `function` and `before_update`, at each `every`th step."""
+    """Functions that the loop calls on every rank. `function` and `before_update` run each `every` steps."""
 
     function: Callable[["Loop", StepResult], None] | None = None  # after the update
     every: int = 1
@@ -40,7 +40,7 @@ class Callback:
 
 
 def as_callback(given: Any) -> Callback:
-    """From a Callback, a function of the loop and the result, or an object with such methods."""
+    """Return a Callback for a function of the loop and the result, or for an object with hook methods."""
     if type(given) is Callback:
         return given
     hooks = {name: _method(given, name) for name in _HOOKS}
@@ -80,7 +80,10 @@ def _owner_name(method: Any) -> str:
 
 
 def load_callback(entry: str | CallbackConfig) -> Callback:
-    """A class, or a function that takes no loop and result, is called with `args` to give the callback."""
+    """Import the callback that an entry of the config's `callbacks` names.
+
+    A class, or a function that takes no loop and result, is called with `args` to produce the callback.
+    """
     if isinstance(entry, str):
         entry = CallbackConfig(entry)
     found = import_target("callbacks", entry.target)
@@ -97,7 +100,7 @@ def load_callback(entry: str | CallbackConfig) -> Callback:
 
 
 def _method(given: Any, name: str) -> Any:
-    """In a subclass of Callback, the field of the same name would hide it."""
+    """Return the method of that name, or None. In a subclass of Callback, a field would hide it."""
     method = getattr(type(given), name, None)
     if isinstance(given, Callback) and method is not getattr(Callback, name, None):
         return partial(method, given)  # type: ignore[arg-type, misc]

@@ -1,4 +1,4 @@
-"""When `eval.tasks` are scored, and where their scores are kept."""
+"""Evaluating a model: the validation loss, and the benchmarks of `eval.tasks`."""
 
 import gc
 import logging
@@ -24,29 +24,30 @@ from launcher.tracking.tracker import Tracker
 from launcher.train.health import Stop
 from launcher.train.model import ShardedModel
 
-# MERGED: The held-out loss and metrics, with every token counted once on any mesh.
+log = logging.getLogger(__name__)
 
 
 _BITS_PER_BYTE = "bits_per_byte"
 
 
-def check_held_out(config: Config, rows: ValidationData | None) -> None:
+def check_has_validation(config: Config, data: ValidationData | None) -> None:
+    """Refuse the keys that depend on the validation loss if there is no validation data."""
     asked = {"eval.patience": config.eval.patience, "checkpointing.keep_best": config.checkpointing.keep_best}
     for key, value in asked.items():
-        if value and not rows:
+        if value and not data:
             raise UsageError(
                 f"{key} goes by the held-out loss, and nothing is held out; "
                 "set data.eval_path, or raise data.eval_fraction."
             )
 
 
-def evaluate_rows(
-    model: ShardedModel, rows: ValidationData, between_batches: Callable[[], None] = lambda: None
+def validate(
+    model: ShardedModel, data: ValidationData, between_batches: Callable[[], None] = lambda: None
 ) -> dict[str, Any]:
     """Return the validation metrics, and under `eval_loss/NAME` those of each named set. Collective."""
     overall, tokens = Metrics(), 0
     named: dict[str, float] = {}
-    for name, part, is_counted in rows.sets():
+    for name, part, is_counted in data.sets():
         metrics, labelled = _score(model, part, between_batches)
         if name:
             named |= {f"eval_{metric}/{name}": mean for metric, mean in _means(metrics).items()}
@@ -68,19 +69,19 @@ def _means(metrics: Metrics) -> dict[str, float]:
 
 
 def _score(
-    model: ShardedModel, rows: ValidationData, between_batches: Callable[[], None]
+    model: ShardedModel, data: ValidationData, between_batches: Callable[[], None]
 ) -> tuple[Metrics, int]:
     """Evaluate in global batches. Return the metrics and the number of labelled tokens."""
     slicer, world = model.slicer, model.mesh.world
     metrics, tokens, own_bytes = Metrics(), 0, 0.0
-    for first in range(0, len(rows), slicer.global_batch):
+    for first in range(0, len(data), slicer.global_batch):
         if first:
             between_batches()
-        mine = rows.take(range(first + slicer.rows.start, min(first + slicer.rows.stop, len(rows))))
-        batch = slicer.cut(mine, world.host_group)
+        own = data.take(range(first + slicer.rows.start, min(first + slicer.rows.stop, len(data))))
+        batch = slicer.cut(own, world.host_group)
         model.score(batch, metrics)
         tokens += batch.totals.labelled
-        own_bytes += rows.scored_bytes(mine)
+        own_bytes += data.scored_bytes(own)
     metrics = metrics.gathered(world)
     if tokens and model.objective.is_log_likelihood:
         # The ranks of a CP, TP or pipeline group take the same sequences, which must count once.
@@ -89,11 +90,8 @@ def _score(
     return metrics, tokens
 
 
-log = logging.getLogger(__name__)
-
-
 def check_tasks(config: Config, corpus: Corpus, world: World) -> None:
-    """Before a run trains. Collective."""
+    """Refuse, before training, benchmarks that could not be scored at the end. Collective."""
     if not config.eval.tasks:
         return
     if config.checkpointing.mode == "none":
@@ -104,7 +102,10 @@ def check_tasks(config: Config, corpus: Corpus, world: World) -> None:
 
 
 def score_at_end(config: Config, result: Result, tracker: Tracker, stop: Stop) -> Result:
-    """Log the tasks of a completed run, once. A stop leaves them to the resume. Collective."""
+    """Score the benchmarks of a completed run, unless that was done before. Collective.
+
+    If a stop is requested meanwhile, the result says so, and the next launch scores them.
+    """
     world, run = tracker.world, tracker.directory
     if not config.eval.tasks or result.status != "completed":
         return result
@@ -112,18 +113,18 @@ def score_at_end(config: Config, result: Result, tracker: Tracker, stop: Stop) -
         return result
     log.info("Scoring %s", ", ".join(config.eval.tasks))
 
-    def heed_stop() -> None:
+    def stop_if_requested() -> None:
         if stop.agreed(save_failed=False):
             raise Interrupted
 
     try:
-        heed_stop()
+        stop_if_requested()
         checkpoint = find_checkpoint(run.path, world)
-        record = score_tasks(config, checkpoint, checkpoint.vocab_size, world, "training", heed_stop)
+        record = score_tasks(config, checkpoint, checkpoint.vocab_size, world, "training", stop_if_requested)
     except Interrupted:
         return replace(result, status="stopped", reason=stop.agreed(save_failed=False), preempted=True)
     tracker.record_evaluation({"step": record.step, **record.metrics()})
-    world.on_main(partial(_keep, run, record))
+    world.on_main(partial(_save_record, run, record))
     return result
 
 
@@ -132,20 +133,23 @@ def score_with_tasks(
     checkpoint: Checkpoint | None,
     vocab_size: int,
     world: World,
-    score_held_out: Callable[[], dict[str, Any]],
+    run_validation: Callable[[], dict[str, Any]],
 ) -> dict[str, Any]:
-    """For the `eval` verb: the tasks, which are kept with the run, and any held-out data. Collective."""
+    """Return the scores of the benchmarks and of any validation data, for `eval`. Collective.
+
+    The benchmarks' scores are also saved with the run.
+    """
     record, data = score_tasks(config, checkpoint, vocab_size, world), config.data
     if checkpoint:
         try:
-            world.on_main(partial(_keep_if_in_a_run, checkpoint, record))
+            world.on_main(partial(_save_record_if_in_a_run, checkpoint, record))
         except LauncherError as error:  # as in another's run, which is only to read
             log.warning("The scores are not kept with the run: %s", error.__cause__ or error)
     elif data.source == "stdlib" and not (data.eval_path or data.eval_sets):
         return record.metrics()
     gc.collect()  # the memory of the tasks' model
     try:
-        return score_held_out() | record.metrics()
+        return run_validation() | record.metrics()
     except UsageError as error:  # a run may have held out nothing, or its data may be gone
         log.warning("Only the tasks are scored. %s", error)
         return record.metrics()
@@ -156,12 +160,12 @@ def _is_scored(config: Config, run: RunDirectory, step: int) -> bool:
     return any((record.step, record.by, record.settings) == wanted for record in read_task_records(run))
 
 
-def _keep_if_in_a_run(checkpoint: Checkpoint, record: TaskRecord) -> None:
+def _save_record_if_in_a_run(checkpoint: Checkpoint, record: TaskRecord) -> None:
     run, _ = locate(checkpoint.path)
     if run.config_file.exists():
-        _keep(run, record)
+        _save_record(run, record)
 
 
-def _keep(run: RunDirectory, record: TaskRecord) -> None:
+def _save_record(run: RunDirectory, record: TaskRecord) -> None:
     with writing(run.tasks_file):
         add_task_record(run, record)

@@ -1,4 +1,4 @@
-"""A rank's side of a failure: putting it into words, with a cure where one is known, and recording it."""
+"""Handling a rank's failure: explaining it, with a fix where one is known, and recording it."""
 
 import logging
 import re
@@ -27,7 +27,10 @@ _PEER_GONE = re.compile(
 
 
 class FailureRecorder:
-    """Writes what ends its block to train.log and result.json. Make it once the directory is locked."""
+    """Writes the error that ends its `with` block to train.log and result.json.
+
+    Create it once the directory is locked.
+    """
 
     def __init__(
         self,
@@ -37,7 +40,7 @@ class FailureRecorder:
         reached: Callable[[], Result],
         log_file: LogFile,
     ) -> None:
-        """`reached` gives a failed result with the step, loss and mesh of the moment."""
+        """`reached` returns a failed result with the current step, loss and mesh."""
         self.config, self.directory, self.world, self.reached = config, directory, world, reached
         self.earlier, self.log_file = directory.read_result(), log_file
         self.has_begun = False  # until then, a refusal is of the command and no failure of the run
@@ -71,7 +74,7 @@ class FailureRecorder:
 
 
 def explain(error: BaseException | None, config: Config, rank: int) -> RankError | None:
-    """None for a failure with no known cure, which deserves its traceback."""
+    """Return an error that names the cause and a fix, or None if the cause is unknown."""
     while error is not None:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or _says(error, _NO_MEMORY):
             return RankError(f"Rank {rank} ran out of memory. Try, in this order: {_savings(config)}.")
@@ -85,12 +88,12 @@ def explain(error: BaseException | None, config: Config, rank: int) -> RankError
 
 
 def _says(error: BaseException, pattern: re.Pattern[str]) -> bool:
-    """torch's CPU allocator and gloo raise a plain RuntimeError, so only the text tells."""
+    """Return True for a RuntimeError whose text matches. The CPU allocator and gloo raise no other type."""
     return isinstance(error, RuntimeError) and pattern.search(str(error)) is not None
 
 
 def _savings(config: Config) -> str:
-    """Cheapest first. All but the precision leave the result as it is."""
+    """Return the unused ways to save memory, cheapest first. Only the precision changes the result."""
     untried = {
         "train.micro_batch=1": config.train.micro_batch != 1,
         "precision=bf16": config.precision.param_dtype == "fp32",

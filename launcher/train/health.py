@@ -1,4 +1,4 @@
-"""Ending a job in which no rank makes progress, with word of which rank holds it up."""
+"""Ending a run that cannot go on: on a signal, at its time limit, or when no rank makes progress."""
 
 import math
 import os
@@ -20,15 +20,18 @@ from launcher.common.errors import EXIT_FAILED, EXIT_PREEMPTED
 from launcher.common.scheduler import STOP_SIGNALS, acknowledge
 from launcher.parallel.world import World
 
-# MERGED: Signals and the time limit: reasons to save and leave, which all ranks must act on at the same
-# step.
-
-
-_TIME_LIMIT, _SAVE_FAILED = 1000, 1001  # beside the numbers of the signals
+_TIME_LIMIT, _SAVE_FAILED = 1000, 1001  # codes of stop reasons, beside the numbers of the signals
 _REASONS = {_TIME_LIMIT: "run.time_limit", _SAVE_FAILED: "a failed save"}
+_ANSWER_TIME = 3.0  # seconds for the other ranks to say where they are
+_SILENT = "gave no answer (frozen, dead or cut off)"
+_LONGEST_PAUSE = 5.0  # seconds between two looks for progress
+# What tells work from the background of heartbeats and loggers: a share of a core, or bytes written a second.
+_BUSY_CPU, _BUSY_WRITING = 0.05, 2**14
 
 
 class Stop:
+    """Collects requests to save and stop, from signals and the clock, so that all ranks act at one step."""
+
     def __init__(self, world: World, time_limit: float | None) -> None:
         self.world = world
         self.requested = 0
@@ -80,15 +83,11 @@ class Stop:
         self.on_request()
 
 
-_ANSWER_TIME = 3.0  # seconds for the other ranks to say where they are
-_SILENT = "gave no answer (frozen, dead or cut off)"
-_LONGEST_PAUSE = 5.0  # seconds between two looks for progress
-# What tells work from the background of heartbeats and loggers: a share of a core, or bytes written a second.
-_BUSY_CPU, _BUSY_WRITING = 0.05, 2**14
-
-
 class Watchdog:
-    """A rank may wait for as long as any other works. Leaving its block is collective."""
+    """Ends the job when no rank has made progress for `timeout` seconds, and says where each one is.
+
+    A rank may wait for as long as any other works. Leaving the `with` block is collective.
+    """
 
     def __init__(self, world: World, timeout: float) -> None:
         self.world, self.timeout = world, timeout
@@ -120,7 +119,7 @@ class Watchdog:
         self.listener.join(_ANSWER_TIME)
 
     def tick(self) -> None:
-        """For a callback that takes longer than `run.timeout`: call it as the work goes on."""
+        """Report progress. A callback that takes longer than `run.timeout` calls this as its work goes on."""
         progress.tick()
 
     @contextmanager
@@ -133,7 +132,7 @@ class Watchdog:
 
     @contextmanager
     def allowing(self, seconds: float) -> Iterator[None]:
-        """Around a wait that ends by itself within that time."""
+        """Extend the timeout by `seconds` inside this block, for a wait that ends by itself."""
         self.grace = seconds
         try:
             yield
@@ -141,7 +140,7 @@ class Watchdog:
             self.last_progress, self.grace = time.monotonic(), 0
 
     def _look_for_progress(self) -> None:
-        """The ranks that find some add to a counter, and all watch it."""
+        """Share signs of progress between the ranks, through a counter in the store."""
         ticks, count, activity = progress.ticks(), 0, _Activity()
         while not self.done.wait(self.pause):
             before, ticks = ticks, progress.ticks()
@@ -198,13 +197,13 @@ class Watchdog:
 
 
 class _Activity:
-    """What this process and its children compute and write, less the thread that asks."""
+    """Measures the CPU time and the writes of this process and its children, except the asking thread's."""
 
     def __init__(self) -> None:
         self.time, self.used = time.monotonic(), {os.getpid(): _usage(psutil.Process())}
 
     def is_busy(self) -> bool:
-        """Since it was last asked."""
+        """Return True if they did real work since the last call."""
         process, used = psutil.Process(), {}
         for member in (process, *process.children(recursive=True)):
             with suppress(psutil.Error):

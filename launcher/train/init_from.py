@@ -1,6 +1,7 @@
-"""Starting a stage from another run's checkpoint, with the model that an export of it would be.
+"""`train.init_from`: starting a new stage of training from another run's checkpoint.
 
-The source's LoRA adapters are merged as its weights are read, unless the new stage continues them.
+The stage gets the model that an export of the checkpoint would be. So the source's LoRA adapters are merged
+as its weights are read, unless the new stage continues them.
 """
 
 from dataclasses import replace
@@ -54,7 +55,7 @@ def begin_stage(config: Config, source: Checkpoint) -> Config:
 
 
 def check_has_data(config: Config, source: Checkpoint) -> None:
-    """Refuse to train on the demo's data, which is all that the config of a run on a Dataset passes on."""
+    """Refuse to fall back on the demo's data when the source run was trained on a Dataset from Python."""
     was_given = source.config["data"]["source"] == "stdlib" and source.data["sources"][0]["keys"]["path"]
     if was_given and config.data.source == "stdlib":
         raise UsageError(
@@ -157,7 +158,7 @@ class SourceModel:
         """Return the trained update of the source's tokens, followed by zeros for those of the new stage."""
         update = torch.zeros(region[0].stop, region[1].stop)
         if f"model.{name}" in self.reader.tensors:
-            trained = self._whole(name)[: len(update), : update.shape[1]]
+            trained = self._read_full(name)[: len(update), : update.shape[1]]
             update[: len(trained)] = trained
         return update[region]
 
@@ -165,10 +166,10 @@ class SourceModel:
         from launcher.exporting.lora import lora_update
 
         base = self._read(name, region)
-        update = lora_update(self.spec.network, name, self._whole, self.lora) if self.lora.rank else None
+        update = lora_update(self.spec.network, name, self._read_full, self.lora) if self.lora.rank else None
         return base if update is None else base + update[region]
 
-    def _whole(self, name: str) -> Tensor:
+    def _read_full(self, name: str) -> Tensor:
         return self._read(name, tuple(slice(0, size) for size in self.spec.network.get_parameter(name).shape))
 
     def _read(self, name: str, region: Region) -> Tensor:

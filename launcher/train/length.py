@@ -1,4 +1,9 @@
-"""Beginning a phase: other data, another batch, row length or RoPE scaling, with the same optimizer."""
+"""A run's length in steps, tokens and epochs, and its phases.
+
+A length counts from the run's first step, through all of its phases. An epoch is as many sequences as all the
+sources hold. A phase begins when a resume changes the data, the batch, the sequence length or the RoPE
+scaling.
+"""
 
 import logging
 import math
@@ -13,24 +18,20 @@ from launcher.common.messages import counted
 from launcher.config.schema import Config
 from launcher.data.builder import Corpus, SourceSize
 
-# MERGED: A run's length in steps, tokens and epochs. An epoch is as many rows as all its sources hold.
-# Each counts from the run's first step, through all of its phases.
-
-
 log = logging.getLogger(__name__)
 
 _FEW_STEPS = 20
 
 
 def epoch_rows(config: Config, sizes: Sequence[SourceSize]) -> int | None:
-    """None if a source is a stream, which has no size."""
+    """Return the number of sequences in an epoch, or None if a source is a stream, which has no size."""
     if len(sizes) < len(config.data.parts()):
         return None
     return sum(size.sequences for size in sizes)
 
 
 def with_steps(config: Config, progress: Progress, checkpoint: Checkpoint | None) -> Config:
-    """With the `train.steps` that `train.epochs` or `train.tokens` come to."""
+    """Return the config with the `train.steps` that `train.epochs` or `train.tokens` come to."""
     train, phase, steps = config.train, progress.phase, config.train.steps
     if train.tokens:
         steps = train.step_reaching(
@@ -55,6 +56,7 @@ def with_steps(config: Config, progress: Progress, checkpoint: Checkpoint | None
 
 
 def describe_length(config: Config, sizes: Sequence[SourceSize], progress: Progress) -> list[str]:
+    """Return the lines of the start-up summary about steps, tokens and epochs."""
     train, phase = config.train, progress.phase
     rows = train.rows_between(phase.step, train.steps)
     line = f"Length: {counted(train.steps, 'step')}, {counted(phase.tokens + rows * train.seq_len, 'token')}"
@@ -82,13 +84,13 @@ def describe_length(config: Config, sizes: Sequence[SourceSize], progress: Progr
 
 
 def warn_of_few_steps(config: Config, progress: Progress) -> None:
-    """Packing turns a small file into so few rows that its epochs pass in a step or two."""
+    """Warn if packing has left so few sequences that the epochs pass in a few steps."""
     train, rows = config.train, progress.epoch_rows
     if not rows or (train.epochs or 0) < 1 or train.steps >= _FEW_STEPS:
         return
-    cures = ["a lower train.global_batch"] if train.global_batch > 1 else []
+    fixes = ["a lower train.global_batch"] if train.global_batch > 1 else []
     if config.data.packing != "none":
-        cures.append("a lower train.seq_len if the documents are short")
+        fixes.append("a lower train.seq_len if the documents are short")
     log.warning(
         "%s makes only %s, since the data fill %s of %s. A model learns little in so few. "
         "For more, start a new run with %s.",
@@ -96,7 +98,7 @@ def warn_of_few_steps(config: Config, progress: Progress) -> None:
         counted(train.steps, "step"),
         counted(rows, "row"),
         counted(train.seq_len, "token"),
-        ", or ".join([*cures, "more epochs"]),
+        ", or ".join([*fixes, "more epochs"]),
     )
 
 
@@ -114,7 +116,7 @@ def _reached(config: Config, phase: Phase) -> str:
 
 
 def resume_progress(config: Config, checkpoint: Checkpoint, corpus: Corpus) -> Progress:
-    """Takes the `corpus` to the checkpoint's place. A command that changes nothing begins no phase."""
+    """Move the data to the checkpoint's position. Return its progress, in a new phase if one begins."""
     progress = checkpoint.progress
     has_other_rows = corpus.train.seek(progress.step, checkpoint.data, progress.rows)
     if has_other_rows or needs_a_phase(checkpoint, config):

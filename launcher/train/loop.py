@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from launcher.batching.source import BatchSource
 from launcher.checkpoint.state import TrainState
 from launcher.checkpoint.store import Checkpoints
 from launcher.common.errors import RunError, Unavailable
@@ -23,24 +24,204 @@ from launcher.storage.files import Location
 from launcher.storage.results import Scores, best_steps, evaluations_since_best
 from launcher.storage.rundir import Result
 from launcher.tracking.tracker import Tracker
-from launcher.train.batches import Loader
 from launcher.train.callbacks import Callback
-from launcher.train.evaluation import evaluate_rows
+from launcher.train.evaluation import validate
 from launcher.train.health import Stop, Watchdog
 from launcher.train.step import StepResult, TrainStep
 
-# MERGED: Python's garbage collection, moved to the end of a step and made the same on every rank.
+log = logging.getLogger(__name__)
 
-
-FULL_EVERY = 1000  # steps
+_FIX = "Resume from an earlier checkpoint with a lower optim.lr, or with precision=bf16 or fp32."
+FULL_EVERY = 1000  # steps between two full garbage collections
 MAX_GROWTH = 2**28  # bytes by which a rank's memory may grow before the next full collection
 _NEVER = 2**31 - 1
 
 
-class GarbageCollector:
-    """A full collection walks every object, and while one rank does that, all the others wait for it.
+class _Stopped(Exception):
+    """Ends the loop early. Every rank raises it at the same point, with the reason."""
 
-    So ranks take their full collections together. Collecting the young generations is quick, and stays on.
+
+@dataclass
+class Loop:
+    """Takes steps until the run ends or is stopped. Callbacks use its `config`, `state` and `log`."""
+
+    config: Config
+    state: TrainState
+    train_step: TrainStep
+    batches: BatchSource
+    validation: ValidationData | None
+    checkpoints: Checkpoints
+    tracker: Tracker
+    stop: Stop
+    watchdog: Watchdog
+    callbacks: Sequence[Callback] = ()
+    scores: Scores = field(default_factory=dict)  # of the evaluations that compare with the next one
+    ranked_after: int = 0  # the step after which those began
+    _saving: Location | None = field(default=None, init=False)  # a checkpoint for which `after_save` is due
+    _saved_step: int = field(default=0, init=False)
+
+    def log(self, metrics: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Log numbers, or pairs of a sum and a count, at this step. Each is averaged over the ranks."""
+        self.tracker.log({**(metrics or {}), **named})
+
+    def run(self) -> Result:
+        """Train to the last step or until a stop is requested, and return the result. Collective."""
+        progress, interrupted = self.state.progress, None
+        self._saved_step = progress.step
+        self._restart_save_clock()
+        self._call("on_start")
+        self.tracker.record_logged(progress.step)
+        try:
+            self._catch_up_on_evaluation()
+            first = progress.step + 1
+            collector = GarbageCollector(self.train_step.model.mesh.world)
+            with collector.deferring_full_collections():
+                for step in range(first, last_step(self.config) + 1):
+                    if self._is_out_of_patience():
+                        break
+                    self._take_step(step, is_first=step == first)
+                    collector.after_step(step)
+        except _Stopped as reason:
+            interrupted = str(reason)
+            self._save()
+        self._finish_save()
+        return self._result(interrupted)
+
+    def _take_step(self, step: int, *, is_first: bool) -> None:
+        progress, is_last = self.state.progress, step == last_step(self.config)
+        try:
+            batch = self.batches.batch(step)
+        except Unavailable as outage:
+            log.warning("%s", outage)
+            raise _Stopped("an outage of the data's server") from None
+        result = self.train_step(batch, progress, partial(self._call, "before_update", step=step))
+        self.tracker.meter.add(batch.totals.tokens, batch.totals.attention_pairs)
+        # Every rank must leave on the same step.
+        interrupted = self.stop.agreed(self.checkpoints.has_failed())
+        self._call("function", result, step=step)
+        self.tracker.record_step(asdict(result), progress, leaving=is_last or interrupted is not None)
+        self._check_divergence(result, finished=is_last)
+        if is_first:
+            self.checkpoints.check(self.state)
+        if interrupted and not is_last:
+            raise _Stopped(interrupted)
+        stable = self.config.schedule.last_stable_step(self.config.train.steps)
+        if (
+            is_last
+            or step == stable
+            or _is_due(step, self.config.checkpointing.every)
+            or self.stop.is_save_due
+        ):
+            self._save()  # first, so that an evaluation that hangs loses nothing
+        if self._is_evaluated(step):
+            self._evaluate()
+            if step in self._best_steps() or self._is_out_of_patience():
+                self._save()
+        if self._saving and self.checkpoints.is_written():
+            self._finish_save()
+
+    def _call(self, hook: str, *args: Any, step: int = 0) -> None:
+        """Call the hook of that name on each callback that is due at this step."""
+        for callback in self.callbacks:
+            if (function := getattr(callback, hook)) and step % callback.every == 0:
+                function(self, *args)
+                self.tracker.may_have_logged = True
+
+    def _is_evaluated(self, step: int) -> bool:
+        return bool(self.validation) and (
+            step == last_step(self.config) or _is_due(step, self.config.eval.every)
+        )
+
+    def _catch_up_on_evaluation(self) -> None:
+        """Evaluate the resumed step if the last launch saved it and ended before evaluating it."""
+        progress = self.state.progress
+        is_new = progress.step == self.ranked_after
+        if is_new or progress.eval_loss is not None or not self._is_evaluated(progress.step):
+            return
+        progress.eval_loss = self.scores.get(progress.step)
+        if progress.eval_loss is None:
+            self._evaluate()
+
+    def _evaluate(self) -> None:
+        assert self.validation
+        progress = self.state.progress
+        scores = {
+            "step": progress.step,
+            **validate(self.train_step.model, self.validation, self._stop_if_requested),
+        }
+        if math.isfinite(scores["eval_loss"]):
+            progress.eval_loss = self.scores[progress.step] = scores["eval_loss"]
+        self._call("after_eval", dict(scores))
+        self.tracker.record_evaluation(scores)
+        if progress.step == last_step(self.config) and progress.eval_loss is None:
+            raise RunError(f"The run diverged: its held-out loss is {scores['eval_loss']}. {_FIX}")
+
+    def _best_steps(self) -> set[int]:
+        return set(best_steps(self.scores)[: self.config.checkpointing.best_count])
+
+    def _is_out_of_patience(self) -> bool:
+        patience, every = self.config.eval.patience, self.config.eval.every
+        if not patience or not _is_due(self.state.progress.step, every):
+            return False
+        return evaluations_since_best(self.scores, every) >= patience
+
+    def _stop_if_requested(self) -> None:
+        if reason := self.stop.agreed(self.checkpoints.has_failed()):
+            raise _Stopped(reason)
+
+    def _save(self) -> None:
+        if self._saved_step != self.state.progress.step:
+            self._finish_save()
+            self.checkpoints.best = self._best_steps()
+            self._saving, self._saved_step = self.checkpoints.save(self.state), self.state.progress.step
+            self._restart_save_clock()
+
+    def _restart_save_clock(self) -> None:
+        if minutes := self.config.checkpointing.every_minutes:
+            self.stop.save_by = time.monotonic() + 60 * minutes
+
+    def _finish_save(self) -> None:
+        self.checkpoints.wait()
+        saved, self._saving = self._saving, None
+        if saved:
+            self._call("after_save", saved)
+            self.tracker.record_logged(self.state.progress.step)
+
+    def _check_divergence(self, result: StepResult, *, finished: bool) -> None:
+        skipped = self.state.progress.skipped_in_a_row
+        if skipped >= self.config.train.max_skipped or (finished and skipped > 1):
+            raise RunError(
+                f"The run diverged: the loss or gradient was not finite in {skipped} steps in a row, "
+                f"up to step {result.step}. {_FIX}"
+            )
+
+    def _result(self, interrupted: str | None) -> Result:
+        progress = self.state.progress
+        summary = (progress.step, progress.loss, progress.eval_loss, asdict(self.train_step.model.mesh.shape))
+        best = next(iter(best_steps(self.scores)), None)
+        if interrupted:
+            return Result("stopped", *summary, interrupted, preempted=True, best_step=best)
+        if progress.step >= self.config.train.steps:
+            return Result("completed", *summary, best_step=best)
+        if self._is_out_of_patience():
+            return Result("completed", *summary, "eval.patience", best_step=best)
+        return Result("stopped", *summary, "train.stop_at", best_step=best)
+
+
+def last_step(config: Config) -> int:
+    """Return the step at which this launch ends, unless it is stopped earlier."""
+    return min(config.train.steps, config.train.stop_at or config.train.steps)
+
+
+def _is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+class GarbageCollector:
+    """Makes all ranks run Python's full garbage collections at the same step.
+
+    A full collection walks every object, and while one rank does that, all the others wait for it. Collecting
+    the young generations is quick, and stays automatic.
     """
 
     def __init__(self, world: World) -> None:
@@ -48,7 +229,7 @@ class GarbageCollector:
         self.lowest = self._allocated()  # since the last full collection
 
     @contextmanager
-    def in_charge(self) -> Iterator[None]:
+    def deferring_full_collections(self) -> Iterator[None]:
         """Keep Python from starting a full collection by itself inside this block."""
         thresholds = gc.get_threshold()
         gc.set_threshold(*thresholds[:2], _NEVER)
@@ -73,179 +254,3 @@ class GarbageCollector:
         if self.world.device.type == "cuda":
             return torch.cuda.memory_allocated(self.world.device)
         return host.allocated_bytes()
-
-
-log = logging.getLogger(__name__)
-
-_CURE = "Resume from an earlier checkpoint with a lower optim.lr, or with precision=bf16 or fp32."
-
-
-class _Stopped(Exception):
-    """Every rank raises it at the same point, with the reason."""
-
-
-@dataclass
-class Loop:
-    """Takes steps until the run ends or is stopped. Callbacks use its `config`, `state` and `log`."""
-
-    config: Config
-    state: TrainState
-    train_step: TrainStep
-    loader: Loader
-    held_out: ValidationData | None
-    checkpoints: Checkpoints
-    tracker: Tracker
-    stop: Stop
-    watchdog: Watchdog
-    callbacks: Sequence[Callback] = ()
-    scores: Scores = field(default_factory=dict)  # of the evaluations that compare with the next one
-    ranked_after: int = 0  # the step after which those began
-    _saving: Location | None = field(default=None, init=False)  # one that callbacks have yet to hear of
-    _saved_step: int = field(default=0, init=False)
-
-    def log(self, metrics: Mapping[str, Any] | None = None, /, **named: Any) -> None:
-        """Log numbers, or pairs of a sum and a count, at this step: the mean of the ranks that log each."""
-        self.tracker.log({**(metrics or {}), **named})
-
-    def run(self) -> Result:
-        """Collective."""
-        progress, interrupted = self.state.progress, None
-        self._saved_step = progress.step
-        self._restart_save_clock()
-        self._call("on_start")
-        self.tracker.record_logged(progress.step)
-        try:
-            self._catch_up_on_evaluation()
-            first = progress.step + 1
-            collector = GarbageCollector(self.train_step.model.mesh.world)
-            with collector.in_charge():
-                for step in range(first, last_step(self.config) + 1):
-                    if self._is_out_of_patience():
-                        break
-                    self._take_step(step, is_first=step == first)
-                    collector.after_step(step)
-        except _Stopped as reason:
-            interrupted = str(reason)
-            self._save()
-        self._finish_save()
-        return self._result(interrupted)
-
-    def _take_step(self, step: int, *, is_first: bool) -> None:
-        progress, is_last = self.state.progress, step == last_step(self.config)
-        try:
-            batch = self.loader.batch(step)
-        except Unavailable as outage:
-            log.warning("%s", outage)
-            raise _Stopped("an outage of the data's server") from None
-        result = self.train_step(batch, progress, partial(self._call, "before_update", step=step))
-        self.tracker.meter.add(batch.totals.tokens, batch.totals.scores)
-        # Every rank must leave on the same step.
-        interrupted = self.stop.agreed(self.checkpoints.has_failed())
-        self._call("function", result, step=step)
-        self.tracker.record_step(asdict(result), progress, leaving=is_last or interrupted is not None)
-        self._check_health(result, finished=is_last)
-        if is_first:
-            self.checkpoints.check(self.state)
-        if interrupted and not is_last:
-            raise _Stopped(interrupted)
-        stable = self.config.schedule.last_stable_step(self.config.train.steps)
-        if is_last or step == stable or _due(step, self.config.checkpointing.every) or self.stop.is_save_due:
-            self._save()  # first, so that an evaluation that hangs loses nothing
-        if self._is_evaluated(step):
-            self._evaluate()
-            if step in self._best_steps() or self._is_out_of_patience():
-                self._save()
-        if self._saving and self.checkpoints.is_written():
-            self._finish_save()
-
-    def _call(self, hook: str, *args: Any, step: int = 0) -> None:
-        for callback in self.callbacks:
-            if (function := getattr(callback, hook)) and step % callback.every == 0:
-                function(self, *args)
-                self.tracker.may_have_logged = True
-
-    def _is_evaluated(self, step: int) -> bool:
-        return bool(self.held_out) and (step == last_step(self.config) or _due(step, self.config.eval.every))
-
-    def _catch_up_on_evaluation(self) -> None:
-        """A checkpoint is older than its step's evaluation, which may never have been finished."""
-        progress = self.state.progress
-        is_new = progress.step == self.ranked_after
-        if is_new or progress.eval_loss is not None or not self._is_evaluated(progress.step):
-            return
-        progress.eval_loss = self.scores.get(progress.step)
-        if progress.eval_loss is None:
-            self._evaluate()
-
-    def _evaluate(self) -> None:
-        assert self.held_out
-        progress = self.state.progress
-        scores = {
-            "step": progress.step,
-            **evaluate_rows(self.train_step.model, self.held_out, self._heed_stop),
-        }
-        if math.isfinite(scores["eval_loss"]):
-            progress.eval_loss = self.scores[progress.step] = scores["eval_loss"]
-        self._call("after_eval", dict(scores))
-        self.tracker.record_evaluation(scores)
-        if progress.step == last_step(self.config) and progress.eval_loss is None:
-            raise RunError(f"The run diverged: its held-out loss is {scores['eval_loss']}. {_CURE}")
-
-    def _best_steps(self) -> set[int]:
-        return set(best_steps(self.scores)[: self.config.checkpointing.best_count])
-
-    def _is_out_of_patience(self) -> bool:
-        patience, every = self.config.eval.patience, self.config.eval.every
-        if not patience or not _due(self.state.progress.step, every):
-            return False
-        return evaluations_since_best(self.scores, every) >= patience
-
-    def _heed_stop(self) -> None:
-        if reason := self.stop.agreed(self.checkpoints.has_failed()):
-            raise _Stopped(reason)
-
-    def _save(self) -> None:
-        if self._saved_step != self.state.progress.step:
-            self._finish_save()
-            self.checkpoints.best = self._best_steps()
-            self._saving, self._saved_step = self.checkpoints.save(self.state), self.state.progress.step
-            self._restart_save_clock()
-
-    def _restart_save_clock(self) -> None:
-        if minutes := self.config.checkpointing.every_minutes:
-            self.stop.save_by = time.monotonic() + 60 * minutes
-
-    def _finish_save(self) -> None:
-        self.checkpoints.wait()
-        saved, self._saving = self._saving, None
-        if saved:
-            self._call("after_save", saved)
-            self.tracker.record_logged(self.state.progress.step)
-
-    def _check_health(self, result: StepResult, *, finished: bool) -> None:
-        skipped = self.state.progress.skipped_in_a_row
-        if skipped >= self.config.train.max_skipped or (finished and skipped > 1):
-            raise RunError(
-                f"The run diverged: the loss or gradient was not finite in {skipped} steps in a row, "
-                f"up to step {result.step}. {_CURE}"
-            )
-
-    def _result(self, interrupted: str | None) -> Result:
-        progress = self.state.progress
-        summary = (progress.step, progress.loss, progress.eval_loss, asdict(self.train_step.model.mesh.shape))
-        best = next(iter(best_steps(self.scores)), None)
-        if interrupted:
-            return Result("stopped", *summary, interrupted, preempted=True, best_step=best)
-        if progress.step >= self.config.train.steps:
-            return Result("completed", *summary, best_step=best)
-        if self._is_out_of_patience():
-            return Result("completed", *summary, "eval.patience", best_step=best)
-        return Result("stopped", *summary, "train.stop_at", best_step=best)
-
-
-def last_step(config: Config) -> int:
-    return min(config.train.steps, config.train.stop_at or config.train.steps)
-
-
-def _due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0

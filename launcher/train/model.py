@@ -1,4 +1,4 @@
-"""A spec spread over a mesh."""
+"""The model that trains: one rank's shards of it, and the passes that a batch makes through them."""
 
 import math
 from contextlib import ExitStack
@@ -9,37 +9,35 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from launcher.batching.batch import Batch, MicroBatch
+from launcher.batching.micro_batcher import Slicer
 from launcher.common import compat
 from launcher.common.errors import UsageError
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
-from launcher.kernels.matmul import route_matmuls
 from launcher.modeling.spec import ModelSpec, allocate, canonical_names, stored_buffers
-from launcher.objectives.base import LossFunction
-from launcher.objectives.batch import Batch, MicroBatch
-from launcher.objectives.catalog import build_objective
+from launcher.objectives.base import LossFunction, build_objective
 from launcher.optim.groups import choose_rates
 from launcher.parallel import fsdp, precision
 from launcher.parallel.branches import CallOrder, UnusedParameters
 from launcher.parallel.compiler import choose_compiler
-from launcher.parallel.experts import apply_ep
 from launcher.parallel.fsdp_units import check_class_names
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.offload import offloaded_activations
+from launcher.parallel.parallelize import blocks_take_expert_hooks, parallelize
 from launcher.parallel.precision import compute_dtype
-from launcher.parallel.recompute import check_blocks, transform_blocks
-from launcher.parallel.tensor import apply_tp, check_tensor_plan
+from launcher.parallel.recompute import check_blocks
+from launcher.parallel.tensor import check_tensor_plan
 from launcher.tracking.metrics import Metrics
 from launcher.train.balance import Balancer
-from launcher.train.batches import Slicer
 from launcher.train.stage import Stage
 
 
 class ShardedModel:
-    """This rank's part of a model. Its weights have memory but no values until they are filled or loaded."""
+    """This rank's part of a model. Its weights are allocated, and have no values until they are loaded."""
 
     def __init__(self, spec: ModelSpec, config: Config, slicer: Slicer, memory: int) -> None:
-        """Takes the spec's network apart. `memory` is a device's, in bytes. Collective."""
+        """Shard the spec's network in place. `memory` is a device's, in bytes. Collective."""
         self.spec, self.config, self.slicer, self.mesh = spec, config, slicer, slicer.mesh
         self.dtype = compute_dtype(config.precision, self.mesh.device)
         self.state_device = torch.device("cpu") if config.offload.parameters else self.mesh.device
@@ -55,15 +53,12 @@ class ShardedModel:
         self.compiler = choose_compiler(config, spec.plan.blocks_of(spec.network), self.mesh)
         if self.compiler:
             compat.allow_shapes(1 + len(config.train.batch_ramp))
-        # A hook on the experts would break a compiled block's graph, so the block takes their hooks.
-        # A user's block keeps them where they are, since it might skip its experts on some ranks.
-        self.hooks_outside_blocks = self.compiler is not None and not config.model.target
         self.rates = choose_rates(spec, config.optim)
         self.buffer_names = set(stored_buffers(spec.network))
         self.balancer = None
         if spec.moe:
-            split_rows = [part.get_group() for part in (self.mesh.cp, self.mesh.tp) if part.size() > 1]
-            self.balancer = Balancer(spec.moe, self.mesh.device, split_rows)
+            sequence_groups = [part.get_group() for part in (self.mesh.cp, self.mesh.tp) if part.size() > 1]
+            self.balancer = Balancer(spec.moe, self.mesh.device, sequence_groups)
             if self.mesh.separates_experts:
                 _ = self.mesh.experts  # every rank makes the groups, also one whose stage has no experts
 
@@ -76,23 +71,17 @@ class ShardedModel:
         }
         self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
         self.objective.attach(self)
-        self.unused, self.call_order = None, None
+        self.unused: UnusedParameters | None = None
+        self.call_order: CallOrder | None = None
         if spec.branches:
-            self.unused = UnusedParameters(self.mesh.world, list(self.stages.values()), self.trainable)
-        if self.unused and fsdp.leaves_experts(config, self.mesh.shape, self.dtype):
-            for stage in self.stages.values():
-                self.unused.watch(
-                    p for stack in spec.plan.experts_of(stage.network) for p in stack.parameters()
-                )
-        if spec.branches and self.mesh.shape.size > self.mesh.shape.pp:
-            self.call_order = CallOrder(self.mesh, self.communicating)
+            self._guard_against_branches()
 
     def forward_backward(self, batch: Batch, scale: float) -> Metrics:
-        """Leave `scale` × the gradient of the loss, and return this rank's metrics. Collective."""
+        """Accumulate `scale` × the gradient of the loss, and return this rank's metrics. Collective."""
         metrics = Metrics()
         if self.balancer:
             self.balancer.loads.zero_()
-        self._pass(self.objective.prepare(batch), scale, metrics)
+        self._run_batch(self.objective.prepare(batch), scale, metrics)
         if self.balancer:
             dist.all_reduce(self.balancer.loads)
             metrics.add("moe_imbalance", self.balancer.imbalance(), 1)
@@ -101,11 +90,11 @@ class ShardedModel:
         return metrics
 
     def score(self, batch: Batch, metrics: Metrics) -> None:
-        """Add this rank's share of the loss and the other metrics. Collective."""
+        """Evaluate a batch, and add this rank's share of the results to `metrics`. Collective."""
         self.forward_only(self.objective.prepare(batch), self.objective.loss, metrics)
 
     def buffers(self) -> dict[str, Tensor]:
-        """Those that belong with the weights."""
+        """Return the buffers that are stored with the weights, by name."""
         return {
             name: buffer
             for stage in self.stages.values()
@@ -114,7 +103,7 @@ class ShardedModel:
         }
 
     def copies(self, name: str) -> int:
-        """The number of ranks that hold the same part of a parameter."""
+        """Return how many ranks hold the same shard of a parameter."""
         placements = self.parameters[name].placements  # type: ignore[attr-defined]
         mesh = self.parameters[name].device_mesh  # type: ignore[attr-defined]
         return math.prod(
@@ -126,12 +115,12 @@ class ShardedModel:
         """Run the batch through the model without gradients, and call `loss` on the logits. Collective."""
         for stage in self.stages.values():
             stage.eval().loss = loss
-        self._pass(batch, 1.0, metrics)
+        self._run_batch(batch, 1.0, metrics)
         for stage in self.stages.values():
             stage.loss = self.objective.loss
             fsdp.reshard(stage.train())
 
-    def _pass(self, batch: Batch, scale: float, metrics: Metrics) -> None:
+    def _run_batch(self, batch: Batch, scale: float, metrics: Metrics) -> None:
         if self.config.precision.fp8:
             precision.compute_weight_scales(list(self.stages.values()))
         with ExitStack() as stack:
@@ -139,9 +128,9 @@ class ShardedModel:
                 stack.enter_context(self.compiler.fallback.guard())
             if self.call_order:
                 stack.enter_context(self.call_order.checking())
-            self._run(batch, scale, metrics)
+            self._run_micro_batches(batch, scale, metrics)
 
-    def _run(self, batch: Batch, scale: float, metrics: Metrics) -> None:
+    def _run_micro_batches(self, batch: Batch, scale: float, metrics: Metrics) -> None:
         (stage,) = self.stages.values()
         for micro_batch in batch.micro_batches:
             fsdp.prepare_micro_batch(stage, self.reshard_policy, last=micro_batch is batch.micro_batches[-1])
@@ -151,40 +140,39 @@ class ShardedModel:
                 loss.backward()
 
     def _trim(self, micro_batch: MicroBatch) -> MicroBatch:
-        """Compiled blocks, a GPU's kernels and CP's chunks need one shape, and a user's model may too."""
+        """Return the micro-batch without its trailing padding, where its shape is free to change.
+
+        Compiled blocks, a GPU's kernels and CP's chunks need one shape, and a user's model may too.
+        """
         shape, is_users = self.mesh.shape, bool(self.config.model.target)
         if self.compiler or self.mesh.device.type != "cpu" or shape.cp > 1 or is_users:
             return micro_batch
         return micro_batch.trim(shape.tp)
 
     def _build_stages(self) -> dict[int, Stage]:
-        return {0: self._parallelize(self.spec.network, is_last=True)}
+        return {0: self._build_stage(self.spec.network, is_last=True)}
 
-    def _parallelize(self, network: nn.Module, *, is_last: bool) -> Stage:
-        """Apply each technique, in the one order that works. CP needs no step: it comes with the layout."""
+    def _build_stage(self, network: nn.Module, *, is_last: bool) -> Stage:
+        """Place the network, or one pipeline stage of it, on the mesh and allocate its shards."""
         config, mesh, plan = self.config, self.mesh, self.spec.plan
         for name, parameter in network.named_parameters():
-            if name in self.spec.lora_base:
+            if name in self.spec.lora_base:  # it never trains, so it needs no fp32 copy
                 parameter.data = parameter.data.to(self.dtype)
-        if config.precision.fp8:
-            gathered = fsdp.evenly_gathered(network, config, mesh.shards, self.reshard_policy)
-            precision.convert_to_fp8(plan.blocks_of(network), gathered)
-        if mesh.shape.tp > 1:
-            apply_tp(network, plan, mesh.tp)
-        if mesh.shape.ep > 1:
-            for stack in plan.experts_of(network):
-                apply_ep(stack, mesh.experts[1])
-        route_matmuls(network, self.dtype, mesh.device)
-        transform_blocks(plan.blocks_of(network), config, self.compiler)
-
         stage = Stage(network, self.spec, self.objective, is_last=is_last, compile=self.compiler is not None)
         stage.tp_rank, stage.tp_size = mesh.tp.get_local_rank(), mesh.shape.tp
         if config.offload.activations:
             stream = torch.cuda.Stream(mesh.device) if mesh.device.type == "cuda" else None
             stage.saving = partial(offloaded_activations, mesh.device, stream)
-        fsdp.apply_fsdp(stage, network, plan, mesh, config, self.dtype, self.reshard_policy)
-        if self.hooks_outside_blocks:
-            self._gather_experts_with_blocks(network)
+        parallelize(
+            network,
+            plan,
+            config,
+            mesh,
+            root=stage,
+            reshard_policy=self.reshard_policy,
+            compiler=self.compiler,
+            fast_cpu_matmuls=True,
+        )
         allocate(stage, self.state_device)
         self._watch_blocks(stage)
         if self.balancer:
@@ -192,29 +180,37 @@ class ShardedModel:
             stage.balancer = self.balancer
         return stage.train()
 
-    def _gather_experts_with_blocks(self, network: nn.Module) -> None:
-        """Have FSDP gather each block's experts when the block begins, outside its compiled graph."""
-        for block in self.spec.plan.blocks_of(network):
-            for stack in self.spec.plan.experts_of(network):
-                if isinstance(stack, FSDPModule) and stack in block.modules():
-                    compat.move_fsdp_hooks(stack, block)
+    def _guard_against_branches(self) -> None:
+        """Prepare for a model whose ranks may use different parameters, or skip a block."""
+        stages, shape = list(self.stages.values()), self.mesh.shape
+        self.unused = UnusedParameters(self.mesh.world, [*stages], self.trainable)
+        if fsdp.leaves_experts(self.config, shape, self.dtype):
+            for stage in stages:
+                for experts in self.spec.plan.experts_of(stage.network):
+                    self.unused.watch(experts.parameters())
+        if shape.size > shape.pp:
+            self.call_order = CallOrder(self.mesh, self.communicating)
 
     def _watch_blocks(self, stage: Stage) -> None:
-        blocks, shape = self.spec.plan.blocks_of(stage.network), self.mesh.shape
-        stacks = self.spec.plan.experts_of(stage.network)
+        """Hook the blocks and FSDP's units for `layout.add_loss`, and note the modules that communicate."""
+        plan, shape = self.spec.plan, self.mesh.shape
+        blocks, experts = plan.blocks_of(stage.network), plan.experts_of(stage.network)
+        on_blocks = blocks_take_expert_hooks(self.config, self.compiler)
         self.communicating[stage] = "the model"
         for name, module in stage.network.named_modules():
-            if self.hooks_outside_blocks and module in stacks:
+            if on_blocks and module in experts:
                 continue
             if isinstance(module, FSDPModule) or module in blocks:
                 module.register_forward_hook(stage.attach_terms, prepend=True)  # before FSDP's own
-            has_split_experts = shape.ep > 1 and module in (blocks if self.hooks_outside_blocks else stacks)
+            has_split_experts = shape.ep > 1 and module in (blocks if on_blocks else experts)
             is_split = has_split_experts or (module in blocks and shape.cp * shape.tp > 1)
             if isinstance(module, FSDPModule) or is_split:
                 self.communicating[module] = name
 
 
 class PipelinedModel(ShardedModel):
+    """A model that is cut into pipeline stages, of which this rank holds one or more."""
+
     def __init__(self, spec: ModelSpec, config: Config, slicer: Slicer, memory: int) -> None:
         from launcher.parallel.pipeline import Pipeline  # slow to import
 
@@ -232,10 +228,10 @@ class PipelinedModel(ShardedModel):
     def copies(self, name: str) -> int:
         return super().copies(name) * (2 if name == self.tied else 1)
 
-    def _run(self, batch: Batch, scale: float, metrics: Metrics) -> None:
+    def _run_micro_batches(self, batch: Batch, scale: float, metrics: Metrics) -> None:
         inputs = [micro_batch.to(self.mesh.device) for micro_batch in batch.micro_batches]
-        feed = [{"batch": micro_batch, "scale": scale, "metrics": metrics} for micro_batch in inputs]
-        self.pipeline.run([micro_batch.tokens for micro_batch in inputs], feed)
+        arguments = [{"batch": micro_batch, "scale": scale, "metrics": metrics} for micro_batch in inputs]
+        self.pipeline.run([micro_batch.tokens for micro_batch in inputs], arguments)
 
     def _build_stages(self) -> dict[int, Stage]:
         from launcher.parallel.pipeline import split_stages
@@ -243,18 +239,18 @@ class PipelinedModel(ShardedModel):
         count = self.config.mesh.stages(self.mesh.shape.pp)
         networks = split_stages(self.spec.network, self.spec.plan, self.mesh, count)
         return {
-            index: self._parallelize(part, is_last=index == count - 1) for index, part in networks.items()
+            index: self._build_stage(part, is_last=index == count - 1) for index, part in networks.items()
         }
 
 
 def shard_model(spec: ModelSpec, config: Config, mesh: Mesh, memory: int | None = None) -> ShardedModel:
-    """Collective."""
+    """Place a model on the mesh for training or evaluation. Collective."""
     kind = PipelinedModel if mesh.shape.pp > 1 else ShardedModel
     return kind(spec, config, Slicer(config, mesh, spec), memory or fsdp.device_memory(mesh.world))
 
 
 def check_techniques(spec: ModelSpec, config: Config, shape: MeshShape) -> None:
-    """Refuse those that this model cannot take, or that do not combine."""
+    """Raise a UsageError for a technique that this model cannot take, or two that do not combine."""
     check_class_names(spec.network, spec.plan, config.fsdp)
     if spec.no_packing_reason and config.objective.kind.examples == "pairs":
         raise UsageError(

@@ -1,12 +1,13 @@
-"""A whole run: from a config, through its directory and checkpoints, to a result."""
+"""One launch of a run: claiming its directory, building the loop, running it and recording the result."""
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+from launcher.batching.source import BatchSource
 from launcher.checkpoint.changes import with_first_launch_values
 from launcher.checkpoint.components import BufferState, CallbackStates, OptimizerState
 from launcher.checkpoint.resume import (
@@ -16,7 +17,7 @@ from launcher.checkpoint.resume import (
     locked,
 )
 from launcher.checkpoint.starts import Launch, adopt, final_steps
-from launcher.checkpoint.state import Progress, TrainState
+from launcher.checkpoint.state import NamedState, Progress, TrainState
 from launcher.checkpoint.store import Checkpoints
 from launcher.checkpoint.tensors import Reader
 from launcher.common.messages import speaks
@@ -37,7 +38,7 @@ from launcher.parallel.precision import compute_dtype
 from launcher.parallel.world import World, join_world
 from launcher.storage.files import writing
 from launcher.storage.lock import RunLock
-from launcher.storage.results import best_steps, ranking_starts, scores_by_ranking
+from launcher.storage.results import Scores, best_steps, ranking_starts, scores_by_ranking
 from launcher.storage.rundir import Result, keep_inputs, removed_if_refused
 from launcher.tracking.console import logging_to
 from launcher.tracking.meters import Meter
@@ -46,12 +47,11 @@ from launcher.tracking.tracker import Tracker
 from launcher.tracking.wandb import CONNECTING_SECONDS
 from launcher.train.agreement import check_agreement, check_visible
 from launcher.train.announce import log_start, log_summary
-from launcher.train.batches import Loader
 from launcher.train.building import Build, build_model, fit_mesh, load_weights
 from launcher.train.callbacks import Callback, as_callback, load_callback, stateful
-from launcher.train.evaluation import check_held_out, check_tasks, score_at_end
+from launcher.train.evaluation import check_has_validation, check_tasks, score_at_end
 from launcher.train.faults import FailureRecorder
-from launcher.train.finality import check_changes, is_idle
+from launcher.train.finished_runs import check_changes, is_idle
 from launcher.train.health import Stop, Watchdog
 from launcher.train.init_from import begin_stage, check_has_data, describe_stage
 from launcher.train.inputs import read_inputs
@@ -79,6 +79,8 @@ def run(
 
 
 class _Run:
+    """The state of a launch. Its `config` is completed as the model and the data become known."""
+
     def __init__(
         self,
         config: Config,
@@ -96,17 +98,20 @@ class _Run:
         self.config = replace(config, run=replace(config.run, dir=str(self.directory.path)))
         self.world, self.callbacks = world, callbacks
         self.progress = Progress()
+        self.is_data_open = False
+        self.batches: BatchSource | None = None
         self.unchanged: Result | None = None  # the stored result, if this launch has no step to take
 
     def execute(self, watchdog: Watchdog) -> Result:
+        """Lock the run directory, train, and record the result or the failure. Collective."""
         config, world = self.config, self.world
-        with Stop(world, config.run.time_limit) as stop, ExitStack() as held:
+        with Stop(world, config.run.time_limit) as stop, ExitStack() as resources:
             if world.is_main:
-                held.enter_context(removed_if_refused(self.directory))
+                resources.enter_context(removed_if_refused(self.directory))
             with watchdog.allowing(config.run.timeout):
-                lock = held.enter_context(locked(self.directory, world, config.run.timeout))
+                lock = resources.enter_context(locked(self.directory, world, config.run.timeout))
             check_visible(self.directory.path, world)
-            log_file = held.enter_context(logging_to(world, self.directory.log_file))
+            log_file = resources.enter_context(logging_to(world, self.directory.log_file))
             self.failures = FailureRecorder(config, self.directory, world, self._reached, log_file)
             with watchdog.reporting_to(self.failures.report_stall), self.failures:
                 result = self._train(stop, watchdog, lock)
@@ -121,64 +126,53 @@ class _Run:
             self.corpus.train.give_up()  # on a server that is down, since a grace period is short
 
         with ExitStack() as stack:
-            loop = self._build_loop(stack, stop, watchdog)
-            stop.on_request = prepare_to_leave
-            result = loop.run()
-            loop.loader.close()
-            self.corpus.close()
+            with self._closing_data():
+                loop = self._build_loop(stack, stop, watchdog)
+                stop.on_request = prepare_to_leave
+                result = loop.run()
             del loop  # and its model, before the tasks load theirs
             return score_at_end(self.config, result, self.tracker, stop)
 
+    @contextmanager
+    def _closing_data(self) -> Iterator[None]:
+        """Close the batch source and the data, as far as they were opened, however this block ends."""
+        wait = self.world.size == 1
+        try:
+            yield
+            wait = True
+        finally:
+            batches, self.batches = self.batches, None
+            if self.is_data_open:
+                self.corpus.train.give_up()
+                if batches:
+                    batches.close(self.corpus.close, wait=wait)
+                else:
+                    self.corpus.close()
+
     def _build_loop(self, stack: ExitStack, stop: Stop, watchdog: Watchdog) -> Loop:
-        config, world = self.config, self.world
-        if warning := unused_gpu(config.run.device):
+        """Prepare everything that the loop needs, and complete `self.config` on the way. Collective."""
+        world = self.world
+        if warning := unused_gpu(self.config.run.device):
             log.warning("%s", warning)
         with working():
             callbacks = world.together(self._import_user_code)
-        start = find_start(config, self.directory, world)
-        if start.checkpoint:
-            config = with_first_launch_values(config, start.checkpoint)
-            check_past_skips(config, start.checkpoint)
-        elif start.weights and self.datasets[0] is None:
-            check_has_data(config, start.weights)
-        earlier = (stored.config if stored else None for stored in (start.checkpoint, start.weights))
-        config = self.config = with_pins(config, world, *earlier)
+        start = self._find_start()
         with working():
-            if start.weights:
-                config = self.config = world.together(partial(begin_stage, config, start.weights))
-                start = replace(start, notes=describe_stage(config, start.weights))
-            config = self.config = with_adapter_keys(config, world)
-            self.shape = self.choose_mesh(config, world)
-            fixed = world.together(partial(fixed_vocab_size, config))
-        position = start.checkpoint.data if start.checkpoint else None
-        config = self.config = self._open_data(config, fixed, position)
-        if start.checkpoint:
-            self.progress = start.checkpoint.progress
-            self.progress = world.together(partial(resume_progress, config, start.checkpoint, self.corpus))
-        check_held_out(config, self.corpus.validation)
-        check_tasks(config, self.corpus, world)
-        sizes = self.corpus.sizes
-        self.progress.epoch_rows = epoch_rows(config, sizes)
-        config = self.config = world.together(partial(with_steps, config, self.progress, start.checkpoint))
-
+            self.config = with_adapter_keys(self.config, world)
+            self.shape = self.choose_mesh(self.config, world)
+            fixed = world.together(partial(fixed_vocab_size, self.config))
+        self._prepare_data(start, fixed)
         validation = self._validation_hash(start)
-        world.on_main(partial(check_changes, config, start, validation))
+        world.on_main(partial(check_changes, self.config, start, validation))
+        vocab_size = self._settle_vocabulary(start, fixed or self.corpus.vocab_size)
 
-        vocab_size = world.together(
-            partial(choose_vocab_size, config, fixed or self.corpus.vocab_size, start)
-        )
-        if not start.checkpoint:
-            with working():
-                if not start.weights:
-                    config = world.together(partial(with_untied_head, config))
-                choose = partial(with_token_ids, config, start.weights, vocab_size, is_chat=self.corpus.chat)
-                config = replace(config, lora=world.on_main(choose).lora)
-        model = build_model(config, world, self.shape, vocab_size, self.build)
+        model = build_model(self.config, world, self.shape, vocab_size, self.build)
         self.shape = model.mesh.shape
-        train_step = TrainStep(model, config)
-        config = self.config = replace(config, optim=train_step.config.optim)
-        state = world.together(partial(self._load_state, train_step, start, vocab_size, callbacks))
-        log_start(config, model, start, describe_length(config, sizes, self.progress))
+        train_step = TrainStep(model, self.config)
+        config = self.config = replace(self.config, optim=train_step.config.optim)
+        batches = self.batches = model.objective.batch_source(self.corpus.train, model, last_step(config))
+        state = world.together(partial(self._load_state, train_step, batches, start, vocab_size, callbacks))
+        log_start(config, model, start, describe_length(config, self.corpus.sizes, self.progress))
         if start.checkpoint:
             resume_schedule(config, start.checkpoint, self.progress)
         warn_of_few_steps(config, self.progress)
@@ -187,25 +181,21 @@ class _Run:
         self._adopt(start, validation, model.spec)
         meter = Meter(world, model.dtype, model.flops.per_token, model.flops.per_score)
         with watchdog.allowing(CONNECTING_SECONDS):
-            tracker = Tracker(config, self.directory, meter, self.progress.step)
-            self.tracker = stack.enter_context(tracker)
+            self.tracker = stack.enter_context(Tracker(config, self.directory, meter, self.progress.step))
             world.barrier()  # the other ranks wait here too
         *past_scores, scores = world.on_main(partial(scores_by_ranking, self.directory))
-        kept = [phase.step for phase in self.progress.phases]
-        kept += world.on_main(partial(final_steps, self.directory))
-        kept += [step for past in past_scores for step in best_steps(past)[: config.checkpointing.best_count]]
-        checkpoints = stack.enter_context(Checkpoints(config, self.directory, world, kept))
+        checkpoints = stack.enter_context(
+            Checkpoints(config, self.directory, world, self._kept_steps(past_scores))
+        )
         if config.profile.start:
-            profiler = stack.enter_context(
-                Profiler(config.profile, self.directory, world, self.progress.step)
-            )
+            profiler = Profiler(config.profile, self.directory, world, self.progress.step)
+            stack.enter_context(profiler)
             callbacks.append(Callback(lambda loop, result: profiler.after(result.step)))
-        loader = Loader(self.corpus.train.batch, model.slicer, last_step(config))
         return Loop(
             config,
             state,
             train_step,
-            loader,
+            batches,
             self.corpus.validation,
             checkpoints,
             self.tracker,
@@ -215,6 +205,58 @@ class _Run:
             scores,
             max(world.on_main(partial(ranking_starts, self.directory)), default=0),
         )
+
+    def _find_start(self) -> StartingPoint:
+        """Find the checkpoint to resume or the weights to start from, and take over their settings."""
+        config, world = self.config, self.world
+        start = find_start(config, self.directory, world)
+        if start.checkpoint:
+            config = with_first_launch_values(config, start.checkpoint)
+            check_past_skips(config, start.checkpoint)
+        elif start.weights and self.datasets[0] is None:
+            check_has_data(config, start.weights)
+        earlier = (stored.config if stored else None for stored in (start.checkpoint, start.weights))
+        self.config = with_pins(config, world, *earlier)
+        if start.weights:
+            with working():
+                self.config = world.together(partial(begin_stage, self.config, start.weights))
+                start = replace(start, notes=describe_stage(self.config, start.weights))
+        return start
+
+    def _prepare_data(self, start: StartingPoint, vocab_size: int | None) -> None:
+        """Open the data at the position to resume from, and work out the run's length in steps."""
+        world, checkpoint = self.world, start.checkpoint
+        config = self.config = self._open_data(
+            self.config, vocab_size, checkpoint.data if checkpoint else None
+        )
+        if checkpoint:
+            self.progress = checkpoint.progress  # which a failure of the next line reports
+            self.progress = world.together(partial(resume_progress, config, checkpoint, self.corpus))
+        check_has_validation(config, self.corpus.validation)
+        check_tasks(config, self.corpus, world)
+        self.progress.epoch_rows = epoch_rows(config, self.corpus.sizes)
+        self.config = world.together(partial(with_steps, config, self.progress, checkpoint))
+
+    def _settle_vocabulary(self, start: StartingPoint, needed: int) -> int:
+        """Return the vocabulary's size. For a new run, also settle the keys about the head's rows."""
+        world = self.world
+        vocab_size = world.together(partial(choose_vocab_size, self.config, needed, start))
+        if start.checkpoint:
+            return vocab_size
+        with working():
+            if not start.weights:
+                self.config = world.together(partial(with_untied_head, self.config))
+            choose = partial(with_token_ids, self.config, start.weights, vocab_size, is_chat=self.corpus.chat)
+            self.config = replace(self.config, lora=world.on_main(choose).lora)
+        return vocab_size
+
+    def _kept_steps(self, past_scores: list[Scores]) -> list[int]:
+        """Return the steps whose checkpoints are never pruned: the ends and the bests of earlier phases."""
+        kept = [phase.step for phase in self.progress.phases]
+        kept += self.world.on_main(partial(final_steps, self.directory))
+        for scores in past_scores:
+            kept += best_steps(scores)[: self.config.checkpointing.best_count]
+        return kept
 
     def _open_data(self, config: Config, vocab_size: int | None, position: dict[str, Any] | None) -> Config:
         """Open `self.corpus`, and return the config with its batch sized to the data."""
@@ -230,6 +272,7 @@ class _Run:
         if position is None:
             config = with_batch(config, lambda config: open_once(config).sizes)
         self.corpus = open_once(config)
+        self.is_data_open = True
         return replace(config, train=replace(config.train, min_epoch_steps=None))
 
     def _validation_hash(self, start: StartingPoint) -> str:
@@ -237,8 +280,8 @@ class _Run:
         objective = asdict(self.config.objective)
         objective["target"] = start.provenance["code"].get("objective.target")
         del objective["z_loss"]  # which the validation loss leaves out
-        held_out = self.corpus.validation
-        return digest(held_out.fingerprint if held_out else None, objective)[:16]
+        data = self.corpus.validation
+        return digest(data.fingerprint if data else None, objective)[:16]
 
     def _adopt(self, start: StartingPoint, validation: str, spec: ModelSpec) -> None:
         """Make the directory this launch's. From here on, the command can no longer be refused."""
@@ -258,7 +301,10 @@ class _Run:
             keep_inputs(self.directory, read_inputs(self.config, spec), afresh=afresh)
 
     def _import_user_code(self) -> list[Callback]:
-        """Before the data are tokenised, which may take hours. Returns the callbacks."""
+        """Import all the code that the config names, and return the callbacks.
+
+        This comes before the data are tokenised, which may take hours.
+        """
         config = self.config
         for group in ("model", "objective", "optim"):
             if target := getattr(config, group).target:
@@ -268,14 +314,22 @@ class _Run:
         return callbacks
 
     def _load_state(
-        self, train_step: TrainStep, start: StartingPoint, vocab_size: int, callbacks: Sequence[Callback]
+        self,
+        train_step: TrainStep,
+        batches: BatchSource,
+        start: StartingPoint,
+        vocab_size: int,
+        callbacks: Sequence[Callback],
     ) -> TrainState:
+        """Load the weights, and on a resume all other state. Return what checkpoints are made from."""
         model, spec, optimizer = train_step.model, train_step.model.spec, train_step.optimizer
-        held = spec.saved_frozen
-        of_callbacks = {"callbacks": CallbackStates(stateful(callbacks), model.parameters)}
+        others: dict[str, NamedState] = {
+            **batches.states(),
+            "callbacks": CallbackStates(stateful(callbacks), model.parameters),
+        }
         state = TrainState(
             weights=model.trainable,
-            frozen={name: p for name, p in model.parameters.items() if name in held},
+            frozen={name: p for name, p in model.parameters.items() if name in spec.saved_frozen},
             buffer_state=BufferState(model.buffers),
             optimizer_state=OptimizerState(optimizer.parts, optimizer.given, optimizer.is_custom),
             progress=self.progress,
@@ -283,12 +337,12 @@ class _Run:
             vocab_size=vocab_size,
             chat=self.corpus.chat,
             source=spec.identity,
-            named={**model.objective.states(), **of_callbacks},
+            named={**model.objective.states(), **others},
         )
         load_weights(model, start.checkpoint, start.weights)
         if start.checkpoint:
             state.optimizer_state.load(Reader(start.checkpoint.path), start.checkpoint.optimizer)
-            start.checkpoint.load_states(of_callbacks)
+            start.checkpoint.load_states(others)
         return state
 
     def _record(self, result: Result) -> None:
@@ -298,4 +352,5 @@ class _Run:
             self.directory.write_result(result)
 
     def _reached(self) -> Result:
+        """Return a failed result with the current step, loss and mesh."""
         return Result("failed", self.progress.step, self.progress.loss, mesh=self.shape.record())

@@ -1,4 +1,4 @@
-"""One step: the gradient of a global batch, and the update."""
+"""One training step: the gradient of a global batch, clipping, and the update."""
 
 import math
 import statistics
@@ -9,56 +9,31 @@ import torch
 import xxhash
 from torch import Tensor
 
+from launcher.batching.batch import Batch
 from launcher.checkpoint.state import Checkpoint, Progress
 from launcher.common import compat
 from launcher.common.errors import UsageError
 from launcher.config.learning_rate import with_learning_rate
 from launcher.config.schema import Config, TrainConfig
-from launcher.objectives.batch import Batch
 from launcher.optim.optimizer import Optimizer
 from launcher.optim.schedule import learning_rate
 from launcher.parallel.mesh import local
 from launcher.tracking.metrics import Metrics, Reducer
 from launcher.train.model import ShardedModel
 
-# MERGED: Steps that are not trained on: those that the config lists, and those with a spike of the
-# gradient.
+_RECENT = 32  # gradient norms that are remembered
+_FEWEST = 8  # of those that are needed to recognise a spike
 
 
-_RECENT = 32  # norms
-_FEWEST = 8  # of them, to judge by
-
-
-def norm_limit(train: TrainConfig, progress: Progress) -> float:
-    """For the next step. It follows from earlier steps alone, so the device can apply it by itself."""
-    if train.skip_norm_ratio is None or len(progress.recent_norms) < _FEWEST:
-        return math.inf
-    return train.skip_norm_ratio * statistics.median(progress.recent_norms)
-
-
-def remember_norm(progress: Progress, norm: float) -> None:
-    """Also of a spike: one barely moves the median, and a lasting rise must become the new level."""
-    if 0 < norm < math.inf:  # a batch with no label has no gradient
-        progress.recent_norms = [*progress.recent_norms, norm][-_RECENT:]
-
-
-def check_past_skips(config: Config, checkpoint: Checkpoint) -> None:
-    """Refuse to record as skipped a step that has been trained on."""
-    added = set(config.train.skip_steps) - set(checkpoint.config["train"].get("skip_steps", ()))
-    if added and (first := min(added)) <= checkpoint.progress.step:
-        raise UsageError(
-            f"train.skip_steps lists step {first}, and {checkpoint.path} is past it. "
-            "To skip it, resume from an earlier checkpoint."
-        )
-
-
-_FIRST_LOSS_SCALE = 2.0**16
+_INITIAL_LOSS_SCALE = 2.0**16
 _STEPS_TO_DOUBLE = 2000
 _SQUARES = "grad_norm"  # the sum of the gradient's squares travels with the metrics
 
 
 @dataclass(frozen=True)
 class StepResult:
+    """What one step did. Callbacks receive it after the update."""
+
     step: int
     loss: float  # the mean over the global batch, before the update
     grad_norm: float  # before clipping
@@ -71,7 +46,7 @@ class StepResult:
 
 
 class TrainStep:
-    """Every rank reads the same loss and norm, so all scale, clip and skip alike."""
+    """Takes training steps. Every rank reads the same loss and norm, so all scale, clip and skip alike."""
 
     def __init__(self, model: ShardedModel, config: Config) -> None:
         """Collective."""
@@ -80,7 +55,7 @@ class TrainStep:
             model.trainable, model.rates, self.config.optim, model.mesh, model.dtype, model.state_device
         )
         self.reducer = Reducer(model.mesh.world, ["loss", _SQUARES])
-        self.by_copies: dict[int, list[Tensor]] = {}
+        self.by_copies: dict[int, list[Tensor]] = {}  # parameters, by the number of ranks that hold a shard
         for name, parameter in model.trainable.items():
             self.by_copies.setdefault(model.copies(name), []).append(parameter)
 
@@ -103,12 +78,12 @@ class TrainStep:
         if is_listed:  # whatever its batch holds is no sign of the run's health
             cause = "train.skip_steps lists it"
         else:
-            self._note_health(progress, scale, loss, finite)
+            self._count_failures(progress, scale, loss, finite)
             remember_norm(progress, norm)
             if finite and norm > limit:
                 cause = f"its gradient's norm is {norm:.4g}, and train.skip_norm_ratio allows {limit:.4g}"
         progress.step = step
-        progress.rows += batch.totals.rows
+        progress.rows += batch.totals.sequences
         progress.tokens += batch.totals.tokens
         progress.loss = loss if math.isfinite(loss) else None
         progress.eval_loss = None
@@ -116,25 +91,29 @@ class TrainStep:
         return StepResult(step, loss, norm, lr, batch.id, batch.totals.tokens, skipped, metrics, cause)
 
     def forward_backward(self, batch: Batch, step: int) -> tuple[float, float, dict[str, float]]:
-        """The loss, the gradient's norm and the other metrics, leaving the gradient in place. Collective."""
+        """Compute the gradient only. Return the loss, the gradient's norm and other metrics. Collective."""
         _, read = self.reducer.start(self._forward_backward(batch, step, scale=1))
         return _unpack(read())
 
     def _forward_backward(self, batch: Batch, step: int, scale: float) -> Metrics:
-        """This rank's metrics, left on the device."""
+        """Compute the gradient, and return this rank's metrics, which are still on the device."""
         world = self.model.mesh.world
         # Dropout then needs no saved state to repeat itself after a resume.
         torch.manual_seed(xxhash.xxh64_intdigest(f"{self.config.seed}/{step}/{world.rank}".encode()))
         metrics = self.model.forward_backward(batch, scale)
         for copies, parameters in self.by_copies.items():
-            if gradients := _local_gradients(parameters):
+            gradients = _local_gradients(parameters)
+            if gradients:
                 if scale != 1:
                     compat.scale_in_place(gradients, gradients[0].new_full((), 1 / scale))
                 metrics.add(_SQUARES, _sum_of_squares(gradients).to(world.device) / copies, 0)
         return metrics
 
     def _update(self, loss: Tensor, squares: Tensor, lr: float, limit: float = math.inf) -> None:
-        """Clip, and step or skip. Our optimizers do so without asking the device for a number."""
+        """Clip the gradient and update the weights, unless the step must be skipped.
+
+        The built-in optimizers decide that on the device, so the host does not wait.
+        """
         optimizer, clip = self.optimizer, self.config.train.clip
         totals = torch.stack([loss, squares]).to(optimizer.device)  # under offload the host, which must wait
         if clip:
@@ -152,7 +131,8 @@ class TrainStep:
         if self.model.balancer:
             self.model.balancer.update_biases(is_taken)
 
-    def _note_health(self, progress: Progress, scale: float, loss: float, finite: bool) -> None:
+    def _count_failures(self, progress: Progress, scale: float, loss: float, finite: bool) -> None:
+        """Adjust fp16's loss scale, and count the consecutive steps that were not finite."""
         if self.model.dtype == torch.float16:
             _adjust_loss_scale(progress, scale, finite)
         # A scaled gradient that overflows is how the scaler finds its level, and no sign of trouble.
@@ -165,7 +145,7 @@ class TrainStep:
     def _loss_scale(self, progress: Progress) -> float:
         if self.model.dtype != torch.float16:
             return 1.0
-        return progress.loss_scale or _FIRST_LOSS_SCALE
+        return progress.loss_scale or _INITIAL_LOSS_SCALE
 
 
 def _unpack(metrics: Metrics) -> tuple[float, float, dict[str, float]]:
@@ -192,3 +172,32 @@ def _sum_of_squares(tensors: list[Tensor]) -> Tensor:
         row_norms = torch.cat([torch.linalg.vector_norm(x, dim=-1).flatten() for x in tensors])
         return row_norms.double().square().sum()
     return torch.nn.utils.get_total_norm(tensors).double().square()
+
+
+def norm_limit(train: TrainConfig, progress: Progress) -> float:
+    """Return the gradient norm above which the next step is skipped as a spike.
+
+    It depends only on earlier steps, so the device can apply it without the host.
+    """
+    if train.skip_norm_ratio is None or len(progress.recent_norms) < _FEWEST:
+        return math.inf
+    return train.skip_norm_ratio * statistics.median(progress.recent_norms)
+
+
+def remember_norm(progress: Progress, norm: float) -> None:
+    """Add a gradient norm to the recent ones.
+
+    A spike counts too: one barely moves the median, and a lasting rise must become the new level.
+    """
+    if 0 < norm < math.inf:  # a batch with no label has no gradient
+        progress.recent_norms = [*progress.recent_norms, norm][-_RECENT:]
+
+
+def check_past_skips(config: Config, checkpoint: Checkpoint) -> None:
+    """Refuse to record as skipped a step that has been trained on."""
+    added = set(config.train.skip_steps) - set(checkpoint.config["train"].get("skip_steps", ()))
+    if added and (first := min(added)) <= checkpoint.progress.step:
+        raise UsageError(
+            f"train.skip_steps lists step {first}, and {checkpoint.path} is past it. "
+            "To skip it, resume from an earlier checkpoint."
+        )

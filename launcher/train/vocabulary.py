@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def fixed_vocab_size(config: Config) -> int | None:
-    """The vocabulary that the model fixes, with the added tokens. None if it takes that of the data."""
+    """Return the model's vocabulary size with the added tokens, or None if the data decide it."""
     stated = stated_vocab_size(config)
     if stated is None:
         return None
@@ -28,7 +28,7 @@ def fixed_vocab_size(config: Config) -> int | None:
 
 
 def choose_vocab_size(config: Config, needed: int, start: StartingPoint) -> int:
-    """`needed` is what a run with no earlier weights would have."""
+    """Return the run's vocabulary size. `needed` is what it would be with no earlier weights."""
     earlier = start.checkpoint or start.weights
     if earlier is None:
         return needed
@@ -105,19 +105,19 @@ def _with_added_tokens(vocab_size: int, config: Config) -> int:
 
 
 def _warn_of_frozen(tokens: list[str], spec: ModelSpec) -> None:
-    frozen, held = [], False
+    frozen, by_freeze = [], False
     for name in filter(None, (spec.plan.embedding, spec.plan.head)):
         module = find(spec.network, name)
         if module is not None and not any(parameter.requires_grad for parameter in module.parameters()):
             frozen.append(name)
-            held |= any(parameter.startswith(f"{name}.") for parameter in spec.frozen)
+            by_freeze |= any(parameter.startswith(f"{name}.") for parameter in spec.frozen)
     if not frozen:
         return
     endings = ",".join(name.rpartition(".")[2] for name in frozen)
-    cure = f"add lora.modules_to_save=[{endings}]"
-    if held:
-        cure = f"take {endings} out of train.freeze"
+    fix = f"add lora.modules_to_save=[{endings}]"
+    if by_freeze:
+        fix = f"take {endings} out of train.freeze"
     log.warning(
         "The model cannot learn %s: the new rows of %s are frozen. To train them, %s.",
-        *(", ".join(tokens), " and ".join(frozen), cure),
+        *(", ".join(tokens), " and ".join(frozen), fix),
     )

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from launcher.batching.micro_batcher import batch_id
 from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.state import Progress
 from launcher.config.schema import Config
@@ -19,7 +20,6 @@ from launcher.data.order.stream import ReaderGroup
 from launcher.data.remote.repository import with_pins
 from launcher.data.sequences import Sequences
 from launcher.parallel.device import random_state
-from launcher.train.batches import batch_id
 from launcher.train.step import StepResult, norm_limit, remember_norm
 from launcher.train.vocabulary import fixed_vocab_size
 from launcher.verify.plain import PlainTrainer

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from launcher.batching.batch import Totals
 from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.weights import load_parameters
 from launcher.config.learning_rate import with_learning_rate
@@ -19,13 +20,11 @@ from launcher.config.schema import Config
 from launcher.data.sequences import IGNORE, Sequences
 from launcher.kernels.scan import Kernel
 from launcher.modeling.spec import ModelSpec, allocate
-from launcher.objectives.base import Tokens
-from launcher.objectives.batch import Totals
-from launcher.objectives.catalog import build_objective
+from launcher.objectives.base import Tokens, build_objective
 from launcher.objectives.reference import REFERENCE_LOGPROB
 from launcher.optim.groups import choose_rates
 from launcher.optim.muon import orthogonalise
-from launcher.optim.optimizer import construct, parameter_groups
+from launcher.optim.optimizer import build_custom_optimizer, parameter_groups
 from launcher.parallel.context import Layout
 from launcher.parallel.plan import find
 from launcher.train.balance import Balancer
@@ -97,7 +96,7 @@ class PlainTrainer:
         rest = {name: p for name, p in self.trainable.items() if name not in self.momenta}
         groups = parameter_groups(rest, self.rates)
         if self.optim.name == "custom":
-            self.optimizer = construct(self.optim, groups)
+            self.optimizer = build_custom_optimizer(self.optim, groups)
         else:
             self.optimizer = torch.optim.AdamW(
                 groups, betas=self.optim.betas, eps=self.optim.eps, foreach=False
@@ -118,7 +117,7 @@ class PlainTrainer:
         is_label = rows.labels != IGNORE
         documents = rows.documents + np.arange(len(rows.tokens))[:, None] * rows.tokens.shape[1]
         counts = int(rows.is_text.sum()), int(is_label.sum()), len(np.unique(documents[is_label]))
-        totals = Totals(len(rows.tokens), *counts, scores=0)
+        totals = Totals(len(rows.tokens), *counts, attention_pairs=0)
         sequences = range(len(rows.tokens))
         references = []
         if self.initial:

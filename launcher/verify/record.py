@@ -103,7 +103,7 @@ def _train(config: Config, recording: Recording) -> Recording:
 
     def start(loop: Loop) -> None:
         recording.dtype, recording.vocab_size = loop.train_step.model.dtype, loop.state.vocab_size
-        recording.config, loop.held_out = loop.config, None
+        recording.config, loop.validation = loop.config, None
         if recording.dtype == torch.float16 and not loop.state.progress.step:
             loop.state.progress.loss_scale = _LOSS_SCALE
         for part in loop.train_step.optimizer.parts[:1]:  # a frozen stage has none

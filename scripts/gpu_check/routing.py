@@ -23,13 +23,13 @@ class SameRouting(TorchFunctionMode):
         self.moe, self.calls = balancer.moe, count()
         self.chosen: dict[int, list[Tensor]] = defaultdict(list)  # by layer, for each micro-batch
         self.changed: list[Tensor] = []  # for each token and layer, whether its experts were replaced
-        count_choices = balancer._reckon
+        count_choices = balancer._count_layer
 
         def record(layer: int, chosen: Tensor, logits: list[Tensor]) -> None:
             self.chosen[layer].append(chosen.flatten(0, -2).cpu())
             count_choices(layer, chosen, logits)
 
-        balancer._reckon = record
+        balancer._count_layer = record
 
     def rerouted_share(self) -> float:
         return torch.cat(self.changed).float().mean().item()

@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 
+from launcher.batching.micro_batcher import batch_id
 from launcher.cli.verbs import VERBS
 from launcher.common.errors import UsageError
 from launcher.config.data import MixPart
 from launcher.data.preview import SavedPosition, inspect_sequences
 from launcher.data.read.sources import Files
 from launcher.data.sequences import IGNORE, Sequences
-from launcher.train.batches import batch_id
 from tests.data.support import EOS, configure, open_data, steps, write_jsonl
 from tests.forked import run_forked
 from tests.released.observe import RUNS

@@ -15,7 +15,7 @@ from launcher.data.corpus import open_corpus
 from launcher.data.order.stream import ReaderGroup
 from launcher.data.sequences import IGNORE
 from launcher.modeling.build import build_spec
-from launcher.objectives.catalog import build_objective
+from launcher.objectives.base import build_objective
 from launcher.train.step import TrainStep
 from tests.data.support import write_jsonl
 from tests.extending.user import TARGET

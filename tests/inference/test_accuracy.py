@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from launcher.config.hydra.compose import load_stored_config
 from launcher.kernels.loss import Logits, Vocabulary
-from launcher.train.finished import evaluate
+from launcher.train.commands import evaluate
 from tests.ranks import on_ranks
 from tests.support import ROOT
 from tests.train.runs import attempt

@@ -10,7 +10,7 @@ import transformers
 
 import launcher
 from launcher.cli.words import config_to_score
-from launcher.train.finished import evaluate
+from launcher.train.commands import evaluate
 from tests.data.test_tokenizers import make_tokenizer
 from tests.ranks import on_ranks
 from tests.train.runs import attempt

@@ -24,7 +24,7 @@ from launcher.generation.generate import context_length
 from launcher.generation.predictor import Predictor
 from launcher.storage.results import read_task_records
 from launcher.storage.rundir import RunDirectory, read_records
-from launcher.train.finished import evaluate
+from launcher.train.commands import evaluate
 from launcher.train.run import run
 from tests.forked import run_forked
 from tests.ranks import on_ranks

@@ -14,7 +14,7 @@ from launcher.config.hydra.compose import load_stored_config
 from launcher.data.tokenize.tokenizer import open_tokenizer
 from launcher.modeling.build import build_spec
 from launcher.parallel.context import Layout
-from launcher.train.finished import evaluate
+from launcher.train.commands import evaluate
 from launcher.train.run import run
 from tests.data.test_network import files_of
 from tests.forked import run_forked

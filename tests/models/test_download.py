@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import launcher
 from launcher.data.corpus import open_validation
-from launcher.train.evaluation import evaluate_rows
+from launcher.train.evaluation import validate
 from launcher.train.vocabulary import fixed_vocab_size
 from tests.parallel.cases import build
 from tests.ranks import on_ranks
@@ -26,9 +26,7 @@ CASES = [(SMOL, "model=hf"), (SMOL, "model=llama"), (GPT2, "model=hf model.overr
 
 def _held_out_losses(world, configs):
     return [
-        evaluate_rows(build(world, config), open_validation(config, world, fixed_vocab_size(config)))[
-            "eval_loss"
-        ]
+        validate(build(world, config), open_validation(config, world, fixed_vocab_size(config)))["eval_loss"]
         for config in configs
     ]
 

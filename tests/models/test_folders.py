@@ -13,7 +13,7 @@ import launcher
 from launcher.cli.words import config_to_score
 from launcher.modeling.build import build_spec
 from launcher.modeling.source import ModelFolder
-from launcher.train.finished import evaluate
+from launcher.train.commands import evaluate
 from launcher.train.run import run
 from tests.models import layouts as lay
 from tests.models.families import MULTIMODAL, save_family

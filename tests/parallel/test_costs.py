@@ -62,8 +62,8 @@ def traffic(world, config):
         block.mlp.register_forward_hook(lambda *_: events.append("f"))
         block.mlp.register_full_backward_hook(lambda *_: events.append("b"))
     with (
-        noting(fsdp.AllGather, "__call__", "g"),
-        noting(fsdp.ReduceScatter, "__call__", "r"),
+        noting(fsdp.GlooAllGather, "__call__", "g"),
+        noting(fsdp.GlooReduceScatter, "__call__", "r"),
         noting(torch.distributed, "all_reduce", "a"),
     ):
         model.forward_backward(batch, 1.0)
@@ -154,7 +154,7 @@ def test_what_cannot_work_is_refused_with_the_reason(seen, case):
 def test_offload_parks_a_storage_once_and_again_after_a_write():
     x, weight = torch.randn(64, 64, requires_grad=True), torch.nn.Parameter(torch.randn(64, 64))
     with (
-        mock.patch.object(offload, "_Parked", wraps=offload._Parked) as parked,
+        mock.patch.object(offload, "_Offloaded", wraps=offload._Offloaded) as parked,
         offload.offloaded_activations(x.device, None),
     ):
         y = x + 1

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from launcher.common.errors import UsageError
 from launcher.config.mesh import DIMENSIONS, MeshConfig, MeshShape
-from launcher.parallel.pipeline import balance
+from launcher.parallel.pipeline import balance_stages
 
 HSDP = MeshConfig(replicate="auto")
 HSDP_CP = MeshConfig(replicate="auto", cp="auto")
@@ -56,7 +56,7 @@ def test_a_fit_uses_every_process_and_keeps_every_number(degrees, nodes, per_nod
 @given(stages=st.integers(2, 8), spare=st.integers(0, 70), head=st.floats(0, 12))
 def test_stages_hold_every_block_once_at_an_even_cost(stages, spare, head):
     blocks = stages + spare
-    spans = balance(blocks, head, stages)
+    spans = balance_stages(blocks, head, stages)
     assert [block for span in spans for block in span] == list(range(blocks))
     assert all(spans[:-1])
     costs = [*map(len, spans[:-1]), len(spans[-1]) + head]

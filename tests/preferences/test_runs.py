@@ -9,7 +9,7 @@ from launcher.checkpoint.tensors import Reader
 from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_config
 from launcher.storage.rundir import read_records
-from launcher.train.finished import evaluate
+from launcher.train.commands import evaluate
 from tests.preferences.support import pairs, write
 from tests.ranks import has_fp8, on_ranks
 from tests.support import result, training_rows

@@ -20,7 +20,7 @@ from launcher.config.schema import RunConfig
 from launcher.parallel import rendezvous
 from launcher.parallel.world import Heartbeat, join_world
 from launcher.storage.remote import RemotePath
-from launcher.train import agreement, finished
+from launcher.train import agreement, commands
 from launcher.train.run import run
 from tests.forked import forked
 from tests.ranks import on_ranks
@@ -66,8 +66,8 @@ def disagree_in_each_way(world, folder):
     with mock.patch.object(RemotePath, "mkdir"):  # each process has a memory:// of its own
         found["url"] = train("run.dir=memory://bucket/run")
     found["same"] = train()
-    found["eval"] = attempt(finished.evaluate, stored("train.seq_len=16")).value
-    found["generate"] = attempt(finished.generate, stored(), f"prompt {world.rank}").value
+    found["eval"] = attempt(commands.evaluate, stored("train.seq_len=16")).value
+    found["generate"] = attempt(commands.generate, stored(), f"prompt {world.rank}").value
     return found
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from launcher.common.errors import UsageError
-from launcher.train.finished import evaluate
+from launcher.train.commands import evaluate
 from tests.ranks import on_ranks
 from tests.support import result, training_rows
 from tests.train.runs import config_of, train

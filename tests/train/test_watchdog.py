@@ -11,10 +11,10 @@ from unittest import mock
 import pytest
 
 import launcher
+from launcher.batching.source import Prefetcher
 from launcher.common import progress
 from launcher.common.errors import EXIT_PREEMPTED, Unavailable
 from launcher.storage.rundir import read_records
-from launcher.train.batches import Loader
 from launcher.train.run import run
 from tests.forked import forked
 from tests.ranks import on_ranks
@@ -128,14 +128,14 @@ def test_a_heartbeat_is_no_progress():
 
 
 def _train_into_an_outage(world, corpus, run_dir):
-    take = Loader.batch
+    take = Prefetcher.batch
 
     def fail_at_step_4(loader, step):
         if step == 4:
             raise Unavailable("Cannot reach the data.")
         return take(loader, step)
 
-    with mock.patch.object(Loader, "batch", fail_at_step_4):
+    with mock.patch.object(Prefetcher, "batch", fail_at_step_4):
         return attempt(run, config_of(corpus, f"run.dir={run_dir}")).value.exit_status
 
 

@@ -95,18 +95,23 @@ def _passes(kernel: CudaKernel, inputs: list[Tensor]) -> bool:
 
 
 def _error(kernel: CudaKernel, inputs: list[Tensor]) -> float:
-    """The worst of both passes, over each kind of call that a run makes. NaN if a result has one."""
+    """Return the kernel's worst relative error against plain matmuls, or NaN if a result has one."""
     kernel = replace(kernel, window=kernel.window and _WINDOW)
     plain = Tiled(kernel.scale, kernel.window, kernel.softcap)
     errors = [
         (found.float() - expected.float()).norm() / expected.float().norm()
-        for found, expected in zip(_trial(kernel, *inputs), _trial(plain, *inputs), strict=True)
+        for found, expected in zip(
+            _run_each_call(kernel, *inputs), _run_each_call(plain, *inputs), strict=True
+        )
     ]
     return torch.stack(errors).max().item()
 
 
-def _trial(kernel: Tiled, dout: Tensor, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-    """Each backward pass is told of other keys, as in a ring, by an output and a sum that are not its own."""
+def _run_each_call(kernel: Tiled, dout: Tensor, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    """Return the results of each kind of call that a run makes, forward and backward.
+
+    As in a ring, each backward pass gets an output and a log-sum-exp that include other keys.
+    """
     results: list[Tensor] = []
     for bounds in ((0, 1, 200, _TOKENS), (0, 128, 256, _TOKENS)):  # packed documents, and whole rows
         out, lse = kernel.forward_packed(q, k, v, bounds)

@@ -31,12 +31,12 @@ class CudaKernel(Tiled):
         return self.NAME
 
     def fits(self, q: Tensor, k: Tensor) -> bool:
-        """Whether this device has the kernel, for heads like these."""
+        """Return True if this device has the kernel, for heads of this size and dtype."""
         raise NotImplementedError
 
 
 class CudaFlash(CudaKernel):
-    """One call for all the documents of a rank. Its window counts from the diagonal of the last key."""
+    """torch's FlashAttention-2, in one call for all documents. Its window counts from the last key."""
 
     NAME = "FlashAttention-2"
 
@@ -78,9 +78,10 @@ class CudaFlash(CudaKernel):
         return dq[0], dk[0], dv[0]
 
     def _split(self, q: Tensor, k: Tensor, offset: int) -> int:
-        """Under a window, the kernel lets no query see further ahead than there are keys.
+        """Return how many of the first queries need a call of their own, which is usually 0.
 
-        So the queries that are too many go first, on their own. The window hides nothing from them.
+        Under a window, the kernel takes no more queries than keys. The window hides nothing from the surplus
+        ones.
         """
         if not self._window_cuts(q, offset):
             return 0
@@ -161,7 +162,7 @@ class RocmPaddedFlash(RocmFlash):
 
 
 class CudaFlash3(CudaFlash):
-    """From its own package, for Hopper. It also caps scores."""
+    """FlashAttention-3, from its own package, for Hopper. It can also cap scores."""
 
     NAME = "FlashAttention-3"
     PACKAGE = "flash_attn_interface"
@@ -224,9 +225,10 @@ class CudaFlash4(CudaFlash):
 
 @dataclass(frozen=True, kw_only=True)
 class CudaCudnn(CudaKernel):
-    """cuDNN builds a plan for each shape, so it gets only those that recur, and `fallback` gets the rest.
+    """cuDNN's kernel for the shapes that recur, with `fallback` for the rest.
 
-    The shapes that recur are sequences that hold one document each, and whole chunks of a ring.
+    cuDNN builds a plan for each shape. The shapes that recur are sequences that hold one document each, and
+    whole chunks of a ring.
     """
 
     fallback: Tiled
@@ -288,7 +290,7 @@ class CudaCudnn(CudaKernel):
 
 
 class CudaEfficient(CudaKernel):
-    """For fp32 and for GPUs before Ampere, one call a document. It has no grouped heads and no window."""
+    """The memory-efficient kernel, for fp32 and GPUs before Ampere. It takes one document a call."""
 
     NAME = "the memory-efficient kernel"
 
@@ -319,14 +321,14 @@ class CudaEfficient(CudaKernel):
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Without making the host wait."""
+    """Copy a host tensor to the device without making the host wait."""
     if device.type == "cuda":
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)
 
 
 def _training(q: Tensor, k: Tensor) -> cuda.SDPAParams:
-    """The question that torch's own checks answer. Some limits hold only where a backward pass follows."""
+    """Return the parameters for torch's `can_use_*` checks, as for a call that has a backward pass."""
     q, k = (tensor.detach().requires_grad_() for tensor in as_batch(q, k))
     return cuda.SDPAParams(q, k, k, None, 0.0, True, q.shape != k.shape)
 

@@ -17,7 +17,7 @@ _SIDE = 128  # of a tile of the mask
 
 
 class CudaFlex(CudaKernel):
-    """Its backward pass is only to be had through autograd, and so runs the forward pass again."""
+    """FlexAttention. Its backward pass is only available through autograd, so it repeats the forward pass."""
 
     NAME = "FlexAttention"
 
@@ -96,7 +96,7 @@ def block_mask(queries: int, keys: int, offset: int, window: int | None, device:
 
 
 def _mask(first: Tensor, last: Tensor, keys: int, device: torch.device) -> BlockMask:
-    """Query i sees the keys from first[i] to last[i]. The tiles follow from those ends, on the host."""
+    """Return the block mask in which query i sees the keys from first[i] to last[i]."""
     queries, keys = _padded(len(first)), _padded(keys)
     # A query of padding sees what the last real one sees, so that none sees nothing.
     first, last = (torch.cat([end, end[-1].expand(queries - len(end))]).int() for end in (first, last))
@@ -123,5 +123,5 @@ def _pad(x: Tensor) -> Tensor:
 
 
 def _padded(length: int) -> int:
-    """Whole tiles, and at least two: any other length would be compiled on its own."""
+    """Round a length up to whole tiles, and to at least two. Any other length would be compiled anew."""
     return max(2 * _SIDE, length + -length % _SIDE)

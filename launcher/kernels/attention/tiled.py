@@ -20,7 +20,10 @@ Gradients = tuple[Tensor, Tensor, Tensor]
 
 @dataclass(frozen=True)
 class Tiled:
-    """Plain products over a few queries at a time: any device, any mask. Fused kernels fall back on it."""
+    """Attention by plain matmuls, a tile of queries at a time. It works on any device and with any mask.
+
+    The fused kernels are subclasses, and fall back on it for what they do not support.
+    """
 
     scale: float
     window: int | None = None
@@ -29,7 +32,7 @@ class Tiled:
     TILE = 128
 
     def forward_packed(self, q: Tensor, k: Tensor, v: Tensor, bounds: tuple[int, ...]) -> Pair:
-        """Causal attention inside each run between two bounds."""
+        """Return the output and log-sum-exp of causal attention within each span between two bounds."""
         parts = [self.forward(q[a:b], k[a:b], v[a:b], 0) for a, b in pairwise(bounds)]
         out, lse = map(_join, zip(*parts, strict=True))
         return out, lse
@@ -60,7 +63,7 @@ class Tiled:
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, offset: int
     ) -> Gradients:
-        """`out` and `lse` are those of all the keys that the queries see, in this block and others."""
+        """Return dq, dk and dv. `out` and `lse` cover all the keys that the queries see, not only these."""
         heads, kv_heads = q.shape[1], k.shape[1]
         keys, values = _by_kv_head(k, kv_heads), _by_kv_head(v, kv_heads)
         dq, dk, dv = q.new_empty(q.shape), torch.zeros_like(keys), torch.zeros_like(values)
@@ -80,6 +83,7 @@ class Tiled:
         return dq, dk.transpose(0, 1).to(k.dtype), dv.transpose(0, 1).to(v.dtype)
 
     def _window_cuts(self, q: Tensor, offset: int) -> bool:
+        """Return True if the sliding window hides any key of this block from a query."""
         return self.window is not None and offset + len(q) > self.window
 
     def _tiles(self, queries: int, keys: int, offset: int) -> Iterator[tuple[slice, slice]]:
@@ -107,6 +111,8 @@ class Tiled:
 
 
 class CpuFlash(Tiled):
+    """torch's fused CPU kernel, in fp32."""
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, offset: int) -> Pair:
         if self._window_cuts(q, offset):
             return super().forward(q, k, v, offset)
@@ -128,7 +134,7 @@ class CpuFlash(Tiled):
     def _causal_backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
     ) -> Gradients:
-        """The kernel skips hidden keys only 512 at a time, so it gets narrower strips of them."""
+        """Run the backward pass in narrow strips of keys, since the kernel skips hidden keys only by 512."""
         width, dq, parts = max(self.TILE, len(k) // 8), torch.zeros_like(q), []
         for start in range(0, len(k), width):
             rows, keys = slice(start, None), slice(start, start + width)

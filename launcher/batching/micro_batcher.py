@@ -1,7 +1,5 @@
-"""From the rows of a global batch to this rank's micro-batches, prepared ahead of the step."""
+"""Splitting a global batch into this rank's micro-batches."""
 
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,32 +8,31 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from launcher.batching.batch import Batch, MicroBatch, Totals, round_up
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.data.sequences import IGNORE, Sequences
 from launcher.modeling.spec import ModelSpec
-from launcher.objectives.batch import Batch, MicroBatch, Totals, round_up
 from launcher.parallel import world
 from launcher.parallel.context import ContextSplit, Layout
 from launcher.parallel.mesh import Mesh
 
 _TOKENS_PER_MICRO_BATCH = {"cpu": 2048, "cuda": 8192}
-_STEPS_AHEAD = 2
 
 
 @dataclass(frozen=True)
 class Slicing:
-    """Every rank gets as many micro-batches, all of one shape: rows and columns of padding make it so."""
+    """The number and the shape of a rank's micro-batches. Padding makes them the same on every rank."""
 
     count: int
-    rows: int
-    length: int  # of a whole row, which the ranks of a CP group share
+    rows: int  # sequences in each
+    length: int  # of a full sequence, which the ranks of a CP group share
 
     @classmethod
     def choose(
         cls, config: Config, shape: MeshShape, device_type: str, batch: int | None = None
     ) -> "Slicing":
-        """For a `batch` of so many rows, or else for the run's largest."""
+        """Return the shape for a global `batch` of that many sequences, or else for the run's largest."""
         train, chunks = config.train, ContextSplit(config.mesh.cp_method, ranks=shape.cp).chunks
         length = round_up(train.seq_len, chunks * shape.tp)
         most = -(-(batch or train.largest_batch) // (shape.replicate * shape.shard))
@@ -49,8 +46,10 @@ class Slicing:
 
 
 class Slicer:
+    """Makes this rank's micro-batches from its sequences and columns of a global batch."""
+
     def __init__(self, config: Config, mesh: Mesh, spec: ModelSpec, batch: int | None = None) -> None:
-        """For a `batch` of so many rows, or else for the run's largest."""
+        """`batch` is the number of sequences in the global batch. It defaults to the run's largest."""
         self.spec = spec
         self.config, self.mesh, self.seq_len = config, mesh, config.train.seq_len
         self.split = ContextSplit.of(mesh, config.mesh.cp_method)
@@ -63,12 +62,16 @@ class Slicer:
         self.rows = range(self.global_batch * rank // ranks, self.global_batch * (rank + 1) // ranks)
 
     def of_step(self, step: int) -> "Slicer":
+        """Return the one for that step's batch size, which `train.batch_ramp` may change."""
         if (batch := self.config.train.batch_at(step)) == self.global_batch:
             return self
         return Slicer(self.config, self.mesh, self.spec, batch)
 
     def cut(self, rows: Sequences, group: dist.ProcessGroup | None) -> Batch:
-        """`rows` are this rank's `self.rows`, or the first few of them. Collective over `group`."""
+        """Return this rank's micro-batches, with the global batch's counts. Collective over `group`.
+
+        `rows` are the sequences at the indices `self.rows`, or the first few of them.
+        """
         padding = ((0, self.count * self.micro_rows - len(rows.tokens)), (0, self.length - self.seq_len))
 
         def own(array: NDArray, filler: int = 0) -> NDArray:
@@ -81,21 +84,21 @@ class Slicer:
         blank = np.zeros(rows.tokens.shape, np.float32)  # a rank with no sequence has no columns either
         columns = dict.fromkeys(self.config.objective.columns, blank) | dict(rows.columns)
         named = {name: own(values) for name, values in columns.items()}
-        row_starts = (self.rows.start + np.arange(len(tokens)))[:, None] * self.seq_len
-        documents = row_starts + own(rows.documents)
+        offsets = (self.rows.start + np.arange(len(tokens)))[:, None] * self.seq_len
+        documents = offsets + own(rows.documents)
 
         # Hash what the model will be fed, with each token's place in the global batch. A sum has no order.
-        digest = _hash(*(array[is_text] for array in (row_starts + self.columns, tokens, labels, positions)))
+        digest = _hash(*(array[is_text] for array in (offsets + self.columns, tokens, labels, positions)))
         counts = is_text, labels != IGNORE, own(_first_labels(rows))
         pairs = self.spec.attention_pairs(positions[is_text])
-        facts = torch.tensor(
+        numbers = torch.tensor(
             [*(int(array.sum()) for array in counts), pairs, digest >> 32, digest & 0xFFFFFFFF]
         )
         if not self.mesh.contributes_to_loss:
-            facts.zero_()
+            numbers.zero_()
         if group is not None:
-            facts = world.all_reduce(facts, group, torch.add)
-        *sums, high, low = facts.tolist()
+            numbers = world.all_reduce(numbers, group, torch.add)
+        *sums, high, low = numbers.tolist()
         totals = Totals(self.global_batch, *sums)
 
         micro_batches = []
@@ -104,57 +107,32 @@ class Slicer:
             labelled = np.flatnonzero(labels[part] != IGNORE)
             micro_batches.append(
                 MicroBatch(
-                    tokens=self._staged(tokens[part]),
-                    is_text=self._staged(is_text[part]),
-                    labelled=self._staged(labelled),
-                    labels=self._staged(labels[part].flat[labelled]),
-                    documents=self._staged(documents[part].flat[labelled]),
-                    layout=Layout(self._staged(positions[part]), torch.from_numpy(starts[part]), self.split),
+                    tokens=self._pinned(tokens[part]),
+                    is_text=self._pinned(is_text[part]),
+                    labelled=self._pinned(labelled),
+                    labels=self._pinned(labels[part].flat[labelled]),
+                    documents=self._pinned(documents[part].flat[labelled]),
+                    layout=Layout(self._pinned(positions[part]), torch.from_numpy(starts[part]), self.split),
                     totals=totals,
-                    columns={name: self._staged(array[part].flat[labelled]) for name, array in named.items()},
+                    columns={name: self._pinned(array[part].flat[labelled]) for name, array in named.items()},
                     padding=int((~is_text[part]).sum(1).min()),
                 )
             )
         return Batch(micro_batches, totals, f"{((high << 32) + low) % 2**64:016x}")
 
-    def _staged(self, array: NDArray) -> Tensor:
+    def _pinned(self, array: NDArray) -> Tensor:
         tensor = torch.from_numpy(np.ascontiguousarray(array))
         return tensor.pin_memory() if self.mesh.device.type == "cuda" else tensor
 
 
-class Loader:
-    """Reads and cuts batches on a thread. Every rank must ask for the same steps, in order."""
-
-    def __init__(self, read: Callable[[int, range], Sequences], slicer: Slicer, last_step: int) -> None:
-        """Collective."""
-        self.read, self.slicer, self.last_step = read, slicer, last_step
-        self.group = slicer.mesh.world.new_host_group()
-        self.pending: dict[int, Future[Batch]] = {}
-        self.thread = ThreadPoolExecutor(1, "loader", slicer.mesh.world.use_device)
-
-    def batch(self, step: int) -> Batch:
-        for coming in range(step, min(step + _STEPS_AHEAD, self.last_step) + 1):
-            if coming not in self.pending:
-                self.pending[coming] = self.thread.submit(self._prepare, coming)
-        return self.pending.pop(step).result()
-
-    def close(self) -> None:
-        """Finishes what was begun, since other ranks may be in the middle of the same collective."""
-        self.thread.shutdown()
-
-    def _prepare(self, step: int) -> Batch:
-        slicer = self.slicer.of_step(step)
-        return slicer.cut(self.read(step, slicer.rows), self.group)
-
-
 def batch_id(rows: Sequences) -> str:
-    """What `Batch.id` must come to for this global batch, however it was shared out."""
+    """Return the hash of a whole global batch, which `Batch.id` equals on any mesh."""
     real, places = rows.is_text, np.arange(rows.tokens.size).reshape(rows.tokens.shape)
     return f"{_hash(places[real], rows.tokens[real], rows.labels[real], rows.positions[real]):016x}"
 
 
 def _first_labels(rows: Sequences) -> NDArray[np.bool_]:
-    """True at the first labelled token of each document."""
+    """Return a mask of the first labelled token of each document."""
     row, column = np.nonzero(rows.labels != IGNORE)
     is_first = np.diff(row * rows.labels.shape[1] + rows.documents[row, column], prepend=-1) != 0
     marks = np.zeros(rows.labels.shape, dtype=bool)

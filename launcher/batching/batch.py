@@ -11,35 +11,6 @@ from torch import Tensor
 from launcher.common import compat
 from launcher.parallel.context import Layout
 
-# MERGED: Differentiable sums over the ranks that hold other parts of a row.
-
-
-def sum_by_document(values: Tensor, documents: Tensor, span: int, group: str | None) -> Tensor:
-    """`documents` lie within `span` of each other. The ranks of `group` hold other parts of them."""
-    slots = documents % span
-    sums = values.new_zeros(span, dtype=torch.float64).index_add(0, slots, values.double())
-    return sum_over_group(sums, group).index_select(0, slots).float()
-
-
-def sum_over_group(values: Tensor, group: str | None) -> Tensor:
-    """Differentiable. Collective, in the backward pass too."""
-    if group is None:
-        return values
-    return _AllReduce.apply(values, compat.group_named(group))
-
-
-class _AllReduce(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group, total = group, tensor.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=group)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _AllReduce.apply(gradient, ctx.group), None
-
-
 _MOST_WIDTHS = 32  # of trimmed micro-batches, since oneDNN builds and keeps kernels for each shape
 
 
@@ -47,26 +18,28 @@ _MOST_WIDTHS = 32  # of trimmed micro-batches, since oneDNN builds and keeps ker
 class Totals:
     """The counts of a global batch."""
 
-    rows: int
+    sequences: int
     tokens: int  # padding left out
     labelled: int
     documents: int  # that have a label
-    scores: int  # pairs of a query and a key that it sees, for counting FLOPs
+    attention_pairs: int  # for counting FLOPs
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    tokens: Tensor  # (rows, this rank's columns)
+    """The sequences that a rank computes in one forward pass, with their labels."""
+
+    tokens: Tensor  # (sequences, this rank's columns)
     is_text: Tensor  # likewise; false for padding
     labelled: Tensor  # the indices, in the flattened tokens, of those that have a label
     labels: Tensor  # their labels
-    documents: Tensor  # and their documents: the row in the global batch × its length + the count in the row
+    documents: Tensor  # their documents: index in the global batch × seq_len + index in the sequence
     layout: Layout
     totals: Totals
     # Named values, one for each label: the data's, and any that an objective adds.
     columns: Mapping[str, Tensor] = field(default_factory=dict)
-    padding: int = 0  # columns of it that end every row, where a rank holds its rows whole
-    trimmed: int = 0  # and those that `trim` has cut off
+    padding: int = 0  # columns of padding at the end of every sequence; meaningless under CP
+    trimmed: int = 0  # columns of padding that `trim` has cut off
 
     def to(self, device: torch.device) -> "MicroBatch":
         def move(tensor: Tensor) -> Tensor:
@@ -84,7 +57,7 @@ class MicroBatch:
         )
 
     def trim(self, multiple: int) -> "MicroBatch":
-        """Cut off the padding that ends all sequences, to a `multiple` of tokens. Not under CP."""
+        """Cut off the padding that ends all its sequences, down to a `multiple` of tokens. Not under CP."""
         length = self.tokens.shape[1]
         longest = max(1, length - self.padding)
         width = round_up(longest, round_up(max(8, length // _MOST_WIDTHS), multiple))
@@ -103,7 +76,7 @@ class MicroBatch:
         )
 
     def document_sum(self, values: Tensor) -> Tensor:
-        """For each labelled token, the sum of `values` over its document. Collective under CP."""
+        """Return, for each labelled token, the sum of `values` over its document. Collective under CP."""
         rows, length = self.layout.starts.shape
         span = rows * (length + self.trimmed)
         return sum_by_document(values, self.documents, span, self.layout.split.group)
@@ -111,7 +84,7 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Batch:
-    """This rank's micro-batches, on the host, and facts of the global batch."""
+    """This rank's micro-batches of one step, on the host, with the counts and the id of the global batch."""
 
     micro_batches: list[MicroBatch]
     totals: Totals
@@ -120,3 +93,33 @@ class Batch:
 
 def round_up(value: int, multiple: int) -> int:
     return value + -value % multiple
+
+
+def sum_by_document(values: Tensor, documents: Tensor, span: int, group: str | None) -> Tensor:
+    """Return, for each token, the sum of `values` over its document. Collective over `group`.
+
+    The numbers in `documents` lie within `span` of each other. The ranks of `group` hold other parts of the
+    same documents.
+    """
+    slots = documents % span
+    sums = values.new_zeros(span, dtype=torch.float64).index_add(0, slots, values.double())
+    return sum_over_group(sums, group).index_select(0, slots).float()
+
+
+def sum_over_group(values: Tensor, group: str | None) -> Tensor:
+    """Return the differentiable sum over the ranks of `group`. Collective, in the backward pass too."""
+    if group is None:
+        return values
+    return _AllReduce.apply(values, compat.group_named(group))
+
+
+class _AllReduce(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group, total = group, tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _AllReduce.apply(gradient, ctx.group), None

@@ -1,4 +1,4 @@
-"""Keeping the record of a finished run true: a command that would only rewrite it is refused."""
+"""Protecting a finished run from commands that would only rewrite its record."""
 
 from launcher.checkpoint.changes import changed_training_keys
 from launcher.checkpoint.resume import StartingPoint, launch_that_saved

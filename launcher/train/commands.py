@@ -1,4 +1,4 @@
-"""Scoring a model and drawing text from it, on the ranks of a job of its own."""
+"""What each rank runs for the `eval` and `generate` subcommands."""
 
 from dataclasses import asdict, replace
 from functools import partial
@@ -19,13 +19,13 @@ from launcher.parallel.world import World, join_world
 from launcher.tracking.console import logging_to
 from launcher.train.agreement import check_agreement
 from launcher.train.building import build_model, fit_mesh, load_weights
-from launcher.train.evaluation import evaluate_rows, score_with_tasks
+from launcher.train.evaluation import score_with_tasks, validate
 from launcher.train.health import Watchdog
 from launcher.train.vocabulary import fixed_vocab_size
 
 
 def evaluate(config: Config, eval_dataset: Any = None) -> dict[str, Any]:
-    """Score the run at `config.resume`, or with none the model's first weights. Every rank must call it."""
+    """Score the run at `config.resume`, or else the model's initial weights. Every rank must call it."""
     with join_world(config.run) as world, Watchdog(world, config.run.timeout), logging_to(world):
         check_agreement(config, world)
         if config.resume in ("auto", "never"):
@@ -37,35 +37,36 @@ def evaluate(config: Config, eval_dataset: Any = None) -> dict[str, Any]:
             checkpoint = find_checkpoint(config.resume, world)
             check_same_model(checkpoint, config)
             vocab_size, step = checkpoint.vocab_size, checkpoint.progress.step
-        score = partial(_score_held_out, config, world, checkpoint, vocab_size, eval_dataset)
+        score = partial(_validate, config, world, checkpoint, vocab_size, eval_dataset)
         if config.eval.tasks:
             return {"step": step, **score_with_tasks(config, checkpoint, vocab_size or 0, world, score)}
         return {"step": step, **score()}
 
 
-def _score_held_out(
+def _validate(
     config: Config, world: World, checkpoint: Checkpoint | None, vocab_size: int | None, dataset: Any
 ) -> dict[str, Any]:
     with working():
         max_length = world.together(partial(_max_length, config, checkpoint, dataset))
     position = checkpoint.data if checkpoint else None
-    held_out = open_validation(config, world, vocab_size, None, dataset, position, max_length)
-    if held_out.seq_len != config.train.seq_len:
-        config = _with_seq_len(config, held_out.seq_len, world.size)
+    validation = open_validation(config, world, vocab_size, None, dataset, position, max_length)
+    if validation.seq_len != config.train.seq_len:
+        config = _with_seq_len(config, validation.seq_len, world.size)
     with working():
         spec = world.together(partial(build_spec, config, vocab_size or 0))
     if spec.no_packing_reason and config.data.packing == "auto":  # it would mix the examples of a sequence
         config = replace(config, data=replace(config.data, packing="none"))
-        held_out = replace(held_out, packing="none")
+        validation = replace(validation, packing="none")
     model = build_model(config, world, fit_mesh(config, world), vocab_size or 0, lambda *_: spec)
     world.together(partial(load_weights, model, checkpoint))
-    return evaluate_rows(model, held_out)
+    return validate(model, validation)
 
 
 def _max_length(config: Config, checkpoint: Checkpoint | None, dataset: Any) -> int | None:
-    """Return the length up to which examples are read whole, or None to keep to `train.seq_len`.
+    """Return the length up to which examples are read in full, or None to keep to `train.seq_len`.
 
-    That holds where the user has changed it, and for a run's own validation data, whose loss it logged.
+    It is None if the user has changed `train.seq_len`, and for a run's own validation data, whose loss must
+    equal the one that the run logged.
     """
     before = checkpoint.config if checkpoint else asdict(Config())
     if config.train.seq_len != before["train"]["seq_len"]:
@@ -94,7 +95,7 @@ def generate(config: Config, prompt: str, **sampling: Any) -> str:
 
 
 def generate_file(config: Config, prompts: str, out: str | None, **sampling: Any) -> None:
-    """As `generate`, for each prompt of a file. Every rank must call it."""
+    """Write a continuation of each prompt of a file. Every rank must call it."""
     as_text = output_format(out)
     with join_world(config.run) as world, Watchdog(world, config.run.timeout):
         check_agreement(config, world, **sampling)
