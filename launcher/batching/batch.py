@@ -18,7 +18,6 @@ _MOST_WIDTHS = 32  # of trimmed micro-batches, since oneDNN builds and keeps ker
 class Totals:
     """The counts of a global batch."""
 
-    sequences: int
     tokens: int  # padding left out
     labelled: int
     documents: int  # that have a label

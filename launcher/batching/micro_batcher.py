@@ -99,7 +99,7 @@ class Slicer:
         if group is not None:
             numbers = world.all_reduce(numbers, group, torch.add)
         *sums, high, low = numbers.tolist()
-        totals = Totals(self.global_batch, *sums)
+        totals = Totals(*sums)
 
         micro_batches = []
         for first in range(0, len(tokens), self.micro_rows):

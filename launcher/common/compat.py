@@ -403,7 +403,7 @@ def _zero_gradient(parameter: Any) -> Tensor:
 
 
 def all_to_all(rows: Tensor, sent: list[int], received: list[int], group_name: str) -> Tensor:
-    """Send `sent[r]` rows to rank r, and return those received. It writes nothing in place, so it compiles."""
+    """Send `sent[r]` rows to rank r, and return those received. Unlike the public one, it compiles."""
     collectives = torch.ops._c10d_functional
     return collectives.wait_tensor(collectives.all_to_all_single(rows, received, sent, group_name))
 

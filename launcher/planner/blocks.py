@@ -85,7 +85,7 @@ class BlockTraces:
         with self._tracing():
             tokens = torch.zeros(ROWS, columns, dtype=torch.int64)
             flat, layout = tokens.ravel(), Layout(tokens, tokens == 0, split)
-            batch = MicroBatch(tokens, tokens == 0, flat, flat, flat, layout, Totals(1, 1, 1, 1, 1))
+            batch = MicroBatch(tokens, tokens == 0, flat, flat, flat, layout, Totals(1, 1, 1, 1))
             run = partial(stage, tokens, batch, 1.0, Metrics())
             run()
             self._network.zero_grad()

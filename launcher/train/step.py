@@ -83,7 +83,7 @@ class TrainStep:
             if finite and norm > limit:
                 cause = f"its gradient's norm is {norm:.4g}, and train.skip_norm_ratio allows {limit:.4g}"
         progress.step = step
-        progress.rows += batch.totals.sequences
+        progress.rows += self.config.train.batch_at(step)  # of the data; a batch source may make more
         progress.tokens += batch.totals.tokens
         progress.loss = loss if math.isfinite(loss) else None
         progress.eval_loss = None

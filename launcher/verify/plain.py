@@ -117,7 +117,7 @@ class PlainTrainer:
         is_label = rows.labels != IGNORE
         documents = rows.documents + np.arange(len(rows.tokens))[:, None] * rows.tokens.shape[1]
         counts = int(rows.is_text.sum()), int(is_label.sum()), len(np.unique(documents[is_label]))
-        totals = Totals(len(rows.tokens), *counts, attention_pairs=0)
+        totals = Totals(*counts, attention_pairs=0)
         sequences = range(len(rows.tokens))
         references = []
         if self.initial:

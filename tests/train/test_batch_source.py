@@ -32,7 +32,9 @@ class ScoringSource(BatchSource):
         self.losses.append(metrics.gathered(world).means()["loss"])
         arrays = own.tokens, own.labels, own.positions, own.padding
         twice = Sequences(*(np.repeat(array, 2, axis=0) for array in arrays))
-        return Slicer(model.config, model.mesh, model.spec, 2 * slicer.global_batch).cut(twice, world.host_group)
+        return Slicer(model.config, model.mesh, model.spec, 2 * slicer.global_batch).cut(
+            twice, world.host_group
+        )
 
     def states(self):
         return {"losses": self}
