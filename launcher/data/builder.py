@@ -185,7 +185,6 @@ class DatasetBuilder:
         return self._data.source == "stdlib" or bool(self._data.path or self._data.mix)
 
     def _named_parts(self) -> list[tuple[str | None, DataConfig]]:
-        """Return the name and the config of each part of data.mix, or of the only source."""
         names = [part.name for part in self._data.mix] or [None]
         return [(name, part) for name, (part, _) in zip(names, self._data.parts(), strict=True)]
 

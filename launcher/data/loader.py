@@ -25,7 +25,7 @@ from launcher.data.read.sources import Files, Source, Stdlib, detect_source_form
 from launcher.data.read.token_files import TokenFiles, download
 from launcher.data.sequences import IGNORE
 from launcher.data.tokenize.cached import Tokenised, probe_stream, tokenise, tokens_key
-from launcher.data.tokenize.encoder import Encoder, EncodeStats
+from launcher.data.tokenize.encoder import Encoder
 from launcher.data.tokenize.mapped import EndToken, map_tokens
 from launcher.data.tokenize.preferences import PreferenceEncoder
 from launcher.data.tokenize.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
@@ -211,7 +211,7 @@ def _has_masks(source: Source, encoder: Encoder) -> bool:
     """Return True if a leading input_ids example has a prompt: unlabelled tokens before labelled ones."""
     with suppress(UsageError):  # a bad record is reported when training reads it
         for record in islice(read_all(source), _RECORDS_PROBED):
-            documents = encoder.encode([record], EncodeStats())
+            documents = encoder.encode([record]).documents
             is_masked = documents.targets == IGNORE
             is_masked[documents.starts] = False  # nothing predicts these anyway
             if np.any(is_masked[:-1] & (documents.targets[1:] != IGNORE)):

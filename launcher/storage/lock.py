@@ -21,22 +21,18 @@ from filelock import FileLock, Timeout
 
 from launcher.common import progress
 from launcher.common.errors import LauncherError, UsageError
-from launcher.storage import remote
 from launcher.storage.files import UNSUPPORTED, Location
-from launcher.storage.remote import LeaseLost, RemotePath
+from launcher.storage.remote import LeaseLost, RemotePath, lease_checks
 from launcher.storage.retries import pause
 from launcher.storage.rundir import RunDirectory
 
 log = logging.getLogger(__name__)
 
 LEASE_VERSION = 1
-SECONDS = 30.0
+SECONDS = 30.0  # for which a lease must go unrenewed before it expires
 _RENEWALS = 10  # in that time
 _SIGNS_OF_LIFE = 3  # a killed holder's last write may still land, and a leaving one takes a renewal to say so
-
 _GRACE = 3.0  # seconds for a killed run's processes to be gone
-
-
 _LOOK_EVERY = 0.5  # seconds
 _SAY_AFTER = 10  # looks
 
@@ -75,7 +71,7 @@ class Lease:
         threading.Thread(target=self._keep_renewing, name="lease", daemon=True).start()
         if self._read(last) != theirs:  # it woke at the last moment, and may write until its time is up
             pause(SECONDS)
-        remote.lease_checks[str(self.guarded)] = self.check
+        lease_checks[str(self.guarded)] = self.check
         for number in self._numbers():
             if number < self.number:
                 self._file(number).unlink(missing_ok=True)
@@ -83,7 +79,7 @@ class Lease:
     def follow(self, number: int) -> None:
         """Let this process write under the lease `number`, which another rank of its run holds."""
         self.number = number
-        remote.lease_checks[str(self.guarded)] = self._check_newest
+        lease_checks[str(self.guarded)] = self._check_newest
 
     def check(self) -> None:
         if self.lost or time.monotonic() > self.good_until:
@@ -91,7 +87,7 @@ class Lease:
 
     def is_anothers(self) -> bool:
         """Return True if a process of another run holds the lease and may be alive."""
-        if str(self.guarded) in remote.lease_checks or not self.folder.exists():
+        if str(self.guarded) in lease_checks or not self.folder.exists():
             return False
         number = max(self._numbers(), default=0)
         return not _is_free(number, self._read(number))
@@ -102,7 +98,7 @@ class Lease:
 
     def release(self) -> None:
         self.released.set()
-        remote.lease_checks.pop(str(self.guarded), None)
+        lease_checks.pop(str(self.guarded), None)
         if "id" in self.state and self.number:  # and not a follower
             self.state["released"] = True
             with suppress(OSError, LauncherError):  # then it runs out

@@ -23,7 +23,7 @@ from launcher.data.read.token_files import TokenFiles
 from launcher.data.sequences import IGNORE
 from launcher.data.tokenize.tokenizer import open_tokenizer
 from launcher.launch import processes
-from launcher.storage.rundir import RunDirectory, read_records
+from launcher.storage.rundir import RunDirectory
 
 
 class InputHashes:
@@ -119,7 +119,7 @@ def _may_cut_examples(config: Config) -> bool:
 
 def edited_code(run: RunDirectory, config: Config) -> dict[str, str]:
     """For a job of a version 1 manifest: return the checksums that its run kept of files edited since."""
-    stored = flatten([{}, *read_records(run.starts_file)][-1])
+    stored = flatten(run.last_start())
     edited = {}
     for key, target in _shaping_code(config).items():
         file, checksum = Path(target.rpartition(":")[0]), stored.get(f"code.{key}")

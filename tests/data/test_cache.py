@@ -98,15 +98,15 @@ def small_batches(monkeypatch):
 
 @pytest.mark.parametrize("damage", [None, "tokens.bin", "journal.v1.json"])
 def test_tokenising_goes_on_where_it_stopped(pairs, tmp_path, monkeypatch, small_batches, damage):
-    encode, seen, limit = Encoder.encode_traced, [], [10**9]
+    encode, seen, limit = Encoder.encode, [], [10**9]
 
-    def counting(self, records, tally):
+    def counting(self, records):
         if len(seen) > limit[0]:
             raise KeyboardInterrupt
         seen.extend(records)
-        return encode(self, records, tally)
+        return encode(self, records)
 
-    monkeypatch.setattr(Encoder, "encode_traced", counting)
+    monkeypatch.setattr(Encoder, "encode", counting)
     epoch(pairs, tmp_path / "whole")
     seen.clear()
     for limit[0] in (150, 450):
@@ -132,8 +132,8 @@ def test_workers_give_the_tokens_and_the_faults_of_one_process(
     epoch(pairs, tmp_path / "alone", **keys)
     monkeypatch.setattr(cached, "_ALONE_FOR", 0)
     monkeypatch.setattr(cached, "worker_count", lambda: 2)
-    encode, here = cached._encode, []
-    monkeypatch.setattr(cached, "_encode", lambda *args: here.append(1) or encode(*args))
+    encode, here = Encoder.encode, []
+    monkeypatch.setattr(Encoder, "encode", lambda *args: here.append(1) or encode(*args))
     epoch(pairs, tmp_path / "many", **keys)
     assert len(here) == 1
     assert token_files(tmp_path / "many") == token_files(tmp_path / "alone")
@@ -180,7 +180,7 @@ def test_prepare_goes_on_after_a_kill_which_leaves_no_worker(pairs, tmp_path, ca
         f"{-(-tokens // 100):,} rows, {tokens:,} tokens, {-(-tokens // 700):,} steps an epoch" in printed.out
     )
 
-    monkeypatch.delattr(Encoder, "encode_traced")  # a run has nothing left to tokenise
+    monkeypatch.delattr(Encoder, "encode")  # a run has nothing left to tokenise
     open_data(pairs, cache_dir=str(tmp_path / "cache"), max_record_mb=32.0, packing="concat")
     with pytest.raises(UsageError, match="nothing to prepare"):
         VERBS["prepare"]("prepare", ["data.streaming=true"])

@@ -18,7 +18,6 @@ from launcher.data.chat.template import read_template
 from launcher.data.loader import make_encoder
 from launcher.data.read.fields import detect_format, detect_pairs
 from launcher.data.read.records import Record, RecordOrigin
-from launcher.data.tokenize.encoder import EncodeStats
 from launcher.data.tokenize.tokenizer import ByteTokenizer, Changes, load_tokenizer
 from tests.data import oracle
 
@@ -162,7 +161,7 @@ def outcome(row, config, tokenizer, is_pair):
     try:
         record_format = (detect_pairs if is_pair else detect_format)(record, config)
         own = None if record_format.kind == "ids" else tokenizer
-        documents = make_encoder(record_format, own, config, 1 << 14).encode([record], EncodeStats())
+        documents = make_encoder(record_format, own, config, 1 << 14).encode([record]).documents
     except UsageError:
         return None
     return documents.tokens.tolist(), documents.targets.tolist(), documents.starts.tolist()

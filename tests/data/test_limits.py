@@ -69,7 +69,7 @@ def test_a_file_that_expands_enormously_is_refused_before_it_is_tokenised(tmp_pa
         with xopen(file, "w", compresslevel=6, threads=0) as lines:
             lines.write("".join(f"{json.dumps(row)}\n" for row in rows))
     with monkeypatch.context() as patched:
-        patched.delattr(Encoder, "encode_traced")
+        patched.delattr(Encoder, "encode")
         for keys in ({}, {"streaming": True}, {"source": "hub"}):
             with pytest.raises(UsageError, match="more than 200 times its size, which is the limit"):
                 open_data(tmp_path, **keys)

@@ -12,7 +12,7 @@ from launcher.common.errors import UsageError
 from launcher.config.data import DataConfig
 from launcher.data.read.records import Record, RecordFormat, RecordOrigin
 from launcher.data.sequences import IGNORE
-from launcher.data.tokenize.encoder import Encoder, EncodeStats
+from launcher.data.tokenize.encoder import Encoder
 from launcher.data.tokenize.tokenizer import Changes, load_tokenizer
 from tests.data import oracle
 
@@ -36,13 +36,13 @@ def ours(folder, template, tokenizer):
     loaded = load_tokenizer(str(folder), changes=Changes(template))
     encoder, found = Encoder(RecordFormat("messages", ["messages"]), loaded, DataConfig(), 4096), {}
     for name, row in oracle.CHATS.items():
-        tally = EncodeStats()
         try:
-            documents = encoder.encode([Record(copy.deepcopy(row), RecordOrigin("chats"), 1)], tally)
-            text = oracle.marked(tokenizer, documents.tokens.tolist(), documents.labels != IGNORE)
+            documents, _, stats = encoder.encode([Record(copy.deepcopy(row), RecordOrigin("chats"), 1)])
         except UsageError as error:
-            text = str(error)
-        found[name] = text, tally.summary()
+            found[name] = str(error), ""
+            continue
+        text = oracle.marked(tokenizer, documents.tokens.tolist(), documents.labels != IGNORE)
+        found[name] = text, stats.summary()
     return found
 
 

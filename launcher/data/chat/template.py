@@ -6,6 +6,7 @@ written into the template, in Jinja.
 
 import inspect
 import json
+import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +14,6 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, lru_cache
 from importlib.resources import files
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -293,7 +293,7 @@ class ChatTemplate:
 
 def shared_start(first: list[str], second: list[str]) -> list[str]:
     """Return the items that both lists begin with."""
-    return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))]
+    return list(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are no paths)
 
 
 def _in_parts(message: Message) -> Message:

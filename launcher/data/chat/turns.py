@@ -159,7 +159,6 @@ class TurnFinder:
         self._last_question, self._last = max(questions, default=-1), len(chat.messages) - 1
 
     def turns(self) -> Iterator[Turn]:
-        """Yield every assistant turn, in order."""
         chat = self._chat
         system = [message for message in chat.tagged[:1] if message["role"] in ("system", "developer")]
         question: list[Message] = []

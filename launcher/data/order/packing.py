@@ -268,7 +268,7 @@ def _best_fit(pieces: list[Span], seq_len: int) -> list[list[Span]]:
 
 
 def _in_order(pieces: list[Span], seq_len: int) -> list[list[Span]]:
-    """Begin a new sequence whenever the next piece does not fit, as for validation data."""
+    """Begin a new sequence whenever the next piece does not fit. Validation data are packed this way."""
     sequences: list[list[Span]] = []
     room = 0
     for start, stop in pieces:

@@ -349,8 +349,8 @@ def stream_head(source: Source, encoder: Encoder, config: DataConfig, cache: Cac
         if config.eval_fraction == "auto":
             return _sample_stream(source, encoder, config)
         records, start = _leading_share(source, config.eval_fraction, config)
-        stats = EncodeStats()
-        return StreamHead(encoder.encode(records, stats), stats, start)
+        documents, _, stats = encoder.encode(records)
+        return StreamHead(documents, stats, start)
 
     def build(folder: Path) -> None:
         head = read()
@@ -393,10 +393,9 @@ def _sample_stream(source: Source, encoder: Encoder, config: DataConfig) -> Stre
         if taken < wanted and taken + cost <= most:
             picked[key] = replace(records[0], opens=True)
             taken += cost
-    stats = EncodeStats()
-    documents = encoder.encode(list(picked.values()), stats)
+    documents, _, stats = encoder.encode(list(picked.values()))
     if is_too_small(documents):
-        return StreamHead(encoder.encode([], stats), stats)
+        return StreamHead(encoder.encode([]).documents, stats)
     return StreamHead(documents, stats, hashes=frozenset(picked))
 
 

@@ -30,7 +30,7 @@ from launcher.data.read.records import Record
 from launcher.data.read.sources import Source, ticking
 from launcher.data.tokenize.documents import Documents, as_spans, complement, union
 from launcher.data.tokenize.encoder import Encoder, EncodeStats, take
-from launcher.data.tokenize.source_map import BlockTrace, Mark, encode_marked
+from launcher.data.tokenize.source_map import BlockTrace, Mark
 from launcher.storage.retries import giving_up
 
 
@@ -128,7 +128,7 @@ class Stream:
     source: Source
     encoder: Encoder
     config: DataConfig
-    head: StreamHead  # the records that are held out
+    head: StreamHead  # its validation examples
 
     @property
     def content(self) -> str:
@@ -320,13 +320,13 @@ class StreamSampler:
             peeked, records = [], ticking(self._source.read(shard, done, offset))
         else:
             peeked, records = [], islice(ticking(self._source.read(shard)), done, None)
-        batch, stats = take(chain(peeked, records), self._config.stream_block), EncodeStats()
+        batch = take(chain(peeked, records), self._config.stream_block)
         after = offset = None
         peeked = list(islice(records, 1))
         if peeked:
             after, offset = (shard, done + len(batch)), peeked[0].offset
             self._open[after] = peeked, records
-        documents, marks = encode_marked(self._encoder, self._head.remove_from(batch), stats)
+        documents, marks, stats = self._encoder.encode(self._head.remove_from(batch))
         if self._readers.size > 1:  # only a preview reads them, and that is one process
             marks = []
         # A block's neighbour in the window is another lane's, so a text cut by the block begins anew.

@@ -26,7 +26,6 @@ ALLOWANCE = 64 << 20  # bytes that any file may expand to, whatever its ratio
 
 _CHUNK = 1 << 16
 _LARGEST_READ = 1 << 18  # bytes that a decompressor takes from its file at once
-_SMALLEST_RECORD = 8  # bytes that a table's row counts for, even if it is empty
 
 
 class Text:
@@ -202,12 +201,6 @@ class LimitedExpansion(io.RawIOBase):
 def check_expansion(name: object, expanded: int, stored: int, config: DataConfig) -> None:
     if expanded > ALLOWANCE + config.max_expansion * stored:
         raise _too_compressed(name, config)
-
-
-def check_parquet(name: object, metadata: Any, stored: int, config: DataConfig) -> None:
-    """Check the sizes that a Parquet file states, before any of it is decompressed."""
-    stated = sum(metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups))
-    check_expansion(name, max(stated, metadata.num_rows * _SMALLEST_RECORD), stored, config)
 
 
 def _too_compressed(name: object, config: DataConfig) -> UsageError:

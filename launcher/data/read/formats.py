@@ -18,7 +18,6 @@ from launcher.config.data import DataConfig
 from launcher.data.read.decoding import (
     Text,
     check_expansion,
-    check_parquet,
     open_text,
     record_limit,
     too_large,
@@ -58,6 +57,7 @@ _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 _JSON = json.JSONDecoder(strict=False)  # lets a raw tab stand in a string
 
 _TABLE_BATCH = 64  # rows
+_SMALLEST_ROW = 8  # bytes that a table's row counts for, even if it is empty
 
 
 def unpacked(file: Path) -> Path:
@@ -206,14 +206,24 @@ def read_table(file: Path, row_group: int | None, config: DataConfig) -> Iterato
         raise unreadable(file, error) from None
 
 
+def open_parquet(file: Path, handle: BufferedReader, config: DataConfig) -> Any:
+    """Return a ParquetFile, after checking the sizes that it states against data.max_expansion."""
+    import pyarrow.parquet
+
+    table = pyarrow.parquet.ParquetFile(handle, buffer_size=1 << 20, pre_buffer=False)
+    stated = sum(table.metadata.row_group(group).total_byte_size for group in range(table.num_row_groups))
+    expanded = max(stated, table.metadata.num_rows * _SMALLEST_ROW)
+    check_expansion(file, expanded, file.stat().st_size, config)
+    return table
+
+
 def _table_batches(
     file: Path, handle: BufferedReader, row_group: int | None, config: DataConfig
 ) -> Iterator[Any]:
-    import pyarrow.parquet
+    import pyarrow
 
     if format_of(file) == "parquet":
-        table = pyarrow.parquet.ParquetFile(handle, buffer_size=1 << 20, pre_buffer=False)
-        check_parquet(file, table.metadata, file.stat().st_size, config)
+        table = open_parquet(file, handle, config)
         groups = None if row_group is None else [row_group]
         return table.iter_batches(_TABLE_BATCH, groups, use_threads=False)
     if handle.peek(6).startswith(b"ARROW1"):

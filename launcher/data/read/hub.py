@@ -11,8 +11,8 @@ from launcher.common.errors import LauncherError, UsageError
 from launcher.config.data import DataConfig
 from launcher.data.cache import Cache, digest
 from launcher.data.cache.integrity import make_private
-from launcher.data.read.decoding import check_parquet, record_limit, too_large, unreadable
-from launcher.data.read.formats import parse_json_line, probe_expansion
+from launcher.data.read.decoding import record_limit, too_large, unreadable
+from launcher.data.read.formats import open_parquet, parse_json_line, probe_expansion
 from launcher.data.read.listing import visible_files
 from launcher.data.read.records import Record, RecordOrigin
 from launcher.data.read.sources import hash_files, ticking
@@ -171,9 +171,9 @@ def _parquet_records(
     file: Path, features: Any, config: DataConfig, origin: RecordOrigin, done: int
 ) -> Iterator[Record] | None:
     """Read the rows after `done`, from their row group on. Return None if `datasets` would convert them."""
-    import pyarrow.parquet
+    import pyarrow
 
-    table = pyarrow.parquet.ParquetFile(file.open("rb"), buffer_size=1 << 20, pre_buffer=False)
+    table = open_parquet(file, file.open("rb"), config)
     if features and ("Json(" in repr(features) or not features.arrow_schema.equals(table.schema_arrow)):
         table.close(force=True)
         return None
@@ -181,7 +181,6 @@ def _parquet_records(
     def read() -> Iterator[Record]:
         number = 0
         try:
-            check_parquet(file, table.metadata, file.stat().st_size, config)
             for group in range(table.num_row_groups):
                 count = table.metadata.row_group(group).num_rows
                 if number + count <= done:

@@ -45,14 +45,12 @@ from launcher.data.tokenize.documents import (
     read_documents,
     stored_arrays,
 )
-from launcher.data.tokenize.encoder import Encoder, EncodeStats, take
+from launcher.data.tokenize.encoder import EncodedBatch, Encoder, EncodeStats, take
 from launcher.data.tokenize.source_map import (
     MARKS_FILE,
     PLACES_VERSION,
-    Mark,
     MarkWriter,
     Trace,
-    encode_marked,
     read_trace,
 )
 from launcher.storage.remote import is_url
@@ -70,7 +68,7 @@ _LOG_EVERY, _SAVE_EVERY = 15, 2  # seconds
 _Place = tuple[int, int]  # a file of the source, and how many of its records come before
 
 T = TypeVar("T")
-EncodedBatch = tuple[Documents, list[Mark], EncodeStats]
+
 
 _ALONE_FOR = 2.0  # seconds of tokenising, about what it costs to start a worker
 _WORKER_BYTES = 1 << 30  # of memory, with transformers imported
@@ -137,7 +135,6 @@ def tokenise(
 
 
 def tokens_key(source: Source, encoder: Encoder, config: DataConfig) -> list[Any]:
-    """Return the cache key of a source's tokens."""
     reading = [config.text_unit, config.encoding, config.skip_bad_rows, config.max_record_mb]
     # Tokens that were cached with a column ignored must not hide its refusal from another run.
     accepted = [config.ignore_columns, config.field]
@@ -307,7 +304,7 @@ def encode_all(
     spent = 0.0
     for tag, records in batches:
         began = time.monotonic()
-        encoded = _encode(encoder, records)
+        encoded = encoder.encode(records)
         spent += time.monotonic() - began
         yield tag, encoded
         count = worker_count() if spent > _ALONE_FOR else 1
@@ -360,11 +357,6 @@ def _on_workers(
         pool.shutdown(kill_workers=True)
 
 
-def _encode(encoder: Encoder, records: list[Record]) -> EncodedBatch:
-    stats = EncodeStats()
-    return *encode_marked(encoder, records, stats), stats
-
-
 def _start(encoder: Encoder, parent: int) -> None:
     global _encoder
     _encoder = encoder
@@ -380,7 +372,7 @@ def _end_with(parent: int) -> None:
 
 
 def _work(records: list[Record]) -> EncodedBatch:
-    return _encode(_encoder, records)
+    return _encoder.encode(records)
 
 
 def probe_stream(source: Source, encoder: Encoder) -> None:

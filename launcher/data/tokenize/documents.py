@@ -29,7 +29,7 @@ class Documents:
 
     tokens: Ids
     labels: NDArray[np.int32] | None  # unshifted, one a token; None: the tokens themselves
-    starts: NDArray[np.int64]  # where each document begins; tokens before the first go on an earlier one
+    starts: NDArray[np.int64]  # where each document begins; tokens before the first continue an earlier one
     columns: Mapping[str, Values] = field(default_factory=dict)  # named values, one for each token
 
     def __len__(self) -> int:

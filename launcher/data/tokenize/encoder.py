@@ -18,6 +18,7 @@ from launcher.data.read.records import Record, RecordFormat, size_of
 from launcher.data.sequences import IGNORE, Ids, Values
 from launcher.data.tokenize.documents import Documents
 from launcher.data.tokenize.examples import Example, ExampleReader, Labelled, answer_gap
+from launcher.data.tokenize.source_map import Mark
 from launcher.data.tokenize.tokenizer import ByteTokenizer, Tokenizer
 
 _MOST = 16  # notes in a summary
@@ -81,7 +82,13 @@ class EncodeStats:
         )
 
 
-class Encoded(NamedTuple):
+class EncodedBatch(NamedTuple):
+    documents: Documents
+    marks: list[Mark]
+    stats: EncodeStats
+
+
+class EncodedExample(NamedTuple):
     """One document, with the record that it came from."""
 
     record: Record
@@ -89,9 +96,9 @@ class Encoded(NamedTuple):
     labels: Ids
     columns: Mapping[str, Values] = {}  # those of objective.columns that have a value for each token
 
-    def cut(self, length: int) -> "Encoded":
+    def cut(self, length: int) -> "EncodedExample":
         columns = {name: values[:length] for name, values in self.columns.items()}
-        return Encoded(self.record, self.ids[:length], self.labels[:length], columns)
+        return EncodedExample(self.record, self.ids[:length], self.labels[:length], columns)
 
 
 @dataclass(frozen=True)
@@ -112,7 +119,10 @@ def take(records: Iterator[Record], size: int, least: int = 16) -> list[Record]:
 
 
 class Encoder:
-    """Turns records of one format into documents."""
+    """Turns records of one format into documents.
+
+    `tokenizer` is None for input_ids. `columns` are numeric columns to carry with the tokens.
+    """
 
     def __init__(
         self,
@@ -122,7 +132,6 @@ class Encoder:
         seq_len: int,
         columns: Sequence[str] = (),
     ) -> None:
-        """Take `tokenizer=None` for input_ids. `columns` are numeric columns to carry with the tokens."""
         self.format, self._config, self.columns = record_format, config, list(dict.fromkeys(columns))
         self._tokenizer: Any = tokenizer
         wants_chat = config.chat is True or (config.chat == "auto" and bool(tokenizer and tokenizer.is_chat))
@@ -145,18 +154,16 @@ class Encoder:
             layout.append({"values": self.columns})
         return [*layout, tokenizer, self.chat, config.template_args, config.overlong, self._limit]
 
-    def encode(self, records: Sequence[Record], stats: EncodeStats) -> Documents:
-        return self.encode_traced(records, stats)[0]
-
     def check(self, records: Sequence[Record]) -> None:
         """Refuse what `encode` would refuse in these records, without tokenising them."""
         self._examples(records, EncodeStats())
 
-    def encode_traced(self, records: Sequence[Record], stats: EncodeStats) -> tuple[Documents, list[Record]]:
-        """Return the documents, and the record that each of them begins with."""
-        encoded = list(self._shortened(self._tokenised(records, stats), stats))
+    def encode(self, records: Sequence[Record]) -> EncodedBatch:
+        stats = EncodeStats()
+        encoded = list(self._shortened(self._tokenised(self._examples(records, stats)), stats))
         if not encoded:
-            return Documents(np.empty(0, self.dtype), None, np.empty(0, np.int64), self._values([])), []
+            documents = Documents(np.empty(0, self.dtype), None, np.empty(0, np.int64), self._values([]))
+            return EncodedBatch(documents, [], stats)
         kept, ids, labels, _ = zip(*encoded, strict=True)
         bounds = np.cumsum([0, *map(len, ids)])
         documents = Documents(
@@ -174,9 +181,14 @@ class Encoder:
                 stats.top_place = kept[bounds.searchsorted(top, "right") - 1].rough_place
                 stats.top_id = int(array[top])
                 stats.top_token = self._tokenizer and self._tokenizer.added_token(stats.top_id)
-        return documents, [record for record in kept if record.opens]
 
-    def _values(self, encoded: list[Encoded]) -> dict[str, Values]:
+        firsts = zip(bounds.tolist(), kept, strict=False)
+        marks = [Mark(first, record.origin, record.number) for first, record in firsts if record.opens]
+        if not kept[0].opens:  # the batch begins in the middle of a text
+            marks.insert(0, Mark(0, records[0].origin, records[0].number))
+        return EncodedBatch(documents, marks, stats)
+
+    def _values(self, encoded: list[EncodedExample]) -> dict[str, Values]:
         """Return each column's value for each token. An example's own number stands for all its tokens."""
         columns = {}
         for name in self.columns:
@@ -187,10 +199,7 @@ class Encoder:
             columns[name] = np.concatenate([[], *parts], dtype=np.float32)
         return columns
 
-    def _tokenised(self, records: Sequence[Record], stats: EncodeStats) -> Iterator[Encoded]:
-        return self._encoded(self._examples(records, stats))
-
-    def _encoded(self, examples: list[tuple[Record, Any]]) -> Iterator[Encoded]:
+    def _tokenised(self, examples: list[tuple[Record, Any]]) -> Iterator[EncodedExample]:
         # All texts in one call, which the tokenizer spreads over the cores.
         texts = [example for _, example in examples if isinstance(example, str)]
         transcripts = [
@@ -204,12 +213,12 @@ class Encoder:
             chats = self._tokenizer.encode_transcripts(transcripts)
         for record, example in examples:
             if isinstance(example, Labelled):
-                yield from (Encoded(record, *document) for document in example.documents())
+                yield from (EncodedExample(record, *document) for document in example.documents())
             elif isinstance(example, str):
                 tokens = next(ids)
                 before, after = self._frame(record, tokens, example)
                 tokens = _join(before, tokens, after)
-                yield Encoded(record, tokens, tokens)
+                yield EncodedExample(record, tokens, tokens)
             else:
                 tokens, supervised = next(chats)
                 labels = np.where(supervised, tokens, IGNORE)
@@ -218,7 +227,7 @@ class Encoder:
                     before, after = self._frame(open_ended, tokens, example.transcript.text)
                     tokens = _join(before, tokens, after)
                     labels = _join([IGNORE] * len(before), labels, after)
-                yield Encoded(record, tokens, labels)
+                yield EncodedExample(record, tokens, labels)
 
     def _examples(self, records: Sequence[Record], stats: EncodeStats) -> list[tuple[Record, Any]]:
         examples = []
@@ -291,7 +300,7 @@ class Encoder:
             after = [tokenizer.eos_id]
         return before, after
 
-    def _shortened(self, encoded: Iterator[Encoded], stats: EncodeStats) -> Iterator[Encoded]:
+    def _shortened(self, encoded: Iterator[EncodedExample], stats: EncodeStats) -> Iterator[EncodedExample]:
         """Apply data.overlong, and drop the documents that have no label."""
         limit, overlong = self._limit, self._config.overlong
         for one in encoded:

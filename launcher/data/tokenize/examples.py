@@ -100,12 +100,14 @@ Example = Texts | Conversation | Labelled
 
 
 class ExampleReader:
-    """Builds the example of one record from its columns. Its methods raise BadRecord or Skip."""
+    """Builds the example of one record from its columns. Its methods raise BadRecord or Skip.
+
+    `numeric` are the columns that the objective reads, which therefore have no other meaning.
+    """
 
     def __init__(
         self, record: Record, record_format: RecordFormat, config: DataConfig, numeric: Sequence[str] = ()
     ) -> None:
-        """Take as `numeric` the columns that the objective reads, which then have no other meaning."""
         self._record, self._format, self._config = record, record_format, config
         self.columns = Columns(record, record_format, config, numeric)
         self._numeric = numeric

@@ -27,7 +27,7 @@ from launcher.data.tokenize.encoder import (
     NO_LABEL,
     TOO_LONG,
     TRUNCATED,
-    Encoded,
+    EncodedExample,
     Encoder,
     EncodeStats,
 )
@@ -127,7 +127,7 @@ class PreferenceEncoder(Encoder):
             "not begin with a prompt that they share"
         )
 
-    def _shortened(self, encoded: Iterator[Encoded], stats: EncodeStats) -> Iterator[Encoded]:
+    def _shortened(self, encoded: Iterator[EncodedExample], stats: EncodeStats) -> Iterator[EncodedExample]:
         """Join each two answers into one document that fits a sequence. The longer is cut first."""
         for chosen, rejected in zip(encoded, encoded, strict=True):
             ids, labels = (chosen.ids, rejected.ids), (chosen.labels, rejected.labels)
@@ -149,6 +149,6 @@ class PreferenceEncoder(Encoder):
                 if not fits:
                     stats.notes[TRUNCATED] += 1
                 marked = [IGNORE], labels[0][1:limit], [SECOND_ANSWER], labels[1][1:limit]
-                yield Encoded(
+                yield EncodedExample(
                     chosen.record, np.concatenate([one[:limit] for one in ids]), np.concatenate(marked)
                 )

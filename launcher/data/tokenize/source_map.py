@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.data.read.records import Record, RecordOrigin
-from launcher.data.tokenize.documents import Documents, map_array
-from launcher.data.tokenize.encoder import Encoder, EncodeStats
+from launcher.data.read.records import RecordOrigin
+from launcher.data.tokenize.documents import map_array
 
 PLACES_VERSION = 1
-# A row of int64 for each mark: its token, the index of its origin, and its number there. And those origins.
+# The first file has three int64 for each mark: its token, the index of its origin in the second file, and its
+# record's number in that origin.
 MARKS_FILE, _ORIGINS_FILE = f"marks.v{PLACES_VERSION}.bin", f"origins.v{PLACES_VERSION}.json"
 
 
@@ -31,17 +31,6 @@ class Mark(NamedTuple):
 
 
 Trace = Callable[[int], Mark]  # gives the last mark at or before a token
-
-
-def encode_marked(
-    encoder: Encoder, records: Sequence[Record], stats: EncodeStats
-) -> tuple[Documents, list[Mark]]:
-    """Encode records, and return their documents and marks."""
-    documents, opening = encoder.encode_traced(records, stats)
-    marked = list(zip(documents.starts.tolist(), opening, strict=True))
-    if len(documents) and not (marked and marked[0][0] == 0):  # it begins in the middle of a text
-        marked.insert(0, (0, records[0]))
-    return documents, [Mark(token, record.origin, record.number) for token, record in marked]
 
 
 @dataclass(frozen=True)
@@ -65,7 +54,7 @@ class MarkWriter:
     """
 
     def __init__(self, names: Sequence[str], origins: Sequence[list[Any]]) -> None:
-        """Take the `origins` of the marks that are written already."""
+        """Continue after the marks that are written already, whose `origins` are given."""
         self._numbers = {name: number for number, name in enumerate(names)}
         self._origins = {(number, unit): index for index, (number, unit) in enumerate(origins)}
 

@@ -177,7 +177,7 @@ class ByteTokenizer:
     ) -> Iterator[tuple[Ids, NDArray[np.bool_]]]:
         for transcript in transcripts:
             ids = np.frombuffer(transcript.text.encode(errors="surrogateescape"), np.uint8).astype(np.int32)
-            characters = np.cumsum(ids >> 6 != 0b10) - 1  # a byte 10xxxxxx goes on with the one before
+            characters = np.cumsum(ids >> 6 != 0b10) - 1  # a byte 10xxxxxx continues a character
             yield np.where(ids == 0xFF, self._EOS, ids), transcript.supervised(characters, characters + 1)
 
     def encode_prompt(self, text: str) -> list[int]:
