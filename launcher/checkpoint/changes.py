@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict, replace
-from pathlib import PurePath
 from typing import Any
 
 from launcher.checkpoint.state import Checkpoint
@@ -26,7 +25,7 @@ _FREE_IN_A_STAGE = ("model.overrides", "model.added_tokens", "model.untie_head")
 def describe_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
     """Return a line for each key that a resume changes. Refuse a change that would make it another run."""
     lines = []
-    for key, (old, new) in _differences(checkpoint, config).items():
+    for key, (old, new) in changed_keys(checkpoint, config).items():
         by_phase = Trait.PHASE in traits(key)
         if Trait.FIXED in traits(key) and not (by_phase and config.train.new_phase):
             phase = "go on in a new phase with train.new_phase=true, " if by_phase else ""
@@ -63,32 +62,19 @@ def changed_training_keys(checkpoint: Checkpoint, config: Config) -> dict[str, t
     unimportant = Trait.INCIDENTAL | Trait.QUIET | Trait.CODE
     return {
         key: values
-        for key, values in _differences(checkpoint, config).items()
+        for key, values in changed_keys(checkpoint, config).items()
         if not unimportant & traits(key) and not key.startswith(("data.", "model.path", "model.revision"))
     }
 
 
-def has_other_validation(checkpoint: Checkpoint, config: Config) -> bool:
-    """Return True if the config's changes make the validation loss measure something else.
-
-    This is for checkpoints whose launch stored no hash of the validation set.
-    """
-    for key, (old, new) in _differences(checkpoint, config).items():
-        names = {PurePath(str(value)).name for value in (old, new)}
-        is_moved = key in ("data.eval_path", "objective.target") and len(names) == 1
-        if key.startswith(("data.eval_", "objective.")) and not is_moved:
-            return True
-    return False
-
-
 def needs_a_phase(checkpoint: Checkpoint, config: Config) -> bool:
     """Return True if a changed key needs a new phase. Changes of data are found by their content instead."""
-    return any(Trait.PHASE in traits(key) for key in _differences(checkpoint, config))
+    return any(Trait.PHASE in traits(key) for key in changed_keys(checkpoint, config))
 
 
 def check_same_model(checkpoint: Checkpoint, config: Config) -> None:
     """Refuse a config that the weights do not fit. The user may still stretch the rotary embeddings."""
-    for key, (old, new) in _differences(checkpoint, config).items():
+    for key, (old, new) in changed_keys(checkpoint, config).items():
         if Trait.WEIGHTS in traits(key):
             fix = _FIXES[key.partition(".")[0]]
             raise UsageError(f"{key} is {new} now and was {old} in {checkpoint.path}. {fix}")
@@ -106,7 +92,7 @@ def check_same_phase(checkpoint: Checkpoint, newest: dict[str, Any]) -> None:
 
 def check_same_shape(source: Checkpoint, config: Config) -> None:
     """Refuse a new stage whose model contradicts the weights that it starts from."""
-    for key, (old, new) in _differences(source, config).items():
+    for key, (old, new) in changed_keys(source, config).items():
         # As with an export, overrides are the user's affair as long as the weights fit.
         if key.startswith("model.") and Trait.WEIGHTS in traits(key) and key not in _FREE_IN_A_STAGE:
             raise UsageError(
@@ -127,7 +113,7 @@ def check_same_source(checkpoint: Checkpoint, source: dict[str, Any]) -> None:
             )
 
 
-def _differences(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any, Any]]:
+def changed_keys(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any, Any]]:
     """Return the old and the new value of each changed key. A key that was not stored had its default."""
     old, new = _flatten(asdict(Config())) | _flatten(checkpoint.config), _flatten(asdict(config))
     shown, from_here = _flatten(storable(config)), _flatten(restored(checkpoint.config))

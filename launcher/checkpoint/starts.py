@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint import manifest
-from launcher.checkpoint.changes import has_other_validation
+from launcher.checkpoint.changes import changed_keys
 from launcher.checkpoint.resume import StartingPoint, launch_that_saved
 from launcher.checkpoint.state import Phase
 from launcher.checkpoint.store import PARTIAL, remove
@@ -24,6 +24,7 @@ from launcher.storage.files import Location, write_atomically, writing
 from launcher.storage.remote import RemotePath, in_parallel
 from launcher.storage.results import adopt_task_records
 from launcher.storage.rundir import RunDirectory, locate, read_records
+from launcher.storage.upgrade import has_other_validation
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def _ranking_starts(launch: Launch, start: StartingPoint, config: Config) -> lis
     if "validation" in earlier:
         has_changed = earlier["validation"] != launch.validation
     else:
-        has_changed = has_other_validation(start.checkpoint, config)
+        has_changed = has_other_validation(changed_keys(start.checkpoint, config))
     steps = earlier.get("rankings", [])
     return [*steps, start.checkpoint.progress.step] if has_changed and not launch.is_idle else steps
 

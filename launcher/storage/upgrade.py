@@ -18,6 +18,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 import yaml
@@ -224,6 +225,19 @@ def rename_sources(position: Json, names: Mapping[str, str]) -> Json:
 def keeps_unlabelled_parts(position: Json) -> bool:
     """Return True if the run trained on parts of a split example that have no label, which we now drop."""
     return position["tokenisation"] == 1
+
+
+def has_other_validation(changes: Mapping[str, tuple[Any, Any]]) -> bool:
+    """Return True if changed keys, each with its old and new value, change what the validation loss measures.
+
+    This is for a launch by a release, which stored no hash of its validation data.
+    """
+    for key, (old, new) in changes.items():
+        names = {PurePath(str(value)).name for value in (old, new)}
+        is_moved = key in ("data.eval_path", "objective.target") and len(names) == 1
+        if key.startswith(("data.eval_", "objective.")) and not is_moved:
+            return True
+    return False
 
 
 def upgrade_sweep(manifest: Json, file: Location, checkpoint_of: Callable[[str], Location | None]) -> Json:

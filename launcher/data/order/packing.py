@@ -75,7 +75,7 @@ class SequenceFormat(NamedTuple):
 
 @dataclass(frozen=True)
 class Packer:
-    """Packs the tokens of one source, one window of a stream, or one validation set."""
+    """Packs documents into sequences, and keeps the result in the cache if it is given one."""
 
     documents: Documents
     cache: Cache | None = None
@@ -137,7 +137,7 @@ def count_taken(taken: Taken) -> int:
 
 
 def turn_after(turn: object, taken: Taken) -> object:
-    """Return the label that chooses the shuffle of the sequences that earlier phases have left."""
+    """Return a new `turn` for `shuffled`, so that what earlier phases have left gets a fresh order."""
     if taken:
         return f"{turn}/rest/{len(taken)}"
     return turn

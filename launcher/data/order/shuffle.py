@@ -29,7 +29,10 @@ def permute(index: int, size: int, key: str) -> int:
 
 
 def shuffled(index: int, size: int, key: str | None, turn: object) -> int:
-    """Return where `index` goes in a shuffle that differs for each `turn`. With no key, nothing moves."""
+    """Return where `index` goes in a shuffle. Each `turn`, such as an epoch, has its own order.
+
+    With no key, nothing moves.
+    """
     if key is None:
         return index
     return permute(index, size, f"{key}/{turn}")

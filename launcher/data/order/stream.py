@@ -97,7 +97,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Cursor:
-    """The place in a stream at which a window begins."""
+    """A place in a stream: the shards that are open and how far each is read, at the start of a window."""
 
     first_row: int = 0  # sequences that earlier windows gave
     epoch: int = 0
@@ -109,7 +109,7 @@ class Cursor:
 
 @dataclass(frozen=True)
 class ShuffleBlock:
-    """The documents that one lane gives to a window."""
+    """The next documents from one of the shards that a stream has open, and where that shard continues."""
 
     documents: Documents
     marks: list[Mark]

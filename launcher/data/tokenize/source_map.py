@@ -35,7 +35,7 @@ Trace = Callable[[int], Mark]  # gives the last mark at or before a token
 
 @dataclass(frozen=True)
 class BlockTrace:
-    """The source map of a stream's window, which is several blocks of documents joined."""
+    """The source map of several blocks of documents that a stream has joined."""
 
     firsts: list[int]  # each block's first token
     marks: list[list[Mark]]  # counted from there
