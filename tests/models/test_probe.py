@@ -1,5 +1,7 @@
 """The trials on a small copy: what they accept at published sizes, what they refuse, and their cache."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoConfig
@@ -31,7 +33,7 @@ def test_a_parameter_may_be_larger_than_the_hosts_memory():
     assert (sizes, corner) == ((2**40, 2**40), 0)
 
 
-def test_a_verdict_is_kept_until_the_config_or_a_library_changes(families, tmp_path, monkeypatch):
+def test_a_result_is_cached_until_the_config_or_a_library_changes(families, tmp_path, monkeypatch):
     trials, real = [], probe.find_no_packing_reason
     monkeypatch.setattr(probe, "find_no_packing_reason", lambda *args: trials.append(1) or real(*args))
     monkeypatch.setenv("MESHLAUNCH_CACHE", str(tmp_path))
@@ -59,3 +61,11 @@ def test_a_fused_projection_whose_parts_are_misread_is_not_split(families, tmp_p
     monkeypatch.setattr(parallel, "_parts", lambda *args: parts(*args)[::-1])
     monkeypatch.setenv("MESHLAUNCH_CACHE", str(tmp_path))
     assert spec_of(families["phi3"]).plan.tensor is None
+
+
+@pytest.mark.parametrize("edited", ["modeling/moe.py", "parallel/context.py", "kernels/scan.py"])
+def test_a_change_to_our_code_invalidates_a_cached_result(monkeypatch, edited):
+    config, read = AutoConfig.for_model("llama"), Path.read_bytes
+    before = probe._cache_key(config)
+    monkeypatch.setattr(Path, "read_bytes", lambda file: b"edited" if file.match(edited) else read(file))
+    assert probe._cache_key(config) != before
