@@ -172,7 +172,7 @@ class CallbackStates:
     """
 
     def __init__(self, callbacks: Mapping[str, Stateful], weights: Mapping[str, Tensor]) -> None:
-        """`callbacks` are keyed by the names they are saved under. `weights` are this rank's parameters."""
+        """Take the callbacks by the names that they are saved under, and this rank's parameters."""
         self.callbacks, self.weights = callbacks, weights
 
     def pack(self, world: World) -> tuple[Mapping[str, Tensor], Any]:

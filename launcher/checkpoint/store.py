@@ -46,7 +46,7 @@ class Checkpoints:
     def __init__(
         self, config: Config, directory: RunDirectory, world: World, kept: Iterable[int] = ()
     ) -> None:
-        """The steps in `kept` are never removed. Collective."""
+        """Set up the writers' group and thread. The steps in `kept` are never removed. Collective."""
         self.config, self.directory, self.world = config, directory, world
         # A save on the training group would interleave with the step's collectives, and deadlock.
         self.writers = replace(world, host_group=world.new_host_group(gathers=True))

@@ -158,7 +158,7 @@ class _Weights:
     def __init__(
         self, spec: ModelSpec, checkpoints: list[Checkpoint], config: Config, dtype: torch.dtype
     ) -> None:
-        """The exported weights are the mean over `checkpoints`, and the buffers those of the first."""
+        """Open the checkpoints. The weights will be their mean, and the buffers those of the first."""
         self.spec, self.network, self.lora, self.dtype = spec, spec.network, config.lora, dtype
         self.hf_export = spec.hf_export or HFExportSpec({})
         self.readers = [Reader(checkpoint.path) for checkpoint in checkpoints]

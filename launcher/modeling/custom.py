@@ -156,7 +156,7 @@ def subclass_spec(base: ModelSpec, config: Config) -> ModelSpec:
 
 
 def _residual_weights(network: nn.Module, shape: DecoderShape) -> set[str]:
-    """Return the weights that stand in for `o_proj` or `down_proj` under other names.
+    """Return the weights that write to the residual stream under other names than `o_proj` or `down_proj`.
 
     In a module of a block that has neither, that is the last linear layer with the model's width as output.
     """

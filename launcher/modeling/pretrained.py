@@ -44,7 +44,7 @@ class Leftovers:
     def __init__(
         self, source: ModelFolder, *models: nn.Module, is_tower: Callable[[str], bool] | None = None
     ) -> None:
-        """`models` are transformers' models, whose classes may list tensors that they leave unloaded."""
+        """Read the source's layer counts, and the tensors that transformers' `models` leave unloaded."""
         self.source, self._is_tower = source, is_tower
         lists = (getattr(model, "_keys_to_ignore_on_load_unexpected", None) or () for model in models)
         self.unloaded = [pattern for patterns in lists for pattern in patterns]

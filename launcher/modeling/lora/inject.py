@@ -205,7 +205,7 @@ class _ContinuedAdapter:
     """The rank, the scale and the initial value of each part of an adapter that continues to train."""
 
     def __init__(self, spec: ModelSpec, adapter: Adapter, config: LoraConfig) -> None:
-        """`spec` is the model without LoRA, and `config` has been through `_keys_of_adapter`."""
+        """Take the spec without LoRA, and the config that `_keys_of_adapter` returned."""
         self.adapter, self.base, self.token_ids = adapter, spec.weights, config.token_ids or []
         self.canonical, self.vocab_size = canonical_names(spec.network), spec.added_rows.start
         self.ranks = {name: update.rank for name, update in adapter.updates.items()}

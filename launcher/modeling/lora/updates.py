@@ -45,7 +45,7 @@ def update_inputs(head: Any, hidden: Tensor) -> Tensor:
 
 
 def token_columns(head: Any) -> Tensor:
-    """Return the matrix of zeros and ones that spreads a value for each trained token over the vocabulary."""
+    """Return the one-hot matrix of the trained tokens, as (vocabulary, trained tokens)."""
     vocabulary = torch.arange(head.out_features, device=head.token_ids.device)
     return (vocabulary[:, None] == head.token_ids).to(getattr(head, TOKEN_UPDATE).dtype)
 
