@@ -11,7 +11,10 @@ from unittest import mock
 from launcher.parallel.host import has_gpu_driver
 from tests.support import share_composer
 
-MODULES = ["torch._dynamo", "pytest", "launcher.cli.main", "launcher.sweep.run", "launcher.api"]
+MODULES = [
+    *("torch._dynamo", "pytest", "launcher.cli.main", "launcher.sweep.run", "launcher.api"),
+    "launcher.parallel.pipeline",
+]
 _PR_SET_TIMERSLACK, _SLACK_NANOSECONDS = 29, 200_000_000
 _GROUPS_OF_A_RUN = 20  # these are left as they are, so a single run is the one that users get
 

@@ -220,7 +220,8 @@ def test_on_four_gpus(corpus, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
 def test_compiled_and_recomputed(corpus, tmp_path):
     options = "train.compile=true recompute=selective"
     cases = {"routed": (ROUTED, f"mesh=fsdp_tp {options}", "mesh=fsdp")}
-    check_case(corpus, ROUTED, *run_cases(corpus, tmp_path, cases, 2)["routed"])
+    check_case(corpus, ROUTED, *run_cases(corpus, tmp_path, cases, 2, "cuda")["routed"])

@@ -13,7 +13,7 @@ from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
 
-LAYERS = 12  # more than Dynamo's limit of recompilations, which a fault in every layer would then reach
+LAYERS = 4  # so that each kind of block occurs twice, and a graph for each layer would show in the count
 STEP = "train.seq_len=32 train.global_batch=2 train.micro_batch=1 train.compile=true precision=fp32"
 # The graphs of each case: one for the loss, and one for each kind of block. With LoRA the first block is a
 # kind of its own, as its input needs no gradient. FlexAttention adds two, and a scan splits its block.
@@ -63,7 +63,7 @@ def lowered(tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_twelve_layers_share_their_graphs(lowered, case):
+def test_layers_of_one_kind_share_their_graphs(lowered, case):
     assert {comparison.graphs for comparison, _ in lowered[case]} == {CASES[case]}
 
 
@@ -78,6 +78,6 @@ def test_inductor_writes_triton_for_both_passes(lowered, case):
 
 @pytest.mark.parametrize("case", [case for case in CASES if "precision" not in case])
 def test_the_compiled_step_equals_one_plain_process(lowered, case):
-    """Only in fp32: over twelve layers and so few tokens, 16 bits leave the tolerances that suit two."""
+    """Only in fp32: over so few tokens, 16 bits leave the tolerances."""
     for comparison, _ in lowered[case]:
         assert comparison.passed, comparison

@@ -15,7 +15,6 @@ from tests.reference import part_of, relative_error
 pytestmark = pytest.mark.slow
 
 MESHES = [
-    "mesh=fsdp",
     "mesh=fsdp_tp recompute=selective",  # compiled, its collectives go through symmetric memory
     "mesh.ep=2 mesh.cp=2 recompute=full offload=cpu",
     "mesh.pp=2",

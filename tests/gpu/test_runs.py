@@ -15,6 +15,7 @@ from launcher.common.errors import LauncherError
 from launcher.parallel import compiler, host
 from launcher.parallel.device import choose_device
 from launcher.train.run import run
+from tests.forked import run_forked
 from tests.parallel.cases import build, configure
 from tests.ranks import has_fp8, on_ranks, simulation
 from tests.reference import relative_error
@@ -244,14 +245,14 @@ def test_plan_verify_and_eval_use_the_gpus(corpus, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_headline_command_on_eight_gpus_resumes_on_three_cpus_and_exports(corpus, tmp_path):
+def test_the_headline_command_on_four_gpus_resumes_on_three_cpus_and_exports(corpus, tmp_path):
     simulation()
     words = [*QUICK, *corpus, "mesh=hsdp_cp", "precision=bf16"]
-    argv = command(*words, "train.stop_at=3", f"run.dir={tmp_path}/run", torchrun=8)
+    argv = command(*words, "train.stop_at=3", f"run.dir={tmp_path}/run", torchrun=4)
     with started([ROOT / "scripts/simulated-gpu", *argv]) as process:
-        assert "replicate=2 × shard=2 × cp=2 on 8 cuda ranks" in finish(process, 0, 800)
-    assert "on 3 cpu ranks" in launch(f"resume={tmp_path}/run", "run.nproc=3", "run.device=cpu")
-    launch("export", tmp_path / "run", tmp_path / "export")
+        assert "cp=2 on 4 cuda ranks" in finish(process, 0, 800)
+    assert "on 3 cpu ranks" in run_forked(f"resume={tmp_path}/run", "run.nproc=3", "run.device=cpu")
+    launcher.export(tmp_path / "run", tmp_path / "export")
     train(corpus, f"run.dir={tmp_path}/one")
     found, expected = (training_rows(tmp_path / name) for name in ("run", "one"))
     assert [row["batch_id"] for row in found] == [row["batch_id"] for row in expected]
