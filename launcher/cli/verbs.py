@@ -103,7 +103,7 @@ def _plan(args: argparse.Namespace) -> None:
     file, overrides = split_file(args.overrides)
     composer = Composer(args.config_dir, None, file)
     config, stated = composer.load(overrides), composer.stated(overrides)
-    from launcher.planner.listing import plan
+    from launcher.planner.command import plan
 
     plan(config, stated, [line for line in args.overrides if not line.lstrip("+").startswith("plan.")])
 

@@ -28,7 +28,7 @@ from launcher.data.tokenize.tokenizer import Tokenizer
 from launcher.parallel.world import World
 from launcher.storage import journal
 from launcher.storage.files import Location, location
-from launcher.tracking.report_sweep import spreadsheet_text
+from launcher.tracking.ranking import spreadsheet_text
 
 _CHATS = ("messages", "conversations")
 _FIELDS = (*_CHATS, "prompt", "instruction", "question", "text")

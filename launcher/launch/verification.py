@@ -41,7 +41,7 @@ def verify(config: Config) -> int:
         )
         import torch
 
-        from launcher.verify.judge import judge
+        from launcher.verify.compare import judge
 
         torch.set_num_threads(threads)  # it was imported with one rank's share
         verdict = judge(config, recording, resumed)

@@ -9,7 +9,7 @@ from launcher.config.plan import PlanConfig
 from launcher.config.schema import Config, PrecisionConfig
 from launcher.parallel.fsdp import own_memory
 from launcher.parallel.precision import dtype_on
-from launcher.tracking.peaks import GPUS, Gpu, find_gpu
+from launcher.tracking.performance import GPUS, Gpu, find_gpu
 
 GIB = 2**30
 

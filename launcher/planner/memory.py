@@ -1,6 +1,7 @@
-"""Peak tensor memory, from a replay of a step that keeps count of bytes and computes nothing.
+"""Estimates of peak memory on a device and on its host.
 
-The replay follows FSDP2: what it gathers ahead, when it frees, and the buffers that it reduces in.
+A step is replayed by counting bytes, without computing anything. The replay follows FSDP2: what it
+prefetches, when it frees, and the buffers that it reduces in.
 """
 
 from collections import Counter
@@ -10,11 +11,10 @@ from torch import Tensor
 
 from launcher.kernels.loss import tokens_at_once
 from launcher.modeling.lora.updates import base_linear
+from launcher.parallel.device import pins_exact_sizes
 from launcher.parallel.fsdp import leaves_experts
-from launcher.parallel.offload import LOOKAHEAD, MAX_IN_FLIGHT
-from launcher.planner.host import HostMemory, host_memory
-from launcher.planner.setting import Setting
-from launcher.planner.shares import Count, Layer, StageShare
+from launcher.parallel.offload import LOOKAHEAD, MAX_IN_FLIGHT, MAX_WASTE
+from launcher.planner.strategy import Count, Layer, Setting, StageShare
 from launcher.planner.trace import Footprint
 
 _ROOT = -1  # the other units go by their place among the layers
@@ -35,12 +35,41 @@ class Memory:
         return sum(astuple(self))
 
 
+@dataclass(frozen=True)
+class HostMemory:
+    """Bytes of the rank that needs the most."""
+
+    offload: int
+    checkpoint: int  # the copy of the state from which an asynchronous save writes
+
+    @property
+    def total(self) -> int:
+        return self.offload + self.checkpoint
+
+
 def peak_memory(setting: Setting) -> tuple[Memory, HostMemory]:
     """Return the most that any rank holds on its device, and the most that any holds on its host."""
     replays = [_Replay(setting, share) for share in setting.stage_shares()]
     memory = max((replay.step() for replay in replays), key=lambda memory: memory.peak)
     hosts = (host_memory(setting, replay.share, replay.on_host) for replay in replays)
     return memory, max(hosts, key=lambda host: host.total)
+
+
+def host_memory(setting: Setting, share: StageShare, activations: float) -> HostMemory:
+    """Return what a rank of this pipeline stage needs, if it offloads so many bytes of `activations`."""
+    config, state = setting.config, setting.state_bytes(share)
+    is_gpu = setting.traces.cluster.is_gpu
+    offload = activations / (1 - MAX_WASTE)
+    if setting.offloads_state:
+        # FSDP pins each shard of a weight or a gradient on its own.
+        rounding = 1 if pins_exact_sizes() else setting.shares.pinned_ratio(setting.shards * setting.shape.tp)
+        offload += rounding * (state.weights + state.gradients) + state.reference + state.optimizer
+    checkpoint = 0.0
+    if config.checkpointing.mode == "async":
+        checkpoint = state.weights - state.lora_base + state.reference + state.optimizer
+        if is_gpu and not setting.offloads_state:  # only then is the copy pinned
+            checkpoint /= 1 - MAX_WASTE
+    return HostMemory(round(offload), round(checkpoint))
 
 
 class _Ledger:

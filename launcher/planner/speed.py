@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from launcher.planner.setting import Setting
-from launcher.planner.shares import Count, StageShare
+from launcher.planner.strategy import Count, Setting, StageShare
 
 # Assumptions, none of them measured.
 _EFFICIENCY = 0.6  # the share of the nominal rate that a step of large products reaches

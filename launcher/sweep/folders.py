@@ -20,7 +20,7 @@ from launcher.storage.rundir import RunDirectory
 from launcher.storage.secrets import restored, storable, without_passwords
 from launcher.storage.sweepdir import Entry, Manifest, changed_input
 from launcher.sweep.inputs import InputHashes, edited_code
-from launcher.tracking.report_sweep import brief
+from launcher.tracking.ranking import brief
 
 _NAME_LENGTH = 100
 # What is written through an open file or folder, and so would follow a link.

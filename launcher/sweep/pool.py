@@ -19,7 +19,7 @@ from launcher.launch.ranks import Placement
 from launcher.storage.files import on_disk
 from launcher.storage.results import record_failure
 from launcher.sweep.jobs import Job, run_job
-from launcher.tracking.report_sweep import brief
+from launcher.tracking.ranking import brief
 
 
 @dataclass(frozen=True)

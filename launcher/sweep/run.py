@@ -30,8 +30,7 @@ from launcher.sweep.pool import LocalPool
 from launcher.sweep.proposals import Proposal, Proposals
 from launcher.sweep.search import SearchObjective
 from launcher.sweep.slurm import SubmititPool
-from launcher.tracking.comparison import Scoring, choose_metric
-from launcher.tracking.report_sweep import outcome_of, rank_jobs, scoring_of
+from launcher.tracking.ranking import Scoring, choose_metric, outcome_of, rank_jobs, scoring_of
 from launcher.train.resume_hint import resume_arguments
 
 

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from launcher.common.errors import RunError, UsageError
-from launcher.tracking.comparison import ACCURACY, Scoring, choose_metric, obstacle
-from launcher.tracking.report_sweep import Outcome
+from launcher.tracking.ranking import ACCURACY, Outcome, Scoring, choose_metric, obstacle
 
 
 class SearchObjective:

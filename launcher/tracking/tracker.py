@@ -1,4 +1,4 @@
-"""From the results of steps to rows of metrics."""
+"""Turning the results of steps into records of metrics, and writing them."""
 
 import logging
 import math
@@ -16,11 +16,9 @@ from launcher.config.schema import Config
 from launcher.storage.files import writing
 from launcher.storage.rundir import RunDirectory
 from launcher.tracking.console import Console
-from launcher.tracking.meters import Meter
 from launcher.tracking.metrics import Metrics, check_name
-from launcher.tracking.sinks import JsonLines, Row, Sink, TensorBoard
-from launcher.tracking.wandb import Wandb
-from launcher.tracking.worst import note_worst, take_worst
+from launcher.tracking.performance import Meter
+from launcher.tracking.sinks import JsonLines, Row, Sink, TensorBoard, Wandb
 
 log = logging.getLogger(__name__)
 
@@ -139,3 +137,19 @@ def _number(value: Any) -> float:
     if isinstance(value, DTensor):  # the norm of a sharded tensor is still in parts
         value = value.full_tensor()
     return float(value.detach() if isinstance(value, Tensor) else value)
+
+
+def note_worst(progress: Progress, result: Row) -> None:
+    """A value that is not finite is the worst of all, and is held as None."""
+    worst = progress.worst
+    for name in ("loss", "grad_norm"):
+        key, value = f"worst_{name}", result[name]
+        so_far = worst.get(key, -math.inf)
+        if so_far is not None and (not math.isfinite(value) or value > so_far):
+            worst[key] = value if math.isfinite(value) else None
+            worst[f"{key}_step"] = result["step"]
+
+
+def take_worst(progress: Progress) -> Row:
+    worst, progress.worst = progress.worst, {}
+    return worst

@@ -41,10 +41,9 @@ from launcher.storage.lock import RunLock
 from launcher.storage.results import Scores, best_steps, ranking_starts, scores_by_ranking
 from launcher.storage.rundir import Result, keep_inputs, removed_if_refused
 from launcher.tracking.console import logging_to
-from launcher.tracking.meters import Meter
-from launcher.tracking.profiler import Profiler
+from launcher.tracking.performance import Meter, Profiler
+from launcher.tracking.sinks import CONNECTING_SECONDS
 from launcher.tracking.tracker import Tracker
-from launcher.tracking.wandb import CONNECTING_SECONDS
 from launcher.train.agreement import check_agreement, check_visible
 from launcher.train.announce import log_start, log_summary
 from launcher.train.building import Build, build_model, fit_mesh, load_weights

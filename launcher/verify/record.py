@@ -1,4 +1,4 @@
-"""The real trainer, run for a few steps with a callback that writes down what each rank holds."""
+"""Running the real trainer for a few steps, and saving what each rank holds after each of them."""
 
 import gc
 import logging
@@ -6,29 +6,80 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from launcher.checkpoint.tensors import flatten
+from launcher.common import compat
 from launcher.common.errors import RunError, UsageError
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config, PrecisionConfig
 from launcher.parallel.fsdp import own_memory
+from launcher.parallel.mesh import local
 from launcher.parallel.precision import compute_dtype
 from launcher.parallel.world import World, join_world
 from launcher.planner.auto import choose_mesh
 from launcher.planner.blocks import spec_without_data
+from launcher.storage.files import writing
 from launcher.storage.rundir import RunDirectory
 from launcher.train.callbacks import Callback
 from launcher.train.loop import Loop
 from launcher.train.run import run
 from launcher.train.step import StepResult
-from launcher.verify.snapshots import Snapshot
-from launcher.verify.subject import build_subject, layers_to_keep, shortened
+from launcher.verify.reduced_run import build_subject, layers_to_keep, shortened
 
 _LOSS_SCALE = 2.0**10  # a run starts higher, and skips its first steps while it finds its level
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    folder: Path
+    label: str
+
+    def write(self, rank: int, tensors: Mapping[str, Tensor]) -> None:
+        parts = {
+            name: (tuple(tensor.shape), [cut.start for cut in compat.local_region(tensor)], part)
+            for name, tensor in tensors.items()
+            if (part := local(tensor).to("cpu", copy=True)).numel()
+        }
+        path = self.folder / f"{self.label}.{rank}.pt"
+        with writing(path), path.open("wb") as file:
+            torch.save(parts, file)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._parts
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._parts)
+
+    def whole(self, name: str) -> Tensor:
+        """What no rank held is NaN."""
+        whole = torch.full(self._parts[name][0][0], torch.nan)
+        for _, corner, part in self._parts[name]:
+            whole[tuple(slice(at, at + size) for at, size in zip(corner, part.shape, strict=True))] = part
+        return whole
+
+    def spread(self, name: str) -> float | None:
+        """The largest difference between ranks that hold the same part, or None if no two do."""
+        first: dict[tuple[int, ...], Tensor] = {}
+        differences = [
+            (part - known).abs().max().item()
+            for _, corner, part in self._parts[name]
+            if (known := first.setdefault(tuple(corner), part)) is not part
+        ]
+        return max(differences, default=None)
+
+    @cached_property
+    def _parts(self) -> dict[str, list[tuple[tuple[int, ...], list[int], Tensor]]]:
+        parts: dict[str, list[tuple[tuple[int, ...], list[int], Tensor]]] = {}
+        for path in sorted(self.folder.glob(f"{self.label}.*.pt")):
+            for name, part in torch.load(path, mmap=True, weights_only=True).items():
+                parts.setdefault(name, []).append(part)
+        return parts
 
 
 @dataclass

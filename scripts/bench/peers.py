@@ -16,8 +16,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from launcher.kernels.matmul import matmul_dtype
 from launcher.parallel.precision import DTYPES
-from launcher.tracking.meters import peak_memory
-from launcher.tracking.peaks import measure_flops
+from launcher.tracking.performance import measure_flops, peak_memory
 
 Job = dict[str, Any]
 

@@ -23,7 +23,7 @@ from launcher.parallel.mesh import Mesh, local
 from launcher.parallel.world import join_world
 from launcher.train.model import ShardedModel, shard_model
 from launcher.train.step import TrainStep
-from launcher.verify.judge import TOLERANCES
+from launcher.verify.compare import TOLERANCES
 from launcher.verify.plain import PlainTrainer
 from scripts.gpu_check.models import model_overrides
 from scripts.gpu_check.routing import SameRouting

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from launcher.config.hydra.compose import load_config
-from launcher.planner.estimate import Estimate, estimate_here
+from launcher.planner.auto import Estimate, estimate_here
 from launcher.storage.rundir import read_records
 from scripts.gpu_check import machine
 from scripts.gpu_check.jobs import Job, Outcome, Runner

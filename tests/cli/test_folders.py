@@ -4,7 +4,7 @@ from launcher.config.hydra.compose import Composer
 from launcher.storage.rundir import Result, RunDirectory
 from launcher.storage.sweepdir import Manifest
 from launcher.sweep.folders import Folders, settings
-from launcher.tracking.report_sweep import rank_jobs
+from launcher.tracking.ranking import rank_jobs
 
 
 def sweep(root, fixed, *jobs, status="completed"):

@@ -11,9 +11,8 @@ from launcher.config.schema import Config
 from launcher.storage.results import TaskRecord, TaskScore, add_task_record
 from launcher.storage.rundir import Result, RunDirectory
 from launcher.storage.sweepdir import Entry, Manifest
-from launcher.tracking.report import write_report
-from launcher.tracking.report_series import Series
-from launcher.tracking.report_sweep import rank_jobs
+from launcher.tracking.ranking import rank_jobs
+from launcher.tracking.report import Series, write_report
 from tests.cli.support import summary
 
 MARKUP = "<script>$x^$</script>"

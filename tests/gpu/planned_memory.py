@@ -13,8 +13,8 @@ from launcher.checkpoint.state import Progress
 from launcher.config.hydra.compose import load_config
 from launcher.kernels import loss as loss
 from launcher.parallel.mesh import Mesh
+from launcher.planner.auto import estimate_here
 from launcher.planner.blocks import spec_without_data
-from launcher.planner.estimate import estimate_here
 from launcher.train.model import shard_model
 from launcher.train.step import TrainStep
 from tests.ranks import on_ranks

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from launcher.config.hydra.compose import load_config
-from launcher.planner.estimate import estimate_here
+from launcher.planner.auto import estimate_here
 from tests.gpu.planned_memory import compare
 from tests.ranks import on_ranks
 

@@ -8,7 +8,7 @@ import pytest
 
 from launcher.cli.verbs import VERBS
 from launcher.config.hydra.compose import load_config
-from launcher.tracking import meters
+from launcher.tracking import performance
 from launcher.train.run import run
 from tests.models.zoo import GATED, save_model
 from tests.ranks import on_ranks
@@ -25,7 +25,7 @@ FAMILIES = {
 
 
 def train_each(world, configs):
-    with mock.patch.object(meters, "peak_flops", return_value=1.0):
+    with mock.patch.object(performance, "peak_flops", return_value=1.0):
         for config in configs:
             run(config)
 

@@ -8,8 +8,8 @@ import torch
 import yaml
 
 from launcher.config.hydra.compose import load_config
+from launcher.planner.auto import estimate_on
 from launcher.planner.cluster import Cluster
-from launcher.planner.estimate import estimate_on
 from launcher.planner.search import COMFORTABLE
 from tests.support import ROOT
 

@@ -12,7 +12,7 @@ from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_config
 from launcher.optim.schedule import learning_rate
 from launcher.train.run import run
-from launcher.verify.subject import shortened
+from launcher.verify.reduced_run import shortened
 from tests.ranks import on_ranks
 from tests.released.support import STORED
 from tests.support import QUICK, training_rows

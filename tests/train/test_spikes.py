@@ -9,7 +9,7 @@ import torch
 from launcher.checkpoint.state import Progress
 from launcher.config.schema import TrainConfig
 from launcher.parallel.mesh import local
-from launcher.tracking.worst import note_worst, take_worst
+from launcher.tracking.tracker import note_worst, take_worst
 from launcher.train.callbacks import Callback
 from launcher.train.run import run
 from launcher.train.step import norm_limit, remember_norm

@@ -9,7 +9,7 @@ import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
-from launcher.tracking import meters, sinks
+from launcher.tracking import performance, sinks
 from launcher.train.run import run
 from tests.ranks import on_ranks
 from tests.support import result, training_rows
@@ -77,8 +77,8 @@ def test_tokens_and_mfu_count_a_real_token_0_and_only_the_scores_inside_document
 
 
 def read_after_a_slow_start(world):
-    with mock.patch.object(meters, "peak_flops", side_effect=[1e9, 4e9]):
-        meter = meters.Meter(world, torch.float32, 10**9, 0)
+    with mock.patch.object(performance, "peak_flops", side_effect=[1e9, 4e9]):
+        meter = performance.Meter(world, torch.float32, 10**9, 0)
         meter.add(20, 0)
         meter.since -= 10
         return meter.read()["mfu"]
@@ -89,7 +89,7 @@ def test_a_peak_that_was_measured_on_a_busy_cpu_is_raised():
 
 
 def train_with_a_known_peak(world, config):
-    with mock.patch.object(meters, "peak_flops", return_value=1e9):
+    with mock.patch.object(performance, "peak_flops", return_value=1e9):
         run(config)
 
 

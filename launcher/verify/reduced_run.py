@@ -1,4 +1,4 @@
-"""The run that is verified: the user's, made short and repeatable, and cut down if it is too large."""
+"""The run that `verify` checks: the user's own, with a few steps, and fewer layers if it is too large."""
 
 from dataclasses import replace
 

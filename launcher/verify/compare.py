@@ -1,14 +1,15 @@
-"""Comparing what the ranks recorded with the plain process.
+"""Comparing what the ranks recorded with one plain process, and the table that `verify` prints.
 
-Each step of that process starts from the mesh's weights, and updates them with the mesh's gradient. So
-rounding cannot build up from step to step, and a fault shows in the row where it arises.
+Each step of the plain process starts from the mesh's weights, and updates them with the mesh's gradient. So
+rounding errors cannot build up from step to step, and a fault shows in the check where it arises.
 """
 
 import math
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
+from tabulate import tabulate
 from torch import Tensor
 
 from launcher.batching.micro_batcher import batch_id
@@ -23,10 +24,81 @@ from launcher.parallel.device import random_state
 from launcher.train.step import StepResult, norm_limit, remember_norm
 from launcher.train.vocabulary import fixed_vocab_size
 from launcher.verify.plain import PlainTrainer
-from launcher.verify.record import Recording
-from launcher.verify.snapshots import Snapshot
-from launcher.verify.subject import build_subject, shortened
-from launcher.verify.verdict import Check, Verdict
+from launcher.verify.record import Recording, Snapshot
+from launcher.verify.reduced_run import build_subject, shortened
+
+_MUON_IN_16_BITS = 1e-1
+# A gradient that is zero but for rounding, as a key's bias has, is measured against the model's others.
+_FLOOR = 1e-2
+
+
+@dataclass
+class Check:
+    """One row: many comparisons, and the worst of them."""
+
+    name: str
+    tolerance: float = 0
+    count: int = 0
+    error: float = 0
+    where: str = ""  # the first comparison that failed; if none did, the worst
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance  # not for NaN
+
+    def note(self, error: float, where: str) -> None:
+        self.count += 1
+        if self.passed and not error <= self.error:
+            self.error, self.where = error, where
+
+
+@dataclass
+class Verdict:
+    notes: list[str] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    mismatches: list[str] = field(default_factory=list)  # of parameters, in the order in which they arose
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+    def add(self, name: str, tolerance: float = 0) -> Check:
+        self.checks.append(Check(name, tolerance))
+        return self.checks[-1]
+
+    def __str__(self) -> str:
+        rows = [
+            (
+                check.name,
+                f"{check.error:.1e}" if check.error else "0",
+                _limit(check),
+                _result(check),
+                check.where,
+            )
+            for check in self.checks
+        ]
+        table = tabulate(rows, ("check", "error", "tolerance", "result", "where"), disable_numparse=True)
+        return "\n".join([*self.notes, "", table, "", self._conclusion()])
+
+    def _conclusion(self) -> str:
+        failed = [check for check in self.checks if not check.passed]
+        if not failed:
+            return "PASSED: this mesh computes what one plain process does."
+        if self.mismatches:
+            return f"FAILED: the first parameter that differs is {self.mismatches[0]}."
+        return f"FAILED: no parameter differs, but the row `{failed[0].name}` does, at {failed[0].where}."
+
+
+def _limit(check: Check) -> str:
+    return f"{check.tolerance:.0e}" if check.tolerance else "exact"
+
+
+def _result(check: Check) -> str:
+    if not check.passed:
+        return "DIFFERS"
+    if not check.count:
+        return "none to compare"
+    return "ok"
 
 
 @dataclass(frozen=True)
@@ -44,9 +116,6 @@ TOLERANCES = {
     "bfloat16": Tolerance(5e-3, 1e-1, 1e-3),
     "fp8": Tolerance(2e-2, 3e-1, 1e-3),
 }
-_MUON_IN_16_BITS = 1e-1
-# A gradient that is zero but for rounding, as a key's bias has, is measured against the model's others.
-_FLOOR = 1e-2
 
 
 def judge(config: Config, mesh: Recording, resumed: Recording) -> Verdict:
