@@ -8,7 +8,6 @@ from hypothesis import settings
 
 from tests.hub import hub  # noqa: F401
 from tests.s3 import s3, s3_server  # noqa: F401
-from tests.support import share_composer
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
@@ -25,7 +24,6 @@ def data_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def quick_starts():
     multiprocessing.set_forkserver_preload(["tests.preload"])
-    share_composer()
     gc.freeze()  # what collection imported never dies
 
 

@@ -8,8 +8,8 @@ import os
 import sys
 from unittest import mock
 
+from launcher.config.hydra.compose import load_config
 from launcher.parallel.host import has_gpu_driver
-from tests.support import share_composer
 
 MODULES = [
     *("torch._dynamo", "pytest", "launcher.cli.main", "launcher.sweep.run", "launcher.api"),
@@ -58,6 +58,6 @@ if not has_gpu_driver():  # a real driver starts even if its GPUs are hidden
     import_peft()
 if sys.platform == "linux":
     let_idle_groups_sleep()
-share_composer().load(["data=files", "data.path=any", "precision=fp32"])
+load_config(["data=files", "data.path=any", "precision=fp32"])
 gc.freeze()
 gc.enable()

@@ -6,10 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
-
-from launcher.config.hydra import compose
 
 ROOT = Path(__file__).parent.parent
 
@@ -76,18 +73,6 @@ def finish(process, status, timeout):
     output, _ = process.communicate(timeout=timeout)
     assert process.returncode != 0 if status is None else process.returncode == status, output
     return output
-
-
-@cache
-def share_composer():
-    """Have `load_config` keep one composer for the packaged YAML, as a sweep does for its jobs.
-
-    Hydra takes a fifth of a second over each set of options, and the tests ask for the same few many times.
-    """
-    new = compose.Composer
-    shared = new()
-    compose.Composer = lambda *sources: new(*sources) if any(sources) else shared
-    return shared
 
 
 def training_rows(run_dir):

@@ -7,7 +7,7 @@ from importlib.resources import files
 
 import pytest
 
-from launcher.config.hydra.compose import Composer
+from launcher.config.hydra.layers import Composer
 from launcher.config.parse import literal_values, schema_keys
 from launcher.config.reference import all_keys, groups
 from tests.support import ROOT

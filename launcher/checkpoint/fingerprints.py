@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from launcher.common.errors import UsageError
+from launcher.config.commands import is_task_file
 from launcher.config.data import DataConfig
-from launcher.config.evaluation import is_task_file
 from launcher.config.keys import imports_code
 from launcher.config.parse import flatten
 from launcher.config.schema import Config

@@ -13,7 +13,7 @@ from launcher.checkpoint.changes import check_same_phase, describe_changes, with
 from launcher.checkpoint.fingerprints import describe_drift, provenance
 from launcher.checkpoint.state import Checkpoint
 from launcher.common.errors import RunError, UsageError
-from launcher.config.repeats import is_repeated
+from launcher.config.requeue import is_repeated
 from launcher.config.schema import Config
 from launcher.parallel.world import World
 from launcher.storage.files import Location, location

@@ -16,7 +16,7 @@ from launcher.checkpoint.resume import StartingPoint, launch_that_saved
 from launcher.checkpoint.state import Phase
 from launcher.checkpoint.store import PARTIAL, remove
 from launcher.common import progress
-from launcher.config.repeats import request_of
+from launcher.config.requeue import request_of
 from launcher.config.schema import Config
 from launcher.parallel.world import World
 from launcher.storage import journal

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from itertools import pairwise
 from pathlib import Path
 
-from launcher.cli.verbs import VERBS
+from launcher.cli.subcommands import SUBCOMMANDS
 from launcher.common.errors import UsageError
-from launcher.config.hydra.compose import Composer
+from launcher.config.hydra.layers import Composer
 from launcher.config.hydra.overrides import YAML_SUFFIXES
 from launcher.config.parse import literal_values, schema_keys
 
@@ -54,17 +54,17 @@ def complete(line: str) -> list[str]:
 
 def _candidates(earlier: list[str], word: str) -> Iterable[str]:
     if not earlier:
-        yield from VERBS
+        yield from SUBCOMMANDS
     elif earlier[-1] in ("--config-dir", "-cd"):
         return
     elif earlier[-1] in ("--cfg", "-c"):
         yield from ("job", "hydra", "all")
         return
-    elif earlier[-1] in ("--help", "-h") and earlier[0] not in VERBS:
+    elif earlier[-1] in ("--help", "-h") and earlier[0] not in SUBCOMMANDS:
         yield from (found.rstrip("=.") for found in _overrides(word, Composer().options))
         return
 
-    verb = VERBS.get(next(iter(earlier), ""))
+    verb = SUBCOMMANDS.get(next(iter(earlier), ""))
     if word.startswith("-"):
         yield from verb.flags() if verb else _FLAGS
     elif verb is None or (verb.overrides and len(earlier) > len(verb.positionals)):

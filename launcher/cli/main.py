@@ -8,16 +8,17 @@ import sys
 
 from launcher.cli import completion
 from launcher.cli.show import show
-from launcher.cli.verbs import VERBS
+from launcher.cli.subcommands import SUBCOMMANDS
 from launcher.common.errors import LauncherError, UsageError
 from launcher.common.messages import report_error, speaks
 from launcher.common.redaction import redact_tracebacks
 from launcher.common.scheduler import adopt_tasks
 from launcher.config.hydra.compat import flags_parser
-from launcher.config.hydra.compose import Composer
+from launcher.config.hydra.compose import compose_config
+from launcher.config.hydra.layers import Composer
 from launcher.config.hydra.overrides import split_file
 from launcher.config.parse import closest
-from launcher.launch.training import train
+from launcher.launch.commands import train
 from launcher.sweep.proposals import Proposals, asks_for_sweep
 from launcher.version import __version__
 
@@ -51,8 +52,8 @@ def _tell_other_nodes(error: BaseException) -> None:
 
 
 def _dispatch(arguments: list[str]) -> int:
-    if arguments and arguments[0] in VERBS:
-        return VERBS[arguments[0]](arguments[0], arguments[1:])
+    if arguments and arguments[0] in SUBCOMMANDS:
+        return SUBCOMMANDS[arguments[0]](arguments[0], arguments[1:])
     if "--version" in arguments:  # Hydra's parser would print Hydra's
         if speaks():
             print(f"meshlaunch {__version__}")
@@ -72,7 +73,7 @@ def _dispatch(arguments: list[str]) -> int:
         from launcher.sweep.run import sweep
 
         return sweep(Proposals(composer, flags.overrides))
-    return train(composer.load(flags.overrides)).exit_status
+    return train(compose_config(composer, flags.overrides)).exit_status
 
 
 def _check_words(unknown: list[str], flags: argparse.Namespace) -> None:
@@ -85,7 +86,7 @@ def _check_words(unknown: list[str], flags: argparse.Namespace) -> None:
     if flags.help:  # its words are names of keys, of which some are verbs too
         return
     for word in flags.overrides:
-        if "=" not in word and (guess := closest(word, VERBS)):
+        if "=" not in word and (guess := closest(word, SUBCOMMANDS)):
             raise UsageError(
                 f"{word!r} is not a verb here; did you mean `python -m launcher {guess[0]} ...`?"
             )

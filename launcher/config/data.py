@@ -267,3 +267,6 @@ class DataConfig:
         if entry.source == "files":
             keys = {"subset": None, "split": "train", "eval_split": None, "revision": None, **keys}
         return dataclasses.replace(self, mix=[], eval_sets=[], **keys | more)
+
+
+CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")

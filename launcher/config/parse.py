@@ -1,9 +1,16 @@
-"""Plain data to `Config`. It goes by the dataclasses' type hints, so a new key needs nothing here."""
+"""Turning plain data into a checked `Config`, and looking up the schema's dotted keys.
+
+It goes by the dataclasses' type hints, so a new key needs nothing here.
+"""
 
 import difflib
+import glob
+import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import asdict, fields, is_dataclass
 from functools import cache
+from itertools import accumulate
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -11,7 +18,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from launcher.common.errors import UsageError
 from launcher.common.messages import either
+from launcher.config.commands import is_task_file
 from launcher.config.schema import Config
+from launcher.storage.remote import is_url
 
 T = TypeVar("T")
 
@@ -26,10 +35,12 @@ _KINDS = {
     tuple: "a list such as [a, b]",
 }
 _BOUNDS = {"ge": "at least", "gt": "above", "lt": "below"}
+_PATH_NAMES = {"path", "eval_path", "tokenizer", "chat_template", "init_from", "base"}
+_CODE_NAMES = {"target", "callbacks"}
 
 
 def parse_config(data: Mapping[str, Any]) -> Config:
-    """Keys that are absent take their defaults. The first mistake is raised as a UsageError."""
+    """Return the Config for plain data. Absent keys take their defaults, and a mistake raises UsageError."""
     return parse_section(Config, data)
 
 
@@ -44,16 +55,16 @@ def parse_section(section: type[T], data: Any, prefix: str = "") -> T:
     for name, value in data.items():
         if name not in hints:
             raise unknown_key(next(iter(flatten({f"{prefix}{name}": value}))))
-        if is_section(hint := hints[name]):
-            values[name] = parse_section(hint, value, f"{prefix}{name}.")
+        if is_section(hints[name]):
+            values[name] = parse_section(hints[name], value, f"{prefix}{name}.")
         else:
-            values[name] = _parse_value(f"{prefix}{name}", hint, value)
+            values[name] = _parse_value(f"{prefix}{name}", value)
     return section(**values)
 
 
 @cache
 def schema_keys(section: type = Config, prefix: str = "") -> dict[str, Any]:
-    """The type of every dotted key that holds a value."""
+    """Return the type hint of every dotted key that holds a value."""
     keys = {}
     for name, hint in _hints(section).items():
         if is_section(hint):
@@ -61,6 +72,17 @@ def schema_keys(section: type = Config, prefix: str = "") -> dict[str, Any]:
         else:
             keys[prefix + name] = hint
     return keys
+
+
+def enclosing_keys(leaves: Iterable[str]) -> set[str]:
+    """Return the keys of the schema that hold these, such as `model.overrides` for one of its entries."""
+    prefixes = {prefix for leaf in leaves for prefix in accumulate(leaf.split("."), "{}.{}".format)}
+    return prefixes & schema_keys().keys()
+
+
+def default_of(key: str) -> Any:
+    """Return the default value of a dotted key, or None if it names a section."""
+    return flatten(asdict(Config())).get(key)
 
 
 def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -78,7 +100,7 @@ def takes_text(key: str) -> bool:
 
 
 def literal_values(key: str) -> list[str]:
-    """The words among the values that a key takes."""
+    """Return the fixed choices that a key takes, as they are typed on the command line."""
     kinds = _alternatives(schema_keys().get(key))
     if bool in kinds:
         return [*_literals(kinds), "true", "false"]
@@ -86,6 +108,7 @@ def literal_values(key: str) -> list[str]:
 
 
 def unknown_key(key: str) -> UsageError:
+    """Return the error for a key that the schema lacks, with a guess at what was meant."""
     keys = schema_keys()
     if key in keys:
         return UsageError(f"YAML does not split {key} at its dots; nest it, one level of indent to a dot.")
@@ -95,7 +118,8 @@ def unknown_key(key: str) -> UsageError:
     guesses = guesses or [f"{section}.{other}".lstrip(".") for other in closest(name, siblings)]
     if not guesses and section and siblings:
         return UsageError(f"{key} is not a config key; {section} has {', '.join(siblings)}.")
-    if guesses := guesses or closest(key, keys):
+    guesses = guesses or closest(key, keys)
+    if guesses:
         return UsageError(f"{key} is not a config key; did you mean {either(guesses)}?")
     return UsageError(f"{key} is not a config key; `--cfg job` lists them all.")
 
@@ -104,7 +128,8 @@ def closest(word: str, known: Iterable[str]) -> list[str]:
     return difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.65)
 
 
-def _parse_value(key: str, hint: Any, value: Any) -> Any:
+def _parse_value(key: str, value: Any) -> Any:
+    hint = schema_keys()[key]
     kinds = _alternatives(hint)
     if isinstance(value, str) and value.lower() in _literals(kinds):
         value = value.lower()
@@ -114,7 +139,7 @@ def _parse_value(key: str, hint: Any, value: Any) -> Any:
     if isinstance(value, bool) and bool not in kinds:  # pydantic would count true as 1
         raise UsageError(wrong)
     try:
-        return TypeAdapter(hint).validate_python(value, extra="forbid")
+        return _validator(key).validate_python(value, extra="forbid")
     except ValidationError as error:
         for fault in error.errors():
             if fault["type"] == "less_than_equal":  # only the limits of sizes are closed above
@@ -126,7 +151,13 @@ def _parse_value(key: str, hint: Any, value: Any) -> Any:
         raise UsageError(wrong) from None
 
 
+@cache
+def _validator(key: str) -> TypeAdapter[Any]:
+    return TypeAdapter(schema_keys()[key])
+
+
 def _describe(hint: Any) -> Iterator[str]:
+    """Yield a phrase for each kind of value that a type hint allows."""
     origin, arguments = get_origin(hint), get_args(hint)
     if origin in (Union, UnionType):
         for argument in arguments:
@@ -135,9 +166,9 @@ def _describe(hint: Any) -> Iterator[str]:
         yield from map(str, arguments)
     elif origin is Annotated:
         bounds = [
-            f"{words} {limit:,}"
+            f"{phrase} {limit:,}"
             for bound in arguments[1:]
-            for name, words in _BOUNDS.items()
+            for name, phrase in _BOUNDS.items()
             if (limit := getattr(bound, name, None)) not in (None, float("inf"))
         ]
         yield f"{either(_describe(arguments[0]))} ({' and '.join(bounds)})".removesuffix(" ()")
@@ -161,6 +192,47 @@ def _literals(kinds: list[Any]) -> list[str]:
     return [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
 
 
+@cache
 def _hints(section: type) -> dict[str, Any]:
     hints = get_type_hints(section, include_extras=True)
     return {field.name: hints[field.name] for field in fields(section)}
+
+
+def with_absolute_paths(value: Any, name: str = "") -> Any:
+    """Return plain config data with absolute paths, so that a stored config works from any folder.
+
+    `name` is the last part of the key of `value`.
+    """
+    if name == "vars":
+        return value
+    if isinstance(value, dict):
+        return {key: with_absolute_paths(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_absolute_paths(item, name) for item in value]
+    if not isinstance(value, str) or value in ("", "bytes", "chatml") or is_url(value):
+        return value
+    if name in _CODE_NAMES and ".py:" in value:
+        file, _, symbol = value.rpartition(":")
+        return f"{_absolute_if_found(file)}:{symbol}"
+    if name in _PATH_NAMES or (name == "tasks" and is_task_file(value)):
+        return _absolute_if_found(value)
+    if name == "cache_dir":
+        return str(Path(expanded(value)).absolute())
+    if name == "dir":
+        return expanded(value)
+    return value
+
+
+def expanded(path: str) -> str:
+    """Return the path with `~` replaced as a shell would. pathlib raises at an unknown `~name`."""
+    if path.startswith("~"):
+        return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
+    return path
+
+
+def _absolute_if_found(value: str) -> str:
+    """Return the absolute path if it exists. Anything else may be a hub name, and stays as it is."""
+    path = Path(expanded(value))
+    if os.path.exists(path) or any(glob.iglob(str(path), recursive=True)):  # noqa: PTH110, PTH207
+        return str(path.absolute())
+    return value

@@ -26,7 +26,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from launcher.common.errors import LauncherError, UsageError, first_line
 from launcher.common.messages import counted
 from launcher.common.progress import working
-from launcher.config.evaluation import EvalConfig, is_task_file
+from launcher.config.commands import EvalConfig, is_task_file
 from launcher.config.parse import closest
 from launcher.config.schema import Config
 from launcher.data.chat.template import ChatTemplate, Refused

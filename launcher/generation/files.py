@@ -15,7 +15,7 @@ from typing import Any
 from launcher.common.errors import UsageError
 from launcher.common.messages import either
 from launcher.config.data import DataConfig
-from launcher.config.paths import expanded
+from launcher.config.parse import expanded
 from launcher.data.cache import Cache
 from launcher.data.chat.messages import Conversation, read_messages
 from launcher.data.read.fields import as_list, as_text, messages_or_text, sample

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from launcher.common.errors import UsageError
-from launcher.config.plan import PlanConfig
+from launcher.config.commands import PlanConfig
 from launcher.config.schema import Config, PrecisionConfig
 from launcher.parallel.fsdp import own_memory
 from launcher.parallel.precision import dtype_on

@@ -22,8 +22,7 @@ from launcher.config.schema import Config
 from launcher.launch import processes
 from launcher.launch.ranks import Placement, torchrun_placement
 from launcher.storage.rundir import RunDirectory
-from launcher.sweep.jobs import Job
-from launcher.sweep.pool import Start, begin, conclude, wait_for_any
+from launcher.sweep.pool import Job, Start, begin, conclude, wait_for_any
 
 if TYPE_CHECKING:  # a wrong command is refused before torch is imported
     from torch.distributed import Store

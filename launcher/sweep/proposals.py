@@ -17,15 +17,15 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from launcher.common.errors import UsageError
+from launcher.config.commands import SweepConfig
 from launcher.config.hydra import compat
-from launcher.config.hydra.compose import Composer
-from launcher.config.hydra.interpolation import escaped, explained, plain
+from launcher.config.hydra.compose import compose_config
+from launcher.config.hydra.interpolation import escaped, plain, usage_errors
+from launcher.config.hydra.layers import Composer
 from launcher.config.hydra.overrides import parse_override
-from launcher.config.nodes import may_differ_between_nodes, without_paths
-from launcher.config.parse import flatten, parse_section
-from launcher.config.paths import expanded
+from launcher.config.keys import may_differ_between_nodes, without_paths
+from launcher.config.parse import expanded, flatten, parse_section
 from launcher.config.schema import Config, RunConfig
-from launcher.config.sweep import SweepConfig
 from launcher.storage.files import location
 from launcher.storage.secrets import without_passwords
 from launcher.storage.sweepdir import Manifest
@@ -74,8 +74,8 @@ class Proposals:
             override.key_or_group: override
             for override in (*space, *self._own)  # a key that the command sets leaves the search
         }
-        self.common, self.stated = plain(self.tree, resolve=False), composer.stated(self._fixed)
-        with explained():
+        self.common, self.stated = plain(self.tree, resolve=False), set(composer.stated(self._fixed))
+        with usage_errors():
             self.run_dir = self.tree.run.dir and expanded(str(self.tree.run.dir))
             options = OmegaConf.to_object(self.tree.sweep)
             assert isinstance(options, dict)
@@ -109,7 +109,7 @@ class Proposals:
         }
 
     def load(self, proposal: Proposal, begun: dict[str, Any] | None = None) -> Config:
-        return self.composer.load(proposal.overrides, proposal.number, begun=begun)
+        return compose_config(self.composer, proposal.overrides, proposal.number, sweep_settings=begun)
 
     def settings_of(self, options: dict[str, Any]) -> dict[str, Any]:
         """Return every key, unresolved, as these options of groups set it with no other override."""
@@ -141,7 +141,7 @@ class Proposals:
             objectives.append(_Objective(submit(self._job(hydra.overrides.task, hydra.job.num))))
             return objectives[-1]
 
-        with explained():
+        with usage_errors():
             sweeper = Plugins.instance().instantiate_sweeper(
                 hydra_context=context, task_function=task, config=tree
             )

@@ -1,4 +1,4 @@
-"""A sweep: Hydra's sweeper proposes jobs, a pool runs those that are not done, and a ranking ends it."""
+"""What a search such as Optuna is told of each trial: one number, which means the same in all of them."""
 
 import os
 import shlex
@@ -10,27 +10,33 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Protocol
 
-from launcher.common.errors import EXIT_FAILED, EXIT_PREEMPTED, LauncherError, UsageError
+from launcher.common.errors import EXIT_FAILED, EXIT_PREEMPTED, LauncherError, RunError, UsageError
 from launcher.common.messages import counted, say, speaks
 from launcher.common.redaction import redact
-from launcher.config.consent import remember_destinations
 from launcher.config.schema import Config
+from launcher.config.stored import remember_destinations
 from launcher.launch.ranks import Placement
 from launcher.storage.files import Location, location, on_disk
 from launcher.storage.lock import FolderLock
 from launcher.storage.results import record_failure
 from launcher.storage.rundir import RunDirectory, read_stored_config
 from launcher.storage.sweepdir import Entry, Manifest
-from launcher.sweep.folders import Folders, check_folder, settings
-from launcher.sweep.inheritance import Inheritance
+from launcher.sweep.folders import Folders, Inheritance, check_folder, settings
 from launcher.sweep.inputs import count_validation_tokens
-from launcher.sweep.jobs import Job
 from launcher.sweep.nodes import TorchrunPool
-from launcher.sweep.pool import LocalPool
+from launcher.sweep.pool import Job, LocalPool
 from launcher.sweep.proposals import Proposal, Proposals
-from launcher.sweep.search import SearchObjective
 from launcher.sweep.slurm import SubmititPool
-from launcher.tracking.ranking import Scoring, choose_metric, outcome_of, rank_jobs, scoring_of
+from launcher.tracking.ranking import (
+    ACCURACY,
+    Outcome,
+    Scoring,
+    choose_metric,
+    obstacle,
+    outcome_of,
+    rank_jobs,
+    scoring_of,
+)
 from launcher.train.resume_hint import resume_arguments
 
 
@@ -277,3 +283,42 @@ def _link_best(root: Location, run: RunDirectory | None) -> None:
 
 def _command(*arguments: str) -> str:
     return redact(shlex.join(["python", "-m", "launcher", *arguments]))
+
+
+class SearchObjective:
+    def __init__(self, samples: Sequence[Scoring], wanted: str) -> None:
+        """Choose the metric by `samples` of the search space, since the later trials are not known yet."""
+        if wanted == "none":
+            raise UsageError("A search needs a metric to follow; set sweep.objective=auto.")
+        try:
+            self._metric = choose_metric(samples, wanted)
+        except UsageError as error:
+            raise UsageError(f"{error} A search cannot do without a ranking.") from None
+        self._told: list[Scoring] = []
+
+    def continue_study(self, earlier: Sequence[Outcome]) -> None:
+        """Hold the new trials to those that a stored study remembers."""
+        for outcome in earlier:
+            if outcome.changed:
+                raise UsageError(
+                    f"{outcome.changed} has changed since the trials that this study remembers; "
+                    "set another hydra.sweeper.study_name and another run.dir."
+                )
+            if outcome.scoring:
+                self._told.append(outcome.scoring)
+
+    def value(self, outcome: Outcome) -> float:
+        """Return the number to minimise. RunError fails this trial, and UsageError ends the search."""
+        scoring, metric = outcome.scoring, self._metric
+        if scoring and not scoring.is_validated and metric == "eval_loss":
+            metric = "loss"
+        value = outcome.value(metric)
+        if scoring is None or value is None:
+            raise RunError(f"{outcome.run.path.name} has no {metric}.")
+        if cause := obstacle([*self._told, scoring], metric):
+            raise UsageError(
+                f"The trial {outcome.run.path.name} does not compare with the earlier ones, because {cause}. "
+                "Keep that key the same in all trials of a study."
+            )
+        self._told.append(scoring)
+        return 1 - value if metric == ACCURACY else value

@@ -24,15 +24,14 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from launcher.common.errors import EXIT_PREEMPTED, UsageError
 from launcher.common.messages import say
 from launcher.common.scheduler import count_gpus, port_for
-from launcher.config.hydra.interpolation import explained
+from launcher.config.hydra.interpolation import usage_errors
 from launcher.config.parse import parse_config
 from launcher.config.schema import Config
 from launcher.launch import processes
 from launcher.launch.ranks import Placement
 from launcher.storage.rundir import RunDirectory
 from launcher.storage.secrets import map_texts, storable, texts
-from launcher.sweep.jobs import Job, run_job
-from launcher.sweep.pool import announce
+from launcher.sweep.pool import Job, announce, run_job
 
 _GPUS_IN_GRES = re.compile(
     r"(?:^|,)(?:gres[/:])?gpu(?::[^,]*?)??(?::(\d+))?(?=,|$)"
@@ -96,7 +95,7 @@ class SubmititPool:
         return True
 
     def _job_variables(self) -> dict[str, Any]:
-        with explained():
+        with usage_errors():
             return dict(self.tree.hydra.job.env_set)
 
     def _executor(self) -> tuple[Any, str]:
@@ -104,7 +103,7 @@ class SubmititPool:
         import submitit
         from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
 
-        with explained():
+        with usage_errors():
             options: Any = OmegaConf.to_container(self.launcher, resolve=True)
         cluster = "slurm" if options.pop("_target_").endswith("SlurmLauncher") else "local"
         # A new folder that only this user can open: submitit unpickles whatever result it finds there.

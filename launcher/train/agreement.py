@@ -15,7 +15,7 @@ from launcher.checkpoint import fingerprints
 from launcher.common.errors import UsageError
 from launcher.common.progress import working
 from launcher.common.redaction import redact
-from launcher.config.nodes import may_differ_between_nodes, without_paths
+from launcher.config.keys import may_differ_between_nodes, without_paths
 from launcher.config.parse import flatten, literal_values
 from launcher.config.schema import Config
 from launcher.parallel.rendezvous import some

@@ -8,8 +8,7 @@ from dataclasses import asdict, replace
 from launcher.batching.micro_batcher import Slicer
 from launcher.checkpoint.resume import StartingPoint
 from launcher.common.messages import counted
-from launcher.config.learning_rate import describe_learning_rate
-from launcher.config.schema import Config
+from launcher.config.schema import Config, describe_learning_rate
 from launcher.generation.generate import generate_from_run
 from launcher.modeling.lora.updates import TOKEN_UPDATE
 from launcher.modeling.moe import MoeSpec

@@ -21,8 +21,8 @@ from launcher.config.mesh import MeshConfig
 from launcher.config.model import LoraConfig, MoeConfig
 from launcher.config.parse import parse_section
 from launcher.config.schema import Config, PrecisionConfig
-from launcher.config.stages import as_stage_of, continues_adapters
 from launcher.config.step import OptimConfig
+from launcher.config.stored import as_stage_of, continues_adapters
 from launcher.modeling.build import build_spec
 from launcher.modeling.init import Grown, grown_dim
 from launcher.modeling.lora.updates import TOKEN_UPDATE

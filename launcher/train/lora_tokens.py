@@ -13,8 +13,8 @@ from torch import Tensor
 from launcher.checkpoint.state import Checkpoint
 from launcher.config.model import LoraConfig
 from launcher.config.schema import Config
-from launcher.config.stages import continues_adapters
 from launcher.config.step import OptimConfig
+from launcher.config.stored import continues_adapters
 from launcher.data.tokenize.tokenizer import Tokenizer, open_tokenizer
 from launcher.modeling.build import build_spec
 from launcher.modeling.source import ModelFolder

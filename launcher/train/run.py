@@ -22,9 +22,9 @@ from launcher.checkpoint.store import Checkpoints
 from launcher.checkpoint.tensors import Reader
 from launcher.common.messages import speaks
 from launcher.common.progress import working
-from launcher.config.consent import remember_destinations
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
+from launcher.config.stored import remember_destinations
 from launcher.config.targets import import_callable
 from launcher.data.builder import Corpus
 from launcher.data.cache import digest

@@ -13,8 +13,7 @@ from launcher.batching.batch import Batch
 from launcher.checkpoint.state import Checkpoint, Progress
 from launcher.common import compat
 from launcher.common.errors import UsageError
-from launcher.config.learning_rate import with_learning_rate
-from launcher.config.schema import Config, TrainConfig
+from launcher.config.schema import Config, TrainConfig, with_learning_rate
 from launcher.optim.optimizer import Optimizer
 from launcher.optim.schedule import learning_rate
 from launcher.parallel.mesh import local

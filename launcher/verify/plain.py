@@ -15,8 +15,7 @@ from torch import Tensor
 from launcher.batching.batch import Totals
 from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.weights import load_parameters
-from launcher.config.learning_rate import with_learning_rate
-from launcher.config.schema import Config
+from launcher.config.schema import Config, with_learning_rate
 from launcher.data.sequences import IGNORE, Sequences
 from launcher.kernels.scan import Kernel
 from launcher.modeling.spec import ModelSpec, allocate

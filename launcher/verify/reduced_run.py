@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import nn
 
 from launcher.common.errors import UsageError
-from launcher.config.evaluation import EvalConfig
+from launcher.config.commands import EvalConfig
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import CheckpointingConfig, Config, LogConfig, LoggerConfig, ProfileConfig
 from launcher.modeling.build import build_spec

@@ -1,18 +1,22 @@
 """From overrides and YAML files to a Config."""
 
 import re
+import shutil
 from dataclasses import asdict, replace
 
 import pytest
 import yaml
 
 from launcher.common.errors import UsageError
-from launcher.config.hydra.compose import Composer, load_config, load_stored_config
+from launcher.config.hydra import sources
+from launcher.config.hydra.compose import compose_config, load_config, load_stored_config
+from launcher.config.hydra.layers import Composer
 from launcher.config.mesh import MeshShape
 from launcher.config.parse import parse_config
 from launcher.config.schema import Config
 from launcher.storage.rundir import config_to_yaml
 from tests.cli.support import store, write
+from tests.support import ROOT
 
 
 def test_the_default_options_agree_with_the_schema():
@@ -25,7 +29,8 @@ def test_every_option_that_needs_no_path_composes_and_reads_back():
     for group in composer.options.keys() - {"data", "recipe", "model"}:
         target = {"custom": [f"{group}.target=my.code"]}
         configs = [
-            composer.load([f"{group}={name}", *target.get(name, ())]) for name in composer.options[group]
+            compose_config(composer, [f"{group}={name}", *target.get(name, ())])
+            for name in composer.options[group]
         ]
         assert len({config_to_yaml(config) for config in configs}) == len(configs) > 1
         assert all(parse_config(yaml.safe_load(config_to_yaml(config))) == config for config in configs)
@@ -199,3 +204,18 @@ def test_a_stored_import_path_needs_consent(tmp_path, code):
     expected = replace(load_config(code), resume=str(tmp_path))
     assert load_config([resume, code[-1]]) == expected
     assert replace(load_config([resume, "run.trust_code=true"]), run=expected.run) == expected
+
+
+def test_an_edit_to_a_packaged_file_shows_in_the_next_config(tmp_path, monkeypatch):
+    for name in ("conf", "models", "recipes"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    monkeypatch.setattr(sources, "_CONF", tmp_path / "conf")
+    for layers in (3, 11):
+        write(tmp_path, {"models/tiny.yaml": f"layers: {layers}\n"})
+        assert load_config().model.layers == layers
+
+
+def test_a_defaults_list_may_interpolate_another_choice(tmp_path):
+    files = {"recipe/mine.yaml": "defaults:\n  - /site: ${mesh}\n  - _self_\n"}
+    files |= {"site/ddp.yaml": "# @package _global_\nseed: 7\n"}
+    assert load_config(["recipe=mine", "mesh=ddp"], config_dir=write(tmp_path, files)).seed == 7

@@ -1,6 +1,7 @@
 """Which folder a job gets when a sweep is run again with another command."""
 
-from launcher.config.hydra.compose import Composer
+from launcher.config.hydra.compose import compose_config
+from launcher.config.hydra.layers import Composer
 from launcher.storage.rundir import Result, RunDirectory
 from launcher.storage.sweepdir import Manifest
 from launcher.sweep.folders import Folders, settings
@@ -9,10 +10,12 @@ from launcher.tracking.ranking import rank_jobs
 
 def sweep(root, fixed, *jobs, status="completed"):
     composer = Composer()
-    folders = Folders(root, "eval_loss", settings(composer.load(fixed)))
+    folders = Folders(root, "eval_loss", settings(compose_config(composer, fixed)))
     names = []
     for values in jobs:
-        entry = folders.assign(values, composer.load([*fixed, *(f"{k}={v}" for k, v in values.items())]))
+        entry = folders.assign(
+            values, compose_config(composer, [*fixed, *(f"{k}={v}" for k, v in values.items())])
+        )
         run = RunDirectory(root / entry.name)
         run.path.mkdir(exist_ok=True)
         run.write_result(Result(status))

@@ -8,9 +8,10 @@ import pytest
 import yaml
 
 from launcher.cli.completion import complete
-from launcher.cli.key_help import help_on
+from launcher.cli.show import help_on
 from launcher.common.errors import UsageError
-from launcher.config.hydra.compose import Composer, load_config
+from launcher.config.hydra.compose import load_config
+from launcher.config.hydra.layers import Composer
 from launcher.config.keys import Trait
 from launcher.config.parse import flatten, schema_keys
 from launcher.config.reference import ON_RESUME, all_keys, groups

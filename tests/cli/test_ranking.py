@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from launcher.common.errors import UsageError
-from launcher.config.hydra.compose import Composer
+from launcher.config.hydra.layers import Composer
 from launcher.data.tokenize.tokenizer import ByteTokenizer
 from launcher.storage.rundir import Result
 from launcher.sweep import run as sweeps

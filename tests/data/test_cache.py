@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from launcher.cli.verbs import VERBS
+from launcher.cli.subcommands import SUBCOMMANDS
 from launcher.common import progress
 from launcher.common.errors import RankError, UsageError
 from launcher.data.cache import Cache
@@ -168,10 +168,10 @@ def test_prepare_goes_on_after_a_kill_which_leaves_no_worker(pairs, tmp_path, ca
     assert len(output.splitlines()[0].split()) >= 2
 
     words = [f"data.cache_dir={tmp_path / 'cache'}"]
-    VERBS["cache"]("cache", words)
+    SUBCOMMANDS["cache"]("cache", words)
     assert f"{pairs} (unfinished)" in capfd.readouterr().out
     more = f"data=files data.path={pairs} data.eval_fraction=0 train.seq_len=100 train.global_batch=7"
-    VERBS["prepare"]("prepare", [*more.split(), "data.packing=concat", *words])
+    SUBCOMMANDS["prepare"]("prepare", [*more.split(), "data.packing=concat", *words])
     printed = capfd.readouterr()
     assert "tokens that are done" in printed.err
     rows = [json.loads(line) for file in pairs.iterdir() for line in file.open()]
@@ -183,7 +183,7 @@ def test_prepare_goes_on_after_a_kill_which_leaves_no_worker(pairs, tmp_path, ca
     monkeypatch.delattr(Encoder, "encode")  # a run has nothing left to tokenise
     open_data(pairs, cache_dir=str(tmp_path / "cache"), max_record_mb=32.0, packing="concat")
     with pytest.raises(UsageError, match="nothing to prepare"):
-        VERBS["prepare"]("prepare", ["data.streaming=true"])
+        SUBCOMMANDS["prepare"]("prepare", ["data.streaming=true"])
 
 
 def test_pruning_spares_what_is_used_or_being_built(pairs, tmp_path, capfd):
@@ -195,10 +195,10 @@ def test_pruning_spares_what_is_used_or_being_built(pairs, tmp_path, capfd):
     open_data(pairs / "a.jsonl", cache_dir=str(tmp_path), **KEYS)
     (busy,) = (file.parent for file in tmp_path.glob("v1/*/*/title.txt") if "b.jsonl" in file.read_text())
     with lock.locked(busy.with_suffix(".lock"), ""):
-        VERBS["cache"]("cache", [f"data.cache_dir={tmp_path}", "--prune", "7"])
+        SUBCOMMANDS["cache"]("cache", [f"data.cache_dir={tmp_path}", "--prune", "7"])
     listing = capfd.readouterr().out
     assert [f"{name}.jsonl" in listing for name in "abc"] == [True, True, False]
-    VERBS["cache"]("cache", [f"data.cache_dir={tmp_path}", "--prune", "0"])
+    SUBCOMMANDS["cache"]("cache", [f"data.cache_dir={tmp_path}", "--prune", "0"])
     assert "holds 0 entries" in capfd.readouterr().out
     assert foreign.exists()
 

@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from launcher.batching.micro_batcher import batch_id
-from launcher.cli.verbs import VERBS
+from launcher.cli.subcommands import SUBCOMMANDS
 from launcher.common.errors import UsageError
 from launcher.config.data import MixPart
 from launcher.data.preview import SavedPosition, inspect_sequences
@@ -112,7 +112,7 @@ def test_a_stream_goes_on_from_a_checkpoint(folder):
 def command(capsys):
     def command(*arguments):
         capsys.readouterr()
-        VERBS["preview"]("preview", list(map(str, arguments)))
+        SUBCOMMANDS["preview"]("preview", list(map(str, arguments)))
         return capsys.readouterr().out
 
     return command

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import launcher
-from launcher.cli.words import config_to_score
+from launcher.cli.subcommands import config_to_score
 from launcher.train.commands import evaluate
 from tests.data.test_tokenizers import make_tokenizer
 from tests.ranks import on_ranks

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from launcher.cli.verbs import VERBS
+from launcher.cli.subcommands import SUBCOMMANDS
 from tests.forked import run_forked
 from tests.models.family_cases import assert_exact, job, measure_all
 from tests.ranks import on_ranks
@@ -51,7 +51,7 @@ def test_so_do_those_of_the_other_families(slow, case):
 def test_the_planner_offers_tp_and_pipelines(families, tmp_path, kind):
     model = ["model=hf", f"model.path={families[kind]}", "train.seq_len=32", "train.global_batch=4"]
     cluster = ["plan.device=h100", "plan.world=2", "plan.top=100", f"plan.json={tmp_path}/plan.json"]
-    VERBS["plan"]("plan", [*model, *cluster, "recompute=none"])
+    SUBCOMMANDS["plan"]("plan", [*model, *cluster, "recompute=none"])
     meshes = [entry["mesh"] for entry in json.loads((tmp_path / "plan.json").read_text())]
     assert {(mesh["tp"], mesh["pp"]) for mesh in meshes} == {(1, 1), (2, 1), (1, 2)}
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from launcher.cli.verbs import VERBS
+from launcher.cli.subcommands import SUBCOMMANDS
 from launcher.config.hydra.compose import load_config
 from launcher.tracking import performance
 from launcher.train.run import run
@@ -63,7 +63,7 @@ def test_the_planner_counts_the_same_attention(tmp_path):
         model = save_model(tmp_path / str(window), "mistral", sliding_window=window)
         layout = ["plan.device=h100", "plan.world=1", "recompute=none", "offload=none", "train.micro_batch=1"]
         overrides = ["model=hf", f"model.path={model}", "train.seq_len=64", f"plan.json={model}/plan.json"]
-        VERBS["plan"]("plan", [*layout, *overrides])
+        SUBCOMMANDS["plan"]("plan", [*layout, *overrides])
         entry = json.loads(Path(model, "plan.json").read_text())[0]
         flops = entry["estimated_mfu"] / entry["estimated_tokens_per_s"] * 989e12
         return flops, entry["estimated_step_seconds"]

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 import launcher
-from launcher.cli.words import config_to_score
+from launcher.cli.subcommands import config_to_score
 from launcher.modeling.build import build_spec
 from launcher.modeling.source import ModelFolder
 from launcher.train.commands import evaluate

@@ -4,7 +4,7 @@ import re
 import pytest
 import torch
 
-from launcher.cli.verbs import VERBS
+from launcher.cli.subcommands import SUBCOMMANDS
 from launcher.common.errors import RunError, UsageError
 from launcher.config.hydra.compose import load_config
 from launcher.config.mesh import MeshShape
@@ -28,7 +28,7 @@ BUDGET = 0.9 * 79 * GIB
 @pytest.fixture
 def plan(tmp_path):
     def entries(*overrides):
-        VERBS["plan"]("plan", [*overrides, f"plan.json={tmp_path}/plan.json"])
+        SUBCOMMANDS["plan"]("plan", [*overrides, f"plan.json={tmp_path}/plan.json"])
         return json.loads((tmp_path / "plan.json").read_text())
 
     return entries
@@ -210,5 +210,5 @@ def test_auto_says_what_it_chose_and_chooses_again_on_another_world(corpus, tmp_
 
 def test_a_stored_config_does_not_choose_the_file_that_plan_writes(tmp_path):
     resume = store(tmp_path / "run", *QUICK, f"plan.json={tmp_path}/precious")
-    VERBS["plan"]("plan", [resume, "plan.device=h100", "plan.world=1"])
+    SUBCOMMANDS["plan"]("plan", [resume, "plan.device=h100", "plan.world=1"])
     assert not (tmp_path / "precious").exists()

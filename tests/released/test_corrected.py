@@ -8,7 +8,7 @@ import pytest
 
 import launcher
 from launcher.checkpoint.state import Checkpoint
-from launcher.cli.verbs import VERBS
+from launcher.cli.subcommands import SUBCOMMANDS
 from launcher.common.errors import UsageError
 from launcher.data.order.batches import Batches
 from tests.released.support import STORED, copy_stored, inside, observe_each
@@ -88,7 +88,7 @@ def test_other_data_still_need_a_phase_to_be_asked_for():
 @pytest.mark.usefixtures("folder")
 def test_a_preview_does_not_pass_off_corrected_batches_as_the_runs():
     with pytest.raises(UsageError, match="now give other tokens"):
-        VERBS["preview"]("preview", ["splits", "data.path=folder", "--step", "1"])
+        SUBCOMMANDS["preview"]("preview", ["splits", "data.path=folder", "--step", "1"])
 
 
 @pytest.mark.parametrize("holder", [lambda state: state, lambda state: state["data"]])

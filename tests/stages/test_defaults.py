@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import launcher
 from launcher.common.errors import UsageError
-from launcher.config.learning_rate import default_learning_rate
+from launcher.config.schema import default_learning_rate
 from launcher.storage.rundir import read_stored_config
 from tests.forked import run_forked
 from tests.models.zoo import load, save_model

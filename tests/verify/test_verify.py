@@ -2,8 +2,9 @@ import re
 
 import pytest
 
-from launcher.config.hydra.compose import Composer, load_config
-from launcher.launch.verification import with_default_world
+from launcher.config.hydra.compose import load_config
+from launcher.config.hydra.layers import Composer
+from launcher.launch.commands import with_default_world
 from tests.forked import run_forked
 from tests.preferences.support import pairs, write
 from tests.support import launch

@@ -1,1 +1,1 @@
-"""From a command line and YAML to a `Config`. With the sweeper, the only code that knows Hydra."""
+"""Composing a `Config` from a command line and YAML. Only this package and sweep/ import Hydra."""

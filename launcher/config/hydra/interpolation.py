@@ -1,9 +1,11 @@
-"""`${...}` in a value: what it may call, how it becomes plain data, and how data is kept from it."""
+"""`${...}` in config values: its resolvers, resolving and escaping it, and values from the environment."""
 
 import math
+import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
 from pathlib import PurePath
 from typing import Any
 
@@ -11,10 +13,16 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import MISSING, DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from omegaconf.resolvers import oc
 
 from launcher.common.errors import Unfinished, UsageError, first_line
+from launcher.common.messages import say
+from launcher.common.redaction import HIDDEN, remember
 from launcher.config.hydra.limits import MAX_DEPTH
-from launcher.config.parse import flatten
+from launcher.config.keys import Trait, traits
+from launcher.config.parse import flatten, literal_values
+from launcher.config.schema import Config
+from launcher.storage.secrets import MARK, is_unchanged, map_texts, texts
 
 _FUNCTIONS = {
     function.__name__: function
@@ -24,19 +32,19 @@ _ABSENT = object()
 
 
 def plain(tree: DictConfig, *, resolve: bool = True) -> dict[str, Any]:
-    """The tree as plain data, less Hydra's own node."""
+    """Return the tree as plain data, without Hydra's own node."""
     keys = [key for key in tree if key != "hydra"]
     data = {str(key): _unwrapped(value, False) for key, value in tree.items_ex(False, keys)}
     if not resolve:
         return data
-    for key in unset(data):
+    for key in missing_keys(data):
         raise Unfinished(f"{key} is ???, so it needs a value; add {key}=VALUE.", key)
-    with explained():
+    with usage_errors():
         return {str(key): _unwrapped(tree[key], True) for key in keys}
 
 
-def unset(data: Mapping[str, Any]) -> list[str]:
-    """The keys that are `???`."""
+def missing_keys(data: Mapping[str, Any]) -> list[str]:
+    """Return the dotted keys whose value is `???`."""
     return [key for key, value in flatten(data).items() if value == MISSING]
 
 
@@ -47,7 +55,7 @@ def _unwrapped(value: Any, resolve: bool) -> Any:
 
 
 def escaped(value: Any) -> Any:
-    """The same data, with nothing in it that OmegaConf would interpolate."""
+    """Return the same data with every `${` escaped, so that OmegaConf interpolates nothing in it."""
     if isinstance(value, Mapping):
         return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list | tuple | ListConfig):
@@ -58,8 +66,8 @@ def escaped(value: Any) -> Any:
 
 
 @contextmanager
-def explained() -> Iterator[None]:
-    """For any use of a tree: it has our resolvers, and what Hydra or OmegaConf raise is one message."""
+def usage_errors() -> Iterator[None]:
+    """Register our resolvers, and turn what Hydra or OmegaConf raise in the block into a UsageError."""
     # Each time, since Hydra's launchers put its own back.
     OmegaConf.register_new_resolver("hydra", _from_hydra, replace=True)
     OmegaConf.register_new_resolver("unless_streamed", _unless_streamed, replace=True)
@@ -92,7 +100,7 @@ def _unless_streamed(value: Any, *, _root_: DictConfig) -> Any:
 
 
 def _from_hydra(path: str, *, _root_: DictConfig) -> Any:
-    """Hydra's own resolver reads a global that only its entry points set."""
+    """Resolve `${hydra:PATH}` from the tree, since Hydra's resolver needs one of Hydra's entry points."""
     if "hydra" not in _root_:  # the config of a Hydra application that has us as a library
         return OmegaConf.select(HydraConfig.get(), path)  # type: ignore[arg-type]
     value = OmegaConf.select(_root_.hydra, path, default=_ABSENT)
@@ -105,7 +113,7 @@ def _from_hydra(path: str, *, _root_: DictConfig) -> Any:
 
 
 def _calculate(*parts: object) -> Any:
-    """`${eval:'...'}`. OmegaConf splits an expression without quotes at its commas."""
+    """Resolve `${eval:'...'}`. OmegaConf splits an unquoted expression at its commas, hence the parts."""
     from simpleeval import SimpleEval
 
     expression = ",".join(map(str, parts))
@@ -116,3 +124,93 @@ def _calculate(*parts: object) -> Any:
             f"{expression!r} cannot be calculated ({first_line(error)}); "
             f"eval takes numbers, ${{keys}}, operators and {', '.join(_FUNCTIONS)}."
         ) from None
+
+
+def env_variables_by_key(tree: DictConfig) -> dict[str, list[str]]:
+    """Return the environment variables that each key reads, itself or through other keys."""
+    found = {}
+    with usage_errors(), _recording_env_reads() as names:
+        for key, raw in flatten(plain(tree, resolve=False)).items():
+            if not any("${" in text for text in texts(raw)):
+                continue
+            names.clear()
+            with suppress(OmegaConfBaseException):  # it is reported when the whole tree is resolved
+                value = OmegaConf.select(tree, key)
+                if OmegaConf.is_config(value):
+                    OmegaConf.to_container(value, resolve=True)
+            found[key] = sorted(names)
+            remember(names)
+    return found
+
+
+def with_env_keys(config: Config, env_variables: dict[str, list[str]]) -> Config:
+    """List in `run.from_env` the keys whose text came from the environment, and so will not be stored.
+
+    Numbers and the schema's own choices are stored: they are no secrets, and a resume must check them.
+    """
+    values, entries = flatten(asdict(config)), set(config.run.from_env)
+    for key, names in env_variables.items():
+        inner = [value for name, value in values.items() if f"{name}.".startswith(f"{key}.")]
+        if set(texts(inner)) - set(literal_values(key)):
+            entries.update(f"{key}={name}" for name in names)
+    return replace(config, run=replace(config.run, from_env=sorted(entries)))
+
+
+def with_env_references(stored: Any, *, trusted: bool = False) -> Any:
+    """Turn the placeholders of environment variables in a stored, escaped config into `${oc.env:NAME}`.
+
+    A variable is read again if its value is unchanged, or if the config is `trusted`.
+    """
+
+    def refer(mark: re.Match[str]) -> str:
+        if is_unchanged(mark) or (trusted and mark["name"] in os.environ):
+            return f"${{oc.env:{mark['name']}}}"
+        return mark[0]
+
+    return map_texts(lambda text: MARK.sub(refer, text), stored)
+
+
+def check_secrets_restored(config: Config, *, training: bool) -> None:
+    """Refuse to train if a key still holds the placeholder of a secret that was not stored.
+
+    Other commands only print a note, since they may not need the key.
+    """
+    for key, value in flatten(asdict(config)).items():
+        for text in texts(value):
+            mark = MARK.search(text)
+            if mark:
+                problem = (
+                    f"{key} came from the environment variable {mark['name']}, which is unset or changed. "
+                    f"Set it as it was, add run.trust_code=true to read its new value, or set {key} yourself."
+                )
+            elif HIDDEN in text:
+                problem = f"{key} held a secret, which was not stored. Set {key} again."
+            else:
+                continue
+            if training and Trait.QUIET not in traits(key):
+                raise UsageError(problem)
+            say(f"Note: {problem}")
+
+
+@contextmanager
+def _recording_env_reads() -> Iterator[set[str]]:
+    names: set[str] = set()
+
+    def read(name: str, *default: Any) -> str | None:
+        if os.environ.get(name):
+            names.add(name)
+        return oc.env(name, *default)
+
+    OmegaConf.register_new_resolver("oc.env", read, replace=True)
+    try:
+        yield names
+    finally:
+        OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
+
+
+def referrer_of(tree: DictConfig, key: str) -> str | None:
+    """Return the first key whose value refers to `key`."""
+    for name, value in flatten(plain(tree, resolve=False)).items():
+        if any(f"${{{key}}}" in text for text in texts(value)):
+            return name
+    return None

@@ -27,7 +27,10 @@ class _Node:
 
 
 def check_yaml(file: Path | str, text: str | bytes) -> None:
-    """Goes by the parser's events, so that nothing is built. Raises YAMLError at a fault of syntax."""
+    """Refuse YAML that nests too deep or repeats too much by aliases. Bad syntax raises YAMLError.
+
+    It goes by the parser's events, so that nothing is built.
+    """
     opened, closed, repeated = [_Node()], dict[str | None, _Node](), 0
     for event in yaml.parse(text, yaml.SafeLoader):
         place = f"{file}, line {event.start_mark.line + 1}"  # type: ignore[union-attr]
@@ -69,7 +72,7 @@ def check_defaults(count: int) -> None:
 
 
 def check_interpolations(data: dict[str, Any]) -> None:
-    """`data` is unresolved. Follows each `${key}` as OmegaConf will, but gives up at the limit."""
+    """Refuse unresolved data whose `${key}` references form a cycle, or expand beyond the limits."""
     repeated = 0
 
     def visit(key: Key, value: Any, chain: tuple[Key, ...]) -> None:
@@ -106,14 +109,14 @@ def _targets(key: Key, value: Any) -> Iterator[Key]:
     if isinstance(value, str):
         for reference in _REFERENCE.findall(value):
             names = tuple(re.findall(r"[\w-]+", reference))
-            if dots := len(reference) - len(reference.lstrip(".")):  # relative to the key's own section
+            dots = len(reference) - len(reference.lstrip("."))
+            if dots:  # relative to the key's own section
                 names = (*key[:-dots], *names)
             yield names
 
 
 def _follow(data: Any, target: Key) -> tuple[Key, Any]:
-    """The value at a key. Where that is unknown there is nothing to count, and OmegaConf has the say."""
+    """Return the key and its value, which is None for an unknown key. OmegaConf reports those later."""
     for name in target:
-        if (data := _children(data).get(name)) is None:
-            break
+        data = _children(data).get(name)
     return target, data

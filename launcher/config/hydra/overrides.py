@@ -1,4 +1,7 @@
-"""Reading arguments: Hydra's grammar for `key=value`, except that text needs no second layer of quotes."""
+"""Parsing, checking and applying command-line overrides.
+
+The grammar is Hydra's, except that text needs no second layer of quotes.
+"""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -8,21 +11,21 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from launcher.common.errors import UsageError
 from launcher.common.messages import either
 from launcher.config.hydra import compat
-from launcher.config.hydra.interpolation import escaped, explained
+from launcher.config.hydra.interpolation import escaped, usage_errors
 from launcher.config.hydra.limits import MAX_DEPTH
-from launcher.config.parse import closest, schema_keys, takes_text, unknown_key
-from launcher.config.paths import expanded
+from launcher.config.parse import closest, default_of, expanded, flatten, schema_keys, takes_text, unknown_key
+from launcher.config.train import EXCLUSIVE_KEYS
 
 YAML_SUFFIXES = (".yaml", ".yml")
 
 
 def split_file(arguments: Sequence[str]) -> tuple[Path | None, list[str]]:
-    """The YAML file among the arguments, if there is one, and the others."""
+    """Return the YAML file among the arguments, if there is one, and the other arguments."""
     if isinstance(arguments, str | Path):
         raise UsageError(f"Give the overrides as a list, such as [{str(arguments)!r}], or as a dictionary.")
     files = [text for text in arguments if _names_a_file(text)]
@@ -70,7 +73,10 @@ def parse_override(argument: str | Override, *, sweeping: bool = False) -> Overr
 
 
 def from_mapping(settings: Mapping[Any, Any]) -> list[Override]:
-    """A DictConfig gives the values of its own interpolations. After that, nothing is read into a value."""
+    """Return an override for each key of a nested or dotted mapping.
+
+    A DictConfig resolves its own interpolations. Apart from that, each value is taken literally.
+    """
 
     def walk(section: Mapping[Any, Any], prefix: str) -> Iterator[Override]:
         for name, value in section.items():
@@ -80,12 +86,12 @@ def from_mapping(settings: Mapping[Any, Any]) -> list[Override]:
             else:
                 yield compat.new_override(key, escaped(value))
 
-    with explained():
+    with usage_errors():
         return list(walk(settings, ""))
 
 
 def override_dirname(overrides: Sequence[Override], style: DictConfig) -> str:
-    """`hydra.job.override_dirname`. Hydra's own would hold only the options, since it sees no values."""
+    """Return `hydra.job.override_dirname`. Hydra's own would lack the values, which it never sees."""
     lines = []
     for override in overrides:
         key, line = override.key_or_group, str(override.input_line)
@@ -109,7 +115,8 @@ def check_key(key: str, groups: Collection[str]) -> None:
     dotted = key.replace("[", ".") + "."
     if any(dotted.startswith(f"{known}.") or known.startswith(dotted) for known in schema_keys()):
         return
-    if "." not in key and (guess := closest(key, groups)):
+    guess = closest(key, groups)
+    if guess and "." not in key:
         raise UsageError(f"{key} is not a config key or group; did you mean {guess[0]}?")
     raise unknown_key(key)
 
@@ -121,14 +128,14 @@ def check_option(group: str, option: str, options: dict[str, list[str]]) -> None
         return
     guesses = [f"{other}={name}" for other, names in options.items() if name in names]
     guesses = guesses or [f"{group}={guess}" for guess in closest(name, options[group])]
-    cure = "Add your own with --config-dir."
+    fix = "Add your own with --config-dir."
     if guesses:
-        cure = f"Did you mean {either(guesses)}?"
-    raise UsageError(f"{group} has no option {option!r}; it has {', '.join(options[group])}. {cure}")
+        fix = f"Did you mean {either(guesses)}?"
+    raise UsageError(f"{group} has no option {option!r}; it has {', '.join(options[group])}. {fix}")
 
 
 def _is_syntax(value: str, sweeping: bool) -> bool:
-    """Whether a value for a text key is written in Hydra's grammar on purpose."""
+    """Return True if the value of a text key is written in Hydra's grammar on purpose."""
     if value == "null" or value.startswith(("'", '"')) or "${" in value:
         return True
     if (value[:1], value[-1:]) in (("[", "]"), ("{", "}")):
@@ -137,3 +144,34 @@ def _is_syntax(value: str, sweeping: bool) -> bool:
         with suppress(HydraException):
             return OverridesParser.create().parse_override(f"key={value}").is_sweep_override()
     return False
+
+
+def apply_values(overrides: Sequence[Override], tree: DictConfig) -> None:
+    """Apply `key=value` and `~key` overrides to the tree, and reset the keys that they exclude."""
+    given: dict[str, Any] = {}
+    for override in overrides:
+        key = override.key_or_group
+        if override.is_delete():
+            _delete(key, tree)
+        else:
+            # A key's value is replaced whole, so that a new mapping keeps nothing of the old one.
+            OmegaConf.update(tree, key, override.value(), merge=key not in schema_keys())
+            given |= flatten({key: override.value()})
+    for section, names in EXCLUSIVE_KEYS:
+        keys = [f"{section}.{name}" for name in names]
+        chosen = [key for key in keys if given.get(key) is not None]
+        if len(chosen) > 1:
+            raise UsageError(f"{chosen[0]} and {chosen[1]} say the same thing in two ways; leave one out.")
+        if chosen:
+            for key in set(keys) - set(chosen):
+                OmegaConf.update(tree, key, default_of(key))
+
+
+def _delete(key: str, tree: DictConfig) -> None:
+    """Reset a key of the schema to its default, or remove an entry from a mapping."""
+    section, _, name = key.rpartition(".")
+    holder = OmegaConf.select(tree, section)
+    if key in schema_keys() or holder is tree:
+        OmegaConf.update(tree, key, default_of(key), merge=False)
+    elif isinstance(holder, DictConfig) and name in holder.keys():  # noqa: SIM118  # `in` overlooks a ???
+        del holder[name]

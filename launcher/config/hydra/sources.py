@@ -1,9 +1,11 @@
 """Where Hydra finds YAML: the user's file and --config-dir first, then our conf/, models/ and recipes/."""
 
+import copy
 import io
 import json
 import re
 from dataclasses import fields
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +20,21 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from launcher.common.errors import UsageError
-from launcher.config.hydra import compat, rivals, stored
-from launcher.config.hydra.environment import referring
-from launcher.config.hydra.interpolation import escaped
+from launcher.config import stored
+from launcher.config.hydra import compat
+from launcher.config.hydra.interpolation import escaped, plain, with_env_references
 from launcher.config.hydra.limits import check_yaml
 from launcher.config.hydra.overrides import YAML_SUFFIXES
+from launcher.config.parse import default_of
 from launcher.config.schema import Config
+from launcher.config.train import EXCLUSIVE_KEYS
 from launcher.storage.upgrade import without_removed_keys
 
 # Our two primary configs go by names of their own, so that a user's config.yaml is never taken for one.
 NEW_RUN, OVERLAY = "_new_run_", "_overlay_"
 _PRIMARY_FILES = {NEW_RUN: "config", OVERLAY: "overlay"}
 _GROUP_FOLDERS = {"model": "models", "recipe": "recipes"}
-_FALSE_SPACES = {"\t": "a tab", "\xa0": "a no-break space"}
+_FORBIDDEN_SPACES = {"\t": "a tab", "\xa0": "a no-break space"}
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 _CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # wheel, or checkout
@@ -58,26 +62,33 @@ def config_loader(config_dir: str | Path | None, file: Path | None) -> ConfigLoa
 
 
 def packaged_options(group: str) -> list[Path]:
-    """The files of the options that we ship for a group."""
+    """Return the YAML files of the options that we ship for a group."""
     folder = _CONF / group
     if group in _GROUP_FOLDERS:
         folder = _CONF.parent / _GROUP_FOLDERS[group]
     return sorted(folder.glob("*.yaml"))
 
 
+def packaged_file_stamps() -> frozenset[tuple[Path, int, int]]:
+    """Return the path, modification time and size of each packaged file, which a clone's user may edit."""
+    folders = [_CONF, *(_CONF.parent / name for name in _GROUP_FOLDERS.values())]
+    stats = {file: file.stat() for folder in folders for file in folder.rglob("*.y*ml") if file.is_file()}
+    return frozenset((file, stat.st_mtime_ns, stat.st_size) for file, stat in stats.items())
+
+
 def default_options() -> dict[str, str | None]:
-    """The option that a new run takes in each group."""
+    """Return the option that a new run takes in each group."""
     entries = yaml.safe_load((_CONF / "config.yaml").read_text(encoding="utf-8"))["defaults"]
     return {group: option for entry in entries for group, option in entry.items()}
 
 
 def with_file(primary: str) -> str:
-    """The name of the primary config that is the user's file laid over that one of ours."""
+    """Return the name of the primary config in which the user's file is laid over our `primary`."""
     return f"{primary} file"
 
 
 class YamlFolder(ConfigSource):
-    """Hydra's file source, made to read files as editors save them and names as people type them."""
+    """A config source like Hydra's own, which also takes `.yml`, any letter case and any form of UTF."""
 
     @staticmethod
     def scheme() -> str:
@@ -96,7 +107,7 @@ class YamlFolder(ConfigSource):
         file = self._file(config_path)
         assert file is not None  # Hydra has asked is_config
         text = _decode(file)
-        config = _parse(file, text)
+        config = copy.deepcopy(_parse(file, text))
         # Hydra stops at the first comment, and would silently miss a header below it.
         directives = [line for line in text.splitlines() if line.replace(" ", "").startswith("#@package")]
         try:
@@ -107,7 +118,7 @@ class YamlFolder(ConfigSource):
             if not config:
                 raise UsageError(f"{file} is empty; a recipe sets keys or picks options.")
             header["package"] = header["package"] or "_global_"
-        rivals.settle_file(config, header["package"] or config_path.rpartition("/")[0])
+        _reset_excluded_keys(config, header["package"] or config_path.rpartition("/")[0])
         return ConfigResult(provider=self.provider, path=self.full_path(), config=config, header=header)
 
     def _folders(self, group: str) -> list[Path]:
@@ -145,7 +156,7 @@ class YamlFolder(ConfigSource):
 
 
 class YamlFile(YamlFolder):
-    """The file named on the command line, and those beside it that its `defaults` name."""
+    """A config source for the file on the command line, and those beside it that its `defaults` name."""
 
     @staticmethod
     def scheme() -> str:
@@ -160,8 +171,8 @@ class YamlFile(YamlFolder):
         assert file and isinstance(content, dict)
         if not content:
             raise UsageError(f"{file} is empty; a config sets keys or picks options.")
-        if stored.is_of_a_run(file):
-            content = referring(escaped(stored.inherited(str(file.parent))))
+        if stored.is_run_config(file):
+            content = with_env_references(escaped(stored.read_inherited(str(file.parent))))
         content = without_removed_keys(content)
         ours = [primary for primary in _PRIMARY_FILES if config_path == with_file(primary)]
         content["defaults"] = [*ours, *_take_defaults(file, content), "_self_"]
@@ -181,7 +192,7 @@ class YamlFile(YamlFolder):
 
 
 def _take_defaults(file: Path, content: dict[Any, Any]) -> list[Any]:
-    """Remove the choices from `content`, and spell them as Hydra needs them after our own defaults list."""
+    """Remove the `defaults` and the group choices from `content`, and return them as Hydra needs them."""
     entries = content.pop("defaults", None) or []
     if not isinstance(entries, list):
         raise UsageError(f"{file}: `defaults` is a list, with lines such as `- mesh: hsdp`.")
@@ -212,8 +223,10 @@ def _decode(file: Path) -> str:
         raise UsageError(f"{file}, line {line}: this is not UTF-8; save the file as UTF-8.") from None
 
 
+@lru_cache(maxsize=256)
 def _parse(file: Path, text: str) -> DictConfig:
-    if hidden := re.search(r"^[ -]*[\w./ ]+:\xa0", text, re.MULTILINE):  # YAML would take the line for text
+    hidden = re.search(r"^[ -]*[\w./ ]+:\xa0", text, re.MULTILINE)
+    if hidden:  # YAML would take the line for text
         number = text.count("\n", 0, hidden.end()) + 1
         raise UsageError(f"{file}, line {number}: YAML does not allow a no-break space here; use spaces.")
     try:
@@ -223,7 +236,7 @@ def _parse(file: Path, text: str) -> DictConfig:
         number = error.problem_mark.line if error.problem_mark else 0
         lines = text.splitlines()
         for suspect in (number, number - 1):  # the parser may stumble a line late
-            for letter, name in _FALSE_SPACES.items():
+            for letter, name in _FORBIDDEN_SPACES.items():
                 if letter in "".join(lines[suspect : suspect + 1]):
                     cause = f"YAML does not allow {name} here; use spaces"
                     raise UsageError(f"{file}, line {suspect + 1}: {cause}.") from None
@@ -233,3 +246,18 @@ def _parse(file: Path, text: str) -> DictConfig:
     if not isinstance(config, DictConfig):
         raise UsageError(f"{file} holds a list; a config is lines of `key: value`.")
     return config
+
+
+def _reset_excluded_keys(content: DictConfig, package: str) -> None:
+    """Make a file that sets one of the `EXCLUSIVE_KEYS` reset its alternatives in the files beneath it."""
+    stated = plain(content, resolve=False)
+    for section, names in EXCLUSIVE_KEYS:
+        prefix, keys = f"{section}.", stated.get(section)
+        if package == section:
+            prefix, keys = "", stated
+        elif package not in ("", "_global_"):
+            continue
+        if isinstance(keys, dict) and any(keys.get(name) is not None for name in names):
+            for name in names:
+                if keys.get(name) is None:
+                    OmegaConf.update(content, prefix + name, default_of(f"{section}.{name}"))

@@ -9,8 +9,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from launcher.config.data import CHATML_TOKENS
 from launcher.config.schema import Config
-from launcher.config.stages import CHATML_TOKENS
 from launcher.data.cache import Cache
 from launcher.data.chat.messages import Conversation, Transcript
 from launcher.data.chat.template import CHATML, read_template

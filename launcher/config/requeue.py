@@ -1,7 +1,7 @@
-"""Knowing a command again. A scheduler repeats its words, and means that the run should go on.
+"""Recognising a requeued command, which resumes from the latest checkpoint whatever its `resume` says.
 
-A start that rewinds, branches or says resume=never leaves its request in starts.jsonl: where it began, and
-with what settings. The same request again resumes from the newest checkpoint instead.
+A launch that rewinds, branches or has resume=never records a request in starts.jsonl: where it began, and
+with what settings. A scheduler repeats the same arguments, so the same request again is taken for a requeue.
 """
 
 import hashlib
@@ -21,19 +21,20 @@ from launcher.storage.upgrade import RELEASED_DEFAULTS
 
 Request = dict[str, str]
 
-# A resume judges these by their content, and a requeued job may find their files elsewhere.
-_JUDGED_LATER = ("model.", "data.", "train.init_from")
+# A resume compares these by their content, and a requeued job may find their files elsewhere.
+_COMPARED_BY_CONTENT = ("model.", "data.", "train.init_from")
 
 
 def request_of(config: Config, directory: RunDirectory) -> Request | None:
-    """Return what identifies the command, or None if it resumes from the newest checkpoint in any case."""
-    if not (source := _source(config.resume, directory)):
+    """Return what identifies the command, or None if it resumes from the latest checkpoint in any case."""
+    source = _source(config.resume, directory)
+    if not source:
         return None
-    settings = _settings(config)
-    return {"source": source, "settings": _digest([settings, config.run.rewind]), "version": "2"}
+    return {"source": source, "settings": _digest([_settings(config), config.run.rewind]), "version": "2"}
 
 
 def is_repeated(config: Config, directory: RunDirectory) -> bool:
+    """Return True if the run's last recorded request came from this same command."""
     request, last = request_of(config, directory), _last_request(directory)
     if request is None or request["source"] != last.get("source"):
         return False
@@ -44,16 +45,16 @@ def is_repeated(config: Config, directory: RunDirectory) -> bool:
 
 
 def _settings(config: Config, defaults: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Return the settings that make a command another one.
+    """Return the settings that tell one command from another.
 
-    Defaults are left out, so that a release with more keys knows the request too.
+    Defaults are left out, so that a release with more keys recognises the request too.
     """
     values = flatten(asdict(config))
     released = {key: value for key, value in (defaults or {}).items() if values[key] is not None}
     defaults = flatten(asdict(Config())) | released
     ignored = tuple(entry.partition("=")[0] for entry in config.run.from_env)
     if not config.train.new_phase:  # which would take other data for the next phase, and not rewind
-        ignored += _JUDGED_LATER
+        ignored += _COMPARED_BY_CONTENT
     if config.train.length_key != "steps":  # the first launch fills it in
         ignored += ("train.steps",)
     return {
@@ -64,9 +65,10 @@ def _settings(config: Config, defaults: dict[str, Any] | None = None) -> dict[st
 
 
 def config_source(resume: str, run_dir: str | None) -> str:
-    """Whose stored config `resume=` starts from.
+    """Return the run or checkpoint whose stored config `resume=PATH` starts from.
 
-    That is the run's own once it has begun, where its origin is another run, which may change, or is gone.
+    A requeued command reads its own run's config if PATH is gone, or lies in another run, which may have
+    changed.
     """
     directory = RunDirectory(run_dir) if run_dir else run_of(resume)
     with suppress(OSError):  # the reader of the config, or the lock, names the cause
@@ -78,6 +80,7 @@ def config_source(resume: str, run_dir: str | None) -> str:
 
 
 def _source(resume: str, directory: RunDirectory) -> str | None:
+    """Return a short identifier of where `resume` starts, or None for the run's own latest checkpoint."""
     if resume == "auto":
         return None
     if resume == "never":
@@ -97,8 +100,10 @@ def _is_within(resume: str, directory: RunDirectory) -> bool:
 
 
 def _last_request(directory: RunDirectory) -> Request:
-    requests = [row["request"] for row in read_records(directory.starts_file) if "request" in row]
-    return [{}, *(request for request in requests if isinstance(request, dict))][-1]
+    for record in reversed(list(read_records(directory.starts_file))):
+        if isinstance(record.get("request"), dict):
+            return record["request"]
+    return {}
 
 
 def _digest(value: Any) -> str:

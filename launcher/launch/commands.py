@@ -9,12 +9,61 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from launcher.common.errors import EXIT_FAILED
+from launcher.common.errors import EXIT_FAILED, RunError
 from launcher.common.messages import counted, is_first_rank, say
 from launcher.config.mesh import DIMENSIONS, MeshConfig
 from launcher.config.schema import Config
 from launcher.launch import processes
 from launcher.launch.ranks import Placement, on_ranks, placement_of, supervise
+from launcher.storage.results import record_failure
+from launcher.storage.rundir import Result, choose_directory, removed_if_refused
+
+# MERGED:
+
+
+def train(config: Config) -> Result:
+    nproc = config.run.nproc or 1
+    if "WORLD_SIZE" in os.environ or nproc == 1:
+        return on_ranks(train_as_rank, config)
+
+    # This process outlives the ranks, so it can record the death of one, if it knows the directory.
+    config.mesh.fit(nproc)
+    directory = choose_directory(config.run.dir, config.resume)
+    earlier = directory.read_result()
+    try:
+        with removed_if_refused(directory):
+            return on_ranks(train_as_rank, replace(config, run=replace(config.run, dir=str(directory.path))))
+    except RunError as error:
+        record_failure(directory, error, earlier)
+        raise
+
+
+def train_as_rank(config: Config) -> Result:
+    from launcher.api import Trainer
+
+    # On several nodes run.nproc counted one node's ranks, and to the trainer it means all of them.
+    if config.run.nproc != int(os.environ.get("WORLD_SIZE", 1)):
+        config = replace(config, run=replace(config.run, nproc=None))
+    return Trainer(config).run()
+
+
+def evaluate_as_rank(config: Config) -> dict[str, Any]:
+    from launcher.train.commands import evaluate
+
+    return evaluate(config)
+
+
+def generate_as_rank(config: Config, prompt: str, **sampling: Any) -> str:
+    from launcher.train.commands import generate
+
+    return generate(config, prompt, **sampling)
+
+
+def generate_file_as_rank(config: Config, prompts: str, out: str | None, **sampling: Any) -> None:
+    from launcher.train.commands import generate_file
+
+    generate_file(config, prompts, out, **sampling)
+
 
 if TYPE_CHECKING:
     from launcher.verify.record import Recording

@@ -1,25 +1,29 @@
-"""The commands other than training. Each imports what it needs when it is called."""
+"""What the first word of a verb stands for: a run, an export, a prompt, or an override."""
 
 import argparse
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from launcher.checkpoint.best import at_best
-from launcher.cli.words import config_to_score, split_prompt
 from launcher.common.errors import UsageError
 from launcher.common.messages import is_first_rank, reader_may_quit
-from launcher.config.hydra.compose import Composer, load_config, load_stored_config
-from launcher.config.hydra.overrides import split_file
+from launcher.config.hydra.compose import compose_config, load_config, load_stored_config
+from launcher.config.hydra.layers import Composer
+from launcher.config.hydra.overrides import YAML_SUFFIXES, from_mapping, split_file
+from launcher.config.parse import expanded
+from launcher.config.schema import Config
+from launcher.launch.commands import evaluate_as_rank, generate_as_rank, generate_file_as_rank, verify
 from launcher.launch.ranks import on_ranks
-from launcher.launch.training import evaluate_as_rank, generate_as_rank, generate_file_as_rank
-from launcher.launch.verification import verify
-from launcher.storage.files import location
+from launcher.storage.files import Location, location
+from launcher.storage.remote import is_url
 
 
 @dataclass(frozen=True)
-class Verb:
+class Subcommand:
     """`run` gets the parsed arguments, with `overrides` and `config_dir`, and may return an exit status."""
 
     run: Callable[[argparse.Namespace], int | None]
@@ -102,7 +106,7 @@ def _export(args: argparse.Namespace) -> None:
 def _plan(args: argparse.Namespace) -> None:
     file, overrides = split_file(args.overrides)
     composer = Composer(args.config_dir, None, file)
-    config, stated = composer.load(overrides), composer.stated(overrides)
+    config, stated = compose_config(composer, overrides), set(composer.stated(overrides))
     from launcher.planner.command import plan
 
     plan(config, stated, [line for line in args.overrides if not line.lstrip("+").startswith("plan.")])
@@ -113,20 +117,20 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _preview(args: argparse.Namespace) -> None:
-    from launcher.cli.preview import preview
+    from launcher.cli.data import preview
 
     with reader_may_quit():
         print(preview(args))
 
 
 def _prepare(args: argparse.Namespace) -> None:
-    from launcher.cli.prepare import prepare
+    from launcher.cli.data import prepare
 
     print(prepare(args))
 
 
 def _cache(args: argparse.Namespace) -> None:
-    from launcher.cli.prepare import cache
+    from launcher.cli.data import cache
 
     print(cache(args))
 
@@ -139,8 +143,8 @@ def _report(args: argparse.Namespace) -> None:
 
 _BEST = ("--best", False, "take the checkpoint with the lowest held-out loss")
 
-VERBS = {
-    "preview": Verb(
+SUBCOMMANDS = {
+    "preview": Subcommand(
         _preview,
         "show rows of data as the model will see them",
         options=(
@@ -151,21 +155,21 @@ VERBS = {
         ),
         optional="run_dir",
     ),
-    "prepare": Verb(_prepare, "tokenise ahead of a run, and print rows, tokens and steps an epoch"),
-    "cache": Verb(
+    "prepare": Subcommand(_prepare, "tokenise ahead of a run, and print rows, tokens and steps an epoch"),
+    "cache": Subcommand(
         _cache,
         "list what the data cache holds, or prune it",
         options=(("--prune", float, "remove what no run has used for this many days; 0 removes all"),),
     ),
-    "plan": Verb(_plan, "list the meshes and settings that fit a cluster, with no GPU"),
-    "verify": Verb(_verify, "check a few steps on a mesh against one plain process"),
-    "eval": Verb(
+    "plan": Subcommand(_plan, "list the meshes and settings that fit a cluster, with no GPU"),
+    "verify": Subcommand(_verify, "check a few steps on a mesh against one plain process"),
+    "eval": Subcommand(
         _eval,
         "score a run or a model on held-out data and eval.tasks, as one line of JSON",
         options=(_BEST,),
         optional="run_dir",
     ),
-    "generate": Verb(
+    "generate": Subcommand(
         _generate,
         "continue a prompt, or each of a file's, with a run's model",
         ("run_dir",),
@@ -179,7 +183,7 @@ VERBS = {
         ),
         optional="prompt",
     ),
-    "export": Verb(
+    "export": Subcommand(
         _export,
         "write a run's model as a Hugging Face folder",
         ("run_dir", "out_dir"),
@@ -190,5 +194,66 @@ VERBS = {
             ("--average", 1, "take the mean of the weights of this many last checkpoints"),
         ),
     ),
-    "report": Verb(_report, "write DIR/report.html for a run or a sweep", ("dir",), overrides=False),
+    "report": Subcommand(_report, "write DIR/report.html for a run or a sweep", ("dir",), overrides=False),
 }
+
+
+def names_a_run(word: str) -> bool:
+    if is_url(word) or Path(expanded(word)).is_dir():  # the folder of a sweep's job may have = in its name
+        return True
+    return "=" not in word and not word.startswith("~") and not word.lower().endswith(YAML_SUFFIXES)
+
+
+def config_to_score(words: list[str], config_dir: str | None, *, best: bool = False) -> Config:
+    """Return the config of a run, or one whose `model.path` is scored as it is."""
+    config = _run_or_model(words, config_dir, best)
+    is_stated = any(word.lstrip("+").startswith("train.seq_len=") for word in words)
+    if is_stated and not (config.eval.max_length or config.eval.tasks):  # even if it is the default's value
+        return replace(config, eval=replace(config.eval, max_length=config.train.seq_len))
+    return config
+
+
+def _run_or_model(words: list[str], config_dir: str | None, best: bool) -> Config:
+    if words and names_a_run(words[0]):
+        folder = location(expanded(words[0]))
+        if not _is_model(folder):
+            config = load_stored_config(words[0], words[1:], config_dir=config_dir)
+            return at_best(config) if best else config
+        path = from_mapping({"model.path": str(folder)})[0].input_line
+        words = [*words[1:], "model=hf", str(path)]
+    if best:
+        raise UsageError("--best chooses among a run's checkpoints; name a RUN_DIR first, or leave it out.")
+    config = load_config(words, config_dir=config_dir)
+    if config.resume not in ("auto", "never") or config.train.init_from:
+        raise UsageError("To score a run, name it first: python -m launcher eval RUN_DIR.")
+    if not (config.model.path and config.model.pretrained):
+        raise UsageError(
+            "eval scores a RUN_DIR, an export's folder, or the weights of model=hf model.path=NAME."
+        )
+    data = config.data
+    if data.source == "stdlib" and not (data.eval_path or data.eval_sets or config.eval.tasks):
+        raise UsageError(
+            "A model with no run has no data; add data=files data.eval_path=FILE, or eval.tasks=[NAME]."
+        )
+    return config
+
+
+def _is_model(folder: Location) -> bool:
+    """Return True if the folder holds a model or an adapter, and not a run."""
+    with suppress(OSError):  # opening it as a run names the cause
+        is_run = (folder / "config.yaml").exists()
+        return not is_run and any((folder / name).exists() for name in ("config.json", "adapter_config.json"))
+    return False
+
+
+def split_prompt(words: list[str], file: str | None, out: str | None) -> tuple[str | None, list[str]]:
+    """The prompt of `generate`, or None if a `file` has them, and the overrides."""
+    if file is not None:
+        if words and names_a_run(words[0]):
+            raise UsageError(f"{words[0]!r} is not key=value; give a PROMPT or --prompts FILE, not both.")
+        return None, words
+    if out is not None:
+        raise UsageError("--out is for the answers to --prompts FILE; add that, or leave it out.")
+    if not words:
+        raise UsageError("generate needs a PROMPT after RUN_DIR, or --prompts FILE.")
+    return words[0], words[1:]
