@@ -12,7 +12,7 @@ from functools import cache
 from itertools import accumulate
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -45,7 +45,7 @@ def parse_config(data: Mapping[str, Any]) -> Config:
 
 
 def parse_section(section: type[T], data: Any, prefix: str = "") -> T:
-    hints = _hints(section)
+    hints = _hints(cast(type, section))
     if data is None:  # a section with nothing under it
         return section()
     if not isinstance(data, Mapping):

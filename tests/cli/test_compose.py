@@ -216,6 +216,6 @@ def test_an_edit_to_a_packaged_file_shows_in_the_next_config(tmp_path, monkeypat
 
 
 def test_a_defaults_list_may_interpolate_another_choice(tmp_path):
-    files = {"recipe/mine.yaml": "defaults:\n  - /site: ${mesh}\n  - _self_\n"}
-    files |= {"site/ddp.yaml": "# @package _global_\nseed: 7\n"}
-    assert load_config(["recipe=mine", "mesh=ddp"], config_dir=write(tmp_path, files)).seed == 7
+    files = {"recipe/mine.yaml": "defaults:\n  - /site: ${recipe}\n  - _self_\n"}
+    files |= {"site/mine.yaml": "# @package _global_\nseed: 7\n"}
+    assert load_config(["recipe=mine"], config_dir=write(tmp_path, files)).seed == 7
