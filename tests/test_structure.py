@@ -10,9 +10,8 @@ from tests.support import ROOT
 # Each may import those before it.
 LAYERS = [
     *("version", "system", "common", "storage", "config", "kernels", "parallel", "data", "modeling"),
-    *("checkpoint", "tracking", "generation", "exporting", "eval", "batching", "objectives"),
-    *("optim", "train", "planner", "verify"),
-    *("api", "launch", "sweep", "cli"),
+    *("checkpoint", "tracking", "generation", "exporting", "eval", "batching", "objectives", "optim"),
+    *("train", "planner", "verify", "api", "launch", "sweep", "cli"),
     *("__main__", "__init__"),
 ]
 KNOW_HYDRA = ("config/hydra/", "sweep/proposals.py", "sweep/slurm.py")
