@@ -90,15 +90,15 @@ def verify(config: Config) -> int:
         )
         import torch
 
-        from launcher.verify.compare import judge
+        from launcher.verify.compare import compare
 
         torch.set_num_threads(threads)  # it was imported with one rank's share
-        verdict = judge(config, recording, resumed)
+        report = compare(config, recording, resumed)
     finally:
         if folder is not None:
             shutil.rmtree(folder, ignore_errors=True)
-    print(verdict)
-    return 0 if verdict.passed else EXIT_FAILED
+    print(report)
+    return 0 if report.passed else EXIT_FAILED
 
 
 def with_default_world(config: Config) -> Config:

@@ -64,13 +64,13 @@ class Flops:
     """The FLOPs of a forward and a backward pass, with no recomputation."""
 
     per_token: int
-    per_score: int  # for each pair that `ModelSpec.attention_pairs` counts
+    per_pair: int  # for each pair that `ModelSpec.attention_pairs` counts
     forward_per_token: int = 0  # the forward pass's part of `per_token`
 
     def with_forward_pass(self) -> "Flops":
         """Return the FLOPs with one more forward pass."""
         per_token = self.per_token + self.forward_per_token
-        return Flops(per_token, self.per_score + self.per_score // 3, self.forward_per_token)
+        return Flops(per_token, self.per_pair + self.per_pair // 3, self.forward_per_token)
 
 
 @dataclass(frozen=True)
@@ -126,10 +126,10 @@ class ModelSpec:
         """Return the number of parameters in all experts."""
         return sum(p.numel() for module in self.plan.experts_of(self.network) for p in module.parameters())
 
-    def flops_per_token(self, seq_len: int) -> int:
-        """Return the model FLOPs of a token, in sequences that are one document each."""
-        flops = self.flops()
-        return flops.per_token + flops.per_score * self.attention_pairs(np.arange(seq_len)) // seq_len
+    def flops_per_token(self, seq_len: int, flops: Flops | None = None) -> int:
+        """Return the FLOPs of a token, in sequences of one document each. `flops` defaults to the model's."""
+        flops = flops or self.flops()
+        return flops.per_token + flops.per_pair * self.attention_pairs(np.arange(seq_len)) // seq_len
 
     def attention_pairs(self, positions: NDArray[np.int64]) -> int:
         """Count the query-key pairs of tokens that stand at these positions in their documents.

@@ -1,1 +1,1 @@
-"""What a run would need on each mesh, worked out with no GPU and no weights."""
+"""Predicting the memory and speed of a run on each mesh, with no GPU and no weights."""

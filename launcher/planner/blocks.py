@@ -1,4 +1,4 @@
-"""A trace of each kind of block in a model, and of what lies around the blocks."""
+"""Traces of each kind of block in a model, and of the layers outside the blocks."""
 
 import copy
 from collections.abc import Iterator
@@ -19,28 +19,31 @@ from launcher.kernels.matmul import matmul_dtype, route_matmuls
 from launcher.modeling.build import build_spec
 from launcher.modeling.lora.updates import base_linear
 from launcher.modeling.moe import is_experts
-from launcher.modeling.spec import ModelSpec
+from launcher.modeling.spec import Flops, ModelSpec
+from launcher.objectives.base import build_objective
 from launcher.objectives.lm import LanguageModeling
 from launcher.parallel.context import ContextSplit, Layout
 from launcher.parallel.plan import ParallelPlan, find
 from launcher.parallel.recompute import apply_recomputation
 from launcher.parallel.tensor import divide_heads
 from launcher.planner.cluster import Cluster
-from launcher.planner.trace import ROWS, Trace
+from launcher.planner.trace import TRACED_BATCH, Trace
 from launcher.tracking.metrics import Metrics
 from launcher.train.stage import Stage
 from launcher.train.vocabulary import fixed_vocab_size
 
-Mode = Literal["none", "selective", "full"]
+Mode = Literal["none", "selective", "full"]  # of recomputation
 Call = tuple[tuple[Any, ...], dict[str, Any], Any]  # a block's arguments, and what it returned
 
 
 def spec_without_data(config: Config) -> ModelSpec:
-    """A model that takes the vocabulary of its data gets that of the tokenizer."""
+    """Build the model's spec without reading data. If it has no vocabulary size, it gets the tokenizer's."""
     return build_spec(config, fixed_vocab_size(config) or open_tokenizer(config).vocab_size)
 
 
 class BlockTraces:
+    """Traces the parts of a model on demand, and caches the traces."""
+
     def __init__(self, spec: ModelSpec, config: Config, cluster: Cluster) -> None:
         self.spec, self.config, self.cluster = spec, config, cluster
         self.dtype = cluster.dtype(config.precision)
@@ -48,28 +51,32 @@ class BlockTraces:
         self.blocks = spec.plan.blocks_of(spec.network)
         wanted = cluster.is_gpu if config.train.compile == "auto" else config.train.compile
         self.compiled = bool(wanted and self.blocks)
-        self.kinds = _first_of_its_kind(self.blocks)
+        self.kinds = _block_kinds(self.blocks)
+        self.flops, self.extra_forward_passes = _step_flops(spec, config)
         self._fake = compat.fake_tensors()
-        self._network = self._materialised(spec.network)
-        self._ends, self._block = cache(self._trace_ends), cache(self._trace_block)
+        self._network = self._with_fake_weights(spec.network)
+        self._outside_blocks, self._block = cache(self._trace_outside_blocks), cache(self._trace_block)
 
     def block(self, index: int, shape: MeshShape, mode: Mode) -> Trace:
-        """Of one block, on a rank of that mesh."""
+        """Return the trace of block `index` on one rank of that mesh, under that mode of recomputation."""
         method = self.config.mesh.cp_method
         ranks = min(shape.cp, 2) if method == "ring" else shape.cp  # a ring's size does not show in a trace
         split = ContextSplit(method, 0, ranks, "fake") if ranks > 1 else ContextSplit()
         return self._block(self.kinds[index], shape.tp, shape.ep, mode, split)
 
-    def ends(self) -> Trace:
-        """Of all that is outside the blocks, up to the head if the loss applies that."""
-        return self._ends(self.config.train.seq_len, ContextSplit())[0]
+    def outside_blocks(self) -> Trace:
+        """Return the trace of the layers outside the blocks, less the head if the fused loss applies it."""
+        return self._outside_blocks(self.config.train.seq_len, ContextSplit())[0]
 
-    def _trace_ends(self, columns: int, split: ContextSplit) -> tuple[Trace, dict[int, Call]]:
-        """Each kind of block runs once. After that, what it returned stands in for it."""
+    def _trace_outside_blocks(self, length: int, split: ContextSplit) -> tuple[Trace, dict[int, Call]]:
+        """Trace the layers outside the blocks, and record the arguments that each kind of block gets.
+
+        Each kind of block runs only once. Later blocks of that kind return the same output.
+        """
         calls: dict[int, Call] = {}
-        copies = {kind: self._materialised(self.blocks[kind]) for kind in set(self.kinds)}
+        copies = {kind: self._with_fake_weights(self.blocks[kind]) for kind in set(self.kinds)}
 
-        def stand_in(kind: int, *args: Any, **kwargs: Any) -> Any:
+        def run_once(kind: int, *args: Any, **kwargs: Any) -> Any:
             if kind not in calls:
                 with torch.no_grad():
                     calls[kind] = args, kwargs, copies[kind](*args, **kwargs)
@@ -77,39 +84,39 @@ class BlockTraces:
             return calls[kind][2]
 
         for kind, block in zip(self.kinds, self.spec.plan.blocks_of(self._network), strict=True):
-            block.forward = partial(stand_in, kind)
+            block.forward = partial(run_once, kind)
         returns_logits = base_linear(find(self._network, self.spec.plan.head)) is None
         stage = Stage(
             self._network, self.spec, LanguageModeling(Config()), is_last=returns_logits, compile=False
         )
         with self._tracing():
-            tokens = torch.zeros(ROWS, columns, dtype=torch.int64)
+            tokens = torch.zeros(TRACED_BATCH, length, dtype=torch.int64)
             flat, layout = tokens.ravel(), Layout(tokens, tokens == 0, split)
             batch = MicroBatch(tokens, tokens == 0, flat, flat, flat, layout, Totals(1, 1, 1, 1))
             run = partial(stage, tokens, batch, 1.0, Metrics())
             run()
             self._network.zero_grad()
-            return Trace(run, columns, ring=False), calls
+            return Trace(run, length, ring=False), calls
 
     def _trace_block(self, kind: int, tp: int, ep: int, mode: Mode, split: ContextSplit) -> Trace:
-        columns = self.config.train.seq_len + -self.config.train.seq_len % tp
-        (hidden, *args), kwargs, _ = self._ends(columns, split)[1][kind]
+        length = self.config.train.seq_len + -self.config.train.seq_len % tp
+        (hidden, *args), kwargs, _ = self._outside_blocks(length, split)[1][kind]
         block = copy.deepcopy(self.blocks[kind])
         if tp > 1:
             _imitate_tensor_parallelism(block, self.spec.plan, tp)
-        for stack in filter(is_experts, block.modules()):  # with even routing, as many rows arrive as leave
-            _keep_share(stack, ep)
-        block = self._materialised(block)
+        for experts in filter(is_experts, block.modules()):  # even routing keeps the token count
+            _keep_local_experts(experts, ep)
+        block = self._with_fake_weights(block)
         if mode != "none":
             apply_recomputation(block, mode)
         with self._tracing():
-            own = hidden.new_empty(len(hidden), hidden.shape[1] // tp, *hidden.shape[2:]).requires_grad_()
+            local = hidden.new_empty(len(hidden), hidden.shape[1] // tp, *hidden.shape[2:]).requires_grad_()
             ring = split.method == "ring" and split.ranks > 1
             fused = self.compiled and not self.spec.scanning_layer  # a scan is traced without its kernels
-            return Trace(partial(block, own, *args, **kwargs), columns, ring=ring, compiled=fused)
+            return Trace(partial(block, local, *args, **kwargs), length, ring=ring, compiled=fused)
 
-    def _materialised(self, module: nn.Module) -> nn.Module:
-        """A copy with fake weights, which computes as it would on the cluster's devices."""
+    def _with_fake_weights(self, module: nn.Module) -> nn.Module:
+        """Return a copy with fake weights, which computes as it would on the cluster's devices."""
         module = copy.deepcopy(module).train()
         for part in module.modules():
             for name, weight in list(part.named_parameters(recurse=False)):
@@ -137,18 +144,27 @@ class BlockTraces:
             ) from error
 
 
-def _first_of_its_kind(blocks: list[nn.Module]) -> list[int]:
-    """For each block, the first that has the same parameters."""
+def _step_flops(spec: ModelSpec, config: Config) -> tuple[Flops, float]:
+    """Return the FLOPs of a step, and how many forward passes the objective adds, such as DPO's reference."""
+    model = spec.flops()
+    if config.objective.name == "custom":  # it adds none, and building it would import the user's code
+        return model, 0
+    step = build_objective(config).flops(model)
+    return step, (step.per_token - model.per_token) / max(1, model.forward_per_token)
+
+
+def _block_kinds(blocks: list[nn.Module]) -> list[int]:
+    """Return, for each block, the index of the first block with parameters of the same names and shapes."""
     kinds = [[(name, p.shape, p.requires_grad) for name, p in block.named_parameters()] for block in blocks]
     return [kinds.index(kind) for kind in kinds]
 
 
 def _resized(x: Tensor, times: int, over: int) -> Tensor:
-    """Only the shape of a gather or a scatter."""
+    """Return an empty tensor with the shape that a gather or a scatter along the sequence would give."""
     return x.new_empty(x.shape[0], x.shape[1] * times // over, *x.shape[2:])
 
 
-# As an operator of ours, selective recomputation keeps it, as it does the real ones.
+# It is a custom operator so that selective recomputation saves its output, as with the real collectives.
 _collective = torch.library.custom_op("meshlaunch::imitated_collective", _resized, mutates_args=())
 _collective.register_fake(_resized)
 _collective.register_autograd(
@@ -181,14 +197,14 @@ def _imitate_tensor_parallelism(block: nn.Module, plan: ParallelPlan, degree: in
     divide_heads(block, plan, degree)
 
 
-def _keep_share(stack: nn.Module, ranks: int) -> None:
-    for module in stack.modules():
+def _keep_local_experts(experts: nn.Module, ranks: int) -> None:
+    for module in experts.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(weight.chunk(ranks)[0], weight.requires_grad))
 
 
 class _FusedNorm(torch.autograd.Function):
-    """The allocations of CUDA's RMSNorm, which saves its input alone. The CPU's saves fp32 intermediates."""
+    """Allocates like CUDA's RMSNorm, which saves only its input. The CPU's saves fp32 intermediates."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, x: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from launcher.parallel.precision import dtype_on
 from launcher.tracking.performance import GPUS, Gpu, find_gpu
 
 GIB = 2**30
+_NAMED = {gpu.name.lower().replace(" ", "_"): gpu for gpu in GPUS}
 
 # Nominal rather than measured, so that `mesh=auto` makes the same choice every time.
 _CPU = Gpu("cpu", 0.1, 0.1, 0, link=2, network=1, capability=(0, 0))
@@ -20,20 +21,23 @@ _UNLISTED = Gpu("", 150, 30, 0, link=32, network=3, capability=(0, 0))
 
 @dataclass(frozen=True)
 class Cluster:
-    figures: Gpu
+    """A kind of device, its memory, and how many of them share a node."""
+
+    gpu: Gpu
     memory: int  # bytes of one device
     per_node: int
 
     @classmethod
-    def described(cls, plan: PlanConfig, world: int | None, present: torch.device) -> "Cluster":
-        """The devices that the `plan` keys name, or else those like the one `present`."""
+    def from_plan(cls, plan: PlanConfig, world: int | None, present: torch.device) -> "Cluster":
+        """Return the cluster that the `plan` keys describe. By default its devices are like `present`."""
         name = (plan.device or present.type).lower()
         if name == "cpu":
             per_node = plan.per_node or world or 1
             cluster = cls.like(torch.device("cpu"), min(per_node, world or per_node))
         elif plan.device is None:
             cluster = cls.like(present, plan.per_node or torch.cuda.device_count())
-        elif gpu := _NAMED.get(name):
+        elif name in _NAMED:
+            gpu = _NAMED[name]
             cluster = cls(gpu, int(gpu.memory_gib * GIB), plan.per_node or gpu.per_node)
         else:
             raise UsageError(
@@ -46,15 +50,16 @@ class Cluster:
 
     @classmethod
     def like(cls, device: torch.device, per_node: int) -> "Cluster":
-        figures = _CPU
+        """Return a cluster of devices like this one."""
+        gpu = _CPU
         if device.type == "cuda":
             name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
-            figures = replace(find_gpu(name) or _UNLISTED, name=name, capability=capability)
-        return cls(figures, own_memory(device, per_node), per_node)
+            gpu = replace(find_gpu(name) or _UNLISTED, name=name, capability=capability)
+        return cls(gpu, own_memory(device, per_node), per_node)
 
     @property
     def is_gpu(self) -> bool:
-        return self.figures is not _CPU
+        return self.gpu is not _CPU
 
     @property
     def device_type(self) -> str:
@@ -62,17 +67,14 @@ class Cluster:
 
     def dtype(self, precision: PrecisionConfig) -> torch.dtype:
         if self.is_gpu:
-            return dtype_on(precision, self.figures.capability, self.figures.name)
+            return dtype_on(precision, self.gpu.capability, self.gpu.name)
         return dtype_on(precision, None, "a CPU")
 
     def peak_flops(self, dtype: torch.dtype) -> float:
-        """Return the nominal FLOP/s of one device, of which MFU is a share."""
-        return 1e12 * (self.figures.fp32_tflops if dtype == torch.float32 else self.figures.tflops)
+        """Return the nominal FLOP/s of one device, against which MFU is measured."""
+        return 1e12 * (self.gpu.fp32_tflops if dtype == torch.float32 else self.gpu.tflops)
 
 
 def present_device(config: Config) -> torch.device:
     """Return the kind of device on which this machine would train."""
     return torch.device("cuda" if config.run.device != "cpu" and torch.cuda.is_available() else "cpu")
-
-
-_NAMED = {gpu.name.lower().replace(" ", "_"): gpu for gpu in GPUS}

@@ -26,19 +26,12 @@ from launcher.parallel.precision import DTYPES
 from launcher.parallel.world import World
 from launcher.planner.blocks import spec_without_data
 from launcher.planner.cluster import GIB, Cluster, present_device
-from launcher.planner.search import (
-    LARGEST_WORLD,
-    OFFLOADS,
-    Candidate,
-    Planner,
-    cheapest_change,
-    quicker_than_offload,
-)
-from launcher.planner.strategy import Setting
+from launcher.planner.search import OFFLOADS, Candidate, Planner, cheapest_change, quicker_than_offload
+from launcher.planner.strategy import Strategy
 from launcher.train.model import shard_model
 from launcher.train.step import TrainStep
 
-_LAYOUT_COLUMNS = (
+_MAIN_COLUMNS = (
     *("", "mesh", "recompute", "offload", "micro-batch\n× times"),
     *("peak\nGiB", "headroom\nGiB", "host\nGiB", "s/step\n(estimate)"),
 )
@@ -46,55 +39,61 @@ _DETAIL_COLUMNS = (
     *("", "parameters", "gradients", "optimizer", "activations", "buffers"),
     *("host:\noffload", "host:\ncheckpoint", "sent in\nnode", "sent between\nnodes"),
 )
-_BILLION = 10**9
+_LARGEST_WORLD = 2**14
 _MOST_GROWTH = 8
+
 T = TypeVar("T")
 _READS = {torch.Tensor.item: 1, torch.Tensor.__float__: 1.0}
 
 
 def plan(config: Config, stated: Collection[str], given: Sequence[str]) -> None:
-    """`given` are the user's own overrides, which each entry's begin with."""
+    """Print the best strategies for the config, without changing the `stated` keys.
+
+    `given` are the user's own overrides, which the JSON repeats before those of each strategy.
+    """
     world = config.plan.world or config.run.nproc
-    cluster = Cluster.described(config.plan, world, present_device(config))
+    cluster = Cluster.from_plan(config.plan, world, present_device(config))
     world = world or cluster.per_node
     planner = Planner(config, cluster, stated)
     print(_heading(planner, world), flush=True)
 
-    entries = planner.best(world, config.plan.top)
+    candidates = planner.search(world, config.plan.top)
     if config.plan.json and "plan.json" in stated:  # a stored config must not choose a file to overwrite
-        _write(Path(config.plan.json).expanduser(), [_as_json(planner, entry, given) for entry in entries])
-    if not entries:
+        _write_json(Path(config.plan.json).expanduser(), [_as_json(one, given) for one in candidates])
+    if not candidates:
         raise RunError(_nothing_fits(planner, world))
     with reader_may_quit():
-        _print_entries(planner, entries)
+        _print_candidates(planner, candidates)
     if config.plan.dry_run:
-        ranks = dry_run(entries[0].setting)
+        ranks = _dry_run(candidates[0].strategy)
         print(f"\nThe training step of entry 1 ran on fake ranks {', '.join(map(str, ranks))} of {world}.")
 
 
-def _print_entries(planner: Planner, entries: list[Candidate]) -> None:
-    print(_layouts(planner, entries))
+def _print_candidates(planner: Planner, candidates: list[Candidate]) -> None:
+    print(_main_table(planner, candidates))
     print("\nIn GiB: the parts of the peak and of a rank's host memory, and what a device sends in a step.\n")
-    print(_details(entries))
+    print(_detail_table(candidates))
     print("\nAdd to your overrides:")
-    for number, entry in enumerate(entries, 1):
-        print(f"{number:>3}  {shlex.join(overrides(entry))}", flush=True)
-    if change := quicker_than_offload(planner, entries[0]):
+    for number, candidate in enumerate(candidates, 1):
+        print(f"{number:>3}  {shlex.join(_overrides(candidate))}", flush=True)
+    change = quicker_than_offload(planner, candidates[0])
+    if change:
         print(
             f"\nThese settings fit only by offload. The run is quicker with {_describe(*change)}.", flush=True
         )
 
 
-def overrides(entry: Candidate) -> list[str]:
-    setting, config = entry.setting, entry.setting.config
-    lines = [f"mesh.{name}={degree}" for name, degree in setting.shape.record().items()]
-    if setting.shape.ep == 1 and setting.shares.experts:
+def _overrides(candidate: Candidate) -> list[str]:
+    """Return the overrides that select this candidate."""
+    strategy, config = candidate.strategy, candidate.strategy.config
+    lines = [f"mesh.{name}={degree}" for name, degree in strategy.shape.record().items()]
+    if strategy.shape.ep == 1 and strategy.partition.experts:
         lines.append("mesh.ep=1")
     lines += [f"recompute={config.recompute.mode}", f"offload={_offload_name(config)}"]
     lines += [f"train.micro_batch={config.train.micro_batch}"]
     # Left at `auto`, the trainer would choose these two by the memory that it finds.
     if config.plan.memory_gib or config.fsdp.accumulate != "auto":
-        lines += setting.fsdp_overrides()
+        lines += strategy.fsdp_overrides()
     return lines
 
 
@@ -105,47 +104,44 @@ def _offload_name(config: Config) -> str:
 def _heading(planner: Planner, world: int) -> str:
     cluster, train = planner.cluster, planner.config.train
     return (
-        f"Model:    {planner.shares.size:,} parameters, computing in "
+        f"Model:    {planner.partition.size:,} parameters, computing in "
         f"{str(planner.traces.dtype).removeprefix('torch.')}\n"
         f"Batch:    {train.largest_batch:,} rows of {train.seq_len:,} tokens\n"
-        f"Devices:  {world} × {cluster.figures.name}, {cluster.per_node} to a node; "
+        f"Devices:  {world} × {cluster.gpu.name}, {cluster.per_node} to a node; "
         f"tensors may take {_gib(planner.budget)} of each one's {_gib(cluster.memory)} GiB\n"
     )
 
 
 def _run_tokens(train: TrainConfig) -> int | None:
-    """Return the tokens of the whole run, or None if only its data can tell."""
+    """Return the number of tokens in the run, or None if only its data can tell."""
     if train.epochs:
         return None
     return train.tokens or train.rows_between(0, train.steps) * train.seq_len
 
 
-def _layouts(planner: Planner, entries: list[Candidate]) -> str:
-    tokens, columns = _run_tokens(planner.config.train), [*_LAYOUT_COLUMNS]
+def _main_table(planner: Planner, candidates: list[Candidate]) -> str:
+    tokens, columns = _run_tokens(planner.config.train), [*_MAIN_COLUMNS]
     if planner.cluster.is_gpu:
         columns += ["tokens/s", "MFU", "GPU-hours\nof the run" if tokens else "GPU-hours\nper 1B tokens"]
     rows = []
-    for number, entry in enumerate(entries, 1):
-        setting = entry.setting
-        row = [number, setting.shape, setting.config.recompute.mode, _offload_name(setting.config)]
-        row.append(f"{setting.slicing.rows} × {setting.slicing.count}")
-        row += map(_gib, (entry.memory.peak, planner.budget - planner.device_bytes(entry), entry.host.total))
-        row.append(f"~{_rounded(entry.speed.seconds)}")
-        if entry.tokens_per_s and (hours := entry.gpu_hours(tokens or _BILLION)):
-            row += [f"~{_rounded(entry.tokens_per_s)}", f"~{entry.mfu:.0%}", f"~{_rounded(hours)}"]
+    for number, candidate in enumerate(candidates, 1):
+        strategy = candidate.strategy
+        row = [number, strategy.shape, strategy.config.recompute.mode, _offload_name(strategy.config)]
+        row.append(f"{strategy.slicing.rows} × {strategy.slicing.count}")
+        row += map(_gib, (candidate.memory.peak, candidate.headroom, candidate.host.total))
+        row.append(f"~{_rounded(candidate.speed.seconds)}")
+        hours = candidate.gpu_hours(tokens or 10**9)
+        if candidate.tokens_per_s and hours:
+            row += [f"~{_rounded(candidate.tokens_per_s)}", f"~{candidate.mfu:.0%}", f"~{_rounded(hours)}"]
         rows.append(row)
     return _table(rows, columns, text_columns=4)
 
 
-def _details(entries: list[Candidate]) -> str:
+def _detail_table(candidates: list[Candidate]) -> str:
     rows = []
-    for number, entry in enumerate(entries, 1):
-        sizes = (
-            *astuple(entry.memory),
-            *astuple(entry.host),
-            entry.speed.inside_nodes,
-            entry.speed.between_nodes,
-        )
+    for number, candidate in enumerate(candidates, 1):
+        sent = candidate.speed.inside_nodes, candidate.speed.between_nodes
+        sizes = (*astuple(candidate.memory), *astuple(candidate.host), *sent)
         rows.append([number, *map(_gib, sizes)])
     return _table(rows, _DETAIL_COLUMNS, text_columns=1)
 
@@ -155,55 +151,54 @@ def _table(rows: list[list[object]], columns: Sequence[str], text_columns: int) 
     return tabulate(rows, columns, disable_numparse=True, colalign=alignments)
 
 
-def _as_json(planner: Planner, entry: Candidate, given: Sequence[str]) -> dict[str, Any]:
-    tokens = _run_tokens(planner.config.train)
-    chosen = overrides(entry)
+def _as_json(candidate: Candidate, given: Sequence[str]) -> dict[str, Any]:
+    tokens = _run_tokens(candidate.strategy.config.train)
+    chosen = _overrides(candidate)
     keys = {line.partition("=")[0] for line in chosen}
     return {
         "overrides": [*(line for line in given if line.partition("=")[0].lstrip("+") not in keys), *chosen],
-        "mesh": entry.setting.shape.record(),
-        "peak_memory_bytes": entry.memory.peak,
-        "memory_bytes": asdict(entry.memory),
-        "host_memory_bytes": entry.host.total,
-        "host_memory_parts": asdict(entry.host),
-        "headroom_bytes": planner.budget - planner.device_bytes(entry),
-        "bytes_sent_inside_nodes": entry.speed.inside_nodes,
-        "bytes_sent_between_nodes": entry.speed.between_nodes,
-        "estimated_step_seconds": entry.speed.seconds,
-        "estimated_tokens_per_s": entry.tokens_per_s,
-        "estimated_mfu": entry.mfu,
-        "estimated_gpu_hours": entry.gpu_hours(tokens) if tokens else None,
+        "mesh": candidate.strategy.shape.record(),
+        "peak_memory_bytes": candidate.memory.peak,
+        "memory_bytes": asdict(candidate.memory),
+        "host_memory_bytes": candidate.host.total,
+        "host_memory_parts": asdict(candidate.host),
+        "headroom_bytes": candidate.headroom,
+        "bytes_sent_inside_nodes": candidate.speed.inside_nodes,
+        "bytes_sent_between_nodes": candidate.speed.between_nodes,
+        "estimated_step_seconds": candidate.speed.seconds,
+        "estimated_tokens_per_s": candidate.tokens_per_s,
+        "estimated_mfu": candidate.mfu,
+        "estimated_gpu_hours": candidate.gpu_hours(tokens) if tokens else None,
     }
 
 
-def _write(path: Path, entries: list[dict[str, Any]]) -> None:
+def _write_json(path: Path, candidates: list[dict[str, Any]]) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(entries, indent=2) + "\n", encoding="utf-8")
+        path.write_text(json.dumps(candidates, indent=2) + "\n", encoding="utf-8")
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}. Set another plan.json.") from None
 
 
 def _nothing_fits(planner: Planner, world: int) -> str:
-    nearest = planner.leanest(world)
-    needs = f"the leanest, {nearest.setting.shape}, needs {planner.needs(nearest)}"
-    lines = [f"Nothing fits a world of {world}: {needs}."]
-    if change := cheapest_change(planner, world):
+    """Return the message that no strategy fits, with advice on what would."""
+    lines = [f"Nothing fits a world of {world}: {planner.leanest(world).describe_need()}."]
+    change = cheapest_change(planner, world)
+    if change:
         lines.append(f"It fits these devices with {_describe(*change)}.")
     # Once a change of settings is known to fit, a far larger cluster is no useful advice.
-    if smallest := planner.smallest_world(
-        above=world, most=_MOST_GROWTH * world if change else LARGEST_WORLD
-    ):
+    smallest = planner.smallest_world(above=world, most=_MOST_GROWTH * world if change else _LARGEST_WORLD)
+    if smallest:
         lines.append(f"As it is, the smallest world that would fit is {smallest}: plan.world={smallest}.")
     elif not change:
         lines.append(
-            f"No world up to {LARGEST_WORLD:,} would fit either; fix fewer keys, or use a larger device."
+            f"No world up to {_LARGEST_WORLD:,} would fit either; fix fewer keys, or use a larger device."
         )
     return " ".join(lines)
 
 
-def _describe(changed: list[str], entry: Candidate) -> str:
-    cost = f"{_gib(entry.memory.peak)} GiB and about {_rounded(entry.speed.seconds)} s a step"
+def _describe(changed: list[str], candidate: Candidate) -> str:
+    cost = f"{_gib(candidate.memory.peak)} GiB and about {_rounded(candidate.speed.seconds)} s a step"
     return f"{shlex.join(changed)}, in {cost}"
 
 
@@ -224,6 +219,8 @@ def _gib(size: int) -> str:
 
 
 class _FakeWorld(World):
+    """A world whose other ranks do not exist, and are taken to agree with this one."""
+
     def gather(self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
         return [value] * (group or self.host_group).size()
 
@@ -232,7 +229,7 @@ class _FakeWorld(World):
 
 
 class _WithoutValues(TorchFunctionMode):
-    """Makes the weights fake as they are given memory, and answers the step when it reads a number."""
+    """Allocates the weights as fake tensors, and returns 1 wherever the step reads a tensor's value."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -245,24 +242,24 @@ class _WithoutValues(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
 
 
-def dry_run(setting: Setting) -> list[int]:
-    """Take a step as one rank of each pipeline stage that differs, and return those ranks."""
-    shape = setting.shape
-    places = [share.place for share in setting.shares.of(shape.tp, shape.pp)]
-    ranks = [(place + 1) * (shape.size // shape.pp) - 1 for place in places]  # the last gets what is uneven
+def _dry_run(strategy: Strategy) -> list[int]:
+    """Run a training step on fake tensors as one rank of each distinct stage, and return those ranks."""
+    shape = strategy.shape
+    # The last rank of each stage, because an uneven shard falls to it.
+    ranks = [(stage.pp_rank + 1) * (shape.size // shape.pp) - 1 for stage in strategy.stages()]
     for rank in ranks:
         compat.join_fake_world(rank, shape.size)
         try:
-            _step(setting, rank)
+            _fake_step(strategy, rank)
         finally:
             dist.destroy_process_group()
     return ranks
 
 
-def _step(setting: Setting, rank: int) -> None:
-    """On fake CPU tensors, and so without what only a GPU or a compiler can do, or a user's code."""
-    config, cluster, store = setting.config, setting.traces.cluster, dist.HashStore()
-    dtype: Any = next(name for name, dtype in DTYPES.items() if dtype == setting.traces.dtype)
+def _fake_step(strategy: Strategy, rank: int) -> None:
+    """Run one step on fake CPU tensors, leaving out what needs a GPU, a compiler or the user's code."""
+    config, cluster, store = strategy.config, strategy.traces.cluster, dist.HashStore()
+    dtype: Any = next(name for name, dtype in DTYPES.items() if dtype == strategy.traces.dtype)
     config = replace(
         config,
         precision=replace(config.precision, param_dtype=dtype, fp8=False),
@@ -273,14 +270,14 @@ def _step(setting: Setting, rank: int) -> None:
     )
     assert dist.group.WORLD is not None
     world = _FakeWorld(
-        rank, setting.shape.size, cluster.per_node, torch.device("cpu"), dist.group.WORLD, store, store
+        rank, strategy.shape.size, cluster.per_node, torch.device("cpu"), dist.group.WORLD, store, store
     )
-    spec, mesh = replace(spec_without_data(config), branches=False), Mesh(setting.shape, world)
+    spec, mesh = replace(spec_without_data(config), branches=False), Mesh(strategy.shape, world)
     with _WithoutValues() as mode:  # building reads the mesh's own tensors, which must stay real
         model = shard_model(spec, config, mesh, cluster.memory)
     ones = np.ones((len(model.slicer.rows), config.train.seq_len), dtype=np.int64)
     batch = model.slicer.cut(Sequences(ones, ones, ones.cumsum(1) - 1), None)
-    if setting.shape.pp == 1:  # those between the first and the last would be more of the same
+    if strategy.shape.pp == 1:  # two micro-batches take every code path
         batch = replace(batch, micro_batches=batch.micro_batches[-2:])
     with mode.fake, mode:
         TrainStep(model, config)(batch, Progress())

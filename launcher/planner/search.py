@@ -3,8 +3,10 @@
 import copy
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
+from operator import attrgetter, itemgetter
+from typing import Any
 
 from launcher.batching.micro_batcher import Slicing
 from launcher.common.errors import UsageError
@@ -14,9 +16,9 @@ from launcher.parallel.fsdp import ReshardPolicy
 from launcher.parallel.fsdp_units import choose_placements
 from launcher.planner.blocks import BlockTraces, spec_without_data
 from launcher.planner.cluster import GIB, Cluster
-from launcher.planner.memory import HostMemory, Memory, peak_memory
-from launcher.planner.speed import Speed, estimate_speed
-from launcher.planner.strategy import Setting, Shares
+from launcher.planner.memory import peak_memory
+from launcher.planner.speed import estimate_speed
+from launcher.planner.strategy import Partition, Strategy
 from launcher.train.model import check_techniques
 
 OFFLOADS = {
@@ -26,16 +28,16 @@ OFFLOADS = {
     "all": OffloadConfig(parameters=True, activations=True),
 }
 _RECOMPUTES = [RecomputeConfig("none"), RecomputeConfig("selective"), RecomputeConfig("full")]
-LARGEST_WORLD = 2**14
 
-# Running out of memory costs more than a slower step, and the prediction can be off. So a layout that fills
-# more than this share of the budget is ranked as if it were slower, by up to the penalty when it fills all.
+# Running out of memory costs more than a slower step, and the prediction can be off. So a strategy that
+# fills more than this share of the budget is ranked as if it were slower, by up to the penalty.
 COMFORTABLE = 0.8
 _PENALTY = 0.1
+
 _FSDP = ("fsdp.reshard_after_forward", "fsdp.accumulate")
 _CHECKPOINTING = ("checkpointing.mode",)
 _OFFLOAD = ("offload.parameters", "offload.activations")
-# In the order of the time that they usually cost. None of them alters what is trained.
+# The keys that advice may change, in the order of the time that this usually costs. None alters the result.
 _CHANGES = (
     ("train.micro_batch",),
     _CHECKPOINTING,
@@ -46,19 +48,32 @@ _CHANGES = (
 )
 
 
-@dataclass(frozen=True)
 class Candidate:
-    setting: Setting
-    speed: Speed
-    memory: Memory
-    host: HostMemory
+    """A strategy with its estimated speed and memory, on devices where tensors may take `budget` bytes."""
+
+    def __init__(self, strategy: Strategy, budget: int) -> None:
+        self.strategy, self.speed = strategy, estimate_speed(strategy)
+        self.memory, self.host = peak_memory(strategy)
+        cluster, self._host_gib = strategy.traces.cluster, strategy.config.plan.host_memory_gib
+        # A CPU's memory also holds what a GPU keeps on its host.
+        self.device_bytes = self.memory.peak + (0 if cluster.is_gpu else self.host.total)
+        self.budget, self.headroom = budget, budget - self.device_bytes
+        self._node_bytes = self.host.total * min(cluster.per_node, strategy.shape.size)
+        self.fits_host = self._node_bytes <= self._host_gib * GIB
+        self.fits = self.headroom >= 0 and self.fits_host
+
+    @property
+    def cost(self) -> float:
+        """The step time by which it is ranked, with a penalty for leaving little headroom."""
+        tightness = (self.device_bytes / self.budget - COMFORTABLE) / (1 - COMFORTABLE)
+        return self.speed.seconds * (1 + _PENALTY * max(0, tightness))
 
     @property
     def tokens_per_s(self) -> float | None:
         """The estimated throughput of all devices together, or None on CPUs."""
-        if not self.setting.traces.cluster.is_gpu:
+        if not self.strategy.traces.cluster.is_gpu:
             return None
-        train = self.setting.config.train
+        train = self.strategy.config.train
         return train.largest_batch * train.seq_len / self.speed.seconds
 
     @property
@@ -66,24 +81,33 @@ class Candidate:
         """The estimated MFU, with FLOPs counted as a run counts them, or None on CPUs."""
         if self.tokens_per_s is None:
             return None
-        setting, traces = self.setting, self.setting.traces
-        flops = self.tokens_per_s * traces.spec.flops_per_token(setting.config.train.seq_len)
-        return flops / setting.shape.size / traces.cluster.peak_flops(traces.dtype)
+        strategy, traces = self.strategy, self.strategy.traces
+        flops = self.tokens_per_s * traces.spec.flops_per_token(strategy.config.train.seq_len, traces.flops)
+        return flops / strategy.shape.size / traces.cluster.peak_flops(traces.dtype)
 
     def gpu_hours(self, tokens: int) -> float | None:
         """Return the estimated hours of all devices together for so many tokens, or None on CPUs."""
         if self.tokens_per_s is None:
             return None
-        return tokens / self.tokens_per_s / 3600 * self.setting.shape.size
+        return tokens / self.tokens_per_s / 3600 * self.strategy.shape.size
+
+    def describe_need(self) -> str:
+        """Say, of the leanest candidate when none fits, how much memory it needs and how much there is."""
+        need = f"{self.device_bytes / GIB:.3g} GiB a device, of {self.budget / GIB:.3g}"
+        if not self.fits_host:
+            limit = f"plan.host_memory_gib={self._host_gib:g}"
+            need = f"{self._node_bytes / GIB:,.1f} GiB of a node's host memory, of {limit}"
+        return f"the leanest, {self.strategy.shape}, needs {need}"
 
 
 class Planner:
+    """Searches the strategies for one model on one kind of device. It changes no key that is `stated`."""
+
     def __init__(self, config: Config, cluster: Cluster, stated: Collection[str]) -> None:
-        """It changes no key that is `stated`."""
         self.config, self.cluster, self.stated = config, cluster, stated
         self.spec = spec_without_data(config)
         check_techniques(self.spec, config, MeshShape())
-        self.traces, self.shares = BlockTraces(self.spec, config, cluster), Shares(self.spec, config)
+        self.traces, self.partition = BlockTraces(self.spec, config, cluster), Partition(self.spec, config)
         self.budget = int(cluster.memory * (1 - config.plan.reserve))
 
     def with_config(self, config: Config, stated: Collection[str]) -> "Planner":
@@ -92,55 +116,54 @@ class Planner:
         other.config, other.stated = config, stated
         return other
 
-    def best(self, world: int, count: int) -> list[Candidate]:
-        """Return the best layouts that fit, each with the micro-batch and the reshard policy that suit it."""
-        shapes = [shape for shape in self.shapes(world) if self.fits(self._leanest(shape))]
-        timed = [(estimate_speed(setting), setting) for shape in shapes for setting in self._settings(shape)]
+    def best(self, world: int) -> Candidate | None:
+        return next(iter(self.search(world, 1)), None)
+
+    def search(self, world: int, count: int) -> list[Candidate]:
+        """Return the `count` best strategies that fit, each with its best micro-batch and reshard policy."""
+        shapes = [shape for shape in self.shapes(world) if self._leanest(shape).fits]
+        strategies = [strategy for shape in shapes for strategy in self._strategies(shape)]
+        timed = [(estimate_speed(strategy).seconds, strategy) for strategy in strategies]
         found: dict[object, Candidate] = {}
         ranked: list[Candidate] = []
-        for speed, setting in sorted(timed, key=lambda pair: pair[0].seconds):
-            if len(ranked) == count and speed.seconds >= self.cost(ranked[-1]):
+        for seconds, strategy in sorted(timed, key=itemgetter(0)):
+            if len(ranked) == count and seconds >= ranked[-1].cost:
                 break  # no cost is below its step time
-            key = (setting.shape, setting.config.recompute, setting.config.offload)
-            to_beat = self.cost(found[key]) if key in found else math.inf
-            if speed.seconds >= to_beat:
+            key = (strategy.shape, strategy.config.recompute, strategy.config.offload)
+            to_beat = found[key].cost if key in found else math.inf
+            if seconds >= to_beat:
                 continue
-            entry = Candidate(setting, speed, *peak_memory(setting))
-            if self.fits(entry) and self.cost(entry) < to_beat:
-                found[key] = entry
-                ranked = sorted(found.values(), key=self.cost)[:count]
+            candidate = Candidate(strategy, self.budget)
+            if candidate.fits and candidate.cost < to_beat:
+                found[key] = candidate
+                ranked = sorted(found.values(), key=attrgetter("cost"))[:count]
         return ranked
 
-    def cost(self, entry: Candidate) -> float:
-        """Return the step time by which an entry is ranked, with a penalty for leaving little headroom."""
-        tightness = (self.device_bytes(entry) / self.budget - COMFORTABLE) / (1 - COMFORTABLE)
-        return entry.speed.seconds * (1 + _PENALTY * max(0, tightness))
-
-    def device_bytes(self, entry: Candidate) -> int:
-        """Return what must fit the budget. A CPU's memory also holds the copy for asynchronous saves."""
-        return entry.memory.peak + (0 if self.cluster.is_gpu else entry.host.total)
-
     def leanest(self, world: int) -> Candidate:
-        """What comes nearest to fitting."""
-        entries = (self._leanest(shape) for shape in self.shapes(world))
-        return min(entries, key=lambda entry: (not self._host_holds(entry), self.device_bytes(entry)))
+        """Return the candidate that comes nearest to fitting."""
+        candidates = (self._leanest(shape) for shape in self.shapes(world))
+        return min(candidates, key=lambda candidate: (not candidate.fits_host, candidate.device_bytes))
 
-    def smallest_world(self, above: int, most: int = LARGEST_WORLD) -> int | None:
-        """In whole nodes, or a part of one. It doubles until a world fits, and then looks back."""
-        fixed = [value for name in DIMENSIONS if isinstance(value := getattr(self._mesh, name), int)]
-        unit, per_node = math.prod(fixed), self.cluster.per_node
+    def smallest_world(self, above: int, most: int) -> int | None:
+        """Return the smallest world in (`above`, `most`] that fits: full nodes, or a part of one.
+
+        It doubles the size until a world fits, and then tries those that it skipped.
+        """
+        degrees = [getattr(self._mesh, name) for name in DIMENSIONS]
+        unit, per_node = math.prod(n for n in degrees if n != "auto"), self.cluster.per_node
         worlds = [n for n in range(unit, most + 1, unit) if n > above and (n < per_node or not n % per_node)]
         doublings = (n for n in worlds if (n // unit).bit_count() == 1 or n == worlds[-1])
-        enough = next(filter(self._holds_any, doublings), 0)
-        return next(filter(self._holds_any, (n for n in worlds if enough // 2 < n <= enough)), None)
+        enough = next(filter(self._any_fits, doublings), 0)
+        return next(filter(self._any_fits, (n for n in worlds if enough // 2 < n <= enough)), None)
 
     def shapes(self, world: int) -> list[MeshShape]:
-        """If the trainer would accept none, raises what it would say of the plainest."""
+        """Return the meshes that the trainer accepts. If there is none, raise its error for the simplest."""
         usual = self._mesh.fit(world, self.cluster.per_node)
         divisors = [n for n in range(1, world + 1) if world % n == 0]
 
         def degrees(name: str) -> list[int]:
-            if (asked := getattr(self._mesh, name)) != "auto":
+            asked = getattr(self._mesh, name)
+            if asked != "auto":
                 return [asked]
             # A preset's `auto` asks for the technique, and leaves only its degree open.
             wanted = f"mesh.{name}" in self.stated and not self.config.mesh.planned
@@ -168,30 +191,27 @@ class Planner:
             return degrees[1:] or degrees
         return degrees
 
-    def setting(self, config: Config, shape: MeshShape) -> Setting:
+    def strategy(self, config: Config, shape: MeshShape) -> Strategy:
         slicing = Slicing.choose(config, shape, self.cluster.device_type)
         reshard_policy = ReshardPolicy.choose(
-            config, shape, self.shares.size, self.cluster.memory, self.shares.expert_size
+            config, shape, self.partition.size, self.cluster.memory, self.partition.expert_size
         )
-        return Setting(config, shape, slicing, reshard_policy, self.traces, self.shares)
+        return Strategy(config, shape, slicing, reshard_policy, self.traces, self.partition)
 
-    def evaluate(self, setting: Setting) -> Candidate:
-        return Candidate(setting, estimate_speed(setting), *peak_memory(setting))
-
-    def fits(self, entry: Candidate) -> bool:
-        return self.device_bytes(entry) <= self.budget and self._host_holds(entry)
+    def evaluate(self, shape: MeshShape) -> Candidate:
+        """Return the estimates for the config as it is, on this mesh."""
+        return Candidate(self.strategy(self.config, shape), self.budget)
 
     @property
     def _mesh(self) -> MeshConfig:
-        """With every degree that the user left alone set free."""
-        free: dict[str, int | str] = {
-            name: "auto" for name in DIMENSIONS if f"mesh.{name}" not in self.stated
-        }
+        """The mesh's config, with `auto` for every degree that the user did not state."""
+        free: dict[str, Any] = {name: "auto" for name in DIMENSIONS if f"mesh.{name}" not in self.stated}
         if self.config.lora.rank:
             free |= {"tp": 1, "pp": 1}
-        return replace(self.config.mesh, **free, planned=True)  # type: ignore[arg-type]
+        return replace(self.config.mesh, **free, planned=True)
 
     def _preset(self, world: int) -> MeshShape:
+        """Return the mesh that the config gives without the planner."""
         asked = {name: getattr(self.config.mesh, name) for name in DIMENSIONS}
         try:
             return MeshConfig(**asked).fit(world, self.cluster.per_node)
@@ -199,10 +219,11 @@ class Planner:
             return MeshShape()
 
     def _refusal(self, shape: MeshShape) -> UsageError | None:
+        """Return the error that the trainer would raise for this mesh, if any."""
         config = self.config
         try:
-            self.shares.of(1, shape.pp)
-            reshard = self.setting(config, shape).reshard_policy.reshard_after_forward
+            self.partition.stages(1, shape.pp)
+            reshard = self.strategy(config, shape).reshard_policy.reshard_after_forward
             check_techniques(self.spec, config, shape)
             if config.fsdp.shard_dim != "first":
                 choose_placements(self.spec.network, config.fsdp.shard_dim, shape.shard * shape.cp, reshard)
@@ -210,36 +231,31 @@ class Planner:
             return refusal
         return None
 
-    def _settings(self, shape: MeshShape) -> Iterator[Setting]:
-        """The last is the leanest."""
+    def _strategies(self, shape: MeshShape) -> Iterator[Strategy]:
+        """Yield the strategies to try on a mesh. The last needs the least memory."""
         config, recomputes = self.config, _RECOMPUTES
-        if "recompute.mode" in self.stated or not self.shares.blocks:
+        if "recompute.mode" in self.stated or not self.partition.blocks:
             recomputes = [config.recompute]
-        offloads = [
-            offload
-            for offload in OFFLOADS.values()
-            if all(
-                getattr(offload, key) == getattr(config.offload, key)
-                for key in ("parameters", "activations")
-                if f"offload.{key}" in self.stated or not self.cluster.is_gpu
-            )
-        ]
+        offloads = list(OFFLOADS.values())
+        for key in ("parameters", "activations"):
+            if f"offload.{key}" in self.stated or not self.cluster.is_gpu:
+                offloads = [one for one in offloads if getattr(one, key) == getattr(config.offload, key)]
         for recompute, offload in product(recomputes, offloads):
             base = replace(config, recompute=recompute, offload=offload)
             for fsdp, train in product(self._reshard_choices(base, shape), self._micro_batches(shape)):
-                yield self.setting(replace(base, fsdp=fsdp, train=train), shape)
+                yield self.strategy(replace(base, fsdp=fsdp, train=train), shape)
 
     def _reshard_choices(self, config: Config, shape: MeshShape) -> list[FsdpConfig]:
-        """`auto` is cautious. Where there is room, whole weights and gradients save most traffic."""
-        fixed = {"fsdp.reshard_after_forward", "fsdp.accumulate"}.intersection(self.stated)
-        whole = self.setting(config, shape).reshard_policy.whole_gradients or shape.pp > 1
-        if fixed or whole or config.offload != OFFLOADS["none"] or shape.shard * shape.cp == 1:
+        """Return the FSDP settings to try. `auto` is cautious, and staying unsharded saves most traffic."""
+        fixed = any(key in self.stated for key in _FSDP) or config.offload != OFFLOADS["none"]
+        saves_nothing = shape.pp > 1 or shape.shard * shape.cp == 1
+        if fixed or saves_nothing or self.strategy(config, shape).reshard_policy.whole_gradients:
             return [config.fsdp]
-        whole_weights = replace(config.fsdp, reshard_after_forward=False, accumulate="sharded")
-        return [replace(whole_weights, accumulate="whole"), whole_weights, config.fsdp]
+        unsharded = replace(config.fsdp, reshard_after_forward=False, accumulate="sharded")
+        return [replace(unsharded, accumulate="whole"), unsharded, config.fsdp]
 
     def _micro_batches(self, shape: MeshShape) -> list[TrainConfig]:
-        """From four times the trainer's default, in halves, down to one row."""
+        """Return the micro-batches to try: from four times the trainer's default, halving down to 1."""
         train, usual = self.config.train, Slicing.choose(self.config, shape, self.cluster.device_type)
         if "train.micro_batch" in self.stated:
             return [replace(train, micro_batch=train.micro_batch or usual.rows)]
@@ -247,74 +263,61 @@ class Planner:
         return [replace(train, micro_batch=most >> times) for times in range(most.bit_length())]
 
     def _leanest(self, shape: MeshShape) -> Candidate:
-        """The most offload that the host can take, with the most recomputation and the least micro-batch."""
-        by_offload = {setting.config.offload: setting for setting in self._settings(shape)}
-        for setting in reversed(by_offload.values()):
-            if self._host_holds(entry := self.evaluate(setting)):
+        """Return the candidate with the least device memory on this mesh, among those that fit the host."""
+        by_offload = {strategy.config.offload: strategy for strategy in self._strategies(shape)}
+        for strategy in reversed(by_offload.values()):
+            candidate = Candidate(strategy, self.budget)
+            if candidate.fits_host:
                 break
-        return entry
+        return candidate
 
-    def _holds_any(self, world: int) -> bool:
+    def _any_fits(self, world: int) -> bool:
         try:
             shapes = self.shapes(world)
         except UsageError:
             return False
-        return any(self.fits(self._leanest(shape)) for shape in shapes)
-
-    def needs(self, entry: Candidate) -> str:
-        """Say what memory an entry that does not fit needs, and what there is."""
-        if self._host_holds(entry):
-            return f"{self.device_bytes(entry) / GIB:.3g} GiB a device, of {self.budget / GIB:.3g}"
-        return (
-            f"{self._node_bytes(entry) / GIB:,.1f} GiB of a node's host memory, "
-            f"of plan.host_memory_gib={self.config.plan.host_memory_gib:g}"
-        )
-
-    def _node_bytes(self, entry: Candidate) -> int:
-        return entry.host.total * min(self.cluster.per_node, entry.setting.shape.size)
-
-    def _host_holds(self, entry: Candidate) -> bool:
-        return self._node_bytes(entry) <= self.config.plan.host_memory_gib * GIB
+        return any(self._leanest(shape).fits for shape in shapes)
 
 
 def cheapest_change(planner: Planner, world: int) -> tuple[list[str], Candidate] | None:
-    """Return the overrides with which the run would fit the same devices, and the layout that they allow."""
+    """Return the overrides with which the run would fit the same devices, and its best candidate then."""
     keys: set[str] = set()
     changes = [change for change in _CHANGES if _is_fixed(planner, change)]
     for change in changes:
         keys.update(change)
-        if entry := _best_with(planner, world, keys):
+        candidate = _best_with(planner, world, keys)
+        if candidate:
             break
     else:
         return None
     for cheaper in reversed(changes[: changes.index(change)]):  # which may no longer be needed
-        if without := _best_with(planner, world, keys.difference(cheaper)):
-            keys, entry = keys.difference(cheaper), without
-    return _differences(planner, entry, keys), entry
+        without = _best_with(planner, world, keys.difference(cheaper))
+        if without:
+            keys, candidate = keys.difference(cheaper), without
+    return _differences(planner, candidate, keys), candidate
 
 
 def quicker_than_offload(planner: Planner, best: Candidate) -> tuple[list[str], Candidate] | None:
-    """Return a change of a fixed key that beats `best`, if the search had to add offload to make that fit."""
-    if best.setting.config.offload == planner.config.offload:
+    """Return a change of stated keys that is faster than `best`, if the search had to add offload to that."""
+    if best.strategy.config.offload == planner.config.offload:
         return None
-    as_asked, world = (
-        planner.with_config(planner.config, {*planner.stated, *_OFFLOAD}),
-        best.setting.shape.size,
-    )
-    if as_asked.best(world, 1):
+    as_asked = planner.with_config(planner.config, {*planner.stated, *_OFFLOAD})
+    world = best.strategy.shape.size
+    if as_asked.best(world):
         return None
     change = cheapest_change(as_asked, world)
-    return change if change and planner.cost(change[1]) < planner.cost(best) else None
+    return change if change and change[1].cost < best.cost else None
 
 
 def _is_fixed(planner: Planner, keys: tuple[str, ...]) -> bool:
+    """Return True if the search may not vary some of these keys."""
     if keys == _CHECKPOINTING:  # the search never varies it
         return planner.config.checkpointing.mode == "async"
     return any(key in planner.stated for key in keys)
 
 
 def _best_with(planner: Planner, world: int, keys: set[str]) -> Candidate | None:
-    """Return the best layout that fits when these keys may change."""
+    """Return the best candidate that fits when these keys may change."""
     config = planner.config
     if keys.issuperset(_FSDP):
         config = replace(config, fsdp=replace(config.fsdp, reshard_after_forward=True, accumulate="sharded"))
@@ -322,28 +325,25 @@ def _best_with(planner: Planner, world: int, keys: set[str]) -> Candidate | None
         config = replace(config, checkpointing=replace(config.checkpointing, mode="sync"))
     relaxed = planner.with_config(config, set(planner.stated) - keys.difference(_FSDP))
     try:
-        return next(iter(relaxed.best(world, 1)), None)
+        return relaxed.best(world)
     except UsageError:  # the trainer refuses these settings together
         return None
 
 
-def _differences(planner: Planner, entry: Candidate, keys: set[str]) -> list[str]:
-    """Return overrides for those of `keys` in which the entry differs from what the user asked for."""
-    setting, asked = entry.setting, planner.config
-    config, lines = setting.config, []
+def _differences(planner: Planner, candidate: Candidate, keys: set[str]) -> list[str]:
+    """Return overrides for those of `keys` in which the candidate differs from what the user asked for."""
+    strategy, asked = candidate.strategy, planner.config
+    config, lines = strategy.config, []
     if "train.micro_batch" in keys and config.train.micro_batch != asked.train.micro_batch:
         lines.append(f"train.micro_batch={config.train.micro_batch}")
     if keys.issuperset(_FSDP) and config.fsdp != asked.fsdp:
-        lines += setting.fsdp_overrides()
+        lines += strategy.fsdp_overrides()
     if "recompute.mode" in keys and config.recompute != asked.recompute:
         lines.append(f"recompute.mode={config.recompute.mode}")
-    for name, degree in vars(setting.shape).items():
-        if (
-            f"mesh.{name}" in keys
-            and f"mesh.{name}" in planner.stated
-            and degree != getattr(asked.mesh, name)
-        ):
-            lines.append(f"mesh.{name}={degree}")
+    for name, degree in vars(strategy.shape).items():
+        key = f"mesh.{name}"
+        if key in keys and key in planner.stated and degree != getattr(asked.mesh, name):
+            lines.append(f"{key}={degree}")
     for name, value in vars(config.offload).items():
         if f"offload.{name}" in keys and value != getattr(asked.offload, name):
             lines.append(f"offload.{name}={str(value).lower()}")

@@ -23,7 +23,7 @@ from launcher.planner.trace import Trace
 
 @dataclass(frozen=True)
 class Count:
-    """Of parameters, on one rank of a tensor-parallel group."""
+    """Numbers of parameters on one rank of a tensor-parallel group, before FSDP shards them."""
 
     total: float = 0
     trained: float = 0
@@ -43,18 +43,18 @@ class Count:
 class Layer:
     block: int | None  # None: the embedding
     unit: Count  # what FSDP gathers for this layer alone
-    loose: Count  # what it leaves to the root
+    in_root: Count  # what belongs to FSDP's root unit
 
 
 @dataclass(frozen=True)
-class StageShare:
-    """The layers of one place in the pipeline, in the order of the forward pass."""
+class StageParameters:
+    """The parameters of one pipeline rank, with its layers in the order of the forward pass."""
 
-    place: int
+    pp_rank: int
     layers: tuple[Layer, ...]
-    root: Count  # with the layers' loose parameters
+    root: Count  # FSDP's root unit, including the layers' `in_root`
     everything: Count
-    head: Count  # that the loss applies, if the last stage is here
+    head: Count  # zero unless this is the last stage
     is_last: bool
 
     @property
@@ -62,7 +62,9 @@ class StageShare:
         return [layer.block for layer in self.layers if layer.block is not None]
 
 
-class Shares:
+class Partition:
+    """Counts how a model's parameters are divided by pipeline, tensor and expert parallelism."""
+
     def __init__(self, spec: ModelSpec, config: Config) -> None:
         self.network, self.plan, self.config = spec.network, spec.plan, config
         self.blocks = self.plan.blocks_of(self.network)
@@ -78,48 +80,49 @@ class Shares:
         self.tied = _parameters(self.embedding) & _parameters(self.head)
         self.experts = _parameters(*self.plan.experts_of(self.network))
         self.expert_size = spec.expert_size()
-        self.of, self._block = cache(self._of), cache(self._count_block)
-        self.pinned_ratio = cache(self._pinned_ratio)
+        self.stages, self._block = cache(self._stages), cache(self._count_block)
+        self.pinning_overhead = cache(self._pinning_overhead)
 
-    def _pinned_ratio(self, ranks: int) -> float:
+    def _pinning_overhead(self, ranks: int) -> float:
         """Return the factor by which torch's rounding enlarges a rank's shards, if each is pinned alone."""
-        shards = [-(-parameter.numel() // ranks) for parameter in self.network.parameters()]
+        shards = [math.ceil(parameter.numel() / ranks) for parameter in self.network.parameters()]
         return sum(map(rounded_size, shards)) / sum(shards)
 
-    def _of(self, tp: int, pp: int, ep: float = 1) -> list[StageShare]:
-        """One for each place that differs from those before it, which hold more micro-batches.
+    def _stages(self, tp: int, pp: int, ep: float = 1) -> list[StageParameters]:
+        """Return the parameters of each distinct pipeline rank, with the experts split `ep` ways.
 
-        The experts are counted as split `ep` ways.
+        Of ranks with the same layers only the first is listed, since it holds the most micro-batches.
         """
         spans = [range(len(self.blocks))]
         if pp > 1:
             from launcher.parallel.pipeline import stage_blocks  # slow to import
 
             spans = stage_blocks(self.network, self.plan, pp, self.config.mesh.stages(pp))
-        shares: dict[object, StageShare] = {}
-        for place in range(pp):
-            blocks = [index for span in spans[place::pp] for index in span]
-            if (kind := (len(blocks), place == 0, place == pp - 1)) not in shares:
-                shares[kind] = self._share(place, blocks, tp, pp, ep)
-        return list(shares.values())
+        stages: dict[object, StageParameters] = {}
+        for pp_rank in range(pp):
+            blocks = [index for span in spans[pp_rank::pp] for index in span]
+            kind = len(blocks), pp_rank == 0, pp_rank == pp - 1
+            if kind not in stages:
+                stages[kind] = self._stage(pp_rank, blocks, tp, pp, ep)
+        return list(stages.values())
 
-    def _share(self, place: int, blocks: list[int], tp: int, pp: int, ep: float) -> StageShare:
+    def _stage(self, pp_rank: int, blocks: list[int], tp: int, pp: int, ep: float) -> StageParameters:
         def vocabulary(parameters: set[nn.Parameter]) -> Count:
             return self._count((p, 1 if len(p) % tp else tp) for p in parameters)
 
         layers = [self._block(index, tp, ep) for index in blocks]
-        if place == 0 and self.blocks:
+        if pp_rank == 0 and self.blocks:
             table = vocabulary(_parameters(self.embedding))
-            # A tie keeps the embedding in the root, unless a pipeline parts it from the head.
+            # A tied embedding stays in the root unit, unless a pipeline separates it from the head.
             alone = _parameters(self.embedding) & self.in_units or (
                 self.tied and pp > 1 and self.config.fsdp.wrap == "block"
             )
             if alone:
-                layers.insert(0, Layer(None, unit=table, loose=Count()))
+                layers.insert(0, Layer(None, unit=table, in_root=Count()))
             else:
-                layers.insert(0, Layer(None, unit=Count(), loose=table))
-        root, head = sum((layer.loose for layer in layers), Count()), Count()
-        if place == pp - 1:
+                layers.insert(0, Layer(None, unit=Count(), in_root=table))
+        root, head = sum((layer.in_root for layer in layers), Count()), Count()
+        if pp_rank == pp - 1:
             head = vocabulary(_parameters(self.head))
             placed = _parameters(self.head)
             if self.blocks:
@@ -128,7 +131,7 @@ class Shares:
             counted = self.tied if pp == 1 and self.blocks else set()  # as the embedding
             root += vocabulary(_parameters(self.head) - counted)
         everything = sum((layer.unit for layer in layers), root)
-        return StageShare(place, tuple(layers), root, everything, head, is_last=place == pp - 1)
+        return StageParameters(pp_rank, tuple(layers), root, everything, head, is_last=pp_rank == pp - 1)
 
     def _count_block(self, index: int, tp: int, ep: float) -> Layer:
         block = self.blocks[index]
@@ -154,7 +157,7 @@ def _parameters(*modules: nn.Module | None) -> set[nn.Parameter]:
 
 @dataclass(frozen=True)
 class StateBytes:
-    """One rank's shards of what lasts from step to step, and of the gradients."""
+    """The bytes of one rank's shards of the weights, the gradients and the optimizer's state."""
 
     weights: float
     lora_base: float  # the part of the weights that no checkpoint holds
@@ -164,13 +167,15 @@ class StateBytes:
 
 
 @dataclass(frozen=True)
-class Setting:
+class Strategy:
+    """One way to run a config on a mesh, with what the trainer would derive from it."""
+
     config: Config
     shape: MeshShape
     slicing: Slicing
     reshard_policy: ReshardPolicy
     traces: BlockTraces
-    shares: Shares
+    partition: Partition
 
     @property
     def shards(self) -> int:
@@ -180,20 +185,18 @@ class Setting:
     def expert_shards(self) -> int:
         return self.shards * self.shape.tp // self.shape.ep
 
-    def stage_shares(self) -> list[StageShare]:
-        """As they are when gathered."""
-        return self.shares.of(self.shape.tp, self.shape.pp, self.shape.ep)
+    def stages(self) -> list[StageParameters]:
+        """Return the parameters of each distinct pipeline rank, as they are once FSDP has gathered them."""
+        return self.partition.stages(self.shape.tp, self.shape.pp, self.shape.ep)
 
-    def stored(self, share: StageShare) -> StageShare:
-        """The same stage, counted so that a rank stores one part in `shards` of it."""
-        return self._counted(share, self.shape.tp)
+    def stored(self, stage: StageParameters) -> StageParameters:
+        """Return the stage's counts such that dividing them by `shards` gives what one rank stores."""
+        return self._with_experts_split(stage, self.shape.tp)
 
-    def state_bytes(self, share: StageShare) -> StateBytes:
-        count, fp32 = self.stored(share).everything, 4 / self.shards
-        saved, lora_base = (
-            fp32 * (count.total - count.lora_base),
-            self.itemsize * count.lora_base / self.shards,
-        )
+    def state_bytes(self, stage: StageParameters) -> StateBytes:
+        count, fp32 = self.stored(stage).everything, 4 / self.shards
+        saved = fp32 * (count.total - count.lora_base)
+        lora_base = self.itemsize * count.lora_base / self.shards
         return StateBytes(
             weights=saved + lora_base,
             lora_base=lora_base,
@@ -212,16 +215,16 @@ class Setting:
             f"fsdp.accumulate={'whole' if self.reshard_policy.whole_gradients else 'sharded'}",
         ]
 
-    def without_experts(self, share: StageShare) -> StageShare:
-        return self._counted(share, math.inf)
+    def without_experts(self, stage: StageParameters) -> StageParameters:
+        return self._with_experts_split(stage, math.inf)
 
-    def _counted(self, share: StageShare, ways: float) -> StageShare:
-        shares = self.shares.of(self.shape.tp, self.shape.pp, ways)
-        return next(other for other in shares if other.place == share.place)
+    def _with_experts_split(self, stage: StageParameters, ways: float) -> StageParameters:
+        stages = self.partition.stages(self.shape.tp, self.shape.pp, ways)
+        return next(other for other in stages if other.pp_rank == stage.pp_rank)
 
     @property
     def tokens(self) -> int:
-        """Of a micro-batch on one rank. The ranks of a tensor-parallel group have the same ones."""
+        """The number of tokens in a rank's micro-batch. A tensor-parallel group shares the same ones."""
         return self.slicing.rows * self.slicing.length // self.shape.cp
 
     @property
@@ -234,28 +237,28 @@ class Setting:
 
     @property
     def hidden_bytes(self) -> float:
-        """Of what one block hands to the next."""
+        """The bytes of the hidden states that one block hands to the next."""
         return self.tokens / self.shape.tp * self.traces.spec.width * self.itemsize
 
     @property
-    def stages_here(self) -> int:
+    def stages_per_rank(self) -> int:
         return self.config.mesh.stages(self.shape.pp) // self.shape.pp
 
-    def transfers(self, share: StageShare) -> int:
-        """Of a step. A stage sends each micro-batch on and its gradient back, except at the two ends."""
-        ends = [share.place == 0, share.is_last].count(True)
-        return (2 * self.stages_here - ends) * self.slicing.count
+    def transfers(self, stage: StageParameters) -> int:
+        """Count a step's pipeline sends: each micro-batch on and its gradient back, except at the ends."""
+        pipeline_ends = [stage.pp_rank == 0, stage.is_last].count(True)
+        return (2 * self.stages_per_rank - pipeline_ends) * self.slicing.count
 
     def block(self, index: int) -> Trace:
         return self.traces.block(index, self.shape, self.config.recompute.mode)
 
     @property
     def offloads_all_saved(self) -> bool:
-        """Uncompiled, recomputation hides all but a block's input from activation offload."""
+        """Whether offload sees all saved activations. Uncompiled recomputation shows it only the input."""
         return self.config.recompute.mode == "none" or self.traces.compiled
 
-    def parked_bytes(self, index: int) -> float:
-        """Return what activation offload takes from a block."""
+    def offloaded_bytes(self, index: int) -> float:
+        """Return the bytes of a block's activations that are offloaded to the host."""
         if not self.config.offload.activations:
             return 0
         if self.offloads_all_saved:

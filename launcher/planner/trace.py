@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from launcher.common import compat
 
-ROWS = 10_007
+TRACED_BATCH = 10_007
 _MATMULS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm)
 # Besides the operators that torch tags as pointwise.
 _FUSIBLE = {
@@ -28,35 +28,53 @@ _FUSIBLE = {
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes of one micro-batch, above what was held before its forward pass."""
+    """The bytes that one micro-batch needs, beyond those held before its forward pass."""
 
-    kept: float = 0  # between the two passes
-    forward: float = 0  # at the height of that pass
+    kept: float = 0  # saved for the backward pass
+    forward: float = 0  # at the peak of that pass
     backward: float = 0  # likewise, with the gradients of the weights
 
 
+@dataclass(frozen=True)
+class _Operation:
+    """One call of an operator. Storages are numbered, and those from before the trace are left out."""
+
+    is_fusible: bool
+    reads: tuple[int, ...]
+    creates: tuple[int, ...]
+
+
 class Trace:
-    def __init__(self, run: Callable[[], Any], columns: int, *, ring: bool, compiled: bool = False) -> None:
-        """`run` is a forward pass over ROWS rows of `columns` tokens. It always runs uncompiled."""
-        self.flops = 0.0  # of the matrix products of both passes, a token
+    """The allocations and FLOPs of a forward and a backward pass through a part of a model."""
+
+    def __init__(self, run: Callable[[], Any], length: int, *, ring: bool, compiled: bool = False) -> None:
+        """Trace `run`, a forward pass over TRACED_BATCH sequences of `length` tokens.
+
+        It always runs uncompiled. With `compiled`, the effect of fusion on memory is estimated.
+        """
+        self.flops = 0.0  # per token, of the matmuls of both passes
         self.attention_passes = 0  # forward ones: recomputation may add a second
-        self.query_width = self.kv_width = 0.0  # numbers a token, the latter of keys and values together
-        self._tokens, self._ring = ROWS * columns, ring
+        self.query_width = self.kv_width = 0.0  # values per token; the latter of keys and values together
+        self._tokens, self._ring = TRACED_BATCH * length, ring
         self._sizes: list[tuple[float, float]] = []  # of each storage, in bytes: fixed, and for each token
-        self._numbers = WeakIdKeyDictionary()  # a storage's place in `_sizes`; None if it was there before
-        self._operations: list[Operation] = []
+        self._numbers = WeakIdKeyDictionary()  # a storage's index in `_sizes`; None if it was there before
+        self._operations: list[_Operation] = []
         self._freed_after: dict[int, int] = {}  # from a storage to an operation
 
         with compat.WatchOperators(self._watch):
             output = compat.tensors_in(run())[0]
-            backward_start = len(self._operations)
+            backward_start, self.forward_flops = len(self._operations), self.flops
             if output.requires_grad:
                 output.backward(torch.empty_like(output))
-        lifetimes = self._lifetimes()
+        lifetimes = {  # the first and the last operation during which each storage is allocated
+            storage: (index, self._freed_after.get(storage, len(self._operations)))
+            for index, operation in enumerate(self._operations)
+            for storage in operation.creates
+        }
         if compiled:
             results = [storage for storage in lifetimes if storage not in self._freed_after]
-            sizes = [fixed + each * columns for fixed, each in self._sizes]
-            lifetimes = compiled_lifetimes(self._operations, backward_start, sizes, results)
+            sizes = [fixed + per_token * length for fixed, per_token in self._sizes]
+            lifetimes = _compiled_lifetimes(self._operations, backward_start, sizes, results)
 
         changes = np.zeros((len(self._operations) + 2, 2))
         for storage, (first, last) in lifetimes.items():
@@ -64,7 +82,7 @@ class Trace:
             changes[last + 1] -= self._sizes[storage]
         self._held, self._backward_start = np.cumsum(changes, axis=0), backward_start
         kept = [storage for storage, (first, last) in lifetimes.items() if first < backward_start <= last]
-        self.storages = sum(any(self._sizes[storage]) for storage in kept)  # between the two passes
+        self.storages = sum(any(self._sizes[storage]) for storage in kept)  # saved for the backward pass
         self._kept = np.sum([(0, 0), *(self._sizes[storage] for storage in kept)], axis=0)
         self.footprint = cache(self._footprint)
 
@@ -73,16 +91,8 @@ class Trace:
         forward, backward = np.split(self._held @ (1, tokens), [self._backward_start])
         return Footprint(kept, float(forward.max(initial=kept)), float(backward.max(initial=kept)))
 
-    def _lifetimes(self) -> dict[int, tuple[int, int]]:
-        """Return, for each storage, the first and the last operation during which it was allocated."""
-        return {
-            storage: (index, self._freed_after.get(storage, len(self._operations)))
-            for index, operation in enumerate(self._operations)
-            for storage in operation.creates
-        }
-
-    def _allocate(self, fixed: float, each: float) -> int:
-        self._sizes.append((fixed, each))
+    def _allocate(self, fixed: float, per_token: float) -> int:
+        self._sizes.append((fixed, per_token))
         return len(self._sizes) - 1
 
     def _free(self, storage: int) -> None:
@@ -94,7 +104,9 @@ class Trace:
         for storage in (tensor.untyped_storage() for tensor in outputs):
             if storage not in self._numbers:  # a view allocates nothing
                 size = storage.nbytes()
-                number = self._allocate(size, 0) if size % ROWS else self._allocate(0, size / self._tokens)
+                number = (
+                    self._allocate(size, 0) if size % TRACED_BATCH else self._allocate(0, size / self._tokens)
+                )
                 self._numbers[storage] = number
                 created.append(number)
                 weakref.finalize(storage, self._free, number)
@@ -106,8 +118,8 @@ class Trace:
             self._freed_after[scratch[0]] = len(self._operations)
         if created or operator.name().partition(".")[0].endswith("_"):  # the latter works in place
             reads = tuple(number for number in numbers if number is not None)
-            fusible = bool(created) and is_fusible(operator)
-            self._operations.append(Operation(fusible, reads, (*created, *scratch)))
+            fusible = torch.Tag.pointwise in operator.tags or operator.overloadpacket.__name__ in _FUSIBLE
+            self._operations.append(_Operation(fusible and bool(created), reads, (*created, *scratch)))
         self._count_flops(operator, inputs, outputs)
 
     def _count_flops(self, operator: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
@@ -123,25 +135,15 @@ class Trace:
             self.kv_width = 2 * inputs[1].numel() / self._tokens
 
 
-@dataclass(frozen=True)
-class Operation:
-    """One call of an operator. Storages go by number, and those from before the trace are left out."""
-
-    is_fusible: bool
-    reads: tuple[int, ...]
-    creates: tuple[int, ...]
-
-
-def is_fusible(operator: Any) -> bool:
-    return torch.Tag.pointwise in operator.tags or operator.overloadpacket.__name__ in _FUSIBLE
-
-
-def compiled_lifetimes(
-    operations: Sequence[Operation], backward_start: int, sizes: Sequence[float], results: Collection[int]
+def _compiled_lifetimes(
+    operations: Sequence[_Operation], backward_start: int, sizes: Sequence[float], results: Collection[int]
 ) -> dict[int, tuple[int, int]]:
-    """Return, for each storage that is still allocated, the operations that create it and last read it.
+    """Return, for each storage that survives `torch.compile`, the operations that create and last read it.
 
-    `results` are the storages that outlive the block: its output and its gradients.
+    Running the compiler for every strategy would take minutes, so this applies its two main rules to the
+    uncompiled trace. A tensor that only passes between fusible operators is never stored. A tensor that the
+    backward pass can cheaply compute again is not saved for it. `results` are the storages that outlive the
+    block: its output and its gradients.
     """
     graph = _Graph(operations)
     stored = {*results}
@@ -155,29 +157,29 @@ def compiled_lifetimes(
     for index, operation in enumerate(operations):
         if operation.is_fusible and stored.isdisjoint(operation.creates):
             continue  # it runs as a part of the kernels that read its result
-        at_hand = stored
+        available = stored
         if index >= backward_start:
-            at_hand = saved | {storage for storage in stored if graph.created_at[storage] >= backward_start}
+            available = saved | {storage for storage in stored if graph.created_at[storage] >= backward_start}
         for storage in operation.reads:
-            last_read.update(dict.fromkeys(graph.sources(storage, at_hand), index))
+            last_read.update(dict.fromkeys(graph.sources(storage, available), index))
     last_read.update(dict.fromkeys(results, len(operations)))
     return {storage: (graph.created_at[storage], last) for storage, last in last_read.items()}
 
 
 class _Graph:
-    def __init__(self, operations: Sequence[Operation]) -> None:
+    def __init__(self, operations: Sequence[_Operation]) -> None:
         self.operations = operations
         self.created_at = {
             storage: index for index, operation in enumerate(operations) for storage in operation.creates
         }
 
-    def sources(self, storage: int, at_hand: Collection[int]) -> Iterator[int]:
+    def sources(self, storage: int, available: Collection[int]) -> Iterator[int]:
         """Yield the storages that a fused kernel must read in order to have the values of `storage`."""
         waiting, seen = [storage], {storage}
         while waiting:
             current = waiting.pop()
             creator = self.operations[self.created_at[current]]
-            if current in at_hand or not creator.is_fusible:
+            if current in available or not creator.is_fusible:
                 yield current
             else:
                 waiting += set(creator.reads) - seen
@@ -189,7 +191,8 @@ def _choose_saved(graph: _Graph, backward_start: int, sizes: Sequence[float]) ->
     saved, optional = set(), set()
     for operation in graph.operations[backward_start:]:
         for storage in operation.reads:
-            if (created_at := graph.created_at[storage]) >= backward_start:
+            created_at = graph.created_at[storage]
+            if created_at >= backward_start:
                 continue
             if operation.is_fusible and graph.operations[created_at].is_fusible:
                 optional.add(storage)

@@ -1,1 +1,1 @@
-"""Measuring a run and showing it."""
+"""Measuring a run, logging its metrics, and reporting on runs and sweeps."""

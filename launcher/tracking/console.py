@@ -1,10 +1,9 @@
-"""The terminal and train.log."""
+"""Logging to the terminal and to train.log, and the progress bar."""
 
 import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from tqdm import tqdm
 
@@ -13,7 +12,7 @@ from launcher.common.redaction import redact
 from launcher.parallel.world import World
 from launcher.storage.files import Location, writing
 from launcher.storage.journal import Journal, open_journal
-from launcher.tracking.sinks import FIELDS
+from launcher.tracking.sinks import FIELDS, Record
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +26,7 @@ class _Terminal(logging.Handler):
 
 
 class LogFile(logging.Handler):
-    """train.log. It holds its lines back until `open`, so that a refused command leaves no trace there."""
+    """Writes train.log. It holds lines back until `open`, so that a refused command leaves no trace there."""
 
     def __init__(self, path: Location | None) -> None:
         super().__init__()
@@ -52,7 +51,7 @@ class LogFile(logging.Handler):
 
 @contextmanager
 def logging_to(world: World, path: Location | None = None) -> Iterator[LogFile]:
-    """Send rank 0's log to the terminal and to `path`. Another rank is heard only when it ends the job."""
+    """Send rank 0's log to the terminal and to `path`. Other ranks log only the errors that end the job."""
     logger = logging.getLogger("launcher")
     file = LogFile(path if world.is_main else None)
     before = logger.handlers, logger.level, logger.propagate
@@ -69,7 +68,7 @@ def logging_to(world: World, path: Location | None = None) -> Iterator[LogFile]:
 
 
 class Console:
-    """A progress bar on a terminal, and a line for each logged step anywhere else."""
+    """Shows metrics: as a progress bar on a terminal, and elsewhere as a line for each record."""
 
     def __init__(self, first_step: int, steps: int) -> None:
         self.steps, self.brief = steps, ""
@@ -80,31 +79,35 @@ class Console:
     def advance(self) -> None:
         self.bar.update()
 
-    def write(self, row: dict[str, Any]) -> None:
-        place = f"step {row['step']:>{len(str(self.steps))}}/{self.steps}"
+    def write(self, record: Record) -> None:
+        position = f"step {record['step']:>{len(str(self.steps))}}/{self.steps}"
         others = "".join(
-            f"  {name} {_number(value, '.4g')}" for name, value in row.items() if name not in FIELDS
+            f"  {name} {_number(value, '.4g')}" for name, value in record.items() if name not in FIELDS
         )
-        if "eval_loss" in row:
-            tokens = f"{row['eval_tokens']:,}"
+        if "eval_loss" in record:
+            tokens = f"{record['eval_tokens']:,}"
             log.info(
-                "%s  held-out loss %s over %s tokens%s", place, _number(row["eval_loss"]), tokens, others
+                "%s  held-out loss %s over %s tokens%s",
+                position,
+                _number(record["eval_loss"]),
+                tokens,
+                others,
             )
             return
         in_bar = {"in_bar": not self.bar.disable}
-        if "loss" not in row:
+        if "loss" not in record:
             self.bar.set_postfix_str(self.brief + others, refresh=False)
-            log.info("%s%s", place, others, extra=in_bar)
+            log.info("%s%s", position, others, extra=in_bar)
             return
-        self.brief = f"loss {_number(row['loss'])}  {row['tokens_per_s']:,.0f} tokens/s"
+        self.brief = f"loss {_number(record['loss'])}  {record['tokens_per_s']:,.0f} tokens/s"
         detail = (
-            f"grad norm {_number(row['grad_norm'])}  lr {row['lr']:.2e}  "
-            f"mfu {row['mfu']:.0%}  memory {row['peak_memory_bytes'] / 2**30:.2f} GiB"
+            f"grad norm {_number(record['grad_norm'])}  lr {record['lr']:.2e}  "
+            f"mfu {record['mfu']:.0%}  memory {record['peak_memory_bytes'] / 2**30:.2f} GiB"
         )
-        if "epoch" in row:
-            detail += f"  epoch {row['epoch']:.2f}"
+        if "epoch" in record:
+            detail += f"  epoch {record['epoch']:.2f}"
         self.bar.set_postfix_str(self.brief + others, refresh=False)
-        log.info("%s  %s  %s%s", place, self.brief, detail, others, extra=in_bar)
+        log.info("%s  %s  %s%s", position, self.brief, detail, others, extra=in_bar)
 
     def close(self) -> None:
         self.bar.close()

@@ -1,4 +1,4 @@
-"""Metrics are sums and counts by name, which add up over micro-batches and ranks to the same means."""
+"""Metrics as named sums and counts, which give the same means over any micro-batches and ranks."""
 
 from collections.abc import Callable
 
@@ -12,6 +12,7 @@ from launcher.tracking.sinks import FIELDS
 
 
 def check_name(name: object, whose: str) -> None:
+    """Raise UsageError unless `name` can name a user's metric. `whose` begins the message."""
     if not isinstance(name, str) or not name or name in FIELDS:
         raise UsageError(
             f"{whose} has a metric named {name!r}; use any text but the trainer's own: {', '.join(FIELDS)}."
@@ -19,6 +20,8 @@ def check_name(name: object, whose: str) -> None:
 
 
 class Metrics:
+    """Sums and counts by name."""
+
     def __init__(self) -> None:
         self.sums: dict[str, Tensor | float] = {}
         self.counts: dict[str, Tensor | float] = {}
@@ -28,15 +31,15 @@ class Metrics:
         self.counts[name] = self.counts.get(name, 0) + count
 
     def add_mean(self, name: str, values: Tensor) -> None:
-        """Each of `values` counts once."""
+        """Add `values` to a metric, with a count of one for each."""
         self.add(name, values.detach().sum(dtype=torch.float64), values.numel())
 
     def means(self) -> dict[str, float]:
-        """A mean over nothing is 0."""
+        """Return each sum divided by its count. A count of 0 is taken as 1."""
         return {name: float(total) / (float(self.counts[name]) or 1) for name, total in self.sums.items()}
 
     def gathered(self, world: World) -> "Metrics":
-        """The total of all ranks, whichever names each has. Collective, and waits for the device."""
+        """Return the total over all ranks, whichever names each has. Collective, and waits for the device."""
         own = {name: (float(total), float(self.counts[name])) for name, total in self.sums.items()}
         total = Metrics()
         for found in world.gather(own):
@@ -56,7 +59,10 @@ class Reducer:
         self.world, self.names = world, names
 
     def start(self, metrics: Metrics) -> tuple[dict[str, Tensor], Callable[[], Metrics]]:
-        """The sums of the known names on the device, and a function that reads all. Both are collective."""
+        """Start the all-reduce. Return the known names' sums on the device, and a function to read all.
+
+        This call and that function are both collective.
+        """
         names, new = list(self.names), Metrics()
         for name in metrics.sums.keys() - names:
             new.add(name, metrics.sums[name], metrics.counts[name])
@@ -84,7 +90,7 @@ class Reducer:
 
 
 def _start_reading(tensor: Tensor) -> Callable[[], list[float]]:
-    """The result waits for the work that is queued now, and not for what comes after it."""
+    """Start copying a tensor to the host. Return a function that waits for that, and for no later work."""
     if not tensor.is_cuda:
         return tensor.tolist
     copy = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor, non_blocking=True)

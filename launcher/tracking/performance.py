@@ -9,11 +9,11 @@ from functools import cache
 from typing import Self
 
 import torch
-import torch.distributed as dist
 
 from launcher.common import compat
 from launcher.config.schema import ProfileConfig
 from launcher.kernels.matmul import matmul, matmul_dtype
+from launcher.modeling.spec import Flops
 from launcher.parallel.world import World
 from launcher.storage.files import on_disk
 from launcher.storage.rundir import RunDirectory
@@ -25,41 +25,9 @@ log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_PEAKS = 3
 
 
-def peak_memory(device: torch.device) -> int:
-    """Since the process began: bytes of tensors on a GPU, and of the whole process on a CPU."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-class Meter:
-    def __init__(self, world: World, dtype: torch.dtype, flops_per_token: int, flops_per_score: int) -> None:
-        self.world, self.flops_per_token, self.flops_per_score = world, flops_per_token, flops_per_score
-        self.dtype, self.peak = dtype, peak_flops(world.device, dtype)
-        self.restart()
-
-    def restart(self) -> None:
-        self.tokens, self.flops, self.since = 0, 0, time.perf_counter()
-
-    def add(self, tokens: int, scores: int) -> None:
-        self.tokens += tokens
-        self.flops += tokens * self.flops_per_token + scores * self.flops_per_score
-
-    def read(self) -> dict[str, float]:
-        """Over the wall-clock time since the last reading, evaluation and saving included. Collective."""
-        memory = torch.tensor(peak_memory(self.world.device))
-        dist.all_reduce(memory, dist.ReduceOp.MAX, self.world.host_group)
-        seconds = time.perf_counter() - self.since
-        rate, flops = self.tokens / seconds, self.flops / seconds / self.world.size
-        self.restart()
-        if self.world.device.type == "cpu" and seconds > _SECONDS_BETWEEN_PEAKS:
-            self.peak = max(self.peak, peak_flops(self.world.device, self.dtype, repeats=1))
-        return {"tokens_per_s": rate, "mfu": flops / self.peak, "peak_memory_bytes": int(memory)}
-
-
 @dataclass(frozen=True)
 class Gpu:
-    """The maker's nominal figures."""
+    """The maker's nominal figures for a GPU, which MFU and `plan` go by."""
 
     name: str  # a part of the name that the driver gives
     tflops: float  # dense, 16-bit
@@ -71,7 +39,7 @@ class Gpu:
     per_node: int = 8
 
 
-# The first name found in a device's name counts.
+# A device is taken for the first of these whose name is a part of its own.
 GPUS = (
     Gpu("GB200", 2500, 80, 184, 900, 50, (10, 0), per_node=4),
     Gpu("B200", 2250, 75, 178, 900, 50, (10, 0)),
@@ -91,13 +59,50 @@ GPUS = (
 )
 
 
+class Meter:
+    """Measures throughput, MFU and peak memory between one reading and the next."""
+
+    def __init__(self, world: World, dtype: torch.dtype, cost: Flops) -> None:
+        self.world, self.cost = world, cost
+        self.dtype, self.peak = dtype, peak_flops(world.device, dtype)
+        self.restart()
+
+    def restart(self) -> None:
+        self.tokens, self.flops, self.since = 0, 0, time.perf_counter()
+
+    def add(self, tokens: int, attention_pairs: int) -> None:
+        self.tokens += tokens
+        self.flops += tokens * self.cost.per_token + attention_pairs * self.cost.per_pair
+
+    def read(self) -> dict[str, float]:
+        """Return the figures since the last reading, evaluation and saving included. Collective."""
+        memory = self.world.highest(peak_memory(self.world.device))
+        seconds = time.perf_counter() - self.since
+        rate, flops = self.tokens / seconds, self.flops / seconds / self.world.size
+        self.restart()
+        if self.world.device.type == "cpu" and seconds > _SECONDS_BETWEEN_PEAKS:
+            self.peak = max(self.peak, peak_flops(self.world.device, self.dtype, repeats=1))
+        return {"tokens_per_s": rate, "mfu": flops / self.peak, "peak_memory_bytes": memory}
+
+
+def peak_memory(device: torch.device) -> int:
+    """Return the peak bytes since the process began: of tensors on a GPU, and of the process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def find_gpu(device_name: str) -> Gpu | None:
     return next((gpu for gpu in GPUS if gpu.name in device_name), None)
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype, repeats: int = 5) -> float:
-    """From the table for a listed GPU, where an fp8 run goes by the 16-bit figure; otherwise measured."""
-    if device.type == "cuda" and (gpu := find_gpu(torch.cuda.get_device_name(device))):
+    """Return a device's peak FLOP/s: from GPUS if it is listed, and otherwise measured.
+
+    An fp8 run goes by the 16-bit figure.
+    """
+    gpu = find_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    if gpu:
         if dtype != torch.float32:
             return gpu.tflops * 1e12
         if torch.backends.cuda.matmul.fp32_precision != "tf32":
@@ -110,10 +115,8 @@ def _measured_once(device: torch.device, dtype: torch.dtype, repeats: int, threa
     return measure_flops(device, dtype, repeats)
 
 
-def measure_flops(
-    device: torch.device, dtype: torch.dtype, repeats: int = 5, side: int | None = None
-) -> float:
-    """The best of a few square matrix products, by torch's own route and by the one that training takes."""
+def measure_flops(device: torch.device, dtype: torch.dtype, repeats: int, side: int | None = None) -> float:
+    """Return the best FLOP/s of a few square matmuls, by `torch.mm` and by the kernel that training uses."""
     side = side or (4096 if device.type == "cuda" else 512)
     a, b = (torch.rand(side, side, device=device).to(dtype) for _ in range(2))
     best = float("inf")
@@ -125,12 +128,13 @@ def measure_flops(
 
 
 class Profiler:
-    def __init__(self, config: ProfileConfig, directory: RunDirectory, world: World, step: int) -> None:
-        """`step` is the last that was taken."""
+    """Writes a trace of a few steps, and a snapshot of their memory, to the run's profile/ folder."""
+
+    def __init__(self, config: ProfileConfig, directory: RunDirectory, world: World, last_step: int) -> None:
         self.config, self.folder, self.rank = config, directory.path / "profile", world.rank
         self.snapshot = config.memory and world.device.type == "cuda"
         self.trace: torch.profiler.profile | None = None
-        self.after(step)
+        self.after(last_step)
 
     def __enter__(self) -> Self:
         return self
@@ -139,6 +143,7 @@ class Profiler:
         self._finish()
 
     def after(self, step: int) -> None:
+        """Start or finish the trace, if that is due after this step."""
         if step + 1 == self.config.start:
             self.trace = torch.profiler.profile(record_shapes=True, profile_memory=self.config.memory)
             self.trace.start()

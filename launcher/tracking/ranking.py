@@ -37,13 +37,15 @@ _READING_KEYS = (
     *("data.columns", "data.ignore_columns", "data.ignore_files"),
 )
 _SOURCE_KEYS = ("data.source", "data.path", "data.mix", "data.split")
-_HOLD_OUT_KEYS = ("data.eval_fraction", "data.eval_max_tokens", "data.eval_seed", "data.streaming")
+_SPLITTING_KEYS = ("data.eval_fraction", "data.eval_max_tokens", "data.eval_seed", "data.streaming")
 _LOSS_KEYS = ("objective.name", "objective.loss", "objective.beta", "objective.gamma", "objective.target")
 _UNRANKED = "add sweep.objective=none to run them without a ranking"
 
 
 @dataclass(frozen=True)
-class Standing:
+class RankedJob:
+    """One job's line in a ranking."""
+
     place: int | None  # None: the job has no objective to be ranked by
     run: RunDirectory
     values: dict[str, Any]
@@ -55,33 +57,27 @@ class Standing:
 
 @dataclass(frozen=True)
 class Ranking:
+    """The jobs of a sweep in order, with the metric that ranks them and the keys in which they differ."""
+
     objective: str
     keys: list[str]
-    jobs: list[Standing]  # best first
+    jobs: list[RankedJob]  # best first
     notes: dict[str, str]  # by a job's name: why it has no rank, though it may have ended
 
     @property
-    def best(self) -> Standing | None:
+    def best(self) -> RankedJob | None:
         return next((job for job in self.jobs if job.place), None)
 
     def rows(self) -> list[list[Any]]:
         header = ["rank", self.objective, *self.keys, "status", "step", "job", "reason"]
-        body = [
-            [
-                job.place,
-                job.objective,
-                *job.values.values(),
-                job.status,
-                job.step,
-                job.run.path.name,
-                job.reason,
-            ]
-            for job in self.jobs
-        ]
-        return [header, *body]
+        rows: list[list[Any]] = [header]
+        for job in self.jobs:
+            values, name = job.values.values(), job.run.path.name
+            rows.append([job.place, job.objective, *values, job.status, job.step, name, job.reason])
+        return rows
 
     def table(self) -> str:
-        """For the console, where each failure has already been told in full."""
+        """Return the ranking as text, without the reasons: the console has already shown each failure."""
         rows = [[brief(cell) for cell in row[:-1]] for row in self.rows()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
@@ -94,7 +90,7 @@ class Ranking:
 
 @dataclass(frozen=True)
 class Scoring:
-    """What decides the meaning of one job's metrics."""
+    """The facts about a job that decide whether its metrics compare with another's."""
 
     settings: dict[str, Any]  # by dotted key
     tokenizer: str  # equal for jobs that tokenise alike
@@ -112,7 +108,7 @@ class Scoring:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What one job of a sweep has come to."""
+    """The result and the last metrics of one job of a sweep."""
 
     run: RunDirectory
     result: Result | None
@@ -134,18 +130,18 @@ def rank_jobs(folder: Location) -> Ranking:
     metric, notes = _comparable_jobs(manifest, outcomes)
     keys = list(dict.fromkeys(key for job in manifest.jobs for key in job.values))
 
-    standings = []
+    jobs = []
     for entry, outcome in zip(manifest.jobs, outcomes, strict=True):
         known = {**manifest.common, **entry.settings, **entry.values}
         values = {key: known.get(key) for key in keys}
         is_ranked = outcome.scoring and entry.name not in notes and manifest.objective != "none"
         value = outcome.value(metric) if is_ranked else None
         reason = notes.get(entry.name) or (outcome.result and outcome.result.reason) or ""
-        standings.append(Standing(None, outcome.run, values, *progress(outcome.run), value, reason))
-    ranked = [job for job in standings if job.objective is not None]
+        jobs.append(RankedJob(None, outcome.run, values, *status_and_step(outcome.run), value, reason))
+    ranked = [job for job in jobs if job.objective is not None]
     ranked.sort(key=attrgetter("objective"), reverse=metric == ACCURACY)
     placed = [replace(job, place=place) for place, job in enumerate(ranked, 1)]
-    return Ranking(metric, keys, [*placed, *(job for job in standings if job.objective is None)], notes)
+    return Ranking(metric, keys, [*placed, *(job for job in jobs if job.objective is None)], notes)
 
 
 def outcome_of(folder: Location, manifest: Manifest, entry: Entry) -> Outcome:
@@ -170,7 +166,7 @@ def outcome_of(folder: Location, manifest: Manifest, entry: Entry) -> Outcome:
 
 
 def scoring_of(entry: Entry, others: Sequence[Entry] = ()) -> Scoring:
-    """Describe a job before it has run. One with no hash of its tokenizer borrows that of a like job."""
+    """Describe a job from its settings alone. If it has no hash of its tokenizer, use a similar job's."""
 
     def names(job: Entry) -> str:
         return json.dumps([job.settings.get(key) or None for key in TOKENIZER_KEYS])
@@ -182,7 +178,7 @@ def scoring_of(entry: Entry, others: Sequence[Entry] = ()) -> Scoring:
 
 
 def _comparable_jobs(manifest: Manifest, outcomes: Sequence[Outcome]) -> tuple[str, dict[str, str]]:
-    """Return the metric, and for each job that it cannot rank the reason."""
+    """Return the metric to rank by, and the reason for each job that it cannot rank."""
     notes = {job.run.path.name: f"Not ranked: {job.changed} has changed." for job in outcomes if job.changed}
     ended = {job.run.path.name: (job, job.scoring) for job in outcomes if job.scoring and not job.changed}
     fallback = manifest.objective if manifest.objective in METRICS else "eval_loss"
@@ -202,26 +198,31 @@ def _comparable_jobs(manifest: Manifest, outcomes: Sequence[Outcome]) -> tuple[s
     except UsageError as error:
         return fallback, notes | dict.fromkeys(ended, str(error))
     for name, (job, scoring) in ended.items():
-        if cause := obstacle([*group, scoring], metric):
+        cause = obstacle([*group, scoring], metric)
+        if cause:
             notes[name] = f"Not ranked with the others, because {cause}."
         elif job.value(metric) is None:
             notes[name] = f"Not ranked: it has no {metric}."
     return metric, notes
 
 
-def progress(run: RunDirectory) -> tuple[str, int]:
-    """The status and the last step, also of a run that has written no result."""
-    if result := run.read_result():
+def status_and_step(run: RunDirectory) -> tuple[str, int]:
+    """Return a run's status and last step, even if it has written no result."""
+    result = run.read_result()
+    if result:
         return result.status, result.step
-    steps = (row["step"] for row in journal.records(run.metrics_file) if is_number(row.get("step")))
+    records = journal.records(run.metrics_file)
+    steps = (record["step"] for record in records if is_number(record.get("step")))
     return "unfinished" if run.config_file.exists() else "waiting", max(steps, default=0)
 
 
 def is_number(value: Any) -> bool:
+    """Return True for a finite int or float, and False for a bool."""
     return type(value) in (int, float) and math.isfinite(value)
 
 
 def brief(value: Any) -> str:
+    """Format a value for a cell of a table."""
     if value is None:
         return ""
     if isinstance(value, float):
@@ -230,7 +231,7 @@ def brief(value: Any) -> str:
 
 
 def spreadsheet_text(cell: Any) -> Any:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
     if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{cell}"
     return cell
@@ -247,28 +248,31 @@ def choose_metric(jobs: Sequence[Scoring], wanted: str) -> str:
     cause = obstacle(jobs, metric)
     if not cause:
         return metric
-    cure = f"Set sweep.objective={usable[0]}" if usable else _cure(jobs)
-    raise UsageError(f"The jobs cannot be ranked by {metric}, because {cause}. {cure}, or {_UNRANKED}.")
+    fix = f"Set sweep.objective={usable[0]}" if usable else _suggest_fix(jobs)
+    raise UsageError(f"The jobs cannot be ranked by {metric}, because {cause}. {fix}, or {_UNRANKED}.")
 
 
 def obstacle(jobs: Sequence[Scoring], metric: str) -> str | None:
     """Return the reason why `metric` does not compare among these jobs, or None if it does."""
     if len({job.stopped_at for job in jobs}) > 1:
         return "train.stop_at ends them at different steps"
-    if key := _first_differing(jobs, _data_keys(jobs, metric), with_weights=metric == "loss"):
+    key = _first_differing(jobs, _data_keys(jobs, metric), with_weights=metric == "loss")
+    if key:
         return f"they differ in {key}, and so in the data that are scored"
     if metric != "loss" and not all(job.is_validated for job in jobs):
         return "not all of them have validation data"
     objectives = {job.objective for job in jobs}
-    if unlogged := objectives - _OBJECTIVES_THAT_LOG.get(metric, objectives):
+    unlogged = objectives - _OBJECTIVES_THAT_LOG.get(metric, objectives)
+    if unlogged:
         return f"objective={min(unlogged)} does not log it"
-    if metric in ("eval_loss", "loss") and (key := _first_differing(jobs, _loss_keys(jobs))):
+    key = _first_differing(jobs, _loss_keys(jobs))
+    if key and metric in ("eval_loss", "loss"):
         return f"they differ in {key}, and so in what their loss means"
     if len({job.tokenizer for job in jobs}) > 1:
         key = _first_differing(jobs, (*TOKENIZER_KEYS, "data.template_args")) or "data.tokenizer"
         if metric not in ("eval_bits_per_byte", ACCURACY):
             return f"they differ in {key}, and a loss per token depends on the tokenizer"
-        if _holds_out(jobs):
+        if _splits_training_data(jobs):
             return f"they differ in {key}, and each tokenizer holds out other examples"
     counts = {(job.tokenizer, job.validation_tokens) for job in jobs if job.validation_tokens is not None}
     if metric != "loss" and len(counts) > len(dict(counts)):
@@ -276,7 +280,8 @@ def obstacle(jobs: Sequence[Scoring], metric: str) -> str | None:
     return None
 
 
-def _cure(jobs: Sequence[Scoring]) -> str:
+def _suggest_fix(jobs: Sequence[Scoring]) -> str:
+    """Return the advice that would make these jobs comparable."""
     if len({job.stopped_at for job in jobs}) > 1:
         return "Give all jobs the same train.stop_at"
     cutting = _first_differing(jobs, ("train.seq_len", "data.overlong", "data.packing"))
@@ -292,7 +297,7 @@ def _cure(jobs: Sequence[Scoring]) -> str:
     return "Give all jobs the same value of that key"
 
 
-def _holds_out(jobs: Sequence[Scoring]) -> bool:
+def _splits_training_data(jobs: Sequence[Scoring]) -> bool:
     """Return True if a job's validation data are a part of its training data."""
     return any(
         not (job.get("data.eval_path") or job.get("data.eval_split") or job.get("data.eval_fraction") == 0)
@@ -301,18 +306,20 @@ def _holds_out(jobs: Sequence[Scoring]) -> bool:
 
 
 def _data_keys(jobs: Sequence[Scoring], metric: str) -> list[str]:
+    """Return the keys that decide on which data `metric` is measured."""
     keys = list(_READING_KEYS)
     if metric == "loss":
         return [*_SOURCE_KEYS, *keys]
     keys += ["data.eval_path", "data.eval_split"]
-    if _holds_out(jobs):
-        return [*keys, *_SOURCE_KEYS, *_HOLD_OUT_KEYS]
+    if _splits_training_data(jobs):
+        return [*keys, *_SOURCE_KEYS, *_SPLITTING_KEYS]
     if any(job.get("data.eval_path") for job in jobs):
         return keys
     return [*keys, *(_SOURCE_KEYS if any(job.get("data.eval_split") for job in jobs) else ["data.eval_sets"])]
 
 
 def _loss_keys(jobs: Sequence[Scoring]) -> list[str]:
+    """Return the keys that decide what the loss means."""
     keys = [*_LOSS_KEYS, *sorted({key for job in jobs for key in job.settings if "objective.args." in key})]
     if any(job.objective == "dpo" and job.get("objective.loss") != "simpo" for job in jobs):
         keys += ["model.path", "train.init_from"]  # the reference model
@@ -322,7 +329,10 @@ def _loss_keys(jobs: Sequence[Scoring]) -> list[str]:
 def _first_differing(
     jobs: Sequence[Scoring], keys: Iterable[str], *, with_weights: bool = True
 ) -> str | None:
-    """Return the first key whose values differ. The weights of a mix do not change what it holds out."""
+    """Return the first key whose values differ among the jobs.
+
+    `with_weights=False` ignores the weights of a data mix, which do not change its validation data.
+    """
 
     def values(job: Scoring, key: str) -> str:
         value = job.get(key)

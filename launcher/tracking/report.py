@@ -25,16 +25,16 @@ from launcher.storage.results import TaskScore, best_steps, phase_starts, read_s
 from launcher.storage.rundir import RunDirectory, locate, read_records, read_stored_config
 from launcher.storage.secrets import without_passwords
 from launcher.storage.sweepdir import Manifest
-from launcher.tracking.ranking import brief, is_number, progress, rank_jobs
+from launcher.tracking.ranking import brief, is_number, rank_jobs, status_and_step
 from launcher.tracking.sinks import FIELDS
 
 Point = tuple[float, float]  # the value and then the step, so that points compare by value
+Chart = tuple[str, str | None]  # a title, and the SVG if there is anything to draw
 
 _SPANS = 1024  # more than a chart has pixels
-_SHOWN_PER_DIMENSION = 4
-Chart = tuple[str, str | None]  # a title, and the SVG if there is anything to draw
-COLOURS = ("#0b62d6", "#e8710a", "#1a9850", "#d6336c", "#7048e8", "#0ca6b8", "#a67c00", "#7a4a2b")
-FADED = "#b8bec6"
+_SHOWN_PER_DIMENSION = 4  # of a mesh
+_COLOURS = ("#0b62d6", "#e8710a", "#1a9850", "#d6336c", "#7048e8", "#0ca6b8", "#a67c00", "#7a4a2b")
+_FADED = "#b8bec6"
 _GREY = "#57606a"
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -43,7 +43,7 @@ _STYLE: Any = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.edgecolor": FADED,
+    "axes.edgecolor": _FADED,
     "axes.grid": True,
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
@@ -54,13 +54,39 @@ _STYLE: Any = {
 }
 
 
+@dataclass(frozen=True)
+class Metric:
+    """How to chart one metric."""
+
+    key: str
+    title: str
+    unit: str | None = None  # shown with SI prefixes, on an axis from zero
+    spans_decades: bool = False
+
+
+_TRAINING_METRICS = (
+    Metric("loss", "Loss", spans_decades=True),
+    Metric("grad_norm", "Gradient norm", spans_decades=True),
+    Metric("lr", "Learning rate"),
+    Metric("tokens_per_s", "Throughput (tokens per second)", unit=""),
+    Metric("peak_memory_bytes", "Peak memory", unit="B"),
+)
+_VALIDATION_METRICS = {
+    "eval_loss": Metric("eval_loss", "Held-out loss", spans_decades=True),
+    "eval_accuracy": Metric("eval_accuracy", "Held-out token accuracy"),
+}
+
+
 class Series:
-    """Of each span of rows it keeps the lowest and the highest point, so that no spike is lost."""
+    """One metric over the steps of a run, in memory that does not grow with them.
+
+    It keeps the lowest and the highest point of each span of records, so that no spike is lost.
+    """
 
     def __init__(self) -> None:
         self.latest: Any = None
         self.spans: list[tuple[Point, Point]] = []
-        self.ends: list[Point] = []
+        self.ends: list[Point] = []  # the first point and the last
         self.width, self.count = 1, 0
 
     def add(self, step: float, value: Any) -> None:
@@ -81,12 +107,14 @@ class Series:
         self.count += 1
 
     def points(self) -> list[tuple[float, float]]:
-        """Pairs of a step and a value, in the order of the steps."""
+        """Return the (step, value) pairs that are kept, in the order of the steps."""
         return sorted({(step, value) for span in (*self.spans, self.ends) for value, step in span})
 
 
 @dataclass(frozen=True)
 class Curve:
+    """The metrics of one run, and how to draw them."""
+
     series: dict[str, Series]
     resumes: list[int]
     colour: str
@@ -96,7 +124,7 @@ class Curve:
 
 @dataclass(frozen=True)
 class Box:
-    """A part of the mesh: its parts along `dimension`, or one rank. None stands for parts left out."""
+    """A box in the drawing of a mesh: one rank, or the boxes along `dimension`. None stands for a gap."""
 
     dimension: str = ""
     inside: tuple["Box | None", ...] = ()
@@ -104,6 +132,7 @@ class Box:
 
 
 def write_report(folder: Location) -> Location:
+    """Write report.html into the folder of a run or a sweep, and return its path."""
     if Manifest.file(folder).exists():
         page = _sweep_page(folder)
     else:
@@ -121,16 +150,17 @@ def write_report(folder: Location) -> Location:
 
 
 def _run_page(run: RunDirectory) -> dict[str, Any]:
-    curve, result = _curve(run, COLOURS[0]), run.read_result()
-    status, step = progress(run)
+    curve, result = _curve(run, _COLOURS[0]), run.read_result()
+    status, step = status_and_step(run)
     latest = {key: series.latest for key, series in curve.series.items()}
-    starts = [(f"from step {row.get('step')}", row.get("mesh")) for row in read_records(run.starts_file)]
+    launches = [(f"from step {one.get('step')}", one.get("mesh")) for one in read_records(run.starts_file)]
     config = {}
     with suppress(UsageError):
         config = flatten(without_passwords(read_stored_config(run.path)))
     facts = {"status": status, "step": step, "epoch": latest.get("epoch"), "tokens": latest.get("tokens")}
     facts |= {"loss": latest.get("loss"), "held-out loss": latest.get("eval_loss")}
-    if scores := read_scores(run):
+    scores = read_scores(run)
+    if scores:
         best = best_steps(scores)[0]
         facts |= {"best step": best, "its held-out loss": scores[best]}
     return {
@@ -138,23 +168,22 @@ def _run_page(run: RunDirectory) -> dict[str, Any]:
         "reason": result and result.reason,
         **_sections([curve]),
         "tasks": _task_scores([run]),
-        "meshes": _meshes(starts),
+        "meshes": _meshes(launches),
         "config": config,
     }
 
 
 def _sweep_page(folder: Location) -> dict[str, Any]:
     ranking = rank_jobs(folder)
-    jobs = list(zip(ranking.jobs, chain(COLOURS, repeat(FADED)), strict=False))
+    jobs = list(zip(ranking.jobs, chain(_COLOURS, repeat(_FADED)), strict=False))
     curves = [_curve(job.run, colour) for job, colour in jobs]
     scored = [(job, job.objective, colour) for job, colour in jobs if job.objective is not None]
     scatters = [
-        (key, against_key(key, ranking.objective, [(job.values[key], y, c) for job, y, c in scored]))
+        (key, _scatter_chart(key, ranking.objective, [(job.values[key], y, c) for job, y, c in scored]))
         for key in (ranking.keys if scored else ())
     ]
-    used = [
-        (job.run.path.name, row.get("mesh")) for job, _ in jobs for row in read_records(job.run.starts_file)
-    ]
+    runs = [job.run for job in ranking.jobs]
+    used = [(run.path.name, one.get("mesh")) for run in runs for one in read_records(run.starts_file)]
     statuses = [job.status for job in ranking.jobs]
     best = {f"best {ranking.objective}": ranking.best and ranking.best.objective}
     return {
@@ -163,45 +192,46 @@ def _sweep_page(folder: Location) -> dict[str, Any]:
         "jobs": jobs,
         "scatters": scatters,
         **_sections(curves),
-        "tasks": _task_scores([job.run for job in ranking.jobs]),
+        "tasks": _task_scores(runs),
         "meshes": _meshes(used),
     }
 
 
 def _sections(curves: list[Curve]) -> dict[str, Any]:
-    """The trainer's own metrics, and then each that the objective or a user's code logged."""
+    """Return the page's charts: of the trainer's own metrics, and of those that other code logged."""
     names = sorted({name for curve in curves for name in curve.series} - set(FIELDS))
     scored = [name for name in names if name.startswith("eval_")]
     others = [Metric(name, name) for name in names if not name.startswith(("eval_", "task/"))]
     return {
         "resumed": any(set(curve.resumes) - set(curve.phases) for curve in curves),
         "phased": any(curve.phases for curve in curves),
-        "charts": [(metric.title, over_steps(metric, curves)) for metric in (*METRICS, *others)],
-        "held_out": _held_out_charts(["eval_loss", *scored], curves),
+        "charts": [(metric.title, _line_chart(metric, curves)) for metric in (*_TRAINING_METRICS, *others)],
+        "validation": _validation_charts(["eval_loss", *scored], curves),
     }
 
 
-def _held_out_charts(names: list[str], curves: list[Curve]) -> list[Chart]:
-    """A run's named sets share the chart of their metric. In a sweep the colours are the jobs'."""
+def _validation_charts(names: list[str], curves: list[Curve]) -> list[Chart]:
+    """Chart the validation metrics. One run's named sets share a chart, and a sweep has one for each set."""
     sets: dict[str, list[str]] = {}
     for name in names:
         sets.setdefault(name.partition("/")[0], []).append(name)
     charts = []
     for key, members in sets.items():
-        metric = HELD_OUT.get(key, Metric(key, key))
+        metric = _VALIDATION_METRICS.get(key, Metric(key, key))
         if len(curves) == 1 and members != [key]:
-            charts.append((metric.title, over_steps(metric, _by_set(curves[0], key, members))))
+            charts.append((metric.title, _line_chart(metric, _by_set(curves[0], key, members))))
             continue
         for name in members:
             title = metric.title + name.removeprefix(key).replace("/", ": ", 1)
-            charts.append((title, over_steps(replace(metric, key=name), curves)))
+            charts.append((title, _line_chart(replace(metric, key=name), curves)))
     return charts
 
 
 def _by_set(curve: Curve, key: str, names: list[str]) -> list[Curve]:
+    """Split a run's curve into one for each of its validation sets."""
     lines = [
         Curve({key: curve.series.get(name, Series())}, [], colour, (), name.partition("/")[2] or "overall")
-        for name, colour in zip(names, cycle(COLOURS))
+        for name, colour in zip(names, cycle(_COLOURS))
     ]
     return [replace(lines[0], resumes=curve.resumes, phases=curve.phases), *lines[1:]]
 
@@ -217,20 +247,21 @@ def _task_scores(runs: list[RunDirectory]) -> list[tuple[str, int, TaskScore]]:
 
 def _curve(run: RunDirectory, colour: str) -> Curve:
     series: defaultdict[str, Series] = defaultdict(Series)
-    for row in journal.records(run.metrics_file):
-        if is_number(row.get("step")):
-            for name, value in row.items():
-                series[name].add(row["step"], value)
-    resumes = [step for row in read_records(run.starts_file) if is_number(step := row.get("step")) and step]
+    for record in journal.records(run.metrics_file):
+        if is_number(record.get("step")):
+            for name, value in record.items():
+                series[name].add(record["step"], value)
+    first_steps = [launch.get("step") for launch in read_records(run.starts_file)]
+    resumes: list[Any] = [step for step in first_steps if is_number(step) and step]
     return Curve(dict(series), resumes, colour, phase_starts(run))
 
 
 def _meshes(uses: list[tuple[str, Any]]) -> list[tuple[dict[str, int], Box, list[str]]]:
-    """Each different mesh once: its degrees above one, its drawing, and who used it."""
+    """Return each distinct mesh once, with its degrees above 1, its drawing, and who used it."""
     users: dict[tuple[tuple[str, int], ...], dict[str, None]] = {}
     for user, mesh in uses:
         if isinstance(mesh, dict):
-            degrees = tuple((name, n) for name in DIMENSIONS if type(n := mesh.get(name)) is int and n > 1)
+            degrees = tuple((d, mesh[d]) for d in DIMENSIONS if type(mesh.get(d)) is int and mesh[d] > 1)
             users.setdefault(degrees, {})[user] = None
     return [(dict(degrees), _box(degrees), list(names)) for degrees, names in users.items()]
 
@@ -244,31 +275,11 @@ def _box(degrees: tuple[tuple[str, int], ...], first_rank: int = 0) -> Box:
     return Box(name, tuple(None if i is None else _box(inner, first_rank + i * stride) for i in shown))
 
 
-@dataclass(frozen=True)
-class Metric:
-    key: str
-    title: str
-    unit: str | None = None  # shown with SI prefixes, on an axis from zero
-    spans_decades: bool = False
-
-
-METRICS = (
-    Metric("loss", "Loss", spans_decades=True),
-    Metric("grad_norm", "Gradient norm", spans_decades=True),
-    Metric("lr", "Learning rate"),
-    Metric("tokens_per_s", "Throughput (tokens per second)", unit=""),
-    Metric("peak_memory_bytes", "Peak memory", unit="B"),
-)
-HELD_OUT = {
-    "eval_loss": Metric("eval_loss", "Held-out loss", spans_decades=True),
-    "eval_accuracy": Metric("eval_accuracy", "Held-out token accuracy"),
-}
-
-
-def over_steps(metric: Metric, curves: Sequence[Curve]) -> str | None:
-    """The curves overlaid, the first on top. None if there is no point."""
+def _line_chart(metric: Metric, curves: Sequence[Curve]) -> str | None:
+    """Return an SVG of a metric over the steps, with the first curve on top. None if it has no points."""
     series = [curve.series.get(metric.key, Series()).points() for curve in curves]
-    if not (values := [value for points in series for _, value in points]):
+    values = [value for points in series for _, value in points]
+    if not values:
         return None
     legend = {}
     with _axes() as axes:
@@ -278,9 +289,10 @@ def over_steps(metric: Metric, curves: Sequence[Curve]) -> str | None:
                 (line,) = axes.plot(*zip(*points, strict=True), c=curve.colour, lw=1.4, marker=marker, ms=3.5)
                 if curve.label:
                     legend[curve.label] = line
-            if worst := curve.series.get(f"worst_{metric.key}", Series()).points():
+            worst = curve.series.get(f"worst_{metric.key}", Series()).points()
+            if worst:
                 axes.plot(*zip(*worst, strict=True), ".", c=curve.colour, ms=3.5, alpha=0.35, gid="worst")
-            _mark_starts(axes, curve)
+            _mark_resumes_and_phases(axes, curve)
         if legend:
             axes.legend(list(legend.values())[::-1], list(legend)[::-1], frameon=False, fontsize=8)
         axes.set_xlabel("step")
@@ -295,8 +307,8 @@ def over_steps(metric: Metric, curves: Sequence[Curve]) -> str | None:
         return _svg(axes)
 
 
-def against_key(key: str, objective: str, points: Sequence[tuple[Any, float, str]]) -> str:
-    """One dot for each (value, objective, colour): on a number line if every value is a number."""
+def _scatter_chart(key: str, objective: str, points: Sequence[tuple[Any, float, str]]) -> str:
+    """Return an SVG of the objective against a key, with a dot for each (value, objective, colour)."""
     values, scores, colours = zip(*reversed(points), strict=True)
     with _axes() as axes:
         if all(map(is_number, values)):
@@ -304,7 +316,8 @@ def against_key(key: str, objective: str, points: Sequence[tuple[Any, float, str
             if _is_wide(values, 9):
                 axes.set_xscale("log")
                 axes.xaxis.set_major_formatter(FuncFormatter(_tick))
-            if len(ticks := sorted(set(values))) <= 6 and all(float(f"{v:.3g}") == v for v in ticks):
+            ticks = sorted(set(values))
+            if len(ticks) <= 6 and all(float(f"{v:.3g}") == v for v in ticks):
                 axes.set_xticks(ticks, [brief(tick) for tick in ticks])
             axes.xaxis.set_minor_locator(NullLocator())
         else:
@@ -318,7 +331,7 @@ def against_key(key: str, objective: str, points: Sequence[tuple[Any, float, str
         return _svg(axes)
 
 
-def _mark_starts(axes: Axes, curve: Curve) -> None:
+def _mark_resumes_and_phases(axes: Axes, curve: Curve) -> None:
     for step in sorted(set(curve.resumes) - set(curve.phases)):
         axes.axvline(step, color=curve.colour, lw=0.9, ls="--", alpha=0.7, gid="resume")
     for number, step in enumerate(curve.phases, 2):

@@ -1,6 +1,5 @@
 """The services that receive records of metrics: TensorBoard and wandb."""
 
-import json
 import logging
 import os
 import sys
@@ -8,14 +7,13 @@ import threading
 import time
 import uuid
 from contextlib import ExitStack
-from typing import Any, Protocol
+from typing import Any
 
 from launcher.common import progress
 from launcher.common.errors import EXIT_PREEMPTED, first_line
 from launcher.common.redaction import redact
 from launcher.config.schema import Config, LoggerConfig
 from launcher.storage.files import on_disk, write_atomically
-from launcher.storage.journal import open_journal
 from launcher.storage.remote import RemotePath
 from launcher.storage.rundir import RunDirectory
 from launcher.storage.secrets import storable
@@ -23,47 +21,30 @@ from launcher.storage.secrets import storable
 log = logging.getLogger(__name__)
 
 
-Row = dict[str, Any]
+Record = dict[str, Any]  # one line of metrics.jsonl
 
-_EVENT_FILE_SECONDS = 300  # at a URL, an event file is then closed and uploaded, and another begins
-
-# The trainer's own fields in a row. Any other is a metric of the objective, the model or a callback.
+# The trainer's own fields in a record. Any other is a metric of the objective, the model or a callback.
 FIELDS = (
     *("step", "loss", "grad_norm", "lr", "batch_id", "tokens", "skipped", "loss_scale"),
     *("tokens_per_s", "mfu", "peak_memory_bytes", "eval_loss", "eval_tokens", "epoch"),
     *("worst_loss", "worst_loss_step", "worst_grad_norm", "worst_grad_norm_step"),
 )
-CONNECTING_SECONDS = 120  # at most: for the server, and then for a start without it
+
+_EVENT_FILE_SECONDS = 300  # at a URL, an event file is then closed and uploaded, and another begins
+CONNECTING_SECONDS = 120  # the longest that wandb takes to try its server and then start offline
 _SERVER_SECONDS = 30
 _UPLOAD_SECONDS = 600
 
 
-class Sink(Protocol):
-    def write(self, row: Row) -> None: ...
-
-    def close(self, exit_status: int = 0) -> None: ...
-
-
-class JsonLines:
-    def __init__(self, directory: RunDirectory) -> None:
-        self.file = open_journal(directory.metrics_file)
-
-    def write(self, row: Row) -> None:
-        self.file.write(json.dumps(row) + "\n")
-
-    def close(self) -> None:
-        self.file.close()
-
-
 class TensorBoard:
-    def __init__(self, config: Config, directory: RunDirectory, first_step: int) -> None:
+    def __init__(self, directory: RunDirectory, first_step: int) -> None:
         self.folder = directory.path / "tensorboard"
         self._open(purge_step=first_step + 1)
 
-    def write(self, row: Row) -> None:
-        for key, value in row.items():
+    def write(self, record: Record) -> None:
+        for key, value in record.items():
             if key != "step" and isinstance(value, int | float):
-                self.writer.add_scalar(key, value, row["step"])
+                self.writer.add_scalar(key, value, record["step"])
         if isinstance(self.folder, RemotePath) and time.monotonic() - self.opened > _EVENT_FILE_SECONDS:
             self.close()
             self._open(purge_step=None)
@@ -81,11 +62,13 @@ class TensorBoard:
 
 
 class Wandb:
-    def __init__(self, config: Config, directory: RunDirectory, first_step: int) -> None:
+    """A run in wandb. A key of the config wins over wandb's own variable, and that over our default."""
+
+    def __init__(self, config: Config, directory: RunDirectory) -> None:
         import wandb
 
-        words = " ".join(sys.argv)  # which wandb records with the machine's facts
-        settings = {"console": "off", "quiet": True, "x_disable_meta": redact(words) != words}
+        command = " ".join(sys.argv)  # which wandb records with the machine's facts
+        settings = {"console": "off", "quiet": True, "x_disable_meta": redact(command) != command}
         self.files = ExitStack()
         options: dict[str, Any] = {
             **_labels(config.logger, directory),
@@ -102,11 +85,11 @@ class Wandb:
             log.warning("wandb is offline (%s); `wandb sync` uploads the run later.", first_line(error))
             wandb.teardown()
             self.run = wandb.init(**options, mode="offline")
-        # wandb drops a row whose own step goes backwards, as after a resume; ours is a metric instead.
+        # wandb drops a record whose own step goes backwards, as after a resume; ours is a metric instead.
         self.run.define_metric("*", step_metric="step")
 
-    def write(self, row: Row) -> None:
-        self.run.log({key: value for key, value in row.items() if value is not None})
+    def write(self, record: Record) -> None:
+        self.run.log({key: value for key, value in record.items() if value is not None})
 
     def close(self, exit_status: int = 0) -> None:
         if exit_status == EXIT_PREEMPTED:
@@ -123,7 +106,7 @@ class Wandb:
 
 
 def _labels(logger: LoggerConfig, directory: RunDirectory) -> dict[str, Any]:
-    """For None, wandb reads its variable itself."""
+    """Return the run's project, name, entity, group and tags. For None, wandb reads its own variable."""
     project = logger.project
     if project == LoggerConfig.project:
         project = os.environ.get("WANDB_PROJECT") or project
@@ -133,7 +116,7 @@ def _labels(logger: LoggerConfig, directory: RunDirectory) -> dict[str, Any]:
 
 
 def _run_id(directory: RunDirectory) -> str:
-    """A resume keeps it."""
+    """Return the run's id in wandb, which is stored in its directory so that a resume keeps it."""
     file, stated = directory.path / "wandb_id", os.environ.get("WANDB_RUN_ID")
     if stated or not file.exists():
         write_atomically(file, stated or uuid.uuid4().hex[:12])

@@ -1,5 +1,6 @@
 """Turning the results of steps into records of metrics, and writing them."""
 
+import json
 import logging
 import math
 from collections.abc import Iterator, Mapping
@@ -14,29 +15,32 @@ from launcher.checkpoint.state import Progress
 from launcher.common.errors import EXIT_FAILED, RankError, UsageError
 from launcher.config.schema import Config
 from launcher.storage.files import writing
+from launcher.storage.journal import open_journal
 from launcher.storage.rundir import RunDirectory
 from launcher.tracking.console import Console
 from launcher.tracking.metrics import Metrics, check_name
 from launcher.tracking.performance import Meter
-from launcher.tracking.sinks import JsonLines, Row, Sink, TensorBoard, Wandb
+from launcher.tracking.sinks import Record, TensorBoard, Wandb
 
 log = logging.getLogger(__name__)
 
 
 class Tracker:
-    """Every rank calls it alike, and rank 0 writes."""
+    """Writes metrics to metrics.jsonl, the console and the logger. Every rank calls it, and rank 0 writes."""
 
     def __init__(self, config: Config, directory: RunDirectory, meter: Meter, first_step: int) -> None:
         self.config, self.directory, self.meter, self.world = config, directory, meter, meter.world
-        self.service: Sink | None = None
-        self.logged = Metrics()  # by this rank's callbacks, since the last row
+        self.service: Wandb | TensorBoard | None = None
+        self.logged = Metrics()  # by this rank's callbacks, since the last record
         self.may_have_logged = False  # on any rank
         if self.world.is_main:
-            if config.logger.name != "none":
-                with self._forgiving():
-                    kind = Wandb if config.logger.name == "wandb" else TensorBoard
-                    self.service = kind(config, directory, first_step)
-            self.file, self.console = JsonLines(directory), Console(first_step, config.train.steps)
+            with self._surviving_service_errors():
+                if config.logger.name == "wandb":
+                    self.service = Wandb(config, directory)
+                elif config.logger.name == "tensorboard":
+                    self.service = TensorBoard(directory, first_step)
+            self.file = open_journal(directory.metrics_file)
+            self.console = Console(first_step, config.train.steps)
         meter.restart()
 
     def __enter__(self) -> Self:
@@ -52,11 +56,11 @@ class Tracker:
     def finish(self, exit_status: int) -> None:
         """Tell the service how the run ended. It may be slow, so the result is recorded first."""
         if self.service:
-            with self._forgiving():
+            with self._surviving_service_errors():
                 self.service.close(exit_status)
 
-    def record_step(self, result: Row, progress: Progress, *, leaving: bool) -> None:
-        """Collective."""
+    def record_step(self, result: Record, progress: Progress, *, leaving: bool) -> None:
+        """Account for a training step, and write its record if one is due. Collective."""
         step = progress.step
         if self.world.is_main:
             self.console.advance()
@@ -68,22 +72,24 @@ class Tracker:
             self.record_logged(step)
             return
         metrics = result.pop("metrics")
-        row = {**result, "tokens": progress.tokens, **self.meter.read(), **take_worst(progress)}
+        record = {**result, "tokens": progress.tokens, **self.meter.read(), **progress.worst}
+        progress.worst = {}
         extras = {"epoch": progress.epoch, "skipped": skipped, "loss_scale": progress.loss_scale}
-        self._emit(
-            row | {key: value for key, value in extras.items() if value} | metrics | self._take_logged()
-        )
+        record |= {key: value for key, value in extras.items() if value}
+        self._emit(record | metrics | self._take_logged())
 
-    def record_evaluation(self, row: Row) -> None:
-        """Collective."""
-        self._emit(row | self._take_logged())
+    def record_evaluation(self, record: Record) -> None:
+        """Write the record of an evaluation. Collective."""
+        self._emit(record | self._take_logged())
 
     def record_logged(self, step: int) -> None:
-        """A row of its own for what callbacks logged, if they did. Collective."""
-        if logged := self._take_logged():
+        """Write a record of what callbacks have logged, if they have. Collective."""
+        logged = self._take_logged()
+        if logged:
             self._emit({"step": step, **logged})
 
     def log(self, metrics: Mapping[str, Any]) -> None:
+        """Keep a callback's metrics for the next record. Each is a number, or a (sum, count)."""
         for name, value in metrics.items():
             try:
                 check_name(name, "A callback")
@@ -96,28 +102,30 @@ class Tracker:
                     f"A callback logs a {type(value).__name__} as {name}; log a number, or (sum, count)."
                 ) from None
 
-    def _take_logged(self) -> Row:
+    def _take_logged(self) -> Record:
         if not self.may_have_logged:
             return {}
         logged, self.logged, self.may_have_logged = self.logged, Metrics(), False
         return logged.gathered(self.world).means()
 
-    def _emit(self, row: Row) -> None:
-        self.world.together(partial(self._write, row))
+    def _emit(self, record: Record) -> None:
+        self.world.together(partial(self._write, record))
 
-    def _write(self, row: Row) -> None:
+    def _write(self, record: Record) -> None:
         if not self.world.is_main:
             return
-        row = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+        record = record | {
+            key: None for key, v in record.items() if isinstance(v, float) and not math.isfinite(v)
+        }
         with writing(self.directory.metrics_file):
-            self.file.write(row)
-        self.console.write(row)
+            self.file.write(json.dumps(record) + "\n")
+        self.console.write(record)
         if self.service:
-            with self._forgiving():
-                self.service.write(row)
+            with self._surviving_service_errors():
+                self.service.write(record)
 
     @contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def _surviving_service_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -139,8 +147,11 @@ def _number(value: Any) -> float:
     return float(value.detach() if isinstance(value, Tensor) else value)
 
 
-def note_worst(progress: Progress, result: Row) -> None:
-    """A value that is not finite is the worst of all, and is held as None."""
+def note_worst(progress: Progress, result: Record) -> None:
+    """Update the highest loss and gradient norm since the last record, which checkpoints hold too.
+
+    A value that is not finite is the worst of all, and is stored as None.
+    """
     worst = progress.worst
     for name in ("loss", "grad_norm"):
         key, value = f"worst_{name}", result[name]
@@ -148,8 +159,3 @@ def note_worst(progress: Progress, result: Row) -> None:
         if so_far is not None and (not math.isfinite(value) or value > so_far):
             worst[key] = value if math.isfinite(value) else None
             worst[f"{key}_step"] = result["step"]
-
-
-def take_worst(progress: Progress) -> Row:
-    worst, progress.worst = progress.worst, {}
-    return worst

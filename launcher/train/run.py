@@ -178,7 +178,7 @@ class _Run:
         world.on_main(partial(warn_of_added_tokens, config, model.spec, start))
 
         self._adopt(start, validation, model.spec)
-        meter = Meter(world, model.dtype, model.flops.per_token, model.flops.per_score)
+        meter = Meter(world, model.dtype, model.flops)
         with watchdog.allowing(CONNECTING_SECONDS):
             self.tracker = stack.enter_context(Tracker(config, self.directory, meter, self.progress.step))
             world.barrier()  # the other ranks wait here too

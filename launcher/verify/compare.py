@@ -25,8 +25,24 @@ from launcher.train.step import StepResult, norm_limit, remember_norm
 from launcher.train.vocabulary import fixed_vocab_size
 from launcher.verify.plain import PlainTrainer
 from launcher.verify.record import Recording, Snapshot
-from launcher.verify.reduced_run import build_subject, shortened
+from launcher.verify.reduced_run import build_reduced_spec, shortened
 
+
+@dataclass(frozen=True)
+class Tolerance:
+    """The largest relative errors that pass. A tensor's error is measured by its norm."""
+
+    loss: float
+    gradient: float
+    update: float  # it is made in fp32, except for Muon's matmuls
+
+
+TOLERANCES = {
+    "float32": Tolerance(1e-5, 1e-4, 1e-3),
+    "float16": Tolerance(1e-3, 2e-2, 1e-3),
+    "bfloat16": Tolerance(5e-3, 1e-1, 1e-3),
+    "fp8": Tolerance(2e-2, 3e-1, 1e-3),
+}
 _MUON_IN_16_BITS = 1e-1
 # A gradient that is zero but for rounding, as a key's bias has, is measured against the model's others.
 _FLOOR = 1e-2
@@ -34,7 +50,7 @@ _FLOOR = 1e-2
 
 @dataclass
 class Check:
-    """One row: many comparisons, and the worst of them."""
+    """One line of the table: a series of comparisons, and the worst of them."""
 
     name: str
     tolerance: float = 0
@@ -51,9 +67,17 @@ class Check:
         if self.passed and not error <= self.error:
             self.error, self.where = error, where
 
+    def cells(self) -> tuple[str, ...]:
+        error = f"{self.error:.1e}" if self.error else "0"
+        tolerance = f"{self.tolerance:.0e}" if self.tolerance else "exact"
+        result = "ok" if self.passed else "DIFFERS"
+        return self.name, error, tolerance, result if self.count else "none to compare", self.where
+
 
 @dataclass
-class Verdict:
+class Report:
+    """The checks that `verify` made, which print as a table with a conclusion."""
+
     notes: list[str] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     mismatches: list[str] = field(default_factory=list)  # of parameters, in the order in which they arose
@@ -67,16 +91,7 @@ class Verdict:
         return self.checks[-1]
 
     def __str__(self) -> str:
-        rows = [
-            (
-                check.name,
-                f"{check.error:.1e}" if check.error else "0",
-                _limit(check),
-                _result(check),
-                check.where,
-            )
-            for check in self.checks
-        ]
+        rows = [check.cells() for check in self.checks]
         table = tabulate(rows, ("check", "error", "tolerance", "result", "where"), disable_numparse=True)
         return "\n".join([*self.notes, "", table, "", self._conclusion()])
 
@@ -89,44 +104,16 @@ class Verdict:
         return f"FAILED: no parameter differs, but the row `{failed[0].name}` does, at {failed[0].where}."
 
 
-def _limit(check: Check) -> str:
-    return f"{check.tolerance:.0e}" if check.tolerance else "exact"
-
-
-def _result(check: Check) -> str:
-    if not check.passed:
-        return "DIFFERS"
-    if not check.count:
-        return "none to compare"
-    return "ok"
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    """Relative errors, of a tensor by its norm."""
-
-    loss: float
-    gradient: float
-    update: float  # it is made in fp32, but for Muon's products
-
-
-TOLERANCES = {
-    "float32": Tolerance(1e-5, 1e-4, 1e-3),
-    "float16": Tolerance(1e-3, 2e-2, 1e-3),
-    "bfloat16": Tolerance(5e-3, 1e-1, 1e-3),
-    "fp8": Tolerance(2e-2, 3e-1, 1e-3),
-}
-
-
-def judge(config: Config, mesh: Recording, resumed: Recording) -> Verdict:
+def compare(config: Config, mesh: Recording, resumed: Recording) -> Report:
+    """Repeat the recorded steps in one plain process, and compare the two. Also check the resumed step."""
     config = with_pins(shortened(mesh.completed(config), str(mesh.folder)))
     comparison = _Comparison(config, mesh)
     with closing(DatasetBuilder(config, fixed_vocab_size(config), ReaderGroup()).corpus()) as corpus:
         for result in mesh.results:
-            rows = range(config.train.batch_at(result.step))
-            comparison.step(result, corpus.train.batch(result.step, rows))
+            indices = range(config.train.batch_at(result.step))
+            comparison.step(result, corpus.train.batch(result.step, indices))
     comparison.resume(resumed)
-    return comparison.verdict
+    return comparison.report
 
 
 class _Comparison:
@@ -135,48 +122,42 @@ class _Comparison:
         precision = "fp8" if config.precision.fp8 else str(mesh.dtype).removeprefix("torch.")
         self.tolerance = tolerance = TOLERANCES[precision]
         start = find_checkpoint(config.train.init_from) if config.train.init_from else None
-        spec = build_subject(mesh.layers, config, mesh.vocab_size)
+        spec = build_reduced_spec(mesh.layers, config, mesh.vocab_size)
         self.plain = PlainTrainer(spec, config, torch.device(mesh.device), start)
 
-        self.verdict = verdict = Verdict(
-            [f"{_world(mesh)} in {precision}, against one plain process in float32."]
-        )
+        self.report = report = Report()
+        report.notes.append(f"{_describe_world(mesh)} in {precision}, against one plain process in float32.")
         if mesh.layers < mesh.all_layers:
-            verdict.notes.append(
+            report.notes.append(
                 f"The model is cut to {mesh.layers} of its {mesh.all_layers} layers (verify.layers)."
             )
         if spec.moe and mesh.dtype != torch.float32:
-            verdict.notes.append("Rounding sends a few tokens to other experts; precision=fp32 is sharper.")
-        initial, self.batches = verdict.add("initial weights"), verdict.add("batches")
-        self.loss, self.norm = (
-            verdict.add("loss", tolerance.loss),
-            verdict.add("gradient norm", tolerance.gradient),
-        )
-        self.gradients = {
-            n: verdict.add(f"gradient of {n}", tolerance.gradient) for n in self.plain.trainable
-        }
+            report.notes.append("Rounding sends a few tokens to other experts; precision=fp32 is sharper.")
+        initial, self.batches = report.add("initial weights"), report.add("batches")
+        self.loss = report.add("loss", tolerance.loss)
+        self.norm = report.add("gradient norm", tolerance.gradient)
+        self.gradients = {n: report.add(f"gradient of {n}", tolerance.gradient) for n in self.plain.trainable}
         rough = self.plain.momenta and mesh.dtype != torch.float32
-        self.updates = verdict.add("updates", _MUON_IN_16_BITS if rough else tolerance.update)
-        self.replicas = verdict.add("equality of replicas")
+        self.updates = report.add("updates", _MUON_IN_16_BITS if rough else tolerance.update)
+        self.replicas = report.add("equality of replicas")
 
         weights = mesh.snapshot("weights", 0)
         for name, parameter in self.plain.parameters.items():
-            self._note(
-                initial, _error(weights.whole(name), self._as_held(name, parameter)), name, "before step 1"
-            )
+            error = _tensor_error(weights.unsharded(name), self._in_stored_precision(name, parameter))
+            self._note(initial, error, name, "before step 1")
         self._compare_replicas(weights, "before step 1")
 
-    def step(self, result: StepResult, rows: Sequences) -> None:
+    def step(self, result: StepResult, batch: Sequences) -> None:
         step, plain = result.step, self.plain
-        self.batches.note(float(result.batch_id != batch_id(rows)), f"step {step}")
+        self.batches.note(float(result.batch_id != batch_id(batch)), f"step {step}")
         generator = random_state(plain.device)
-        self.loss.note(_ratio(result.loss, plain.forward_backward(rows)), f"step {step}")
+        self.loss.note(_scalar_error(result.loss, plain.forward_backward(batch)), f"step {step}")
         if step == 1 and not torch.equal(generator, random_state(plain.device)):
-            self.verdict.notes.append(
+            self.report.notes.append(
                 "The model draws random numbers, which differ by mesh; turn its dropout off."
             )
         norm = math.hypot(*(_norm(p.grad) for p in plain.trainable.values() if p.grad is not None))
-        self.norm.note(_ratio(result.grad_norm, norm), f"step {step}")
+        self.norm.note(_scalar_error(result.grad_norm, norm), f"step {step}")
         # By the mesh's norm, so that rounding cannot put the two on either side of the limit.
         if not self._is_skipped(step, result.grad_norm):
             self._compare_gradients(result, norm)
@@ -185,22 +166,22 @@ class _Comparison:
         self._compare_replicas(self.mesh.snapshot("weights", step), f"after step {step}")
 
     def resume(self, resumed: Recording) -> None:
-        """What the other world loaded must be what the mesh held, and its next step the same step."""
-        step, verdict = self.config.verify.steps - 1, self.verdict
-        verdict.notes.insert(1, f"Saved after step {step} of {step + 1}, and resumed on {_world(resumed)}.")
+        """Check that the resumed run loaded what the mesh held, and then took the same step."""
+        step, report, world = self.config.verify.steps - 1, self.report, _describe_world(resumed)
+        report.notes.insert(1, f"Saved after step {step} of {step + 1}, and resumed on {world}.")
         for kind, title in (("weights", "weights"), ("optimizer", "optimizer state")):
-            check = verdict.add(f"resume: {title}")
+            check = report.add(f"resume: {title}")
             held, loaded = self.mesh.snapshot(kind, step), resumed.snapshot(kind, step)
             for name in held.names:
-                found = self._as_held(name, loaded.whole(name))  # that world may compute in fp32
-                self._note(check, _error(found, held.whole(name)), name, "after the resume")
+                # The resumed run may compute in fp32.
+                found = self._in_stored_precision(name, loaded.unsharded(name))
+                self._note(check, _tensor_error(found, held.unsharded(name)), name, "after the resume")
         self._compare_replicas(self.mesh.snapshot("optimizer", step), f"after step {step}")
         first, again = self.mesh.results[-1], resumed.results[-1]
         same = (again.step, again.batch_id, again.lr) == (first.step, first.batch_id, first.lr)
-        verdict.add("resume: next batch").note(float(not same), f"step {first.step}")
-        verdict.add("resume: next loss", self.tolerance.loss).note(
-            _ratio(again.loss, first.loss), f"step {first.step}"
-        )
+        report.add("resume: next batch").note(float(not same), f"step {first.step}")
+        error = _scalar_error(again.loss, first.loss)
+        report.add("resume: next loss", self.tolerance.loss).note(error, f"step {first.step}")
 
     def _is_skipped(self, step: int, norm: float) -> bool:
         if step in self.config.train.skip_steps:
@@ -209,13 +190,14 @@ class _Comparison:
         remember_norm(self.progress, norm)
         return norm > limit
 
-    def _as_held(self, name: str, tensor: Tensor) -> Tensor:
+    def _in_stored_precision(self, name: str, tensor: Tensor) -> Tensor:
+        """Round a frozen base weight under LoRA to the dtype in which the mesh holds it."""
         if name in self.plain.spec.lora_base:
             return tensor.to(self.mesh.dtype).float()
         return tensor
 
     def _compare_gradients(self, result: StepResult, norm: float) -> None:
-        """Leaves the mesh's on the plain parameters."""
+        """Compare the gradients, and then give the plain parameters the mesh's."""
         trainable, step, clip = self.plain.trainable, result.step, self.config.train.clip
         typical = norm / math.sqrt(sum(p.numel() for p in trainable.values()))
         # Undoing the clip by the mesh's own norm shows a wrong scale, which clipping would hide.
@@ -227,50 +209,51 @@ class _Comparison:
                 expected = torch.zeros_like(parameter)
             found = torch.zeros(parameter.shape)
             if name in recorded:
-                found = recorded.whole(name)
+                found = recorded.unsharded(name)
                 parameter.grad = found.to(parameter.device)
-            error = _error(found / clipped, expected, floor=_FLOOR * typical * math.sqrt(parameter.numel()))
+            floor = _FLOOR * typical * math.sqrt(parameter.numel())
+            error = _tensor_error(found / clipped, expected, floor)
             self._note(self.gradients[name], error, name, f"in the gradient of step {step}", f"step {step}")
 
     @torch.no_grad()
     def _compare_update(self, result: StepResult) -> None:
-        """Leaves the mesh's weights on the plain parameters."""
+        """Compare the updated weights, and then give the plain parameters the mesh's."""
         before, after = (self.mesh.snapshot("weights", step) for step in (result.step - 1, result.step))
         for name, parameter in self.plain.parameters.items():
-            found, expected = after.whole(name), self._as_held(name, parameter.cpu())
+            found, expected = after.unsharded(name), self._in_stored_precision(name, parameter.cpu())
             # Weights can be so much larger than their update that their own rounding hides it.
             rounding = torch.finfo(torch.float32).eps * _norm(expected)
-            change = max(_norm(expected - before.whole(name)), rounding / self.updates.tolerance, 1e-30)
-            self._note(
-                self.updates, _norm(found - expected) / change, name, f"in the update of step {result.step}"
-            )
+            change = max(_norm(expected - before.unsharded(name)), rounding / self.updates.tolerance, 1e-30)
+            error = _norm(found - expected) / change
+            self._note(self.updates, error, name, f"in the update of step {result.step}")
             parameter.copy_(found)
 
     def _compare_replicas(self, snapshot: Snapshot, when: str) -> None:
         for name in snapshot.names:
-            if (spread := snapshot.spread(name)) is not None:
-                self._note(self.replicas, spread, name, f"between replicas {when}")
+            difference = snapshot.replica_difference(name)
+            if difference is not None:
+                self._note(self.replicas, difference, name, f"between replicas {when}")
 
     def _note(self, check: Check, error: float, name: str, when: str, where: str | None = None) -> None:
         check.note(error, where or name)
         if not error <= check.tolerance:
-            self.verdict.mismatches.append(f"{name}, {when}")
+            self.report.mismatches.append(f"{name}, {when}")
 
 
-def _world(recording: Recording) -> str:
+def _describe_world(recording: Recording) -> str:
     size = recording.shape.size
-    return (
-        f"{size} {recording.device} ranks as {recording.shape}" if size > 1 else f"1 {recording.device} rank"
-    )
+    if size == 1:
+        return f"1 {recording.device} rank"
+    return f"{size} {recording.device} ranks as {recording.shape}"
 
 
 def _norm(tensor: Tensor) -> float:
     return torch.linalg.vector_norm(tensor.detach(), dtype=torch.float64).item()
 
 
-def _error(found: Tensor, expected: Tensor, floor: float = 0) -> float:
+def _tensor_error(found: Tensor, expected: Tensor, floor: float = 0) -> float:
     return _norm(found - expected.cpu()) / max(_norm(expected), floor, 1e-30)
 
 
-def _ratio(found: float, expected: float) -> float:
+def _scalar_error(found: float, expected: float) -> float:
     return abs(found - expected) / max(abs(expected), 1e-30)

@@ -42,16 +42,15 @@ def dense_attention(
     chunk: int | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Over (rows, length, heads, dim)."""
+    """Compute causal attention within documents by a dense mask, on (batch, length, heads, dim) tensors."""
     if chunk:
         positions = positions % chunk
     index = torch.arange(q.shape[1], device=q.device)
     distance = index[:, None] - index
-    visible = ((distance >= 0) & (distance <= positions[:, :, None]) & (distance < (window or len(index))))[
-        :, None
-    ]
+    in_window = (distance >= 0) & (distance < (window or len(index)))
+    visible = in_window & (distance <= positions[:, None, :, None])
     q, k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2).transpose(1, 2) for x in (q, k, v))
-    if not softcap and sinks is None:  # torch's function never holds all the scores of a long row
+    if not softcap and sinks is None:  # torch's function never holds all the scores of a long sequence
         return F.scaled_dot_product_attention(q, k, v, visible, scale=scale).transpose(1, 2)
     scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
     if softcap:
@@ -70,13 +69,15 @@ class _DenseLayout(Layout):
     def scan(
         self, kernel: Kernel, sequences: Sequence[Tensor], weights: Sequence[Tensor | None] = (), **_: Any
     ) -> Tensor:
-        """One call for each document of the one row."""
+        """Run a recurrence on a single sequence, with one call of the kernel for each document."""
         cuts = self.starts[0].nonzero().flatten()[1:].tolist()
         documents = zip(*(x.tensor_split(cuts, dim=1) for x in sequences), strict=True)
         return torch.cat([kernel(*document, *weights) for document in documents], dim=1)
 
 
 class PlainTrainer:
+    """Trains a model in one process with plain torch, as the reference for any mesh."""
+
     def __init__(
         self, spec: ModelSpec, config: Config, device: torch.device, start: Checkpoint | None
     ) -> None:
@@ -110,25 +111,25 @@ class PlainTrainer:
         if config.objective.needs_reference:
             self.initial = {name: tensor.detach().clone() for name, tensor in self._changing().items()}
 
-    def forward_backward(self, rows: Sequences) -> float:
-        """Return the mean loss, and leave its gradient. It takes a sequence at a time, so any batch fits."""
+    def forward_backward(self, batch: Sequences) -> float:
+        """Compute the gradient and return the mean loss, one sequence at a time so that any batch fits."""
         self.network.zero_grad()
-        is_label = rows.labels != IGNORE
-        documents = rows.documents + np.arange(len(rows.tokens))[:, None] * rows.tokens.shape[1]
-        counts = int(rows.is_text.sum()), int(is_label.sum()), len(np.unique(documents[is_label]))
+        is_label = batch.labels != IGNORE
+        documents = batch.documents + np.arange(len(batch.tokens))[:, None] * batch.tokens.shape[1]
+        counts = int(batch.is_text.sum()), int(is_label.sum()), len(np.unique(documents[is_label]))
         totals = Totals(*counts, attention_pairs=0)
-        sequences = range(len(rows.tokens))
+        indices = range(len(batch.tokens))
         references = []
         if self.initial:
             with self._initial_weights():
-                references = [self._score(rows, row, documents, totals)[0].logprob for row in sequences]
+                references = [self._score(batch, index, documents, totals)[0].logprob for index in indices]
         if self.balancer:
             self.balancer.loads.zero_()
         total = 0.0
-        for row in sequences:
-            tokens, terms = self._score(rows, row, documents, totals)
+        for index in indices:
+            tokens, terms = self._score(batch, index, documents, totals)
             if references:
-                tokens = replace(tokens, columns={**tokens.columns, REFERENCE_LOGPROB: references[row]})
+                tokens = replace(tokens, columns={**tokens.columns, REFERENCE_LOGPROB: references[index]})
             loss = self.objective.plain_loss(tokens) / max(1, self.objective.count(totals)) + terms
             loss.backward()
             total += loss.item()
@@ -151,18 +152,18 @@ class PlainTrainer:
             weight.sub_(lr * rates.lr_scale * (rates.weight_decay * weight + size * direction))
 
     def _score(
-        self, rows: Sequences, row: int, documents: NDArray, totals: Totals
+        self, batch: Sequences, index: int, documents: NDArray, totals: Totals
     ) -> tuple[Tokens, Tensor | int]:
         """Return the labelled tokens of one sequence, and its share of the terms that the model adds."""
 
         def take(array: NDArray) -> Tensor:
-            return torch.tensor(array[row][None], device=self.device)
+            return torch.tensor(array[index][None], device=self.device)
 
-        labels, positions, is_text = take(rows.labels), take(rows.positions), take(rows.is_text)
+        labels, positions, is_text = take(batch.labels), take(batch.positions), take(batch.is_text)
         layout, chosen = _DenseLayout.whole(positions), labels != IGNORE
         if self.balancer:
             self.balancer.begin(layout, is_text)
-        logits, numbers = self._logits(take(rows.tokens), layout)[chosen], take(documents)[chosen]
+        logits, numbers = self._logits(take(batch.tokens), layout)[chosen], take(documents)[chosen]
         tokens = Tokens(
             logprob=-F.cross_entropy(logits, labels[chosen], reduction="none"),
             logsumexp=logits.logsumexp(-1),
@@ -172,17 +173,19 @@ class PlainTrainer:
             batch_tokens=totals.labelled,
             batch_documents=totals.documents,
             document_sum=lambda values: (numbers[:, None] == numbers).float() @ values.float(),
-            columns={name: take(values)[chosen] for name, values in rows.columns.items()},
+            columns={name: take(values)[chosen] for name, values in batch.columns.items()},
         )
         return tokens, sum(
             weight * values[is_text].sum() / totals.tokens for _, values, weight in layout.terms
         )
 
     def _changing(self) -> dict[str, Tensor]:
+        """Return the tensors that training changes."""
         return {**self.trainable, **dict(self.network.named_buffers())}
 
     @contextmanager
     def _initial_weights(self) -> Iterator[None]:
+        """Give the model its initial weights within this block, with gradients turned off."""
         with torch.no_grad():
             held = {name: tensor.clone() for name, tensor in self._changing().items()}
             for name, tensor in self._changing().items():
@@ -194,7 +197,8 @@ class PlainTrainer:
     def _logits(self, tokens: Tensor, layout: Layout) -> Tensor:
         spec = self.spec
         output = spec.forward(self.network, tokens, layout)
-        if (head := find(self.network, spec.plan.head)) is None:
+        head = find(self.network, spec.plan.head)
+        if head is None:
             return output
         logits, cap = head(output) * spec.logit_scale, spec.logit_softcap
         return cap * torch.tanh(logits / cap) if cap else logits

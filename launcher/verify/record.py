@@ -29,22 +29,24 @@ from launcher.train.callbacks import Callback
 from launcher.train.loop import Loop
 from launcher.train.run import run
 from launcher.train.step import StepResult
-from launcher.verify.reduced_run import build_subject, layers_to_keep, shortened
+from launcher.verify.reduced_run import build_reduced_spec, layers_to_keep, shortened
 
-_LOSS_SCALE = 2.0**10  # a run starts higher, and skips its first steps while it finds its level
+_LOSS_SCALE = 2.0**10  # a real run starts higher, and skips steps until the scale has come down
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The shards of some tensors that each rank held at one moment, kept on disk until they are compared."""
+
     folder: Path
     label: str
 
     def write(self, rank: int, tensors: Mapping[str, Tensor]) -> None:
-        parts = {
-            name: (tuple(tensor.shape), [cut.start for cut in compat.local_region(tensor)], part)
-            for name, tensor in tensors.items()
-            if (part := local(tensor).to("cpu", copy=True)).numel()
-        }
+        parts = {}
+        for name, tensor in tensors.items():
+            if local(tensor).numel():
+                corner = [cut.start for cut in compat.local_region(tensor)]
+                parts[name] = tuple(tensor.shape), corner, local(tensor).to("cpu", copy=True)
         path = self.folder / f"{self.label}.{rank}.pt"
         with writing(path), path.open("wb") as file:
             torch.save(parts, file)
@@ -56,21 +58,21 @@ class Snapshot:
     def names(self) -> list[str]:
         return list(self._parts)
 
-    def whole(self, name: str) -> Tensor:
-        """What no rank held is NaN."""
-        whole = torch.full(self._parts[name][0][0], torch.nan)
+    def unsharded(self, name: str) -> Tensor:
+        """Assemble a tensor from the ranks' shards. Any part that no rank held is NaN."""
+        unsharded = torch.full(self._parts[name][0][0], torch.nan)
         for _, corner, part in self._parts[name]:
-            whole[tuple(slice(at, at + size) for at, size in zip(corner, part.shape, strict=True))] = part
-        return whole
+            unsharded[tuple(slice(at, at + size) for at, size in zip(corner, part.shape, strict=True))] = part
+        return unsharded
 
-    def spread(self, name: str) -> float | None:
-        """The largest difference between ranks that hold the same part, or None if no two do."""
+    def replica_difference(self, name: str) -> float | None:
+        """Return the largest difference between ranks that hold the same shard, or None if no two do."""
         first: dict[tuple[int, ...], Tensor] = {}
-        differences = [
-            (part - known).abs().max().item()
-            for _, corner, part in self._parts[name]
-            if (known := first.setdefault(tuple(corner), part)) is not part
-        ]
+        differences = []
+        for _, corner, part in self._parts[name]:
+            known = first.setdefault(tuple(corner), part)
+            if known is not part:
+                differences.append((part - known).abs().max().item())
         return max(differences, default=None)
 
     @cached_property
@@ -84,6 +86,8 @@ class Snapshot:
 
 @dataclass
 class Recording:
+    """The results of the steps on one mesh, and the folder that holds their snapshots."""
+
     folder: Path
     shape: MeshShape
     device: str
@@ -101,12 +105,12 @@ class Recording:
         return replace(config, **sections)
 
     def snapshot(self, kind: str, step: int) -> Snapshot:
-        """The `weights` or the `optimizer` after a step, or the `gradients` that its update was given."""
+        """Return the `weights` or the `optimizer` after a step, or the `gradients` that its update used."""
         return Snapshot(self.folder, f"{kind}{step}")
 
 
 def record(config: Config, folder: Path | None) -> Recording:
-    """The steps on the user's mesh. `folder` is rank 0's. Every rank must call it."""
+    """Record the steps on the user's mesh, in rank 0's `folder`. Collective."""
     with join_world(config.run) as world:
         shared = world.gather(folder)[0]
         assert shared is not None
@@ -120,7 +124,7 @@ def record(config: Config, folder: Path | None) -> Recording:
 
 
 def record_resume(config: Config, first: Recording) -> Recording:
-    """The last step again, from the checkpoint before it, on this world. Every rank must call it."""
+    """Resume on this world from the checkpoint before the last step, and record that step. Collective."""
     with join_world(config.run) as world:
         folder, shape = first.folder.with_name("resumed"), MeshShape(shard=world.size)
         checkpoint = RunDirectory(first.folder).checkpoint(config.verify.steps - 1)
@@ -132,12 +136,15 @@ def record_resume(config: Config, first: Recording) -> Recording:
 
 
 def _choose_layers(config: Config, shape: MeshShape, world: World) -> tuple[int, int]:
+    """Return how many layers to verify, and how many the model has."""
     spec = spec_without_data(config)
     memory = min(own_memory(world.device, 1), own_memory(torch.device("cpu"), 1))
     return layers_to_keep(spec, config, shape, memory), len(spec.plan.blocks_of(spec.network))
 
 
 def _train(config: Config, recording: Recording) -> Recording:
+    """Run the trainer with a callback that fills in the recording."""
+
     def write(loop: Loop, kind: str, step: int, tensors: Mapping[str, torch.Tensor]) -> None:
         world = loop.train_step.model.mesh.world
         world.together(partial(recording.snapshot(kind, step).write, world.rank, tensors))
@@ -171,7 +178,10 @@ def _train(config: Config, recording: Recording) -> Recording:
         write_state(loop)
 
     with _warnings_only():
-        callbacks, build = [Callback(after_step, on_start=start)], partial(build_subject, recording.layers)
+        callbacks, build = (
+            [Callback(after_step, on_start=start)],
+            partial(build_reduced_spec, recording.layers),
+        )
         outcome = run(config, callbacks, lambda *_: recording.shape, build)
     gc.collect()  # the model is held in cycles, and the next part may need this process's device
     if outcome.status != "completed":
@@ -181,7 +191,7 @@ def _train(config: Config, recording: Recording) -> Recording:
 
 @contextmanager
 def _warnings_only() -> Iterator[None]:
-    """The trainer would tell of a folder that is about to be removed, and of how to resume it."""
+    """Hide the trainer's notes, which would tell how to resume from a folder that is about to be removed."""
     logging.disable(logging.INFO)
     try:
         yield

@@ -17,21 +17,21 @@ _BYTES_PER_PARAMETER = 24
 
 
 def shortened(config: Config, directory: str) -> Config:
-    """A new run that saves before its last step. A warm-up would leave its updates too small to see."""
+    """Return the config of a new run of `verify.steps` steps, which saves before the last one.
+
+    It has no warm-up, which would leave its updates too small to see.
+    """
     steps = config.verify.steps
     if set(config.train.skip_steps) >= set(range(1, steps + 1)):
         raise UsageError("train.skip_steps leaves no update to verify; raise verify.steps.")
+    saving = CheckpointingConfig("sync" if config.checkpointing.mode == "sync" else "async")
     return replace(
         config,
         resume="auto",
         run=replace(config.run, dir=directory, time_limit=None),
         train=replace(config.train, steps=steps, stop_at=None, epochs=None, tokens=None, new_phase=False),
         schedule=replace(config.schedule, name="constant", warmup=0, decay_steps=None),
-        checkpointing=CheckpointingConfig(
-            "sync" if config.checkpointing.mode == "sync" else "async",
-            steps - 1,
-            every_minutes=0,
-        ),
+        checkpointing=replace(saving, every=steps - 1, every_minutes=0),
         eval=EvalConfig(),
         log=LogConfig(every=1),
         logger=LoggerConfig(),
@@ -41,7 +41,7 @@ def shortened(config: Config, directory: str) -> Config:
 
 
 def layers_to_keep(spec: ModelSpec, config: Config, shape: MeshShape, memory: int) -> int:
-    """`verify.layers`, or as many as one process can hold in half of `memory`."""
+    """Return `verify.layers`, or else as many layers as one process can hold in half of `memory`."""
     blocks = spec.plan.blocks_of(spec.network)
     if config.verify.layers:
         if not blocks:
@@ -54,10 +54,11 @@ def layers_to_keep(spec: ModelSpec, config: Config, shape: MeshShape, memory: in
     return keep
 
 
-def build_subject(layers: int, config: Config, vocab_size: int) -> ModelSpec:
-    """The first `layers` blocks of the model, with its dropout modules turned off."""
+def build_reduced_spec(layers: int, config: Config, vocab_size: int) -> ModelSpec:
+    """Build the model with only its first `layers` blocks, and with its dropout modules turned off."""
     spec = build_spec(config, vocab_size)
-    if (container := find(spec.network, spec.plan.blocks)) is not None:
+    container = find(spec.network, spec.plan.blocks)
+    if container is not None:
         for name, _ in list(container.named_children())[layers:]:
             delattr(container, name)
     for module in spec.network.modules():

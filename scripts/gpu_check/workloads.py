@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from launcher.config.hydra.compose import load_config
-from launcher.planner.auto import Estimate, estimate_here
+from launcher.planner.auto import estimate_here
+from launcher.planner.search import Candidate
 from launcher.storage.rundir import read_records
 from scripts.gpu_check import machine
 from scripts.gpu_check.jobs import Job, Outcome, Runner
@@ -33,7 +34,7 @@ _REDUCTIONS = ("", "train.micro_batch=1", *(f"train.micro_batch=1 model.layers={
 @dataclass(frozen=True)
 class Run:
     outcome: Outcome
-    estimate: Estimate | None
+    estimate: Candidate | None
     reduction: str  # the overrides that made it fit
 
     def metrics(self) -> list[dict[str, Any]]:
@@ -77,7 +78,7 @@ def write_documents(file: Path, tokens: int, seq_len: int, vocab_size: int) -> l
     return ["data=files", f"data.path={file.absolute()}", "data.eval_fraction=0"]
 
 
-def fit(overrides: list[str]) -> tuple[Estimate, str]:
+def fit(overrides: list[str]) -> tuple[Candidate, str]:
     """Return the planner's estimate, and the least reduction with which the workload fits this GPU."""
     for reduction in _REDUCTIONS:
         estimate = estimate_here(load_config(_merged(overrides, reduction.split())))

@@ -185,15 +185,15 @@ def test_what_cannot_be_done_is_refused(families, case, message):
 
 def test_the_planner_knows_experts():
     config = load_config(["model=qwen3_30b_a3b", "model.layers=2", "mesh=fsdp_ep", "train.seq_len=4096"])
-    cluster = Cluster.described(replace(config.plan, device="h100"), 16, torch.device("cpu"))
+    cluster = Cluster.from_plan(replace(config.plan, device="h100"), 16, torch.device("cpu"))
     planner = Planner(config, cluster, {f"mesh.{name}" for name in vars(config.mesh)})
     shapes = planner.shapes(16)
     assert [shape.ep for shape in shapes] == [2, 4, 8, 16]
-    memories = [peak_memory(planner.setting(config, shape))[0] for shape in shapes]
+    memories = [peak_memory(planner.strategy(config, shape))[0] for shape in shapes]
     assert memories[0].peak > memories[-1].peak
-    assert {memory.optimizer for memory in memories} == {round(8 * planner.shares.size / 16)}
+    assert {memory.optimizer for memory in memories} == {round(8 * planner.partition.size / 16)}
     # MFU counts the 8 experts of 128 that a token uses, and not the embedding.
-    active = planner.shares.size - planner.shares.expert_size * 120 // 128 - 151936 * 2048
+    active = planner.partition.size - planner.partition.expert_size * 120 // 128 - 151936 * 2048
     assert planner.spec.flops().per_token == pytest.approx(6 * active, rel=1e-4)
 
 

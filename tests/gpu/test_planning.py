@@ -11,21 +11,20 @@ from tests.ranks import on_ranks
 LLAMA = ["model=llama3_1b", "train.seq_len=4096", "train.global_batch=64"]
 
 
-def _estimates(world):
+def check_estimates(world):
     before = torch.distributed.get_pg_count()
     configs = [load_config([*LLAMA, *more]) for more in ([], ["train.micro_batch=64"])]
     usual, huge = map(estimate_here, configs)
     sharded = estimate_here(configs[0], ranks=4)
     assert torch.distributed.get_pg_count() == before
-    return usual, huge, sharded
+    assert (usual.strategy.slicing.rows, usual.fits) == (2, True)
+    assert (huge.strategy.slicing.rows, huge.fits) == (64, False)
+    assert usual.memory.optimizer == 8 * 1_235_814_400 == 4 * sharded.memory.optimizer
+    assert 0 < usual.mfu < 1 and sharded.tokens_per_s > 3 * usual.tokens_per_s
 
 
 def test_a_config_is_estimated_as_it_stands_on_the_gpus_at_hand():
-    ((usual, huge, sharded),) = on_ranks(1, _estimates, device="simulated", timeout=120)
-    assert (usual.micro_batch, usual.fits) == (2, True)
-    assert (huge.micro_batch, huge.fits) == (64, False)
-    assert usual.memory.optimizer == 8 * 1_235_814_400 == 4 * sharded.memory.optimizer
-    assert 0 < usual.mfu < 1 and sharded.tokens_per_s > 3 * usual.tokens_per_s
+    on_ranks(1, check_estimates, device="simulated", timeout=120)
 
 
 @pytest.mark.slow

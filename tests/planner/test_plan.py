@@ -61,7 +61,7 @@ def test_under_lora_no_layer_is_cut_and_no_pipeline_made(plan):
     entries = plan("lora.rank=4", "plan.world=4", "plan.device=h100")
     assert [load_config(entry["overrides"]).mesh.pp for entry in entries] == [1] * 10
     config = load_config(["lora.rank=4", "mesh=auto", "plan.device=h100"])
-    shape = best_mesh(config, Cluster.described(config.plan, None, torch.device("cpu")), 4)
+    shape = best_mesh(config, Cluster.from_plan(config.plan, None, torch.device("cpu")), 4)
     assert (shape.size, shape.tp, shape.pp) == (4, 1, 1)
 
 
@@ -111,7 +111,7 @@ def test_a_layout_that_fills_its_devices_gives_way_to_a_slightly_slower_one(plan
     assert entries[0]["estimated_step_seconds"] > tight["estimated_step_seconds"]
     assert entries[0]["headroom_bytes"] > 5 * tight["headroom_bytes"] > 0
     config = load_config(fixed)
-    cluster = Cluster.described(config.plan, 8, torch.device("cpu"))
+    cluster = Cluster.from_plan(config.plan, 8, torch.device("cpu"))
     assert best_mesh(config, cluster, 8).record() == entries[0]["mesh"]
 
 
@@ -165,6 +165,15 @@ def test_throughput_mfu_and_gpu_hours_follow_from_the_step_time(plan, capsys):
     assert by_epochs["estimated_gpu_hours"] is None and "per 1B tokens" in capsys.readouterr().out
 
 
+def test_the_reference_pass_of_dpo_adds_a_forward_pass_to_the_time_and_the_traffic(plan):
+    fixed = [*SMALL_LLAMA, "objective=dpo", "mesh=fsdp", "plan.world=8", *AS_CONFIGURED]
+    (dpo,), (simpo,) = plan(*fixed), plan(*fixed, "objective.loss=simpo")  # which has no reference
+    assert dpo["estimated_step_seconds"] / simpo["estimated_step_seconds"] == pytest.approx(4 / 3, rel=0.02)
+    assert dpo["estimated_mfu"] == pytest.approx(simpo["estimated_mfu"], rel=0.02)
+    # The weights are gathered in bf16 once more. The gradients are reduced in fp32.
+    assert dpo["bytes_sent_inside_nodes"] / simpo["bytes_sent_inside_nodes"] == pytest.approx(8 / 6)
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -194,7 +203,7 @@ def test_the_cluster_recipes_take_a_step_on_fake_ranks(overrides, ranks):
 
 def test_auto_splits_rows_that_no_device_holds_and_refuses_when_nothing_does():
     config = load_config([*LLAMA, "mesh=auto", "mesh.tp=1", "train.seq_len=65536", "recompute=selective"])
-    cluster = Cluster.described(config.plan, None, torch.device("cpu"))
+    cluster = Cluster.from_plan(config.plan, None, torch.device("cpu"))
     assert best_mesh(config, cluster, 16).cp > 1
     with pytest.raises(UsageError, match="mesh=auto finds no mesh that fits"):
         best_mesh(config, cluster, 2)

@@ -62,7 +62,7 @@ def test_a_recipe_fits_the_hardware_that_it_names(recipe, smollm2):
     if config.model.path:
         assert config.model.path.startswith("HuggingFaceTB/SmolLM2-135M")
         config = load_config([*overrides, f"model.path={smollm2}", "model.pretrained=false"])
-    cluster = Cluster.described(config.plan, ranks, torch.device("cpu"))
+    cluster = Cluster.from_plan(config.plan, ranks, torch.device("cpu"))
     estimate = estimate_on(config, cluster, ranks)
     assert estimate.fits
     assert estimate.device_bytes < COMFORTABLE * (1 - config.plan.reserve) * cluster.memory

@@ -9,7 +9,7 @@ import torch
 from launcher.checkpoint.state import Progress
 from launcher.config.schema import TrainConfig
 from launcher.parallel.mesh import local
-from launcher.tracking.tracker import note_worst, take_worst
+from launcher.tracking.tracker import note_worst
 from launcher.train.callbacks import Callback
 from launcher.train.run import run
 from launcher.train.step import norm_limit, remember_norm
@@ -95,5 +95,4 @@ def test_a_value_that_is_not_finite_is_the_worst():
     progress = Progress()
     for step, loss in enumerate([1.0, math.nan, 5.0], 1):
         note_worst(progress, {"step": step, "loss": loss, "grad_norm": 1.0})
-    worst = take_worst(progress)
-    assert (worst["worst_loss"], worst["worst_loss_step"], progress.worst) == (None, 2, {})
+    assert (progress.worst["worst_loss"], progress.worst["worst_loss_step"]) == (None, 2)

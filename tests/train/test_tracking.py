@@ -9,6 +9,7 @@ import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
+from launcher.modeling.spec import Flops
 from launcher.tracking import performance, sinks
 from launcher.train.run import run
 from tests.ranks import on_ranks
@@ -62,7 +63,7 @@ def test_tensorboard_and_the_profiler_write_what_their_viewers_read(corpus, tmp_
     assert "[memory]" in names
 
 
-def test_tokens_and_mfu_count_a_real_token_0_and_only_the_scores_inside_documents(tmp_path):
+def test_tokens_and_mfu_count_a_real_token_0_and_only_the_pairs_inside_documents(tmp_path):
     documents = [[5, 6, 0], [4, 0], [7, 0, 8, 9, 0], [0, 0]]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in documents))
     data = ["data=files", f"data.path={tmp_path}/rows.jsonl", "data.eval_fraction=0", "data.packing=none"]
@@ -70,15 +71,15 @@ def test_tokens_and_mfu_count_a_real_token_0_and_only_the_scores_inside_document
     on_ranks(2, train_with_a_known_peak, config, device="cpu")
     (row,) = training_rows(tmp_path / "run")
     assert row["tokens"] == 12
-    layers, dim, kv_dim, ffn_dim, scores = 2, 32, 16, 64, 6 + 3 + 15 + 3
+    layers, dim, kv_dim, ffn_dim, pairs = 2, 32, 16, 64, 6 + 3 + 15 + 3
     weights = layers * dim * (2 * dim + 2 * kv_dim + 3 * ffn_dim) + 10 * dim
-    flops = 6 * weights * 12 + 12 * layers * dim * scores
+    flops = 6 * weights * 12 + 12 * layers * dim * pairs
     assert row["mfu"] * 2e9 / row["tokens_per_s"] == pytest.approx(flops / 12)
 
 
 def read_after_a_slow_start(world):
     with mock.patch.object(performance, "peak_flops", side_effect=[1e9, 4e9]):
-        meter = performance.Meter(world, torch.float32, 10**9, 0)
+        meter = performance.Meter(world, torch.float32, Flops(10**9, 0))
         meter.add(20, 0)
         meter.since -= 10
         return meter.read()["mfu"]
