@@ -1,4 +1,4 @@
-"""What comes before all other imports: whether this system can run meshlaunch, and where modules come from.
+"""The checks that come before all other imports: whether this system is supported, and the import path.
 
 A Python that is too old for the rest must be able to import this.
 """
@@ -12,7 +12,7 @@ _PLATFORMS = ("linux", "darwin")
 
 
 def why_unsupported() -> str:
-    """One line, which is empty on a supported system."""
+    """Return one line on why meshlaunch cannot run on this system, or "" if it can."""
     if sys.platform not in _PLATFORMS:
         return f"meshlaunch runs on Linux and macOS, and this is {sys.platform}. On Windows, use WSL 2."
     if sys.version_info < OLDEST_PYTHON:

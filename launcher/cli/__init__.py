@@ -1,4 +1,4 @@
-"""The command line: its verbs, its flags and what it prints."""
+"""The command line: its subcommands, its flags and what it prints."""
 
 import sys
 

@@ -1,6 +1,7 @@
-"""Tab completion: the script that a shell is given, and the answers to its questions.
+"""Tab completion: the script that a shell installs, and the completions that it asks for.
 
-The flag and the protocol are Hydra's. Its answers know only the keys that YAML files set, and no verbs.
+The flag and the protocol are Hydra's. Hydra's own completions know only the keys that YAML files set, and no
+subcommands.
 """
 
 import os
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from launcher.cli.subcommands import SUBCOMMANDS
 from launcher.common.errors import UsageError
-from launcher.config.hydra.layers import Composer
+from launcher.config.hydra.layers import composer_for
 from launcher.config.hydra.overrides import YAML_SUFFIXES
 from launcher.config.parse import literal_values, schema_keys
 
@@ -35,10 +36,11 @@ _SCRIPTS = {
 
 
 def answer(request: str) -> str:
-    """To `-sc REQUEST`."""
+    """Return the output of `-sc REQUEST`: a shell script, or the completions of `$COMP_LINE`."""
     if request.startswith("query="):
         return "\n".join(complete(os.environ.get("COMP_LINE", "")))
-    if script := _SCRIPTS.get(request.replace("=zsh", "=bash")):  # zsh reads it with bashcompinit
+    script = _SCRIPTS.get(request.replace("=zsh", "=bash"))  # zsh reads it with bashcompinit
+    if script:
         return script
     raise UsageError(
         '-sc takes install= or uninstall=, with bash, zsh or fish: eval "$(meshlaunch -sc install=bash)"'
@@ -46,7 +48,7 @@ def answer(request: str) -> str:
 
 
 def complete(line: str) -> list[str]:
-    """What the last word of a command line may become. With none, the shell offers files."""
+    """Return the completions of a command line's last word. If there are none, the shell offers files."""
     *before, word = line.split(" ")
     earlier = [text for text in before if text][1:]
     return sorted({found for found in _candidates(earlier, word) if found.startswith(word)})
@@ -61,15 +63,15 @@ def _candidates(earlier: list[str], word: str) -> Iterable[str]:
         yield from ("job", "hydra", "all")
         return
     elif earlier[-1] in ("--help", "-h") and earlier[0] not in SUBCOMMANDS:
-        yield from (found.rstrip("=.") for found in _overrides(word, Composer().options))
+        yield from (found.rstrip("=.") for found in _overrides(word, composer_for().options))
         return
 
-    verb = SUBCOMMANDS.get(next(iter(earlier), ""))
+    subcommand = SUBCOMMANDS.get(earlier[0]) if earlier else None
     if word.startswith("-"):
-        yield from verb.flags() if verb else _FLAGS
-    elif verb is None or (verb.overrides and len(earlier) > len(verb.positionals)):
+        yield from subcommand.flags() if subcommand else _FLAGS
+    elif subcommand is None or (subcommand.overrides and len(earlier) > len(subcommand.positionals)):
         flags = dict(pairwise(earlier))
-        options = Composer(flags.get("--config-dir") or flags.get("-cd")).options
+        options = composer_for(flags.get("--config-dir") or flags.get("-cd")).options
         bare = word.lstrip("+~")
         signs = word.removesuffix(bare)
         yield from (signs + found for found in _overrides(bare, options))

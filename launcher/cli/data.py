@@ -1,4 +1,4 @@
-"""The `prepare` and `cache` verbs: filling the data cache ahead of a run, listing it and pruning it."""
+"""The subcommands for data: `preview` shows sequences, `prepare` fills the cache, and `cache` manages it."""
 
 import argparse
 import logging
@@ -13,10 +13,10 @@ from fractions import Fraction
 from tabulate import tabulate
 from tqdm import tqdm
 
-from launcher.cli.subcommands import names_a_run
 from launcher.common.errors import UsageError
 from launcher.common.messages import counted, say
 from launcher.config.hydra.compose import load_config, load_stored_config
+from launcher.config.hydra.overrides import names_a_run
 from launcher.config.schema import Config
 from launcher.config.types import MAX_ROWS
 from launcher.data.builder import DatasetBuilder, SourceSize
@@ -29,11 +29,12 @@ from launcher.data.remote.repository import with_pins
 from launcher.storage.results import phase_starts
 from launcher.storage.rundir import locate
 
-_FIRST_ROWS = 3
+_DEFAULT_COUNT = 3
 _LONG_REPLAY = 100  # steps
 
 
 def preview(args: argparse.Namespace) -> str:
+    """Return, as text or JSON, the sequences that a new or a stored run would train on."""
     if args.step == 0:
         raise UsageError("--step 0 is not valid; the first step is 1.")
     if args.count and args.count > MAX_ROWS:
@@ -41,13 +42,13 @@ def preview(args: argparse.Namespace) -> str:
     config, step = _load(args.overrides, args.config_dir), args.step or 1
     if config.resume in ("auto", "never"):
         config = with_pins(config)
-        saved, vocab_size = None, model_vocab(config)
+        saved, vocab_size = None, _model_vocab_size(config)
         config = size_batch_like_a_run(config, vocab_size)
     else:
         config, saved, vocab_size = _stored_run(config, step, args)
     count = args.count
     if count is None:
-        count = config.train.batch_at(step) if args.step else _FIRST_ROWS
+        count = config.train.batch_at(step) if args.step else _DEFAULT_COUNT
     elif args.step:
         count = min(count, config.train.batch_at(step))
 
@@ -59,18 +60,18 @@ def preview(args: argparse.Namespace) -> str:
     rows, tokenizer = inspect_sequences(
         config, step, count, vocab_size, saved, locate=bool(args.step or args.json)
     )
-    form = as_json if args.json else as_text
-    return form(rows, tokenizer, args.tokens)
+    render = as_json if args.json else as_text
+    return render(rows, tokenizer, args.tokens)
 
 
-def _load(words: list[str], config_dir: str | None) -> Config:
-    if not words or not names_a_run(words[0]):
-        return load_config(words, config_dir=config_dir)
+def _load(arguments: list[str], config_dir: str | None) -> Config:
+    if not arguments or not names_a_run(arguments[0]):
+        return load_config(arguments, config_dir=config_dir)
     # A preview imports none of the code that a stored config names, so it asks for no consent.
-    return load_stored_config(words[0], ["run.trust_code=true", *words[1:]], config_dir=config_dir)
+    return load_stored_config(arguments[0], ["run.trust_code=true", *arguments[1:]], config_dir=config_dir)
 
 
-def model_vocab(config: Config) -> int | None:
+def _model_vocab_size(config: Config) -> int | None:
     if not config.model.path or config.model.trust_remote_code:
         return config.model.vocab_size
     from launcher.train.vocabulary import fixed_vocab_size
@@ -85,7 +86,7 @@ def model_vocab(config: Config) -> int | None:
 def _stored_run(
     config: Config, step: int, args: argparse.Namespace
 ) -> tuple[Config, SavedPosition | None, int | None]:
-    """The config of the phase that `step` is in, a position in that phase, and the run's vocabulary."""
+    """Return the config of the phase that holds `step`, a saved position in it, and the vocabulary size."""
     from launcher.checkpoint.changes import describe_changes
     from launcher.checkpoint.state import Checkpoint
 
@@ -95,7 +96,7 @@ def _stored_run(
     saves = {at: folder for at, folder in run.checkpoints().items() if bisect_left(starts, at) == phase}
     folders = [folder for at, folder in reversed(saves.items()) if at < step]
     folders += [folder for at, folder in saves.items() if at >= step]
-    if config.train.new_phase:  # one that is yet to begin
+    if config.train.new_phase:  # a phase that has yet to begin
         folders = list(run.checkpoints().values())[-1:]
     for folder in [named] if named else folders:
         try:  # not verified, which would read all its weights
@@ -123,31 +124,32 @@ def _stored_run(
 
 
 def prepare(args: argparse.Namespace) -> str:
+    """Tokenise the data into the cache, and return a summary of each source's size."""
     config = load_config(args.overrides, config_dir=args.config_dir)
     if config.data.streaming:
         raise UsageError(
             "A stream is tokenised as it is read, so there is nothing to prepare; set data.streaming=false."
         )
-    with _logging():
+    with _logging_to_stderr():
         config = with_pins(config)
-        vocab_size = model_vocab(config)
+        vocab_size = _model_vocab_size(config)
         config = size_batch_like_a_run(config, vocab_size)
-        opener = DatasetBuilder(config, vocab_size, ReaderGroup())
-        corpus = opener.corpus()
+        builder = DatasetBuilder(config, vocab_size, ReaderGroup())
+        corpus = builder.corpus()
     with closing(corpus):
-        held_out = len(corpus.validation or ())
+        validation_size = len(corpus.validation or ())
     weights = [Fraction(str(weight)) for _, weight in config.data.parts()]
     lines = [
         _describe(size, config.train.step_reaching(math.ceil(size.sequences * sum(weights) / weight)))
-        for size, weight in zip(opener.sizes, weights, strict=True)
+        for size, weight in zip(builder.sizes, weights, strict=True)
     ]
     return "\n".join(
-        [*lines, f"{counted(held_out, 'row')} held out; cached in {Cache(config.data.cache_dir).root}"]
+        [*lines, f"{counted(validation_size, 'row')} held out; cached in {Cache(config.data.cache_dir).root}"]
     )
 
 
 @contextmanager
-def _logging() -> Iterator[None]:
+def _logging_to_stderr() -> Iterator[None]:
     logger, handler = logging.getLogger("launcher"), logging.StreamHandler(sys.stderr)
     level = logger.level
     logger.addHandler(handler)
@@ -165,24 +167,26 @@ def _describe(size: SourceSize, steps: int) -> str:
 
 
 def cache(args: argparse.Namespace) -> str:
+    """Prune the cache if asked, and return a table of what it holds."""
     store = Cache(load_config(args.overrides, config_dir=args.config_dir).data.cache_dir)
     lines = []
     if args.prune is not None:
         lines.append(f"Removed {_total(list(prune(store, args.prune)))}")
-    if entries := list_entries(store):
+    entries = list_entries(store)
+    if entries:
         lines.append(_table(entries))
     return "\n".join([*lines, f"{store.root} holds {_total(entries)}"])
 
 
 def _table(entries: Sequence[Stored]) -> str:
-    """A line for each source, and one for each kind of the small entries that go with them."""
+    """Return a table with a line for each source, and one for each kind of the small entries."""
     rows, rest = [], defaultdict(list)
     for entry in entries:
         if entry.title or entry.kind == "tokens":
             title = "".join(filter(str.isprintable, entry.title)) or entry.folder.name
-            rows.append(
-                (entry.kind, entry.size, entry.idle_days, title + " (unfinished)" * (not entry.is_finished))
-            )
+            if not entry.is_finished:
+                title += " (unfinished)"
+            rows.append((entry.kind, entry.size, entry.idle_days, title))
         else:
             rest[entry.kind].append(entry)
     for kind, group in rest.items():

@@ -1,4 +1,4 @@
-"""The command line: a verb, one of Hydra's flags, a sweep or one run."""
+"""The entry point of the command line, which runs a subcommand, one of Hydra's flags, a sweep or one run."""
 
 import argparse
 import io
@@ -10,12 +10,12 @@ from launcher.cli import completion
 from launcher.cli.show import show
 from launcher.cli.subcommands import SUBCOMMANDS
 from launcher.common.errors import LauncherError, UsageError
-from launcher.common.messages import report_error, speaks
+from launcher.common.messages import is_first_local_rank, report_error
 from launcher.common.redaction import redact_tracebacks
 from launcher.common.scheduler import adopt_tasks
 from launcher.config.hydra.compat import flags_parser
 from launcher.config.hydra.compose import compose_config
-from launcher.config.hydra.layers import Composer
+from launcher.config.hydra.layers import composer_for
 from launcher.config.hydra.overrides import split_file
 from launcher.config.parse import closest
 from launcher.launch.commands import train
@@ -44,7 +44,7 @@ def main() -> None:
 
 def _tell_other_nodes(error: BaseException) -> None:
     """Let the other nodes stop too, if this one has failed before it met them."""
-    if speaks() and os.environ.get("WORLD_SIZE", "1") != os.environ.get("LOCAL_WORLD_SIZE", "1"):
+    if is_first_local_rank() and os.environ.get("WORLD_SIZE", "1") != os.environ.get("LOCAL_WORLD_SIZE", "1"):
         from launcher.parallel import rendezvous
 
         if not rendezvous.has_attended():
@@ -55,7 +55,7 @@ def _dispatch(arguments: list[str]) -> int:
     if arguments and arguments[0] in SUBCOMMANDS:
         return SUBCOMMANDS[arguments[0]](arguments[0], arguments[1:])
     if "--version" in arguments:  # Hydra's parser would print Hydra's
-        if speaks():
+        if is_first_local_rank():
             print(f"meshlaunch {__version__}")
         return 0
     flags, unknown = flags_parser().parse_known_intermixed_args(arguments)
@@ -63,10 +63,10 @@ def _dispatch(arguments: list[str]) -> int:
         print(completion.answer(" ".join(flags.overrides)))
         return 0
     file, flags.overrides = split_file(flags.overrides)
-    _check_words(unknown, flags)
-    composer = Composer(flags.config_dir, flags.config_name, file)
+    _check_arguments(unknown, flags)
+    composer = composer_for(flags.config_dir, flags.config_name, file)
     if flags.help or flags.hydra_help or flags.cfg or flags.info:
-        if speaks():
+        if is_first_local_rank():
             show(composer, flags)
         return 0
     if flags.multirun or asks_for_sweep(composer, flags.overrides):
@@ -76,17 +76,18 @@ def _dispatch(arguments: list[str]) -> int:
     return train(compose_config(composer, flags.overrides)).exit_status
 
 
-def _check_words(unknown: list[str], flags: argparse.Namespace) -> None:
+def _check_arguments(unknown: list[str], flags: argparse.Namespace) -> None:
     if unknown:
         raise UsageError(f"{unknown[0]} is not a flag; settings are written key=value, as in optim.lr=3e-4.")
     if flags.config_path or flags.experimental_rerun:
         raise UsageError("Use --config-dir for a folder of your own YAML, and resume=DIR to rerun.")
     if flags.multirun and (flags.cfg or flags.info):
         raise UsageError("--cfg and --info show one job; leave out -m, and give each key one value.")
-    if flags.help:  # its words are names of keys, of which some are verbs too
+    if flags.help:  # its arguments are names of keys, of which some are subcommands too
         return
-    for word in flags.overrides:
-        if "=" not in word and (guess := closest(word, SUBCOMMANDS)):
+    for argument in flags.overrides:
+        guess = closest(argument, SUBCOMMANDS)
+        if guess and "=" not in argument:
             raise UsageError(
-                f"{word!r} is not a verb here; did you mean `python -m launcher {guess[0]} ...`?"
+                f"{argument!r} is not a verb here; did you mean `python -m launcher {guess[0]} ...`?"
             )

@@ -1,4 +1,4 @@
-"""`--help NAME`: the reference of a group or a key, or of the keys whose meanings have those words."""
+"""The flags that print and run nothing: --help, --help NAME, --cfg, --info and --hydra-help."""
 
 import argparse
 import contextlib
@@ -26,6 +26,7 @@ from launcher.config.reference import Group, Key, all_keys, groups
 from launcher.config.schema import Config
 from launcher.storage.secrets import map_texts, without_passwords
 
+_MAX_COLUMNS = 110
 _HELP = """\
 Train a language model on any device mesh, with the same result on each.
 
@@ -36,7 +37,7 @@ Train a language model on any device mesh, with the same result on each.
   python -m launcher -m optim.lr=1e-3,3e-4 [overrides]  sweep
 
 Verbs (python -m launcher VERB --help):
-{verbs}
+{commands}
 
 An override is GROUP=OPTION or KEY=VALUE, such as mesh=hsdp_cp or optim.lr=3e-4. The groups:
 {groups}
@@ -81,7 +82,7 @@ def show(composer: Composer, flags: argparse.Namespace) -> None:
             print(_help(composer.options))
         return
     if flags.cfg in ("job", "all"):
-        shown = _part(_job(composer, flags.overrides), flags.package)
+        shown = _select_package(_job_config(composer, flags.overrides), flags.package)
         print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True).removesuffix("...\n"), end="")
         flags.package = None
     if flags.cfg != "job":
@@ -89,16 +90,16 @@ def show(composer: Composer, flags: argparse.Namespace) -> None:
 
 
 def _help(options: dict[str, list[str]]) -> str:
-    verbs = [f"  {verb.usage(name):<38}{verb.summary}" for name, verb in SUBCOMMANDS.items()]
-    groups = [
+    commands = [f"  {command.usage(name):<38}{command.summary}" for name, command in SUBCOMMANDS.items()]
+    listed = [
         f"  {group:<15}{_GROUPS.get(group, 'your own')}\n{'':<19}{' '.join(options[group])}"
         for group in {**_GROUPS, **options}
     ]
     sections = [field.name for field in fields(Config) if field.name not in options]
-    return _HELP.format(verbs="\n".join(verbs), groups="\n".join(groups), sections=" ".join(sections))
+    return _HELP.format(commands="\n".join(commands), groups="\n".join(listed), sections=" ".join(sections))
 
 
-def _job(composer: Composer, overrides: list[str]) -> dict[str, Any]:
+def _job_config(composer: Composer, overrides: list[str]) -> dict[str, Any]:
     try:
         return _without_secrets(asdict(compose_config(composer, overrides)))
     except Unfinished as unfinished:
@@ -111,7 +112,7 @@ def _without_secrets(config: dict[str, Any]) -> dict[str, Any]:
     return without_passwords(map_texts(partial(redact, form="${{oc.env:{}}}"), config))
 
 
-def _part(config: Any, package: str | None) -> Any:
+def _select_package(config: Any, package: str | None) -> Any:
     if package in (None, "_global_"):
         return config
     for name in str(package).split("."):
@@ -134,37 +135,42 @@ def _ask_hydra(composer: Composer, flags: argparse.Namespace) -> None:
     print(redact(output.getvalue()), end="")
 
 
-_WIDEST = 110  # columns
-
-
 def help_on(words: list[str], options: dict[str, list[str]]) -> str:
-    """`options` are those of each group, the user's own included."""
+    """Return the reference of the named groups and keys, or else of the keys that mention these words.
+
+    `options` are those of each group, the user's own included.
+    """
     named = [_by_name(word, options) for word in words]
     if all(named):
         return "\n\n".join(named)
     phrase = " ".join(words)
-    if found := _search(phrase):
-        return "\n\n".join(map(_key, found))
+    found = _search(phrase)
+    if found:
+        return "\n\n".join(map(_describe_key, found))
     if "." in phrase and len(words) == 1:
         raise unknown_key(phrase)
-    if guess := closest(phrase, [*groups(), *all_keys()]):
+    guess = closest(phrase, [*groups(), *all_keys()])
+    if guess:
         raise UsageError(f"No group or key is called {phrase!r}; did you mean {guess[0]}?")
     raise UsageError(f"No key has {phrase!r} in its name or its meaning; `--help` lists the groups.")
 
 
 def _by_name(name: str, options: dict[str, list[str]]) -> str:
-    """Empty for a name that is unknown."""
-    parts = [_key(key) for key in all_keys().values() if name in (key.name, key.name.partition("[]")[0])]
+    """Return the reference of a group or a key, which is empty if the name is unknown."""
+    parts = [
+        _describe_key(key) for key in all_keys().values() if name in (key.name, key.name.partition("[]")[0])
+    ]
     if name in groups():
-        parts = _group(groups()[name])
-    if own := _own_options(name, options):
+        parts = _describe_group(groups()[name])
+    own = _user_options(name, options)
+    if own:
         parts.append(_wrapped(f"Your own options for {name}: {' '.join(own)}"))
     if name in SUBCOMMANDS:
         parts.append(f"For the command, see `python -m launcher {name} --help`.")
     return "\n\n".join(parts)
 
 
-def _own_options(name: str, options: dict[str, list[str]]) -> list[str]:
+def _user_options(name: str, options: dict[str, list[str]]) -> list[str]:
     ours = []
     if name in groups():
         ours = [preset.name for preset in groups()[name].presets]
@@ -172,26 +178,27 @@ def _own_options(name: str, options: dict[str, list[str]]) -> list[str]:
 
 
 def _search(phrase: str) -> list[Key]:
-    """A match begins a word. A hyphen or an underscore counts as a space."""
-    wanted = re.compile(rf"(?<![a-z0-9]){re.escape(_plain(phrase))}")
-    return [key for key in all_keys().values() if wanted.search(_plain(f"{key.name} {key.meaning}"))]
+    """Return the keys whose name or meaning has the phrase at the start of a word."""
+    wanted = re.compile(rf"(?<![a-z0-9]){re.escape(_normalised(phrase))}")
+    return [key for key in all_keys().values() if wanted.search(_normalised(f"{key.name} {key.meaning}"))]
 
 
-def _plain(text: str) -> str:
+def _normalised(text: str) -> str:
     return re.sub("[-_]", " ", text.lower())
 
 
-def _group(group: Group) -> list[str]:
+def _describe_group(group: Group) -> list[str]:
     presets = []
     for preset in group.presets:
-        presets.append(f"{group.name}={preset.name}" + " (the default)" * preset.is_default)
+        mark = " (the default)" if preset.is_default else ""
+        presets.append(f"{group.name}={preset.name}{mark}")
         settings = " ".join(f"{key}={value}" for key, value in preset.settings.items())
         presets += [_wrapped(line, indent=4) for line in (preset.comment, settings) if line]
-    parts = [_wrapped(group.summary), "\n".join(presets), *map(_key, group.keys)]
+    parts = [_wrapped(group.summary), "\n".join(presets), *map(_describe_key, group.keys)]
     return [part for part in parts if part]
 
 
-def _key(key: Key) -> str:
+def _describe_key(key: Key) -> str:
     lines = [key.meaning, f"Type: {key.type}", f"Default: {key.default}"]
     if key.on_resume:
         lines.append(f"On a resume: {key.on_resume}")
@@ -199,6 +206,6 @@ def _key(key: Key) -> str:
 
 
 def _wrapped(text: str, indent: int = 0) -> str:
-    width, margin = min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST), " " * indent
+    width, margin = min(shutil.get_terminal_size((_MAX_COLUMNS, 0)).columns, _MAX_COLUMNS), " " * indent
     wrapper = textwrap.TextWrapper(width, margin, margin, break_long_words=False, break_on_hyphens=False)
     return wrapper.fill(text)

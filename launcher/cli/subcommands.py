@@ -1,4 +1,4 @@
-"""What the first word of a verb stands for: a run, an export, a prompt, or an override."""
+"""The subcommands, such as `eval` and `export`. Each imports what it needs only when it is called."""
 
 import argparse
 import json
@@ -6,25 +6,26 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 from launcher.checkpoint.best import at_best
 from launcher.common.errors import UsageError
 from launcher.common.messages import is_first_rank, reader_may_quit
 from launcher.config.hydra.compose import compose_config, load_config, load_stored_config
-from launcher.config.hydra.layers import Composer
-from launcher.config.hydra.overrides import YAML_SUFFIXES, from_mapping, split_file
+from launcher.config.hydra.layers import composer_for
+from launcher.config.hydra.overrides import from_mapping, names_a_run, split_file
 from launcher.config.parse import expanded
 from launcher.config.schema import Config
 from launcher.launch.commands import evaluate_as_rank, generate_as_rank, generate_file_as_rank, verify
 from launcher.launch.ranks import on_ranks
 from launcher.storage.files import Location, location
-from launcher.storage.remote import is_url
 
 
 @dataclass(frozen=True)
 class Subcommand:
-    """`run` gets the parsed arguments, with `overrides` and `config_dir`, and may return an exit status."""
+    """A subcommand's arguments, and the function that runs it.
+
+    `run` gets the parsed arguments, with `overrides` and `config_dir`, and may return an exit status.
+    """
 
     run: Callable[[argparse.Namespace], int | None]
     summary: str
@@ -35,12 +36,12 @@ class Subcommand:
     optional: str | None = None  # a positional that `run` finds among the overrides
 
     def usage(self, name: str) -> str:
-        words = [name, *map(str.upper, self.positionals)]
+        arguments = [name, *map(str.upper, self.positionals)]
         if self.optional:
-            words.append(f"[{self.optional.upper()}]")
+            arguments.append(f"[{self.optional.upper()}]")
         if self.overrides:
-            words.append("[overrides]")
-        return " ".join(words)
+            arguments.append("[overrides]")
+        return " ".join(arguments)
 
     def flags(self) -> list[str]:
         flags = ["--help", *(flag for flag, _, _ in self.options)]
@@ -82,7 +83,7 @@ def _eval(args: argparse.Namespace) -> None:
 
 
 def _generate(args: argparse.Namespace) -> None:
-    prompt, overrides = split_prompt(args.overrides, args.prompts, args.out)
+    prompt, overrides = _split_prompt(args.overrides, args.prompts, args.out)
     config = load_stored_config(args.run_dir, overrides, config_dir=args.config_dir)
     if args.best:
         config = at_best(config)
@@ -99,13 +100,13 @@ def _export(args: argparse.Namespace) -> None:
     config = load_stored_config(args.run_dir, args.overrides, config_dir=args.config_dir)
     from launcher.exporting.export import export_run
 
-    form = {name: getattr(args, name) for name in ("dtype", "adapter", "best", "average")}
-    print(export_run(config, args.out_dir, **form))
+    options = {name: getattr(args, name) for name in ("dtype", "adapter", "best", "average")}
+    print(export_run(config, args.out_dir, **options))
 
 
 def _plan(args: argparse.Namespace) -> None:
     file, overrides = split_file(args.overrides)
-    composer = Composer(args.config_dir, None, file)
+    composer = composer_for(args.config_dir, None, file)
     config, stated = compose_config(composer, overrides), set(composer.stated(overrides))
     from launcher.planner.command import plan
 
@@ -139,6 +140,61 @@ def _report(args: argparse.Namespace) -> None:
     from launcher.tracking.report import write_report
 
     print(write_report(location(args.dir)))
+
+
+def config_to_score(arguments: list[str], config_dir: str | None, *, best: bool = False) -> Config:
+    """Return the config for `eval`: a run's, or one whose `model.path` is scored as it is."""
+    config = _run_or_model(arguments, config_dir, best)
+    is_stated = any(argument.lstrip("+").startswith("train.seq_len=") for argument in arguments)
+    if is_stated and not (config.eval.max_length or config.eval.tasks):  # even if it is the default's value
+        return replace(config, eval=replace(config.eval, max_length=config.train.seq_len))
+    return config
+
+
+def _run_or_model(arguments: list[str], config_dir: str | None, best: bool) -> Config:
+    if arguments and names_a_run(arguments[0]):
+        folder = location(expanded(arguments[0]))
+        if not _is_model(folder):
+            config = load_stored_config(arguments[0], arguments[1:], config_dir=config_dir)
+            return at_best(config) if best else config
+        path = from_mapping({"model.path": str(folder)})[0].input_line
+        arguments = [*arguments[1:], "model=hf", str(path)]
+    if best:
+        raise UsageError("--best chooses among a run's checkpoints; name a RUN_DIR first, or leave it out.")
+    config = load_config(arguments, config_dir=config_dir)
+    if config.resume not in ("auto", "never") or config.train.init_from:
+        raise UsageError("To score a run, name it first: python -m launcher eval RUN_DIR.")
+    if not (config.model.path and config.model.pretrained):
+        raise UsageError(
+            "eval scores a RUN_DIR, an export's folder, or the weights of model=hf model.path=NAME."
+        )
+    data = config.data
+    if data.source == "stdlib" and not (data.eval_path or data.eval_sets or config.eval.tasks):
+        raise UsageError(
+            "A model with no run has no data; add data=files data.eval_path=FILE, or eval.tasks=[NAME]."
+        )
+    return config
+
+
+def _is_model(folder: Location) -> bool:
+    """Return True if the folder holds a model or an adapter, and not a run."""
+    with suppress(OSError):  # opening it as a run names the cause
+        is_run = (folder / "config.yaml").exists()
+        return not is_run and any((folder / name).exists() for name in ("config.json", "adapter_config.json"))
+    return False
+
+
+def _split_prompt(arguments: list[str], file: str | None, out: str | None) -> tuple[str | None, list[str]]:
+    """Return the prompt of `generate`, or None if a `file` has the prompts, and the overrides."""
+    if file is not None:
+        if arguments and names_a_run(arguments[0]):
+            raise UsageError(f"{arguments[0]!r} is not key=value; give a PROMPT or --prompts FILE, not both.")
+        return None, arguments
+    if out is not None:
+        raise UsageError("--out is for the answers to --prompts FILE; add that, or leave it out.")
+    if not arguments:
+        raise UsageError("generate needs a PROMPT after RUN_DIR, or --prompts FILE.")
+    return arguments[0], arguments[1:]
 
 
 _BEST = ("--best", False, "take the checkpoint with the lowest held-out loss")
@@ -196,64 +252,3 @@ SUBCOMMANDS = {
     ),
     "report": Subcommand(_report, "write DIR/report.html for a run or a sweep", ("dir",), overrides=False),
 }
-
-
-def names_a_run(word: str) -> bool:
-    if is_url(word) or Path(expanded(word)).is_dir():  # the folder of a sweep's job may have = in its name
-        return True
-    return "=" not in word and not word.startswith("~") and not word.lower().endswith(YAML_SUFFIXES)
-
-
-def config_to_score(words: list[str], config_dir: str | None, *, best: bool = False) -> Config:
-    """Return the config of a run, or one whose `model.path` is scored as it is."""
-    config = _run_or_model(words, config_dir, best)
-    is_stated = any(word.lstrip("+").startswith("train.seq_len=") for word in words)
-    if is_stated and not (config.eval.max_length or config.eval.tasks):  # even if it is the default's value
-        return replace(config, eval=replace(config.eval, max_length=config.train.seq_len))
-    return config
-
-
-def _run_or_model(words: list[str], config_dir: str | None, best: bool) -> Config:
-    if words and names_a_run(words[0]):
-        folder = location(expanded(words[0]))
-        if not _is_model(folder):
-            config = load_stored_config(words[0], words[1:], config_dir=config_dir)
-            return at_best(config) if best else config
-        path = from_mapping({"model.path": str(folder)})[0].input_line
-        words = [*words[1:], "model=hf", str(path)]
-    if best:
-        raise UsageError("--best chooses among a run's checkpoints; name a RUN_DIR first, or leave it out.")
-    config = load_config(words, config_dir=config_dir)
-    if config.resume not in ("auto", "never") or config.train.init_from:
-        raise UsageError("To score a run, name it first: python -m launcher eval RUN_DIR.")
-    if not (config.model.path and config.model.pretrained):
-        raise UsageError(
-            "eval scores a RUN_DIR, an export's folder, or the weights of model=hf model.path=NAME."
-        )
-    data = config.data
-    if data.source == "stdlib" and not (data.eval_path or data.eval_sets or config.eval.tasks):
-        raise UsageError(
-            "A model with no run has no data; add data=files data.eval_path=FILE, or eval.tasks=[NAME]."
-        )
-    return config
-
-
-def _is_model(folder: Location) -> bool:
-    """Return True if the folder holds a model or an adapter, and not a run."""
-    with suppress(OSError):  # opening it as a run names the cause
-        is_run = (folder / "config.yaml").exists()
-        return not is_run and any((folder / name).exists() for name in ("config.json", "adapter_config.json"))
-    return False
-
-
-def split_prompt(words: list[str], file: str | None, out: str | None) -> tuple[str | None, list[str]]:
-    """The prompt of `generate`, or None if a `file` has them, and the overrides."""
-    if file is not None:
-        if words and names_a_run(words[0]):
-            raise UsageError(f"{words[0]!r} is not key=value; give a PROMPT or --prompts FILE, not both.")
-        return None, words
-    if out is not None:
-        raise UsageError("--out is for the answers to --prompts FILE; add that, or leave it out.")
-    if not words:
-        raise UsageError("generate needs a PROMPT after RUN_DIR, or --prompts FILE.")
-    return words[0], words[1:]

@@ -7,11 +7,11 @@ from launcher.common.redaction import redact
 
 EXIT_FAILED = 1
 EXIT_USAGE = 2
-EXIT_PREEMPTED = 75  # EX_TEMPFAIL: the same command will go on from the checkpoint
+EXIT_PREEMPTED = 75  # EX_TEMPFAIL: the same command will resume from the checkpoint
 
 
 class Precedence(IntEnum):
-    """One failure sets off others. Of several accounts of it, the highest is the one that is told."""
+    """How well an error explains a failure. Of the errors of several ranks, the highest is reported."""
 
     SYMPTOM = 1  # it follows from a failure elsewhere
     ERROR = 2
@@ -19,7 +19,7 @@ class Precedence(IntEnum):
 
 
 class LauncherError(Exception):
-    """A failure whose message names the cause and the cure."""
+    """A failure whose message names the cause and the fix."""
 
     exit_status = EXIT_FAILED
     precedence = Precedence.ERROR
@@ -32,7 +32,7 @@ class UsageError(LauncherError):
 
 
 class Unfinished(UsageError):
-    """A config lacks the value of `key`, and may be right in all else. `--cfg job` still shows it."""
+    """A config lacks the value of `key`, and may be right otherwise. `--cfg job` still shows it."""
 
     def __init__(self, message: str, key: str = "") -> None:
         super().__init__(message)
@@ -40,11 +40,11 @@ class Unfinished(UsageError):
 
 
 class RunError(LauncherError):
-    """A run that was set up correctly could not go on."""
+    """A run that was set up correctly could not continue."""
 
 
 class RankError(RunError):
-    """Raised on one rank only, so that rank must show it."""
+    """An error that is raised on one rank only, so that this rank must print it."""
 
 
 class RankLost(RankError):
@@ -54,13 +54,13 @@ class RankLost(RankError):
 
 
 class Killed(RunError):
-    """A signal ended a process that had no chance to say so."""
+    """A signal ended a process before it could report anything."""
 
     precedence = Precedence.KILL
 
 
 class Crashed(RankError):
-    """Stands for an exception that is none of ours, in result.json and between processes."""
+    """An unexpected exception, in a form that can be stored and sent between processes."""
 
     trace = ""
 
@@ -87,12 +87,12 @@ class Unavailable(LauncherError):
 
 
 def is_shared(error: BaseException | None) -> bool:
-    """Whether every rank raises this error at the same point."""
+    """Return True if every rank raises this error at the same point."""
     return isinstance(error, LauncherError) and not isinstance(error, RankError)
 
 
 def first_line(error: BaseException) -> str:
-    """Of a library's failure, for a message of ours."""
+    """Return the type and the first line of a library's exception, for use in a message of ours."""
     error = getattr(error, "inner_exception", error)  # torch.compile's own first line says nothing
     line, _, _ = str(error).strip().partition("\n")
     return f"{type(error).__name__}: {line}"

@@ -1,4 +1,4 @@
-"""Wording a thing, and saying it once, however many copies of the command torchrun started."""
+"""Printing messages once however many ranks there are, wording them, and hiding a library's log noise."""
 
 import logging
 import os
@@ -12,12 +12,11 @@ from contextlib import contextmanager
 from launcher.common.errors import LauncherError, is_shared
 from launcher.common.redaction import redact
 
-# MERGED: Hiding what torchao logs as it is imported. transformers and peft import it wherever it is
-# installed.
+_PATIENCE = 30  # seconds that a rank waits for the first rank of its node to print a shared error
 
-
-# By logger. fp8 training uses neither torchao's compiled extensions nor these enums.
-_HARMLESS = {
+# What importing torchao logs, by logger.
+# fp8 training uses neither torchao's compiled extensions nor these enums.
+_HARMLESS_LOGS = {
     "torchao": re.compile(r"Failed to load .*\.so: |Skipping import of cpp extensions"),
     "torch.utils._pytree": re.compile(
         r"<enum '(KernelPreference|ScaleCalculationMode)'> is an Enum subclass"
@@ -25,31 +24,19 @@ _HARMLESS = {
 }
 
 
-def silence_torchao() -> None:
-    for name in _HARMLESS:
-        logging.getLogger(name).addFilter(_is_worth_showing)
-
-
-def _is_worth_showing(record: logging.LogRecord) -> bool:
-    return not _HARMLESS[record.name].match(record.getMessage())
-
-
-_PATIENCE = 30  # seconds
-
-
-def speaks() -> bool:
-    """One process on each node, since each node has its own output."""
+def is_first_local_rank() -> bool:
+    """Return True on the first rank of each node, which prints that node's messages."""
     return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
 def is_first_rank() -> bool:
-    """One process of all the nodes, for a result that must appear once."""
+    """Return True on the first rank of the whole job, which prints results that must appear once."""
     return os.environ.get("RANK", "0") == "0"
 
 
 @contextmanager
 def reader_may_quit() -> Iterator[None]:
-    """For output that people pipe into `head` or a pager."""
+    """Ignore a broken pipe, for output that people pipe into `head` or a pager."""
     try:
         yield
         sys.stdout.flush()
@@ -58,15 +45,16 @@ def reader_may_quit() -> Iterator[None]:
 
 
 def say(message: object) -> None:
-    if speaks():
+    """Print a message on stderr, once for each node and with secrets hidden."""
+    if is_first_local_rank():
         print(redact(str(message)), file=sys.stderr, flush=True)
 
 
 def report_error(error: LauncherError) -> int:
     """Print the message once, and return the exit status."""
-    if not speaks() and is_shared(error):
-        # torchrun ends every rank as soon as one exits, perhaps before the speaker has spoken. So wait
-        # to be ended, and speak only if the error turns out to be this rank's alone.
+    if not is_first_local_rank() and is_shared(error):
+        # torchrun ends every rank as soon as one exits, perhaps before the first has printed. So wait
+        # to be ended, and print only if the error turns out to be this rank's alone.
         signal.signal(signal.SIGTERM, lambda *_: os._exit(error.exit_status))
         time.sleep(_PATIENCE)
     print(redact(f"error: {error}"), file=sys.stderr, flush=True)
@@ -76,16 +64,26 @@ def report_error(error: LauncherError) -> int:
     return error.exit_status
 
 
-def either(words: Iterable[object]) -> str:
-    """For example "a, b or c"."""
-    *most, last = map(str, words)
+def either(items: Iterable[object]) -> str:
+    """Join items as in "a, b or c"."""
+    *most, last = map(str, items)
     if not most:
         return last
     return f"{', '.join(most)} or {last}"
 
 
 def counted(number: int, thing: str, plural: str | None = None) -> str:
-    """For example "1 row" and "1,200 rows". `plural` is for a thing that takes more than an s."""
+    """Return a number with its noun, as in "1 row" and "1,200 rows". `plural` is for irregular nouns."""
     if number == 1:
         return f"1 {thing}"
     return f"{number:,} {plural or thing + 's'}"
+
+
+def silence_torchao() -> None:
+    """Hide the harmless warnings of importing torchao, which transformers and peft do if it is installed."""
+    for name in _HARMLESS_LOGS:
+        logging.getLogger(name).addFilter(_is_worth_showing)
+
+
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    return not _HARMLESS_LOGS[record.name].match(record.getMessage())

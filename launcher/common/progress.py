@@ -1,4 +1,4 @@
-"""Signs that this process is getting somewhere. Slow work gives them, and the watchdog looks for them."""
+"""Reports of progress, which slow work makes and the watchdog reads to tell it from a hang."""
 
 import threading
 from collections.abc import Iterator
@@ -11,34 +11,34 @@ _thread = threading.local()
 
 
 def tick() -> None:
-    """Say that a piece of work is done. Any thread may, and it costs next to nothing."""
+    """Report that a piece of work is done. Any thread may call it, and it costs next to nothing."""
     global _ticks
-    _ticks += _counts()
+    _ticks += _is_counted()
 
 
 @contextmanager
 def working() -> Iterator[None]:
-    """Around a long call that cannot tick, such as a download.
+    """Mark a long call that cannot tick, such as a download.
 
     Meanwhile it counts as progress that this process or its children compute, read or write.
     """
     global _calls
     with _lock:
-        _calls += _counts()
+        _calls += _is_counted()
     try:
         yield
     finally:
         with _lock:
-            _calls -= _counts()
+            _calls -= _is_counted()
         tick()
 
 
 def ignore_this_thread() -> None:
-    """For one that keeps going while the run is stuck, as a heartbeat does."""
+    """Stop counting this thread's reports, since it keeps running while the run is stuck."""
     _thread.is_ignored = True
 
 
-def _counts() -> bool:
+def _is_counted() -> bool:
     return not getattr(_thread, "is_ignored", False)
 
 

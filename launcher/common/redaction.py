@@ -29,11 +29,11 @@ _TOKEN = re.compile(
     r"|xox[abp]-\d[\w-]{20,}|(AKIA|ASIA)[A-Z0-9]{16}\b)"
 )
 _literals: set[str] = set()  # secrets that were typed into a config
-_names: dict[str, str] = {}  # of the variables, by their values
+_names: dict[str, str] = {}  # the names of remembered environment variables, by their values
 
 
 def remember(names: Iterable[str]) -> None:
-    """From now on `redact` knows these environment variables."""
+    """Have `redact` hide the values of these environment variables from now on."""
     for name in names:
         value = os.environ.get(name, "")
         if len(value) >= _SHORTEST and not re.fullmatch(r"[\d.e+-]{,12}", value):
@@ -50,13 +50,13 @@ def is_secret(key: object, value: object) -> bool:
 
 
 def remember_secret(value: str) -> None:
-    """From now on `redact` and `without_credentials` hide this text."""
+    """Have `redact` and `without_credentials` hide this text from now on."""
     if len(value) >= _SHORTEST and value not in _names:
         _literals.add(value)
 
 
 def redact(text: str, form: str = "${{{}}}") -> str:
-    """A variable becomes ${NAME}, so that a command which we print still works in the user's shell."""
+    """Return the text without secrets. A variable's value becomes ${NAME}, so printed commands still work."""
     for value in sorted(_names, key=len, reverse=True):
         text = text.replace(value, form.format(_names[value]))
     return without_credentials(text)
@@ -79,7 +79,7 @@ def without_credentials(text: str, unless: str = "${") -> str:
 
 
 def redact_tracebacks() -> None:
-    """Have the traceback of an uncaught exception redacted, in any thread. For a process that is ours."""
+    """Redact the traceback of any uncaught exception, in any thread. Only for a process that we own."""
 
     def show(kind: type[BaseException], error: BaseException | None, trace: TracebackType | None) -> None:
         print(redact("".join(traceback.format_exception(kind, error, trace))), end="", file=sys.stderr)

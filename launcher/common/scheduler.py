@@ -1,4 +1,4 @@
-"""The tasks of one `srun` are the ranks of one run. They get the variables that torchrun would have set."""
+"""Running under a job scheduler: the signals that ask a run to save and stop, and Slurm's variables."""
 
 import os
 import re
@@ -9,8 +9,7 @@ from pathlib import Path
 
 from launcher.common.errors import UsageError
 
-# MERGED: The signals that ask a run to save and leave.
-
+_PORTS = range(20000, 30000)  # below the range that Linux hands out by itself
 
 STOP_SIGNALS: tuple[signal.Signals, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, a run outlives its terminal
@@ -18,7 +17,10 @@ if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, a run outl
 
 
 def acknowledge(number: int) -> None:
-    """For a handler. After a hang-up, a write to the terminal, or to a pipe on it, would fail."""
+    """On SIGHUP, send stdout and stderr to /dev/null unless they are files. Signal handlers call this.
+
+    After a hang-up, a write to the terminal, or to a pipe on it, would fail.
+    """
     if number != signal.SIGHUP:
         return
     with Path(os.devnull).open("wb") as nowhere:
@@ -27,19 +29,16 @@ def acknowledge(number: int) -> None:
                 os.dup2(nowhere.fileno(), descriptor)
 
 
-_PORTS = range(20000, 30000)  # below the range that Linux hands out by itself
-
-
 def adopt_tasks() -> None:
-    """Does nothing in a batch script, in a step of one task, or in a rank that another launcher started."""
+    """Set torchrun's variables in each task of an `srun`, so that the tasks are the ranks of one run.
+
+    It does nothing in a batch script, in a step of one task, or in a rank that another launcher started.
+    """
     tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
     if tasks == 1 or "WORLD_SIZE" in os.environ:
         return
-    per_node, node, local = (
-        _tasks_per_node(),
-        int(os.environ["SLURM_NODEID"]),
-        int(os.environ["SLURM_LOCALID"]),
-    )
+    per_node = _tasks_per_node()
+    node, local = int(os.environ["SLURM_NODEID"]), int(os.environ["SLURM_LOCALID"])
     place = {
         "WORLD_SIZE": tasks,
         "RANK": node * per_node + local,  # a node's ranks are neighbours, whatever --distribution says
@@ -54,12 +53,12 @@ def adopt_tasks() -> None:
 
 
 def first_host(nodes: str) -> str:
-    """Of a list such as `gpu[07-09,12],big1`."""
+    """Return the first host of a Slurm node list such as `gpu[07-09,12],big1`."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).partition(",")[0]
 
 
 def port_for(job: str) -> int:
-    """One that every task of this step, in this attempt at the job, arrives at."""
+    """Return a port that is the same in every task of this Slurm step, and changes with each requeue."""
     attempt = f"{job}/{os.environ.get('SLURM_STEP_ID', 0)}/{os.environ.get('SLURM_RESTART_COUNT', 0)}"
     return _PORTS[zlib.crc32(attempt.encode()) % len(_PORTS)]
 
@@ -69,7 +68,8 @@ def tasks_with_own_gpus(visible: int) -> int:
     if "SLURM_STEP_TASKS_PER_NODE" not in os.environ:
         return 1
     on_node = int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
-    if per_task := os.environ.get("SLURM_GPUS_PER_TASK"):
+    per_task = os.environ.get("SLURM_GPUS_PER_TASK")
+    if per_task:
         on_node = max(on_node, count_gpus(per_task) * _tasks_per_node())
     return _tasks_per_node() if on_node > visible else 1
 

@@ -1,4 +1,4 @@
-"""The `data` group."""
+"""The `data` keys."""
 
 import codecs
 import dataclasses
@@ -26,19 +26,19 @@ ColumnMeaning = Literal[
     "rejected",
 ]
 
-_HOLDS_SECRET = re.compile(
-    r"\w://[^/@]*:[^/@]*@|^s3a?://[^/]*:|^https?://.*\?.*="
-)  # a password, or a signed query
+# A URL with a password, or with a signed query.
+_HOLDS_SECRET = re.compile(r"\w://[^/@]*:[^/@]*@|^s3a?://[^/]*:|^https?://.*\?.*=")
+CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 
 
 @dataclass(frozen=True)
 class MixPart:
-    """One source of a mixture. A key left at None takes the value it has under `data`."""
+    """One source of a data mix. A key left at None takes the value it has under `data`."""
 
     path: str
-    """As `data.path`."""
+    """The source's location, in the same form as `data.path`."""
     weight: Positive = 1.0
-    """Its share of the rows, relative to the other parts."""
+    """Its share of the training sequences, relative to the other sources."""
     source: Literal["files", "hub"] | None = None
     subset: str | None = None
     split: str | None = None
@@ -48,19 +48,19 @@ class MixPart:
     completion_field: str | None = None
     token_dtype: TokenDtype | None = None
     name: str | None = None
-    """With a name, its own held-out part is scored as `eval_loss/NAME`."""
+    """If this is set, the source's own validation split is scored as `eval_loss/NAME`."""
     columns: dict[str, ColumnMeaning] | None = None
     ignore_columns: list[str] | None = None
 
 
 @dataclass(frozen=True)
 class EvalSet:
-    """Held-out data that are scored by themselves. A key left at None takes the value it has under `data`."""
+    """A validation set that is scored separately. A key left at None takes the value it has under `data`."""
 
     name: str
-    """It is scored as `eval_loss/NAME`."""
+    """The name under which the set is scored, as `eval_loss/NAME`."""
     path: str
-    """As `data.eval_path`."""
+    """The set's location, in the same form as `data.eval_path`."""
     source: Literal["files", "hub"] | None = None
     subset: str | None = None
     split: str | None = None
@@ -75,10 +75,11 @@ class EvalSet:
 
 @dataclass(frozen=True)
 class DataConfig:
-    """What is trained on and what is held out, and how it becomes rows of tokens."""
+    """The training and validation data, and how they become sequences of tokens."""
 
     source: Literal["stdlib", "files", "hub"] = "stdlib"
-    """Where the data are: Python's language reference for a demo, files, or a Hugging Face data set."""
+    """Where the data come from: `stdlib` is Python's language reference, for a demo, `files` is your own
+    files, and `hub` is a Hugging Face data set."""
     path: str | None = None
     """A file, a folder, a glob or a URL; or the name of a hub data set."""
     mix: list[MixPart] = dataclasses.field(default_factory=list)
@@ -87,90 +88,93 @@ class DataConfig:
     subset: str | None = None
     """The configuration of a hub data set."""
     split: str = "train"
-    """The split of a hub data set that is trained on."""
+    """The split of a hub data set that is used for training."""
     eval_split: str | None = None
-    """The split of a hub data set that is held out."""
+    """The split of a hub data set that is used for validation."""
     revision: str | None = None
     """The branch, tag or commit of a hub data set."""
 
     eval_path: str | None = None
-    """The held-out, or validation, data."""
+    """The validation data."""
     eval_fraction: Fraction | Literal["auto"] = "auto"
-    """The share of each source's tokens that is held out when no validation data are named. `auto` takes a
-    random sample: 1% of a large source, and 10% to 20% of a small one."""
+    """The fraction of each source's tokens that is held out for validation when no validation data are named.
+    `auto` takes a random sample: 1% of a large source, and 10% to 20% of a small one."""
     eval_max_tokens: Count = 1_000_000
-    """The most tokens that `data.eval_fraction` holds out of a source."""
+    """The maximum number of tokens that `data.eval_fraction` holds out of a source."""
 
     field: str | None = None
-    """The field of a row that holds its text, messages or ids. Unset, the usual names are tried."""
+    """The field of an example that holds its text, messages or token ids. With null, the usual names are
+    tried."""
     prompt_field: str | None = None
-    """The field that holds the prompt, which carries no loss."""
+    """The field that holds the prompt, which is masked from the loss."""
     completion_field: str | None = None
     """The field that holds the answer to the prompt."""
     text_unit: Literal["file", "paragraph", "line"] = "file"
-    """What a document is in a plain text file."""
+    """What counts as one document in a plain text file."""
     encoding: str = "utf-8"
     """The encoding of files that have no byte-order mark."""
     quoting: bool | Literal["auto"] = "auto"
     """Whether quotes enclose CSV cells. `auto` trusts them unless they look stray."""
     token_dtype: TokenDtype | None = None
-    """The type of the ids in token files with no header or index. Unset, it is told from the first bytes."""
+    """The dtype of the ids in token files with no header or index. With null, it is detected from the first
+    bytes."""
     eos_id: Annotated[int, Ge(0), Lt(MAX_VOCAB)] | None = None
-    """The id that ends a document in token files. Unset, it is the tokenizer's."""
+    """The id that ends a document in token files. With null, it is the tokenizer's."""
     max_record_mb: Annotated[float, Gt(0), Le(2**20)] = 32
-    """A record of more megabytes than this is refused."""
+    """The maximum size of one record of a data file, in megabytes. A larger one is refused."""
     skip_bad_rows: bool = False
-    """Whether a malformed row is skipped and counted. Otherwise it stops the run."""
+    """Whether a malformed example is skipped and counted. Otherwise it stops the run."""
 
     tokenizer: str | None = None
-    """`bytes`, a hub name or a folder. Unset, it is the model's own if it has one, and else `bytes`."""
+    """`bytes`, a hub name or a folder. With null, it is the model's own if it has one, and else `bytes`."""
     chat: bool | Literal["auto"] = "auto"
     """Whether prompt and completion go through the chat template. `auto` uses one if there is one."""
     chat_template: str | None = None
-    """A Jinja file, or `chatml`. Unset, it is the tokenizer's own."""
+    """A Jinja file, or `chatml`. With null, it is the tokenizer's own."""
     template_args: dict[str, Any] = dataclasses.field(default_factory=dict)
     """Arguments of the chat template, such as `enable_thinking`."""
     special_tokens: list[str] = dataclasses.field(default_factory=list)
     """Tokens to add to the tokenizer. The embedding grows for them."""
     packing: Literal["auto", "concat", "fit", "none"] = "auto"
-    """What a training sequence holds: the next tokens wherever they end (`concat`), whole examples (`fit`),
-    or one example and padding (`none`). `auto` is `fit` for examples with a prompt, and `concat` for text."""
+    """How examples are packed into sequences. `concat` joins them and cuts wherever a sequence ends, `fit`
+    packs whole examples, and `none` pads one example to a sequence. `auto` is `fit` for examples with a
+    prompt, and `concat` for text."""
     overlong: Literal["auto", "split", "truncate", "drop"] = "auto"
-    """What becomes of an example that is longer than a sequence, under `fit` or `none`. `auto` splits a
-    text, and truncates an example with a prompt, whose second part would lack that prompt."""
+    """What happens to an example that is longer than a sequence, when `data.packing` is `fit` or `none`.
+    `auto` splits a text, and truncates an example with a prompt, whose second part would lack that prompt."""
     shuffle: bool = True
-    """Whether each epoch has the rows in a new order. Otherwise they keep the order of the files."""
+    """Whether the training data are shuffled anew for each epoch. Otherwise they keep the order of the
+    files."""
 
     streaming: bool = False
-    """Whether the data are tokenised as they are read, and not into the cache first."""
+    """Whether the data are tokenised as they are read, instead of into the cache before training."""
     stream_lanes: Annotated[int, Ge(1), Le(2**16)] = 16
-    """The places of a stream that are read at once. The ranks share them out."""
+    """The number of positions (lanes) at which a stream is read at once. They are divided among the ranks."""
     stream_block: Annotated[int, Ge(1), Le(2**30)] = 262_144
-    """The characters that each lane adds to a stream's shuffle window."""
+    """The number of characters that each lane adds to a stream's shuffle window."""
     cache_dir: str | None = None
-    """The folder of the token cache. Unset, it is `$MESHLAUNCH_CACHE`, or else `~/.cache/meshlaunch`."""
+    """The folder of the token cache. With null, it is `$MESHLAUNCH_CACHE`, or else `~/.cache/meshlaunch`."""
     pins: list[str] = dataclasses.field(default_factory=list)
-    """The commits of the hub data sets, which the first start fills in."""
+    """The commits of the hub data sets, which a run fills in at its first launch."""
 
     eval_seed: Natural | None = None
-    """The seed that chooses the held-out part at random. Unset, a number in `data.eval_fraction` holds out
-    the end of the data."""
+    """The seed that chooses the validation split at random. With null, a number in `data.eval_fraction` holds
+    out the end of the data."""
     eval_sets: list[EvalSet] = dataclasses.field(default_factory=list)
-    """More held-out data, each scored by itself, as in `[{name: code, path: code.jsonl}]`."""
+    """Further validation sets, each scored separately, as in `[{name: code, path: code.jsonl}]`."""
     repack: bool = True
-    """When a new phase changes the row length or the packing, whether the unseen rest of each source's
-    epoch is packed anew. Otherwise the next epoch begins."""
+    """Whether the unseen rest of each source's epoch is repacked when a new phase changes the sequence length
+    or the packing. Otherwise the next epoch begins."""
     max_expansion: Annotated[float, Ge(1), Le(10**12)] = 200
     """A compressed file is refused if it expands to more than this many times its size, beyond the first
     64 MB."""
     eos_token: str | None = None
-    """The special token that ends a text. Unset, it is the tokenizer's, or else the model's. An empty string
-    trains without one."""
+    """The special token that ends a text. With null, it is the tokenizer's, or else the model's. An empty
+    string trains without one."""
     columns: dict[str, ColumnMeaning] = dataclasses.field(default_factory=dict)
     """What further columns mean, by name, as in `data.columns.passage=context`."""
     ignore_columns: list[str] = dataclasses.field(default_factory=list)
-    """Columns and message keys to train without. A pattern such as `*` matches only those that nothing
-    reads."""
+    """Columns and message keys to ignore. A pattern such as `*` matches only those that nothing reads."""
     ignore_files: list[str] = dataclasses.field(default_factory=list)
     """Patterns of the files to leave out of a folder or a glob, such as `*.html`."""
 
@@ -226,7 +230,7 @@ class DataConfig:
                     f"{name!r} cannot name a metric. Give each part of data.mix and data.eval_sets a name "
                     "of its own, made of letters, digits, dots, hyphens and underscores."
                 )
-        self.parts()  # each is checked as it is made
+        self.parts()  # building each source's config checks it
         self.named_sets()
 
     def _check_columns(self) -> None:
@@ -248,25 +252,22 @@ class DataConfig:
         return dataclasses.replace(self, packing=packing, overlong=overlong)
 
     def parts(self) -> list[tuple["DataConfig", float]]:
-        """The config of each training source on its own, and its weight."""
-        return [(self._of(part), part.weight) for part in self.mix] or [(self, 1.0)]
+        """Return the config and the weight of each training source."""
+        return [(self._config_for(part), part.weight) for part in self.mix] or [(self, 1.0)]
 
     def named_sets(self) -> dict[str, "DataConfig"]:
-        """For each of `eval_sets`, a config that has it as `eval_path`."""
+        """Return, by name, a config for each of `eval_sets` that has the set as its `eval_path`."""
         sets = {}
         for entry in self.eval_sets:
             source = entry.source or self.source.replace("stdlib", "files")
-            own = self._of(entry, source=source, eval_split=entry.split)
+            own = self._config_for(entry, source=source, eval_split=entry.split)
             sets[entry.name] = dataclasses.replace(own, path=None, eval_path=entry.path)
         return sets
 
-    def _of(self, entry: MixPart | EvalSet, **more: Any) -> "DataConfig":
+    def _config_for(self, entry: MixPart | EvalSet, **more: Any) -> "DataConfig":
         keys = {key: value for key, value in vars(entry).items() if value is not None and key in vars(self)}
         if keys.keys() & {"field", "prompt_field", "completion_field"}:
             keys = {"field": None, "prompt_field": None, "completion_field": None, "columns": {}, **keys}
         if entry.source == "files":
             keys = {"subset": None, "split": "train", "eval_split": None, "revision": None, **keys}
         return dataclasses.replace(self, mix=[], eval_sets=[], **keys | more)
-
-
-CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")

@@ -1,4 +1,4 @@
-"""Which keys may differ between the nodes of one job."""
+"""The traits of each key: whether it may change on a resume, in a sweep or between nodes, or imports code."""
 
 import re
 from enum import Flag, auto
@@ -8,13 +8,21 @@ from typing import Any
 
 from launcher.config.commands import is_task_file
 
+# These may differ between a job's nodes: each concerns one node alone, or only rank 0 uses it.
+_PER_NODE = (
+    *("run.dir", "run.nproc", "run.device", "run.time_limit", "run.trust_code", "run.from_env"),
+    *("data.cache_dir", "logger.", "vars", "plan.", "sweep."),
+)
+# Rank 0's run or checkpoint is the one that all read, and the data are compared once they are open.
+_LOCATIONS = ("resume", "train.init_from", "data.path", "data.eval_path", "data.mix", "data.eval_sets")
+
 
 class Trait(Flag):
-    NONE = 0  # may change on a resume, which says so
+    NONE = 0  # may change on a resume, which prints the change
     FIXED = auto()  # a resume refuses a change
     WEIGHTS = auto()  # so does any other use of the stored weights
     QUIET = auto()  # a resume does not mention a change
-    PER_START = auto()  # a resume does not inherit it
+    PER_LAUNCH = auto()  # a resume does not inherit it
     INCIDENTAL = auto()  # where or how a run is computed, not what: a sweep's job stays the same job
     CODE = auto()  # can import code, so a stored value needs the user's consent
     PER_RUN = auto()  # a new run from the stored weights does not inherit it
@@ -22,12 +30,12 @@ class Trait(Flag):
     DERIVED = auto()  # if it is unset, the first launch fills it in, and later ones keep that value
 
 
-_OF_ONE_START = Trait.QUIET | Trait.PER_START | Trait.INCIDENTAL
+_OF_ONE_LAUNCH = Trait.QUIET | Trait.PER_LAUNCH | Trait.INCIDENTAL
 
-# The first match wins. The data are judged by their content instead, when the loader seeks: files may move.
+# The first match wins. The data are compared by their content instead, when the loader seeks: files may move.
 _TRAITS = {
     "seed": Trait.FIXED,
-    "resume": _OF_ONE_START,
+    "resume": _OF_ONE_LAUNCH,
     "model.path": Trait.NONE,  # a checkpoint knows its source by what that holds
     "model.revision": Trait.NONE,
     **dict.fromkeys(("model.base", "model.skip_tensors"), Trait.DERIVED),
@@ -39,15 +47,15 @@ _TRAITS = {
     "model.rope_*": Trait.FIXED | Trait.PHASE,
     **dict.fromkeys(("model.added_tokens", "model.untie_head"), Trait.FIXED | Trait.WEIGHTS | Trait.DERIVED),
     "model.*": Trait.FIXED | Trait.WEIGHTS,
-    "lora.rank_is_default": _OF_ONE_START,
+    "lora.rank_is_default": _OF_ONE_LAUNCH,
     "lora.dropout": Trait.FIXED | Trait.DERIVED,
     **dict.fromkeys(
         ("lora.token_ids", "lora.save_base"), Trait.FIXED | Trait.WEIGHTS | Trait.DERIVED | Trait.PER_RUN
     ),
     "lora.*": Trait.FIXED | Trait.WEIGHTS,
     **dict.fromkeys(("train.seq_len", "train.global_batch", "train.batch_ramp"), Trait.FIXED | Trait.PHASE),
-    "train.new_phase": _OF_ONE_START,
-    "train.stop_at": _OF_ONE_START,
+    "train.new_phase": _OF_ONE_LAUNCH,
+    "train.stop_at": _OF_ONE_LAUNCH,
     "train.init_from": Trait.QUIET,
     "train.skip_steps": Trait.PER_RUN,
     "train.micro_batch": Trait.INCIDENTAL,
@@ -61,10 +69,10 @@ _TRAITS = {
     "callbacks": Trait.CODE,
     "vars.*": Trait.QUIET | Trait.INCIDENTAL,  # the keys that use them show what changed
     "fsdp.shard_dim": Trait.INCIDENTAL | Trait.CODE,
-    "run.dir": _OF_ONE_START,
-    "run.trust_code": _OF_ONE_START,
-    "run.rewind": _OF_ONE_START,
-    "run.from_env": _OF_ONE_START,
+    "run.dir": _OF_ONE_LAUNCH,
+    "run.trust_code": _OF_ONE_LAUNCH,
+    "run.rewind": _OF_ONE_LAUNCH,
+    "run.from_env": _OF_ONE_LAUNCH,
     "run.recipe": Trait.QUIET | Trait.INCIDENTAL | Trait.PER_RUN,
     "logger.run_name": Trait.INCIDENTAL | Trait.PER_RUN,
     "eval.tasks": Trait.INCIDENTAL | Trait.CODE,
@@ -79,7 +87,7 @@ _TRAITS = {
 
 
 def traits(key: str) -> Trait:
-    """Of a dotted key, or of a whole group by its name."""
+    """Return the traits of a dotted key, or of a whole group by its name."""
     for pattern, found in _TRAITS.items():
         if fnmatchcase(key, pattern) or pattern == f"{key}.*":
             return found
@@ -87,6 +95,7 @@ def traits(key: str) -> Trait:
 
 
 def imports_code(key: str, value: object) -> bool:
+    """Return True if this value of the key imports code from outside meshlaunch and torch."""
     if key == "fsdp.shard_dim":
         return value not in ("first", "largest")
     if key == "eval.tasks" and isinstance(value, list):
@@ -94,15 +103,6 @@ def imports_code(key: str, value: object) -> bool:
     if key == "optim.target" and re.fullmatch(r"torch\.optim\.[A-Z]\w+", str(value)):
         return False
     return Trait.CODE in traits(key) and bool(value)
-
-
-# Each concerns one node alone, or only rank 0 uses it.
-_PER_NODE = (
-    *("run.dir", "run.nproc", "run.device", "run.time_limit", "run.trust_code", "run.from_env"),
-    *("data.cache_dir", "logger.", "vars", "plan.", "sweep."),
-)
-# Rank 0's run or checkpoint is the one that all read, and the data are compared once they are open.
-_LOCATIONS = ("resume", "train.init_from", "data.path", "data.eval_path", "data.mix", "data.eval_sets")
 
 
 def may_differ_between_nodes(key: str) -> bool:

@@ -1,4 +1,4 @@
-"""The `mesh` group, and how its `auto` degrees fit themselves to the processes at hand."""
+"""The `mesh` keys, and how `auto` degrees are fitted to the world size."""
 
 import math
 from dataclasses import dataclass, replace
@@ -14,27 +14,29 @@ DIMENSIONS = ("pp", "replicate", "shard", "cp", "tp")
 
 @dataclass(frozen=True)
 class MeshShape:
+    """The degree of each kind of parallelism, with no `auto` left."""
+
     replicate: int = 1
     shard: int = 1
     cp: int = 1
     tp: int = 1
     pp: int = 1
-    ep: int = 1  # of the ranks that shard and cp have, so it adds none
+    ep: int = 1  # uses the ranks of shard and cp, so it adds none
 
     @property
     def size(self) -> int:
         return math.prod(getattr(self, name) for name in DIMENSIONS)
 
     def record(self) -> dict[str, int]:
-        """As a run's files have it: without `ep` where that is 1."""
+        """Return the degrees as a run's files store them, which is without `ep` where that is 1."""
         return {name: degree for name, degree in vars(self).items() if name != "ep" or degree > 1}
 
     def __str__(self) -> str:
-        used = [f"{name}={degree}" for name in DIMENSIONS if (degree := getattr(self, name)) > 1]
+        used = [f"{name}={getattr(self, name)}" for name in DIMENSIONS if getattr(self, name) > 1]
         return (" × ".join(used) or "one process") + self._experts()
 
     def describe(self, asked: "MeshConfig") -> str:
-        """Names every degree that was left to fit itself, also where it came to 1."""
+        """Return the mesh as text, with every degree that `asked` does not fix at 1, even if it became 1."""
         shown = [name for name in DIMENSIONS if getattr(asked, name) != 1]
         if not shown:
             return str(self)
@@ -47,14 +49,14 @@ class MeshShape:
 @dataclass(frozen=True)
 class MeshConfig:
     replicate: Degree = 1
-    """The degree of plain data parallelism (DDP). Each replica takes its own rows and holds all the weights.
-    Together with `mesh.shard`, it gives HSDP (hybrid sharding)."""
+    """The degree of plain data parallelism (DDP). Each replica takes its own part of the batch and holds all
+    the weights. Together with `mesh.shard`, it gives HSDP (hybrid sharding)."""
     shard: Degree = "auto"
-    """The degree of fully sharded data parallelism (FSDP, or ZeRO-3). These ranks take their own rows, and
-    each holds a share of the weights, the gradients and the optimizer state."""
+    """The degree of fully sharded data parallelism (FSDP, or ZeRO-3). Each of these ranks takes its own part
+    of the batch, and holds a shard of the weights, the gradients and the optimizer state."""
     cp: Degree = 1
     """The degree of context parallelism, which DeepSpeed calls sequence parallelism. These ranks split each
-    row, and share the weights as those of `mesh.shard` do."""
+    sequence, and shard the weights as those of `mesh.shard` do."""
     tp: Degree = 1
     """The degree of tensor parallelism. These ranks split each layer's matrices. Megatron's sequence
     parallelism between the layers, and a loss that is split by vocabulary, always come with it."""
@@ -65,8 +67,8 @@ class MeshConfig:
     `mesh.cp` already have, so it must divide their product, and the number of experts."""
     cp_method: Literal["ring", "ulysses"] = "ring"
     """How attention spans the ranks of `mesh.cp`. `ring` (ring attention) sends keys and values from rank to
-    rank, and suits long rows. `ulysses` trades parts of the row for parts of the heads, and suits short
-    documents inside a node."""
+    rank, and suits long sequences. `ulysses` exchanges parts of the sequence for parts of the heads, and
+    suits short documents inside a node."""
     pp_schedule: Literal["1f1b", "interleaved"] = "1f1b"
     """The pipeline's schedule. `1f1b` gives each rank one stage, and `interleaved` gives it two."""
     planned: bool = False
@@ -74,12 +76,13 @@ class MeshConfig:
     `mesh=auto` sets this."""
 
     def stages(self, pp: int) -> int:
+        """Return the number of pipeline stages on `pp` ranks."""
         if pp > 1 and self.pp_schedule == "interleaved":
             return 2 * pp
         return pp
 
     def fit(self, world: int, per_node: int | None = None) -> MeshShape:
-        """Keep every number as it is, and share the remaining processes among the `auto` degrees.
+        """Return the mesh for `world` ranks: fixed degrees stay, and the `auto` ones share the other ranks.
 
         An `ep` of `auto` takes the ranks of a node, until `with_experts` knows the model.
         """
@@ -88,15 +91,15 @@ class MeshConfig:
         if self.ep == "auto":
             return replace(shape, ep=1 if self.planned else math.gcd(shards, per_node or world))
         if shards % self.ep:
-            cure = either(n for n in range(1, shards + 1) if shards % n == 0)
+            fix = either(n for n in range(1, shards + 1) if shards % n == 0)
             raise UsageError(
                 f"mesh.ep={self.ep} does not divide the {counted(shards, 'rank')} that shard the model "
-                f"(mesh.shard × mesh.cp); use {cure}, or start more with run.nproc."
+                f"(mesh.shard × mesh.cp); use {fix}, or start more with run.nproc."
             )
         return replace(shape, ep=self.ep)
 
     def with_experts(self, shape: MeshShape, experts: int) -> MeshShape:
-        """An `ep` of `auto` narrows to a divisor of the model's experts."""
+        """Return the shape with an `ep` of `auto` reduced to a divisor of the number of experts."""
         if self.ep == "auto":
             return replace(shape, ep=math.gcd(shape.ep, experts))
         return shape
@@ -106,11 +109,11 @@ class MeshConfig:
         free = [name for name in DIMENSIONS if name not in degrees]
         _check_fixed(degrees, world, exact=not free)
         left = world // math.prod(degrees.values())
-        plainest = next((name for name in ("shard", "replicate", "cp", "pp", "tp") if name in free), None)
-        if self.planned and plainest:  # where no planner is asked, as in `eval`
-            return MeshShape(**degrees, **{plainest: left})
+        simplest = next((name for name in ("shard", "replicate", "cp", "pp", "tp") if name in free), None)
+        if self.planned and simplest:  # where no planner is asked, as in `eval`
+            return MeshShape(**degrees, **{simplest: left})
 
-        # Splitting the model or the row costs traffic in every layer, so these take two ways and no more.
+        # Splitting the model or the sequence costs traffic in every layer, so these degrees are at most 2.
         for name in ("tp", "cp", "pp"):
             if name in free:
                 degrees[name] = math.gcd(left, 2)
@@ -123,8 +126,8 @@ class MeshConfig:
             else:
                 degrees["shard"] = left
             degrees["replicate"] = left // degrees["shard"]
-        elif plainest:
-            degrees[plainest] = degrees.get(plainest, 1) * left
+        elif simplest:
+            degrees[simplest] = degrees.get(simplest, 1) * left
         return MeshShape(**degrees)
 
 
@@ -132,10 +135,10 @@ def _check_fixed(degrees: dict[str, int], world: int, *, exact: bool) -> None:
     processes = counted(world, "process", "processes")
     for name, degree in degrees.items():
         if world % degree:
-            cure = either(n for n in range(1, world + 1) if world % n == 0)
+            fix = either(n for n in range(1, world + 1) if world % n == 0)
             if world == 1:
-                cure += f", or start {degree} with run.nproc"
-            raise UsageError(f"mesh.{name}={degree} does not divide {processes}; use {cure}.")
+                fix += f", or start {degree} with run.nproc"
+            raise UsageError(f"mesh.{name}={degree} does not divide {processes}; use {fix}.")
     product = math.prod(degrees.values())
     if world % product or (exact and product != world):
         given = " × ".join(f"mesh.{name}={degree}" for name, degree in degrees.items() if degree > 1)

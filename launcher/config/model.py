@@ -1,4 +1,4 @@
-"""The `model` group, and LoRA."""
+"""The `model`, `moe` and `lora` keys."""
 
 from dataclasses import dataclass, field, fields
 from importlib.util import find_spec
@@ -9,11 +9,11 @@ from annotated_types import Ge, Le
 from launcher.common.errors import Unfinished, UsageError
 from launcher.config.types import FfnWidth, Fraction, Heads, Layers, Natural, Positive, VocabSize, Width
 
-_OF_ITS_FILES = ("base", "use_adapter", "skip_tensors")
-_PUBLISHED = ("path", "pretrained", "overrides", "trust_remote_code", "revision", *_OF_ITS_FILES)
-_OF_ANY_KIND = ("kind", "pins", "added_tokens")
-_KEYS = {  # what each kind takes; the built-in decoder takes all
-    "hf": (*_PUBLISHED, "rope_theta", "rope_scaling", "untie_head"),
+_LOADING_KEYS = ("base", "use_adapter", "skip_tensors")
+_PUBLISHED_MODEL_KEYS = ("path", "pretrained", "overrides", "trust_remote_code", "revision", *_LOADING_KEYS)
+_COMMON_KEYS = ("kind", "pins", "added_tokens")
+_KEYS_BY_KIND = {  # what each kind takes; the built-in decoder takes all
+    "hf": (*_PUBLISHED_MODEL_KEYS, "rope_theta", "rope_scaling", "untie_head"),
     "custom": ("target", "args", "vocab_size"),
 }
 
@@ -21,7 +21,7 @@ _KEYS = {  # what each kind takes; the built-in decoder takes all
 @dataclass(frozen=True)
 class ModelConfig:
     kind: Literal["llama", "hf", "custom"] = "llama"
-    """Whose code the model is. `llama` is the built-in decoder, `hf` is a causal language model of
+    """The model's implementation. `llama` is the built-in decoder, `hf` is a causal language model of
     transformers, and `custom` is your own `nn.Module`."""
 
     path: str | None = None
@@ -72,7 +72,7 @@ class ModelConfig:
     qk_norm: bool | None = None
     """Whether each head's queries and keys go through an RMSNorm, as in Qwen3. With null, they do not."""
     init_std: Positive | None = None
-    """The standard deviation of the first weights. With null, it is 0.02. For a block's two output
+    """The standard deviation of the initial weights. With null, it is 0.02. For a block's two output
     projections, it is divided by the square root of twice `model.layers`."""
     experts: Heads | None = None
     """The number of experts in each block, which makes the model a mixture of experts (MoE). With null, each
@@ -88,19 +88,19 @@ class ModelConfig:
     revision: str | None = None
     """The branch, tag or commit of a `model.path` on the hub, for its tokenizer too."""
     pins: list[str] = field(default_factory=list)
-    """A run fills this in with the hub commits of its model and tokenizer at its first start, and keeps to
-    them."""
+    """The hub commits of the model and the tokenizer, which a run fills in at its first launch and then keeps
+    to."""
     added_tokens: list[str] | None = None
     """A run fills this in with the tokens that earlier stages added, so that they keep their ids."""
     untie_head: bool | None = None
     """Whether the head has a weight of its own, though the model ties it to the embedding. A run sets this if
     it starts from weights in which the two differ."""
     base: str | None = None
-    """The hub name, folder or URL of the model beneath an adapter in `model.path`. With null, it is the one
+    """The hub name, folder or URL of the base model of an adapter in `model.path`. With null, it is the one
     that the adapter names."""
     use_adapter: bool | None = None
-    """Whether a peft adapter in `model.path` is applied. With null, it is. With `false`, the model is its
-    base alone."""
+    """Whether a peft adapter in `model.path` is applied. With null, it is. With `false`, only the base model
+    is loaded."""
     skip_tensors: list[str] | None = None
     """Patterns of stored tensors to leave out, as in `['score.*']`. Otherwise an unknown tensor that the
     model has no place for is refused."""
@@ -111,16 +111,17 @@ class ModelConfig:
             if key in ("target", "args") and not takes_code:
                 raise UsageError(f"model.{key} is for a model of your own; add model=custom.")
             if key == "vocab_size" and self.kind == "hf":
-                raise UsageError(f"model=hf takes no model.vocab_size. {self.vocabulary_cure}")
-            if key not in _OF_ANY_KIND and key not in _KEYS.get(self.kind, (key,)):
+                raise UsageError(f"model=hf takes no model.vocab_size. {self.vocabulary_fix}")
+            if key not in _COMMON_KEYS and key not in _KEYS_BY_KIND.get(self.kind, (key,)):
                 place = "model.overrides, by its name in config.json" if self.kind == "hf" else "model.args"
                 raise UsageError(f"model={self.kind} takes no model.{key}; set that in {place}.")
         if self.kind == "custom" and not self.target:
             raise Unfinished(
                 "model=custom needs model.target, such as model.target=my_model.py:MyModel.", "model.target"
             )
-        of_files = self.revision or self.base or self.skip_tensors or self.use_adapter is not None
-        if not self.path and (self.kind == "hf" or self.overrides or self.trust_remote_code or of_files):
+        has_loading_keys = self.revision or self.base or self.skip_tensors or self.use_adapter is not None
+        needs_path = self.kind == "hf" or self.overrides or self.trust_remote_code or has_loading_keys
+        if needs_path and not self.path:
             raise Unfinished(
                 "This model needs model.path, a hub name or a folder with a config.json.", "model.path"
             )
@@ -128,8 +129,8 @@ class ModelConfig:
             raise UsageError("model.path needs transformers; run `pip install transformers`.")
 
     @property
-    def vocabulary_cure(self) -> str:
-        """For a key that asks for another vocabulary than that of `path`."""
+    def vocabulary_fix(self) -> str:
+        """The advice for an error about a key that asks for another vocabulary than that of `path`."""
         if self.pretrained:
             return """Remove it; the model grows for tokens that you name: "data.special_tokens=['TOKEN']"."""
         return "Set model.overrides.vocab_size instead."
@@ -152,15 +153,15 @@ class LoraConfig:
     """The rank of each adapter, which turns LoRA on. With null, the model's own weights train. If
     `model.path` is an adapter, that continues to train, and fills in the other `lora` keys that are unset."""
     alpha: Positive | None = None
-    """An adapter's output is scaled by this over `lora.rank`. With null, it is twice the rank."""
+    """An adapter's output is scaled by this divided by `lora.rank`. With null, it is twice the rank."""
     dropout: Fraction | None = None
     """The probability of dropout on the adapters' inputs. Its masks depend on the mesh. With null, there is
     none."""
     targets: list[str] = field(default_factory=list)
-    """The layers that get an adapter, by how their names end, as in `[q_proj,v_proj]`. With none, every
-    linear layer of the blocks gets one, and so do experts and routers."""
+    """The layers that get an adapter, by the ends of their names, as in `[q_proj,v_proj]`. If it is empty,
+    every linear layer of the blocks gets one, and so do experts and routers."""
     modules_to_save: list[str] = field(default_factory=list)
-    """The modules that train whole beside the adapters, by how their names end, as in
+    """The modules that are trained in full beside the adapters, by the ends of their names, as in
     `[embed_tokens,lm_head]`."""
     token_ids: list[Natural] | None = None
     """The tokens whose rows of the embedding and the head train beside the adapters. With null, they are the
@@ -169,8 +170,8 @@ class LoraConfig:
     """Whether checkpoints hold the frozen weights too, in fp32. A run sets this if they come from
     `train.init_from`. With `true`, an adapter in `model.path` is merged into them, and new adapters train."""
     rank_is_default: bool | None = None
-    """Whether `lora.rank` yields to the rank of an adapter in `model.path`. It is set if the rank is that of
-    a packaged recipe."""
+    """Whether the rank of an adapter in `model.path` replaces `lora.rank`. It is set if the rank comes from a
+    packaged recipe."""
 
     def __post_init__(self) -> None:
         if not self.rank and any(vars(self).values()):

@@ -20,11 +20,11 @@ from launcher.config.keys import Trait, traits
 from launcher.config.parse import flatten, is_section, schema_keys
 from launcher.config.schema import Config
 
-# What a resume does with a key of each trait. The first that a key has is told.
+# What a resume does with a key of each trait. The first that a key has is shown.
 ON_RESUME = {
     Trait.PHASE: "It may change in a new phase.",
     Trait.FIXED: "It may not change.",
-    Trait.PER_START: "It is not inherited.",
+    Trait.PER_LAUNCH: "It is not inherited.",
     Trait.CODE: "Stored code needs `run.trust_code=true`.",
 }
 _TYPE_NAMES = {bool: "bool", int: "int", float: "float", str: "text", NoneType: "null", dict: "mapping"}
@@ -33,6 +33,8 @@ _SIGNS = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
 
 @dataclass(frozen=True)
 class Key:
+    """The documentation of one key."""
+
     name: str  # `optim.groups[].match` for a key of a list's entries
     type: str
     default: str
@@ -42,9 +44,11 @@ class Key:
 
 @dataclass(frozen=True)
 class Preset:
+    """A packaged option of a group, such as `mesh=ddp`."""
+
     name: str
     is_default: bool
-    comment: str  # that its file begins with
+    comment: str  # the one that its file begins with
     settings: dict[str, str]
 
 
@@ -58,7 +62,7 @@ class Group:
 
 @cache
 def groups() -> dict[str, Group]:
-    """The keys that stand alone, each section of the schema, and the recipes."""
+    """Return the documentation by group: the top-level keys, each section of the schema, and the recipes."""
     alone = Group("top-level", "These keys belong to no group.", [], [])
     found = [alone]
     hints = get_type_hints(Config, include_extras=True)
@@ -81,7 +85,7 @@ def all_keys() -> dict[str, Key]:
 
 @cache
 def meanings(section: type) -> dict[str, str]:
-    """The string under each field that has one, as one line."""
+    """Return the string under each field of a dataclass that has one, as one line."""
     (definition,) = ast.parse(inspect.getsource(section)).body
     assert isinstance(definition, ast.ClassDef)
     found = {}
@@ -98,19 +102,19 @@ def _keys(section: type, prefix: str, preset: Preset | None) -> Iterator[Key]:
 
 
 def _field_keys(section: type, field: Field[Any], name: str, preset: Preset | None) -> Iterator[Key]:
-    """The field's own key, and those of its entries. `preset` is the group's default one."""
+    """Yield the key of a field, and those of its list's entries. `preset` is the group's default one."""
     hint = get_type_hints(section, include_extras=True)[field.name]
     default = _default(field)
     if preset and preset.settings.get(name, default) != default:
         default += f" ({name.partition('.')[0]}={preset.name}: {preset.settings[name]})"
-    on_resume = next((words for trait, words in ON_RESUME.items() if trait in traits(name)), "")
+    on_resume = next((text for trait, text in ON_RESUME.items() if trait in traits(name)), "")
     yield Key(name, _type(hint), default, _meaning(section, name), on_resume)
     for entry in _sections_in(hint):
         yield from _keys(entry, f"{name}[]", None)
 
 
 def _meaning(section: type, name: str) -> str:
-    """A key of a list's entries needs no words of its own if it stands in for that key of its group."""
+    """Return a key's meaning. A key of a list's entries has a standard one if its group has the same key."""
     group, field = name.partition(".")[0], name.rpartition(".")[2]
     if field in meanings(section):
         return meanings(section)[field]
@@ -128,7 +132,7 @@ def _default(field: Field[Any]) -> str:
 
 
 def _as_typed(value: object) -> str:
-    """As on the command line."""
+    """Return a value as it is typed on the command line."""
     return json.dumps(value, separators=(",", ":")).replace('"', "")
 
 
@@ -167,7 +171,7 @@ def _sections_in(hint: Any) -> Iterator[type]:
 
 
 def _presets(group: str) -> Iterator[Preset]:
-    """The default one first."""
+    """Yield the packaged options of a group, the default one first."""
     default = default_options().get(group)
     for file in sorted(packaged_options(group), key=lambda file: file.stem != default):
         text = file.read_text(encoding="utf-8")

@@ -1,12 +1,10 @@
-"""The default learning rate, which follows from the training method and the model's hidden size.
+"""`Config`: every key of a run, with its type, default and meaning, and the checks that span groups.
 
-The rules pass through the usual values: at the hidden size of an 8B model, 3e-4 from scratch, 1e-5 for full
-fine-tuning, 2e-4 for LoRA and 5e-7 for DPO. Small models get at most what suits one of 135M parameters.
+The larger groups have modules of their own. The string under a field is its meaning in docs/keys.md and in
+`--help`.
 """
 
-import math
-from dataclasses import InitVar, dataclass, field, replace
-from decimal import Decimal
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from typing import Annotated, Any, Literal
 
@@ -18,25 +16,19 @@ from launcher.config.data import DataConfig
 from launcher.config.mesh import MeshConfig
 from launcher.config.model import LoraConfig, ModelConfig, MoeConfig
 from launcher.config.step import CallbackConfig, ObjectiveConfig, OptimConfig
-from launcher.config.train import TrainConfig, settle_replacement
+from launcher.config.train import ScheduleConfig, TrainConfig
 from launcher.config.types import (
     MAX_FFN_WIDTH,
     MAX_LAYERS,
     MAX_VOCAB,
     MAX_WIDTH,
     Count,
-    Fraction,
     Natural,
     NonNegative,
     Positive,
     Processes,
     Seconds,
-    Steps,
-    StepsOrZero,
 )
-
-# MERGED:
-
 
 # The sizes in a config.json, by the names that most families give them.
 _OVERRIDE_LIMITS = {
@@ -44,6 +36,14 @@ _OVERRIDE_LIMITS = {
     **dict.fromkeys(("hidden_size", "n_embd", "d_model", "head_dim"), MAX_WIDTH),
     "intermediate_size": MAX_FFN_WIDTH,
     "vocab_size": MAX_VOCAB,
+}
+_WIDTH_OF_8B = 4096
+_DPO_FACTOR = 1 / 20
+# For each method: the value for an 8B model, the power of the hidden size that it falls with, and a cap.
+_LEARNING_RATES = {
+    "training from scratch": (3e-4, 1.0, 3e-3),
+    "full fine-tuning": (1e-5, 1.2, 1e-4),
+    "LoRA": (2e-4, 1.0, 1e-3),
 }
 
 
@@ -55,8 +55,8 @@ class PrecisionConfig:
     reduce_dtype: Literal["fp32", "bf16"] = "fp32"
     """The dtype in which the ranks sum their gradients."""
     fp8: bool = False
-    """Whether the blocks' linear layers multiply in fp8 (float8), through torchao. The rest computes in
-    bf16."""
+    """Whether the matmuls of the blocks' linear layers are in fp8 (float8), through torchao. The rest
+    computes in bf16."""
 
 
 @dataclass(frozen=True)
@@ -65,26 +65,26 @@ class OffloadConfig:
     """Whether weights, gradients and optimizer state live in host memory, as in ZeRO-Offload. The host then
     does the update."""
     activations: bool = False
-    """Whether the activations that the backward pass needs wait in host memory."""
+    """Whether the activations that the backward pass needs are kept in host memory."""
 
 
 @dataclass(frozen=True)
 class RecomputeConfig:
     mode: Literal["none", "selective", "full"] = "none"
-    """How much activation checkpointing (gradient checkpointing) is done. `selective` keeps attention's
-    output and the narrow matrix products, and recomputes the rest. `full` keeps only each block's input."""
+    """How much activation checkpointing (gradient checkpointing) is done. `selective` keeps the outputs of
+    attention and of the narrow matmuls, and recomputes the rest. `full` keeps only each block's input."""
 
 
 @dataclass(frozen=True)
 class CheckpointingConfig:
     mode: Literal["async", "sync", "none"] = "async"
-    """How a checkpoint is written. `async` copies the state to the host and writes it while training goes on,
-    `sync` waits for the write, and `none` saves nothing, not even on a stop."""
+    """How a checkpoint is written. `async` copies the state to the host and writes it while training
+    continues, `sync` waits for the write, and `none` saves nothing, not even on a stop."""
     every: Natural = 500
-    """The number of steps between saves, or 0 for no saves by the step. The last step and a stop are saved
-    in either case."""
+    """The number of steps between saves, or 0 for no saves by step count. The run saves at its last step and
+    on a stop in either case."""
     keep: Natural = 3
-    """How many of the newest checkpoints are kept. 0 keeps all."""
+    """How many of the latest checkpoints are kept. 0 keeps all."""
     milestone: Natural = 0
     """Checkpoints at multiples of this step are never removed. 0 turns that off."""
     keep_best: bool | Natural | None = None
@@ -114,7 +114,7 @@ class FsdpConfig:
     `false` keeps them for the whole step as ZeRO-2 does, and a number shards them over that many ranks.
     `auto` keeps them in a pipeline, and where they take little of the device's memory."""
     accumulate: Literal["auto", "whole", "sharded"] = "auto"
-    """Where gradients wait during gradient accumulation. `whole` keeps them unsharded and reduces once a
+    """How gradients are held during gradient accumulation. `whole` keeps them unsharded and reduces once a
     step, like `no_sync`. `sharded` reduce-scatters after each micro-batch, which takes less memory. `auto` is
     `whole` where that takes little of the device's memory."""
     forward_prefetch: Natural = 1
@@ -124,62 +124,9 @@ class FsdpConfig:
 
 
 @dataclass(frozen=True)
-class ScheduleConfig:
-    name: Literal["cosine", "wsd", "linear", "constant"] = "cosine"
-    """What the learning rate does after the warm-up. `cosine` and `linear` decay until the last step. `wsd`
-    (warmup-stable-decay) holds the peak and then decays linearly. `constant` holds the peak."""
-    warmup: StepsOrZero | Fraction = 20
-    """The number of steps of linear warmup. A value below 1 is a share of the run, rounded up to a step."""
-    final_ratio: Fraction = 0.1
-    """The learning rate of the last step, as a share of `optim.lr`. `constant` ignores it."""
-    decay_fraction: Fraction = 0.2
-    """The share of the run over which `wsd` decays."""
-    rewarmup: StepsOrZero = 0
-    """If a resume raises the learning rate, the number of steps over which the rate climbs to its new
-    schedule. With 0, it climbs only if the run is made longer, for about as long as its first warmup took."""
-    decay_steps: Steps | None = None
-    """The number of steps over which `wsd` decays, in place of `schedule.decay_fraction`."""
-
-    _previous: InitVar[dict[str, Any] | None] = None
-
-    def __post_init__(self, _previous: dict[str, Any] | None) -> None:
-        settle_replacement(self, "schedule", _previous)
-        if self.decay_steps and self.name != "wsd":
-            raise UsageError(
-                f"schedule.decay_steps has no effect with schedule={self.name}; "
-                "set schedule=wsd, or schedule.decay_steps=null."
-            )
-
-    def warmup_steps(self, steps: int) -> int:
-        if self.warmup < 1:
-            return math.ceil(Decimal(str(self.warmup)) * steps)  # in floats, 0.07 of 100 is above 7
-        return int(self.warmup)
-
-    def decay_start(self, steps: int) -> int:
-        """The last step before the rate falls, in a run of `steps`."""
-        warmup = self.warmup_steps(steps)
-        if self.name != "wsd":
-            return warmup
-        return max(warmup, steps - (self.decay_steps or round(steps * self.decay_fraction)))
-
-    def last_stable_step(self, steps: int) -> int | None:
-        """Under wsd, the step whose checkpoint is saved and kept: a longer run goes on from there."""
-        if self.name == "wsd":
-            return self.decay_start(steps)
-        return None
-
-    def default_rewarmup(self, steps: int) -> int:
-        """Return how many steps the learning rate warms up again when a run is extended after `steps`.
-
-        It is the length of the first warmup, raised to 10 steps and then capped at half of `steps` (or 2).
-        """
-        return min(max(self.warmup_steps(steps), 10), max(steps // 2, 2))
-
-
-@dataclass(frozen=True)
 class LoggerConfig:
     name: Literal["none", "wandb", "tensorboard"] = "none"
-    """The experiment tracker that gets the rows of `metrics.jsonl`, which is always written."""
+    """The experiment tracker that gets the records of `metrics.jsonl`, which is always written."""
     project: str = "meshlaunch"
     """The wandb project. If it is left at its default, `WANDB_PROJECT` sets it."""
     entity: str | None = None
@@ -201,8 +148,8 @@ class RunConfig:
     """The number of ranks (processes) to start on this machine. With null, the ranks are those of torchrun or
     srun, or there is one."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """What the ranks compute on. `auto` takes GPUs if torch can use them, and warns if the machine has one
-    that it cannot use."""
+    """The kind of device to compute on. `auto` takes GPUs if torch can use them, and warns if the machine has
+    one that it cannot use."""
     time_limit: Positive | None = None
     """The number of seconds after which the run saves and exits with status 75."""
     timeout: Seconds = 600
@@ -211,20 +158,20 @@ class RunConfig:
     """Whether a stored config may import the code that it names, and read environment variables whose values
     have changed."""
     rewind: Natural = 0
-    """A command that resumes from an older checkpoint goes back to it only once. Another number here makes it
-    go back again."""
+    """A command that resumes from an older checkpoint rewinds to it only once, and a repeat resumes from the
+    latest. Another number here makes it rewind again."""
     from_env: list[str] = field(default_factory=list)
     """A run fills this in with `KEY=VARIABLE` for each text that came from the environment, and so is not
     stored."""
     recipe: str | None = None
     """A run fills this in with the name of its recipe, so that a repeated command keeps the keys that the
-    first one laid over the recipe."""
+    first one overrode."""
 
 
 @dataclass(frozen=True)
 class LogConfig:
     every: Count = 10
-    """The number of steps between rows of metrics. The first and the last step are always logged."""
+    """The number of steps between records of metrics. The first and the last step are always logged."""
     sample: Annotated[int, Ge(0), Le(2**20)] = 0
     """The number of tokens of text to generate and print when the run completes."""
 
@@ -247,33 +194,35 @@ class ProfileConfig:
 
 @dataclass(frozen=True)
 class Config:
+    """The settings of a run, with a field for each group of keys."""
+
     seed: Natural = 0
-    """The random seed of the first weights, the order of the rows and dropout."""
+    """The random seed of the initial weights, the data order and dropout."""
     resume: str = "auto"
-    """Where the run goes on from. `auto` takes the newest checkpoint in `run.dir`, if there is one. `never`
-    starts afresh. The path of a run or a checkpoint goes on from there, with the config stored in it."""
+    """Where the run resumes from. `auto` takes the latest checkpoint in `run.dir`, if there is one. `never`
+    starts afresh. The path of a run or a checkpoint resumes from there, with the config stored in it."""
     model: ModelConfig = field(default_factory=ModelConfig)
-    """These keys say what is trained. The sizes, from `model.dim` on, are those of the built-in decoder,
-    which takes any that are null from `model.path` if that is set."""
+    """These keys choose the model. The sizes, from `model.dim` on, are those of the built-in decoder, which
+    takes any that are null from `model.path` if that is set."""
     lora: LoraConfig = field(default_factory=LoraConfig)
     """These keys train low-rank adapters (LoRA, through peft) in place of the model's weights."""
     moe: MoeConfig = field(default_factory=MoeConfig)
     """These keys balance the load on the experts of a mixture of experts (MoE)."""
     data: DataConfig = field(default_factory=DataConfig)
-    """These keys say what the model is trained on, and how that becomes rows of tokens."""
+    """These keys choose the training and validation data, and how they become sequences of tokens."""
     train: TrainConfig = field(default_factory=TrainConfig)
-    """These keys set the length of the run, its batches and what a step does."""
+    """These keys set the length of the run, its batch sizes and what a step does."""
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     """These keys choose the loss that a step minimises."""
     optim: OptimConfig = field(default_factory=OptimConfig)
     """These keys choose the optimizer and its settings."""
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
-    """These keys set the learning rate over time."""
+    """These keys set the learning rate schedule."""
     mesh: MeshConfig = field(default_factory=MeshConfig)
     """These keys split the work among the ranks. The product of all degrees but `mesh.ep` is the number of
     ranks. A number is kept or refused, and the `auto` degrees share the ranks that are left."""
     fsdp: FsdpConfig = field(default_factory=FsdpConfig)
-    """These keys trade FSDP's memory against its traffic."""
+    """These keys trade FSDP's memory use against its communication."""
     precision: PrecisionConfig = field(default_factory=PrecisionConfig)
     """These keys choose the dtypes of compute. Master weights and optimizer state are always fp32."""
     offload: OffloadConfig = field(default_factory=OffloadConfig)
@@ -283,7 +232,7 @@ class Config:
     checkpointing: CheckpointingConfig = field(default_factory=CheckpointingConfig)
     """These keys say when the run is saved, and which checkpoints are kept."""
     run: RunConfig = field(default_factory=RunConfig)
-    """These keys say where the run is computed and stored, and when it must stop."""
+    """These keys say where the run computes and is stored, and when it must stop."""
     log: LogConfig = field(default_factory=LogConfig)
     """These keys say how much the run prints and records."""
     logger: LoggerConfig = field(default_factory=LoggerConfig)
@@ -315,10 +264,10 @@ class Config:
         self.objective.check_data(self.data)
         if self.precision.fp8 and self.precision.param_dtype not in ("auto", "bf16"):
             raise UsageError("precision.fp8 computes around bf16 weights; set precision.param_dtype=bf16.")
-        cuts = {self.mesh.tp, self.mesh.pp} - {1}
+        splits = {self.mesh.tp, self.mesh.pp} - {1}
         if self.mesh.planned:  # under LoRA, the planner leaves these degrees at 1
-            cuts.discard("auto")
-        if self.lora.rank and (cuts or self.precision.fp8):
+            splits.discard("auto")
+        if self.lora.rank and (splits or self.precision.fp8):
             raise UsageError("LoRA does not combine with mesh.tp, mesh.pp or fp8; use FSDP, HSDP or CP.")
         if self.checkpointing.keep_best and self.checkpointing.mode == "none":
             raise UsageError("checkpointing.keep_best needs checkpoints; set checkpointing=async.")
@@ -340,20 +289,15 @@ def _check_overrides(overrides: dict[str, Any], prefix: str) -> None:
             raise UsageError(f"{prefix}.{name}={value} is over the limit of {_OVERRIDE_LIMITS[name]:,}.")
 
 
-_WIDTH_OF_8B = 4096
-_DPO_FACTOR = 1 / 20
-# For each method: the rate of an 8B model, the power of the hidden size that it falls with, and the highest.
-_RULES = {
-    "training from scratch": (3e-4, 1.0, 3e-3),
-    "full fine-tuning": (1e-5, 1.2, 1e-4),
-    "LoRA": (2e-4, 1.0, 1e-3),
-}
-
-
 def default_learning_rate(config: Config, width: int) -> float:
-    """Return the peak learning rate for a model whose hidden size is `width`."""
-    rate, power, highest = _RULES[_method(config)]
-    rate = min(highest, rate * (_WIDTH_OF_8B / max(width, 1)) ** power)
+    """Return the default peak learning rate for the training method and a hidden size of `width`.
+
+    The rules pass through the usual values: at the hidden size of an 8B model, 3e-4 from scratch, 1e-5 for
+    full fine-tuning, 2e-4 for LoRA and 5e-7 for DPO. Small models get at most what suits one of 135M
+    parameters.
+    """
+    rate, power, cap = _LEARNING_RATES[_training_method(config)]
+    rate = min(cap, rate * (_WIDTH_OF_8B / max(width, 1)) ** power)
     if config.objective.name == "dpo":
         rate *= _DPO_FACTOR
     return float(f"{rate:.2g}")
@@ -370,13 +314,13 @@ def describe_learning_rate(config: Config, width: int) -> str:
     text = f"peak learning rate {config.optim.lr:g}"
     if config.optim.lr != default_learning_rate(config, width):
         return text
-    method = _method(config)
+    method = _training_method(config)
     if config.objective.name == "dpo":
         method = f"DPO with {method}"
     return f"{text}, the default for {method} at a hidden size of {width:,}"
 
 
-def _method(config: Config) -> str:
+def _training_method(config: Config) -> str:
     if config.lora.rank:
         return "LoRA"
     if config.train.init_from or (config.model.path and config.model.pretrained):

@@ -1,4 +1,4 @@
-"""What a step minimises, how it updates the weights, and who is called around it."""
+"""The `objective`, `optim` and `callbacks` keys."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,7 +10,7 @@ from launcher.config.types import Count, Fraction, NonNegative, Positive
 
 @dataclass(frozen=True)
 class ObjectiveKind:
-    """What must be known of an objective without importing it, and so torch."""
+    """The facts about an objective that are needed without importing it, which would import torch."""
 
     implementation: str  # its module in launcher/objectives, and its class
     examples: Literal["sequences", "pairs"] = "sequences"  # what the data hold
@@ -35,8 +35,8 @@ class ObjectiveConfig:
     args: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for `objective.target`."""
     beta: Positive = 0.1
-    """Under `objective=dpo`, the scale of the rewards. A higher one keeps the model closer to the
-    reference."""
+    """Under `objective=dpo`, the scale of the rewards. A higher value keeps the model closer to the reference
+    model."""
     loss: Literal["sigmoid", "ipo", "simpo"] = "sigmoid"
     """Under `objective=dpo`, the loss of a pair. `sigmoid` is DPO's own, `ipo` is IPO's, and `simpo` is
     SimPO's, which needs no reference model."""
@@ -79,15 +79,11 @@ class ObjectiveConfig:
         return self.name == "dpo" and self.loss != "simpo"
 
     def check_data(self, data: DataConfig) -> None:
+        """Refuse `data` keys that do not suit this objective."""
         for part, _ in data.parts():
-            taken = [
-                part.field,
-                part.prompt_field,
-                part.completion_field,
-                *part.columns,
-                *part.ignore_columns,
-            ]
-            if shared := sorted(set(self.columns) & set(taken)):
+            fields = {part.field, part.prompt_field, part.completion_field}
+            shared = sorted(set(self.columns) & {*fields, *part.columns, *part.ignore_columns})
+            if shared:
                 raise UsageError(
                     f"The column {shared[0]!r} is in objective.columns and in a `data` key; name it once."
                 )
@@ -108,7 +104,7 @@ class ObjectiveConfig:
 @dataclass(frozen=True)
 class ParameterGroup:
     match: str
-    """A glob over the parameters' whole names, such as `embed_tokens.*`."""
+    """A glob over the parameters' full names, such as `embed_tokens.*`."""
     lr_scale: NonNegative = 1.0
     """The factor by which these parameters' learning rate is multiplied."""
     weight_decay: NonNegative | None = None
@@ -141,7 +137,7 @@ class OptimConfig:
     args: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for `optim.target`, which also gets `optim.lr` and `optim.weight_decay`."""
     adamw_for: list[str] = field(default_factory=list)
-    """Under `optim=muon`, globs over the whole names of further matrices to leave to AdamW, such as
+    """Under `optim=muon`, globs over the full names of further matrices to leave to AdamW, such as
     `*.experts.*`."""
 
     def __post_init__(self) -> None:
@@ -158,7 +154,7 @@ class OptimConfig:
 
     @property
     def peak_lr(self) -> float:
-        """`lr`, once the run has filled it in."""
+        """The value of `lr`, which must have been filled in."""
         assert self.lr is not None
         return self.lr
 

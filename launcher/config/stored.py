@@ -48,7 +48,7 @@ def read_inherited(path: str) -> dict[str, Any]:
     file = RunDirectory(checkpoint or run.path).config_file
     with suppress(OSError, yaml.YAMLError):  # then another copy is read
         check_yaml(str(file), file.read_bytes())
-    config = without_trait(read_stored_config(path), Trait.PER_START)
+    config = without_trait(read_stored_config(path), Trait.PER_LAUNCH)
     if "WORLD_SIZE" in os.environ:  # torchrun has started the ranks
         config.get("run", {}).pop("nproc", None)
     with suppress(OSError):  # then the missing path is reported where it is opened

@@ -1,4 +1,4 @@
-"""A user's code, as a config names it: `file.py:Name` or `module.Name`."""
+"""Importing the user's code that a config names as `file.py:Name` or `module.Name`."""
 
 import importlib.util
 import inspect
@@ -17,7 +17,7 @@ from launcher.common.errors import UsageError
 
 
 def import_target(key: str, target: str) -> Any:
-    """`key` is the config's, for the message."""
+    """Import and return the object that `target` names. `key` is its config key, for the error message."""
     file, _, name = target.rpartition(":")
     try:
         if file.endswith(".py"):
@@ -38,7 +38,7 @@ def import_callable(key: str, target: str | None) -> Callable[..., Any]:
 
 
 def check_args(key: str, function: Callable[..., Any], positional: int, args: dict[str, Any]) -> None:
-    """Refuse `args` unless `function` takes them, after that many arguments of ours."""
+    """Refuse `args` unless `function` accepts them after `positional` positional arguments."""
     try:
         inspect.signature(function).bind(*[None] * positional, **args)
     except TypeError as error:
@@ -66,7 +66,7 @@ class _UserModules(MetaPathFinder):
     def __init__(self) -> None:
         self.folders: list[str] = []
         self.named: set[str] = set()
-        self.of_the_user: set[str] = set()  # the top-level modules that may import from the folders
+        self.user_modules: set[str] = set()  # the top-level modules that may import from the folders
 
     def allow(self, folder: Path, name: str) -> None:
         """Look for the module `name` in that folder, unless one of that name is installed."""
@@ -84,7 +84,7 @@ class _UserModules(MetaPathFinder):
         if installed and (installed.origin or not (found and found.origin)):
             return None
         if found:
-            self.of_the_user.add(name)
+            self.user_modules.add(name)
         if found and found.origin is None:  # a package without __init__.py would look on sys.path again
             found.submodule_search_locations = list(found.submodule_search_locations or ())
         return found
@@ -95,7 +95,7 @@ class _UserModules(MetaPathFinder):
         )
         outer = (name for name in importers if name != __name__ and "importlib" not in name)
         importer = next(outer, "").partition(".")[0]
-        return importer in self.of_the_user or (importer in self.named and importer.startswith("_custom_"))
+        return importer in self.user_modules or (importer in self.named and importer.startswith("_custom_"))
 
 
 _USER_MODULES = _UserModules()

@@ -1,4 +1,4 @@
-"""Field types that carry their own range."""
+"""Numeric field types with the range that each allows."""
 
 from typing import Annotated
 

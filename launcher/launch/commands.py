@@ -1,4 +1,7 @@
-"""The `verify` command: the processes of its three parts, and the folder that they share."""
+"""Starting the ranks for training, `eval`, `generate` and `verify`.
+
+What runs on a rank imports the trainer only when it is called, so that a mistake need not wait for torch.
+"""
 
 import math
 import os
@@ -18,7 +21,7 @@ from launcher.launch.ranks import Placement, on_ranks, placement_of, supervise
 from launcher.storage.results import record_failure
 from launcher.storage.rundir import Result, choose_directory, removed_if_refused
 
-# MERGED:
+_MAX_VERIFY_RANKS = 8
 
 
 def train(config: Config) -> Result:
@@ -68,10 +71,12 @@ def generate_file_as_rank(config: Config, prompts: str, out: str | None, **sampl
 if TYPE_CHECKING:
     from launcher.verify.record import Recording
 
-_MOST_RANKS = 8
-
 
 def verify(config: Config) -> int:
+    """Record a few steps on the mesh, resume on another, and compare both with one plain process.
+
+    Return the exit status.
+    """
     if os.environ.get("WORLD_SIZE") == "1":  # one rank verifies no mesh, so start as many as it takes
         _leave_torchrun()
     if "WORLD_SIZE" not in os.environ and config.run.nproc is None:
@@ -102,7 +107,7 @@ def verify(config: Config) -> int:
 
 
 def with_default_world(config: Config) -> Config:
-    """The fewest ranks on which every technique that the mesh names is at work."""
+    """Return the config with the fewest ranks on which every technique that the mesh names is in use."""
     asked = {name: getattr(config.mesh, name) for name in DIMENSIONS}
     degrees = {name: degree for name, degree in asked.items() if degree != "auto"}
     if not config.mesh.planned:
@@ -111,21 +116,24 @@ def with_default_world(config: Config) -> Config:
     if isinstance(ep, int) and ep > 1 and asked["shard"] == "auto":
         degrees["shard"] = max(degrees.get("shard", 1), ep // math.gcd(ep, degrees.get("cp", 1)))
     for name in sorted(degrees, key=degrees.__getitem__, reverse=True):
-        if math.prod(degrees.values()) > _MOST_RANKS and degrees[name] > 2:  # a divisor suits the model too
+        if (
+            math.prod(degrees.values()) > _MAX_VERIFY_RANKS and degrees[name] > 2
+        ):  # a divisor suits the model too
             degrees[name] = next(n for n in range(2, degrees[name] + 1) if degrees[name] % n == 0)
-    cut: dict[str, Any] = {name: n for name, n in degrees.items() if asked[name] not in ("auto", n)}
-    if isinstance(ep, int) and (shards := degrees.get("shard", 1) * degrees.get("cp", 1)) % ep:
-        asked["ep"], cut["ep"] = ep, math.gcd(ep, shards)
+    reduced: dict[str, Any] = {name: n for name, n in degrees.items() if asked[name] not in ("auto", n)}
+    shards = degrees.get("shard", 1) * degrees.get("cp", 1)
+    if isinstance(ep, int) and shards % ep:
+        asked["ep"], reduced["ep"] = ep, math.gcd(ep, shards)
     world = math.prod(degrees.values())
     if config.mesh.planned and "auto" in asked.values():  # two ranks for the planner to place
         world *= 2
-    changes = "".join(f", with mesh.{name}={degree} for {asked[name]}" for name, degree in cut.items())
+    changes = "".join(f", with mesh.{name}={degree} for {asked[name]}" for name, degree in reduced.items())
     say(f"Verifying on {counted(world, 'rank')}{changes}; run.nproc sets another number.")
-    return replace(config, mesh=replace(config.mesh, **cut), run=replace(config.run, nproc=world))
+    return replace(config, mesh=replace(config.mesh, **reduced), run=replace(config.run, nproc=world))
 
 
 def _make_folder(config: Config) -> Path | None:
-    """On rank 0."""
+    """Make the temporary folder that the parts of `verify` share. Ranks other than 0 get None."""
     several_nodes = placement_of(config).agents > 1
     if not is_first_rank():
         return None

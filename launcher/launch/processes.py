@@ -1,4 +1,4 @@
-"""Child processes and the signals that stop them: what the ranks of a run and the jobs of a sweep share."""
+"""Starting, signalling and ending child processes, for the ranks of a run and the jobs of a sweep."""
 
 import gc
 import importlib
@@ -19,7 +19,7 @@ POLL_SECONDS = 0.05
 
 
 def forks() -> bool:
-    """Forking saves every child the seconds that torch takes to import.
+    """Return True if children are forked, which saves each the seconds that torch takes to import.
 
     Not where there is a GPU: any library that asks about it during import leaves CUDA unusable after a fork.
     """
@@ -28,7 +28,7 @@ def forks() -> bool:
 
 @cache
 def import_trainer() -> None:
-    """Import it, and what FSDP imports on first use.
+    """Import the trainer and what FSDP imports on first use, with the garbage collector off.
 
     The collector would spend a fifth of that time on objects that never die, and walk them ever after.
     """
@@ -99,14 +99,14 @@ def catching(numbers: Iterable[int] = STOP_SIGNALS) -> Iterator[list[int]]:
 
 
 def exit_now(status: int) -> None:
-    """Also from an exit handler, where `sys.exit` cannot change the status."""
+    """Flush the output and exit at once. It works in an exit handler, where `sys.exit` sets no status."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)
 
 
 def orphaned() -> bool:
-    """Whether this is a child from `start` whose parent has died."""
+    """Return True if this is a child from `start` whose parent has died."""
     parent = multiprocessing.parent_process()
     return parent is not None and parent.pid != os.getppid()
 
@@ -118,7 +118,7 @@ def cores() -> int:
 
 
 def stated_threads() -> int | None:
-    """What OMP_NUM_THREADS gives a process. It may list a number for each level of nesting."""
+    """Return the thread count in OMP_NUM_THREADS, if any. It may list one for each level of nesting."""
     return int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or 0) or None
 
 
@@ -127,5 +127,5 @@ def threads_for_each(ranks: int) -> int:
 
 
 def was_stopped(process: BaseProcess) -> bool:
-    """Whether a stop signal ended it, as it does before there is anything to save."""
+    """Return True if a stop signal ended the process, which happens before it has anything to save."""
     return -(process.exitcode or 0) in STOP_SIGNALS

@@ -1,4 +1,4 @@
-"""Running a function on N ranks, as torchrun does, but giving back its value or one cause of failure."""
+"""Running a function on N ranks, as torchrun does, and returning its value or one cause of failure."""
 
 import math
 import os
@@ -37,7 +37,10 @@ _GRACE_AFTER_CRASH = 1  # seconds: enough to tell the rank that died from those 
 
 @dataclass(frozen=True)
 class Placement:
-    """Where one process's ranks sit in the world. Several such agents meet at `host` and `port`."""
+    """Where the ranks of one agent (a process that starts `nproc` ranks) sit in the world.
+
+    Several agents meet at `host` and `port`.
+    """
 
     nproc: int
     agent: int = 0
@@ -58,7 +61,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class _Report:
-    """A rank's last word."""
+    """The value or the error that a rank sends to its agent as it ends."""
 
     time: float
     value: Any = None
@@ -74,11 +77,11 @@ class _Rank:
 
     @property
     def report_time(self) -> float:
-        """One that vanished counts as the first, since the others may only have lost it."""
+        """The time of the report. A rank that vanished counts as first, since the others may have lost it."""
         return self.report.time if self.report else 0
 
     def failure(self) -> LauncherError | None:
-        """What this rank has reported, or how it ended without a word."""
+        """Return the error that this rank reported, or one that says how it ended without a report."""
         code = self.process.exitcode  # first: once it is set, the report is in the pipe if there is one
         with suppress(EOFError, OSError):
             if self.pipe.poll():
@@ -87,7 +90,7 @@ class _Rank:
             return self.report.error
         if code is None:
             return None
-        if code >= 0:  # as the watchdog does, once it has told and recorded the cause
+        if code >= 0:  # as the watchdog does, once it has printed and recorded the cause
             return RankLost(f"Rank {self.number} exited with status {code}.")
         message = f"Rank {self.number} was killed by {signal.Signals(-code).name}"
         if -code == signal.SIGKILL:
@@ -200,7 +203,7 @@ def _rank_main(
     try:
         value = _call_as_rank(function, config)
     except BaseException as error:  # torch's CheckpointException is not an Exception
-        failure = _as_ours(error)
+        failure = _as_launcher_error(error)
     sys.stdout.flush()
     sys.stderr.flush()
     with suppress(BrokenPipeError):
@@ -210,7 +213,7 @@ def _rank_main(
 
 
 def _call_as_rank(function: Callable[[Config], T], config: Config) -> T:
-    """The process is the command's own, so it is tuned here. The Python API leaves its host as it is."""
+    """Tune this process and call `function`. Only the command line tunes; the Python API does not."""
     processes.import_trainer()
     import torch
 
@@ -219,7 +222,7 @@ def _call_as_rank(function: Callable[[Config], T], config: Config) -> T:
     return function(config)
 
 
-def _as_ours(error: BaseException) -> LauncherError:
+def _as_launcher_error(error: BaseException) -> LauncherError:
     if isinstance(error, LauncherError):
         return error
     if isinstance(error, SystemExit) and error.code == EXIT_PREEMPTED:
@@ -228,6 +231,7 @@ def _as_ours(error: BaseException) -> LauncherError:
 
 
 def _wait(ranks: list[_Rank], caught: list[int]) -> None:
+    """Wait for the ranks, passing signals on. After a failure, the others get only a grace period."""
     deadline, forwarded = math.inf, 0
     while any(rank.process.is_alive() for rank in ranks):
         if time.monotonic() > deadline or processes.orphaned():
@@ -245,7 +249,7 @@ def _wait(ranks: list[_Rank], caught: list[int]) -> None:
 
 
 def _outcome(ranks: list[_Rank], caught: list[int]) -> Any:
-    """The first rank's value. Or the failure of the highest precedence is raised, and of those the first."""
+    """Return the first rank's value, or raise the earliest of the failures with the highest precedence."""
     failed = sorted((rank for rank in ranks if rank.failure()), key=lambda rank: rank.report_time)
     failures = [failure for rank in failed if (failure := rank.failure())]
     reports = [rank.report for rank in ranks if rank.report]

@@ -65,7 +65,7 @@ def stated_vocab_size(config: Config) -> int | None:
     stated = getattr(ModelFolder(model).config().get_text_config(), "vocab_size", None)
     if model.vocab_size not in (None, stated):
         raise UsageError(
-            f"model.vocab_size is {model.vocab_size}, and {stated} in {model.path}. {model.vocabulary_cure}"
+            f"model.vocab_size is {model.vocab_size}, and {stated} in {model.path}. {model.vocabulary_fix}"
         )
     return stated
 

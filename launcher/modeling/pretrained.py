@@ -253,7 +253,7 @@ class Pretrained:
             has = f"has it as {stored.shape}"
             has_other_vocabulary = stored.shape[0] != self.stated_vocab_size <= shape[0]
             if has_other_vocabulary and "vocab_size" in source.model.overrides:
-                fix = f"model.overrides.vocab_size resizes nothing. {source.model.vocabulary_cure}"
+                fix = f"model.overrides.vocab_size resizes nothing. {source.model.vocabulary_fix}"
         raise UsageError(f"The model needs {name} as {shape}, and {source.name} {has}. {fix}")
 
     def _check_tie(self, name: str, first: Readable, second: Readable) -> None:

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from launcher.checkpoint.state import Checkpoint, Progress
 from launcher.config.parse import parse_section
-from launcher.config.schema import Config, ScheduleConfig
+from launcher.config.schema import Config
+from launcher.config.train import ScheduleConfig
 
 log = logging.getLogger(__name__)
 

@@ -12,13 +12,14 @@ they are. Old fp8 tensors need torch, and are read by checkpoint/wrapped.py.
 """
 
 import copy
+import hashlib
 import json
 import pickletools
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import yaml
@@ -260,6 +261,21 @@ def upgrade_sweep(manifest: Json, file: Location, checkpoint_of: Callable[[str],
     for job in jobs:
         job["settings"] |= _expert_settings(checkpoint_of(job["name"]))
     return manifest
+
+
+def checksums_of_edited_code(launch: Json, targets: Mapping[str, str]) -> dict[str, str]:
+    """Return, by key, the checksums that a job's `launch` record has of code files that were edited since.
+
+    A sweep of version 1 kept no hashes of its inputs. `targets` are `file.py:Name` by config key.
+    """
+    checksums, edited = launch.get("code"), {}
+    if not isinstance(checksums, dict):
+        return {}
+    for key, target in targets.items():
+        file, checksum = Path(target.rpartition(":")[0]), checksums.get(key)
+        if checksum and file.is_file() and checksum != hashlib.sha256(file.read_bytes()).hexdigest():
+            edited[key] = str(checksum)
+    return edited
 
 
 def _check_version(file: Location, version: int, newest: int) -> None:

@@ -1,8 +1,4 @@
-"""The config of a job in a sweep that has begun: a key that the command leaves out keeps its stored value.
-
-The stored values come from a job that the folder holds. They are those in which that job differs from what
-its options give today, so they cover the keys that the user set and the defaults that have changed since.
-"""
+"""Matching a sweep's jobs to their folders, and what a job inherits from the sweep's earlier commands."""
 
 import copy
 import json
@@ -30,6 +26,7 @@ from launcher.sweep.proposals import Proposal, Proposals
 from launcher.tracking.ranking import brief
 
 _NAME_LENGTH = 100
+_NOT_STORED = object()
 # What is written through an open file or folder, and so would follow a link.
 _WRITTEN_IN_PLACE = (".submitit", ".sweep.lease", ".flock", "multirun.yaml", "optimization_results.yaml")
 
@@ -49,26 +46,30 @@ def check_folder(root: Location) -> None:
 
 
 def settings(config: Config | dict[str, Any], swept: tuple[str, ...] = ()) -> dict[str, Any]:
-    """The keys that make a job what it is, with values as they read back from JSON."""
+    """Return the dotted keys that identify a job, with their values as they read back from JSON."""
     if isinstance(config, Config):
         config = storable(config)
     flat = flatten(without_passwords(config))
-    kept = {key: value for key, value in flat.items() if _under(key, swept) or not _is_incidental(key)}
+    kept = {key: value for key, value in flat.items() if _is_under(key, swept) or not _is_incidental(key)}
     return json.loads(json.dumps(kept))
 
 
 class Folders:
-    """Gives each job the folder that it had before, or a new one named from what varies."""
+    """Gives each job the folder that it had before, or a new one named after the values that vary."""
 
     def __init__(
         self, root: Location, objective: str, common: dict[str, Any], stated: Collection[str] | None = None
     ) -> None:
-        """`common` has this command's value of each key that it does not sweep. It sets those `stated`."""
+        """Read or begin the manifest.
+
+        `common` has this command's value of each key that it does not sweep, and `stated` are the keys that
+        it sets itself.
+        """
         self.root, self.hashes = root, InputHashes()
         self.manifest = Manifest.read(root) if Manifest.file(root).exists() else Manifest(objective, common)
         self.manifest.objective, self.manifest.latest = objective, []
         self.earlier: list[Entry] = []  # the jobs of earlier commands, unless none of them got anywhere
-        if all(map(self._empty, self.manifest.jobs)):
+        if all(map(self._saved_nothing, self.manifest.jobs)):
             self.manifest.common = common
         else:
             self.earlier = [copy.deepcopy(entry) for entry in self.manifest.jobs if entry.settings]
@@ -82,7 +83,7 @@ class Folders:
         self._taken: dict[str, dict[str, Any]] = {}
 
     def begin_afresh(self) -> None:
-        """For resume=never, which lets only the command that began the sweep go on with it."""
+        """Apply resume=never, which refuses an existing sweep unless the same command began it."""
         if self.manifest.jobs and (self._changed or not self.manifest.began_afresh):
             raise UsageError(f"{self.root} holds a sweep, and resume=never; give a new run.dir.")
         self.manifest.began_afresh = True
@@ -94,16 +95,9 @@ class Folders:
         """
         wanted = settings(config, tuple(values)) if config else {}
         inputs = self.hashes.of(config) if config else {}
-        shown, as_begun = dict(values), {}
-        if template:
-            stored = _with_defaults(template.settings, ())
-            as_begun = {key: value for key, value in stored.items() if key not in template.values}
-        for key, value in self._changed.items():
-            is_as_before = key in wanted and key in as_begun and as_begun[key] == wanted[key]
-            if not _under(key, (*values,)) and not is_as_before:
-                shown[key] = value
+        shown = self._varying_values(values, wanted, template)
         free = [entry for entry in self.manifest.jobs if self._taken.get(entry.name, values) == values]
-        alike = [entry for entry in free if self._same_job(entry, values, wanted)]
+        alike = [entry for entry in free if self._is_same_job(entry, values, wanted)]
         for old in alike:
             if config and not old.inputs:
                 old.inputs = edited_code(RunDirectory(self.root / old.name), config)
@@ -111,7 +105,7 @@ class Folders:
         if not (entry or values) and alike and not self._is_completed(alike[-1]):
             entry = alike[-1]  # one run that was sent to Slurm, which resumes after an edit as any run does
         known, tokenizer = (entry.inputs, entry.tokenizer) if entry else ({}, None)
-        entry = entry or next((entry for entry in free if self._replaceable(entry, values)), None)
+        entry = entry or next((entry for entry in free if self._is_replaceable(entry, values)), None)
         if entry is None:
             entry = Entry(self._new_name(shown), shown, wanted)
             self.manifest.jobs.append(entry)
@@ -126,7 +120,21 @@ class Folders:
         self._taken[entry.name] = values
         return entry
 
-    def _same_job(self, entry: Entry, values: dict[str, Any], wanted: dict[str, Any]) -> bool:
+    def _varying_values(
+        self, values: dict[str, Any], wanted: dict[str, Any], template: Entry | None
+    ) -> dict[str, Any]:
+        """Return the swept `values`, and those that this command changes from the sweep's first command."""
+        varying, original = dict(values), {}
+        if template:
+            stored = _with_defaults(template.settings, ())
+            original = {key: value for key, value in stored.items() if key not in template.values}
+        for key, value in self._changed.items():
+            is_as_before = key in wanted and key in original and original[key] == wanted[key]
+            if not _is_under(key, tuple(values)) and not is_as_before:
+                varying[key] = value
+        return varying
+
+    def _is_same_job(self, entry: Entry, values: dict[str, Any], wanted: dict[str, Any]) -> bool:
         agrees = all(entry.values.get(key, value) == value for key, value in values.items())
         if not (agrees and wanted and entry.settings):
             return False
@@ -139,26 +147,26 @@ class Folders:
         stored, wanted = without_passwords(restored(stored)), without_passwords(restored(wanted))
         return all(stored.get(key) == wanted.get(key) for key in keys)
 
-    def _replaceable(self, entry: Entry, values: dict[str, Any]) -> bool:
-        """Whether this job had the same values, and got nowhere with a config that has since been mended."""
+    def _is_replaceable(self, entry: Entry, values: dict[str, Any]) -> bool:
+        """Return True if this job had the same values and saved nothing, so a fixed one may replace it."""
         same = all(key in entry.values and entry.values[key] == values[key] for key in values)
-        return same and self._empty(entry)
+        return same and self._saved_nothing(entry)
 
     def _is_completed(self, entry: Entry) -> bool:
         result = RunDirectory(self.root / entry.name).read_result()
         return result is not None and result.status == "completed"
 
-    def _empty(self, entry: Entry) -> bool:
+    def _saved_nothing(self, entry: Entry) -> bool:
         run = RunDirectory(self.root / entry.name)
         result = run.read_result()
         return not run.checkpoints() and (result is None or result.was_cut_short)
 
     def _new_name(self, values: dict[str, Any]) -> str:
-        """A name that needs no quotes in a shell, an override or a job script."""
+        """Return an unused folder name that needs no quotes in a shell, an override or a job script."""
         keys = [key.rpartition(".")[2] for key in values]
         if len(set(keys)) < len(keys):
             keys = list(values)
-        parts = [f"{key}-{_in_a_name(value)}" for key, value in zip(keys, values.values(), strict=True)]
+        parts = [f"{key}-{_name_part(value)}" for key, value in zip(keys, values.values(), strict=True)]
         stem = re.sub(r"[^A-Za-z0-9._-]+", "_", "_".join(parts))[:_NAME_LENGTH].strip("._") or "run"
         used = {entry.name.lower() for entry in self.manifest.jobs}
         names = chain([stem], (f"{stem}_{number}" for number in count(2)))
@@ -170,7 +178,7 @@ def _is_taken(path: Location) -> bool:
 
 
 def _with_defaults(stored: dict[str, Any], swept: tuple[str, ...]) -> dict[str, Any]:
-    """A key that the release which wrote these settings did not have counts as having had its default."""
+    """Return stored settings with the default of each key that the release which wrote them lacked."""
     defaults = settings(Config(), swept)
     mappings = {".".join(key.split(".")[:depth]) for key in stored for depth in (1, 2)}
     filled = {key: value for key, value in defaults.items() if key not in mappings} | stored
@@ -181,15 +189,15 @@ def _with_defaults(stored: dict[str, Any], swept: tuple[str, ...]) -> dict[str, 
 
 
 def _is_incidental(key: str) -> bool:
-    """So a sweep can be restarted on other hardware, or with a smaller micro-batch."""
+    """Return True if the key leaves a job the same job, as the mesh and the micro-batch size do."""
     return Trait.INCIDENTAL in traits(key)
 
 
-def _under(key: str, prefixes: tuple[str, ...]) -> bool:
+def _is_under(key: str, prefixes: tuple[str, ...]) -> bool:
     return any(key == prefix or key.startswith(f"{prefix}.") for prefix in prefixes)
 
 
-def _in_a_name(value: Any) -> str:
+def _name_part(value: Any) -> str:
     if value is None:
         return "null"
     if isinstance(value, str):
@@ -197,10 +205,14 @@ def _in_a_name(value: Any) -> str:
     return brief(value)
 
 
-_NOT_STORED = object()
-
-
 class Inheritance:
+    """Composes the jobs of a repeated sweep, in which a key that the command omits keeps its stored value.
+
+    The stored values come from a job that the folder holds. They are those in which that job differs from
+    what its options give today, so they cover the keys that the user set and the defaults that have changed
+    since.
+    """
+
     def __init__(self, proposals: Proposals, folders: Folders) -> None:
         self._proposals, self._folders = proposals, folders
         self._earlier = folders.earlier
@@ -209,14 +221,14 @@ class Inheritance:
     def template(self, proposal: Proposal) -> Entry | None:
         """Return the stored job that is most like this one, and of equal ones the first."""
 
-        def likeness(entry: Entry) -> tuple[bool, int]:
+        def similarity(entry: Entry) -> tuple[bool, int]:
             shaping = [
                 key for key in proposal.values if key in (*proposal.options, "resume", "train.init_from")
             ]
             agreeing = sum(entry.values.get(key) == proposal.values[key] for key in shaping)
             return entry.values == proposal.values, agreeing
 
-        return max(self._earlier, key=likeness, default=None)
+        return max(self._earlier, key=similarity, default=None)
 
     def options(self, proposal: Proposal) -> dict[str, Any]:
         """Return the job's option of each group: the command's, or else the one that the sweep began with."""
@@ -230,22 +242,22 @@ class Inheritance:
             return self._proposals.load(proposal)
         try:
             baseline = self._proposals.settings_of(self._options_of(template, proposal))
-            begun = self._proposals.settings_of(self.options(proposal))
+            inherited = self._proposals.settings_of(self.options(proposal))
         except UsageError:  # an option of the first command is gone
-            baseline, begun = (self._proposals.settings_of(proposal.options) for _ in range(2))
-        has_same_options = baseline == begun
+            baseline, inherited = (self._proposals.settings_of(proposal.options) for _ in range(2))
+        has_same_options = baseline == inherited
         runs = [RunDirectory(self._folders.root / entry.name) for entry in (template, *self._earlier)]
         stored_config = self._first_stored_config([own, *runs] if own else runs)
         for key in schema_keys():
             value = self._stored_value(key, template, stored_config, proposal, baseline)
             if value is not _NOT_STORED and value != _get(baseline, key):
-                _set(begun, key, value)
+                _set(inherited, key, value)
             elif value is _NOT_STORED and has_same_options and Trait.INCIDENTAL not in traits(key):
-                _remove(begun, key)  # its release lacked the key, so a recipe that has gained it yields
-        return self._proposals.load(proposal, begun)
+                _remove(inherited, key)  # its release lacked the key, so a recipe that has gained it yields
+        return self._proposals.load(proposal, inherited)
 
     def _options_of(self, entry: Entry, proposal: Proposal) -> dict[str, Any]:
-        """Version 1 stored only the swept options, so the others are taken to be the command's."""
+        """Return a stored job's options. Version 1 kept only swept ones, so the rest are the command's."""
         if entry.options is not None:
             return entry.options
         return {group: entry.values.get(group, option) for group, option in proposal.options.items()}
@@ -253,7 +265,7 @@ class Inheritance:
     def _stored_value(
         self, key: str, template: Entry, config: dict[str, Any], proposal: Proposal, baseline: dict[str, Any]
     ) -> Any:
-        """Return the key's first value. `config` is a stored run's, for the incidental keys."""
+        """Return the value that a key had in the sweep. Incidental keys come from `config`, a run's."""
         if Trait.INCIDENTAL in traits(key):
             return _get(config, key)
         common = self._folders.manifest.common
@@ -265,8 +277,9 @@ class Inheritance:
         if key in template.settings:
             return template.settings[key]
         entries = {name: value for name, value in template.settings.items() if name.startswith(f"{key}.")}
-        if isinstance(whole := _get(config, key), dict) and flatten(whole, f"{key}.") == entries:
-            return whole  # which keeps the dots in a name
+        stored = _get(config, key)
+        if isinstance(stored, dict) and flatten(stored, f"{key}.") == entries:
+            return stored  # which keeps the dots in a name
         mapping: dict[str, Any] = {}
         for name, value in entries.items():
             _set(mapping, name.removeprefix(f"{key}."), value)

@@ -1,18 +1,15 @@
-"""What a job reads: hashes by which a repeated sweep notices an edit, and the size of its validation data."""
+"""The inputs of a sweep's jobs: hashes that reveal an edit, and the size of their validation data."""
 
-import hashlib
 import json
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 from launcher.checkpoint import fingerprints
 from launcher.common.errors import RunError, UsageError
 from launcher.common.redaction import redact
 from launcher.config.keys import Trait, traits
-from launcher.config.parse import flatten
 from launcher.config.schema import Config
 from launcher.data.builder import DatasetBuilder
 from launcher.data.cache import Cache
@@ -24,28 +21,32 @@ from launcher.data.sequences import IGNORE
 from launcher.data.tokenize.tokenizer import open_tokenizer
 from launcher.launch import processes
 from launcher.storage.rundir import RunDirectory
+from launcher.storage.upgrade import checksums_of_edited_code
 
 
 class InputHashes:
-    """Computes each hash once, however many jobs share the input."""
+    """Hashes of the files that jobs read, each computed once however many jobs share it."""
 
     def __init__(self) -> None:
         self._known: dict[str, str | None] = {}
         self._tokenizers: dict[str, str | None] = {}
 
     def of(self, config: Config) -> dict[str, str]:
-        """Return a hash of each local file or URL that shapes the job. A missing one has none."""
+        """Return a hash of each local file or URL that affects the job's result. A missing one has none."""
         found: dict[str, str | None] = {}
-        if targets := _shaping_code(config):
+        targets = _training_code(config)
+        if targets:
             code = fingerprints.code_fingerprints(config)
             found = {_name(key, target): code[key] for key, target in targets.items()}
         models = {"model.path": config.model.path, "data.tokenizer": config.data.tokenizer}
         models["data.chat_template"] = config.data.chat_template
         for key, path in models.items():
-            if path and _name(key, path) not in self._known:
-                self._known[_name(key, path)] = fingerprints.model_fingerprints(config).get(key)
-            if path:
-                found[_name(key, path)] = self._known[_name(key, path)]
+            if not path:
+                continue
+            name = _name(key, path)
+            if name not in self._known:
+                self._known[name] = fingerprints.model_fingerprints(config).get(key)
+            found[name] = self._known[name]
         sources = [("data.path", part.path, part) for part, _ in config.data.parts()]
         for data in (config.data, *config.data.named_sets().values()):
             sources.append(("data.eval_path", data.eval_path, data))
@@ -76,9 +77,8 @@ def count_validation_tokens(configs: Sequence[Config]) -> list[int | None]:
     That tokenises the data, into the cache that the jobs use. Plain text is never cut unless a key says so.
     """
     receiver, sender = Pipe(duplex=False)
-    process = processes.start(
-        _send_counts, configs, sender
-    )  # the jobs must not inherit a tokenizer's threads
+    # In a child process, since the jobs must not inherit a tokenizer's threads.
+    process = processes.start(_send_counts, configs, sender)
     sender.close()
     try:
         return receiver.recv()
@@ -95,8 +95,10 @@ def _send_counts(configs: Sequence[Config], pipe: Connection) -> None:
     if any(map(_may_cut_examples, distinct.values())):
         for key, config in distinct.items():
             with suppress(UsageError):  # it has no validation data, or the job names the cause
-                rows = DatasetBuilder(config, None, ReaderGroup()).validation()
-                counts[key] = sum(int((rows.take([row]).labels != IGNORE).sum()) for row in range(len(rows)))
+                sequences = DatasetBuilder(config, None, ReaderGroup()).validation()
+                counts[key] = sum(
+                    int((sequences.take([index]).labels != IGNORE).sum()) for index in range(len(sequences))
+                )
     pipe.send([counts.get(key) for key in keys])
 
 
@@ -109,26 +111,21 @@ def _may_cut_examples(config: Config) -> bool:
             source = SourceFinder({}, Cache(data.cache_dir)).training(part, data)
             if isinstance(source, TokenFiles):
                 continue
-            if detect_source_format(source, part, config.objective.kind.examples == "pairs").kind not in (
-                "text",
-                "ids",
-            ):
+            layout = detect_source_format(source, part, config.objective.kind.examples == "pairs")
+            if layout.kind not in ("text", "ids"):
                 return True
     return False
 
 
 def edited_code(run: RunDirectory, config: Config) -> dict[str, str]:
-    """For a job of a version 1 manifest: return the checksums that its run kept of files edited since."""
-    stored = flatten(run.last_start())
-    edited = {}
-    for key, target in _shaping_code(config).items():
-        file, checksum = Path(target.rpartition(":")[0]), stored.get(f"code.{key}")
-        if checksum and file.is_file() and checksum != hashlib.sha256(file.read_bytes()).hexdigest():
-            edited[_name(key, target)] = str(checksum)
-    return edited
+    """Return input hashes for a job that stored none: the old ones of the code files edited since."""
+    targets = _training_code(config)
+    edited = checksums_of_edited_code(run.last_start(), targets)
+    return {_name(key, targets[key]): checksum for key, checksum in edited.items()}
 
 
-def _shaping_code(config: Config) -> dict[str, str]:
+def _training_code(config: Config) -> dict[str, str]:
+    """Return the user's code that affects the job's result, as a target by config key."""
     targets = fingerprints.code_targets(config).items()
     return {key: target for key, target in targets if Trait.INCIDENTAL not in traits(key.partition("[")[0])}
 

@@ -22,7 +22,7 @@ from launcher.config.schema import Config
 from launcher.launch import processes
 from launcher.launch.ranks import Placement, torchrun_placement
 from launcher.storage.rundir import RunDirectory
-from launcher.sweep.pool import Job, Start, begin, conclude, wait_for_any
+from launcher.sweep.pool import Job, JobLaunch, finish_job, start_job, wait_for_any
 
 if TYPE_CHECKING:  # a wrong command is refused before torch is imported
     from torch.distributed import Store
@@ -35,6 +35,8 @@ _DISMISSAL_SECONDS = 20
 
 
 class TorchrunPool:
+    """Runs each job of a sweep on all of torchrun's nodes, one job at a time."""
+
     _store: "Store"
     _heartbeat: "Heartbeat"
 
@@ -72,15 +74,15 @@ class TorchrunPool:
                 port = 0
                 if self.here.agents > 1:
                     port = _free_port()
-                    self._tell({"config": asdict(job.config), "port": port}, caught)
-                conclude(job, self._run(job, port, caught))
+                    self._send({"config": asdict(job.config), "port": port}, caught)
+                finish_job(job, self._run(job, port, caught))
         return not caught
 
     def follow(self) -> int:
         """On the other nodes: take part in each job, and return the exit status of the sweep."""
         with processes.catching() as caught, suppress(Interrupted):
             processes.preload()
-            while "status" not in (message := self._hear(caught)):
+            while "status" not in (message := self._receive(caught)):
                 config = parse_config(message["config"])
                 self._run(Job(RunDirectory(str(config.run.dir)), config), message["port"], caught)
             if message["error"]:
@@ -89,36 +91,36 @@ class TorchrunPool:
         return EXIT_PREEMPTED
 
     def dismiss(self, status: int, error: str | None) -> None:
-        """Tell the other nodes that the sweep is over, and keep the store up until they have heard."""
+        """Tell the other nodes that the sweep is over, and keep the store up until they have read that."""
         if self.here.agents > 1:
             with suppress(RunError, Interrupted):  # a node that is gone needs no telling
-                self._tell({"status": status, "error": error}, [], _DISMISSAL_SECONDS)
+                self._send({"status": status, "error": error}, [], _DISMISSAL_SECONDS)
 
     def _run(self, job: Job, port: int, caught: list[int]) -> BaseProcess:
         placement = replace(self.here, port=port) if self.here.agents > 1 else Placement(self.here.nproc)
-        process = begin(Start(job, placement, {}))
+        process = start_job(JobLaunch(job, placement, {}))
         try:
             wait_for_any([process], caught, parent=self._torchrun)
         finally:
             processes.kill([process])
         return process
 
-    def _tell(self, message: dict[str, Any], caught: list[int], patience: float = float("inf")) -> None:
+    def _send(self, message: dict[str, Any], caught: list[int], timeout: float = float("inf")) -> None:
         """Send a message, and wait until every other node has read it."""
         self._messages += 1
-        key, deadline = f"message/{self._messages}", time.monotonic() + patience
+        key, deadline = f"message/{self._messages}", time.monotonic() + timeout
         receipts = [f"{key}/heard/{node}" for node in range(1, self.here.agents)]
-        self._ask(lambda: self._store.set(key, json.dumps(message)))
-        while not self._ask(lambda: self._store.check(receipts)) and time.monotonic() < deadline:
+        self._request(lambda: self._store.set(key, json.dumps(message)))
+        while not self._request(lambda: self._store.check(receipts)) and time.monotonic() < deadline:
             self._pause(caught)
 
-    def _hear(self, caught: list[int]) -> dict[str, Any]:
+    def _receive(self, caught: list[int]) -> dict[str, Any]:
         self._messages += 1
         key = f"message/{self._messages}"
-        while caught or not self._ask(lambda: self._store.check([key])):
+        while caught or not self._request(lambda: self._store.check([key])):
             self._pause(caught)
-        message = json.loads(self._ask(lambda: self._store.get(key)))
-        self._ask(lambda: self._store.set(f"{key}/heard/{self.here.agent}", ""))
+        message = json.loads(self._request(lambda: self._store.get(key)))
+        self._request(lambda: self._store.set(f"{key}/heard/{self.here.agent}", ""))
         return message
 
     def _pause(self, caught: list[int]) -> None:
@@ -127,8 +129,8 @@ class TorchrunPool:
         self._check_nodes()
         time.sleep(processes.POLL_SECONDS)
 
-    def _ask(self, request: Callable[[], T]) -> T:
-        """Make a request to the store, which never returns if this node has been cut off."""
+    def _request(self, request: Callable[[], T]) -> T:
+        """Return the result of a request to the store, checking for lost nodes while it blocks."""
         from launcher.parallel.rendezvous import in_background
 
         answer = in_background(request)

@@ -1,4 +1,4 @@
-"""Running a sweep's jobs on this machine, side by side when there are devices for several."""
+"""A sweep's jobs, and the pool that runs them on this machine, side by side if there are enough devices."""
 
 import os
 import signal
@@ -41,9 +41,9 @@ class Job:
 
 
 def run_job(job: Job, placement: Placement) -> bool:
-    """Run this agent's ranks of a job, and say whether a signal stopped it. The rest is in result.json."""
+    """Run this agent's ranks of a job. Return True if a signal stopped it; the outcome is in result.json."""
     config = job.config
-    if job.run.checkpoints():  # a job that was started from another run's checkpoint goes on from its own
+    if job.run.checkpoints():  # a job that was started from another run's checkpoint resumes from its own
         config = replace(config, resume="auto")
     for name in ("WANDB_RUN_ID", "WANDB_NAME"):  # or all jobs would be one run there
         if os.environ.get(name) and job.name != "run":
@@ -55,14 +55,14 @@ def run_job(job: Job, placement: Placement) -> bool:
             return True
         except LauncherError as error:
             record_failure(job.run, error)
-            if placement.agent:  # the sweep tells of the failure, but not in this node's output
+            if placement.agent:  # the sweep reports the failure, but not in this node's output
                 print(redact(f"error: {error}"), file=sys.stderr, flush=True)
     return bool(caught) and not job.finished()
 
 
 @dataclass(frozen=True)
-class Start:
-    """How one job is started: its ranks, its share of the machine, and where its output goes."""
+class JobLaunch:
+    """How one job is started: its ranks, its share of the machine, and whether its output goes to a file."""
 
     job: Job
     placement: Placement
@@ -78,12 +78,12 @@ class LocalPool:
         return Placement(config.run.nproc or 1)
 
     def run(self, jobs: Sequence[Job]) -> bool:
-        """Run the jobs in order. False if a signal ended the sweep."""
+        """Run the jobs in order. Return False if a signal ended the sweep."""
         gpus = []
         if any(job.config.run.device != "cpu" for job in jobs):
             gpus = _gpus()
         sizes = [self.placement(job.config).nproc for job in jobs]
-        width = min(len(jobs), self._width(max(sizes), min(sizes), len(gpus)))
+        at_once = min(len(jobs), self._jobs_at_once(max(sizes), min(sizes), len(gpus)))
         waiting, free = deque(zip(jobs, sizes, strict=True)), list(gpus)
         running: dict[BaseProcess, tuple[Job, list[str]]] = {}
         with processes.catching() as caught:
@@ -92,80 +92,88 @@ class LocalPool:
                 while running or (waiting and not caught):
                     # A job that wants more GPUs than there are gets them all, and says what is missing.
                     needed = min(waiting[0][1], len(gpus)) if waiting else 0
-                    if waiting and not caught and len(running) < width and needed <= len(free):
-                        (job, size), share, free = waiting.popleft(), free[:needed], free[needed:]
-                        start = Start(job, Placement(size), _share(share, width * size), quiet=width > 1)
-                        running[begin(start)] = job, share
+                    if waiting and not caught and len(running) < at_once and needed <= len(free):
+                        job, size = waiting.popleft()
+                        share, free = free[:needed], free[needed:]
+                        launch = JobLaunch(
+                            job, Placement(size), _environment(share, at_once * size), quiet=at_once > 1
+                        )
+                        running[start_job(launch)] = job, share
                         continue
                     for process in wait_for_any(list(running), caught):
                         job, share = running.pop(process)
                         free += share
-                        conclude(job, process)
+                        finish_job(job, process)
             finally:
                 processes.kill(running)
         return not caught
 
-    def _width(self, largest: int, smallest: int, gpus: int) -> int:
+    def _jobs_at_once(self, largest: int, smallest: int, gpus: int) -> int:
         if gpus:
             return min(self.parallel or gpus, max(1, gpus // smallest))
         threads = processes.stated_threads() or 1
         return self.parallel or max(1, processes.cores() // (largest * threads))
 
 
-def begin(start: Start) -> BaseProcess:
-    job = start.job
+def start_job(launch: JobLaunch) -> BaseProcess:
+    job = launch.job
     line = f"{job.name}: {'resuming' if job.run.checkpoints() else 'starting'}"
-    if start.quiet:
+    if launch.quiet:
         line += f", output in {job.run.path / 'console.log'}"
     say(line)
-    if start.placement.agent == 0:
+    if launch.placement.agent == 0:
         job.run.path.mkdir(exist_ok=True)
         job.run.result_file.unlink(missing_ok=True)  # an earlier attempt's must not pass for this one's
-    return processes.start(_job_main, start)
+    return processes.start(_job_main, launch)
 
 
 def wait_for_any(
     running: list[BaseProcess], caught: list[int], parent: int | None = None
 ) -> list[BaseProcess]:
-    """The processes that have ended, once one has. Signals are passed on meanwhile."""
+    """Wait until a process has ended, passing signals on meanwhile, and return those that have.
+
+    If `parent` is given, its death counts as a SIGTERM.
+    """
     forwarded = 0
-    while not (ended := [process for process in running if not process.is_alive()]) and running:
+    while running and all(process.is_alive() for process in running):
         if parent not in (None, os.getppid()) and not caught:
             caught.append(signal.SIGTERM)
         if forwarded < len(caught):
             processes.send(running, caught[-1])
             forwarded = len(caught)
         time.sleep(processes.POLL_SECONDS)
-    return ended
+    return [process for process in running if not process.is_alive()]
 
 
-def conclude(job: Job, process: BaseProcess) -> None:
-    if (code := process.exitcode) and not processes.was_stopped(process):
+def finish_job(job: Job, process: BaseProcess) -> None:
+    code = process.exitcode
+    if code and not processes.was_stopped(process):
         record_failure(job.run, Killed(f"The process that ran this job ended with status {code}."))
-    announce(job)
+    announce_result(job)
 
 
-def announce(job: Job) -> None:
-    if result := job.run.read_result():
+def announce_result(job: Job) -> None:
+    result = job.run.read_result()
+    if result:
         say(f"{job.name}: {result.status} at step {result.step}. {brief(result.reason)}".strip())
 
 
-def _job_main(start: Start) -> None:
-    os.environ.update(start.environment)
-    if not start.quiet:
-        run_job(start.job, start.placement)
+def _job_main(launch: JobLaunch) -> None:
+    os.environ.update(launch.environment)
+    if not launch.quiet:
+        run_job(launch.job, launch.placement)
         return
-    earlier = start.job.run.path / "console.log"
-    with on_disk(start.job.run.path) as folder:
+    earlier = launch.job.run.path / "console.log"
+    with on_disk(launch.job.run.path) as folder:
         with (folder / earlier.name).open("ab") as log:
-            if folder != start.job.run.path and earlier.exists():
+            if folder != launch.job.run.path and earlier.exists():
                 log.write(earlier.read_bytes())
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
-        run_job(start.job, start.placement)
+        run_job(launch.job, launch.placement)
 
 
-def _share(gpus: list[str], ranks: int) -> dict[str, str]:
+def _environment(gpus: list[str], ranks: int) -> dict[str, str]:
     environment = {"OMP_NUM_THREADS": str(processes.threads_for_each(ranks))}
     if gpus:
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
@@ -174,12 +182,13 @@ def _share(gpus: list[str], ranks: int) -> dict[str, str]:
 
 @cache
 def _gpus() -> list[str]:
-    """The GPUs, as CUDA_VISIBLE_DEVICES names them. Another process asks, so that this one holds none."""
+    """Return the GPUs as CUDA_VISIBLE_DEVICES names them. A child asks, so that this process holds none."""
     if not processes.has_gpu_driver():
         return []
     code = "from torch import cuda; print(cuda.device_count() if cuda.is_available() else 0)"
     ask = [sys.executable, "-c", code]
     number = int(subprocess.run(ask, stdout=subprocess.PIPE, text=True, check=True).stdout.split()[-1])
-    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible:
         return visible.split(",")[:number]
     return [str(index) for index in range(number)]

@@ -1,4 +1,4 @@
-"""Hydra's side of a sweep: its sweeper (a grid, or Optuna) turns the command line into jobs."""
+"""Turning a command line into jobs with Hydra's sweeper, which is a grid or Optuna."""
 
 import copy
 import hashlib
@@ -38,7 +38,7 @@ class Proposal:
     """One job, as the sweeper proposes it."""
 
     values: dict[str, Any]  # of the swept keys
-    options: dict[str, Any]  # that the command chooses for this job, by group
+    options: dict[str, Any]  # the option that the command chooses for this job in each group
     overrides: list[Override]
     number: int
 
@@ -47,15 +47,24 @@ Submit = Callable[[Proposal], Callable[[], float]]  # takes a job, and returns a
 
 
 def asks_for_sweep(composer: Composer, arguments: Sequence[str]) -> bool:
-    """Hydra would silently ignore a launcher or a search that comes without -m."""
-    of_groups = [text for text in arguments if "." not in text.partition("=")[0] or "hydra." in text[:8]]
-    hydra = composer.compose([parse_override(text, sweeping=True) for text in of_groups]).hydra
+    """Return True if the command needs a sweep even without -m, as a launcher or a search does.
+
+    Hydra itself would silently ignore them.
+    """
+    overrides = []
+    for text in arguments:
+        key = text.partition("=")[0].lstrip("+~")
+        if "." not in key or key.startswith("hydra."):
+            overrides.append(parse_override(text, sweeping=True))
+    hydra = composer.compose(overrides).hydra
     return hydra.mode == RunMode.MULTIRUN or any(
         hydra.runtime.choices[f"hydra/{plugin}"] != "basic" for plugin in ("launcher", "sweeper")
     )
 
 
 class Proposals:
+    """The command of a sweep: its checked settings, and the jobs that its sweeper proposes."""
+
     def __init__(self, composer: Composer, arguments: Sequence[str]) -> None:
         self.composer = composer
         self._settings: dict[tuple[str, ...], dict[str, Any]] = {}  # by the options that give them
@@ -108,8 +117,10 @@ class Proposals:
             if not may_differ_between_nodes(key)
         }
 
-    def load(self, proposal: Proposal, begun: dict[str, Any] | None = None) -> Config:
-        return compose_config(self.composer, proposal.overrides, proposal.number, sweep_settings=begun)
+    def load(self, proposal: Proposal, sweep_settings: dict[str, Any] | None = None) -> Config:
+        return compose_config(
+            self.composer, proposal.overrides, proposal.number, sweep_settings=sweep_settings
+        )
 
     def settings_of(self, options: dict[str, Any]) -> dict[str, Any]:
         """Return every key, unresolved, as these options of groups set it with no other override."""
@@ -126,8 +137,10 @@ class Proposals:
         swept = [override for override in self._space.values() if override.is_sweep_override()]
         lines = [[f"{key.get_key_element()}={value}" for value in self._sample_values(key)] for key in swept]
         first = [choices[0] for choices in lines]
-        varied = [[*first[:at], line, *first[at + 1 :]] for at, own in enumerate(lines) for line in own[1:]]
-        return [self._job(job, 0) for job in (first, *varied)]
+        jobs = [first]
+        for index, choices in enumerate(lines):
+            jobs += [[*first[:index], line, *first[index + 1 :]] for line in choices[1:]]
+        return [self._proposal(job, 0) for job in jobs]
 
     def ask(self, root: Path, submit: Submit) -> None:
         """Run the sweeper, which hands each job to `submit`."""
@@ -138,7 +151,7 @@ class Proposals:
 
         def task(_: DictConfig) -> _Objective:
             hydra = HydraConfig.get()
-            objectives.append(_Objective(submit(self._job(hydra.overrides.task, hydra.job.num))))
+            objectives.append(_Objective(submit(self._proposal(hydra.overrides.task, hydra.job.num))))
             return objectives[-1]
 
         with usage_errors():
@@ -161,7 +174,7 @@ class Proposals:
         tree.hydra.hydra_logging = tree.hydra.job_logging = {"version": 1, "root": None}
         return tree
 
-    def _job(self, lines: Sequence[str], number: int) -> Proposal:
+    def _proposal(self, lines: Sequence[str], number: int) -> Proposal:
         fixed = {override.key_or_group for override in self._fixed}
         varied = [override for line in lines if (override := parse_override(line)).key_or_group not in fixed]
         values = {override.key_or_group: override.value() for override in varied}
@@ -193,7 +206,8 @@ class Proposals:
 
     def _check_size(self) -> None:
         limit = self.options.max_jobs
-        if (jobs := self.tree.hydra.sweeper.get("n_trials")) is None:
+        jobs = self.tree.hydra.sweeper.get("n_trials")
+        if jobs is None:
             jobs = math.prod(self._count(key) for key in self._space.values() if key.is_sweep_override())
         if jobs > limit:
             raise UsageError(
@@ -232,7 +246,7 @@ def _as_override(option: object) -> str:
 
 @dataclass
 class _Objective:
-    """What a job returns to the sweeper. A search takes `float()` of it, and only then waits for the job."""
+    """The lazy result of a job. A search takes `float()` of it, and only then waits for the job."""
 
     compute: Callable[[], float]
     known: bool = False

@@ -1,4 +1,4 @@
-"""What a search such as Optuna is told of each trial: one number, which means the same in all of them."""
+"""Running a sweep: Hydra's sweeper proposes jobs, a pool runs the unfinished ones, and all are ranked."""
 
 import os
 import shlex
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from launcher.common.errors import EXIT_FAILED, EXIT_PREEMPTED, LauncherError, RunError, UsageError
-from launcher.common.messages import counted, say, speaks
+from launcher.common.messages import counted, is_first_local_rank, say
 from launcher.common.redaction import redact
 from launcher.config.schema import Config
 from launcher.config.stored import remember_destinations
@@ -41,12 +41,14 @@ from launcher.train.resume_hint import resume_arguments
 
 
 class Pool(Protocol):
+    """Runs jobs somewhere: on this machine, on torchrun's nodes or through Slurm."""
+
     def placement(self, config: Config) -> Placement: ...
     def run(self, jobs: Sequence[Job]) -> bool: ...
 
 
 class _Ended(BaseException):
-    """Leaves a sweeper, which would count any Exception as one failed trial and go on."""
+    """Ends a sweep from inside a sweeper, which would count any Exception as one failed trial."""
 
 
 def sweep(proposals: Proposals) -> int:
@@ -55,7 +57,7 @@ def sweep(proposals: Proposals) -> int:
         return _Sweep(proposals, None).run()
     if proposals.submits:
         raise UsageError("A job for Slurm starts its own ranks; use `python -m launcher`, not torchrun.")
-    if not speaks():
+    if not is_first_local_rank():
         return 0
     pool = TorchrunPool()
     with pool.connected(proposals.fingerprints(), proposals.timeout):
@@ -84,9 +86,9 @@ class _Sweep:
         self.runs: dict[str, RunDirectory] = {}  # of this command's jobs, by name
         self.waiting: list[Job] = []
         self.refused: list[tuple[RunDirectory, UsageError]] = []
-        self.scored: list[tuple[Config, Entry]] = []  # this command's jobs, but for those that are refused
+        self.scored: list[tuple[Config, Entry]] = []  # this command's jobs, except the refused ones
         self.adds_jobs = False
-        self.search: SearchObjective | None = None
+        self.search: _SearchObjective | None = None
 
     def run(self) -> int:
         with self._lock():
@@ -103,18 +105,18 @@ class _Sweep:
             try:
                 if self.proposals.is_search:
                     self._prepare_search()
-                self._ask()
+                self._run_sweeper()
                 if len(self.refused) == len(self.runs) > 0:
                     raise self.refused[0][1]  # a mistake in the command, rather than in one job
                 # Jobs that an earlier release began are finished in any case, with no rank if need be.
                 if self.adds_jobs and not self.search and self.options.objective != "none":
                     choose_metric(_scorings(self.scored), self.options.objective)
-                self._flush()
+                self._run_waiting()
             except (_Ended, KeyboardInterrupt) as end:
                 if isinstance(end.__cause__, LauncherError):
                     raise end.__cause__ from None
                 interrupted = True
-            return self._conclude(interrupted)
+            return self._finish(interrupted)
 
     @contextmanager
     def _lock(self) -> Iterator[None]:
@@ -137,7 +139,7 @@ class _Sweep:
                     for folder in made:
                         folder.rmdir()
 
-    def _ask(self) -> None:
+    def _run_sweeper(self) -> None:
         with on_disk(self.root) as folder:
             try:
                 self.proposals.ask(folder, self._add)
@@ -155,7 +157,7 @@ class _Sweep:
                 entry = Entry("", {}, settings(config), tokenizer=hashes.tokenizer(config))
                 samples.append((config, entry))
                 manifest.inputs |= hashes.of(config)
-        self.search = SearchObjective(_scorings(samples), self.options.objective)
+        self.search = _SearchObjective(_scorings(samples), self.options.objective)
         if self.proposals.remembers_trials:
             self.search.continue_study([outcome_of(self.root, manifest, job) for job in manifest.jobs])
 
@@ -190,18 +192,18 @@ class _Sweep:
             except UsageError as error:
                 self.refused.append((job.run, error))
                 return
-            self.waiting.append(Job(job.run, self._placed(config, job.run)))
+            self.waiting.append(Job(job.run, self._in_folder(config, job.run)))
         self.scored.append((config, entry))
         self.adds_jobs |= all(entry.name != earlier.name for earlier in self.folders.earlier)
 
-    def _placed(self, config: Config, run: RunDirectory) -> Config:
+    def _in_folder(self, config: Config, run: RunDirectory) -> Config:
         logger = replace(config.logger, group=config.logger.group or self.root.resolve().name)
         return replace(config, run=replace(config.run, dir=str(run.path.absolute())), logger=logger)
 
     def _objective(self, entry: Entry) -> float:
         assert self.search
         try:
-            self._flush()
+            self._run_waiting()
         except LauncherError as error:
             raise _Ended from error
         try:
@@ -209,7 +211,7 @@ class _Sweep:
         except UsageError as error:
             raise _Ended from error
 
-    def _flush(self) -> None:
+    def _run_waiting(self) -> None:
         self.folders.manifest.write(self.root)
         refused, self.refused, waiting, self.waiting = self.refused, [], self.waiting, []
         for run, error in refused:
@@ -221,7 +223,7 @@ class _Sweep:
         if waiting and not self.pool.run(waiting):
             raise _Ended
 
-    def _conclude(self, interrupted: bool) -> int:
+    def _finish(self, interrupted: bool) -> int:
         self.folders.manifest.write(self.root)
         _print_ranking(self.root, self.runs)
         results = [run.read_result() for run in self.runs.values()]
@@ -241,8 +243,50 @@ class _Sweep:
         return EXIT_PREEMPTED
 
 
+class _SearchObjective:
+    """The number that a search such as Optuna minimises, which must be comparable across all trials."""
+
+    def __init__(self, samples: Sequence[Scoring], wanted: str) -> None:
+        """Choose the metric by `samples` of the search space, since the later trials are not known yet."""
+        if wanted == "none":
+            raise UsageError("A search needs a metric to follow; set sweep.objective=auto.")
+        try:
+            self._metric = choose_metric(samples, wanted)
+        except UsageError as error:
+            raise UsageError(f"{error} A search cannot do without a ranking.") from None
+        self._earlier: list[Scoring] = []
+
+    def continue_study(self, earlier: Sequence[Outcome]) -> None:
+        """Require the new trials to be comparable with those that a stored study remembers."""
+        for outcome in earlier:
+            if outcome.changed:
+                raise UsageError(
+                    f"{outcome.changed} has changed since the trials that this study remembers; "
+                    "set another hydra.sweeper.study_name and another run.dir."
+                )
+            if outcome.scoring:
+                self._earlier.append(outcome.scoring)
+
+    def value(self, outcome: Outcome) -> float:
+        """Return the number to minimise. RunError fails this trial, and UsageError ends the search."""
+        scoring, metric = outcome.scoring, self._metric
+        if scoring and not scoring.is_validated and metric == "eval_loss":
+            metric = "loss"
+        value = outcome.value(metric)
+        if scoring is None or value is None:
+            raise RunError(f"{outcome.run.path.name} has no {metric}.")
+        cause = obstacle([*self._earlier, scoring], metric)
+        if cause:
+            raise UsageError(
+                f"The trial {outcome.run.path.name} does not compare with the earlier ones, because {cause}. "
+                "Keep that key the same in all trials of a study."
+            )
+        self._earlier.append(scoring)
+        return 1 - value if metric == ACCURACY else value
+
+
 def _scorings(jobs: Sequence[tuple[Config, Entry]]) -> list[Scoring]:
-    """Describe jobs that have yet to run. Where they may cut examples differently, only the data can tell."""
+    """Return how each job will be scored, with its validation tokens if jobs may cut examples differently."""
     scorings = [replace(scoring_of(entry), stopped_at=config.train.stop_at) for config, entry in jobs]
     configs = [config for config, _ in jobs]
     if len({(config.train.seq_len, config.data.overlong, config.data.packing) for config in configs}) == 1:
@@ -273,7 +317,8 @@ def _print_ranking(root: Location, own_jobs: Collection[str]) -> None:
 
 def _link_best(root: Location, run: RunDirectory | None) -> None:
     """Point the link `best` at that job. An object store has no links, and nor has every disk."""
-    if isinstance(link := root / "best", Path):
+    link = root / "best"
+    if isinstance(link, Path):
         with suppress(OSError):
             if link.is_symlink():
                 link.unlink()
@@ -283,42 +328,3 @@ def _link_best(root: Location, run: RunDirectory | None) -> None:
 
 def _command(*arguments: str) -> str:
     return redact(shlex.join(["python", "-m", "launcher", *arguments]))
-
-
-class SearchObjective:
-    def __init__(self, samples: Sequence[Scoring], wanted: str) -> None:
-        """Choose the metric by `samples` of the search space, since the later trials are not known yet."""
-        if wanted == "none":
-            raise UsageError("A search needs a metric to follow; set sweep.objective=auto.")
-        try:
-            self._metric = choose_metric(samples, wanted)
-        except UsageError as error:
-            raise UsageError(f"{error} A search cannot do without a ranking.") from None
-        self._told: list[Scoring] = []
-
-    def continue_study(self, earlier: Sequence[Outcome]) -> None:
-        """Hold the new trials to those that a stored study remembers."""
-        for outcome in earlier:
-            if outcome.changed:
-                raise UsageError(
-                    f"{outcome.changed} has changed since the trials that this study remembers; "
-                    "set another hydra.sweeper.study_name and another run.dir."
-                )
-            if outcome.scoring:
-                self._told.append(outcome.scoring)
-
-    def value(self, outcome: Outcome) -> float:
-        """Return the number to minimise. RunError fails this trial, and UsageError ends the search."""
-        scoring, metric = outcome.scoring, self._metric
-        if scoring and not scoring.is_validated and metric == "eval_loss":
-            metric = "loss"
-        value = outcome.value(metric)
-        if scoring is None or value is None:
-            raise RunError(f"{outcome.run.path.name} has no {metric}.")
-        if cause := obstacle([*self._told, scoring], metric):
-            raise UsageError(
-                f"The trial {outcome.run.path.name} does not compare with the earlier ones, because {cause}. "
-                "Keep that key the same in all trials of a study."
-            )
-        self._told.append(scoring)
-        return 1 - value if metric == ACCURACY else value

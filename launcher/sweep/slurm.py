@@ -1,4 +1,4 @@
-"""Sending a sweep's jobs to Slurm by the settings of Hydra's submitit launcher, and running each there.
+"""Submitting a sweep's jobs to Slurm with the settings of Hydra's submitit launcher, and running each there.
 
 The launcher itself is not used, since it would pickle the whole command, secrets included, into the shared
 folder. Here the secrets travel in the environment, which Slurm keeps to itself.
@@ -31,11 +31,10 @@ from launcher.launch import processes
 from launcher.launch.ranks import Placement
 from launcher.storage.rundir import RunDirectory
 from launcher.storage.secrets import map_texts, storable, texts
-from launcher.sweep.pool import Job, announce, run_job
+from launcher.sweep.pool import Job, announce_result, run_job
 
-_GPUS_IN_GRES = re.compile(
-    r"(?:^|,)(?:gres[/:])?gpu(?::[^,]*?)??(?::(\d+))?(?=,|$)"
-)  # gpu, gpu:8, gpu:h100:8
+# Matches gpu, gpu:8 and gpu:h100:8.
+_GPUS_IN_GRES = re.compile(r"(?:^|,)(?:gres[/:])?gpu(?::[^,]*?)??(?::(\d+))?(?=,|$)")
 _OTHER_TASKS_END = 5  # seconds
 _SECRETS_VARIABLE = "MESHLAUNCH_JOB_SECRETS"
 _REFERENCE = "<secret-in-environment>"
@@ -44,7 +43,7 @@ _REFERENCE = "<secret-in-environment>"
 class SubmititPool:
     def __init__(self, tree: DictConfig) -> None:
         self.tree, self.launcher = tree, tree.hydra.launcher
-        self.gpus_per_task = gpus_of_a_task(self.launcher)
+        self.gpus_per_task = count_task_gpus(self.launcher)
         if not self.launcher._target_.endswith("SlurmLauncher"):
             return
         if not shutil.which("sbatch"):
@@ -52,14 +51,14 @@ class SubmititPool:
                 "There is no sbatch on this machine; run this on the cluster's login node, "
                 "or try it here with hydra/launcher=submitit_local."
             )
-        ask_of_slurm(self.launcher)
+        add_slurm_options(self.launcher)
 
     def placement(self, config: Config) -> Placement:
         tasks, nproc = self.launcher.tasks_per_node, config.run.nproc or self.gpus_per_task or 1
         return Placement(nproc, agents=self.launcher.nodes * tasks, agents_per_node=tasks)
 
     def run(self, jobs: Sequence[Job]) -> bool:
-        """Submit the jobs as one array and wait for them. False if the wait was cut short."""
+        """Submit the jobs as one array and wait for them. Return False if the wait was cut short."""
         from submitit.core.utils import FailedJobError, UncompletedJobError
 
         secrets = _Secrets()
@@ -91,7 +90,7 @@ class SubmititPool:
             say(f"A job was cancelled or lost its node; any others go on in the queue. See {logs}")
             return False
         for job in jobs:
-            announce(job)
+            announce_result(job)
         return True
 
     def _job_variables(self) -> dict[str, Any]:
@@ -119,7 +118,7 @@ class SubmititPool:
         return executor, logs
 
 
-def gpus_of_a_task(launcher: DictConfig) -> int:
+def count_task_gpus(launcher: DictConfig) -> int:
     """Return the number of GPUs for each task, by whichever of Slurm's options asks for them."""
     asked = _gpu_options(launcher)
     for name, sharing in (
@@ -139,8 +138,8 @@ def _gpu_options(launcher: DictConfig) -> dict[str, str]:
     return {str(name).replace("-", "_"): str(value) for name, value in options.items() if value}
 
 
-def ask_of_slurm(launcher: DictConfig) -> None:
-    """Add what a job needs and submitit leaves out."""
+def add_slurm_options(launcher: DictConfig) -> None:
+    """Add the Slurm options that a job needs and submitit leaves out."""
     with open_dict(launcher):
         if not {"no-requeue", "no_requeue"} & set(launcher.additional_parameters):
             launcher.additional_parameters.requeue = True  # a cluster's default may be not to
@@ -161,20 +160,20 @@ def _request_gpus_per_node(launcher: DictConfig) -> None:
     launcher.gpus_per_task = None
     for spelling in ("gpus-per-task", "gpus_per_task"):
         launcher.additional_parameters.pop(spelling, None)
-    if not gpus_of_a_task(launcher):  # no other option asks for them
+    if not count_task_gpus(launcher):  # no other option asks for them
         kinds = (part.rpartition(":") for part in asked["gpus_per_task"].split(","))
         per_node = ",".join(f"{kind}{colon}{int(count) * tasks}" for kind, colon, count in kinds)
         launcher.additional_parameters["gpus_per_node"] = per_node
 
 
 class _Secrets:
-    """The texts that a run would not store. A pickle gets a reference in place of each."""
+    """Takes secrets out of what submitit pickles, and passes them in an environment variable instead."""
 
     def __init__(self) -> None:
         self._texts: list[str] = []
 
     def without(self, config: Config) -> dict[str, Any]:
-        """Return the config as plain data, with references."""
+        """Return the config as plain data, with a reference in place of each secret."""
         harmless = set(texts(storable(config)))
         return map_texts(lambda text: text if text in harmless else self.hide(text), asdict(config))
 
@@ -207,7 +206,7 @@ def _with_secrets(data: Any) -> Any:
 
 @dataclass(frozen=True)
 class _Task:
-    """What runs in each Slurm task. The job travels in its pickle, so no value of the job's meets a shell."""
+    """The callable that runs in each Slurm task. The job travels in its pickle, so no value meets a shell."""
 
     config: dict[str, Any]
     placement: Placement
@@ -255,12 +254,14 @@ class _Task:
             # Pre-empted or cancelled. Slurm requeues the first by itself, and a result left now would
             # tell the waiting sweep that the job is over.
             sys.exit(EXIT_PREEMPTED)
-        elif placement.agent == 0 and (result := job.run.read_result()) and result.exit_status:
-            atexit.register(_exit_with, result.exit_status, placement)
+        elif placement.agent == 0:
+            result = job.run.read_result()
+            if result and result.exit_status:
+                atexit.register(_exit_with, result.exit_status, placement)
 
 
 def _exit_with(status: int, placement: Placement) -> None:
-    """Tell Slurm, once submitit has left the answer that the sweep waits for. It would exit with 0."""
+    """Exit with the job's status once submitit has written its result. submitit would exit with 0."""
     if placement.agents > 1:
         time.sleep(_OTHER_TASKS_END)  # this exit may end them, and they owe an answer too
     processes.exit_now(status)

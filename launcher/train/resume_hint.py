@@ -4,7 +4,8 @@ from typing import Any
 
 from launcher.config.keys import imports_code
 from launcher.config.parse import flatten, parse_section
-from launcher.config.schema import ScheduleConfig, TrainConfig
+from launcher.config.schema import TrainConfig
+from launcher.config.train import ScheduleConfig
 from launcher.storage.results import phase_starts
 from launcher.storage.rundir import RunDirectory, read_stored_config
 

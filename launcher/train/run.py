@@ -20,7 +20,7 @@ from launcher.checkpoint.starts import Launch, adopt, final_steps
 from launcher.checkpoint.state import NamedState, Progress, TrainState
 from launcher.checkpoint.store import Checkpoints
 from launcher.checkpoint.tensors import Reader
-from launcher.common.messages import speaks
+from launcher.common.messages import is_first_local_rank
 from launcher.common.progress import working
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
@@ -289,7 +289,7 @@ class _Run:
             self.unchanged = start.ended
         launch = Launch(self.shape.record(), self.progress.phases, validation, idle)
         self.failures.has_begun = True
-        if speaks():  # each node may have a home folder of its own
+        if is_first_local_rank():  # each node may have a home folder of its own
             remember_destinations(self.config)
         world.on_main(self.failures.log_file.open)
         world.on_main(partial(adopt, self.directory, start, self.config, launch, world))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from launcher.config.hydra.compose import load_config
 from launcher.storage.rundir import RunDirectory
-from tests.support import QUICK
+from tests.support import QUICK, ROOT
 
 # More steps than any test waits for.
 ENDLESS = [*QUICK, "train.steps=100000", "checkpointing=sync"]
@@ -33,6 +33,12 @@ def write(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     return folder
+
+
+def without_torch(folder):
+    """Return an environment in which importing torch fails. The current folder is not on the path."""
+    write(folder, {"traps/torch.py": "raise SystemExit('torch was imported')"})
+    return {"PYTHONPATH": f"{folder / 'traps'}:{ROOT}"}
 
 
 def store(folder, *overrides):

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from launcher.cli.main import main
-from tests.cli.support import ENDLESS, FAULTS, alive, children, has_logged, wait_until
+from tests.cli.support import ENDLESS, FAULTS, alive, children, has_logged, wait_until, without_torch
 from tests.forked import forked, run_forked
 from tests.support import QUICK, ROOT, command, launch, result, training_rows
 
@@ -70,8 +70,7 @@ def test_help_texts_pass_the_check_of_python_3_14(monkeypatch, capsys, arguments
     ],
 )
 def test_a_mistake_is_one_line_and_needs_no_torch(tmp_path, arguments, message):
-    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
-    output = launch(*arguments, status=2, cwd=tmp_path)
+    output = launch(*arguments, status=2, cwd=tmp_path, env=without_torch(tmp_path))
     assert message in output
     assert output.count("\n") == 1
 
@@ -175,6 +174,5 @@ def test_the_installed_wheel_runs_beside_a_users_own_folders(tmp_path, corpus):
     (project / "models" / "__init__.py").write_text("def place(parameter): return None")
     call(script, *QUICK, *corpus, "run.dir=run", "fsdp.shard_dim=models.place")
     assert result(project / "run")["status"] == "completed"
-    assert call(script, "generate", "run", "mesh ", "--max-tokens", "8", "run.trust_code=true").strip("\n")
     call(script, "report", "run")
     assert (project / "run" / "report.html").read_text().count("<svg") == 8

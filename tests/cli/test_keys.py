@@ -16,7 +16,7 @@ from launcher.config.keys import Trait
 from launcher.config.parse import flatten, schema_keys
 from launcher.config.reference import ON_RESUME, all_keys, groups
 from scripts.write_keys import PAGE, page
-from tests.cli.support import write
+from tests.cli.support import without_torch, write
 from tests.support import command, environment, launch
 
 
@@ -117,8 +117,9 @@ def test_an_unknown_name_gets_a_cure(word, cure):
 
 
 def test_the_command_needs_no_torch_and_knows_your_options(tmp_path):
-    write(tmp_path, {"mine/mesh/wide.yaml": "tp: 8", "torch.py": "raise SystemExit('torch is imported')"})
-    output = launch("--help", "plan", "mesh", "optim.lr=1", "--config-dir", "mine", cwd=tmp_path)
+    write(tmp_path, {"mine/mesh/wide.yaml": "tp: 8"})
+    arguments = ["--help", "plan", "mesh", "optim.lr=1", "--config-dir", "mine"]
+    output = launch(*arguments, cwd=tmp_path, env=without_torch(tmp_path))
     assert "plan.world" in output and "launcher plan --help" in output
     assert "Your own options for mesh: wide" in output
 

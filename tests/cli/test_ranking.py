@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import optuna
 import pytest
 import yaml
 
@@ -14,6 +15,7 @@ from launcher.sweep import run as sweeps
 from launcher.sweep.pool import LocalPool
 from launcher.sweep.proposals import Proposals
 from tests.cli.support import summary, write
+from tests.support import result
 
 COMPOSER = Composer()
 FILES = ["data=files", "data.path=a.jsonl"]
@@ -187,3 +189,13 @@ def test_a_stored_sweep_runs_no_code_and_writes_nothing_outside_its_folder(sweep
     manifest.unlink()
     with pytest.raises(UsageError, match=r"would overwrite sweep/summary\.csv"):
         sweep("seed=1,2")
+
+
+def test_a_stored_study_gets_new_trials_from_each_command(sweep, tmp_path):
+    storage = f"sqlite:///{tmp_path}/study.db"
+    stored = [f"hydra.sweeper.storage={storage}", "hydra.sweeper.study_name=lr", "hydra.sweeper.n_trials=1"]
+    for _ in range(2):
+        assert len(sweep(*VALIDATED, *OPTUNA, *stored, "optim.lr=interval(1e-4,1e-2)")) == 1
+    losses = [float(row["eval_loss"]) for row in summary("sweep")]
+    assert sorted(trial.value for trial in optuna.load_study("lr", storage).trials) == losses
+    assert result("sweep/best")["eval_loss"] == losses[0]

@@ -14,7 +14,7 @@ from submitit.slurm.slurm import _make_sbatch_string, _parse_node_list
 from launcher.common import scheduler
 from launcher.common.errors import UsageError
 from launcher.parallel import device
-from launcher.sweep.slurm import ask_of_slurm, gpus_of_a_task
+from launcher.sweep.slurm import add_slurm_options, count_task_gpus
 from tests.forked import forked
 from tests.support import QUICK, command, finish, result
 
@@ -91,7 +91,7 @@ def test_a_task_that_sees_only_its_own_gpu_takes_that(
         mock.patch.object(torch, "ones"),
         mock.patch.object(device, "_DEVICE_FILES", tmp_path),
         mock.patch.object(os, "access", lambda file, mode: file.name in allowed),
-        mock.patch("launcher.common.messages.speaks"),
+        mock.patch("launcher.common.messages.is_first_local_rank"),
     ):
         scheduler.adopt_tasks()
         assert device.choose_device("cuda") == torch.device("cuda", index)
@@ -116,13 +116,13 @@ def test_a_task_that_sees_only_its_own_gpu_takes_that(
 )
 def test_every_way_to_ask_for_gpus_gives_a_rank_each(options, gpus):
     assert (
-        gpus_of_a_task(OmegaConf.structured(SlurmQueueConf(**options, name="", submitit_folder=""))) == gpus
+        count_task_gpus(OmegaConf.structured(SlurmQueueConf(**options, name="", submitit_folder=""))) == gpus
     )
 
 
 def test_a_job_asks_to_be_requeued_and_hands_its_cores_to_srun():
     launcher = OmegaConf.structured(SlurmQueueConf(cpus_per_task=64, setup=["module load cuda"]))
-    ask_of_slurm(launcher)
+    add_slurm_options(launcher)
     options = {"setup": list(launcher.setup), "additional_parameters": dict(launcher.additional_parameters)}
     lines = _make_sbatch_string("true", "logs", **options).splitlines()
     assert {"#SBATCH --requeue", "export SRUN_CPUS_PER_TASK=64", "module load cuda"} <= set(lines)
@@ -139,11 +139,11 @@ def test_a_job_asks_to_be_requeued_and_hands_its_cores_to_srun():
 )
 def test_the_tasks_of_a_job_share_the_gpus_of_their_node(options, requested):
     launcher = OmegaConf.structured(SlurmQueueConf(**options, tasks_per_node=4, name="", submitit_folder=""))
-    ask_of_slurm(launcher)
+    add_slurm_options(launcher)
     given = {
         key: launcher[key] for key in ("gpus_per_task", "gpus_per_node", "gres", "additional_parameters")
     }
     assert [word for word in _make_sbatch_string("true", "logs", **given).split() if "gpu" in word] == [
         requested
     ]
-    assert gpus_of_a_task(launcher) == 2
+    assert count_task_gpus(launcher) == 2

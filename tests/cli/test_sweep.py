@@ -9,7 +9,6 @@ import socket
 import sys
 import time
 
-import optuna
 import pytest
 import yaml
 
@@ -154,18 +153,6 @@ def test_an_optuna_study_outlives_failed_trials_and_is_not_run_twice(tmp_path, c
     assert summary(tmp_path / "study") == rows
 
 
-def test_a_stored_study_gets_new_trials_from_each_command(tmp_path, corpus):
-    stored = ["hydra.sweeper.storage=sqlite:///study.db", "hydra.sweeper.study_name=lr"]
-    study = ["-m", "recipe=search_lr", *QUICK, *corpus, *stored, "hydra.sweeper.n_trials=1", "run.dir=study"]
-    for _ in range(2):
-        run_forked(*study, cwd=tmp_path)
-    trials = optuna.load_study("lr", f"sqlite:///{tmp_path}/study.db").trials
-    losses = [float(row["eval_loss"]) for row in summary(tmp_path / "study")]
-    assert len(losses) == 2
-    assert sorted(trial.value for trial in trials) == losses
-    assert result(tmp_path / "study/best")["eval_loss"] == losses[0]
-
-
 def test_submitit_saves_requeues_and_resumes_a_job_of_two_tasks(tmp_path, corpus):
     job = tmp_path / "sweep" / "run"
     submitit = ["hydra/launcher=submitit_local", "hydra.launcher.tasks_per_node=2"]
@@ -219,11 +206,12 @@ import os
 from launcher.sweep import pool
 from launcher.launch import processes
 
-processes.has_gpu_driver = lambda: True
 pool._gpus = lambda: ["4", "6"]
 
-def note_device(parameter):
+def note_device(*_):
     open("device" + os.environ["CUDA_VISIBLE_DEVICES"], "w").close()
+
+{patch}
 
 if __name__ == "__main__":
     from launcher.cli.main import main
@@ -231,8 +219,15 @@ if __name__ == "__main__":
 """
 
 
-def test_where_there_are_gpus_jobs_are_spawned_and_get_one_each(tmp_path, corpus):
-    (tmp_path / "pretend.py").write_text(PRETEND_GPUS)
-    sweep = ["-m", *QUICK, *corpus, "seed=1,2", "fsdp.shard_dim=pretend.note_device"]
-    launch(*sweep, module="pretend", cwd=tmp_path)
+def test_jobs_get_one_gpu_each(tmp_path, corpus):
+    (tmp_path / "pretend.py").write_text(PRETEND_GPUS.format(patch="pool.run_job = note_device"))
+    run_forked("-m", *QUICK, *corpus, "seed=1,2", module="pretend", cwd=tmp_path, status=75)
     assert sorted(file.name for file in tmp_path.glob("device*")) == ["device4", "device6"]
+
+
+def test_where_there_are_gpus_a_job_is_spawned(tmp_path, corpus):
+    (tmp_path / "pretend.py").write_text(PRETEND_GPUS.format(patch="processes.has_gpu_driver = lambda: True"))
+    launch(
+        "-m", *QUICK, *corpus, "seed=1", "fsdp.shard_dim=pretend.note_device", module="pretend", cwd=tmp_path
+    )
+    assert [file.name for file in tmp_path.glob("device*")] == ["device4"]

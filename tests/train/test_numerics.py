@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from launcher.common import compat
-from launcher.config.schema import Config, OptimConfig, ScheduleConfig, TrainConfig
+from launcher.config.schema import Config, OptimConfig, TrainConfig
+from launcher.config.train import ScheduleConfig
 from launcher.data.sequences import Sequences
 from launcher.generation.predictor import Predictor
 from launcher.generation.sampling import Batch

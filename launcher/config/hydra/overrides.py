@@ -20,6 +20,7 @@ from launcher.config.hydra.interpolation import escaped, usage_errors
 from launcher.config.hydra.limits import MAX_DEPTH
 from launcher.config.parse import closest, default_of, expanded, flatten, schema_keys, takes_text, unknown_key
 from launcher.config.train import EXCLUSIVE_KEYS
+from launcher.storage.remote import is_url
 
 YAML_SUFFIXES = (".yaml", ".yml")
 
@@ -41,6 +42,17 @@ def split_file(arguments: Sequence[str]) -> tuple[Path | None, list[str]]:
 
 def _names_a_file(argument: str) -> bool:
     return argument.lower().endswith(YAML_SUFFIXES) and ("=" not in argument or Path(argument).is_file())
+
+
+def names_a_run(argument: str) -> bool:
+    """Return True if an argument is a path or a URL, and not an override or a YAML file."""
+    if (
+        is_url(argument) or Path(expanded(argument)).is_dir()
+    ):  # the folder of a sweep's job may have = in its name
+        return True
+    return (
+        "=" not in argument and not argument.startswith("~") and not argument.lower().endswith(YAML_SUFFIXES)
+    )
 
 
 def parse_override(argument: str | Override, *, sweeping: bool = False) -> Override:
