@@ -63,6 +63,12 @@ def plain_loss(network, rows):
     return F.cross_entropy(network.lm_head(hidden).flatten(0, 1), torch.from_numpy(rows.labels).flatten())
 
 
+def squared_norms(part, whole):
+    """Of this rank's part of a sharded tensor, of the same part of the whole, and of their difference."""
+    found, expected = local(part).cpu(), whole.detach()[compat.local_region(part)]
+    return np.array([x.double().square().sum().item() for x in (found, expected, found - expected)])
+
+
 def relative_error(part, whole):
     """Of this rank's part of a sharded tensor, against the largest value of the whole."""
     difference = local(part).cpu() - whole.detach()[compat.local_region(part)]

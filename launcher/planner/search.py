@@ -92,7 +92,7 @@ class Candidate:
         return tokens / self.tokens_per_s / 3600 * self.strategy.shape.size
 
     def describe_need(self) -> str:
-        """Say, of the leanest candidate when none fits, how much memory it needs and how much there is."""
+        """Return the memory needed and available, for the message that not even the leanest mesh fits."""
         need = f"{self.device_bytes / GIB:.3g} GiB a device, of {self.budget / GIB:.3g}"
         if not self.fits_host:
             limit = f"plan.host_memory_gib={self._host_gib:g}"

@@ -20,7 +20,7 @@ def check_name(name: object, whose: str) -> None:
 
 
 class Metrics:
-    """Sums and counts by name."""
+    """Accumulates named metrics, each as a sum and the count to divide it by."""
 
     def __init__(self) -> None:
         self.sums: dict[str, Tensor | float] = {}

@@ -308,7 +308,7 @@ def _line_chart(metric: Metric, curves: Sequence[Curve]) -> str | None:
 
 
 def _scatter_chart(key: str, objective: str, points: Sequence[tuple[Any, float, str]]) -> str:
-    """Return an SVG of the objective against a key, with a dot for each (value, objective, colour)."""
+    """Return an SVG of a sweep's metric against one swept key. Each point is (value, metric, colour)."""
     values, scores, colours = zip(*reversed(points), strict=True)
     with _axes() as axes:
         if all(map(is_number, values)):

@@ -102,6 +102,16 @@ def test_a_step_equals_one_plain_process(ranks, cases, case):
         assert errors["weights"] == 0
         assert errors["gradients"] < tolerance, errors
         assert max(errors["loss"], errors["norm"]) < tolerance / 15, errors
+    if "fp8" in case:
+        check_norms_of_matrices([rank[case]["squares"] for rank in found])
+
+
+def check_norms_of_matrices(by_rank):
+    """fp8 puts single values far off, but a matrix's gradient by under 18% of its norm, and not in scale."""
+    for name in set().union(*by_rank):
+        found, expected, error = sum(squares.get(name, 0) for squares in by_rank) ** 0.5
+        assert error < 0.25 * expected, name
+        assert found == pytest.approx(expected, rel=0.08), name
 
 
 def ring_that_one_rank_sits_out(world):

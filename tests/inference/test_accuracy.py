@@ -2,6 +2,7 @@
 
 import json
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from transformers import AutoModelForCausalLM
 
 from launcher.config.hydra.compose import load_stored_config
 from launcher.kernels.loss import Logits, Vocabulary
+from launcher.tracking.metrics import Metrics
+from launcher.train import evaluation
 from launcher.train.commands import evaluate
 from tests.ranks import on_ranks
 from tests.support import ROOT
@@ -63,3 +66,16 @@ def test_every_mesh_has_the_accuracy_of_plain_logits(trained, tmp_path):
         assert scores["eval_bits_per_byte/other"] == pytest.approx(bits["other"], rel=1e-5)
     assert "eval_bits_per_byte" not in found[-1]  # a custom loss
     assert hits == plain_hits and any(hits)
+
+
+def test_the_overall_loss_weighs_each_counted_set_by_its_tokens():
+    def score(model, part, between_batches):
+        loss, tokens = part
+        metrics = Metrics()
+        metrics.add("loss", loss * tokens, tokens)
+        return metrics, tokens
+
+    sets = [(None, (1.0, 30), True), ("mixed_in", (5.0, 10), True), ("apart", (9.0, 20), False)]
+    with mock.patch.object(evaluation, "_score", score):
+        found = evaluation.validate(None, mock.Mock(sets=lambda: sets))
+    assert found == {"eval_loss": 2.0, "eval_tokens": 40, "eval_loss/mixed_in": 5.0, "eval_loss/apart": 9.0}

@@ -14,7 +14,7 @@ from launcher.tracking.metrics import Metrics
 from launcher.train.model import shard_model
 from launcher.train.step import TrainStep
 from launcher.train.vocabulary import fixed_vocab_size
-from tests.reference import part_of, plain_loss, plain_network, random_rows, relative_error
+from tests.reference import part_of, plain_loss, plain_network, random_rows, relative_error, squared_norms
 
 # Nothing here divides evenly: not the row by the ring, the batch by the ranks, or the vocabulary by either.
 BASE = [
@@ -92,6 +92,11 @@ def measure(world, config):
         "loss": abs(loss / true_loss - 1),
         "norm": abs(norm / true_norm - 1),
         "gradients": max(relative_error(p.grad, expected[name].grad) for name, p in model.parameters.items()),
+        "squares": {
+            name: squared_norms(p.grad, expected[name].grad)
+            for name, p in model.parameters.items()
+            if p.ndim > 1
+        },
         "batch_id": batch.id,
         "share": sum(local(p).numel() for p in model.parameters.values()) / model.size,
         "views": (model.mesh.fsdp.shape, model.mesh.batch.shape, model.mesh.cp.shape),

@@ -151,6 +151,15 @@ def test_host_memory_holds_the_copy_that_an_asynchronous_save_makes(plan):
     assert offloaded["host_memory_bytes"] == sum(parts.values())
 
 
+def test_adamw_keeps_two_moments_and_muon_one_for_the_blocks_matrices(plan):
+    fixed = [*SMALL_LLAMA, "mesh=fsdp", "plan.world=4", *AS_CONFIGURED]
+    adamw, muon = (
+        plan(*fixed, f"optim={name}")[0]["memory_bytes"]["optimizer"] for name in ("adamw", "muon")
+    )
+    matrices, others = 2 * 60_817_408, 128_256 * 2048 + 5 * 2048
+    assert (adamw, muon) == (8 * (matrices + others) / 4, (4 * matrices + 8 * others) / 4)
+
+
 def test_throughput_mfu_and_gpu_hours_follow_from_the_step_time(plan, capsys):
     fixed = [*SMALL_LLAMA, "mesh=fsdp", "plan.world=8", *AS_CONFIGURED]
     (entry,) = plan(*fixed, "train.steps=1000")

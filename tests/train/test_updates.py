@@ -19,7 +19,7 @@ from tests.reference import plain_loss, plain_network, relative_error
 RECIPE = "optim.lr=0.02 optim.eps=0.01 schedule=constant schedule.warmup=0 train.clip=0.5"
 CASES = [
     "mesh=hsdp_cp",
-    "mesh=fsdp_pp",
+    "mesh=fsdp_pp train.clip=100",  # above the norm, so it must change nothing
     "optim=muon mesh=hsdp",
     "optim=muon mesh=fsdp_tp fsdp.shard_dim=largest",
     "optim=muon mesh=fsdp_pp offload=cpu",
@@ -41,7 +41,7 @@ def update_error(world, config):
         step(batch, progress)
         network.zero_grad()
         plain_loss(network, rows).backward()
-        assert torch.nn.utils.clip_grad_norm_(plain.values(), 0.5) > 0.5
+        assert 0.5 < torch.nn.utils.clip_grad_norm_(plain.values(), config.train.clip) < 100
         adamw.step()
         for matrix, momentum in zip(matrices, momenta, strict=True):
             direction = matrix.grad.lerp(momentum.lerp_(matrix.grad, 0.05), 0.95)

@@ -38,16 +38,16 @@ class Model(nn.Module):
         return self.head(x)
 
 
-def _average_gradients_once_more():
+def _scale_gradients_slightly():
     backward = ShardedModel.forward_backward
 
-    def halved(self, batch, factor):
+    def scaled(self, batch, factor):
         loss = backward(self, batch, factor)
         for parameter in self.trainable.values():
-            local(parameter.grad).div_(self.mesh.world.size)
+            local(parameter.grad).mul_(1.001)
         return loss
 
-    ShardedModel.forward_backward = halved
+    ShardedModel.forward_backward = scaled
 
 
 def _drop_optimizer_state():
@@ -66,7 +66,7 @@ def _update_replicas_differently():
 
 
 FAULTS = {
-    "scale": _average_gradients_once_more,
+    "scale": _scale_gradients_slightly,
     "resume": _drop_optimizer_state,
     "replicas": _update_replicas_differently,
 }
