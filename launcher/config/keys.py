@@ -3,6 +3,7 @@
 import re
 from enum import Flag, auto
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +87,7 @@ _TRAITS = {
 }
 
 
+@cache
 def traits(key: str) -> Trait:
     """Return the traits of a dotted key, or of a whole group by its name."""
     for pattern, found in _TRAITS.items():

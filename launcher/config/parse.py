@@ -80,8 +80,9 @@ def enclosing_keys(leaves: Iterable[str]) -> set[str]:
     return prefixes & schema_keys().keys()
 
 
+@cache
 def default_of(key: str) -> Any:
-    """Return the default value of a dotted key, or None if it names a section."""
+    """Return the default value of a dotted key, or None for a section. The caller must not change it."""
     return flatten(asdict(Config())).get(key)
 
 

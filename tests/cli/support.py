@@ -1,6 +1,7 @@
 """Watching a command while it runs."""
 
 import csv
+import sys
 import time
 from pathlib import Path
 
@@ -26,6 +27,12 @@ def raise_on_rank_1(parameter):
     if os.environ["RANK"] == "1" and not os.path.exists("mended"):
         raise ZeroDivisionError("the user's bug")
 """
+
+
+def forking_torchrun(*flags):
+    """Return a torchrun command for `forked` whose workers are forked too, and so need not import torch."""
+    fork = ["--start-method=fork", "--run-path", str(ROOT / "launcher/__main__.py")]
+    return [sys.executable, "-m", "torch.distributed.run", *flags, *fork]
 
 
 def write(folder, files):

@@ -53,9 +53,9 @@ def sweep(tmp_path, monkeypatch):
             trained.append(config)
         return True
 
-    def run(*arguments):
+    def run(*arguments, status=0):
         trained.clear()
-        assert sweeps.sweep(Proposals(COMPOSER, ["run.dir=sweep", *arguments])) == 0
+        assert sweeps.sweep(Proposals(COMPOSER, ["run.dir=sweep", *arguments])) == status
         return list(trained)
 
     monkeypatch.setattr(LocalPool, "run", train)
@@ -199,3 +199,12 @@ def test_a_stored_study_gets_new_trials_from_each_command(sweep, tmp_path):
     losses = [float(row["eval_loss"]) for row in summary("sweep")]
     assert sorted(trial.value for trial in optuna.load_study("lr", storage).trials) == losses
     assert result("sweep/best")["eval_loss"] == losses[0]
+
+
+def test_a_repeated_search_runs_no_trial_again(sweep):
+    study = [*VALIDATED, *OPTUNA, "hydra.sweeper.n_trials=4", "optim.lr=interval(1e-4,1e-2)", "mesh.cp=1,3"]
+    assert sweep(*study, status=1)
+    rows = summary("sweep")
+    assert {row["status"] for row in rows} == {"completed", "failed"}
+    assert not sweep(*study, status=1)
+    assert summary("sweep") == rows

@@ -6,7 +6,6 @@ import re
 import shlex
 import signal
 import socket
-import sys
 import time
 
 import pytest
@@ -18,13 +17,14 @@ from tests.cli.support import (
     alive,
     children,
     descendants,
+    forking_torchrun,
     has_logged,
     starts,
     summary,
     wait_until,
 )
 from tests.forked import forked, run_forked
-from tests.support import QUICK, command, launch, result, training_rows
+from tests.support import QUICK, command, finish, launch, result, training_rows
 
 pytestmark = pytest.mark.usefixtures("no_gpus")
 
@@ -41,11 +41,11 @@ def check_that_only_the_middle_job_failed(sweep):
     assert last["eval_loss"] == pytest.approx(first["eval_loss"], rel=1e-5)
 
 
-@pytest.mark.parametrize("torchrun", [None, 2])
-def test_a_job_that_dies_on_one_rank_leaves_the_others_alone(tmp_path, corpus, torchrun):
+def test_under_torchrun_a_job_that_dies_on_one_rank_leaves_the_others_alone(tmp_path, corpus):
     (tmp_path / "faults.py").write_text(FAULTS)
-    own_ranks = [] if torchrun else ["run.nproc=2"]
-    output = run_forked(*MIDDLE_JOB_DIES, *corpus, *own_ranks, torchrun=torchrun, status=1, cwd=tmp_path)
+    start = forking_torchrun("--standalone", "--nproc-per-node=2")
+    with forked([*start, *MIDDLE_JOB_DIES, *corpus], cwd=tmp_path) as process:
+        output = finish(process, status=1, timeout=300)
     check_that_only_the_middle_job_failed(tmp_path / "sweep")
     assert output.count("Continue the best job") == 1
 
@@ -57,8 +57,7 @@ def test_the_same_on_two_nodes(tmp_path, corpus):
 
     def node(rank):
         flags = ["--nnodes=2", f"--node-rank={rank}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-        torchrun = [sys.executable, "-m", "torch.distributed.run", *flags]
-        return forked([*torchrun, "-m", "launcher", *MIDDLE_JOB_DIES, *corpus], cwd=tmp_path)
+        return forked([*forking_torchrun(*flags), *MIDDLE_JOB_DIES, *corpus], cwd=tmp_path)
 
     with node(0) as first, node(1) as second:
         outputs = [process.communicate(timeout=300)[0] for process in (first, second)]
@@ -101,6 +100,7 @@ def test_failures_of_each_kind_side_by_side_and_their_retry(tmp_path, corpus):
         "good": "optim: {lr: 1e-2}",
         "diverges": "optim: {lr: 1e30}\ntrain: {max_skipped: 1}",
         "crashes": "fsdp: {shard_dim: faults.raise_on_rank_1}\nrun: {nproc: 2}",
+        "dies": "fsdp: {shard_dim: faults.kill_rank_1}\nrun: {nproc: 2}",
         "starves": "fsdp: {shard_dim: faults.run_out_of_memory}",
         "misfits": "mesh: {cp: 3}",
     }
@@ -114,11 +114,12 @@ def test_failures_of_each_kind_side_by_side_and_their_retry(tmp_path, corpus):
     output = run_forked(*common, f"recipe={','.join(options)},absent", status=1, cwd=tmp_path)
     assert output.index("recipe-diverges: starting") < output.index("recipe-good: completed")
     rows = {row["recipe"]: row for row in summary(sweep)}
-    assert [row["status"] for row in rows.values()] == ["completed", *["failed"] * 5]
+    assert [row["status"] for row in rows.values()] == ["completed", *["failed"] * 6]
     causes = {
         "diverges": "finite",
         "starves": "out of memory",
         "crashes": "user's bug",
+        "dies": "Rank 1 was killed by SIGKILL",
         "misfits": "not divide",
         "absent": "no option",
     }
@@ -137,7 +138,7 @@ def test_failures_of_each_kind_side_by_side_and_their_retry(tmp_path, corpus):
     assert result(sweep / summary(sweep)[0]["job"])["step"] == 12
 
 
-def test_an_optuna_study_outlives_failed_trials_and_is_not_run_twice(tmp_path, corpus):
+def test_an_optuna_study_outlives_failed_trials(tmp_path, corpus):
     study = ["-m", "recipe=search_lr", *QUICK, *corpus, "mesh.cp=1,3", "schedule.warmup=2", "run.dir=study"]
     run_forked(*study, "hydra.sweeper.n_trials=4", status=1, cwd=tmp_path)
     rows = summary(tmp_path / "study")
@@ -147,10 +148,6 @@ def test_an_optuna_study_outlives_failed_trials_and_is_not_run_twice(tmp_path, c
     found = yaml.safe_load((tmp_path / "study" / "optimization_results.yaml").read_text())
     assert found["best_value"] == float(rows[0]["eval_loss"])
     assert found["best_params"]["optim.lr"] == float(rows[0]["optim.lr"])
-
-    run_forked(*study, "hydra.sweeper.n_trials=4", status=1, cwd=tmp_path)
-    assert starts(tmp_path / "study" / rows[0]["job"]) == 1
-    assert summary(tmp_path / "study") == rows
 
 
 def test_submitit_saves_requeues_and_resumes_a_job_of_two_tasks(tmp_path, corpus):
