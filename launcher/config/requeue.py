@@ -34,7 +34,7 @@ def request_of(config: Config, directory: RunDirectory) -> Request | None:
 
 
 def is_repeated(config: Config, directory: RunDirectory) -> bool:
-    """Return True if the run's last recorded request came from this same command."""
+    """Return True if this same command made the run's last rewind, branch or fresh start."""
     request, last = request_of(config, directory), _last_request(directory)
     if request is None or request["source"] != last.get("source"):
         return False

@@ -42,7 +42,7 @@ def import_trainer() -> None:
 
 
 def preload() -> None:
-    """Import now what forked children would each import."""
+    """Import the trainer in this process if children are forked, so that they need not each import it."""
     if forks():
         import_trainer()
 

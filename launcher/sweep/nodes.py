@@ -143,7 +143,8 @@ class TorchrunPool:
                 raise RunError("This node has lost its connection to the first node of the sweep.") from None
 
     def _check_nodes(self) -> None:
-        if missing := self._heartbeat.missing():
+        missing = self._heartbeat.missing()
+        if missing:
             raise RunError(f"{missing} The sweep stops, and the same command resumes it.")
 
 

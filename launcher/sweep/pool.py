@@ -41,7 +41,10 @@ class Job:
 
 
 def run_job(job: Job, placement: Placement) -> bool:
-    """Run this agent's ranks of a job. Return True if a signal stopped it; the outcome is in result.json."""
+    """Run this process's share of a job's ranks. Return True if a signal stopped the job.
+
+    Any other outcome is recorded in result.json.
+    """
     config = job.config
     if job.run.checkpoints():  # a job that was started from another run's checkpoint resumes from its own
         config = replace(config, resume="auto")

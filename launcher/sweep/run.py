@@ -146,7 +146,8 @@ class _Sweep:
             finally:
                 # Hydra's sweepers write there, with whatever secrets the command holds.
                 (folder / "multirun.yaml").unlink(missing_ok=True)
-                if (results := folder / "optimization_results.yaml").exists():
+                results = folder / "optimization_results.yaml"
+                if results.exists():
                     results.write_text(redact(results.read_text("utf-8")), "utf-8")
 
     def _prepare_search(self) -> None:
