@@ -105,12 +105,12 @@ def measure(world: World, config: Config) -> int:
         model = shard_model(spec_without_data(config), config, mesh)
         fill(model.parameters, model.spec.weights)
         step, progress = TrainStep(model, config), Progress()
-        rows = random_rows(len(model.slicer.rows), config.train.seq_len, config.model.vocab_size or 4096)
+        rows = random_rows(len(model.batcher.rows), config.train.seq_len, config.model.vocab_size or 4096)
         rows.labels[:] = rows.tokens  # as in pretraining, every token has a label
         if config.data.packing == "none":
             rows.positions[:] = range(config.train.seq_len)
         for _ in range(2):
-            step(model.slicer.cut(rows, world.host_group), progress)
+            step(model.batcher.cut(rows, world.host_group), progress)
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=methodcaller("start_ns"))))
 
@@ -121,7 +121,7 @@ def predict(world: World, config: Config) -> int:
 
 
 def _on_rank(world: World, configs: list[Config]) -> list[tuple[int, int]]:
-    found = [max(world.gather(measure(world, config))) for config in configs]
+    found = [max(world.all_gather_object(measure(world, config))) for config in configs]
     return (
         [(predict(world, c), peak) for c, peak in zip(configs, found, strict=True)] if world.is_main else []
     )

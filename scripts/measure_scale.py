@@ -49,7 +49,7 @@ def _rank(rank: int, port: int, counts: Any) -> None:
     with join_world(RunConfig(device="cpu")) as world:
         _, writers = world.new_host_group(), world.new_host_group(gathers=True)
         dist.all_reduce(torch.zeros(1))
-        world.on_main(int)
+        world.run_on_rank0(int)
         dist.scatter_object_list([None], [None] * world.size, group=writers)  # as DCP sends its plans
         world.barrier()
         counts[rank] = _open_sockets() - before

@@ -15,7 +15,7 @@ _MOST_WIDTHS = 32  # of trimmed micro-batches, since oneDNN builds and keeps ker
 
 
 @dataclass(frozen=True)
-class Totals:
+class BatchCounts:
     """The counts of a global batch."""
 
     tokens: int  # padding left out
@@ -34,7 +34,7 @@ class MicroBatch:
     labels: Tensor  # their labels
     documents: Tensor  # their documents: index in the global batch × seq_len + index in the sequence
     layout: Layout
-    totals: Totals
+    counts: BatchCounts
     # Named values, one for each label: the data's, and any that an objective adds.
     columns: Mapping[str, Tensor] = field(default_factory=dict)
     padding: int = 0  # columns of padding at the end of every sequence; meaningless under CP
@@ -86,7 +86,7 @@ class Batch:
     """This rank's micro-batches of one step, on the host, with the counts and the id of the global batch."""
 
     micro_batches: list[MicroBatch]
-    totals: Totals
+    counts: BatchCounts
     id: str
 
 

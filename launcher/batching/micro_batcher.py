@@ -8,7 +8,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from launcher.batching.batch import Batch, MicroBatch, Totals, round_up
+from launcher.batching.batch import Batch, BatchCounts, MicroBatch, round_up
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.data.sequences import IGNORE, Sequences
@@ -21,7 +21,7 @@ _TOKENS_PER_MICRO_BATCH = {"cpu": 2048, "cuda": 8192}
 
 
 @dataclass(frozen=True)
-class Slicing:
+class MicroBatchShape:
     """The number and the shape of a rank's micro-batches. Padding makes them the same on every rank."""
 
     count: int
@@ -31,7 +31,7 @@ class Slicing:
     @classmethod
     def choose(
         cls, config: Config, shape: MeshShape, device_type: str, batch: int | None = None
-    ) -> "Slicing":
+    ) -> "MicroBatchShape":
         """Return the shape for a global `batch` of that many sequences, or else for the run's largest."""
         train, chunks = config.train, ContextSplit(config.mesh.cp_method, ranks=shape.cp).chunks
         length = round_up(train.seq_len, chunks * shape.tp)
@@ -45,7 +45,7 @@ class Slicing:
         return cls(count, -(-most // count), length)
 
 
-class Slicer:
+class MicroBatcher:
     """Makes this rank's micro-batches from its sequences and columns of a global batch."""
 
     def __init__(self, config: Config, mesh: Mesh, spec: ModelSpec, batch: int | None = None) -> None:
@@ -53,19 +53,19 @@ class Slicer:
         self.spec = spec
         self.config, self.mesh, self.seq_len = config, mesh, config.train.seq_len
         self.split = ContextSplit.of(mesh, config.mesh.cp_method)
-        slicing = Slicing.choose(config, mesh.shape, mesh.device.type, batch)
-        self.count, self.micro_rows, self.length = slicing.count, slicing.rows, slicing.length
+        micro_shape = MicroBatchShape.choose(config, mesh.shape, mesh.device.type, batch)
+        self.count, self.micro_rows, self.length = micro_shape.count, micro_shape.rows, micro_shape.length
         self.columns = self.split.columns(self.length)
 
         self.global_batch = batch or config.train.largest_batch
         rank, ranks = mesh.batch.get_local_rank(), mesh.batch.size()
         self.rows = range(self.global_batch * rank // ranks, self.global_batch * (rank + 1) // ranks)
 
-    def of_step(self, step: int) -> "Slicer":
+    def of_step(self, step: int) -> "MicroBatcher":
         """Return the one for that step's batch size, which `train.batch_ramp` may change."""
         if (batch := self.config.train.batch_at(step)) == self.global_batch:
             return self
-        return Slicer(self.config, self.mesh, self.spec, batch)
+        return MicroBatcher(self.config, self.mesh, self.spec, batch)
 
     def cut(self, rows: Sequences, group: dist.ProcessGroup | None) -> Batch:
         """Return this rank's micro-batches, with the global batch's counts. Collective over `group`.
@@ -89,17 +89,17 @@ class Slicer:
 
         # Hash what the model will be fed, with each token's place in the global batch. A sum has no order.
         digest = _hash(*(array[is_text] for array in (offsets + self.columns, tokens, labels, positions)))
-        counts = is_text, labels != IGNORE, own(_first_labels(rows))
+        masks = is_text, labels != IGNORE, own(_first_labels(rows))
         pairs = self.spec.attention_pairs(positions[is_text])
         numbers = torch.tensor(
-            [*(int(array.sum()) for array in counts), pairs, digest >> 32, digest & 0xFFFFFFFF]
+            [*(int(array.sum()) for array in masks), pairs, digest >> 32, digest & 0xFFFFFFFF]
         )
         if not self.mesh.contributes_to_loss:
             numbers.zero_()
         if group is not None:
             numbers = world.all_reduce(numbers, group, torch.add)
         *sums, high, low = numbers.tolist()
-        totals = Totals(*sums)
+        counts = BatchCounts(*sums)
 
         micro_batches = []
         for first in range(0, len(tokens), self.micro_rows):
@@ -113,12 +113,12 @@ class Slicer:
                     labels=self._pinned(labels[part].flat[labelled]),
                     documents=self._pinned(documents[part].flat[labelled]),
                     layout=Layout(self._pinned(positions[part]), torch.from_numpy(starts[part]), self.split),
-                    totals=totals,
+                    counts=counts,
                     columns={name: self._pinned(array[part].flat[labelled]) for name, array in named.items()},
                     padding=int((~is_text[part]).sum(1).min()),
                 )
             )
-        return Batch(micro_batches, totals, f"{((high << 32) + low) % 2**64:016x}")
+        return Batch(micro_batches, counts, f"{((high << 32) + low) % 2**64:016x}")
 
     def _pinned(self, array: NDArray) -> Tensor:
         tensor = torch.from_numpy(np.ascontiguousarray(array))

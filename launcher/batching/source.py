@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from launcher.batching.batch import Batch
-from launcher.batching.micro_batcher import Slicer
+from launcher.batching.micro_batcher import MicroBatcher
 from launcher.checkpoint.state import NamedState
 from launcher.data.sequences import TrainData
 
@@ -38,12 +38,12 @@ class BatchSource(ABC):
 class Prefetcher(BatchSource):
     """The default source, which reads the data and splits it into micro-batches on a background thread."""
 
-    def __init__(self, data: TrainData, slicer: Slicer, last_step: int) -> None:
+    def __init__(self, data: TrainData, batcher: MicroBatcher, last_step: int) -> None:
         """Collective."""
-        self.data, self.slicer, self.last_step = data, slicer, last_step
-        self.group = slicer.mesh.world.new_host_group()
+        self.data, self.batcher, self.last_step = data, batcher, last_step
+        self.group = batcher.mesh.world.new_host_group()
         self.pending: dict[int, Future[Batch]] = {}
-        self.thread = ThreadPoolExecutor(1, "loader", slicer.mesh.world.use_device)
+        self.thread = ThreadPoolExecutor(1, "loader", batcher.mesh.world.use_device)
 
     def batch(self, step: int) -> Batch:
         for coming in range(step, min(step + _STEPS_AHEAD, self.last_step) + 1):
@@ -59,5 +59,5 @@ class Prefetcher(BatchSource):
             closing.result()
 
     def _prepare(self, step: int) -> Batch:
-        slicer = self.slicer.of_step(step)
-        return slicer.cut(self.data.batch(step, slicer.rows), self.group)
+        batcher = self.batcher.of_step(step)
+        return batcher.cut(self.data.batch(step, batcher.rows), self.group)

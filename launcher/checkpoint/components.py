@@ -41,7 +41,7 @@ class BufferState:
         buffers = self.current()
         digests = {name: _digest(buffer) for name, buffer in buffers.items()}
         seen: dict[str, str] = {}
-        for rank, found in enumerate(world.gather(digests)):
+        for rank, found in enumerate(world.all_gather_object(digests)):
             for name, digest in found.items():
                 if seen.setdefault(name, digest) != digest:
                     raise RunError(
@@ -180,11 +180,11 @@ class CallbackStates:
         if not self.callbacks:
             return {}, {}
         tensors: dict[str, Tensor] = {}
-        own = world.together(partial(self._encode, tensors))
+        own = world.run_and_sync_errors(partial(self._encode, tensors))
         digests = {key: _digest(t) for key, t in tensors.items() if not isinstance(t, DTensor)}
         joined: dict[str, Any] = {}
         seen: dict[str, str] = {}
-        for states, found in world.gather((own, digests)):
+        for states, found in world.all_gather_object((own, digests)):
             for name, form in states.items():
                 joined[name] = _join(joined.get(name, form), form, name)
             for key, digest in found.items():

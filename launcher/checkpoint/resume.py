@@ -63,14 +63,14 @@ def find_directory(config: Config, world: World) -> RunDirectory:
         store.set("run_dir", os.fsencode(str(directory.path)))  # type: ignore[arg-type]
         return directory
 
-    return world.on_main(choose)
+    return world.run_on_rank0(choose)
 
 
 @contextmanager
 def locked(directory: RunDirectory, world: World, patience: float) -> Iterator[RunLock]:
     """Hold the run directory's lock, which rank 0 takes for all ranks. Collective."""
     lock = RunLock(directory)
-    lock.follow(world.on_main(partial(lock.acquire, patience)))
+    lock.follow(world.run_on_rank0(partial(lock.acquire, patience)))
     try:
         yield lock
     finally:
@@ -79,8 +79,8 @@ def locked(directory: RunDirectory, world: World, patience: float) -> Iterator[R
 
 def find_start(config: Config, directory: RunDirectory, world: World) -> StartingPoint:
     """Find and verify the checkpoint that this launch begins from, and note what has changed. Collective."""
-    source = world.on_main(partial(_resume_source, config, directory, world))
-    now = world.on_main(partial(provenance, config))
+    source = world.run_on_rank0(partial(_resume_source, config, directory, world))
+    now = world.run_on_rank0(partial(provenance, config))
     if source is None:
         if config.train.new_phase:
             raise UsageError(
@@ -101,7 +101,7 @@ def find_start(config: Config, directory: RunDirectory, world: World) -> Startin
     changes += describe_drift(launch_that_saved(checkpoint), now)
     notes = [f"Resuming after step {step}, from {checkpoint.path}"]
     notes += [f"  changed {line}" for line in changes]
-    ended = world.on_main(locate(checkpoint.path)[0].read_result)
+    ended = world.run_on_rank0(locate(checkpoint.path)[0].read_result)
     if ended and (ended.step != step or ended.was_cut_short):
         ended = None
     return StartingPoint(checkpoint, notes=notes, provenance=now, ended=ended)
@@ -147,7 +147,7 @@ def _resume_source(config: Config, directory: RunDirectory, world: World) -> Loc
 
 def find_checkpoint(path: str | Location, world: World | None = None) -> Checkpoint:
     """Return the checkpoint that `path` names, or that run's latest intact one. Collective over `world`."""
-    folders = world.on_main(partial(_candidates, path)) if world else _candidates(path)
+    folders = world.run_on_rank0(partial(_candidates, path)) if world else _candidates(path)
     faults: list[str] = []
     for folder in folders:
         damage = _find_damage(folder, world)
@@ -155,7 +155,7 @@ def find_checkpoint(path: str | Location, world: World | None = None) -> Checkpo
             for fault in faults:
                 log.warning("Passing over a damaged checkpoint. %s", fault)
             read = partial(_read, folder, folders[0] if faults else None)
-            return world.together(read) if world else read()
+            return world.run_and_sync_errors(read) if world else read()
         if isinstance(folder, RemotePath):
             folder.downloaded.clear()
         faults.append(f"{folder}: {damage}.")
@@ -187,8 +187,8 @@ def _find_damage(folder: Location, world: World | None) -> str | None:
     """Return what is wrong with a checkpoint, or None. Each rank verifies a share of the files."""
     try:
         if world:
-            world.on_main(partial(manifest.check_listing, folder))
-            world.together(partial(manifest.verify, folder, world.rank, world.size))
+            world.run_on_rank0(partial(manifest.check_listing, folder))
+            world.run_and_sync_errors(partial(manifest.verify, folder, world.rank, world.size))
         else:
             manifest.check_listing(folder)
             manifest.verify(folder)

@@ -98,9 +98,9 @@ class TrainState:
 
         Collective.
         """
-        optimizer, form = world.together(self.optimizer_state.pack)
+        optimizer, form = world.run_and_sync_errors(self.optimizer_state.pack)
         if self.optimizer_state.custom:
-            form = merge_forms(world.gather(form))
+            form = merge_forms(world.all_gather_object(form))
         model = {**self.weights, **self.frozen, **self.buffer_state.changed(world)}
         named = {name: state.pack(world) for name, state in self.named.items()}
         content = {

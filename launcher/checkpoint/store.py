@@ -93,7 +93,7 @@ class Checkpoints:
 
     def is_written(self) -> bool:
         """Return True if no rank is still writing, so that `wait` would return at once. Collective."""
-        return not self.world.highest(int(self.pending is not None and not self.pending.done()))
+        return not self.world.all_reduce_max(int(self.pending is not None and not self.pending.done()))
 
     def has_failed(self) -> bool:
         """Return True if this rank has seen the pending save fail. Then all ranks must call `wait`."""
@@ -107,19 +107,19 @@ class Checkpoints:
 
     def _write(self, step: int, state_json: str, tree: Tree) -> None:
         began, writers, target = time.monotonic(), self.writers, self.directory.checkpoint(step)
-        writers.together(partial(_check_finite, tree, step))
+        writers.run_and_sync_errors(partial(_check_finite, tree, step))
         folder = target
         if isinstance(target, Path):
-            folder = writers.on_main(lambda: target.with_name(f"{PARTIAL}{step}-{uuid.uuid4().hex[:8]}"))
+            folder = writers.run_on_rank0(lambda: target.with_name(f"{PARTIAL}{step}-{uuid.uuid4().hex[:8]}"))
         try:
             with writing(target):
                 own = tensors.write(tree, folder, writers.host_group)
             if isinstance(folder, Path):
-                own = writers.together(partial(self._measure, folder, target))
+                own = writers.run_and_sync_errors(partial(self._measure, folder, target))
             parts: list[Any] | None = [None] * writers.size if writers.is_main else None
             dist.gather_object(own, parts, dst=0, group=writers.host_group)
             files = {name: entry for part in parts or () for name, entry in part.items()}
-            writers.on_main(partial(self._publish, folder, step, state_json, files))
+            writers.run_on_rank0(partial(self._publish, folder, step, state_json, files))
         except RunError:
             if writers.is_main and isinstance(folder, Path):  # at a URL, the next launch clears it away
                 shutil.rmtree(folder, ignore_errors=True)

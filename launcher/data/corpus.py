@@ -33,7 +33,9 @@ def open_corpus(
     `vocab_size` is the model's, if it has one. `position` is the checkpoint's, on a resume.
     """
     readers = _readers(config.data, world)
-    opener = world.together(lambda: DatasetBuilder(config, vocab_size, readers, dataset, eval_dataset))
+    opener = world.run_and_sync_errors(
+        lambda: DatasetBuilder(config, vocab_size, readers, dataset, eval_dataset)
+    )
     return _on_every_rank(world, opener, lambda: opener.corpus(position))
 
 
@@ -50,7 +52,9 @@ def open_validation(
 
     With a `max_length`, the sequences are as long as the longest example needs, up to that.
     """
-    opener = world.together(lambda: DatasetBuilder(config, vocab_size, ReaderGroup(), dataset, eval_dataset))
+    opener = world.run_and_sync_errors(
+        lambda: DatasetBuilder(config, vocab_size, ReaderGroup(), dataset, eval_dataset)
+    )
     return _on_every_rank(world, opener, lambda: opener.validation(position, max_length))
 
 
@@ -66,10 +70,10 @@ def _on_every_rank(world: "World", opener: DatasetBuilder, work: Callable[[], T]
             done.append(work())
 
     leads = world.rank % world.per_node == 0
-    world.together(lambda: take_turn(leads))
-    world.together(lambda: take_turn(not leads))
+    world.run_and_sync_errors(lambda: take_turn(leads))
+    world.run_and_sync_errors(lambda: take_turn(not leads))
     # Each node may have its own copy of the files, and each rank has its own Dataset.
-    first = world.on_main(lambda: opener.contents)
+    first = world.run_on_rank0(lambda: opener.contents)
 
     def compare() -> None:
         for part, mine in opener.contents.items():
@@ -79,7 +83,7 @@ def _on_every_rank(world: "World", opener: DatasetBuilder, work: Callable[[], T]
                     "and the same tokenizer, and shuffle or split a Dataset with a fixed seed."
                 )
 
-    world.together(compare)
+    world.run_and_sync_errors(compare)
     return done[0]
 
 

@@ -56,11 +56,11 @@ def score_tasks(
 ) -> TaskRecord:
     """Score the checkpoint on `eval.tasks`, or the model's initial weights if there is none. Collective."""
     gc.collect()  # the memory of a model that has just trained
-    tasks = world.together(lambda: load_tasks(config) if world.is_main else None)
+    tasks = world.run_and_sync_errors(lambda: load_tasks(config) if world.is_main else None)
     with working():
-        tokenizer = world.together(partial(_tokenizer, config, checkpoint))
-        spec = world.together(partial(build_spec, config, vocab_size))
-        theirs = world.together(partial(_as_exported, tokenizer))
+        tokenizer = world.run_and_sync_errors(partial(_tokenizer, config, checkpoint))
+        spec = world.run_and_sync_errors(partial(build_spec, config, vocab_size))
+        theirs = world.run_and_sync_errors(partial(_as_exported, tokenizer))
         context = context_length(config, is_trained=checkpoint is not None, wanted=config.eval.max_length)
     predictor = load_predictor(spec, checkpoint, config, context, world)
     predictor.before_pass = before_pass

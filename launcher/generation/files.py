@@ -191,10 +191,10 @@ def write_answers(pieces: Iterator[str], out: str | None, world: World) -> None:
                 with _writing(path):
                     journal.flush(path)
 
-        world.on_main(open_file)
+        world.run_on_rank0(open_file)
         for piece in pieces:
-            world.on_main(partial(write, piece))
-        world.on_main(flush)
+            world.run_on_rank0(partial(write, piece))
+        world.run_on_rank0(flush)
 
 
 def _json_lines(answers: Answers) -> Iterator[str]:

@@ -60,7 +60,7 @@ def answer_file(
     """Return each record of the file with `generated` and `finish_reason`. Collective over `world`."""
     checkpoint, tokenizer = _open(config, world)
     read = partial(read_prompts, path, config.data, tokenizer, chat=checkpoint.chat)
-    prompts = world.on_main(read) if world else read()
+    prompts = world.run_on_rank0(read) if world else read()
     requests = []
     for number, prompt in enumerate(prompts):
         _check_tokens(prompt.tokens, checkpoint, f"Prompt {number + 1} of {path}")

@@ -63,9 +63,13 @@ class Predictor(nn.Module):
             indices = order[first : first + batch]
             results.update(zip(indices, work([items[index] for index in indices]), strict=True))
         if self.world:
-            while self.world.highest(0):  # another rank still needs this one's share of the weights
+            while self.world.all_reduce_max(0):  # another rank still needs this one's share of the weights
                 self._run(*self._padded([[0]]), lambda output: output)
-            results = {index: result for part in self.world.gather(results) for index, result in part.items()}
+            results = {
+                index: result
+                for part in self.world.all_gather_object(results)
+                for index, result in part.items()
+            }
         return [results[index] for index in range(len(items))]
 
     def first_logits(self, rows: list[list[int]], cache: KvCache) -> Tensor:
@@ -103,7 +107,7 @@ class Predictor(nn.Module):
 
     def _pass(self, inputs: Tensor, layout: Layout, read: Callable[[Tensor], R]) -> R:
         if self.world:
-            self.world.highest(1)  # tells the ranks that are done, in `map`
+            self.world.all_reduce_max(1)  # tells the ranks that are done, in `map`
         return self._run(inputs, layout, read)
 
     @torch.no_grad()

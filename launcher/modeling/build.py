@@ -126,8 +126,8 @@ def with_adapter_keys(config: Config, world: World) -> Config:
     """Fill in the base of the adapter at `model.path`, and its `lora` keys if it trains on. Collective."""
     if not config.model.path:
         return config
-    config = replace(config, model=world.on_main(lambda: _with_base(config).model))
-    return world.together(lambda: _with_lora_keys(config))
+    config = replace(config, model=world.run_on_rank0(lambda: _with_base(config).model))
+    return world.run_and_sync_errors(lambda: _with_lora_keys(config))
 
 
 def with_untied_head(config: Config) -> Config:

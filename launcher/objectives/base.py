@@ -8,8 +8,8 @@ from typing import Protocol
 
 from torch import Tensor, nn
 
-from launcher.batching.batch import Batch, MicroBatch, Totals
-from launcher.batching.micro_batcher import Slicer
+from launcher.batching.batch import Batch, BatchCounts, MicroBatch
+from launcher.batching.micro_batcher import MicroBatcher
 from launcher.batching.source import BatchSource, Prefetcher
 from launcher.checkpoint.state import NamedState
 from launcher.config.schema import Config
@@ -44,7 +44,7 @@ class Model(Protocol):
 
     spec: ModelSpec
     mesh: Mesh
-    slicer: Slicer
+    batcher: MicroBatcher
     parameters: dict[str, nn.Parameter]  # this rank's shards
 
     def buffers(self) -> dict[str, Tensor]: ...
@@ -62,9 +62,9 @@ class Objective(ABC):
     def __init__(self, config: Config) -> None:
         self.config = config.objective
 
-    def count(self, totals: Totals) -> int:
+    def count(self, counts: BatchCounts) -> int:
         """Return how many things of a global batch the loss is a mean over."""
-        return totals.labelled
+        return counts.labelled
 
     @abstractmethod
     def loss(self, logits: Logits, batch: MicroBatch, factor: float, metrics: Metrics) -> Tensor:
@@ -86,7 +86,7 @@ class Objective(ABC):
 
     def batch_source(self, data: TrainData, model: Model, last_step: int) -> BatchSource:
         """Return the source of the training batches. By default they are the data's own. Collective."""
-        return Prefetcher(data, model.slicer, last_step)
+        return Prefetcher(data, model.batcher, last_step)
 
     def prepare(self, batch: Batch) -> Batch:
         """Return the batch with any further columns that `loss` needs. Collective."""

@@ -31,14 +31,14 @@ class CustomObjective(Objective):
         self.check(model.mesh.device, cuts_documents=model.mesh.shape.cp > 1)
 
     def loss(self, logits: Logits, batch: MicroBatch, factor: float, metrics: Metrics) -> Tensor:
-        totals, own = batch.totals, {}
+        counts, own = batch.counts, {}
         if torch.is_grad_enabled():
             scores = logits.scores()
         else:
             scores, own["accuracy"] = logits.scores_and_hits()
         places = batch.labels, batch.layout.positions.flatten()[batch.labelled], batch.documents
         tokens = Tokens(
-            *scores, *places, totals.labelled, totals.documents, batch.document_sum, batch.columns
+            *scores, *places, counts.labelled, counts.documents, batch.document_sum, batch.columns
         )
         try:
             entries = self.entries(tokens)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from launcher.batching.batch import Batch, MicroBatch, Totals, sum_over_group
+from launcher.batching.batch import Batch, BatchCounts, MicroBatch, sum_over_group
 from launcher.checkpoint.state import NamedState
 from launcher.config.schema import Config
 from launcher.kernels.loss import Logits
@@ -41,8 +41,8 @@ class Preference(Objective):
     def flops(self, model: Flops) -> Flops:
         return model.with_forward_pass() if self.config.needs_reference else model
 
-    def count(self, totals: Totals) -> int:
-        return totals.documents // 2
+    def count(self, counts: BatchCounts) -> int:
+        return counts.documents // 2
 
     def loss(self, logits: Logits, batch: MicroBatch, factor: float, metrics: Metrics) -> Tensor:
         scores = logits.scores().logprob.double()

@@ -53,7 +53,7 @@ class Muon(torch.optim.Optimizer):
         self.matrices = sorted(filter(_is_split, matrices), key=lambda matrix: matrix.numel())
         self.local_experts = [matrix for matrix in matrices if not _is_split(matrix)]  # these need not travel
         own = [compat.local_region(matrix) for matrix in self.matrices]
-        self.regions = mesh.world.gather(own, self.group)
+        self.regions = mesh.world.all_gather_object(own, self.group)
         self.senders = [self._choose_senders(index) for index in range(len(self.matrices))]
         for matrix in matrices:
             self.state[matrix] = {"momentum": torch.zeros_like(matrix)}

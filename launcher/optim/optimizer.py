@@ -71,7 +71,7 @@ class Optimizer:
     def _build_custom(self, config: OptimConfig, mesh: Mesh) -> None:
         if mesh.shards * mesh.shape.tp == 1:  # full tensors, on which any optimizer works
             self.given = {name: nn.Parameter(local(parameter)) for name, parameter in self.given.items()}
-        mesh.world.together(partial(check_sharding_is_exact, config, self.given, mesh))
+        mesh.world.run_and_sync_errors(partial(check_sharding_is_exact, config, self.given, mesh))
         if self.given:  # a pipeline stage may be all frozen
             self.parts.append(build_custom_optimizer(config, parameter_groups(self.given, self.rates)))
 

@@ -176,7 +176,7 @@ def _spell_out_gathers(graph: fx.Graph) -> None:
 def async_tp_works(mesh: Mesh) -> bool:
     """Return True if the GPUs of each TP group are peers on one node, and pass a self-test. Collective."""
     world, tp, own = mesh.world, mesh.shape.tp, mesh.device.index
-    if world.highest(tasks_with_own_gpus(torch.cuda.device_count())) > 1:
+    if world.all_reduce_max(tasks_with_own_gpus(torch.cuda.device_count())) > 1:
         log.warning(
             "TP's traffic does not overlap compute, because Slurm hides each task's GPUs from the others. "
             "Ask for GPUs with --gpus-per-node, and not --gpus-per-task or --gpu-bind."
@@ -186,7 +186,7 @@ def async_tp_works(mesh: Mesh) -> bool:
     peers = world.per_node % tp == 0 and all(
         torch.cuda.can_device_access_peer(own, other) for other in others
     )
-    if world.highest(int(not peers)):
+    if world.all_reduce_max(int(not peers)):
         log.info("TP's traffic does not overlap compute: its GPUs are not peers on one node.")
         return False
     if obstacle := world.first(_test_async_tp(mesh)):

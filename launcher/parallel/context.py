@@ -58,7 +58,7 @@ class ContextSplit:
         return torch.cat([*chunks[::2], *chunks[::-2]], dim=1)
 
     def to_all_heads(self, x: Tensor) -> Tensor:
-        """Undo `to_full_sequences`. Collective."""
+        """Exchange all columns of this rank's heads for its own columns of all heads. Collective."""
         assert self.group
         if self.method == "ring":
             chunks = x.tensor_split(self.chunks, dim=1)

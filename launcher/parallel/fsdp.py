@@ -55,7 +55,7 @@ class ReshardPolicy:
 
 def device_memory(world: World) -> int:
     """Return the bytes of memory of the rank that has the least. Collective."""
-    return -world.highest(-own_memory(world.device, world.per_node))
+    return -world.all_reduce_max(-own_memory(world.device, world.per_node))
 
 
 def own_memory(device: torch.device, per_node: int) -> int:

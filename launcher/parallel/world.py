@@ -65,7 +65,7 @@ class World:
         """
         return _new_host_group(gathers)
 
-    def gather(self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
+    def all_gather_object(self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
         """Return every rank's value, on every rank of the world or of `group`. Collective."""
         group = group or self.host_group
         values: list[Any] = [None] * group.size()
@@ -75,26 +75,26 @@ class World:
     def gather_on_node(self, value: T) -> list[T]:
         """Return the values of the ranks on this rank's node. Collective over the whole world."""
         first = self.rank - self.rank % self.per_node
-        return self.gather(value)[first : first + self.per_node]
+        return self.all_gather_object(value)[first : first + self.per_node]
 
-    def highest(self, number: int) -> int:
+    def all_reduce_max(self, number: int) -> int:
         """Return the largest of the ranks' numbers. Collective."""
         return int(all_reduce(torch.tensor([number]), self.host_group, torch.maximum))
 
     def barrier(self) -> None:
         """Wait for all ranks. It uses connections that exist, where gloo's barrier would open more."""
-        self.highest(0)
+        self.all_reduce_max(0)
 
     def first(self, value: T | None) -> T | None:
         """Return the value of the lowest rank whose value is not None. Collective."""
-        claim = self.highest(0 if value is None else self.size - self.rank)
+        claim = self.all_reduce_max(0 if value is None else self.size - self.rank)
         if not claim:
             return None
         box = [value]
         dist.broadcast_object_list(box, src=self.size - claim, group=self.host_group)
         return box[0]
 
-    def together(self, work: Callable[[], T]) -> T:
+    def run_and_sync_errors(self, work: Callable[[], T]) -> T:
         """Run `work` on every rank; if any meets a LauncherError, all raise the first. Collective."""
         try:
             value = work()
@@ -105,9 +105,9 @@ class World:
             raise failure
         return value
 
-    def on_main(self, work: Callable[[], T]) -> T:
+    def run_on_rank0(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0, and give every rank its value or its LauncherError. Collective."""
-        box = [self.together(work if self.is_main else lambda: None)]
+        box = [self.run_and_sync_errors(work if self.is_main else lambda: None)]
         dist.broadcast_object_list(box, src=0, group=self.host_group)
         return box[0]  # type: ignore[return-value]
 

@@ -24,7 +24,7 @@ def choose_mesh(config: Config, world: World) -> MeshShape:
     if not config.mesh.planned or world.size == 1:
         return config.mesh.fit(world.size, world.per_node)
     cluster = replace(Cluster.like(world.device, world.per_node), memory=device_memory(world))
-    return world.on_main(partial(best_mesh, config, cluster, world.size))
+    return world.run_on_rank0(partial(best_mesh, config, cluster, world.size))
 
 
 def best_mesh(config: Config, cluster: Cluster, world: int) -> MeshShape:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from launcher.batching.batch import MicroBatch, Totals
+from launcher.batching.batch import BatchCounts, MicroBatch
 from launcher.common import compat
 from launcher.common.errors import LauncherError, UsageError, first_line
 from launcher.config.mesh import MeshShape
@@ -92,7 +92,7 @@ class BlockTraces:
         with self._tracing():
             tokens = torch.zeros(TRACED_BATCH, length, dtype=torch.int64)
             flat, layout = tokens.ravel(), Layout(tokens, tokens == 0, split)
-            batch = MicroBatch(tokens, tokens == 0, flat, flat, flat, layout, Totals(1, 1, 1, 1))
+            batch = MicroBatch(tokens, tokens == 0, flat, flat, flat, layout, BatchCounts(1, 1, 1, 1))
             run = partial(stage, tokens, batch, 1.0, Metrics())
             run()
             self._network.zero_grad()

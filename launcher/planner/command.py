@@ -127,7 +127,7 @@ def _main_table(planner: Planner, candidates: list[Candidate]) -> str:
     for number, candidate in enumerate(candidates, 1):
         strategy = candidate.strategy
         row = [number, strategy.shape, strategy.config.recompute.mode, _offload_name(strategy.config)]
-        row.append(f"{strategy.slicing.rows} × {strategy.slicing.count}")
+        row.append(f"{strategy.micro_shape.rows} × {strategy.micro_shape.count}")
         row += map(_gib, (candidate.memory.peak, candidate.headroom, candidate.host.total))
         row.append(f"~{_rounded(candidate.speed.seconds)}")
         hours = candidate.gpu_hours(tokens or 10**9)
@@ -221,10 +221,10 @@ def _gib(size: int) -> str:
 class _FakeWorld(World):
     """A world whose other ranks do not exist, and are taken to agree with this one."""
 
-    def gather(self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
+    def all_gather_object(self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
         return [value] * (group or self.host_group).size()
 
-    def highest(self, number: int) -> int:
+    def all_reduce_max(self, number: int) -> int:
         return number
 
 
@@ -275,8 +275,8 @@ def _fake_step(strategy: Strategy, rank: int) -> None:
     spec, mesh = replace(spec_without_data(config), branches=False), Mesh(strategy.shape, world)
     with _WithoutValues() as mode:  # building reads the mesh's own tensors, which must stay real
         model = shard_model(spec, config, mesh, cluster.memory)
-    ones = np.ones((len(model.slicer.rows), config.train.seq_len), dtype=np.int64)
-    batch = model.slicer.cut(Sequences(ones, ones, ones.cumsum(1) - 1), None)
+    ones = np.ones((len(model.batcher.rows), config.train.seq_len), dtype=np.int64)
+    batch = model.batcher.cut(Sequences(ones, ones, ones.cumsum(1) - 1), None)
     if strategy.shape.pp == 1:  # two micro-batches take every code path
         batch = replace(batch, micro_batches=batch.micro_batches[-2:])
     with mode.fake, mode:

@@ -216,7 +216,7 @@ class _Replay:
         if strategy.shape.pp > 1:
             self._pipeline()
         else:
-            if strategy.slicing.count > 1:
+            if strategy.micro_shape.count > 1:
                 policy = strategy.reshard_policy
                 self._forward()
                 self._backward(keep=policy.reshard_after_forward is False, reduce=not policy.whole_gradients)
@@ -246,7 +246,7 @@ class _Replay:
     def _pipeline(self) -> None:
         """Replay a pipelined step. Weights and gradients stay unsharded, and each transfer has a buffer."""
         strategy, pp_rank, pp = self.strategy, self.stage.pp_rank, self.strategy.shape.pp
-        count, stages = strategy.slicing.count, strategy.stages_per_rank
+        count, stages = strategy.micro_shape.count, strategy.stages_per_rank
         self.counter.add("buffers", strategy.transfers(self.stage) * strategy.hidden_bytes)
         ahead: float = pp - pp_rank  # micro-batches in flight before the first backward pass
         if stages > 1:

@@ -8,7 +8,7 @@ from itertools import product
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from launcher.batching.micro_batcher import Slicing
+from launcher.batching.micro_batcher import MicroBatchShape
 from launcher.common.errors import UsageError
 from launcher.config.mesh import DIMENSIONS, MeshConfig, MeshShape
 from launcher.config.schema import Config, FsdpConfig, OffloadConfig, RecomputeConfig, TrainConfig
@@ -192,11 +192,11 @@ class Planner:
         return degrees
 
     def strategy(self, config: Config, shape: MeshShape) -> Strategy:
-        slicing = Slicing.choose(config, shape, self.cluster.device_type)
+        micro_shape = MicroBatchShape.choose(config, shape, self.cluster.device_type)
         reshard_policy = ReshardPolicy.choose(
             config, shape, self.partition.size, self.cluster.memory, self.partition.expert_size
         )
-        return Strategy(config, shape, slicing, reshard_policy, self.traces, self.partition)
+        return Strategy(config, shape, micro_shape, reshard_policy, self.traces, self.partition)
 
     def evaluate(self, shape: MeshShape) -> Candidate:
         """Return the estimates for the config as it is, on this mesh."""
@@ -256,7 +256,7 @@ class Planner:
 
     def _micro_batches(self, shape: MeshShape) -> list[TrainConfig]:
         """Return the micro-batches to try: from four times the trainer's default, halving down to 1."""
-        train, usual = self.config.train, Slicing.choose(self.config, shape, self.cluster.device_type)
+        train, usual = self.config.train, MicroBatchShape.choose(self.config, shape, self.cluster.device_type)
         if "train.micro_batch" in self.stated:
             return [replace(train, micro_batch=train.micro_batch or usual.rows)]
         most = usual.rows * min(4, usual.count // shape.pp)

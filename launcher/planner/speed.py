@@ -46,7 +46,7 @@ def estimate_speed(strategy: Strategy) -> Speed:
 
 
 def _stage_speed(strategy: Strategy, stage: StageParameters) -> Speed:
-    cluster, shape, count = strategy.traces.cluster, strategy.shape, strategy.slicing.count
+    cluster, shape, count = strategy.traces.cluster, strategy.shape, strategy.micro_shape.count
     kinds = Counter(strategy.traces.kinds[block] for block in stage.blocks)
     compute = _compute_seconds(strategy, stage, kinds)
     inside = between = exposed = hidden = 0.0
@@ -81,7 +81,9 @@ def _compute_seconds(strategy: Strategy, stage: StageParameters, kinds: Counter[
         flops += (
             traces.outside_blocks().flops + extra * traces.outside_blocks().forward_flops
         ) / strategy.shape.tp
-    keys_seen = traces.spec.attention_pairs(np.arange(strategy.slicing.length)) / strategy.slicing.length
+    keys_seen = (
+        traces.spec.attention_pairs(np.arange(strategy.micro_shape.length)) / strategy.micro_shape.length
+    )
     for kind, blocks in kinds.items():
         trace = strategy.block(kind)
         # The backward pass is five matmuls to the forward's two.
@@ -93,12 +95,12 @@ def _compute_seconds(strategy: Strategy, stage: StageParameters, kinds: Counter[
     if moe:  # an expert's matmul has only the tokens that are routed to it
         routed = strategy.tokens / strategy.shape.tp * moe.active * strategy.shape.ep / moe.experts
         shortness += 0.5 / routed
-    return flops * strategy.tokens * strategy.slicing.count / rate * (1 + _HALF_SPEED_SIDE * shortness)
+    return flops * strategy.tokens * strategy.micro_shape.count / rate * (1 + _HALF_SPEED_SIDE * shortness)
 
 
 def _fsdp_rounds(strategy: Strategy) -> tuple[float, int]:
     """Return how often in a step FSDP gathers the weights, and how often it reduces their gradients."""
-    count, policy = strategy.slicing.count, strategy.reshard_policy
+    count, policy = strategy.micro_shape.count, strategy.reshard_policy
     forwards = 1 + strategy.traces.extra_forward_passes
     gathers, reductions = (forwards + 1) * count, count
     if strategy.shape.pp > 1:
@@ -114,7 +116,7 @@ def _step_traffic(strategy: Strategy, stage: StageParameters, kinds: Counter[int
     shape, shards, count, units = (
         strategy.shape,
         strategy.shards,
-        strategy.slicing.count,
+        strategy.micro_shape.count,
         len(stage.layers) + 1,
     )
     gathers, reductions = _fsdp_rounds(strategy)

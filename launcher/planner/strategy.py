@@ -7,7 +7,7 @@ from functools import cache
 
 from torch import nn
 
-from launcher.batching.micro_batcher import Slicing
+from launcher.batching.micro_batcher import MicroBatchShape
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.modeling.spec import ModelSpec
@@ -172,7 +172,7 @@ class Strategy:
 
     config: Config
     shape: MeshShape
-    slicing: Slicing
+    micro_shape: MicroBatchShape
     reshard_policy: ReshardPolicy
     traces: BlockTraces
     partition: Partition
@@ -225,7 +225,7 @@ class Strategy:
     @property
     def tokens(self) -> int:
         """The number of tokens in a rank's micro-batch. A tensor-parallel group shares the same ones."""
-        return self.slicing.rows * self.slicing.length // self.shape.cp
+        return self.micro_shape.rows * self.micro_shape.length // self.shape.cp
 
     @property
     def itemsize(self) -> int:
@@ -247,7 +247,7 @@ class Strategy:
     def transfers(self, stage: StageParameters) -> int:
         """Count a step's pipeline sends: each micro-batch on and its gradient back, except at the ends."""
         pipeline_ends = [stage.pp_rank == 0, stage.is_last].count(True)
-        return (2 * self.stages_per_rank - pipeline_ends) * self.slicing.count
+        return (2 * self.stages_per_rank - pipeline_ends) * self.micro_shape.count
 
     def block(self, index: int) -> Trace:
         return self.traces.block(index, self.shape, self.config.recompute.mode)

@@ -81,7 +81,7 @@ def restored(data: Any) -> Any:
 
 
 def is_unchanged(mark: re.Match[str]) -> bool:
-    """Return True if the variable of a mark still has the value that was stored."""
+    """Return True if the environment variable in an `<env:…>` mark still has the value that was stored."""
     value = os.environ.get(mark["name"])
     return value is not None and _fingerprint(mark["name"], value) == mark["fingerprint"]
 

@@ -42,7 +42,7 @@ class Metrics:
         """Return the total over all ranks, whichever names each has. Collective, and waits for the device."""
         own = {name: (float(total), float(self.counts[name])) for name, total in self.sums.items()}
         total = Metrics()
-        for found in world.gather(own):
+        for found in world.all_gather_object(own):
             for name, pair in found.items():
                 total.add(name, *pair)
         return total

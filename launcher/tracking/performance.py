@@ -76,7 +76,7 @@ class Meter:
 
     def read(self) -> dict[str, float]:
         """Return the figures since the last reading, evaluation and saving included. Collective."""
-        memory = self.world.highest(peak_memory(self.world.device))
+        memory = self.world.all_reduce_max(peak_memory(self.world.device))
         seconds = time.perf_counter() - self.since
         rate, flops = self.tokens / seconds, self.flops / seconds / self.world.size
         self.restart()

@@ -109,7 +109,7 @@ class Tracker:
         return logged.gathered(self.world).means()
 
     def _emit(self, record: Record) -> None:
-        self.world.together(partial(self._write, record))
+        self.world.run_and_sync_errors(partial(self._write, record))
 
     def _write(self, record: Record) -> None:
         if not self.world.is_main:

@@ -63,7 +63,7 @@ def check_visible(folder: Location, world: World) -> None:
             write_atomically(folder / name, "")
         return name
 
-    probe = world.on_main(write_probe)
+    probe = world.run_on_rank0(write_probe)
     try:
         _check_all_see(folder, probe, world)
     finally:
@@ -81,7 +81,7 @@ def _check_source_visible(config: Config, world: World) -> None:
                 return location(source)
         return None
 
-    if folder := world.on_main(find):
+    if folder := world.run_on_rank0(find):
         _check_all_see(folder, "config.yaml", world)
 
 
@@ -92,7 +92,11 @@ def _check_all_see(folder: Location, name: str, world: World) -> None:
         except OSError:
             return True
 
-    blind = [node for node in world.gather(world.node if world.together(is_blind) else None) if node]
+    blind = [
+        node
+        for node in world.all_gather_object(world.node if world.run_and_sync_errors(is_blind) else None)
+        if node
+    ]
     if blind:
         fix = "Keep the run in a folder that all nodes mount at the same path, or at a bucket's URL."
         if is_url(folder):
@@ -102,7 +106,7 @@ def _check_all_see(folder: Location, name: str, world: World) -> None:
 
 def _compare(facts: Mapping[str, _Fact] | None, world: World, fix: str) -> None:
     """Raise on every rank if the facts of any differ from rank 0's. A rank with None takes no part."""
-    first = world.on_main(lambda: facts) or {}
+    first = world.run_on_rank0(lambda: facts) or {}
 
     def check() -> None:
         if facts is None:
@@ -123,7 +127,7 @@ def _compare(facts: Mapping[str, _Fact] | None, world: World, fix: str) -> None:
                 f"Rank {world.rank}, on {world.node}, differs from rank 0: {some(differences, '; ')}. {fix}"
             )
 
-    world.together(check)
+    world.run_and_sync_errors(check)
 
 
 def _settings(config: Config) -> dict[str, _Fact]:

@@ -5,7 +5,7 @@ import logging
 import shlex
 from dataclasses import asdict, replace
 
-from launcher.batching.micro_batcher import Slicer
+from launcher.batching.micro_batcher import MicroBatcher
 from launcher.checkpoint.resume import StartingPoint
 from launcher.common.messages import counted
 from launcher.config.schema import Config, describe_learning_rate
@@ -37,7 +37,7 @@ def log_start(config: Config, model: ShardedModel, start: StartingPoint, length:
         f"Run:    {config.run.dir}",
         f"Mesh:   {model.mesh.shape.describe(config.mesh)} on {ranks}",
         f"Model:  {size} parameters, computing in {compute}",
-        *_describe_batches(model.slicer, start.checkpoint.progress.step + 1 if start.checkpoint else 1),
+        *_describe_batches(model.batcher, start.checkpoint.progress.step + 1 if start.checkpoint else 1),
         *length,
         f"Optim:  {config.optim.name}, {describe_learning_rate(config, model.spec.width)}",
         *_describe_trained_tokens(config, model),
@@ -47,13 +47,13 @@ def log_start(config: Config, model: ShardedModel, start: StartingPoint, length:
         log.info("%s", line)
 
 
-def _describe_batches(slicer: Slicer, first_step: int) -> list[str]:
+def _describe_batches(batcher: MicroBatcher, first_step: int) -> list[str]:
     def describe(step: int) -> str:
-        own = slicer.of_step(step)
+        own = batcher.of_step(step)
         turns = f"{own.micro_rows} at a time, {counted(own.count, 'time')} a step"
         return f"{counted(own.global_batch, 'row')} of {own.seq_len} tokens; a rank takes {turns}"
 
-    later = [entry.step for entry in slicer.config.train.batch_ramp if entry.step > first_step]
+    later = [entry.step for entry in batcher.config.train.batch_ramp if entry.step > first_step]
     return [f"Batch:  {describe(first_step)}", *(f"        from step {n:,}, {describe(n)}" for n in later)]
 
 

@@ -49,8 +49,8 @@ def build_model(
 ) -> ShardedModel:
     """Return the config's model on a mesh of that shape, with its weights not yet loaded. Collective."""
     with working():
-        spec = world.together(partial(build, config, vocab_size))
+        spec = world.run_and_sync_errors(partial(build, config, vocab_size))
     if spec.moe:
         shape = config.mesh.with_experts(shape, spec.moe.experts)
     mesh = Mesh(shape, world)
-    return world.together(partial(shard_model, spec, config, mesh, device_memory(world)))
+    return world.run_and_sync_errors(partial(shard_model, spec, config, mesh, device_memory(world)))

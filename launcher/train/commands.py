@@ -31,8 +31,10 @@ def evaluate(config: Config, eval_dataset: Any = None) -> dict[str, Any]:
         if config.resume in ("auto", "never"):
             config, checkpoint, step = with_pins(config, world), None, 0
             with working():
-                config = world.together(partial(with_untied_head, with_adapter_keys(config, world)))
-                vocab_size = world.together(partial(fixed_vocab_size, config))
+                config = world.run_and_sync_errors(
+                    partial(with_untied_head, with_adapter_keys(config, world))
+                )
+                vocab_size = world.run_and_sync_errors(partial(fixed_vocab_size, config))
         else:
             checkpoint = find_checkpoint(config.resume, world)
             check_same_model(checkpoint, config)
@@ -47,18 +49,18 @@ def _validate(
     config: Config, world: World, checkpoint: Checkpoint | None, vocab_size: int | None, dataset: Any
 ) -> dict[str, Any]:
     with working():
-        max_length = world.together(partial(_max_length, config, checkpoint, dataset))
+        max_length = world.run_and_sync_errors(partial(_max_length, config, checkpoint, dataset))
     position = checkpoint.data if checkpoint else None
     validation = open_validation(config, world, vocab_size, None, dataset, position, max_length)
     if validation.seq_len != config.train.seq_len:
         config = _with_seq_len(config, validation.seq_len, world.size)
     with working():
-        spec = world.together(partial(build_spec, config, vocab_size or 0))
+        spec = world.run_and_sync_errors(partial(build_spec, config, vocab_size or 0))
     if spec.no_packing_reason and config.data.packing == "auto":  # it would mix the examples of a sequence
         config = replace(config, data=replace(config.data, packing="none"))
         validation = replace(validation, packing="none")
     model = build_model(config, world, fit_mesh(config, world), vocab_size or 0, lambda *_: spec)
-    world.together(partial(load_weights, model, checkpoint))
+    world.run_and_sync_errors(partial(load_weights, model, checkpoint))
     return validate(model, validation)
 
 

@@ -72,20 +72,20 @@ def _score(
     model: ShardedModel, data: ValidationData, between_batches: Callable[[], None]
 ) -> tuple[Metrics, int]:
     """Evaluate in global batches. Return the metrics and the number of labelled tokens."""
-    slicer, world = model.slicer, model.mesh.world
+    batcher, world = model.batcher, model.mesh.world
     metrics, tokens, own_bytes = Metrics(), 0, 0.0
-    for first in range(0, len(data), slicer.global_batch):
+    for first in range(0, len(data), batcher.global_batch):
         if first:
             between_batches()
-        own = data.take(range(first + slicer.rows.start, min(first + slicer.rows.stop, len(data))))
-        batch = slicer.cut(own, world.host_group)
+        own = data.take(range(first + batcher.rows.start, min(first + batcher.rows.stop, len(data))))
+        batch = batcher.cut(own, world.host_group)
         model.score(batch, metrics)
-        tokens += batch.totals.labelled
+        tokens += batch.counts.labelled
         own_bytes += data.scored_bytes(own)
     metrics = metrics.gathered(world)
     if tokens and model.objective.is_log_likelihood:
         # The ranks of a CP, TP or pipeline group take the same sequences, which must count once.
-        bytes_by_share = dict(world.gather((slicer.rows, own_bytes)))
+        bytes_by_share = dict(world.all_gather_object((batcher.rows, own_bytes)))
         metrics.add(_BITS_PER_BYTE, metrics.sums["loss"] / math.log(2), sum(bytes_by_share.values()))
     return metrics, tokens
 
@@ -98,7 +98,7 @@ def check_tasks(config: Config, corpus: Corpus, world: World) -> None:
         raise UsageError("eval.tasks scores the last checkpoint; leave it out, or set checkpointing=async.")
     if corpus.tokenizer is None and not config.model.path:
         raise UsageError("eval.tasks are texts, and this run is given token ids; set data.tokenizer.")
-    world.together(lambda: world.is_main and load_tasks(config))
+    world.run_and_sync_errors(lambda: world.is_main and load_tasks(config))
 
 
 def score_at_end(config: Config, result: Result, tracker: Tracker, stop: Stop) -> Result:
@@ -109,7 +109,7 @@ def score_at_end(config: Config, result: Result, tracker: Tracker, stop: Stop) -
     world, run = tracker.world, tracker.directory
     if not config.eval.tasks or result.status != "completed":
         return result
-    if world.on_main(partial(_is_scored, config, run, result.step)):
+    if world.run_on_rank0(partial(_is_scored, config, run, result.step)):
         return result
     log.info("Scoring %s", ", ".join(config.eval.tasks))
 
@@ -124,7 +124,7 @@ def score_at_end(config: Config, result: Result, tracker: Tracker, stop: Stop) -
     except Interrupted:
         return replace(result, status="stopped", reason=stop.agreed(save_failed=False), preempted=True)
     tracker.record_evaluation({"step": record.step, **record.metrics()})
-    world.on_main(partial(_save_record, run, record))
+    world.run_on_rank0(partial(_save_record, run, record))
     return result
 
 
@@ -142,7 +142,7 @@ def score_with_tasks(
     record, data = score_tasks(config, checkpoint, vocab_size, world), config.data
     if checkpoint:
         try:
-            world.on_main(partial(_save_record_if_in_a_run, checkpoint, record))
+            world.run_on_rank0(partial(_save_record_if_in_a_run, checkpoint, record))
         except LauncherError as error:  # as in another's run, which is only to read
             log.warning("The scores are not kept with the run: %s", error.__cause__ or error)
     elif data.source == "stdlib" and not (data.eval_path or data.eval_sets):

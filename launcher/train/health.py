@@ -60,7 +60,7 @@ class Stop:
         The same all-reduce settles `is_save_due`, since the ranks' clocks differ.
         """
         is_late = time.monotonic() >= self.save_by
-        number, is_due = divmod(self.world.highest(2 * self._own_reason(save_failed) + is_late), 2)
+        number, is_due = divmod(self.world.all_reduce_max(2 * self._own_reason(save_failed) + is_late), 2)
         self.is_save_due = bool(is_due)
         if not number:
             return None

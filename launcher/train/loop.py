@@ -95,7 +95,7 @@ class Loop:
             log.warning("%s", outage)
             raise _Stopped("an outage of the data's server") from None
         result = self.train_step(batch, progress, partial(self._call, "before_update", step=step))
-        self.tracker.meter.add(batch.totals.tokens, batch.totals.attention_pairs)
+        self.tracker.meter.add(batch.counts.tokens, batch.counts.attention_pairs)
         # Every rank must leave on the same step.
         interrupted = self.stop.agreed(self.checkpoints.has_failed())
         self._call("function", result, step=step)
@@ -246,7 +246,7 @@ class GarbageCollector:
         gc.collect(1)
         allocated = self._allocated()
         self.lowest = min(self.lowest, allocated)
-        if self.world.highest(int(step % FULL_EVERY == 0 or allocated > self.lowest + MAX_GROWTH)):
+        if self.world.all_reduce_max(int(step % FULL_EVERY == 0 or allocated > self.lowest + MAX_GROWTH)):
             gc.collect()
             self.lowest = self._allocated()
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from launcher.batching.batch import Batch, MicroBatch
-from launcher.batching.micro_batcher import Slicer
+from launcher.batching.micro_batcher import MicroBatcher
 from launcher.common import compat
 from launcher.common.errors import UsageError
 from launcher.config.mesh import MeshShape
@@ -36,9 +36,9 @@ from launcher.train.stage import Stage
 class ShardedModel:
     """This rank's part of a model. Its weights are allocated, and have no values until they are loaded."""
 
-    def __init__(self, spec: ModelSpec, config: Config, slicer: Slicer, memory: int) -> None:
+    def __init__(self, spec: ModelSpec, config: Config, batcher: MicroBatcher, memory: int) -> None:
         """Shard the spec's network in place. `memory` is a device's, in bytes. Collective."""
-        self.spec, self.config, self.slicer, self.mesh = spec, config, slicer, slicer.mesh
+        self.spec, self.config, self.batcher, self.mesh = spec, config, batcher, batcher.mesh
         self.dtype = compute_dtype(config.precision, self.mesh.device)
         self.state_device = torch.device("cpu") if config.offload.parameters else self.mesh.device
         self.size = sum(parameter.numel() for parameter in spec.network.parameters())
@@ -211,13 +211,13 @@ class ShardedModel:
 class PipelinedModel(ShardedModel):
     """A model that is cut into pipeline stages, of which this rank holds one or more."""
 
-    def __init__(self, spec: ModelSpec, config: Config, slicer: Slicer, memory: int) -> None:
+    def __init__(self, spec: ModelSpec, config: Config, batcher: MicroBatcher, memory: int) -> None:
         from launcher.parallel.pipeline import Pipeline  # slow to import
 
-        super().__init__(spec, config, slicer, memory)
+        super().__init__(spec, config, batcher, memory)
         dtype = torch.float32 if spec.fp32_residual else self.dtype
         hidden = torch.empty(
-            len(slicer.columns) // self.mesh.shape.tp, spec.width, dtype=dtype, device="meta"
+            len(batcher.columns) // self.mesh.shape.tp, spec.width, dtype=dtype, device="meta"
         )
         # The first stage and the last each hold a tied embedding, and keep them equal by equal updates.
         self.tied = next((first for name, first in self.names.items() if name != first), "")
@@ -246,7 +246,7 @@ class PipelinedModel(ShardedModel):
 def shard_model(spec: ModelSpec, config: Config, mesh: Mesh, memory: int | None = None) -> ShardedModel:
     """Place a model on the mesh for training or evaluation. Collective."""
     kind = PipelinedModel if mesh.shape.pp > 1 else ShardedModel
-    return kind(spec, config, Slicer(config, mesh, spec), memory or fsdp.device_memory(mesh.world))
+    return kind(spec, config, MicroBatcher(config, mesh, spec), memory or fsdp.device_memory(mesh.world))
 
 
 def check_techniques(spec: ModelSpec, config: Config, shape: MeshShape) -> None:

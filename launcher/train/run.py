@@ -114,7 +114,7 @@ class _Run:
             self.failures = FailureRecorder(config, self.directory, world, self._reached, log_file)
             with watchdog.reporting_to(self.failures.report_stall), self.failures:
                 result = self._train(stop, watchdog, lock)
-                world.on_main(partial(self._record, result))
+                world.run_on_rank0(partial(self._record, result))
             self.tracker.finish(result.exit_status)
             log_summary(self.config, result, world)
         return result
@@ -154,15 +154,15 @@ class _Run:
         if warning := unused_gpu(self.config.run.device):
             log.warning("%s", warning)
         with working():
-            callbacks = world.together(self._import_user_code)
+            callbacks = world.run_and_sync_errors(self._import_user_code)
         start = self._find_start()
         with working():
             self.config = with_adapter_keys(self.config, world)
             self.shape = self.choose_mesh(self.config, world)
-            fixed = world.together(partial(fixed_vocab_size, self.config))
+            fixed = world.run_and_sync_errors(partial(fixed_vocab_size, self.config))
         self._prepare_data(start, fixed)
         validation = self._validation_hash(start)
-        world.on_main(partial(check_changes, self.config, start, validation))
+        world.run_on_rank0(partial(check_changes, self.config, start, validation))
         vocab_size = self._settle_vocabulary(start, fixed or self.corpus.vocab_size)
 
         model = build_model(self.config, world, self.shape, vocab_size, self.build)
@@ -170,19 +170,21 @@ class _Run:
         train_step = TrainStep(model, self.config)
         config = self.config = replace(self.config, optim=train_step.config.optim)
         batches = self.batches = model.objective.batch_source(self.corpus.train, model, last_step(config))
-        state = world.together(partial(self._load_state, train_step, batches, start, vocab_size, callbacks))
+        state = world.run_and_sync_errors(
+            partial(self._load_state, train_step, batches, start, vocab_size, callbacks)
+        )
         log_start(config, model, start, describe_length(config, self.corpus.sizes, self.progress))
         if start.checkpoint:
             resume_schedule(config, start.checkpoint, self.progress)
         warn_of_few_steps(config, self.progress)
-        world.on_main(partial(warn_of_added_tokens, config, model.spec, start))
+        world.run_on_rank0(partial(warn_of_added_tokens, config, model.spec, start))
 
         self._adopt(start, validation, model.spec)
         meter = Meter(world, model.dtype, model.flops)
         with watchdog.allowing(CONNECTING_SECONDS):
             self.tracker = stack.enter_context(Tracker(config, self.directory, meter, self.progress.step))
             world.barrier()  # the other ranks wait here too
-        *past_scores, scores = world.on_main(partial(scores_by_ranking, self.directory))
+        *past_scores, scores = world.run_on_rank0(partial(scores_by_ranking, self.directory))
         checkpoints = stack.enter_context(
             Checkpoints(config, self.directory, world, self._kept_steps(past_scores))
         )
@@ -202,7 +204,7 @@ class _Run:
             watchdog,
             callbacks,
             scores,
-            max(world.on_main(partial(ranking_starts, self.directory)), default=0),
+            max(world.run_on_rank0(partial(ranking_starts, self.directory)), default=0),
         )
 
     def _find_start(self) -> StartingPoint:
@@ -218,7 +220,7 @@ class _Run:
         self.config = with_pins(config, world, *earlier)
         if start.weights:
             with working():
-                self.config = world.together(partial(begin_stage, self.config, start.weights))
+                self.config = world.run_and_sync_errors(partial(begin_stage, self.config, start.weights))
                 start = replace(start, notes=describe_stage(self.config, start.weights))
         return start
 
@@ -230,29 +232,31 @@ class _Run:
         )
         if checkpoint:
             self.progress = checkpoint.progress  # which a failure of the next line reports
-            self.progress = world.together(partial(resume_progress, config, checkpoint, self.corpus))
+            self.progress = world.run_and_sync_errors(
+                partial(resume_progress, config, checkpoint, self.corpus)
+            )
         check_has_validation(config, self.corpus.validation)
         check_tasks(config, self.corpus, world)
         self.progress.epoch_rows = epoch_rows(config, self.corpus.sizes)
-        self.config = world.together(partial(with_steps, config, self.progress, checkpoint))
+        self.config = world.run_and_sync_errors(partial(with_steps, config, self.progress, checkpoint))
 
     def _settle_vocabulary(self, start: StartingPoint, needed: int) -> int:
-        """Return the vocabulary's size. For a new run, also settle the keys about the head's rows."""
+        """Return the vocabulary's size. For a new run, also fill in `model.untie_head` and `lora.token_ids`."""
         world = self.world
-        vocab_size = world.together(partial(choose_vocab_size, self.config, needed, start))
+        vocab_size = world.run_and_sync_errors(partial(choose_vocab_size, self.config, needed, start))
         if start.checkpoint:
             return vocab_size
         with working():
             if not start.weights:
-                self.config = world.together(partial(with_untied_head, self.config))
+                self.config = world.run_and_sync_errors(partial(with_untied_head, self.config))
             choose = partial(with_token_ids, self.config, start.weights, vocab_size, is_chat=self.corpus.chat)
-            self.config = replace(self.config, lora=world.on_main(choose).lora)
+            self.config = replace(self.config, lora=world.run_on_rank0(choose).lora)
         return vocab_size
 
     def _kept_steps(self, past_scores: list[Scores]) -> list[int]:
         """Return the steps whose checkpoints are never pruned: the ends and the bests of earlier phases."""
         kept = [phase.step for phase in self.progress.phases]
-        kept += self.world.on_main(partial(final_steps, self.directory))
+        kept += self.world.run_on_rank0(partial(final_steps, self.directory))
         for scores in past_scores:
             kept += best_steps(scores)[: self.config.checkpointing.best_count]
         return kept
@@ -291,9 +295,9 @@ class _Run:
         self.failures.has_begun = True
         if is_first_local_rank():  # each node may have a home folder of its own
             remember_destinations(self.config)
-        world.on_main(self.failures.log_file.open)
-        world.on_main(partial(adopt, self.directory, start, self.config, launch, world))
-        world.on_main(partial(self._keep_inputs, spec, afresh=start.checkpoint is None))
+        world.run_on_rank0(self.failures.log_file.open)
+        world.run_on_rank0(partial(adopt, self.directory, start, self.config, launch, world))
+        world.run_on_rank0(partial(self._keep_inputs, spec, afresh=start.checkpoint is None))
 
     def _keep_inputs(self, spec: ModelSpec, *, afresh: bool) -> None:
         with writing(self.directory.inputs_dir):

@@ -52,7 +52,7 @@ class Stage(nn.Module):
     def forward(self, inputs: Tensor, batch: MicroBatch, scale: float, metrics: Metrics) -> Tensor:
         """Return `scale` × this micro-batch's share of the loss, or on an earlier stage the hidden states."""
         progress.tick()
-        count = max(1, self.objective.count(batch.totals))
+        count = max(1, self.objective.count(batch.counts))
         self.terms = LossTerms(batch, scale, count, metrics, self.tp_rank, self.tp_size)
         if self.balancer:
             self.balancer.begin(batch.layout, batch.is_text.chunk(self.tp_size, dim=1)[self.tp_rank])
@@ -109,7 +109,7 @@ class LossTerms:
         if not terms or not isinstance(output, Tensor):  # an enclosing module will take them
             return output
         is_text = self.batch.is_text.chunk(self.tp_size, dim=1)[self.tp_rank]
-        tokens = max(1, self.batch.totals.tokens)
+        tokens = max(1, self.batch.counts.tokens)
         for name, values, weight in terms:
             self._check(name, values, is_text)
             total = values.detach().where(is_text, 0).sum(dtype=torch.float64)

@@ -83,11 +83,11 @@ class TrainStep:
                 cause = f"its gradient's norm is {norm:.4g}, and train.skip_norm_ratio allows {limit:.4g}"
         progress.step = step
         progress.rows += self.config.train.batch_at(step)  # of the data; a batch source may make more
-        progress.tokens += batch.totals.tokens
+        progress.tokens += batch.counts.tokens
         progress.loss = loss if math.isfinite(loss) else None
         progress.eval_loss = None
         skipped = not finite or cause is not None
-        return StepResult(step, loss, norm, lr, batch.id, batch.totals.tokens, skipped, metrics, cause)
+        return StepResult(step, loss, norm, lr, batch.id, batch.counts.tokens, skipped, metrics, cause)
 
     def forward_backward(self, batch: Batch, step: int) -> tuple[float, float, dict[str, float]]:
         """Compute the gradient only. Return the loss, the gradient's norm and other metrics. Collective."""

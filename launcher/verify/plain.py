@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from launcher.batching.batch import Totals
+from launcher.batching.batch import BatchCounts
 from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.weights import load_parameters
 from launcher.config.schema import Config, with_learning_rate
@@ -117,7 +117,7 @@ class PlainTrainer:
         is_label = batch.labels != IGNORE
         documents = batch.documents + np.arange(len(batch.tokens))[:, None] * batch.tokens.shape[1]
         counts = int(batch.is_text.sum()), int(is_label.sum()), len(np.unique(documents[is_label]))
-        totals = Totals(*counts, attention_pairs=0)
+        totals = BatchCounts(*counts, attention_pairs=0)
         indices = range(len(batch.tokens))
         references = []
         if self.initial:
@@ -152,7 +152,7 @@ class PlainTrainer:
             weight.sub_(lr * rates.lr_scale * (rates.weight_decay * weight + size * direction))
 
     def _score(
-        self, batch: Sequences, index: int, documents: NDArray, totals: Totals
+        self, batch: Sequences, index: int, documents: NDArray, totals: BatchCounts
     ) -> tuple[Tokens, Tensor | int]:
         """Return the labelled tokens of one sequence, and its share of the terms that the model adds."""
 

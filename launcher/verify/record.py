@@ -112,13 +112,13 @@ class Recording:
 def record(config: Config, folder: Path | None) -> Recording:
     """Record the steps on the user's mesh, in rank 0's `folder`. Collective."""
     with join_world(config.run) as world:
-        shared = world.gather(folder)[0]
+        shared = world.all_gather_object(folder)[0]
         assert shared is not None
-        if not all(world.gather(shared.is_dir())):
+        if not all(world.all_gather_object(shared.is_dir())):
             raise UsageError(f"Not every node sees {shared}; start verify in a folder that they all share.")
         compute_dtype(config.precision, world.device)
         shape = choose_mesh(config, world)
-        layers = world.on_main(partial(_choose_layers, config, shape, world))
+        layers = world.run_on_rank0(partial(_choose_layers, config, shape, world))
         recording = Recording(shared / "mesh", shape, world.device.type, *layers)
         return _train(shortened(config, str(recording.folder)), recording)
 
@@ -147,7 +147,7 @@ def _train(config: Config, recording: Recording) -> Recording:
 
     def write(loop: Loop, kind: str, step: int, tensors: Mapping[str, torch.Tensor]) -> None:
         world = loop.train_step.model.mesh.world
-        world.together(partial(recording.snapshot(kind, step).write, world.rank, tensors))
+        world.run_and_sync_errors(partial(recording.snapshot(kind, step).write, world.rank, tensors))
 
     def write_state(loop: Loop) -> None:
         step = loop.state.progress.step

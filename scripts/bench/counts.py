@@ -96,8 +96,8 @@ def step(world: World, overrides: str) -> list[str]:
     model = shard_model(build_spec(config, 0), config, _mesh(config.mesh.fit(world.size), world))
     for parameter in model.parameters.values():
         local(parameter).zero_()
-    ones = np.ones((len(model.slicer.rows), config.train.seq_len), dtype=np.int64)
-    batch = model.slicer.cut(Sequences(ones, ones, ones.cumsum(1) - 1), world.host_group)
+    ones = np.ones((len(model.batcher.rows), config.train.seq_len), dtype=np.int64)
+    batch = model.batcher.cut(Sequences(ones, ones, ones.cumsum(1) - 1), world.host_group)
     train_step = TrainStep(model, config)
 
     def noting(owner: Any, method: str, event: str) -> None:

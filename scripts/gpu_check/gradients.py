@@ -63,7 +63,7 @@ def compare(config: Config, mesh: Mesh) -> Comparison:
     if model.balancer and model.dtype != torch.float32 and mesh.world.size == 1:
         routing = SameRouting(model.balancer)
     graphs_before = counters["stats"]["unique_graphs"]
-    batch = model.slicer.cut(part_of(rows, model.slicer.rows), mesh.world.host_group)
+    batch = model.batcher.cut(part_of(rows, model.batcher.rows), mesh.world.host_group)
     loss, _, _ = TrainStep(model, config).forward_backward(batch, step=1)
     with routing or nullcontext():
         true_loss = plain.forward_backward(rows)

@@ -56,7 +56,7 @@ def by_one_process(config):
 
 def measure(world, config, true_loss, gradients, after):
     model = build(world, config)
-    batch = model.slicer.cut(part_of(rows(), model.slicer.rows), world.host_group)
+    batch = model.batcher.cut(part_of(rows(), model.batcher.rows), world.host_group)
     step = TrainStep(model, config)
     loss, norm, metrics = step.forward_backward(batch, 1)
     true_norm = torch.nn.utils.get_total_norm(list(map(torch.tensor, gradients.values()))).item()
@@ -80,7 +80,7 @@ def with_one_expert_in_use(world):
     model = build(world, configure("built-in mesh.ep=4 model.active_experts=1 moe.balance=none"))
     for bias in model.buffers().values():
         bias[0] = 9
-    batch = model.slicer.cut(part_of(rows(), model.slicer.rows), world.host_group)
+    batch = model.batcher.cut(part_of(rows(), model.batcher.rows), world.host_group)
     *_, metrics = TrainStep(model, model.config).forward_backward(batch, 1)
     return metrics["moe_imbalance"], bool(local(model.trainable["layers.0.mlp.experts.down_proj"].grad).any())
 

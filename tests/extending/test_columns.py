@@ -64,7 +64,7 @@ def by_plain_torch(config, records):
 
 def one_step(world, config, gradients):
     corpus, model = open_corpus(config, world, VOCAB), build(world, config)
-    batch = model.slicer.cut(corpus.train.batch(1, model.slicer.rows), world.host_group)
+    batch = model.batcher.cut(corpus.train.batch(1, model.batcher.rows), world.host_group)
     loss, _, _ = TrainStep(model, config).forward_backward(batch, 1)
     return loss, max(relative_error(p.grad, torch.tensor(gradients[n])) for n, p in model.trainable.items())
 

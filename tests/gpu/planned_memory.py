@@ -53,18 +53,18 @@ def measure(world, config):
     with measuring() as usage:
         model = shard_model(spec_without_data(config), config, Mesh(config.mesh.fit(world.size), world))
         step, progress = TrainStep(model, config), Progress()
-        rows = random_rows(len(model.slicer.rows), config.train.seq_len, config.model.vocab_size)
+        rows = random_rows(len(model.batcher.rows), config.train.seq_len, config.model.vocab_size)
         rows.labels[:] = rows.tokens  # as in pretraining, every token has a label
         with allocating_as_inductor():
             for _ in range(2):
-                step(model.slicer.cut(rows, world.host_group), progress)
+                step(model.batcher.cut(rows, world.host_group), progress)
     return usage.peak
 
 
 def _on_rank(world, configs):
     with mock.patch.dict(loss._LOGITS_AT_ONCE, cuda=loss._LOGITS_AT_ONCE["cuda"] // 64):
         return [
-            (estimate_here(config, world.size).device_bytes, world.highest(measure(world, config)))
+            (estimate_here(config, world.size).device_bytes, world.all_reduce_max(measure(world, config)))
             for config in configs
         ]
 

@@ -33,7 +33,7 @@ def with_a_failing_backward_graph(world, config, expected):
         return real(graph, inputs, **options)
 
     model, warnings = build(world, config), BufferingHandler(10)
-    batch = model.slicer.cut(part_of(rows(), model.slicer.rows), world.host_group)
+    batch = model.batcher.cut(part_of(rows(), model.batcher.rows), world.host_group)
     step = TrainStep(model, config)
     with (
         mock.patch.object(compiler, "runnable", compile_graph),

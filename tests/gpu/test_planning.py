@@ -17,8 +17,8 @@ def check_estimates(world):
     usual, huge = map(estimate_here, configs)
     sharded = estimate_here(configs[0], ranks=4)
     assert torch.distributed.get_pg_count() == before
-    assert (usual.strategy.slicing.rows, usual.fits) == (2, True)
-    assert (huge.strategy.slicing.rows, huge.fits) == (64, False)
+    assert (usual.strategy.micro_shape.rows, usual.fits) == (2, True)
+    assert (huge.strategy.micro_shape.rows, huge.fits) == (64, False)
     assert usual.memory.optimizer == 8 * 1_235_814_400 == 4 * sharded.memory.optimizer
     assert 0 < usual.mfu < 1 and sharded.tokens_per_s > 3 * usual.tokens_per_s
 

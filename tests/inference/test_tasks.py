@@ -195,7 +195,7 @@ def test_the_generators_are_left_as_they_were(run_dir, folder):
 
 def _train_and_stop(world, corpus, root, tasks):
     def start(line):
-        return attempt(run, world.on_main(partial(config_of, corpus, line))).value
+        return attempt(run, world.run_on_rank0(partial(config_of, corpus, line))).value
 
     def terminating(predictor, pairs):
         if world.rank == 1:

@@ -30,7 +30,7 @@ def job(case, folders):
 
 def measure(world, config, true_loss, gradients):
     model = build(world, config)
-    batch = model.slicer.cut(part_of(rows(), model.slicer.rows), world.host_group)
+    batch = model.batcher.cut(part_of(rows(), model.batcher.rows), world.host_group)
     loss, norm, _ = TrainStep(model, config).forward_backward(batch, 1)
     true_norm = torch.nn.utils.get_total_norm(list(map(torch.tensor, gradients.values()))).item()
     errors = {

@@ -214,7 +214,7 @@ def test_an_adapter_beside_the_weights_is_applied_as_by_transformers(families, r
 
 
 def _train_each(world, commands):
-    return [attempt(run, world.on_main(lambda: launcher.load_config(words))).value for words in commands]  # noqa: B023
+    return [attempt(run, world.run_on_rank0(lambda: launcher.load_config(words))).value for words in commands]  # noqa: B023
 
 
 TRAINED = ("patterns", "tied-tokens", "grown", "tied-ends", "experts")

@@ -35,7 +35,7 @@ def tables(run_dir):
 
 def _run_lines(world, lines):
     def run(line):
-        return launcher.Trainer(world.on_main(lambda: load_config(line.split()))).run()
+        return launcher.Trainer(world.run_on_rank0(lambda: load_config(line.split()))).run()
 
     return [attempt(run, line) for line in lines]
 

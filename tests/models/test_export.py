@@ -68,7 +68,9 @@ TOKENS = list(b"a mesh of ranks")
 
 
 def _run_each(world, commands):
-    return [attempt(run, world.on_main(partial(launcher.load_config, words))).value for words in commands]
+    return [
+        attempt(run, world.run_on_rank0(partial(launcher.load_config, words))).value for words in commands
+    ]
 
 
 @pytest.fixture(scope="module")

@@ -52,7 +52,7 @@ def _train_own_models(world, arguments, root, meshes):
     with contextlib.chdir(EXAMPLES):
         for name, mesh in meshes.items():
             words = ["model=my_model", *arguments, *mesh.split(), f"run.dir={root / name}"]
-            launcher.Trainer(world.on_main(partial(launcher.load_config, words, config_dir="."))).run()
+            launcher.Trainer(world.run_on_rank0(partial(launcher.load_config, words, config_dir="."))).run()
     launcher.Trainer(launcher.load_config([*RECURRENT, *arguments, f"run.dir={root}/rnn{world.size}"])).run()
 
 

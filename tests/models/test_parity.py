@@ -112,7 +112,7 @@ def measure(world, config, true_loss, expected):
     model = build(world, config)
     adapters = {name: parameter for name, parameter in model.trainable.items() if "lora_" in name}
     fill(adapters, lambda name, region: adapter_values(name, adapters[name].shape)[region])
-    batch = model.slicer.cut(part_of(rows_for(config), model.slicer.rows), world.host_group)
+    batch = model.batcher.cut(part_of(rows_for(config), model.batcher.rows), world.host_group)
     loss, *_ = TrainStep(model, config).forward_backward(batch, 1)
     found = {name.removeprefix("model."): p.grad for name, p in model.trainable.items()}
     assert config.mesh.pp != 1 or found.keys() == expected.keys()

@@ -20,7 +20,9 @@ NARROW = (
 
 
 def _run_each(world, commands):
-    return [launcher.Trainer(world.on_main(partial(launcher.load_config, words))).run() for words in commands]
+    return [
+        launcher.Trainer(world.run_on_rank0(partial(launcher.load_config, words))).run() for words in commands
+    ]
 
 
 def test_every_recipe_trains(zoo, corpus, tmp_path):

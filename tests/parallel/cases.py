@@ -55,7 +55,7 @@ def batch_for(model, seed=0):
     """The global rows, and this rank's batch of them."""
     train = model.config.train
     rows = random_rows(train.global_batch, train.seq_len, model.config.model.vocab_size, seed)
-    return rows, model.slicer.cut(part_of(rows, model.slicer.rows), model.mesh.world.host_group)
+    return rows, model.batcher.cut(part_of(rows, model.batcher.rows), model.mesh.world.host_group)
 
 
 _PLAIN = {}

@@ -31,9 +31,9 @@ def padded_rows():
 
 
 def batch_of(model):
-    rows, own = padded_rows(), model.slicer.rows
+    rows, own = padded_rows(), model.batcher.rows
     part = Sequences(rows.tokens[own], rows.labels[own], rows.positions[own], rows.padding[own])
-    return model.slicer.cut(part, model.mesh.world.host_group)
+    return model.batcher.cut(part, model.mesh.world.host_group)
 
 
 def step(world, case):
@@ -56,7 +56,7 @@ def document_sums(world):
     model = build(world, configure("mesh=fsdp train.seq_len=16 train.global_batch=4 train.micro_batch=2"))
     tokens, positions = np.ones((2, 16), np.int64), np.tile(np.arange(16) % 8, (2, 1))
     rows = Sequences(tokens, np.where(np.arange(16) < 8, tokens, IGNORE), positions, np.array([8, 8]))
-    (whole,) = model.slicer.cut(rows, world.host_group).micro_batches
+    (whole,) = model.batcher.cut(rows, world.host_group).micro_batches
     trimmed = whole.trim(1)
     return trimmed.tokens.shape, trimmed.document_sum(torch.ones(16)).tolist()
 

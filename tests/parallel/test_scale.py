@@ -46,8 +46,8 @@ def _agree(world):
     total = all_reduce(torch.tensor([world.rank, 1]), group, torch.add).tolist()
     opened = process.num_fds() - before
     with pytest.raises(UsageError) as raised:
-        world.together(partial(_fail, world.rank))
-    return total, opened, world.highest(world.rank * 5 % 6), str(raised.value)
+        world.run_and_sync_errors(partial(_fail, world.rank))
+    return total, opened, world.all_reduce_max(world.rank * 5 % 6), str(raised.value)
 
 
 def _draw(world, folder, mesh):

@@ -44,8 +44,8 @@ def _ours(world, folder, loss, chat, rank):
     for weight in map(local, model.trainable.values()):
         weight += 0.02 * torch.randn_like(weight)
     weights = {name: local(weight).clone() for name, weight in model.trainable.items()}
-    batch = model.slicer.cut(corpus.train.batch(1, model.slicer.rows), None)
-    assert batch.totals.documents == 2 * PAIRS
+    batch = model.batcher.cut(corpus.train.batch(1, model.batcher.rows), None)
+    assert batch.counts.documents == 2 * PAIRS
     metrics = model.forward_backward(batch, 1.0).means()
     return weights, metrics, {name: local(weight.grad) for name, weight in model.trainable.items()}
 

@@ -77,13 +77,13 @@ def _start_both_ways(world, folder):
     outcomes = []
     for number, case in enumerate(CASES):
         outcomes.append([train(SHORT, case.first, "optim.lr=0.02", f"run.dir={number}/first")])
-        world.on_main(partial(launcher.export, f"{number}/first", f"{number}/export"))
+        world.run_on_rank0(partial(launcher.export, f"{number}/first", f"{number}/export"))
         second = f"{SHORT} {case.second} optim.lr=0.003"
         exported = f"model={case.kind} model.path={number}/export"
         outcomes[-1].append(train(second, exported, f"run.dir={number}/of_export"))
         stage = f"{second} train.init_from={number}/first run.dir={number}/of_run"
         outcomes[-1].append(train(stage, "train.stop_at=2"))
-        world.on_main(partial(shutil.move, f"{number}/first", f"{number}/moved"))
+        world.run_on_rank0(partial(shutil.move, f"{number}/first", f"{number}/moved"))
         outcomes[-1].append(train(stage))  # the same command, once its source is gone
     return outcomes
 

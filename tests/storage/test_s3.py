@@ -55,7 +55,7 @@ def cli(*words, cwd, status=0):
 
 def train_in_small_files(world, corpus, commands):
     with mock.patch.object(tensors, "FILE_BYTES", 30_000):
-        return [attempt(run, world.on_main(partial(config_of, corpus, line))).value for line in commands]
+        return [attempt(run, world.run_on_rank0(partial(config_of, corpus, line))).value for line in commands]
 
 
 @pytest.mark.slow

@@ -36,7 +36,7 @@ def attempt(function, *args):
 
 
 def _run_each(world, corpus, commands):
-    return [attempt(run, world.on_main(partial(config_of, corpus, overrides))) for overrides in commands]
+    return [attempt(run, world.run_on_rank0(partial(config_of, corpus, overrides))) for overrides in commands]
 
 
 def train(corpus, *commands, ranks=1, device="cpu"):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import launcher
-from launcher.batching.micro_batcher import Slicer
+from launcher.batching.micro_batcher import MicroBatcher
 from launcher.batching.source import BatchSource
 from launcher.data.order.stream import StreamSampler
 from launcher.data.sequences import Sequences
@@ -26,13 +26,13 @@ class ScoringSource(BatchSource):
         self.data, self.model, self.losses = data, model, []
 
     def batch(self, step):
-        model, slicer, world = self.model, self.model.slicer, self.model.mesh.world
-        own, metrics = self.data.batch(step, slicer.rows), Metrics()
-        model.forward_only(slicer.cut(own, world.host_group), model.objective.loss, metrics)
+        model, batcher, world = self.model, self.model.batcher, self.model.mesh.world
+        own, metrics = self.data.batch(step, batcher.rows), Metrics()
+        model.forward_only(batcher.cut(own, world.host_group), model.objective.loss, metrics)
         self.losses.append(metrics.gathered(world).means()["loss"])
         arrays = own.tokens, own.labels, own.positions, own.padding
         twice = Sequences(*(np.repeat(array, 2, axis=0) for array in arrays))
-        return Slicer(model.config, model.mesh, model.spec, 2 * slicer.global_batch).cut(
+        return MicroBatcher(model.config, model.mesh, model.spec, 2 * batcher.global_batch).cut(
             twice, world.host_group
         )
 

@@ -92,7 +92,7 @@ def _story(world, corpus, root):
     def go(line):
         quick = [word for word in QUICK if not word.startswith("train.steps")]
         words = line.split() if line.startswith("resume=") else [*quick, *corpus, *line.split()]
-        return attempt(run, world.on_main(lambda: load_config([*words, "run.device=cpu"])))
+        return attempt(run, world.run_on_rank0(lambda: load_config([*words, "run.device=cpu"])))
 
     seen = {"epochs": go(f"train.epochs=0.05 schedule.warmup=0.3 run.dir={root}/a")}
     branch = f"resume={root}/a run.dir={root}/b train.epochs=0.08"

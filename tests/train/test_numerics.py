@@ -121,7 +121,7 @@ def ids_of_changed_batches(world, config):
     changed = [replace(rows, **{name: array.copy()}) for name, array in arrays.items()]
     for other, name in zip(changed, arrays, strict=True):
         getattr(other, name)[3, 7] += 1
-    return [model.slicer.cut(batch, None).id for batch in (rows, swapped, *changed)]
+    return [model.batcher.cut(batch, None).id for batch in (rows, swapped, *changed)]
 
 
 def test_batch_id_tells_any_two_batches_apart():

@@ -194,7 +194,7 @@ def _end_to_end(part: Iterable[Spans], seq_len: int) -> Plan:
 
 
 def _pools(documents: Documents, part: Iterable[Spans]) -> Iterator[list[Span]]:
-    """Cut the spans of `part` at the starts of documents, and yield them a pool at a time."""
+    """Split the spans of `part` into documents, and yield them in groups that are packed together."""
 
     def cut_at_documents() -> Iterator[Span]:
         for spans in part:

@@ -157,7 +157,7 @@ def with_pins(
     that this one starts from. Collective over `world`: rank 0 asks for all.
     """
     find = partial(_find_pins, config, resumed, weights)
-    models, datasets = world.on_main(find) if world else find()
+    models, datasets = world.run_on_rank0(find) if world else find()
     return replace(config, model=replace(config.model, pins=models), data=replace(config.data, pins=datasets))
 
 
