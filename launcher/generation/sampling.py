@@ -79,7 +79,7 @@ class Sampler:
         return [Answer(draft.tokens, draft.stopped) for draft in drafts]
 
     def _add_token(self, draft: "_Draft", token: int) -> bool:
-        """Add a sampled token to the draft, and return True if it should continue."""
+        """Append a sampled token to an unfinished continuation, and return True if it needs more."""
         draft.stopped = token in self.stop_ids
         if not draft.stopped:
             draft.tokens.append(token)

@@ -241,7 +241,7 @@ class _Run:
         self.config = world.run_and_sync_errors(partial(with_steps, config, self.progress, checkpoint))
 
     def _settle_vocabulary(self, start: StartingPoint, needed: int) -> int:
-        """Return the vocabulary's size. For a new run, also fill in `model.untie_head` and `lora.token_ids`."""
+        """Return the vocabulary's size. A new run also gets its `model.untie_head` and `lora.token_ids`."""
         world = self.world
         vocab_size = world.run_and_sync_errors(partial(choose_vocab_size, self.config, needed, start))
         if start.checkpoint:

@@ -173,7 +173,7 @@ class ExampleReader:
         return forms.read_messages(items)
 
     def read_half(self, value: Any, name: str) -> str | list[Message]:
-        """Read a prompt or an answer, which is text or messages."""
+        """Return a record's prompt or its answer, either of which may be text or messages."""
         value = messages_or_text(value)
         return self.messages(value) if isinstance(value, list) else as_text(value, name)
 
