@@ -16,7 +16,7 @@ from launcher.common.messages import silence_torchao
 from launcher.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from launcher.api import Share, Trainer, evaluate, export, generate, generate_file, sharded
+    from launcher.api import Share, Trainer, evaluate, export, generate, generate_file, load, sharded
     from launcher.common.errors import RunError, UsageError
     from launcher.config.hydra.compose import load_config
     from launcher.modeling.llama.decoder import Decoder, DecoderBlock, DecoderShape
@@ -41,6 +41,7 @@ __all__ = [
     "export",
     "generate",
     "generate_file",
+    "load",
     "load_config",
     "sharded",
 ]

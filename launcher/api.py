@@ -17,9 +17,10 @@ from launcher.checkpoint.best import at_best
 from launcher.common.errors import UsageError
 from launcher.common.scheduler import adopt_tasks
 from launcher.config.hydra.compose import load_stored_config
+from launcher.config.hydra.run_or_model import check_has_data_to_score, load_run_or_model
 from launcher.config.schema import Config
 from launcher.exporting.export import export_run
-from launcher.generation.generate import answer_file, generate_from_run
+from launcher.generation.model import LoadedModel, Prompt
 from launcher.modeling.custom import plan_of
 from launcher.parallel import fsdp
 from launcher.parallel.branches import UnusedParameters
@@ -65,17 +66,29 @@ def evaluate(
     eval_dataset: "Dataset | None" = None,
     best: bool = False,
 ) -> dict[str, Any]:
-    """Return `step`, `eval_loss` and the other metrics of a run or checkpoint. Every rank must call it."""
-    config = _stored_config(run_dir, overrides, best)
+    """Return `step`, `eval_loss` and the other metrics of a run or a model. Every rank must call it."""
+    config = _config_of(run_dir, overrides, best)
+    if eval_dataset is None:
+        check_has_data_to_score(config)
     _check_ranks(config)
     return commands.evaluate(config, eval_dataset)
 
 
+def load(
+    run_or_model: str | Path, overrides: Sequence[str] = (), *, best: bool = False, raw: bool = False
+) -> LoadedModel:
+    """Load a run, a checkpoint, an export or a hub model, to generate with it. Call it from one process.
+
+    With `raw`, a text is continued as it is, and never goes through the chat template.
+    """
+    return LoadedModel(_config_of(run_or_model, overrides, best), raw=raw).with_weights()
+
+
 def generate(
-    run_dir: str | Path, prompt: str, overrides: Sequence[str] = (), *, best: bool = False, **sampling: Any
-) -> str:
-    """Return a run's continuation of `prompt`. `sampling` takes `max_tokens`, `temperature` and `seed`."""
-    return generate_from_run(_stored_config(run_dir, overrides, best), prompt, **sampling)
+    run_dir: str | Path, prompt: Prompt, overrides: Sequence[str] = (), *, best: bool = False, **sampling: Any
+) -> Any:
+    """Return `load(run_dir).generate(prompt)`: the text that follows a prompt or a list of messages."""
+    return LoadedModel(_config_of(run_dir, overrides, best)).generate(prompt, **sampling)
 
 
 def generate_file(
@@ -90,7 +103,7 @@ def generate_file(
 
     Call it from one process.
     """
-    return list(answer_file(_stored_config(run_dir, overrides, best), str(prompts), **sampling))
+    return list(LoadedModel(_config_of(run_dir, overrides, best)).answer_file(str(prompts), **sampling))
 
 
 def export(run_dir: str | Path, folder: str | Path, overrides: Sequence[str] = (), **form: Any) -> Location:
@@ -151,8 +164,8 @@ def sharded(model: nn.Module, config: Config) -> Iterator[Share]:
             yield Share(world.rank, world.size, world.device)
 
 
-def _stored_config(run_dir: str | Path, overrides: Sequence[str], best: bool) -> Config:
-    config = load_stored_config(run_dir, overrides)
+def _config_of(run_dir: str | Path, overrides: Sequence[str], best: bool) -> Config:
+    config = load_run_or_model(run_dir, overrides)
     return at_best(config) if best else config
 
 

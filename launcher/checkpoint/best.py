@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from launcher.common.errors import UsageError
+from launcher.config.hydra.run_or_model import is_run
 from launcher.config.schema import Config
 from launcher.storage.files import Location
 from launcher.storage.results import best_steps, read_scores
@@ -11,6 +12,8 @@ from launcher.storage.rundir import locate
 
 def at_best(config: Config) -> Config:
     """Return the config with `resume` pointing at its run's best checkpoint."""
+    if not is_run(config):
+        raise UsageError("--best chooses among a run's checkpoints; name a RUN_DIR first, or leave it out.")
     return replace(config, resume=str(best_folder(config.resume)))
 
 

@@ -3,21 +3,27 @@
 import argparse
 import json
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from launcher.checkpoint.best import at_best
 from launcher.common.errors import UsageError
 from launcher.common.messages import is_first_rank, reader_may_quit
 from launcher.config.hydra.compose import compose_config, load_config, load_stored_config
 from launcher.config.hydra.layers import composer_for
-from launcher.config.hydra.overrides import from_mapping, names_a_run, split_file
-from launcher.config.parse import expanded
+from launcher.config.hydra.overrides import names_a_run, split_file
+from launcher.config.hydra.run_or_model import check_has_data_to_score, is_run, load_run_or_model
 from launcher.config.schema import Config
-from launcher.launch.commands import evaluate_as_rank, generate_as_rank, generate_file_as_rank, verify
-from launcher.launch.ranks import on_ranks
-from launcher.storage.files import Location, location
+from launcher.launch.commands import (
+    chat_as_rank,
+    evaluate_as_rank,
+    generate_as_rank,
+    generate_file_as_rank,
+    verify,
+)
+from launcher.launch.ranks import on_ranks, placement_of
+from launcher.storage.files import location
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,7 @@ class Subcommand:
     run: Callable[[argparse.Namespace], int | None]
     summary: str
     positionals: tuple[str, ...] = ()
-    # Flag, default, help. False makes a switch, and a type makes a flag whose default is None.
+    # Flag, default, help. False makes a switch, `list` a flag that repeats, and a type an optional one.
     options: tuple[tuple[str, float | str | type, str], ...] = ()
     overrides: bool = True
     optional: str | None = None  # a positional that `run` finds among the overrides
@@ -56,6 +62,8 @@ class Subcommand:
         for flag, default, meaning in self.options:
             if default is False:
                 parser.add_argument(flag, action="store_true", help=meaning)
+            elif default is list:
+                parser.add_argument(flag, action="append", default=[], help=meaning)
             elif isinstance(default, type):
                 parser.add_argument(flag, type=default, help=meaning)
             else:
@@ -84,16 +92,33 @@ def _eval(args: argparse.Namespace) -> None:
 
 def _generate(args: argparse.Namespace) -> None:
     prompt, overrides = _split_prompt(args.overrides, args.prompts, args.out)
-    config = load_stored_config(args.run_dir, overrides, config_dir=args.config_dir)
-    if args.best:
-        config = at_best(config)
-    sampling = {"max_tokens": args.max_tokens, "temperature": args.temperature, "seed": args.seed}
+    config = _config_to_sample(args, overrides)
+    sampling = _sampling(args) | {"samples": args.samples, "raw": args.raw}
     if prompt is None:
         on_ranks(partial(generate_file_as_rank, prompts=args.prompts, out=args.out, **sampling), config)
         return
-    text = on_ranks(partial(generate_as_rank, prompt=prompt, **sampling), config)
+    texts = on_ranks(partial(generate_as_rank, prompt=prompt, **sampling), config)
     if is_first_rank():
-        print(text)
+        for number, text in enumerate(texts, 1):
+            print(f"--- sample {number} ---\n{text}" if len(texts) > 1 else text)
+
+
+def _chat(args: argparse.Namespace) -> None:
+    config = _config_to_sample(args, args.overrides)
+    if placement_of(config).world > 1:
+        raise UsageError("chat runs in one process; for a model that does not fit its GPU, add offload=cpu.")
+    on_ranks(partial(chat_as_rank, system=args.system, **_sampling(args)), config)
+
+
+def _config_to_sample(args: argparse.Namespace, overrides: list[str]) -> Config:
+    config = load_run_or_model(args.run_or_model, overrides, args.config_dir)
+    return at_best(config) if args.best else config
+
+
+def _sampling(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        name: getattr(args, name) for name in ("max_tokens", "temperature", "top_p", "top_k", "stop", "seed")
+    }
 
 
 def _export(args: argparse.Namespace) -> None:
@@ -153,35 +178,19 @@ def config_to_score(arguments: list[str], config_dir: str | None, *, best: bool 
 
 def _run_or_model(arguments: list[str], config_dir: str | None, best: bool) -> Config:
     if arguments and names_a_run(arguments[0]):
-        folder = location(expanded(arguments[0]))
-        if not _is_model(folder):
-            config = load_stored_config(arguments[0], arguments[1:], config_dir=config_dir)
-            return at_best(config) if best else config
-        path = from_mapping({"model.path": str(folder)})[0].input_line
-        arguments = [*arguments[1:], "model=hf", str(path)]
+        config = load_run_or_model(arguments[0], arguments[1:], config_dir)
+    else:
+        config = load_config(arguments, config_dir=config_dir)
+        if is_run(config) or config.train.init_from:
+            raise UsageError("To score a run, name it first: python -m launcher eval RUN_DIR.")
     if best:
-        raise UsageError("--best chooses among a run's checkpoints; name a RUN_DIR first, or leave it out.")
-    config = load_config(arguments, config_dir=config_dir)
-    if config.resume not in ("auto", "never") or config.train.init_from:
-        raise UsageError("To score a run, name it first: python -m launcher eval RUN_DIR.")
-    if not (config.model.path and config.model.pretrained):
+        return at_best(config)
+    if not (is_run(config) or (config.model.path and config.model.pretrained)):
         raise UsageError(
             "eval scores a RUN_DIR, an export's folder, or the weights of model=hf model.path=NAME."
         )
-    data = config.data
-    if data.source == "stdlib" and not (data.eval_path or data.eval_sets or config.eval.tasks):
-        raise UsageError(
-            "A model with no run has no data; add data=files data.eval_path=FILE, or eval.tasks=[NAME]."
-        )
+    check_has_data_to_score(config)
     return config
-
-
-def _is_model(folder: Location) -> bool:
-    """Return True if the folder holds a model or an adapter, and not a run."""
-    with suppress(OSError):  # opening it as a run names the cause
-        is_run = (folder / "config.yaml").exists()
-        return not is_run and any((folder / name).exists() for name in ("config.json", "adapter_config.json"))
-    return False
 
 
 def _split_prompt(arguments: list[str], file: str | None, out: str | None) -> tuple[str | None, list[str]]:
@@ -193,11 +202,19 @@ def _split_prompt(arguments: list[str], file: str | None, out: str | None) -> tu
     if out is not None:
         raise UsageError("--out is for the answers to --prompts FILE; add that, or leave it out.")
     if not arguments:
-        raise UsageError("generate needs a PROMPT after RUN_DIR, or --prompts FILE.")
+        raise UsageError("generate needs a PROMPT after RUN_OR_MODEL, or --prompts FILE.")
     return arguments[0], arguments[1:]
 
 
 _BEST = ("--best", False, "take the checkpoint with the lowest held-out loss")
+_SAMPLING = (
+    ("--max-tokens", 200, "tokens to generate at most"),
+    ("--temperature", 0.8, "0 always takes the likeliest token"),
+    ("--top-p", 1.0, "sample from the likeliest tokens that together have this probability"),
+    ("--top-k", 0, "sample from this many of the likeliest tokens; 0 means all"),
+    ("--stop", list, "a text that ends the answer; may be given more than once"),
+    ("--seed", 0, "of the sampling"),
+)
 
 SUBCOMMANDS = {
     "preview": Subcommand(
@@ -227,17 +244,23 @@ SUBCOMMANDS = {
     ),
     "generate": Subcommand(
         _generate,
-        "continue a prompt, or each of a file's, with a run's model",
-        ("run_dir",),
+        "continue a prompt, or each of a file's, with a run, an export or a hub model",
+        ("run_or_model",),
         options=(
-            ("--max-tokens", 200, "tokens to generate at most"),
-            ("--temperature", 0.8, "0 always takes the likeliest token"),
-            ("--seed", 0, "of the sampling"),
+            *_SAMPLING,
+            ("--samples", 1, "completions of each prompt"),
+            ("--raw", False, "continue the text as it is, without the chat template"),
             ("--prompts", str, "in place of PROMPT, a file of them: lines of text, JSON lines or a table"),
             ("--out", str, "a new file for the answers to --prompts, which are otherwise printed"),
             _BEST,
         ),
         optional="prompt",
+    ),
+    "chat": Subcommand(
+        _chat,
+        "talk to a run, an export or a hub model, a line at a time",
+        ("run_or_model",),
+        options=(*_SAMPLING, ("--system", str, "the system message"), _BEST),
     ),
     "export": Subcommand(
         _export,

@@ -31,7 +31,7 @@ from launcher.config.parse import closest
 from launcher.config.schema import Config
 from launcher.data.chat.template import ChatTemplate, Refused
 from launcher.generation.predictor import Pair
-from launcher.generation.sampling import Request
+from launcher.generation.sampling import Request, Sampling
 from launcher.storage.results import TaskScore
 
 log = logging.getLogger(__name__)
@@ -260,11 +260,12 @@ class Harness(TemplateLM):
             cut += len(tokens) > room
             until = tuple(filter(None, settings["until"]))
             temperature = settings.get("temperature", 0)
-            asked.append(Request(tokens[-room:], most, temperature, self.seed, number, until))
+            sampling = Sampling(most, temperature, stop=until, seed=self.seed)
+            asked.append(Request(tokens[-room:], sampling, number))
         self._warn_of_cuts(cut)
-        texts = [self.tokenizer.decode(answer.tokens, skip_special_tokens=True) for answer in self.ask(asked)]
+        texts = [self.tokenizer.decode(tokens, skip_special_tokens=True) for tokens in self.ask(asked)]
         return [
-            postprocess_generated_text(text, list(request.until), None)
+            postprocess_generated_text(text, list(request.sampling.stop), None)
             for text, request in zip(texts, asked, strict=True)
         ]
 

@@ -16,7 +16,7 @@ from launcher.common.progress import working
 from launcher.config.schema import Config
 from launcher.data.tokenize.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
 from launcher.exporting.tokenizer_files import load_generic, tokenizer_of_run
-from launcher.generation.generate import context_length
+from launcher.generation.model import context_length
 from launcher.generation.predictor import load_predictor
 from launcher.generation.sampling import Request, Sampler
 from launcher.modeling.build import build_spec
@@ -135,7 +135,8 @@ class _Server:
 
     def _answer(self, questions: Any) -> list[Any]:
         if questions and isinstance(questions[0], Request):
-            return self.sampler.answer(questions, self.batch)
+            answers = [group[0].token_ids for group in self.sampler.complete(questions, self.batch)]
+            return [[token for token in tokens if token not in self.sampler.stop_ids] for tokens in answers]
         predictor = self.sampler.predictor
         return predictor.map(predictor.likelihoods, questions, self.batch, lambda pair: sum(map(len, pair)))
 

@@ -14,10 +14,12 @@ from torch import Tensor
 
 from launcher.config.schema import Config
 from launcher.data.tokenize.tokenizer import Tokenizer
-from launcher.exporting.folder import read_json, write_json
+from launcher.exporting.folder import write_json
+from launcher.generation.model import RAW_PROMPTS
 from launcher.modeling.llama.rope import YARN_BETAS, yarn_amplitude
 from launcher.modeling.source import ModelFolder
 from launcher.modeling.spec import HFExportSpec, ModelSpec, canonical_names
+from launcher.storage.files import read_json
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +81,7 @@ def untied(settings: Json) -> Json:
 
 
 def write_generation_config(
-    folder: Path, settings: Json, config: Config, tokenizer: Tokenizer | None
+    folder: Path, settings: Json, config: Config, tokenizer: Tokenizer | None, *, is_chat: bool
 ) -> None:
     """Write generation_config.json with the run's stop tokens. `settings` is the model's config.json."""
     generation = _source_generation_config(config, settings) if config.model.path else {}
@@ -93,6 +95,9 @@ def write_generation_config(
             stops = [stops]
         stops = [token for token in dict.fromkeys([*stops, *tokenizer.stop_ids]) if token is not None]
         generation["eos_token_id"] = stops or None
+    generation.pop(RAW_PROMPTS, None)
+    if tokenizer and not is_chat:  # the tokenizer may have a chat template that the run never used
+        generation[RAW_PROMPTS] = True
     write_json(folder / "generation_config.json", generation)
 
 

@@ -82,7 +82,7 @@ def export_run(
     with atomic_folder(folder) as local:  # first the small files, which may need the network
         write_tokenizer(local, tokenizer, config)
         if spec.hf_export:
-            write_generation_config(local, spec.hf_export.config, config, tokenizer)
+            write_generation_config(local, spec.hf_export.config, config, tokenizer, is_chat=checkpoint.chat)
         if config.model.path and config.model.pretrained:
             copy_side_files(local, config)
         if adapter:

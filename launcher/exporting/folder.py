@@ -169,15 +169,5 @@ def _is_side_file(name: str) -> bool:
     return is_wanted and not any(fnmatch(name, glob) for glob in _NOT_KEPT)
 
 
-def read_json(path: Path | None) -> dict[str, Any]:
-    """Return the JSON object in a file, or {} if there is no such file."""
-    if path is None or not path.exists():
-        return {}
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise UsageError(f"{path} holds no JSON object ({error}); repair or remove it.") from None
-
-
 def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -24,8 +24,9 @@ from launcher.data.tokenize.tokenizer import (
     tokenizer_name,
     tokenizer_revision,
 )
-from launcher.exporting.folder import read_json, write_json
+from launcher.exporting.folder import write_json
 from launcher.modeling.source import ModelFolder
+from launcher.storage.files import read_json
 
 log = logging.getLogger(__name__)
 

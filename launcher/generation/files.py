@@ -21,7 +21,7 @@ from launcher.data.chat.messages import Conversation, read_messages
 from launcher.data.read.fields import as_list, as_text, messages_or_text, sample
 from launcher.data.read.formats import format_of, holds_tokens
 from launcher.data.read.listing import list_files
-from launcher.data.read.records import BadRecord, Record, RecordFormat, find_field, plain_name
+from launcher.data.read.records import BadRecord, Record, RecordFormat, RecordOrigin, find_field, plain_name
 from launcher.data.read.sources import Files, read_all
 from launcher.data.tokenize.examples import ExampleReader
 from launcher.data.tokenize.tokenizer import Tokenizer
@@ -75,6 +75,19 @@ def read_prompts(path: str, data: DataConfig, tokenizer: Tokenizer, *, chat: boo
     if not prompts:
         raise UsageError(f"{path} holds no prompt; give --prompts a file that has at least one.")
     return prompts
+
+
+def encode_messages(messages: Any, data: DataConfig, tokenizer: Tokenizer) -> list[int]:
+    """Return the tokens of a chat, up to where the next answer begins."""
+    if not isinstance(messages, list | tuple):
+        raise UsageError(f"A prompt is {sample(messages)}; give a text or a list of messages.")
+    record = Record({"messages": list(messages)}, RecordOrigin("the chat", "message"), 0)
+    try:
+        if len(_unanswered(list(messages))) < len(messages):
+            raise BadRecord("it ends with the assistant's turn, so there is nothing to answer")
+        return _prompt(record, data, tokenizer, chat=True).tokens
+    except ValueError as fault:
+        raise UsageError(f"The chat cannot be used: {fault}.") from None
 
 
 def _records(file: Path, data: DataConfig) -> Iterator[Record]:

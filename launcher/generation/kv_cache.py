@@ -32,12 +32,21 @@ class KvCache:
         return [x[:, :, :length] for x in held]
 
     def keep(self, rows: Tensor) -> None:
-        """Drop all sequences but those with these indices."""
+        """Keep only the sequences with these indices. An index that repeats makes copies."""
         for held in self.layers.values():
             held[:] = [x[rows] for x in held]
 
+    def extend(self, other: "KvCache") -> None:
+        """Add the sequences of another cache of the same model after these."""
+        for layer, held in self.layers.items():
+            for index, (own, added) in enumerate(zip(held, other.layers[layer], strict=True)):
+                columns = max(own.shape[2], added.shape[2])
+                held[index] = torch.cat([_grown(own, columns), _grown(added, columns)])
+
 
 def _grown(x: Tensor, columns: int) -> Tensor:
+    if x.shape[2] == columns:
+        return x
     larger = x.new_zeros(*x.shape[:2], columns, *x.shape[3:])
     larger[:, :, : x.shape[2]] = x
     return larger

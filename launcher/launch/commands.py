@@ -1,4 +1,4 @@
-"""Starting the ranks for training, `eval`, `generate` and `verify`.
+"""Starting the ranks for training, `eval`, `generate`, `chat` and `verify`.
 
 What runs on a rank imports the trainer only when it is called, so that a mistake need not wait for torch.
 """
@@ -20,6 +20,9 @@ from launcher.launch import processes
 from launcher.launch.ranks import Placement, on_ranks, placement_of, supervise
 from launcher.storage.results import record_failure
 from launcher.storage.rundir import Result, choose_directory, removed_if_refused
+
+if TYPE_CHECKING:
+    from launcher.verify.record import Recording
 
 _MAX_VERIFY_RANKS = 8
 
@@ -56,7 +59,7 @@ def evaluate_as_rank(config: Config) -> dict[str, Any]:
     return evaluate(config)
 
 
-def generate_as_rank(config: Config, prompt: str, **sampling: Any) -> str:
+def generate_as_rank(config: Config, prompt: str, **sampling: Any) -> list[str]:
     from launcher.train.commands import generate
 
     return generate(config, prompt, **sampling)
@@ -68,8 +71,10 @@ def generate_file_as_rank(config: Config, prompts: str, out: str | None, **sampl
     generate_file(config, prompts, out, **sampling)
 
 
-if TYPE_CHECKING:
-    from launcher.verify.record import Recording
+def chat_as_rank(config: Config, system: str | None, **sampling: Any) -> None:
+    from launcher.train.commands import chat
+
+    chat(config, system, **sampling)
 
 
 def verify(config: Config) -> int:

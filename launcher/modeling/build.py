@@ -122,12 +122,20 @@ def _matching(network: nn.Module, key: str, glob: str) -> set[str]:
     )
 
 
-def with_adapter_keys(config: Config, world: World) -> Config:
+def with_adapter_keys(config: Config, world: World | None) -> Config:
     """Fill in the base of the adapter at `model.path`, and its `lora` keys if it trains on. Collective."""
     if not config.model.path:
         return config
+    if world is None:
+        return _with_lora_keys(_with_base(config))
     config = replace(config, model=world.run_on_rank0(lambda: _with_base(config).model))
     return world.run_and_sync_errors(lambda: _with_lora_keys(config))
+
+
+def with_model_settings(config: Config, world: World | None) -> Config:
+    """Fill in the keys that `model.path` decides, for a model that is used with no run. Collective."""
+    config = with_adapter_keys(with_pins(config, world), world)
+    return world.run_and_sync_errors(lambda: with_untied_head(config)) if world else with_untied_head(config)
 
 
 def with_untied_head(config: Config) -> Config:

@@ -173,3 +173,13 @@ def refuse_links(*paths: Location, complaint: str = _LINK_IN_RUN) -> None:
 def digest(*values: Any) -> str:
     """Return a hash of JSON values. Cache keys and stored data positions depend on it."""
     return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True).encode())
+
+
+def read_json(path: Path | None) -> dict[str, Any]:
+    """Return the JSON object in a file, or {} if there is no such file."""
+    if path is None or not path.exists():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{path} holds no JSON object ({error}); repair or remove it.") from None

@@ -9,7 +9,7 @@ from launcher.batching.micro_batcher import MicroBatcher
 from launcher.checkpoint.resume import StartingPoint
 from launcher.common.messages import counted
 from launcher.config.schema import Config, describe_learning_rate
-from launcher.generation.generate import generate_from_run
+from launcher.generation.model import LoadedModel
 from launcher.modeling.lora.updates import TOKEN_UPDATE
 from launcher.modeling.moe import MoeSpec
 from launcher.parallel.world import World
@@ -80,9 +80,7 @@ def log_summary(config: Config, result: Result, world: World) -> None:
     path, completed = str(config.run.dir), result.status == "completed"
     if config.log.sample and completed:
         gc.collect()  # the trained model's memory
-        sample = generate_from_run(
-            replace(config, resume=path), "", max_tokens=config.log.sample, world=world
-        )
+        sample = LoadedModel(replace(config, resume=path), world).generate("", max_tokens=config.log.sample)
         log.info("A sample of the model's text:\n\n%s\n", sample)
     if completed:
         log.info("Completed step %d. The run is in %s", result.step, path)

@@ -1,5 +1,8 @@
-"""What each rank runs for the `eval` and `generate` subcommands."""
+"""What each rank runs for the `eval`, `generate` and `chat` subcommands."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -7,14 +10,15 @@ from typing import Any
 from launcher.checkpoint.changes import check_same_model
 from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.state import Checkpoint
+from launcher.common.errors import UsageError
 from launcher.common.progress import working
 from launcher.config.data import DataConfig
+from launcher.config.hydra.run_or_model import is_run
 from launcher.config.schema import Config
 from launcher.data.corpus import open_validation
-from launcher.data.remote.repository import with_pins
 from launcher.generation.files import output_format, write_answers
-from launcher.generation.generate import answer_file, context_length, generate_from_run
-from launcher.modeling.build import build_spec, with_adapter_keys, with_untied_head
+from launcher.generation.model import LoadedModel, context_length
+from launcher.modeling.build import build_spec, with_model_settings
 from launcher.parallel.world import World, join_world
 from launcher.tracking.console import logging_to
 from launcher.train.agreement import check_agreement
@@ -28,12 +32,10 @@ def evaluate(config: Config, eval_dataset: Any = None) -> dict[str, Any]:
     """Score the run at `config.resume`, or else the model's initial weights. Every rank must call it."""
     with join_world(config.run) as world, Watchdog(world, config.run.timeout), logging_to(world):
         check_agreement(config, world)
-        if config.resume in ("auto", "never"):
-            config, checkpoint, step = with_pins(config, world), None, 0
+        if not is_run(config):
+            checkpoint, step = None, 0
             with working():
-                config = world.run_and_sync_errors(
-                    partial(with_untied_head, with_adapter_keys(config, world))
-                )
+                config = with_model_settings(config, world)
                 vocab_size = world.run_and_sync_errors(partial(fixed_vocab_size, config))
         else:
             checkpoint = find_checkpoint(config.resume, world)
@@ -89,16 +91,47 @@ def _with_seq_len(config: Config, seq_len: int, ranks: int) -> Config:
     )
 
 
-def generate(config: Config, prompt: str, **sampling: Any) -> str:
-    """Continue `prompt` with the run or checkpoint at `config.resume`. Every rank must call it."""
+def generate(config: Config, prompt: str, *, raw: bool = False, **sampling: Any) -> list[str]:
+    """Return the samples of the text that follows `prompt`. Every rank must call it."""
     with join_world(config.run) as world, Watchdog(world, config.run.timeout):
-        check_agreement(config, world, prompt=prompt, **sampling)
-        return generate_from_run(config, prompt, **sampling, world=world)
+        check_agreement(config, world, prompt=prompt, raw=raw, **sampling)
+        (group,) = LoadedModel(config, world, raw=raw).sample([prompt], **sampling)
+        return [completion.text for completion in group]
 
 
-def generate_file(config: Config, prompts: str, out: str | None, **sampling: Any) -> None:
+def generate_file(
+    config: Config, prompts: str, out: str | None, *, raw: bool = False, **sampling: Any
+) -> None:
     """Write a continuation of each prompt of a file. Every rank must call it."""
     as_text = output_format(out)
     with join_world(config.run) as world, Watchdog(world, config.run.timeout):
-        check_agreement(config, world, **sampling)
-        write_answers(as_text(answer_file(config, prompts, **sampling, world=world)), out, world)
+        check_agreement(config, world, raw=raw, **sampling)
+        answers = LoadedModel(config, world, raw=raw).answer_file(prompts, **sampling)
+        write_answers(as_text(answers), out, world)
+
+
+def chat(config: Config, system: str | None, **sampling: Any) -> None:
+    """Answer each line of the standard input as a user's turn, printing the answer as it is generated."""
+    with join_world(config.run) as world:
+        model = LoadedModel(config, world)
+        if not model.is_chat:
+            raise UsageError("This model has no chat template, or was trained without it; use generate.")
+        model.with_weights()
+        messages = [{"role": "system", "content": system}] if system else []
+        seed = sampling.pop("seed")
+        for turn, line in enumerate(_turns_of_the_user()):
+            messages.append({"role": "user", "content": line})
+            answer = ""
+            for piece in model.stream(messages, seed=seed + turn, **sampling):
+                print(piece, end="", flush=True)
+                answer += piece
+            print(flush=True)
+            messages.append({"role": "assistant", "content": answer})
+
+
+def _turns_of_the_user() -> Iterator[str]:
+    with suppress(EOFError):
+        while True:
+            line = input("> " if sys.stdin.isatty() else "")
+            if line.strip():
+                yield line

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("no_gpus")
 def test_help_names_the_verbs_and_the_options():
     output = launch("--help")
     assert all(
-        word in output for word in ("report DIR", "generate RUN_DIR", "hsdp_cp", "activation checkpoint")
+        word in output for word in ("report DIR", "generate RUN_OR_MODEL", "hsdp_cp", "activation checkpoint")
     )
 
 

@@ -19,7 +19,7 @@ from launcher.data.tokenize.hf_tokenizer import Changes
 from launcher.data.tokenize.tokenizer import load_tokenizer
 from launcher.generation import predictor
 from launcher.generation.files import Answers, output_format, read_prompts
-from launcher.generation.generate import answer_file
+from launcher.generation.model import LoadedModel
 from tests.forked import run_forked
 from tests.ranks import on_ranks
 from tests.train.runs import train
@@ -36,7 +36,7 @@ def file(tmp_path):
 
 def _answer_each(world, run_dir, file, cases):
     return [
-        list(answer_file(load_stored_config(run_dir, words), str(file), **sampling, world=world))
+        list(LoadedModel(load_stored_config(run_dir, words), world).answer_file(str(file), **sampling))
         for words, sampling in cases
     ]
 

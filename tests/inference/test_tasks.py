@@ -20,7 +20,7 @@ from lm_eval.tasks import TaskManager
 import launcher
 from launcher.common.errors import UsageError
 from launcher.config.hydra.compose import load_stored_config
-from launcher.generation.generate import context_length
+from launcher.generation.model import context_length
 from launcher.generation.predictor import Predictor
 from launcher.storage.results import read_task_records
 from launcher.storage.rundir import RunDirectory, read_records

@@ -105,11 +105,12 @@ def test_schedules(name, rates):
 def test_generation_with_remembered_keys_equals_a_full_pass():
     spec = build_spec(configure(""), 0)
     network, tokens = plain_network(spec), torch.randint(101, (14,)).tolist()
-    batch = Batch(Predictor(spec, 10, torch.device("cpu")), [tokens[:3]])
+    batch = Batch(Predictor(spec, 10, torch.device("cpu")))
     for end in range(3, 15):
         seen = torch.tensor([tokens[0 if end <= 10 else 6 : end]])  # past the context, the latter half of it
         expected = network.lm_head(network(seen, Layout.whole(torch.arange(seen.shape[1])[None])))[0, -1]
-        torch.testing.assert_close(batch.logits()[0], expected)
+        logits = batch.logits() if batch.rows else batch.add([tokens[:3]])
+        torch.testing.assert_close(logits[0], expected)
         batch.append(dict(enumerate(tokens[end : end + 1])))
 
 
