@@ -52,6 +52,7 @@ class MicroBatcher:
         """`batch` is the number of sequences in the global batch. It defaults to the run's largest."""
         self.spec = spec
         self.config, self.mesh, self.seq_len = config, mesh, config.train.seq_len
+        self.shares_prompts = shares_prompts(config, spec)
         self.split = ContextSplit.of(mesh, config.mesh.cp_method)
         micro_shape = MicroBatchShape.choose(config, mesh.shape, mesh.device.type, batch)
         self.count, self.micro_rows, self.length = micro_shape.count, micro_shape.rows, micro_shape.length
@@ -77,8 +78,10 @@ class MicroBatcher:
         def own(array: NDArray, filler: int = 0) -> NDArray:
             return np.pad(array, padding, constant_values=filler)[:, self.columns]
 
-        starts = np.pad(rows.positions == 0, padding)
+        starts: NDArray = np.pad(rows.starts, padding)
         starts[:, 0] = True
+        if self.shares_prompts:
+            starts = starts * (1 + np.pad(rows.positions, padding).astype(np.int32))
         tokens, positions, is_text = own(rows.tokens), own(rows.positions), own(rows.is_text)
         labels = own(rows.labels, IGNORE)
         blank = np.zeros(rows.tokens.shape, np.float32)  # a rank with no sequence has no columns either
@@ -123,6 +126,11 @@ class MicroBatcher:
     def _pinned(self, array: NDArray) -> Tensor:
         tensor = torch.from_numpy(np.ascontiguousarray(array))
         return tensor.pin_memory() if self.mesh.device.type == "cuda" else tensor
+
+
+def shares_prompts(config: Config, spec: ModelSpec) -> bool:
+    """Return True if a group's completions follow one copy of their prompt. A user's layers may not allow it."""
+    return config.objective.samples_rollouts and spec.can_share_prompts and not config.model.target
 
 
 def batch_id(rows: Sequences) -> str:

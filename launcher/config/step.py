@@ -13,7 +13,7 @@ class ObjectiveKind:
     """The facts about an objective that are needed without importing it, which would import torch."""
 
     implementation: str  # its module in launcher/objectives, and its class
-    examples: Literal["sequences", "pairs"] = "sequences"  # what the data hold
+    examples: Literal["sequences", "pairs", "prompts"] = "sequences"  # what the data hold
 
 
 _OBJECTIVES = {
@@ -73,6 +73,10 @@ class ObjectiveConfig:
     @property
     def kind(self) -> ObjectiveKind:
         return _OBJECTIVES[self.name]
+
+    @property
+    def samples_rollouts(self) -> bool:
+        return self.kind.examples == "prompts"
 
     @property
     def needs_reference(self) -> bool:

@@ -17,7 +17,8 @@ Values = NDArray[np.float32]
 class Sequences:
     """A batch of sequences, as arrays of shape (sequences, seq_len).
 
-    Padding is a document of token 0 with no labels.
+    Padding is a document of token 0 with no labels. Positions that go back to p > 0 begin a branch: another
+    answer, which follows the first p tokens of the document before it.
     """
 
     tokens: NDArray[np.int64]
@@ -27,9 +28,14 @@ class Sequences:
     columns: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)  # named values of the labels
 
     @property
+    def starts(self) -> NDArray[np.bool_]:
+        """A mask of the first token of each document or branch."""
+        return np.diff(self.positions, axis=1, prepend=0) != 1
+
+    @property
     def documents(self) -> NDArray[np.int64]:
-        """The number of each token's document, counted from 0 in each sequence."""
-        return (self.positions == 0).cumsum(axis=1) - 1
+        """The number of each token's document or branch, counted from 0 in each sequence."""
+        return self.starts.cumsum(axis=1) - 1
 
     @property
     def is_text(self) -> NDArray[np.bool_]:

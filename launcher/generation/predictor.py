@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -18,7 +19,6 @@ from launcher.common.messages import say
 from launcher.common.progress import tick
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config, FsdpConfig, PrecisionConfig, RecomputeConfig
-from launcher.generation.kv_cache import CachedLayout, KvCache
 from launcher.kernels.attention.tiled import soft_cap
 from launcher.modeling.spec import ModelSpec, allocate
 from launcher.parallel import fsdp
@@ -38,14 +38,14 @@ _SECONDS_BETWEEN_LINES = 60
 
 
 class Predictor(nn.Module):
-    """Computes logits for this rank's own sequences. A pass gathers weights, and so is collective."""
+    """Computes logits for this rank's own sequences. If a pass `gathers` weights, it is collective."""
 
     def __init__(
         self, spec: ModelSpec, context: int, device: torch.device, world: World | None = None
     ) -> None:
         super().__init__()
         self.spec, self.network, self.context, self.device = spec, spec.network, context, device
-        self.world = world
+        self.world, self.gathers = world, False
         self.before_pass: Callable[[], None] = lambda: None  # every rank calls it at the same point
 
     def map(
@@ -63,8 +63,7 @@ class Predictor(nn.Module):
             indices = order[first : first + batch]
             results.update(zip(indices, work([items[index] for index in indices]), strict=True))
         if self.world:
-            while self.world.all_reduce_max(0):  # another rank still needs this one's share of the weights
-                self._run(*self._padded([[0]]), lambda output: output)
+            self.serve_other_ranks()
             results = {
                 index: result
                 for part in self.world.all_gather_object(results)
@@ -72,20 +71,21 @@ class Predictor(nn.Module):
             }
         return [results[index] for index in range(len(items))]
 
-    def first_logits(self, rows: list[list[int]], cache: KvCache) -> Tensor:
-        """Return the logits of the token after each sequence, and fill the empty `cache`."""
-        inputs, padded = self._padded(rows)
-        layout = CachedLayout(padded.positions, padded.starts, cache=cache, length=inputs.shape[1])
-        ends = [len(row) - 1 for row in rows]
-        return self._pass(inputs, layout, lambda output: self._logits(output[list(range(len(rows))), ends]))
+    def serve_other_ranks(self) -> None:
+        """Run passes for as long as another rank needs this one's share of the weights. Collective."""
+        while self.gathers and self.world and self.world.all_reduce_max(0):
+            self._run(partial(self, *self._padded([[0]]), lambda output: None))
 
-    def later_logits(self, rows: list[list[int]], cache: KvCache) -> Tensor:
-        """Return the logits of the token after each sequence. `cache` holds all but its last token."""
-        inputs = torch.tensor([row[-1:] for row in rows], device=self.device)
-        positions = torch.tensor([[len(row) - 1] for row in rows])
-        length = max(map(len, rows))
-        layout = CachedLayout(positions.to(self.device), positions == 0, cache=cache, length=length)
-        return self._pass(inputs, layout, lambda output: self._logits(output[:, 0]))
+    def run(self, one_pass: Callable[[], R]) -> R:
+        """Run a function that calls this module once."""
+        if self.gathers and self.world:
+            self.world.all_reduce_max(1)  # tells the ranks that are in `serve_other_ranks`
+        return self._run(one_pass)
+
+    def last_logits(self, rows: list[list[int]]) -> Tensor:
+        """Return the logits of the token after each sequence, with no cache. It is one pass, for `run`."""
+        ends = [len(row) - 1 for row in rows]
+        return self(*self._padded(rows), lambda output: self.logits(output[list(range(len(rows))), ends]))
 
     def likelihoods(self, pairs: list[Pair]) -> list[tuple[float, bool]]:
         """Return the log-probability of each continuation, and whether it is the greedy one."""
@@ -99,38 +99,35 @@ class Predictor(nn.Module):
                 for row, (_, rest) in zip(inputs, pairs, strict=True)
             ]
 
-        return self._pass(*self._padded(list(map(list, rows))), read)
+        return self.run(partial(self, *self._padded(list(map(list, rows))), read))
 
     def forward(self, inputs: Tensor, layout: Layout, read: Callable[[Tensor], R]) -> R:
         """Return `read` of the network's output. It runs in here, where FSDP has gathered the head."""
         return read(self.spec.forward(self.network, inputs, layout))
 
-    def _pass(self, inputs: Tensor, layout: Layout, read: Callable[[Tensor], R]) -> R:
-        if self.world:
-            self.world.all_reduce_max(1)  # tells the ranks that are done, in `map`
-        return self._run(inputs, layout, read)
+    def logits(self, output: Tensor) -> Tensor:
+        """Return the logits for some of the network's output, in fp32. Call it from a `read` function."""
+        if (head := find(self.network, self.spec.plan.head)) is not None:
+            output = head(output)
+        logits, scale = output.float(), self.spec.logit_scale
+        return soft_cap(logits if scale == 1 else logits * scale, self.spec.logit_softcap)
 
     @torch.no_grad()
-    def _run(self, inputs: Tensor, layout: Layout, read: Callable[[Tensor], R]) -> R:
+    def _run(self, one_pass: Callable[[], R]) -> R:
         tick()
         self.before_pass()
-        return self(inputs, layout, read)
+        return one_pass()
 
     def _padded(self, rows: list[list[int]]) -> tuple[Tensor, Layout]:
         """Return the sequences as one tensor, padded on the right, where no causal model looks."""
         inputs = pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(self.device)
         return inputs, Layout.whole(torch.arange(inputs.shape[1], device=self.device).repeat(len(rows), 1))
 
-    def _logits(self, output: Tensor) -> Tensor:
-        if (head := find(self.network, self.spec.plan.head)) is not None:
-            output = head(output)
-        return soft_cap(output.float() * self.spec.logit_scale, self.spec.logit_softcap)
-
     def _likelihood(self, output: Tensor, tokens: list[int]) -> tuple[float, bool]:
         total, is_greedy = 0.0, True
         for start in range(0, len(tokens), _LOGITS_AT_ONCE):
             part = slice(start, start + _LOGITS_AT_ONCE)
-            logits, labels = self._logits(output[part]), torch.tensor(tokens[part], device=self.device)
+            logits, labels = self.logits(output[part]), torch.tensor(tokens[part], device=self.device)
             total += float(logits.log_softmax(1).gather(1, labels[:, None]).sum(dtype=torch.float64))
             is_greedy &= torch.equal(logits.argmax(1), labels)
         return total, is_greedy
@@ -157,7 +154,7 @@ def load_predictor(
     predictor, mesh, state_device = Predictor(spec, context, device, world), None, device
     size = sum(parameter.numel() for parameter in spec.network.parameters())
     if world and (world.size > 1 or config.offload.parameters):
-        mesh = Mesh(MeshShape(shard=world.size), world)
+        mesh, predictor.gathers = Mesh(MeshShape(shard=world.size), world), True
         for_inference = replace(
             config,
             fsdp=FsdpConfig(),

@@ -1,20 +1,18 @@
 """Sampling completions of many prompts. No result depends on the other prompts in its batch."""
 
-from collections import deque
+import math
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from functools import partial
+from itertools import chain
 from typing import Literal
 
-import torch
-from torch import Tensor
-
 from launcher.common.errors import UsageError
-from launcher.generation.kv_cache import KvCache
+from launcher.generation.decoding import Batch, Row
+from launcher.generation.drawing import Draw, random_key
 from launcher.generation.predictor import Predictor
 
-# Odd, since the generator reads only the low 32 bits of a seed.
-_PROMPT_STRIDE, _SAMPLE_STRIDE = 0x9E3779B1, 0x85EBCA6B
 _BATCHES_IN_A_QUEUE = 8
 
 
@@ -49,7 +47,8 @@ class Sampling:
 class Request:
     tokens: list[int]
     sampling: Sampling
-    number: int = 0  # among the prompts that share a seed, so that each has its own random numbers
+    # Names it among the prompts that share a seed, so that each has its own random numbers.
+    number: int | tuple[int, ...] = 0
 
 
 @dataclass
@@ -60,81 +59,26 @@ class Completion:
     token_ids: list[int] = field(default_factory=list)  # all that were sampled, the stop token included
     logprobs: list[float] = field(default_factory=list)  # at the temperature, before top-p and top-k
     finish_reason: Literal["stop", "length"] = "length"
-
-
-class Batch:
-    """Sequences that grow by one token at a time, with their KV cache."""
-
-    def __init__(self, predictor: Predictor) -> None:
-        self.predictor, self.cache = predictor, KvCache()
-        self.rows: list[list[int]] = []
-
-    def add(self, prompts: Sequence[list[int]]) -> Tensor:
-        """Add sequences, and return the logits of their next tokens. Equal prompts are computed once.
-
-        If the batch already has sequences, call `logits` first.
-        """
-        rows = [prompt[-self.predictor.context :] for prompt in prompts]
-        distinct = {row: index for index, row in enumerate(dict.fromkeys(map(tuple, rows)))}
-        copies = torch.tensor([distinct[tuple(row)] for row in rows], device=self.predictor.device)
-        cache = KvCache()
-        logits = self.predictor.first_logits([list(row) for row in distinct], cache)
-        cache.keep(copies)
-        if self.rows:
-            self.cache.extend(cache)
-        else:
-            self.cache = cache
-        self.rows = [*self.rows, *rows]
-        return logits[copies]
-
-    def logits(self) -> Tensor:
-        """Return the next token's logits, as (batch, vocabulary). Call it once after each `append`."""
-        if self.cache.layers and not self.predictor.spec.no_packing_reason:
-            return self.predictor.later_logits(self.rows, self.cache)
-        self.cache = KvCache()
-        return self.predictor.first_logits(self.rows, self.cache)
-
-    def append(self, tokens: dict[int, int]) -> None:
-        """Add a token to each sequence, by its index. Sequences that get none leave the batch."""
-        context = self.predictor.context
-        if len(tokens) < len(self.rows):
-            self.cache.keep(torch.tensor(list(tokens), dtype=torch.long, device=self.predictor.device))
-        self.rows = [[*self.rows[index], token] for index, token in tokens.items()]
-        for index, row in enumerate(self.rows):
-            if len(row) > context:  # begin again with the latter half
-                self.rows[index], self.cache = row[-max(1, context // 2) :], KvCache()
+    entropies: list[float] = field(default_factory=list)  # of the distribution that each token came from
 
 
 class _Sample:
-    """A completion that is being generated, with its own random generator."""
+    """A completion that is being generated."""
 
-    def __init__(self, request: Request, index: int) -> None:
-        self.request, self.sampling, self.completion = request, request.sampling, Completion()
-        seed = self.sampling.seed + request.number * _PROMPT_STRIDE + index * _SAMPLE_STRIDE
-        self.generator = torch.Generator().manual_seed(seed % 2**64)
+    def __init__(self, request: Request, index: int, context: int) -> None:
+        self.sampling, self.context, self.completion = request.sampling, context, Completion()
+        self.key = random_key(self.sampling.seed, request.number, index)
+        self.begin(request.tokens[-context:])
 
-    def draw(self, logits: Tensor) -> int:
-        """Choose the next token, and add it to the completion."""
-        if self.sampling.temperature:
-            logits = logits / self.sampling.temperature
-            noise = torch.empty_like(logits).exponential_(generator=self.generator)
-            token = int((truncate(logits, self.sampling.top_k, self.sampling.top_p) - noise.log()).argmax())
-        else:
-            token = int(logits.argmax())
-        self.completion.token_ids.append(token)
-        self.completion.logprobs.append(float(logits[token] - logits.logsumexp(0)))
-        return token
+    def begin(self, tokens: Sequence[int]) -> None:
+        """Make a new row, which continues these tokens."""
+        self.row = Row(tuple(tokens[:-1]), [tokens[-1]], self.key, len(self.completion.token_ids))
 
-
-def truncate(logits: Tensor, top_k: int, top_p: float) -> Tensor:
-    """Return the logits with -inf outside the `top_k` likeliest tokens, and then outside their nucleus."""
-    if 0 < top_k < len(logits):
-        logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], -torch.inf)
-    if top_p < 1:
-        probabilities, order = logits.softmax(0).sort(descending=True, stable=True)
-        likelier = probabilities.cumsum(0) - probabilities
-        logits = logits.index_fill(0, order[likelier >= top_p], -torch.inf)
-    return logits
+    @property
+    def room(self) -> int:
+        """How many more tokens its row may draw."""
+        fitting = self.context + 1 - len(self.row.prompt) - len(self.row.own)
+        return min(fitting, self.sampling.max_tokens - self.row.drawn)
 
 
 @dataclass(frozen=True)
@@ -146,21 +90,27 @@ class Sampler:
 
     def complete(self, requests: Sequence[Request], batch: int) -> list[list[Completion]]:
         """Return the completions of each request. A rank runs `batch` sequences at a time. Collective."""
-
-        def work_through(queue: list[Request]) -> list[list[Completion]]:
-            groups = [[_Sample(one, index) for index in range(one.sampling.samples)] for one in queue]
-            for _ in self._decode([sample for group in groups for sample in group], batch):
-                pass
-            return [[sample.completion for sample in group] for group in groups]
-
         ranks = self.predictor.world.size if self.predictor.world else 1
         samples = max((request.sampling.samples for request in requests), default=1)
         queue = max(1, min(_BATCHES_IN_A_QUEUE * batch // samples, -(-len(requests) // ranks)))
-        return self.predictor.map(work_through, requests, queue, lambda request: len(request.tokens))
+        work = partial(self.complete_here, batch=batch)
+        return self.predictor.map(work, requests, queue, lambda request: len(request.tokens))
+
+    def complete_here(self, requests: Sequence[Request], batch: int) -> list[list[Completion]]:
+        """Return the completions of this rank's own requests. `Predictor.serve_other_ranks` must follow."""
+        context = self.predictor.context
+        groups = [[_Sample(one, index, context) for index in range(one.sampling.samples)] for one in requests]
+        alike: dict[Draw, list[_Sample]] = {}
+        for sample in chain.from_iterable(groups):
+            alike.setdefault(self._draw(sample.sampling), []).append(sample)
+        for samples in alike.values():
+            for _ in self._decode(samples, batch):
+                pass
+        return [[sample.completion for sample in group] for group in groups]
 
     def stream(self, request: Request) -> Iterator[str]:
         """Yield the text of one completion in pieces, as it is generated. For one process."""
-        sample, shown = _Sample(request, 0), 0
+        sample, shown = _Sample(request, 0, self.predictor.context), 0
         completion = sample.completion
         # The end of the text may be an unfinished character, or the start of a stop string.
         undecided = max(map(len, request.sampling.stop), default=1) - 1
@@ -174,34 +124,56 @@ class Sampler:
                 shown = len(text)
 
     def _decode(self, samples: list[_Sample], size: int) -> Iterator[int]:
-        """Fill in the samples' completions, and after each token yield how many are still in the batch.
+        """Fill in samples that draw alike, and after every few tokens yield how many are unfinished.
 
-        Waiting samples take the places of finished ones, a prompt's whole group at a time.
+        A waiting sample takes the place of each one that finishes.
         """
-        waiting: deque[list[_Sample]] = deque()
-        wanted = (sample for sample in samples if sample.sampling.max_tokens)
-        for _, members in groupby(wanted, lambda sample: id(sample.request)):
-            group = list(members)
-            waiting.extend(group[first : first + size] for first in range(0, len(group), size))
-
-        batch, active = Batch(self.predictor), list[_Sample]()
+        samples = [sample for sample in samples if sample.sampling.max_tokens]
+        if not samples:
+            return
+        # The longest prompts come first, so that the cache need not grow for later ones.
+        waiting = deque(sorted(samples, key=lambda sample: (-len(sample.row.prompt), sample.row.prompt)))
+        batch, active = self._batch_for(samples, size), dict[Row, _Sample]()
         while active or waiting:
-            parts = [batch.logits()] if active else []
-            admitted: list[_Sample] = []
-            if len(active) <= size * 3 // 4:  # since a pass over new prompts holds up the others
-                while waiting and len(active) + len(admitted) + len(waiting[0]) <= size:
-                    admitted += waiting.popleft()
-            if admitted:
-                parts.append(batch.add([sample.request.tokens for sample in admitted]))
-                active += admitted
-            logits, tokens = torch.cat(parts)[:, : self.vocab_size].cpu(), {}
-            for index, sample in enumerate(active):
-                token = sample.draw(logits[index])
-                if not self._finish_if_done(sample.completion, sample.sampling):
-                    tokens[index] = token
-            batch.append(tokens)
-            active = [active[index] for index in tokens]
-            yield len(active)
+            while waiting and batch.add(waiting[0].row):
+                sample = waiting.popleft()
+                active[sample.row] = sample
+            steps, leaving = min(batch.steps_at_once, *(sample.room for sample in active.values())), set()
+            for row, drawn in zip(batch.rows, batch.run(steps), strict=True):
+                sample = active[row]
+                if not self._extend(sample, drawn):
+                    if sample.room:
+                        continue
+                    sample.begin(
+                        [*row.prompt, *row.own][-max(1, sample.context // 2) :]
+                    )  # the context is full
+                    waiting.appendleft(sample)
+                leaving.add(row)
+                del active[row]
+            batch.remove(leaving)
+            yield len(active) + len(waiting)
+
+    def _draw(self, sampling: Sampling) -> Draw:
+        return Draw(self.vocab_size, sampling.temperature, sampling.top_k, sampling.top_p)
+
+    def _batch_for(self, samples: list[_Sample], size: int) -> Batch:
+        """Return a batch with slots for twice the groups that fill it, since their samples end unevenly."""
+        groups, rows = Counter(sample.row.prompt for sample in samples), min(size, len(samples))
+        lanes = min(rows, math.ceil(len(samples) / len(groups)))
+        needed = sum(math.ceil(count / lanes) for count in groups.values())
+        slots = min(needed, rows, 2 * math.ceil(rows / lanes))
+        return Batch(self.predictor, self._draw(samples[0].sampling), rows, slots, lanes)
+
+    def _extend(self, sample: _Sample, drawn: list[list[float]]) -> bool:
+        """Add the drawn tokens to the completion as far as it goes. Return True if it has ended."""
+        completion = sample.completion
+        for token, logprob, entropy in drawn:
+            completion.token_ids.append(int(token))
+            completion.logprobs.append(logprob)
+            completion.entropies.append(entropy)
+            if self._finish_if_done(completion, sample.sampling):
+                return True
+        return False
 
     def _finish_if_done(self, completion: Completion, sampling: Sampling) -> bool:
         """Return True if the last token ends the completion, and then set its text and its reason."""

@@ -148,7 +148,8 @@ def project(x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
     its own weight, and so its name.
     """
     plain = all(type(layer) is nn.Linear and not compat.has_hooks(layer) for layer in layers)
-    if not (x.is_cuda and plain) or torch.is_autocast_enabled():
+    is_decoding = x.shape[-2] == 1  # then joining the weights would cost more than the matmul
+    if not (x.is_cuda and plain) or is_decoding or torch.is_autocast_enabled():
         return [layer(x) for layer in layers]
     weights = [layer.weight for layer in layers]
     parts = _fused_linear(x, weights).split([weight.shape[0] for weight in weights], dim=-1)

@@ -115,6 +115,12 @@ class ModelSpec:
         """The parameters that checkpoints hold although they do not train."""
         return self.frozen | self.saved_base
 
+    @property
+    def can_share_prompts(self) -> bool:
+        """Whether several answers can attend to one copy of their prompt."""
+        has_chunks = any(layer.chunk for layer in self.local_attention)
+        return not (self.no_packing_reason or self.scanning_layer or has_chunks)
+
     def has_added_rows(self, name: str) -> bool:
         """Return True if the parameter has a row for each token, and has grown for added tokens."""
         embedding, head = self.plan.embedding, self.plan.head

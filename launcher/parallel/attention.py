@@ -25,7 +25,7 @@ def _prepare(
     softcap: float | None,
 ) -> tuple[ring.Ring, Tiled, Schedule]:
     ranks = ring.Ring(group)
-    plan = schedule(starts.cpu().numpy().tobytes(), len(starts), ranks.rank, ranks.size, window)
+    plan = schedule(starts.cpu().int().numpy().tobytes(), len(starts), ranks.rank, ranks.size, window)
     return ranks, choose_kernel(q, k, scale, window, softcap), plan
 
 

@@ -71,7 +71,9 @@ class Layout:
     """Where the tokens of a micro-batch lie in their documents. A model needs `positions` and `attend`."""
 
     positions: Tensor  # (rows, this rank's columns): each token's place in its document
-    starts: Tensor  # (rows, all columns) on the host: true at the first token of each document
+    # (rows, all columns) on the host: true at the first token of each document. Where answers share a prompt
+    # it holds integers: 1 + the position at the first token of each document or branch, and 0 elsewhere.
+    starts: Tensor
     split: ContextSplit = ContextSplit()
     terms: list[tuple[str, Tensor, float]] = field(default_factory=list, compare=False)  # of `add_loss`
 

@@ -3,17 +3,21 @@
 A sequence is cut into 2 × cp chunks, and rank r holds chunks r and 2·cp − 1 − r, so that every rank has the
 same share of the causal triangle. The causal, document and window masks become a schedule of dense blocks.
 Indices count a rank's tokens, with its sequences laid end to end.
+
+A document may branch, so that several answers follow one prompt. A branch that begins at position p sees the
+first p tokens of its document, and nothing else outside itself.
 """
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
 from launcher.common import compat
@@ -24,11 +28,11 @@ Arrival = Callable[[], list[Tensor]]  # waits, and gives (2, keys, kv_heads, dim
 
 @dataclass(frozen=True)
 class Rectangle:
-    """Queries that see keys from an earlier chunk of their document. Every query sees at least one."""
+    """Queries that see keys from an earlier chunk or a shared prompt. Every query sees at least one."""
 
     queries: slice
     keys: slice
-    offset: int  # from the first key to the first query, in the whole row
+    offset: int  # the position of the first query, less that of the first key
 
     @property
     def key_count(self) -> int:
@@ -49,8 +53,15 @@ class Schedule:
     """The blocks of attention that one rank computes, and the exchanges that they need."""
 
     bounds: tuple[int, ...]  # cuts the rank's own tokens into runs, each causal within itself
-    own: tuple[Rectangle, ...]  # from the rank's early chunks to its late ones
+    own: tuple[Rectangle, ...]  # from the rank's early chunks to its late ones, and from prompts to branches
     hops: tuple[Hop, ...]
+
+
+class _Run(NamedTuple):
+    """Consecutive tokens of a sequence: a document up to its first branch, or a branch."""
+
+    columns: range
+    prompt: range  # the columns of the earlier tokens that a branch sees
 
 
 def chunks_of(rank: int, ranks: int, length: int) -> list[range]:
@@ -63,18 +74,19 @@ def chunks_of(rank: int, ranks: int, length: int) -> list[range]:
 
 @lru_cache(maxsize=64)  # every layer asks again, in both passes
 def schedule(starts: bytes, rows: int, rank: int, ranks: int, window: int | None) -> Schedule:
-    """Return a rank's schedule. `starts` is a (rows, length) array, true where a document begins."""
-    marks = np.frombuffer(starts, dtype=np.bool_).reshape(rows, -1)
-    length = marks.shape[1]
-    edges = [[0, *(np.flatnonzero(row[1:]) + 1).tolist(), length] for row in marks]
+    """Return a rank's schedule. `starts` holds `Layout.starts`, as (rows, length) in int32."""
+    marks = np.frombuffer(starts, dtype=np.int32).reshape(rows, -1)
+    length, runs = marks.shape[1], [_runs(row) for row in marks]
 
     bounds = []
-    for row, cuts in enumerate(edges):
+    for row, own_runs in enumerate(runs):
+        cuts = [run.columns.start for run in own_runs]
         for chunk, base in _own_chunks(row, rank, ranks, length):
             bounds += [base, *(base + cut - chunk.start for cut in cuts if chunk.start < cut < chunk.stop)]
 
     def blocks(queries: int, keys: int) -> tuple[Rectangle, ...]:
-        return tuple(_crossings(edges, queries % ranks, keys % ranks, ranks, window or length))
+        found = _crossings(runs, queries % ranks, keys % ranks, ranks, window or length)
+        return tuple(found if window else _merged(found))
 
     # Neighbours first: with short documents or a window, only they have anything to exchange.
     shifts = sorted(range(1, ranks), key=lambda shift: min(shift, ranks - shift))
@@ -88,21 +100,63 @@ def _own_chunks(row: int, rank: int, ranks: int, length: int) -> list[tuple[rang
     return [(chunk, row * length // ranks + place * len(chunk)) for place, chunk in enumerate(chunks)]
 
 
+def _runs(marks: NDArray[np.int32]) -> list[_Run]:
+    """Return the runs of one sequence."""
+    runs, document = [], 0
+    for start, stop in pairwise([0, *(np.flatnonzero(marks[1:]) + 1).tolist(), len(marks)]):
+        shared = max(0, int(marks[start]) - 1)
+        if not shared:
+            document = start
+        runs.append(_Run(range(start, stop), range(document, document + shared)))
+    return runs
+
+
 def _crossings(
-    edges: list[list[int]], query_rank: int, key_rank: int, ranks: int, reach: int
+    runs: list[list[_Run]], query_rank: int, key_rank: int, ranks: int, reach: int
 ) -> Iterator[Rectangle]:
-    """Yield the blocks in which one rank's queries see another's keys from an earlier chunk."""
-    for row, cuts in enumerate(edges):
-        for chunk, base in _own_chunks(row, query_rank, ranks, cuts[-1]):
-            # Only the document that is under way where the chunk begins has keys in earlier chunks.
-            document = bisect_right(cuts, chunk.start)
-            begin, end = cuts[document - 1], min(cuts[document], chunk.stop)
-            for keys, key_base in _own_chunks(row, key_rank, ranks, cuts[-1]):
-                first = max(keys.start, begin, chunk.start - reach + 1)
-                if first < keys.stop <= chunk.start:
-                    count = min(end, keys.stop - 1 + reach) - chunk.start
-                    seen = slice(key_base + first - keys.start, key_base + len(keys))
-                    yield Rectangle(slice(base, base + count), seen, chunk.start - first)
+    """Yield the blocks in which one rank's queries see another's keys, outside the runs of `bounds`."""
+    for row, own_runs in enumerate(runs):
+        length = own_runs[-1].columns.stop
+        for chunk, base in _own_chunks(row, query_rank, ranks, length):
+            for key_chunk, key_base in _own_chunks(row, key_rank, ranks, length):
+                for queries, keys, offset in _seen_in(own_runs, chunk, key_chunk, reach):
+                    first, first_key = (
+                        base + queries.start - chunk.start,
+                        key_base + keys.start - key_chunk.start,
+                    )
+                    yield Rectangle(
+                        slice(first, first + len(queries)), slice(first_key, first_key + len(keys)), offset
+                    )
+
+
+def _seen_in(
+    runs: list[_Run], chunk: range, key_chunk: range, reach: int
+) -> Iterator[tuple[range, range, int]]:
+    """Yield the columns of queries in `chunk`, those of earlier keys in `key_chunk`, and their offset."""
+    for run in runs:
+        queries = _overlap(run.columns, chunk)
+        if not queries or (queries.start == run.columns.start and not run.prompt):
+            continue
+        earlier = range(run.columns.start, queries.start)
+        # Each with the column where the first query would be if it followed those keys directly.
+        for seen, column in ((earlier, earlier.stop), (run.prompt, run.prompt.stop + len(earlier))):
+            if keys := _overlap(range(max(seen.start, column - reach + 1), seen.stop), key_chunk):
+                yield queries[: keys.stop - 1 + reach - column], keys, column - keys.start
+
+
+def _overlap(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
+
+
+def _merged(blocks: Iterator[Rectangle]) -> list[Rectangle]:
+    """Join the neighbouring branches of a prompt into one block. Without a window, all see the same keys."""
+    merged: list[Rectangle] = []
+    for block in blocks:
+        if merged and merged[-1].keys == block.keys and merged[-1].queries.stop == block.queries.start:
+            merged[-1] = replace(merged[-1], queries=slice(merged[-1].queries.start, block.queries.stop))
+        else:
+            merged.append(block)
+    return merged
 
 
 class Ring:
@@ -140,7 +194,7 @@ class Ring:
 
 def forward(ring: Ring, kernel: Tiled, plan: Schedule, q: Tensor, k: Tensor, v: Tensor) -> Pair:
     """Return the attention's output and log-sum-exp for this rank's queries. Collective."""
-    if ring.size == 1:
+    if ring.size == 1 and not plan.own:
         return kernel.forward_packed(q, k, v, plan.bounds)
     for turn, (blocks, keys) in enumerate(_visits(ring, plan, k, v)):
         if turn == 0:
@@ -168,7 +222,7 @@ def backward(
 
     Gradients travel in the kernel's dtype, and are summed in fp32 by the rank that holds the keys.
     """
-    if ring.size == 1:
+    if ring.size == 1 and not plan.own:
         return kernel.backward_packed(dout, q, k, v, out, lse, plan.bounds)
 
     def differentiate(blocks: Sequence[Rectangle], keys: Sequence[Any]) -> list[Tensor]:

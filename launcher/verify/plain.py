@@ -45,10 +45,13 @@ def dense_attention(
     """Compute causal attention within documents by a dense mask, on (batch, length, heads, dim) tensors."""
     if chunk:
         positions = positions % chunk
-    index = torch.arange(q.shape[1], device=q.device)
-    distance = index[:, None] - index
-    in_window = (distance >= 0) & (distance < (window or len(index)))
-    visible = in_window & (distance <= positions[:, None, :, None])
+    index, positions = torch.arange(q.shape[1], device=q.device), positions.int()
+    # A query sees a key if no position after the key, up to the query's own, falls back to the key's or lower.
+    following = positions.roll(-1, 1)[:, None].masked_fill(index[:, None] <= index, len(index))
+    visible = (following.flip(2).cummin(2).values.flip(2) > positions[:, None]) & (index[:, None] >= index)
+    if window:
+        visible &= positions[:, :, None] - positions[:, None] < window
+    visible = visible[:, None]
     q, k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2).transpose(1, 2) for x in (q, k, v))
     if not softcap and sinks is None:  # torch's function never holds all the scores of a long sequence
         return F.scaled_dot_product_attention(q, k, v, visible, scale=scale).transpose(1, 2)

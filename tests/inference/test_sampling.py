@@ -11,8 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TopKLogitsWarper, 
 
 import launcher
 from launcher.cli.subcommands import SUBCOMMANDS
-from launcher.generation.predictor import Predictor
-from launcher.generation.sampling import truncate
+from launcher.generation.drawing import Draw, truncate
 from tests.forked import run_forked
 from tests.models.zoo import save_model
 from tests.ranks import on_ranks
@@ -44,7 +43,7 @@ def chat_model(tmp_path_factory):
 def test_top_k_and_top_p_keep_the_tokens_that_transformers_keeps(top_k, top_p):
     logits = 2 * torch.randn(30, 100, generator=torch.Generator().manual_seed(0))
     expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 100)(None, logits))
-    assert torch.equal(torch.stack([truncate(row, top_k, top_p) for row in logits]), expected)
+    assert torch.equal(truncate(logits, top_k, top_p), expected)
 
 
 def test_log_probabilities_are_those_of_transformers_at_the_temperature(model, trained):
@@ -84,18 +83,31 @@ def test_samples_do_not_depend_on_which_sequences_share_a_batch(kind, tmp_path):
 
 
 def test_a_groups_prompt_is_computed_once_and_finished_sequences_are_replaced(trained):
-    model, first, later = launcher.load(trained[0], [*CPU, "eval.batch=8"]), mock.Mock(), mock.Mock()
-    predictor = model.sampler.predictor
-    first.side_effect, later.side_effect = predictor.first_logits, predictor.later_logits
-    with mock.patch.multiple(Predictor, first_logits=first, later_logits=later):
-        groups = model.sample([f"mesh {'row ' * n}" for n in range(6)], samples=2, max_tokens=50)
-    assert sum(len(call.args[0]) for call in first.call_args_list) == 6
-    sizes = [len(call.args[0]) for call in later.call_args_list]
-    assert max(sizes) == 8 and first.call_count > 1
-    assert len(sizes) < sum(
-        max(len(one.token_ids) for group in part for one in group) - 1 for part in (groups[:2], groups[2:])
-    )
-    assert sum(sizes) == sum(len(one.token_ids) - 1 for group in groups for one in group)
+    model, shapes = launcher.load(trained[0], [*CPU, "eval.batch=8"]), []
+    model.sampler.predictor.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
+    prompts = [f"mesh {'row ' * n}" for n in range(6)]
+    lengths = [
+        len(one.token_ids) for group in model.sample(prompts, samples=2, max_tokens=50) for one in group
+    ]
+    assert sum(width for _, width in shapes if width > 1) == sum(len(prompt) - 1 for prompt in prompts)
+    sizes = [rows for rows, width in shapes if width == 1]
+    assert sum(sizes) == sum(lengths) and sizes == sorted(sizes, reverse=True) and sizes[0] == 8
+
+
+def test_draws_follow_the_distribution_over_many_blocks_and_resist_rounding():
+    logits, count = torch.randn(700, generator=torch.Generator().manual_seed(0)), 20_000
+    draw, logits = Draw(700, 1.0, 0, 1.0), logits.expand(count, -1)
+    for keys, numbers in (
+        (torch.arange(count), torch.zeros(count).long()),
+        (torch.tensor([7]), torch.arange(count)),
+    ):
+        tokens, _, entropies = draw(logits, keys, numbers)
+        expected = count * logits[0].softmax(0)
+        assert (
+            560 < ((tokens.bincount(minlength=700) - expected).square() / expected).sum() < 840
+        )  # χ², ±3.7σ
+    assert entropies[0] == pytest.approx(torch.distributions.Categorical(logits=logits[0]).entropy())
+    assert (draw(logits + 1e-4 * logits.roll(1, 1), keys, numbers)[0] != tokens).sum() < 10
 
 
 def test_a_stop_string_ends_the_text_before_it_also_in_a_stream(model):

@@ -42,7 +42,7 @@ def ring_error(kernel, ranks, length, *, dtype=torch.float32, device="cpu", dim=
 
     def play(me):
         columns = ContextSplit("ring", me.rank, ranks).columns(length)
-        plan = schedule((positions == 0).numpy().tobytes(), rows, me.rank, ranks, kernel.window)
+        plan = schedule((positions == 0).int().numpy().tobytes(), rows, me.rank, ranks, kernel.window)
         grad, *inputs = (x[:, columns].flatten(0, 1).to(device) for x in (dout, q, k, v))
         out, lse = ring.forward(me, kernel, plan, *inputs)
         found = [out, *ring.backward(me, kernel, plan, grad, *inputs, out.contiguous(), lse.contiguous())]

@@ -53,7 +53,7 @@ def test_each_transfer_begins_before_the_work_that_hides_it():
 
     x, me = torch.randn(16, 2, 8), Alone(None)
     me.rank, me.size = 1, 4
-    ring.forward(me, Noting(1.0), schedule(bytes(64), 1, 1, 4, None), x, x, x)
+    ring.forward(me, Noting(1.0), schedule(bytes(4 * 64), 1, 1, 4, None), x, x, x)
     assert [event for event, _ in groupby(events)] == ["send", "work", "wait"] * 3 + ["work"]
 
 
@@ -67,7 +67,9 @@ def test_a_key_travels_only_to_queries_that_see_it(lengths, window, ranks):
     distance = np.arange(48)[:, None] - np.arange(48)
     sees = (distance >= 0) & (distance <= positions[:, None]) & (distance < (window or 48))
     columns = [ContextSplit("ring", rank, ranks).columns(48) for rank in range(ranks)]
-    plans = [schedule((positions == 0).tobytes(), 1, rank, ranks, window) for rank in range(ranks)]
+    plans = [
+        schedule((positions == 0).astype(np.int32).tobytes(), 1, rank, ranks, window) for rank in range(ranks)
+    ]
     for rank, plan in enumerate(plans):
         for turn, hop in enumerate(plan.hops):
             target = (rank + hop.shift) % ranks
@@ -94,7 +96,7 @@ def test_flex_attentions_tiles_are_those_that_torch_finds_for_the_mask(cuts, win
 
 
 def pairs_computed(starts, rank, ranks):
-    plan = schedule(starts.tobytes(), 1, rank, ranks, None)
+    plan = schedule(starts.astype(np.int32).tobytes(), 1, rank, ranks, None)
     runs = np.diff(plan.bounds)
     blocks = [*plan.own, *(block for hop in plan.hops for block in hop.wanted)]
     crossing = sum((b.queries.stop - b.queries.start) * (b.keys.stop - b.keys.start) for b in blocks)

@@ -13,14 +13,13 @@ from launcher.common import compat
 from launcher.config.schema import Config, OptimConfig, TrainConfig
 from launcher.config.train import ScheduleConfig
 from launcher.data.sequences import Sequences
-from launcher.generation.predictor import Predictor
-from launcher.generation.sampling import Batch
 from launcher.kernels import loss as fused
 from launcher.kernels import matmul
 from launcher.kernels.loss import Vocabulary
 from launcher.modeling.build import build_spec
 from launcher.optim.schedule import learning_rate
 from launcher.parallel.context import Layout
+from tests.inference.support import logits_in_turn
 from tests.parallel.cases import batch_for, build, configure
 from tests.ranks import on_ranks
 from tests.reference import plain_network
@@ -105,13 +104,10 @@ def test_schedules(name, rates):
 def test_generation_with_remembered_keys_equals_a_full_pass():
     spec = build_spec(configure(""), 0)
     network, tokens = plain_network(spec), torch.randint(101, (14,)).tolist()
-    batch = Batch(Predictor(spec, 10, torch.device("cpu")))
-    for end in range(3, 15):
+    for end, logits in zip(range(3, 15), logits_in_turn(spec, tokens, 3, context=10), strict=True):
         seen = torch.tensor([tokens[0 if end <= 10 else 6 : end]])  # past the context, the latter half of it
         expected = network.lm_head(network(seen, Layout.whole(torch.arange(seen.shape[1])[None])))[0, -1]
-        logits = batch.logits() if batch.rows else batch.add([tokens[:3]])
-        torch.testing.assert_close(logits[0], expected)
-        batch.append(dict(enumerate(tokens[end : end + 1])))
+        torch.testing.assert_close(logits, expected)
 
 
 def ids_of_changed_batches(world, config):
