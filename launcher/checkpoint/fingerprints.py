@@ -19,7 +19,7 @@ from typing import Any
 from launcher.common.errors import UsageError
 from launcher.config.commands import is_task_file
 from launcher.config.data import DataConfig
-from launcher.config.keys import imports_code
+from launcher.config.keys import imports_code, target_of
 from launcher.config.parse import flatten
 from launcher.config.schema import Config
 from launcher.config.targets import import_target
@@ -29,6 +29,7 @@ from launcher.data.read.sources import hash_files
 from launcher.storage.remote import is_url
 
 MISSING = "missing"
+TARGET_GROUPS = ("model", "objective", "rollout", "optim")  # those with a key `target`
 # Sweeps store these hashes, so another pattern here would make their finished jobs look outdated.
 _TOKENIZER_FILES = ("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "chat_template.*")
 _MODEL_FILES = ("*config.json", "*.safetensors", "*_model*.bin", "*.py")
@@ -51,8 +52,8 @@ def code_targets(config: Config) -> dict[str, str]:
             targets[key] = value
         elif isinstance(value, list):
             for index, entry in enumerate(value):
-                if key != "eval.tasks" or is_task_file(entry):
-                    targets[f"{key}[{index}]"] = entry["target"] if isinstance(entry, dict) else entry
+                if imports_code(key, [entry]):
+                    targets[f"{key}[{index}]"] = target_of(entry)
     return targets
 
 
@@ -197,8 +198,11 @@ def _git() -> dict[str, Any] | None:
 
 
 def _targets(config: Config) -> dict[str, str]:
-    """Return the code that the model, the objective, the optimizer and the callbacks name, by key."""
-    targets = {f"{group}.target": getattr(config, group).target for group in ("model", "objective", "optim")}
+    """Return the code that the model, the objective, rollouts, the optimizer and the callbacks name, by key."""
+    targets = {f"{group}.target": getattr(config, group).target for group in TARGET_GROUPS}
+    targets |= {
+        key: target for key, target in code_targets(config).items() if key.startswith("objective.rewards")
+    }
     for index, callback in enumerate(config.callbacks):
         targets[f"callbacks[{index}]"] = getattr(callback, "target", callback)
     return {key: target for key, target in targets.items() if target}

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.commands import is_task_file
+from launcher.config.rollout import BUILT_IN_REWARDS
 
 # These may differ between a job's nodes: each concerns one node alone, or only rank 0 uses it.
 _PER_NODE = (
@@ -63,6 +64,10 @@ _TRAITS = {
     "train.compile": Trait.INCIDENTAL,
     "train.max_skipped": Trait.INCIDENTAL,
     "objective.target": Trait.CODE,
+    "objective.rewards": Trait.CODE,
+    "objective.reward_*": Trait.INCIDENTAL,
+    "rollout.target": Trait.CODE,
+    **dict.fromkeys(("rollout.batch", "rollout.gather", "rollout.keep"), Trait.INCIDENTAL),
     "optim.name": Trait.FIXED,
     "optim.adamw_for": Trait.FIXED,
     "optim.lr": Trait.DERIVED,
@@ -102,9 +107,16 @@ def imports_code(key: str, value: object) -> bool:
         return value not in ("first", "largest")
     if key == "eval.tasks" and isinstance(value, list):
         return any(map(is_task_file, value))
+    if key == "objective.rewards" and isinstance(value, list):
+        return any(target_of(entry) not in BUILT_IN_REWARDS for entry in value)
     if key == "optim.target" and re.fullmatch(r"torch\.optim\.[A-Z]\w+", str(value)):
         return False
     return Trait.CODE in traits(key) and bool(value)
+
+
+def target_of(entry: Any) -> Any:
+    """Return the code that an entry of `callbacks` or `objective.rewards` names."""
+    return entry.get("target") if isinstance(entry, dict) else entry
 
 
 def may_differ_between_nodes(key: str) -> bool:

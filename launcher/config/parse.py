@@ -36,7 +36,7 @@ _KINDS = {
 }
 _BOUNDS = {"ge": "at least", "gt": "above", "lt": "below"}
 _PATH_NAMES = {"path", "eval_path", "tokenizer", "chat_template", "init_from", "base"}
-_CODE_NAMES = {"target", "callbacks"}
+_CODE_NAMES = {"target", "callbacks", "rewards"}
 
 
 def parse_config(data: Mapping[str, Any]) -> Config:

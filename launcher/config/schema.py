@@ -15,6 +15,7 @@ from launcher.config.commands import EvalConfig, PlanConfig, SweepConfig, Verify
 from launcher.config.data import DataConfig
 from launcher.config.mesh import MeshConfig
 from launcher.config.model import LoraConfig, ModelConfig, MoeConfig
+from launcher.config.rollout import RolloutConfig
 from launcher.config.step import CallbackConfig, ObjectiveConfig, OptimConfig
 from launcher.config.train import ScheduleConfig, TrainConfig
 from launcher.config.types import (
@@ -38,7 +39,7 @@ _OVERRIDE_LIMITS = {
     "vocab_size": MAX_VOCAB,
 }
 _WIDTH_OF_8B = 4096
-_DPO_FACTOR = 1 / 20
+_OBJECTIVE_FACTORS = {"dpo": 1 / 20, "grpo": 1 / 10}  # of the learning rate
 # For each method: the value for an 8B model, the power of the hidden size that it falls with, and a cap.
 _LEARNING_RATES = {
     "training from scratch": (3e-4, 1.0, 3e-3),
@@ -214,6 +215,8 @@ class Config:
     """These keys set the length of the run, its batch sizes and what a step does."""
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     """These keys choose the loss that a step minimises."""
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    """Under `objective=grpo`, these keys say how the completions are sampled and how many are kept."""
     optim: OptimConfig = field(default_factory=OptimConfig)
     """These keys choose the optimizer and its settings."""
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
@@ -262,11 +265,17 @@ class Config:
                 "Set train.steps or train.tokens, or data.streaming=false."
             )
         self.objective.check_data(self.data)
+        _check_rollouts(self)
         if self.precision.fp8 and self.precision.param_dtype not in ("auto", "bf16"):
             raise UsageError("precision.fp8 computes around bf16 weights; set precision.param_dtype=bf16.")
         splits = {self.mesh.tp, self.mesh.pp} - {1}
         if self.mesh.planned:  # under LoRA, the planner leaves these degrees at 1
             splits.discard("auto")
+        if self.objective.samples_rollouts and self.mesh.pp not in (1, "auto" if self.mesh.planned else 1):
+            raise UsageError(
+                "objective=grpo does not combine with mesh.pp: each sampled token would pass through the stages "
+                "in turn, with all but one idle. Use FSDP, HSDP, CP, TP or EP."
+            )
         if self.lora.rank and (splits or self.precision.fp8):
             raise UsageError("LoRA does not combine with mesh.tp, mesh.pp or fp8; use FSDP, HSDP or CP.")
         if self.checkpointing.keep_best and self.checkpointing.mode == "none":
@@ -281,6 +290,25 @@ class Config:
             )
 
 
+def _check_rollouts(config: Config) -> None:
+    rollout, train = config.rollout, config.train
+    if not config.objective.samples_rollouts:
+        for key, default in vars(RolloutConfig()).items():
+            if getattr(rollout, key) != default:
+                raise UsageError(f"rollout.{key} is for objective=grpo; add that, or set it to {default}.")
+        return
+    if rollout.max_tokens >= train.seq_len:
+        raise UsageError(
+            f"rollout.max_tokens={rollout.max_tokens} leaves no room for a prompt in train.seq_len="
+            f"{train.seq_len}; lower the first, or raise the second."
+        )
+    if train.tokens:
+        raise UsageError(
+            "The number of tokens that objective=grpo will sample is not known ahead; "
+            "set train.steps or train.epochs in place of train.tokens."
+        )
+
+
 def _check_overrides(overrides: dict[str, Any], prefix: str) -> None:
     for name, value in overrides.items():
         if isinstance(value, dict):
@@ -293,13 +321,12 @@ def default_learning_rate(config: Config, width: int) -> float:
     """Return the default peak learning rate for the training method and a hidden size of `width`.
 
     The rules pass through the usual values: at the hidden size of an 8B model, 3e-4 from scratch, 1e-5 for
-    full fine-tuning, 2e-4 for LoRA and 5e-7 for DPO. Small models get at most what suits one of 135M
-    parameters.
+    full fine-tuning, 2e-4 for LoRA, 5e-7 for DPO and 1e-6 for GRPO. Small models get at most what suits one
+    of 135M parameters.
     """
     rate, power, cap = _LEARNING_RATES[_training_method(config)]
     rate = min(cap, rate * (_WIDTH_OF_8B / max(width, 1)) ** power)
-    if config.objective.name == "dpo":
-        rate *= _DPO_FACTOR
+    rate *= _OBJECTIVE_FACTORS.get(config.objective.name, 1)
     return float(f"{rate:.2g}")
 
 
@@ -315,8 +342,8 @@ def describe_learning_rate(config: Config, width: int) -> str:
     if config.optim.lr != default_learning_rate(config, width):
         return text
     method = _training_method(config)
-    if config.objective.name == "dpo":
-        method = f"DPO with {method}"
+    if config.objective.name in _OBJECTIVE_FACTORS:
+        method = f"{config.objective.name.upper()} with {method}"
     return f"{text}, the default for {method} at a hidden size of {width:,}"
 
 

@@ -1,11 +1,15 @@
 """The `objective`, `optim` and `callbacks` keys."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge, Le
 
 from launcher.common.errors import Unfinished, UsageError
 from launcher.config.data import DataConfig
-from launcher.config.types import Count, Fraction, NonNegative, Positive
+from launcher.config.rollout import RewardConfig
+from launcher.config.types import Count, Fraction, NonNegative, Positive, Seconds
 
 
 @dataclass(frozen=True)
@@ -19,24 +23,32 @@ class ObjectiveKind:
 _OBJECTIVES = {
     "lm": ObjectiveKind("lm:LanguageModeling"),
     "dpo": ObjectiveKind("dpo:Preference", examples="pairs"),
+    "grpo": ObjectiveKind("grpo:GroupPolicy", examples="prompts"),
     "custom": ObjectiveKind("custom:CustomObjective"),
 }
+_DPO_BETA = 0.1
+GRPO_KEYS = (
+    *("rewards", "group_size", "updates", "advantage", "ratio", "clip_low", "clip_high", "average"),
+    *("truncated", "max_correction", "reward_threads", "reward_timeout"),
+)
 
 
 @dataclass(frozen=True)
 class ObjectiveConfig:
-    name: Literal["lm", "dpo", "custom"] = "lm"
+    name: Literal["lm", "dpo", "grpo", "custom"] = "lm"
     """The kind of loss. `lm` is next-token cross-entropy, `dpo` is direct preference optimization on chosen
-    and rejected answers, and `custom` is the function `objective.target`."""
+    and rejected answers, `grpo` is online RL on sampled completions, and `custom` is the function
+    `objective.target`."""
     z_loss: NonNegative = 0.0
     """Under `objective=lm`, the weight of the z-loss, which is the square of each token's log-sum-exp."""
     target: str | None = None
     """Under `objective=custom`, your loss function, as `file.py:name` or `module.name`."""
     args: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for `objective.target`."""
-    beta: Positive = 0.1
-    """Under `objective=dpo`, the scale of the rewards. A higher value keeps the model closer to the reference
-    model."""
+    beta: NonNegative | None = None
+    """How closely the model is held to the reference model, which is its initial weights. Under
+    `objective=dpo` it is the scale of the rewards, and null means 0.1. Under `objective=grpo` it is the weight
+    of the KL term, and null means 0, which needs no reference model."""
     loss: Literal["sigmoid", "ipo", "simpo"] = "sigmoid"
     """Under `objective=dpo`, the loss of a pair. `sigmoid` is DPO's own, `ipo` is IPO's, and `simpo` is
     SimPO's, which needs no reference model."""
@@ -45,8 +57,43 @@ class ObjectiveConfig:
     columns: list[str] = field(default_factory=list)
     """Under `objective=custom`, numeric columns of the data, which your function reads as
     `tokens.columns[NAME]`. Each holds a number for the example, or beside `input_ids` one for each token."""
+    rewards: list[str | RewardConfig] = field(default_factory=list)
+    """Under `objective=grpo`, the reward functions, whose weighted sum is a sample's reward. Each entry is
+    `file.py:name`, `module.name`, the name of a built-in one, or a mapping with the keys below."""
+    group_size: Annotated[int, Ge(2), Le(2**16)] = 8
+    """Under `objective=grpo`, the number of completions that are sampled for each prompt."""
+    updates: Count = 1
+    """Under `objective=grpo`, the number of optimizer updates in a step, each on all of its rollouts."""
+    advantage: Literal["group_std", "group", "leave_one_out"] = "group_std"
+    """Under `objective=grpo`, how a reward becomes an advantage. `group` subtracts its group's mean,
+    `group_std` also divides by the group's standard deviation, and `leave_one_out` subtracts the mean of the
+    group's other samples, as RLOO does."""
+    ratio: Literal["token", "sequence"] = "token"
+    """Under `objective=grpo`, whether each token has its own importance ratio, or all have their sequence's
+    geometric mean, as in GSPO."""
+    clip_low: Annotated[float, Ge(0), Le(1)] = 0.2
+    """Under `objective=grpo`, the ratio is clipped below at 1 minus this."""
+    clip_high: NonNegative = 0.2
+    """Under `objective=grpo`, the ratio is clipped above at 1 plus this."""
+    average: Literal["token", "sequence", "constant"] = "token"
+    """Under `objective=grpo`, how the tokens' losses are averaged. `token` is the mean over the global batch,
+    as in DAPO. `sequence` is the mean of each completion's mean, as in the first GRPO. `constant` divides by
+    the samples times `rollout.max_tokens`, as in Dr. GRPO."""
+    truncated: Literal["keep", "skip"] = "keep"
+    """Under `objective=grpo`, what becomes of a completion that `rollout.max_tokens` cuts off. `skip` leaves its
+    tokens out of the loss. Its reward counts in its group either way."""
+    max_correction: Positive | None = 3.0
+    """Under `objective=grpo`, a token's loss is weighted by the trainer's probability over the sampler's, up to
+    this bound. Null turns that correction off."""
+    reward_threads: Annotated[int, Ge(0), Le(1024)] = 8
+    """Under `objective=grpo`, how many groups each reward function scores at once on a rank. Use 1 for a
+    function that is not thread-safe, and 0 for one that must run on the main thread."""
+    reward_timeout: Seconds = 300
+    """Under `objective=grpo`, the number of seconds after which a call of a reward function counts as hung."""
 
     def __post_init__(self) -> None:
+        if self.beta is None:
+            object.__setattr__(self, "beta", 0.0 if self.name == "grpo" else _DPO_BETA)
         _check_target("objective", self, "my.py:focal")
         if self.name == "custom" and self.z_loss:
             raise UsageError(
@@ -58,17 +105,45 @@ class ObjectiveConfig:
                 f"objective={self.name} reads no objective.columns. To use them, write the loss as a "
                 "function and set objective=custom objective.target=FILE.py:NAME."
             )
-        if self.name == "dpo" and self.z_loss:
+        if self.name in ("dpo", "grpo") and self.z_loss:
             raise UsageError("objective.z_loss is for objective=lm; set it to 0.")
-        for key in ("beta", "loss", "gamma"):
-            default = getattr(ObjectiveConfig, key)
-            if self.name != "dpo" and getattr(self, key) != default:
-                raise UsageError(f"objective.{key} is for objective=dpo; add that, or set it to {default}.")
+        if self.name != "grpo":
+            self._check_unused("grpo", GRPO_KEYS)
+        if self.name != "dpo":
+            self._check_unused("dpo", ("loss", "gamma"))
+        if self.name in ("lm", "custom") and self.beta != _DPO_BETA:
+            raise UsageError("objective.beta is for objective=dpo or grpo; add one, or set it to null.")
+        if self.name == "dpo" and not self.beta:
+            raise UsageError("objective.beta=0 leaves objective=dpo nothing to learn; give a number above 0.")
+        if self.name == "grpo" and not any(reward.weight for reward in self.reward_entries):
+            raise Unfinished(
+                "objective=grpo needs a reward with a weight, such as 'objective.rewards=[final_number]' or "
+                "'objective.rewards=[my.py:reward]'.",
+                "objective.rewards",
+            )
         if self.loss != "simpo" and self.gamma != ObjectiveConfig.gamma:
             raise UsageError(
                 "objective.gamma is for objective.loss=simpo; "
                 f"add that, or set it to {ObjectiveConfig.gamma}."
             )
+
+    def _check_unused(self, owner: str, keys: Sequence[str]) -> None:
+        for key in keys:
+            default = getattr(ObjectiveConfig, key, [])
+            if getattr(self, key) != default:
+                raise UsageError(
+                    f"objective.{key} is for objective={owner}; add that, or set it to {default}."
+                )
+
+    @property
+    def reference_weight(self) -> float:
+        """The value of `beta`, which has been filled in."""
+        assert self.beta is not None
+        return self.beta
+
+    @property
+    def reward_entries(self) -> list[RewardConfig]:
+        return [RewardConfig(entry) if isinstance(entry, str) else entry for entry in self.rewards]
 
     @property
     def kind(self) -> ObjectiveKind:
@@ -80,7 +155,7 @@ class ObjectiveConfig:
 
     @property
     def needs_reference(self) -> bool:
-        return self.name == "dpo" and self.loss != "simpo"
+        return (self.name == "dpo" and self.loss != "simpo") or (self.name == "grpo" and bool(self.beta))
 
     def check_data(self, data: DataConfig) -> None:
         """Refuse `data` keys that do not suit this objective."""
@@ -91,6 +166,8 @@ class ObjectiveConfig:
                 raise UsageError(
                     f"The column {shared[0]!r} is in objective.columns and in a `data` key; name it once."
                 )
+        if self.samples_rollouts:
+            _check_prompt_data(data)
         if self.kind.examples != "pairs":
             return
         if data.packing == "concat":
@@ -123,7 +200,7 @@ class OptimConfig:
     parameters to AdamW. `custom` is the class `optim.target`."""
     lr: NonNegative | None = None
     """The peak learning rate. With null, it follows from the model's hidden size and from the method:
-    training from scratch, full fine-tuning, LoRA or DPO. A run prints it and stores it."""
+    training from scratch, full fine-tuning, LoRA, DPO or GRPO. A run prints it and stores it."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     """AdamW's decay rates for its first and second moments."""
     eps: Positive = 1e-8
@@ -172,6 +249,19 @@ class CallbackConfig:
     every: Count | None = None
     """The number of steps between calls of `before_update` and `after_step`. With null, it is the callback's
     own `every`, or 1."""
+
+
+def _check_prompt_data(data: DataConfig) -> None:
+    if data.packing == "concat" or data.overlong in ("truncate", "split"):
+        key = "packing" if data.packing == "concat" else "overlong"
+        raise UsageError(
+            f"objective=grpo never cuts a prompt, and data.{key}={getattr(data, key)} would; set it to auto."
+        )
+    if any(part.completion_field for part, _ in data.parts()):
+        raise UsageError(
+            "objective=grpo samples its own completions; set data.completion_field to null. "
+            "The rewards get every column by its name."
+        )
 
 
 def _check_target(group: str, config: ObjectiveConfig | OptimConfig, example: str) -> None:

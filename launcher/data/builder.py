@@ -353,7 +353,10 @@ class DatasetBuilder:
         sampler = CachedSampler(packer, form, part.content, part.tokenised.open_trace, data.repack)
         tokens = len(part.tokenised.documents) - total_length(part.split.untrained)
         self.sizes.append(SourceSize(reading.title, sampler.epoch_size, tokens, data.packing))
-        _announce(part, f"{tokens:,} tokens in {sampler.epoch_size:,} rows")
+        if part.tokenised.documents.are_prompts:
+            _announce(part, counted(sampler.epoch_size, "prompt"))
+        else:
+            _announce(part, f"{tokens:,} tokens in {sampler.epoch_size:,} rows")
         return sampler
 
     def _report_split_examples(self, part: _CachedPart) -> None:
@@ -390,7 +393,9 @@ def _check_streams(streams: list[_StreamedPart], sets: list[ValidationSet]) -> N
 
 
 def _announce(part: _Part, size: str) -> None:
-    if part.validation:
+    if part.validation.documents.are_prompts:
+        size += f", and {len(part.validation):,} held out"
+    elif part.validation:
         size += f", and {len(part.validation.documents):,} tokens held out"
     elif part.validation.is_default:
         size += ", which is too little to hold any out"

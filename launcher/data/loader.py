@@ -28,6 +28,7 @@ from launcher.data.tokenize.cached import Tokenised, probe_stream, tokenise, tok
 from launcher.data.tokenize.encoder import Encoder
 from launcher.data.tokenize.mapped import EndToken, map_tokens
 from launcher.data.tokenize.preferences import PreferenceEncoder
+from launcher.data.tokenize.prompts import PromptEncoder, detect_prompts
 from launcher.data.tokenize.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
 from launcher.storage.remote import is_url
 from launcher.storage.upgrade import TOKENISATION_VERSION, SourceFacts, released_token_key
@@ -97,6 +98,8 @@ class SourceLoader:
             return PreparedSource(source, data.for_examples(has_prompts=False), seq_len)
         fields = [data.field, data.prompt_field, data.completion_field, data.columns, data.ignore_columns]
         key = [TOKENISATION_VERSION, source.identity, *fields]
+        if self._config.objective.samples_rollouts:
+            return self._prepare_prompts(source, data, seq_len, key)
         pairs = self._config.objective.kind.examples == "pairs"
         if pairs:
             key.append("pairs")
@@ -113,11 +116,7 @@ class SourceLoader:
             tokenizer = self._tokenizer
         data = data.for_examples(has_prompts=has_prompts)
         encoder = make_encoder(record_format, tokenizer, data, seq_len, columns)
-        self._encoders.append(encoder)
-        if data.streaming:
-            key = tokens_key(source, encoder, data)
-            self._cache.value("probes", key, lambda: probe_stream(source, encoder))
-        return PreparedSource(source, data, seq_len, encoder, has_prompts)
+        return self._register(PreparedSource(source, data, seq_len, encoder, has_prompts))
 
     def tokenise(self, reading: PreparedSource) -> Tokenised:
         """Return all tokens of a source, from the cache or from its token files."""
@@ -173,8 +172,30 @@ class SourceLoader:
             raise UsageError("The largest id of a stream is not known ahead; set model.vocab_size.")
         return self._tokenizer.vocab_size
 
+    def _prepare_prompts(
+        self, source: Source, data: DataConfig, seq_len: int, key: list[Any]
+    ) -> PreparedSource:
+        detected = self._cache.value("layouts", [*key, "prompts"], lambda: vars(detect_prompts(source, data)))
+        data = replace(
+            data, packing="none", overlong="drop"
+        )  # a step takes whole prompts, and packs rollouts
+        limit = seq_len - self._config.rollout.max_tokens
+        encoder = PromptEncoder(RecordFormat(**detected), self._tokenizer, data, limit)
+        return self._register(PreparedSource(source, data, seq_len, encoder, has_prompts=True))
+
+    def _register(self, reading: PreparedSource) -> PreparedSource:
+        """Note a source's encoder, and check that a stream's first records suit it."""
+        source, encoder = reading.source, reading.encoder
+        assert encoder and not isinstance(source, TokenFiles)
+        self._encoders.append(encoder)
+        if reading.data.streaming:
+            key = tokens_key(source, encoder, reading.data)
+            self._cache.value("probes", key, lambda: probe_stream(source, encoder))
+        return reading
+
     def _released_key(self, reading: PreparedSource) -> list[Any] | None:
-        if self._config.objective.columns:  # no release cached those
+        objective = self._config.objective
+        if objective.columns or objective.samples_rollouts:  # no release cached those
             return None
         return released_token_key(self.source_facts(reading))
 
@@ -188,6 +209,8 @@ class SourceLoader:
             raise UsageError(
                 f"{source.name} holds token ids; objective=dpo needs 'chosen' and 'rejected' rows."
             )
+        if self._config.objective.samples_rollouts:
+            raise UsageError(f"{source.name} holds token ids; objective=grpo needs records with a 'prompt'.")
         self.maps_tokens = True
         return map_tokens(source, self._end_token, reading.data, reading.seq_len, self._cache)
 

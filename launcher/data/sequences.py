@@ -26,6 +26,7 @@ class Sequences:
     positions: NDArray[np.int64]  # count from 0 at the start of the sequence and of each document in it
     padding: NDArray[np.int64] | None = None  # its length in each sequence, since 0 is also a real token
     columns: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)  # named values of the labels
+    records: Sequence[bytes] = ()  # where each sequence is a prompt of online RL, the JSON of its record
 
     @property
     def starts(self) -> NDArray[np.bool_]:

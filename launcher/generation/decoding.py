@@ -1,7 +1,7 @@
 """A batch of sequences that grow a token at a time, and that may join and leave between the steps.
 
-On a GPU the step has static shapes, is replayed from a CUDA graph, and runs several times before the host reads
-the tokens. On a CPU it computes only the rows and columns that are in use.
+On a GPU the step has static shapes, is replayed from a CUDA graph, and runs several times before the host
+reads the tokens. On a CPU it computes only the rows and columns that are in use.
 """
 
 import warnings
@@ -104,7 +104,7 @@ class Batch:
 
     def _upload(self) -> None:
         """Tell the device of the rows. One that is not in use stays at position 0."""
-        state = [
+        state: list[tuple[int, ...]] = [
             (
                 row.own[-1],
                 len(row.prompt) + len(row.own) - 1,

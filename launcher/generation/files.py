@@ -13,33 +13,22 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from launcher.common.errors import UsageError
-from launcher.common.messages import either
 from launcher.config.data import DataConfig
 from launcher.config.parse import expanded
 from launcher.data.cache import Cache
-from launcher.data.chat.messages import Conversation, read_messages
-from launcher.data.read.fields import as_list, as_text, messages_or_text, sample
+from launcher.data.read.fields import prompt_fields
 from launcher.data.read.formats import format_of, holds_tokens
 from launcher.data.read.listing import list_files
-from launcher.data.read.records import BadRecord, Record, RecordFormat, RecordOrigin, find_field, plain_name
+from launcher.data.read.records import Record, plain_name
 from launcher.data.read.sources import Files, read_all
-from launcher.data.tokenize.examples import ExampleReader
+from launcher.data.tokenize.prompts import Prompt, read_prompt
 from launcher.data.tokenize.tokenizer import Tokenizer
 from launcher.parallel.world import World
 from launcher.storage import journal
 from launcher.storage.files import Location, location
 from launcher.tracking.ranking import spreadsheet_text
 
-_CHATS = ("messages", "conversations")
-_FIELDS = (*_CHATS, "prompt", "instruction", "question", "text")
 _SNIFFED_RECORDS = 8
-_ANSWER = "\0"  # a field that no file has
-
-
-@dataclass(frozen=True)
-class Prompt:
-    fields: dict[str, Any]  # all of the record's fields
-    tokens: list[int]
 
 
 @dataclass(frozen=True)
@@ -69,25 +58,12 @@ def read_prompts(path: str, data: DataConfig, tokenizer: Tokenizer, *, chat: boo
     prompts = []
     for record in chain.from_iterable(_records(file, data) for file in listing.files):
         try:
-            prompts.append(_prompt(record, data, tokenizer, chat))
+            prompts.append(read_prompt(record, data, tokenizer, chat))
         except ValueError as fault:
             raise UsageError(f"{record.place}: {fault}. Mend that row, or remove it.") from None
     if not prompts:
         raise UsageError(f"{path} holds no prompt; give --prompts a file that has at least one.")
     return prompts
-
-
-def encode_messages(messages: Any, data: DataConfig, tokenizer: Tokenizer) -> list[int]:
-    """Return the tokens of a chat, up to where the next answer begins."""
-    if not isinstance(messages, list | tuple):
-        raise UsageError(f"A prompt is {sample(messages)}; give a text or a list of messages.")
-    record = Record({"messages": list(messages)}, RecordOrigin("the chat", "message"), 0)
-    try:
-        if len(_unanswered(list(messages))) < len(messages):
-            raise BadRecord("it ends with the assistant's turn, so there is nothing to answer")
-        return _prompt(record, data, tokenizer, chat=True).tokens
-    except ValueError as fault:
-        raise UsageError(f"The chat cannot be used: {fault}.") from None
 
 
 def _records(file: Path, data: DataConfig) -> Iterator[Record]:
@@ -97,7 +73,7 @@ def _records(file: Path, data: DataConfig) -> Iterator[Record]:
         )
         return read_all(Files(str(file), [file], own, Cache(data.cache_dir)))
 
-    names, faults = _prompt_fields(data), []
+    names, faults = prompt_fields(data), []
     if format_of(file) != "csv":
         return read(names[0])
     for name in names:  # the reader of CSV knows the header and the delimiter by the field that is wanted
@@ -111,60 +87,6 @@ def _records(file: Path, data: DataConfig) -> Iterator[Record]:
     if faults:
         raise faults[0]
     return read(names[0])
-
-
-def _prompt_fields(data: DataConfig) -> list[str]:
-    """Return the names of the fields that may hold a prompt, best first."""
-    return list(dict.fromkeys(filter(None, (data.prompt_field, data.field, *_FIELDS))))
-
-
-def _prompt(record: Record, data: DataConfig, tokenizer: Tokenizer, chat: bool) -> Prompt:
-    fields = record.value
-    if isinstance(fields, BadRecord):
-        raise fields
-    if isinstance(fields, str):
-        fields = {"prompt": fields}
-    if not isinstance(fields, dict):
-        raise BadRecord(f"it is {sample(fields)}, not a text or a row of named fields")
-    name = _field(fields, data, record)
-    value, is_templated = messages_or_text(fields[name]), False
-    if plain_name(name) in _CHATS or isinstance(value, list):
-        value, chat = _unanswered(as_list(value, name)), True
-    elif not as_text(value, name).strip():
-        raise BadRecord(f"{name!r} is empty")
-    else:
-        is_templated = chat and bool(tokenizer.stop_after(as_text(value, name)))
-
-    # With a stand-in for the answer it is a training row, whose system, history, context and tools are read.
-    row = replace(record, value=fields | {name: value, _ANSWER: "answer"})
-    reader = ExampleReader(row, RecordFormat("pair", [name, _ANSWER]), replace(data, field=None))
-    example = reader.example(chat, is_templated)
-    if isinstance(example, Conversation):
-        unanswered = replace(example, messages=example.messages[:-1], turns=[])
-        return Prompt(fields, tokenizer.encode_turns(unanswered))
-    assert isinstance(example, list)
-    return Prompt(fields, tokenizer.encode_prompt(example[0]))
-
-
-def _field(fields: dict[str, Any], data: DataConfig, record: Record) -> str:
-    names = _prompt_fields(data)
-    found = [key for name in names if (key := find_field(fields, name))]
-    if not found:
-        raise UsageError(
-            f"{record.place}: there is no field {either(map(repr, names))}; the fields are "
-            f"{', '.join(map(repr, fields))}. Name yours with data.prompt_field."
-        )
-    return next((key for key in found if fields[key] is not None), found[0])  # a table fills in nulls
-
-
-def _unanswered(messages: list[Any]) -> list[Any]:
-    """Return the messages without the final assistant turns, so that validation examples work as prompts."""
-    messages = list(messages)
-    while messages and read_messages(messages[-1:])[-1]["role"] == "assistant":
-        messages.pop()
-    if not messages:
-        raise BadRecord("it has no message to answer")
-    return messages
 
 
 def output_format(out: str | None) -> Format:

@@ -1,8 +1,8 @@
 """The KV cache for generation, which holds a prompt once however many sequences continue it.
 
-A prompt has a slot, and each slot has a few lanes for the sequences that continue it. A sequence also has a row,
-for the tokens of its own. Attention over the prompts is computed by lane, so that a prompt's keys are read
-once for its whole group, and is then merged with each row's attention over its own tokens.
+A prompt has a slot, and each slot has a few lanes for the sequences that continue it. A sequence also has a
+row for its own tokens. Attention over the prompts is computed by lane, so that a prompt's keys are read once
+for its whole group. It is then merged with each row's attention over its own tokens.
 
 The layouts tell a model's layers apart by the order of their calls.
 """
@@ -139,7 +139,7 @@ class DecodeLayout(Layout):
         return shared, [x[:rows, :, : self.own_width] for x in own]
 
     def _hidden(self, window: int | None, chunk: int | None) -> tuple[Tensor, Tensor]:
-        """Return masks of the keys that each lane may not see in its prompt, and each row in its own tokens."""
+        """Return masks of the keys that a lane may not see in its prompt, and a row in its own tokens."""
 
         def is_hidden(queries: Tensor, keys: Tensor, end: Tensor) -> Tensor:
             hidden = keys >= end

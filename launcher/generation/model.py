@@ -12,8 +12,9 @@ from launcher.common.messages import counted
 from launcher.common.progress import working
 from launcher.config.hydra.run_or_model import is_run
 from launcher.config.schema import Config
+from launcher.data.tokenize.prompts import encode_messages
 from launcher.data.tokenize.tokenizer import open_tokenizer
-from launcher.generation.files import Answers, encode_messages, read_prompts
+from launcher.generation.files import Answers, read_prompts
 from launcher.generation.predictor import load_predictor
 from launcher.generation.sampling import Completion, Request, Sampler, Sampling
 from launcher.modeling.build import build_spec, stated_vocab_size, with_model_settings
@@ -105,8 +106,8 @@ class LoadedModel:
         read = partial(read_prompts, path, self.config.data, self.tokenizer, chat=self.is_chat)
         prompts = world.run_on_rank0(read) if world else read()
         requests = [Request(prompt.tokens, settings, number) for number, prompt in enumerate(prompts)]
-        for request in requests:
-            self._check_tokens(request.tokens, f"Prompt {request.number + 1} of {path}")
+        for number, request in enumerate(requests, 1):
+            self._check_tokens(request.tokens, f"Prompt {number} of {path}")
         added = ["generated", "finish_reason", *(["sample"] if settings.samples > 1 else [])]
 
         def answered() -> Iterator[dict[str, Any]]:

@@ -66,7 +66,7 @@ class Preference(Objective):
         return (factor * (losses * shares).sum()).float()
 
     def plain_loss(self, tokens: Tokens) -> Tensor:
-        scores, beta = tokens.logprob.double(), self.config.beta
+        scores, beta = tokens.logprob.double(), self.config.reference_weight
         if self.config.needs_reference:
             scores = scores - tokens.columns[REFERENCE_LOGPROB]
         answers = [scores[tokens.documents == number] for number in tokens.documents.unique()]
@@ -91,7 +91,7 @@ class Preference(Objective):
 
     def _losses(self, sums: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
         """Return each pair's loss, and the rewards of its two answers."""
-        beta = self.config.beta
+        beta = self.config.reference_weight
         if self.config.loss == "simpo":
             return -F.logsigmoid(beta * (means[:, 0] - means[:, 1]) - self.config.gamma), beta * means
         if self.config.loss == "ipo":

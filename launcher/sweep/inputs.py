@@ -104,6 +104,8 @@ def _send_counts(configs: Sequence[Config], pipe: Connection) -> None:
 
 def _may_cut_examples(config: Config) -> bool:
     data = config.data
+    if config.objective.samples_rollouts:  # it skips a long prompt, and scores no labels
+        return False
     if data.overlong != "auto" or data.packing == "concat":
         return data.overlong in ("truncate", "drop")
     with suppress(UsageError):

@@ -46,7 +46,7 @@ def dense_attention(
     if chunk:
         positions = positions % chunk
     index, positions = torch.arange(q.shape[1], device=q.device), positions.int()
-    # A query sees a key if no position after the key, up to the query's own, falls back to the key's or lower.
+    # A query sees a key if every position after the key, up to the query's own, is higher than the key's.
     following = positions.roll(-1, 1)[:, None].masked_fill(index[:, None] <= index, len(index))
     visible = (following.flip(2).cummin(2).values.flip(2) > positions[:, None]) & (index[:, None] >= index)
     if window:

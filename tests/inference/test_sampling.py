@@ -111,7 +111,8 @@ def test_draws_follow_the_distribution_over_many_blocks_and_resist_rounding():
 
 
 def test_a_stop_string_ends_the_text_before_it_also_in_a_stream(model):
-    options = {"max_tokens": 60, "seed": 0}
+    seed = next(seed for seed in range(20) if len(model.generate("mesh", seed=seed)) > 16)
+    options = {"max_tokens": 60, "seed": seed}
     full = model.generate("mesh", **options)
     stop = full[12:16]
     ((stopped,),) = model.sample(["mesh"], stop=["never", stop], **options)

@@ -88,6 +88,8 @@ class Packer:
     ) -> Packed:
         """Pack the tokens, except those that earlier phases have `taken` in the order of `key` and `turn`."""
         documents, (seq_len, packing) = self.documents, form
+        if documents.are_prompts:
+            packing = "none"
         is_whole = not taken and self.part is None
         if is_whole and packing == "concat":
             return Packed(documents, seq_len)
@@ -150,8 +152,15 @@ def assemble(places: Sequence[tuple[Packed, int]], seq_len: int) -> Sequences:
     positions, padding = np.empty(shape, np.int64), np.empty(len(places), np.int64)
     column_names = places[0][0].documents.columns if places else ()
     named = {name: np.zeros(shape, np.float32) for name in column_names}
+    records = []
     for number, (packed, sequence) in enumerate(places):
         documents = packed.documents
+        if documents.are_prompts:
+            prompt, record = documents.split_prompt(*packed.spans_of(sequence)[0])
+            tokens[number, : len(prompt)], padding[number] = prompt, seq_len - len(prompt)
+            positions[number] = np.append(np.arange(len(prompt)), np.arange(padding[number]))
+            records.append(record)
+            continue
         begins = np.zeros(seq_len + 1, np.int64)  # a document's first column holds its own index
         column = 0
         for start, stop in packed.spans_of(sequence):
@@ -170,7 +179,7 @@ def assemble(places: Sequence[tuple[Packed, int]], seq_len: int) -> Sequences:
             begins[column] = column
         positions[number] = np.arange(seq_len) - np.maximum.accumulate(begins[:-1])
         padding[number] = seq_len - column
-    return Sequences(tokens, labels, positions, padding, named)
+    return Sequences(tokens, labels, positions, padding, named, records)
 
 
 def _second_answers(documents: Documents, start: int, stop: int) -> NDArray[np.int64]:
@@ -221,6 +230,9 @@ def _sequences_of(
     documents: Documents, pool: list[Span], seq_len: int, packing: str, prune: bool
 ) -> Iterator[list[Span]]:
     """Yield the sequences of one pool. A long document's full sequences are placed as one span, then cut."""
+    if documents.are_prompts:
+        yield from ([span] for span in pool)
+        return
     bounds: set[int] = set()
     if prune and documents.labels is not None:
         first, last = documents.starts.searchsorted([min(pool)[0], max(pool)[1] + 1])
@@ -251,7 +263,7 @@ def _is_labelled(piece: Span, bounds: set[int], labels: Ids) -> bool:
     return (start in bounds and stop in bounds) or bool(np.any(np.asarray(labels[start:reach]) != IGNORE))
 
 
-def _best_fit(pieces: list[Span], seq_len: int) -> list[list[Span]]:
+def best_fit(pieces: list[Span], seq_len: int) -> list[list[Span]]:
     """Put each piece, longest first, into the fullest sequence that has room for it."""
     sequences: list[list[Span]] = []
     rooms: list[tuple[int, int]] = []  # (free columns, sequence), sorted
@@ -281,7 +293,7 @@ def _in_order(pieces: list[Span], seq_len: int) -> list[list[Span]]:
 
 
 _PLACEMENTS: dict[str, Callable[[list[Span], int], list[list[Span]]]] = {
-    "fit": _best_fit,
+    "fit": best_fit,
     "in order": _in_order,
     "none": lambda pieces, _: [[piece] for piece in pieces],
 }

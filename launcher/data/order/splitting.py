@@ -102,7 +102,10 @@ class Examples:
         wanted = np.ascontiguousarray(excerpts[:, 0])
         for first, chunk in self._chunks():
             numbers, found = expand_ranges(wanted.searchsorted(chunk), wanted.searchsorted(chunk, "right"))
-            spans.append(self.documents.starts[first + numbers, None] + excerpts[found, 1:])
+            if self.documents.are_prompts:  # copies of a prompt may have records of other lengths
+                spans.append(document_spans(self.documents, first + numbers))
+            else:
+                spans.append(self.documents.starts[first + numbers, None] + excerpts[found, 1:])
             hashes.append(chunk[numbers])
         return np.concatenate(spans), np.concatenate(hashes)
 
@@ -134,6 +137,10 @@ def hash_tokens(tokens: Ids) -> int:
 
 def _hash_documents(documents: Documents) -> Iterator[Hashes]:
     """Yield `hash_tokens` of each document, without holding a long one in memory."""
+    if documents.are_prompts:  # a prompt is the same example whatever else its record holds
+        spans = document_spans(documents)
+        yield np.array([hash_tokens(documents.split_prompt(*span)[0]) for span in spans], np.int64)
+        return
     running = xxhash.xxh3_64()
     for first in range(0, len(documents), _STEP):
         progress.tick()

@@ -122,7 +122,7 @@ class Validation:
     def fingerprint(self) -> str:
         def cuts(part: ValidationSet) -> list[int]:
             is_end_to_end = part not in self.whole_sets
-            if is_end_to_end or part.lengths.max() > self.seq_len:
+            if is_end_to_end or part.documents.count_longer(self.seq_len):
                 return [self.seq_len, is_end_to_end]
             return []
 

@@ -9,7 +9,7 @@ from itertools import chain, islice
 
 from launcher.common.errors import UsageError
 from launcher.data.read.decoding import Text, record_limit, too_large
-from launcher.data.read.fields import candidate_formats, holds_pair
+from launcher.data.read.fields import candidate_formats, holds_pair, prompt_fields
 from launcher.data.read.records import BadRecord, Record, plain_name
 
 _DELIMITERS = ",;\t|"
@@ -166,6 +166,7 @@ def _find_header(head: list[str], text: Text) -> _Line:
     ]
     first = next(number for number, line in enumerate(head, 1) if line.strip())
     header = next((line for line in lines if _names_fields(line, text)), None)
+    header = header or next((line for line in lines if _names_prompt(line, text)), None)
     if header is None:  # a line stands in, so that the message about a missing field can list its cells
         first = next((line.number for line in lines if _is_tabular(line)), first)
         return _widest(lines, first)
@@ -183,6 +184,11 @@ def _find_header(head: list[str], text: Text) -> _Line:
 
 def _widest(lines: list[_Line], number: int) -> _Line:
     return max((line for line in lines if line.number == number), key=lambda line: len(line.cells))
+
+
+def _names_prompt(line: _Line, text: Text) -> bool:
+    names = {plain_name(cell).strip('"') for cell in line.cells}
+    return not names.isdisjoint(map(plain_name, prompt_fields(text.config)))
 
 
 def _names_fields(line: _Line, text: Text) -> bool:

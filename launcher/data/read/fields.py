@@ -52,6 +52,8 @@ _USUAL_ANSWERS = [
     ("response", "rejected_response"),
 ]
 _USUAL_PROMPTS = ("prompt", "question", "instruction", "query", "input", "conversations", "messages")
+CHAT_FIELDS = ("messages", "conversations")
+_PROMPT_FIELDS = (*CHAT_FIELDS, "prompt", "instruction", "question", "problem", "text")
 
 
 class Skip(Exception):
@@ -215,6 +217,12 @@ def holds_pair(names: Iterable[str]) -> bool:
     """Return True if the column names include those of a chosen and a rejected answer."""
     present = set(map(plain_name, names))
     return any(set(map(plain_name, answers)) <= present for answers in _USUAL_ANSWERS)
+
+
+def prompt_fields(config: DataConfig) -> list[str]:
+    """Return the names of the fields that may hold a prompt with no answer, best first."""
+    usual = [name for name in _PROMPT_FIELDS if _is_free(name, config)]
+    return list(dict.fromkeys(filter(None, (config.prompt_field, config.field, *usual))))
 
 
 def candidate_formats(config: DataConfig) -> list[RecordFormat]:

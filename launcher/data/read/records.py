@@ -9,7 +9,7 @@ from typing import Any, Literal
 from launcher.common.errors import UsageError
 from launcher.storage.remote import as_path
 
-Kind = Literal["text", "messages", "pair", "ids", "preference"]
+Kind = Literal["text", "messages", "pair", "ids", "preference", "prompt"]
 
 MAX_DEPTH = 100
 

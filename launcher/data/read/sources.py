@@ -84,13 +84,16 @@ def origin_names(source: Source) -> list[str]:
 
 def detect_source_format(source: Source, config: DataConfig, pairs: bool = False) -> RecordFormat:
     """Detect a source's format from its first valid record. With `pairs`, look for preference pairs."""
-    detect = detect_pairs if pairs else detect_format
+    return (detect_pairs if pairs else detect_format)(first_record(source, config), config)
+
+
+def first_record(source: Source, config: DataConfig) -> Record:
+    """Return a source's first valid record, and refuse a name in data.columns that no record has."""
     for record in read_all(source):
         if isinstance(record.value, dict | str):
-            record_format = detect(record, config)
             searched = islice(read_all(source), _STREAM_SEARCH if config.streaming else None)
             check_named_columns(searched, config, source.name)
-            return record_format
+            return record
         if config.skip_bad_rows:
             continue
         if isinstance(record.value, BadRecord):

@@ -15,6 +15,8 @@ from launcher.data.sequences import Ids, Values
 
 # In place of a label: the first token of a rejected answer's document, which is stored with the chosen one's.
 SECOND_ANSWER = -101
+# In place of a label: the token is a byte of the record that is stored after a prompt of online RL.
+RECORD_BYTE = -102
 
 ARRAY_FILES = TOKENS_FILE, LABELS_FILE, STARTS_FILE = "tokens.bin", "labels.bin", "starts.bin"
 
@@ -39,6 +41,17 @@ class Documents:
     def targets(self) -> Ids:
         return self.tokens if self.labels is None else self.labels
 
+    @property
+    def are_prompts(self) -> bool:
+        """Whether each is a prompt that is followed by its record, and so must never be cut."""
+        return self.labels is not None and len(self) > 0 and np.asarray(self.labels[-1:])[0] == RECORD_BYTE
+
+    def split_prompt(self, start: int, stop: int) -> tuple[Ids, bytes]:
+        """Return the tokens of the prompt in that span, and its record."""
+        is_record = self.targets[start:stop] == RECORD_BYTE
+        tokens = self.tokens[start:stop]
+        return tokens[~is_record], tokens[is_record].astype(np.uint8).tobytes()
+
     @staticmethod
     def join(parts: Sequence["Documents"]) -> "Documents":
         offsets = np.cumsum([0, *map(len, parts)])
@@ -51,7 +64,9 @@ class Documents:
         )
 
     def count_longer(self, length: int) -> int:
-        """Return how many documents have more than `length` tokens."""
+        """Return how many documents have more than `length` tokens. Prompts that do were skipped."""
+        if self.are_prompts:
+            return 0
         step = 1 << 20  # documents at a time, so that memory stays flat
         inner = (np.diff(self.starts[at : at + step + 1]) for at in range(0, len(self.starts), step))
         last = len(self) - self.starts[-1:]

@@ -135,7 +135,7 @@ class Encoder:
         self.format, self._config, self.columns = record_format, config, list(dict.fromkeys(columns))
         self._tokenizer: Any = tokenizer
         wants_chat = config.chat is True or (config.chat == "auto" and bool(tokenizer and tokenizer.is_chat))
-        has_halves = record_format.kind in ("pair", "preference")
+        has_halves = record_format.kind in ("pair", "preference", "prompt")
         self.chat = record_format.kind == "messages" or (has_halves and wants_chat)
         self.dtype = "uint16" if tokenizer and tokenizer.vocab_size <= 2**16 else "int32"
         self._limit = None if config.overlong == "split" else seq_len

@@ -1,0 +1,2 @@
+name: grpo
+beta: 0.0
