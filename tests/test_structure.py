@@ -10,7 +10,17 @@ from tests.support import ROOT
 # Each may import those before it.
 LAYERS = [
     *("version", "system", "common", "storage", "config", "kernels", "parallel", "data", "modeling"),
-    *("checkpoint", "tracking", "generation", "exporting", "eval", "batching", "objectives", "optim"),
+    *(
+        "checkpoint",
+        "tracking",
+        "generation",
+        "exporting",
+        "eval",
+        "batching",
+        "rollouts",
+        "objectives",
+        "optim",
+    ),
     *("train", "planner", "verify", "api", "launch", "sweep", "cli"),
     *("__main__", "__init__"),
 ]

@@ -88,6 +88,15 @@ class Batch:
     micro_batches: list[MicroBatch]
     counts: BatchCounts
     id: str
+    metrics: Mapping[str, float] = field(default_factory=dict)  # of how it was made, for the step's record
+
+    def with_column(self, name: str, value: float, device: torch.device) -> "Batch":
+        """Return the batch with a new column, which is on the device so that a pass can write to it."""
+        micro_batches = []
+        for part in self.micro_batches:
+            column = torch.full((len(part.labels),), value, device=device)
+            micro_batches.append(replace(part, columns={**part.columns, name: column}))
+        return replace(self, micro_batches=micro_batches)
 
 
 def round_up(value: int, multiple: int) -> int:

@@ -48,8 +48,18 @@ class MicroBatchShape:
 class MicroBatcher:
     """Makes this rank's micro-batches from its sequences and columns of a global batch."""
 
-    def __init__(self, config: Config, mesh: Mesh, spec: ModelSpec, batch: int | None = None) -> None:
-        """`batch` is the number of sequences in the global batch. It defaults to the run's largest."""
+    def __init__(
+        self,
+        config: Config,
+        mesh: Mesh,
+        spec: ModelSpec,
+        batch: int | None = None,
+        micro_rows: int | None = None,
+    ) -> None:
+        """`batch` is the number of sequences in the global batch. It defaults to the run's largest.
+
+        `micro_rows` fixes the sequences in a micro-batch, so that batches of any size compile to one shape.
+        """
         self.spec = spec
         self.config, self.mesh, self.seq_len = config, mesh, config.train.seq_len
         self.shares_prompts = shares_prompts(config, spec)
@@ -60,6 +70,8 @@ class MicroBatcher:
 
         self.global_batch = batch or config.train.largest_batch
         rank, ranks = mesh.batch.get_local_rank(), mesh.batch.size()
+        if micro_rows:
+            self.count, self.micro_rows = -(-self.global_batch // (ranks * micro_rows)), micro_rows
         self.rows = range(self.global_batch * rank // ranks, self.global_batch * (rank + 1) // ranks)
 
     def of_step(self, step: int) -> "MicroBatcher":

@@ -29,7 +29,7 @@ from launcher.data.read.sources import hash_files
 from launcher.storage.remote import is_url
 
 MISSING = "missing"
-TARGET_GROUPS = ("model", "objective", "rollout", "optim")  # those with a key `target`
+_TARGET_GROUPS = ("model", "objective", "rollout", "optim")  # those with a key `target`
 # Sweeps store these hashes, so another pattern here would make their finished jobs look outdated.
 _TOKENIZER_FILES = ("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "chat_template.*")
 _MODEL_FILES = ("*config.json", "*.safetensors", "*_model*.bin", "*.py")
@@ -162,7 +162,7 @@ def provenance(config: Config) -> dict[str, Any]:
     versions: dict[str, str | None] = {"meshlaunch": None, "torch": str(torch.__version__)}
     with suppress(metadata.PackageNotFoundError):
         versions["meshlaunch"] = metadata.version("meshlaunch")
-    code = {key: _checksum(key, target) for key, target in _targets(config).items()}
+    code = {key: _checksum(key, target) for key, target in training_code(config).items()}
     return {"versions": versions, "git": _git(), "code": code}
 
 
@@ -197,9 +197,9 @@ def _git() -> dict[str, Any] | None:
     return {"commit": commit, "dirty": any(not line.startswith(b"#") for line in status)}
 
 
-def _targets(config: Config) -> dict[str, str]:
-    """Return the code that the model, the objective, rollouts, the optimizer and the callbacks name, by key."""
-    targets = {f"{group}.target": getattr(config, group).target for group in TARGET_GROUPS}
+def training_code(config: Config) -> dict[str, str]:
+    """Return, by key, the user's code that takes part in training."""
+    targets = {f"{group}.target": getattr(config, group).target for group in _TARGET_GROUPS}
     targets |= {
         key: target for key, target in code_targets(config).items() if key.startswith("objective.rewards")
     }

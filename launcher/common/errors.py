@@ -43,6 +43,10 @@ class RunError(LauncherError):
     """A run that was set up correctly could not continue."""
 
 
+class BatchError(RunError):
+    """No batch could be made for a step, as when a reward function fails. The state so far can be saved."""
+
+
 class RankError(RunError):
     """An error that is raised on one rank only, so that this rank must print it."""
 
@@ -89,6 +93,12 @@ class Unavailable(LauncherError):
 def is_shared(error: BaseException | None) -> bool:
     """Return True if every rank raises this error at the same point."""
     return isinstance(error, LauncherError) and not isinstance(error, RankError)
+
+
+def describe_exception(error: BaseException) -> str:
+    """Return the type and the first line of an exception from a user's code, and where it was raised."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{first_line(error)} (at {frame.filename}, line {frame.lineno})"
 
 
 def first_line(error: BaseException) -> str:

@@ -273,8 +273,8 @@ class Config:
             splits.discard("auto")
         if self.objective.samples_rollouts and self.mesh.pp not in (1, "auto" if self.mesh.planned else 1):
             raise UsageError(
-                "objective=grpo does not combine with mesh.pp: each sampled token would pass through the stages "
-                "in turn, with all but one idle. Use FSDP, HSDP, CP, TP or EP."
+                "objective=grpo does not combine with mesh.pp: each sampled token would pass through the "
+                "stages in turn, with all but one idle. Use FSDP, HSDP, CP, TP or EP."
             )
         if self.lora.rank and (splits or self.precision.fp8):
             raise UsageError("LoRA does not combine with mesh.tp, mesh.pp or fp8; use FSDP, HSDP or CP.")

@@ -47,8 +47,8 @@ class ObjectiveConfig:
     """Keyword arguments for `objective.target`."""
     beta: NonNegative | None = None
     """How closely the model is held to the reference model, which is its initial weights. Under
-    `objective=dpo` it is the scale of the rewards, and null means 0.1. Under `objective=grpo` it is the weight
-    of the KL term, and null means 0, which needs no reference model."""
+    `objective=dpo` it is the scale of the rewards, and null means 0.1. Under `objective=grpo` it is the
+    weight of the KL term, and null means 0, which needs no reference model."""
     loss: Literal["sigmoid", "ipo", "simpo"] = "sigmoid"
     """Under `objective=dpo`, the loss of a pair. `sigmoid` is DPO's own, `ipo` is IPO's, and `simpo` is
     SimPO's, which needs no reference model."""
@@ -80,16 +80,17 @@ class ObjectiveConfig:
     as in DAPO. `sequence` is the mean of each completion's mean, as in the first GRPO. `constant` divides by
     the samples times `rollout.max_tokens`, as in Dr. GRPO."""
     truncated: Literal["keep", "skip"] = "keep"
-    """Under `objective=grpo`, what becomes of a completion that `rollout.max_tokens` cuts off. `skip` leaves its
-    tokens out of the loss. Its reward counts in its group either way."""
+    """Under `objective=grpo`, what becomes of a completion that `rollout.max_tokens` cuts off. `skip` leaves
+    its tokens out of the loss. Its reward counts in its group either way."""
     max_correction: Positive | None = 3.0
-    """Under `objective=grpo`, a token's loss is weighted by the trainer's probability over the sampler's, up to
-    this bound. Null turns that correction off."""
+    """Under `objective=grpo`, a token's loss is weighted by the trainer's probability over the sampler's, up
+    to this bound. Null turns that correction off."""
     reward_threads: Annotated[int, Ge(0), Le(1024)] = 8
     """Under `objective=grpo`, how many groups each reward function scores at once on a rank. Use 1 for a
     function that is not thread-safe, and 0 for one that must run on the main thread."""
     reward_timeout: Seconds = 300
-    """Under `objective=grpo`, the number of seconds after which a call of a reward function counts as hung."""
+    """Under `objective=grpo`, the number of seconds after which a call of a reward function counts as
+    hung."""
 
     def __post_init__(self) -> None:
         if self.beta is None:

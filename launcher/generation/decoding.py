@@ -13,6 +13,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from launcher.generation.drawing import Draw
 from launcher.generation.kv_cache import DecodeLayout, PrefillLayout, Store
 from launcher.generation.predictor import Predictor
 
@@ -188,6 +189,15 @@ class Batch:
             lane_of_row=lanes,
             row_of_lane=self.row_of_lane[:slots],
         )
+
+
+def cache_bytes_per_token(predictor: Predictor) -> int:
+    """Return the memory that a token takes in the model's cache, by decoding one."""
+    batch = Batch(predictor, Draw(1, 0, 0, 1), rows=1, slots=1, lanes=1)
+    batch.is_static = False
+    batch.add(Row((), [0], key=0))
+    batch.run(1)
+    return batch.own.bytes_per_token()
 
 
 def _waits_for_device(work: Callable[[], None]) -> bool:

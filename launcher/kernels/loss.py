@@ -5,7 +5,7 @@ gradient in place, and multiplies that out. Cross-entropy knows its gradient in 
 pass. Any other loss takes one for the scores and a second for the gradient.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -55,6 +55,17 @@ class Logits:
     vocabulary: Vocabulary | None
     labels: Tensor
     options: LossOptions = LossOptions()
+
+    def at_temperature(self, temperature: float) -> "Logits":
+        """Return these logits divided by a temperature, which applies after any softcap."""
+        if temperature == 1:
+            return self
+        if self.vocabulary is None:
+            return replace(self, hidden=self.hidden.float() / temperature)
+        scale, softcap = self.options.logit_scale / temperature, self.options.softcap
+        return replace(
+            self, options=replace(self.options, logit_scale=scale, softcap=softcap and softcap / temperature)
+        )
 
     def scores(self) -> Scores:
         """Return the scores, which any differentiable loss can use."""

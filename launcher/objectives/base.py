@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Protocol
 
+import torch
 from torch import Tensor, nn
 
 from launcher.batching.batch import Batch, BatchCounts, MicroBatch
@@ -13,9 +14,10 @@ from launcher.batching.micro_batcher import MicroBatcher
 from launcher.batching.source import BatchSource, Prefetcher
 from launcher.checkpoint.state import NamedState
 from launcher.config.schema import Config
-from launcher.data.sequences import TrainData
+from launcher.data.sequences import TrainData, ValidationData
 from launcher.kernels.loss import Logits
 from launcher.modeling.spec import Flops, ModelSpec
+from launcher.parallel.compiler import Compiler
 from launcher.parallel.mesh import Mesh
 from launcher.tracking.metrics import Metrics
 
@@ -46,6 +48,11 @@ class Model(Protocol):
     mesh: Mesh
     batcher: MicroBatcher
     parameters: dict[str, nn.Parameter]  # this rank's shards
+    size: int  # the number of parameters
+    trained_size: int
+    dtype: torch.dtype  # that it computes in
+    compiler: Compiler | None
+    memory: int  # a device's, in bytes
 
     def buffers(self) -> dict[str, Tensor]: ...
 
@@ -58,6 +65,8 @@ class Objective(ABC):
 
     uses_dropout = True  # False turns the model's own dropout off
     is_log_likelihood = False  # whether its validation loss is the cross-entropy, which gives bits per byte
+    is_validated_at_start = False  # whether a new run scores its initial weights, as a baseline
+    temperature = 1.0  # of the log-probabilities in its loss
 
     def __init__(self, config: Config) -> None:
         self.config = config.objective
@@ -74,6 +83,9 @@ class Objective(ABC):
     def plain_loss(self, tokens: Tokens) -> Tensor:
         """Return the loss summed over one whole sequence, in plain torch and with no thought for speed."""
 
+    def before_sharding(self, spec: ModelSpec) -> None:  # noqa: B027
+        """Take note of the model while its network is still whole."""
+
     def attach(self, model: Model) -> None:  # noqa: B027
         """Take note of the sharded model, whose weights have no values yet."""
 
@@ -89,8 +101,14 @@ class Objective(ABC):
         return Prefetcher(data, model.batcher, last_step)
 
     def prepare(self, batch: Batch) -> Batch:
-        """Return the batch with any further columns that `loss` needs. Collective."""
+        """Return the batch with any further columns that `loss` needs, once for all its updates. Collective."""
         return batch
+
+    def validate(
+        self, data: ValidationData, step: int, between_batches: Callable[[], None]
+    ) -> tuple[Metrics, int] | None:
+        """Return the metrics of a validation set and its tokens, or None to have `loss` score it. Collective."""
+        return None
 
     def flops(self, model: Flops) -> Flops:
         """Return the FLOPs of a step, given those of one forward and one backward pass of the model."""

@@ -7,7 +7,6 @@ adapters.
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,9 +26,9 @@ REFERENCE_LOGPROB = "reference_logprob"  # the column with each label's log-prob
 
 
 class Reference:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, temperature: float = 1.0) -> None:
         """Allocate the copy. The model's weights need not be loaded yet."""
-        self.model, self.device = model, model.mesh.device
+        self.model, self.device, self.temperature = model, model.mesh.device, temperature
         self.live_weights = {
             name: weight
             for name, weight in model.parameters.items()
@@ -60,13 +59,9 @@ class Reference:
 
     def add_logprobs(self, batch: Batch) -> Batch:
         """Return the batch with the column REFERENCE_LOGPROB. Collective."""
-        micro_batches = []
-        for part in batch.micro_batches:
-            logprobs = torch.empty(len(part.labels), device=self.device)
-            micro_batches.append(replace(part, columns={**part.columns, REFERENCE_LOGPROB: logprobs}))
-        batch = replace(batch, micro_batches=micro_batches)
+        batch = batch.with_column(REFERENCE_LOGPROB, 0.0, self.device)
         with self._swapped_in():
-            self.model.forward_only(batch, _store_logprobs, Metrics())
+            self.model.forward_only(batch, self._store_logprobs, Metrics())
         return batch
 
     @contextmanager
@@ -91,6 +86,6 @@ class Reference:
             if name in self.buffers:
                 buffer.data, self.buffers[name] = self.buffers[name], buffer.data
 
-
-def _store_logprobs(logits: Logits, batch: MicroBatch, factor: float, metrics: Metrics) -> Tensor:
-    return batch.columns[REFERENCE_LOGPROB].copy_(logits.scores().logprob).sum()
+    def _store_logprobs(self, logits: Logits, batch: MicroBatch, factor: float, metrics: Metrics) -> Tensor:
+        logprobs = logits.at_temperature(self.temperature).scores().logprob
+        return batch.columns[REFERENCE_LOGPROB].copy_(logprobs).sum()

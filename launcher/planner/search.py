@@ -208,6 +208,8 @@ class Planner:
         free: dict[str, Any] = {name: "auto" for name in DIMENSIONS if f"mesh.{name}" not in self.stated}
         if self.config.lora.rank:
             free |= {"tp": 1, "pp": 1}
+        if self.config.objective.samples_rollouts:
+            free["pp"] = 1
         return replace(self.config.mesh, **free, planned=True)
 
     def _preset(self, world: int) -> MeshShape:

@@ -28,6 +28,7 @@ from launcher.storage.upgrade import upgrade_config
 
 FORMAT_VERSION = 1
 _CHECKPOINT_NAME = re.compile(r"step_\d{8,}")
+_ROLLOUTS_NAME = re.compile(r"step_(\d{8,})\.jsonl")
 
 # A model's folder that has this file has no weights. The file holds the buffers that came with them.
 BUFFERS_FILE = "meshlaunch_buffers.safetensors"
@@ -82,6 +83,7 @@ class RunDirectory:
         self.result_file = self.path / "result.json"
         self.tasks_file = self.path / "tasks.jsonl"
         self.checkpoints_dir = self.path / "checkpoints"
+        self.rollouts_dir = self.path / "rollouts"
         self.inputs_dir = self.path / "saved_inputs"  # copies of the small files that a model is read with
         self.new_folders: list[Location] = []  # this one and those above it, if this command makes them
 
@@ -101,6 +103,16 @@ class RunDirectory:
             return {}
         paths = [path for path in self.checkpoints_dir.iterdir() if _CHECKPOINT_NAME.fullmatch(path.name)]
         return dict(sorted((int(path.name.removeprefix("step_")), path) for path in paths))
+
+    def rollouts_file(self, step: int) -> Location:
+        return self.rollouts_dir / f"step_{step:08d}.jsonl"
+
+    def rollout_files(self) -> dict[int, Location]:
+        """Return the files of saved rollouts by step, oldest first."""
+        if isinstance(self.rollouts_dir, Path) and not self.rollouts_dir.is_dir():
+            return {}
+        names = ((_ROLLOUTS_NAME.fullmatch(path.name), path) for path in self.rollouts_dir.iterdir())
+        return dict(sorted((int(match[1]), path) for match, path in names if match))
 
     def last_start(self) -> dict[str, Any]:
         """Return the record of the latest launch, or {} if there is none."""
@@ -217,7 +229,9 @@ def choose_directory(run_dir: str | None, resume: str) -> RunDirectory:
                 "Set run.dir to a new folder."
             )
         inputs = [directory.inputs_dir, *(directory.inputs_dir / kind for kind in INPUT_KEYS)]
-        refuse_links(directory.log_file, directory.metrics_file, directory.tasks_file, *inputs)
+        refuse_links(
+            directory.log_file, directory.metrics_file, directory.tasks_file, directory.rollouts_dir, *inputs
+        )
     return directory
 
 
@@ -265,7 +279,7 @@ def _foreign_files(directory: RunDirectory) -> list[Location]:
         files.append(directory.result_file)
     if not _is_stored_config(directory.config_file):  # a run writes this just before starts.jsonl
         files.append(directory.config_file)
-    return [file for file in (*files, *checkpoints) if file.exists()]
+    return [file for file in (*files, *checkpoints, *directory.rollout_files().values()) if file.exists()]
 
 
 def _is_our_result(file: Location) -> bool:

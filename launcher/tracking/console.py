@@ -84,6 +84,9 @@ class Console:
         others = "".join(
             f"  {name} {_number(value, '.4g')}" for name, value in record.items() if name not in FIELDS
         )
+        if "eval_reward" in record:
+            log.info("%s%s", position, others)
+            return
         if "eval_loss" in record:
             tokens = f"{record['eval_tokens']:,}"
             log.info(

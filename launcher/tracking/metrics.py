@@ -1,5 +1,6 @@
 """Metrics as named sums and counts, which give the same means over any micro-batches and ranks."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 from launcher.common.errors import UsageError
 from launcher.parallel.world import World
 from launcher.tracking.sinks import FIELDS
+
+_SQUARED = "\0squared"  # ends the name under which a metric's squares are summed
 
 
 def check_name(name: object, whose: str) -> None:
@@ -34,9 +37,23 @@ class Metrics:
         """Add `values` to a metric, with a count of one for each."""
         self.add(name, values.detach().sum(dtype=torch.float64), values.numel())
 
+    def add_with_error(self, name: str, value: Tensor | float) -> None:
+        """Add one independent value to a metric whose standard error is reported too, as NAME_stderr."""
+        self.add(name, value, 1)
+        self.add(name + _SQUARED, value**2, 1)
+
+    def merge(self, other: "Metrics") -> None:
+        for name, total in other.sums.items():
+            self.add(name, total, other.counts[name])
+
     def means(self) -> dict[str, float]:
         """Return each sum divided by its count. A count of 0 is taken as 1."""
-        return {name: float(total) / (float(self.counts[name]) or 1) for name, total in self.sums.items()}
+        means = {name: float(total) / (float(self.counts[name]) or 1) for name, total in self.sums.items()}
+        for name in [name.removesuffix(_SQUARED) for name in means if name.endswith(_SQUARED)]:
+            variance, count = means.pop(name + _SQUARED) - means[name] ** 2, float(self.counts[name])
+            if count > 1:
+                means[f"{name}_stderr"] = math.sqrt(max(0, variance) / (count - 1))
+        return means
 
     def gathered(self, world: World) -> "Metrics":
         """Return the total over all ranks, whichever names each has. Collective, and waits for the device."""

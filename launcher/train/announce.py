@@ -49,7 +49,10 @@ def log_start(config: Config, model: ShardedModel, start: StartingPoint, length:
 
 def _describe_batches(batcher: MicroBatcher, first_step: int) -> list[str]:
     def describe(step: int) -> str:
-        own = batcher.of_step(step)
+        own, config = batcher.of_step(step), batcher.config
+        if config.objective.samples_rollouts:
+            samples = f"{config.objective.group_size} samples of up to {config.rollout.max_tokens} tokens"
+            return f"{counted(own.global_batch, 'prompt')}, each with {samples}"
         turns = f"{own.micro_rows} at a time, {counted(own.count, 'time')} a step"
         return f"{counted(own.global_batch, 'row')} of {own.seq_len} tokens; a rank takes {turns}"
 
@@ -87,7 +90,12 @@ def log_summary(config: Config, result: Result, world: World) -> None:
     else:
         log.info("Stopped by %s after step %d. The run is in %s", result.reason, result.step, path)
     if result.best_step not in (None, result.step):
-        log.info("The held-out loss was lowest at step %d.", result.best_step)
+        best = (
+            "validation reward was highest"
+            if config.objective.samples_rollouts
+            else "held-out loss was lowest"
+        )
+        log.info("The %s at step %d.", best, result.best_step)
         if world.is_main and result.best_step in RunDirectory(path).checkpoints():
             log.info("To export that step: python -m launcher export %s OUT_DIR --best", shlex.quote(path))
         if completed:

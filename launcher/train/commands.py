@@ -63,17 +63,17 @@ def _validate(
         validation = replace(validation, packing="none")
     model = build_model(config, world, fit_mesh(config, world), vocab_size or 0, lambda *_: spec)
     world.run_and_sync_errors(partial(load_weights, model, checkpoint))
-    return validate(model, validation)
+    return validate(model, validation, checkpoint.progress.step if checkpoint else 0)
 
 
 def _max_length(config: Config, checkpoint: Checkpoint | None, dataset: Any) -> int | None:
     """Return the length up to which examples are read in full, or None to keep to `train.seq_len`.
 
-    It is None if the user has changed `train.seq_len`, and for a run's own validation data, whose loss must
-    equal the one that the run logged.
+    It is None if the user has changed `train.seq_len`, for the prompts of RL, and for a run's own validation
+    data, whose loss must equal the one that the run logged.
     """
     before = checkpoint.config if checkpoint else asdict(Config())
-    if config.train.seq_len != before["train"]["seq_len"]:
+    if config.train.seq_len != before["train"]["seq_len"] or config.objective.samples_rollouts:
         return None
     if checkpoint and dataset is None and not config.eval.max_length:
         stored, now = asdict(DataConfig()) | before["data"], asdict(config.data)

@@ -42,19 +42,23 @@ def check_has_validation(config: Config, data: ValidationData | None) -> None:
 
 
 def validate(
-    model: ShardedModel, data: ValidationData, between_batches: Callable[[], None] = lambda: None
+    model: ShardedModel,
+    data: ValidationData,
+    step: int = 0,
+    between_batches: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
     """Return the validation metrics, and under `eval_loss/NAME` those of each named set. Collective."""
     overall, tokens = Metrics(), 0
     named: dict[str, float] = {}
     for name, part, is_counted in data.sets():
-        metrics, labelled = _score(model, part, between_batches)
+        metrics, labelled = model.objective.validate(part, step, between_batches) or _score(
+            model, part, between_batches
+        )
         if name:
             named |= {f"eval_{metric}/{name}": mean for metric, mean in _means(metrics).items()}
         if is_counted:
             tokens += labelled
-            for metric, total in metrics.sums.items():
-                overall.add(metric, total, metrics.counts[metric])
+            overall.merge(metrics)
     means = _means(overall)
     scores = {"eval_loss": means.pop("loss", 0.0), "eval_tokens": tokens}
     return scores | {f"eval_{name}": mean for name, mean in means.items()} | named

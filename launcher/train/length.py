@@ -60,7 +60,10 @@ def describe_length(config: Config, sizes: Sequence[SourceSize], progress: Progr
     train, phase = config.train, progress.phase
     rows = train.rows_between(phase.step, train.steps)
     line = f"Length: {counted(train.steps, 'step')}, {counted(phase.tokens + rows * train.seq_len, 'token')}"
-    if config.data.packing in ("fit", "none") or any(size.packing != "concat" for size in sizes):
+    are_prompts = config.objective.samples_rollouts
+    if are_prompts:
+        line = f"Length: {counted(train.steps, 'step')}, {counted(phase.rows + rows, 'prompt')}"
+    elif config.data.packing in ("fit", "none") or any(size.packing != "concat" for size in sizes):
         line += " with the padding"
     if train.length_key != "steps":
         line += f", by {_stated(config)}"
@@ -71,7 +74,7 @@ def describe_length(config: Config, sizes: Sequence[SourceSize], progress: Progr
     if progress.phases:
         lines.append(
             f"Phase {len(progress.phases) + 1}: steps {phase.step + 1:,} to {train.steps:,}, "
-            f"{counted(rows * train.seq_len, 'token')}"
+            + (counted(rows, "prompt") if are_prompts else counted(rows * train.seq_len, "token"))
         )
     if is_stream:
         return lines
@@ -79,7 +82,8 @@ def describe_length(config: Config, sizes: Sequence[SourceSize], progress: Progr
     for size, weight in zip(sizes, weights, strict=True):
         epochs = rows * weight / sum(weights) / size.sequences
         shown = f"{epochs:,.2f}" if epochs >= 0.1 else f"{epochs:.2g}"
-        lines.append(f"        {shown} epochs of {size.title}, about {round(epochs * size.tokens):,} tokens")
+        tokens = "" if are_prompts else f", about {round(epochs * size.tokens):,} tokens"
+        lines.append(f"        {shown} epochs of {size.title}{tokens}")
     return lines
 
 

@@ -15,7 +15,7 @@ import torch
 from launcher.batching.source import BatchSource
 from launcher.checkpoint.state import TrainState
 from launcher.checkpoint.store import Checkpoints
-from launcher.common.errors import RunError, Unavailable
+from launcher.common.errors import BatchError, RunError, Unavailable
 from launcher.config.schema import Config
 from launcher.data.sequences import ValidationData
 from launcher.parallel import host
@@ -72,6 +72,7 @@ class Loop:
         self._call("on_start")
         self.tracker.record_logged(progress.step)
         try:
+            self._evaluate_baseline()
             self._catch_up_on_evaluation()
             first = progress.step + 1
             collector = GarbageCollector(self.train_step.model.mesh.world)
@@ -94,6 +95,10 @@ class Loop:
         except Unavailable as outage:
             log.warning("%s", outage)
             raise _Stopped("an outage of the data's server") from None
+        except BatchError:  # the fix may change the rollouts, so the steps so far could not be replayed
+            self._save()
+            self._finish_save()
+            raise
         result = self.train_step(batch, progress, partial(self._call, "before_update", step=step))
         self.tracker.meter.add(batch.counts.tokens, batch.counts.attention_pairs)
         # Every rank must leave on the same step.
@@ -132,6 +137,15 @@ class Loop:
             step == last_step(self.config) or _is_due(step, self.config.eval.every)
         )
 
+    def _evaluate_baseline(self) -> None:
+        """Evaluate a new run's initial weights, if the objective asks. They have no checkpoint, so no rank."""
+        model = self.train_step.model
+        if self.validation and not self.state.progress.step and model.objective.is_validated_at_start:
+            scores = validate(model, self.validation, 0, self._stop_if_requested)
+            unranked = {name: value for name, value in scores.items() if not name.startswith("eval_loss")}
+            self.tracker.record_evaluation({"step": 0, **unranked})
+            self.tracker.meter.restart()
+
     def _catch_up_on_evaluation(self) -> None:
         """Evaluate the resumed step if the last launch saved it and ended before evaluating it."""
         progress = self.state.progress
@@ -147,7 +161,7 @@ class Loop:
         progress = self.state.progress
         scores = {
             "step": progress.step,
-            **validate(self.train_step.model, self.validation, self._stop_if_requested),
+            **validate(self.train_step.model, self.validation, progress.step, self._stop_if_requested),
         }
         if math.isfinite(scores["eval_loss"]):
             progress.eval_loss = self.scores[progress.step] = scores["eval_loss"]

@@ -43,7 +43,8 @@ class ShardedModel:
         self.state_device = torch.device("cpu") if config.offload.parameters else self.mesh.device
         self.size = sum(parameter.numel() for parameter in spec.network.parameters())
         self.trained_size = sum(p.numel() for p in spec.network.parameters() if p.requires_grad)
-        self.objective = build_objective(config)
+        self.objective, self.memory = build_objective(config), memory
+        self.objective.before_sharding(spec)
         self.flops = self.objective.flops(spec.flops())
         self.reshard_policy = fsdp.ReshardPolicy.choose(
             config, self.mesh.shape, self.size, memory, spec.expert_size()
@@ -77,11 +78,14 @@ class ShardedModel:
             self._guard_against_branches()
 
     def forward_backward(self, batch: Batch, scale: float) -> Metrics:
-        """Accumulate `scale` × the gradient of the loss, and return this rank's metrics. Collective."""
+        """Accumulate `scale` × the gradient of the loss, and return this rank's metrics. Collective.
+
+        The objective must have prepared the batch.
+        """
         metrics = Metrics()
         if self.balancer:
             self.balancer.loads.zero_()
-        self._run_batch(self.objective.prepare(batch), scale, metrics)
+        self._run_batch(batch, scale, metrics)
         if self.balancer:
             dist.all_reduce(self.balancer.loads)
             metrics.add("moe_imbalance", self.balancer.imbalance(), 1)
@@ -258,7 +262,10 @@ def check_techniques(spec: ModelSpec, config: Config, shape: MeshShape) -> None:
             f"objective={config.objective.name} puts two answers in a row. Use a model whose tokens "
             "meet only through the layout."
         )
-    if spec.no_packing_reason and (shape.cp * shape.tp > 1 or config.data.packing != "none"):
+    is_packed = (
+        config.data.packing != "none" and not config.objective.samples_rollouts
+    )  # those pack as they may
+    if spec.no_packing_reason and (shape.cp * shape.tp > 1 or is_packed):
         raise UsageError(
             f"{spec.no_packing_reason}, so it is exact only where each row is one document on one rank; "
             "set data.packing=none, with mesh.cp=1 and mesh.tp=1."

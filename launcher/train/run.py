@@ -10,6 +10,7 @@ from typing import Any
 from launcher.batching.source import BatchSource
 from launcher.checkpoint.changes import with_first_launch_values
 from launcher.checkpoint.components import BufferState, CallbackStates, OptimizerState
+from launcher.checkpoint.fingerprints import training_code
 from launcher.checkpoint.resume import (
     StartingPoint,
     find_directory,
@@ -22,8 +23,11 @@ from launcher.checkpoint.store import Checkpoints
 from launcher.checkpoint.tensors import Reader
 from launcher.common.messages import is_first_local_rank
 from launcher.common.progress import working
+from launcher.config.keys import traits
 from launcher.config.mesh import MeshShape
+from launcher.config.parse import flatten
 from launcher.config.schema import Config
+from launcher.config.step import GRPO_KEYS
 from launcher.config.stored import remember_destinations
 from launcher.config.targets import import_callable
 from launcher.data.builder import Corpus
@@ -282,7 +286,21 @@ class _Run:
         """Return a hash of what the validation loss is computed on, and of the objective that computes it."""
         objective = asdict(self.config.objective)
         objective["target"] = start.provenance["code"].get("objective.target")
-        del objective["z_loss"]  # which the validation loss leaves out
+        for key in ("z_loss", *GRPO_KEYS):  # which the validation loss leaves out
+            del objective[key]
+        if self.config.objective.samples_rollouts:  # then it is the reward of sampled completions
+            keys = flatten({"rollout": asdict(self.config.rollout)})
+            objective = {key: value for key, value in keys.items() if not traits(key)}
+            code = {
+                key: value
+                for key, value in start.provenance["code"].items()
+                if key.startswith(("objective.", "rollout."))
+            }
+            rewards = [
+                (entry.target.rpartition(":")[2], entry.weight, entry.args)
+                for entry in self.config.objective.reward_entries
+            ]
+            objective |= {"code": code, "rewards": rewards}
         data = self.corpus.validation
         return digest(data.fingerprint if data else None, objective)[:16]
 
@@ -309,9 +327,9 @@ class _Run:
         This comes before the data are tokenised, which may take hours.
         """
         config = self.config
-        for group in ("model", "objective", "optim"):
-            if target := getattr(config, group).target:
-                import_callable(f"{group}.target", target)
+        for key, target in training_code(config).items():
+            if not key.startswith("callbacks"):
+                import_callable(key, target)
         callbacks = [*map(load_callback, config.callbacks), *map(as_callback, self.callbacks)]
         stateful(callbacks)  # refuses half of the pair of methods
         return callbacks

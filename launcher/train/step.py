@@ -2,8 +2,9 @@
 
 import math
 import statistics
+import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 import xxhash
@@ -61,7 +62,26 @@ class TrainStep:
     def __call__(
         self, batch: Batch, progress: Progress, before_update: Callable[[], None] = lambda: None
     ) -> StepResult:
-        """Take the step after `progress`, and advance it. Collective."""
+        """Take the step after `progress`, and advance it. Collective.
+
+        A step of several updates reports their mean loss and metrics, and their largest gradient norm.
+        """
+        began, batch = time.perf_counter(), self.model.objective.prepare(batch)
+        updates = [
+            self._one_update(batch, progress, before_update) for _ in range(self.config.objective.updates)
+        ]
+        result = _combine(updates)
+        if batch.metrics:
+            metrics = {**batch.metrics, **result.metrics, "training_seconds": time.perf_counter() - began}
+            result = replace(result, metrics=metrics)
+        progress.step = result.step
+        progress.rows += self.config.train.batch_at(result.step)  # of the data; a batch source may make more
+        progress.tokens += batch.counts.tokens
+        progress.loss = result.loss if math.isfinite(result.loss) else None
+        progress.eval_loss = None
+        return result
+
+    def _one_update(self, batch: Batch, progress: Progress, before_update: Callable[[], None]) -> StepResult:
         step, scale = progress.step + 1, self._loss_scale(progress)
         lr = learning_rate(self.config, step, progress)
         is_listed = step in self.config.train.skip_steps
@@ -81,17 +101,14 @@ class TrainStep:
             remember_norm(progress, norm)
             if finite and norm > limit:
                 cause = f"its gradient's norm is {norm:.4g}, and train.skip_norm_ratio allows {limit:.4g}"
-        progress.step = step
-        progress.rows += self.config.train.batch_at(step)  # of the data; a batch source may make more
-        progress.tokens += batch.counts.tokens
-        progress.loss = loss if math.isfinite(loss) else None
-        progress.eval_loss = None
         skipped = not finite or cause is not None
         return StepResult(step, loss, norm, lr, batch.id, batch.counts.tokens, skipped, metrics, cause)
 
     def forward_backward(self, batch: Batch, step: int) -> tuple[float, float, dict[str, float]]:
         """Compute the gradient only. Return the loss, the gradient's norm and other metrics. Collective."""
-        _, read = self.reducer.start(self._forward_backward(batch, step, scale=1))
+        _, read = self.reducer.start(
+            self._forward_backward(self.model.objective.prepare(batch), step, scale=1)
+        )
         return _unpack(read())
 
     def _forward_backward(self, batch: Batch, step: int, scale: float) -> Metrics:
@@ -145,6 +162,19 @@ class TrainStep:
         if self.model.dtype != torch.float16:
             return 1.0
         return progress.loss_scale or _INITIAL_LOSS_SCALE
+
+
+def _combine(updates: list[StepResult]) -> StepResult:
+    if len(updates) == 1:
+        return updates[0]
+    return replace(
+        next((update for update in updates if update.skipped), updates[0]),
+        loss=sum(update.loss for update in updates) / len(updates),
+        grad_norm=max(update.grad_norm for update in updates),
+        metrics={
+            name: sum(one.metrics[name] for one in updates) / len(updates) for name in updates[0].metrics
+        },
+    )
 
 
 def _unpack(metrics: Metrics) -> tuple[float, float, dict[str, float]]:

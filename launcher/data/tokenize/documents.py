@@ -48,8 +48,8 @@ class Documents:
 
     def split_prompt(self, start: int, stop: int) -> tuple[Ids, bytes]:
         """Return the tokens of the prompt in that span, and its record."""
-        is_record = self.targets[start:stop] == RECORD_BYTE
-        tokens = self.tokens[start:stop]
+        is_record = np.asarray(self.targets[start:stop]) == RECORD_BYTE
+        tokens = np.asarray(self.tokens[start:stop])
         return tokens[~is_record], tokens[is_record].astype(np.uint8).tobytes()
 
     @staticmethod

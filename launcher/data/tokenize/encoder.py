@@ -16,7 +16,7 @@ from launcher.data.read.columns import UnknownInput, is_meaningful
 from launcher.data.read.fields import Skip, main_fields, numbers
 from launcher.data.read.records import Record, RecordFormat, size_of
 from launcher.data.sequences import IGNORE, Ids, Values
-from launcher.data.tokenize.documents import Documents
+from launcher.data.tokenize.documents import RECORD_BYTE, Documents
 from launcher.data.tokenize.examples import Example, ExampleReader, Labelled, answer_gap
 from launcher.data.tokenize.source_map import Mark
 from launcher.data.tokenize.tokenizer import ByteTokenizer, Tokenizer
@@ -175,7 +175,10 @@ class Encoder:
 
         is_label = documents.targets >= 0
         stats.labelled += int(np.count_nonzero(is_label) - np.count_nonzero(is_label[documents.starts]))
-        for array in (documents.tokens, documents.targets):
+        tokens = documents.tokens
+        if documents.are_prompts:
+            tokens = np.where(documents.targets == RECORD_BYTE, 0, tokens)
+        for array in (tokens, documents.targets):
             top = array.argmax()
             if array[top] > stats.top_id:
                 stats.top_place = kept[bounds.searchsorted(top, "right") - 1].rough_place

@@ -191,6 +191,6 @@ def _as_text(value: Any) -> str:
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta | Decimal):
         return str(value)
     raise BadRecord(
-        f"it holds {sample(value)}, and rewards get only text, numbers, lists and objects (to leave its column "
-        "out, name it in data.ignore_columns)"
+        f"it holds {sample(value)}, and rewards get only text, numbers, lists and objects (to leave its "
+        "column out, name it in data.ignore_columns)"
     )

@@ -1,0 +1,88 @@
+"""Sampling from the weights that are being trained, however the mesh has split them.
+
+The sampler has a network of its own with no weights, which is free of the trainer's hooks. For a batch of
+rollouts it is lent the trainer's weights, gathered in the compute dtype. A weight that a rank already holds
+whole in that dtype is not copied.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from launcher.common import compat
+from launcher.common.progress import tick
+from launcher.generation.predictor import Predictor
+from launcher.kernels.matmul import matmul_dtype, route_matmuls
+from launcher.modeling.spec import ModelSpec, canonical_names
+from launcher.parallel.mesh import local
+from launcher.parallel.world import World
+
+_Places = dict[
+    str, list[tuple[nn.Module, str]]
+]  # by a weight's name, the modules and attributes that hold it
+
+
+class LivePredictor(Predictor):
+    def __init__(
+        self, spec: ModelSpec, context: int, world: World, dtype: torch.dtype, gathers: bool
+    ) -> None:
+        """`spec` has an unsharded network, for this object alone. With `gathers`, each pass gathers each block."""
+        super().__init__(spec, context, world.device, world)
+        self.dtype, self.gathers = dtype, gathers
+        self.shards: Mapping[str, Tensor] = {}
+        network = self.network.requires_grad_(False)
+        if matmul_dtype(dtype, self.device) != dtype:
+            route_matmuls(network, dtype, self.device)
+        for module in network.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self.device))
+
+        self.resident: _Places = {}
+        for name, first in canonical_names(network).items():
+            owner, _, attribute = name.rpartition(".")
+            self.resident.setdefault(first, []).append((network.get_submodule(owner), attribute))
+        for block in spec.plan.blocks_of(network) if gathers else ():
+            inside = set(block.modules())
+            names = [
+                name for name, places in self.resident.items() if {owner for owner, _ in places} <= inside
+            ]
+            own = {name: self.resident.pop(name) for name in names}
+            block.register_forward_pre_hook(partial(self._gather, own))
+            block.register_forward_hook(partial(self._release, own))
+        self.eval()
+
+    @contextmanager
+    def using(self, shards: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> Iterator[None]:
+        """Predict with the trainer's current parameters and buffers within this block. Collective."""
+        self.shards = shards
+        for name, buffer in buffers.items():
+            self.network.get_buffer(name).copy_(buffer)
+        self._gather(self.resident)
+        try:
+            yield
+        finally:
+            self._release(self.resident)
+
+    def _gather(self, places: _Places, *_: Any) -> None:
+        for name, owners in places.items():
+            tick()
+            shard = self.shards[name]
+            weight = local(shard).to(self.device, self.dtype)
+            if isinstance(shard, DTensor) and shard.device_mesh.size() > 1:
+                weight = compat.with_local(shard, weight).full_tensor()
+            _assign(owners, weight)
+
+    def _release(self, places: _Places, *_: Any) -> None:
+        for name, owners in places.items():
+            _assign(owners, torch.empty(self.shards[name].shape, device="meta"))
+
+
+def _assign(owners: list[tuple[nn.Module, str]], weight: Tensor) -> None:
+    parameter = nn.Parameter(weight, requires_grad=False)
+    for module, attribute in owners:
+        setattr(module, attribute, parameter)

@@ -1,0 +1,113 @@
+"""The batches of online RL. A step's rollouts are saved before it trains on them, and a resume replays them."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from itertools import groupby
+
+from launcher.batching.batch import Batch
+from launcher.batching.micro_batcher import MicroBatcher
+from launcher.batching.source import BatchSource
+from launcher.checkpoint.fingerprints import code_fingerprints
+from launcher.common.errors import UsageError
+from launcher.config.keys import Trait, traits
+from launcher.config.parse import flatten
+from launcher.config.schema import Config, with_learning_rate
+from launcher.data.sequences import TrainData
+from launcher.rollouts.packing import PackedRollouts
+from launcher.rollouts.policy import Policy
+from launcher.rollouts.rewards import has_signal
+from launcher.rollouts.rollout import Group, Rollout, begin_groups
+from launcher.storage.files import digest
+from launcher.storage.rollouts import prune_rollouts, read_rollouts, write_rollouts
+from launcher.storage.rundir import RunDirectory, from_known_fields
+from launcher.tracking.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+
+class RolloutSource(BatchSource):
+    def __init__(self, data: TrainData, policy: Policy, batcher: MicroBatcher, fixes_shape: bool) -> None:
+        """With `fixes_shape`, every micro-batch has as many sequences as those of `batcher`."""
+        self.data, self.policy, self.batcher, self.fixes_shape = data, policy, batcher, fixes_shape
+        self.config, self.world = policy.config, policy.world
+        self.run = RunDirectory(str(self.config.run.dir))
+        config = with_learning_rate(self.config, batcher.spec.width)
+        self.settings = digest(_deciding_settings(config), batcher.spec.identity)
+        self.may_replay = True  # until a step has been sampled anew
+
+    def batch(self, step: int) -> Batch:
+        config, world = self.config, self.world
+        places = range(config.train.batch_at(step))
+        # Every rank reads all prompts, which is cheap, so that their hash does not depend on the mesh.
+        prompts = self.data.batch(step, places)
+        origin = digest(
+            self.settings, prompts.tokens[prompts.is_text].tolist(), list(map(bytes.hex, prompts.records))
+        )[:16]
+        groups = world.run_on_rank0(partial(self._saved, step, origin)) if self.may_replay else []
+        self.may_replay, seconds = bool(groups), {}
+        if not groups:
+            everything = begin_groups(prompts, places, config.objective.group_size)
+            own = [everything[place] for place in self.policy.share_of(places)]
+            seconds = self.policy.complete(own, step, step - 1)
+            groups = [group for part in world.all_gather_object(own) for group in part]
+            groups.sort(key=lambda group: group[0].place)
+            world.run_on_rank0(partial(self._save, step, origin, groups))
+
+        packed = PackedRollouts(groups, config, self.batcher.spec)
+        micro_rows = self.batcher.micro_rows if self.fixes_shape else None
+        batcher = MicroBatcher(config, self.batcher.mesh, self.batcher.spec, len(packed), micro_rows)
+        batch = batcher.cut(packed.take(batcher.rows), world.host_group)
+        metrics = summarise(groups)
+        metrics.add("no_signal_share", sum(not has_signal(group) for group in groups), len(groups))
+        return replace(batch, metrics=metrics.means() | seconds)
+
+    def _saved(self, step: int, origin: str) -> list[Group]:
+        """Return the step's saved rollouts, if they came from these prompts and settings."""
+        if step == 1 and self.config.resume == "never":
+            return []
+        samples = read_rollouts(self.run, step)
+        if any(sample.get("origin") != origin for sample in samples):
+            log.info(
+                "The saved rollouts from step %d on came from other settings, and are sampled again.", step
+            )
+            return []
+        if not samples:
+            return []
+        if len(samples) != self.config.train.batch_at(step) * self.config.objective.group_size:
+            raise UsageError(
+                f"{self.run.rollouts_file(step)} lacks samples; delete it to sample that step again."
+            )
+        log.info("Step %d replays its saved rollouts.", step)
+        rollouts: list[Rollout] = [from_known_fields(Rollout, sample) for sample in samples]
+        return [list(group) for _, group in groupby(rollouts, lambda one: one.place)]
+
+    def _save(self, step: int, origin: str, groups: list[Group]) -> None:
+        write_rollouts(self.run, step, ({**vars(one), "origin": origin} for group in groups for one in group))
+        outdated = step - self.config.rollout.keep
+        if outdated > 0:
+            if self.config.checkpointing.mode != "none":
+                outdated = min(outdated, max(self.run.checkpoints(), default=0))
+            prune_rollouts(self.run, outdated)
+
+
+def _deciding_settings(config: Config) -> list[object]:
+    """Return the keys and the hashes of code that can change a rollout, or the weights that it comes from."""
+    keys = flatten(asdict(config)) | {f"{key}.code": code for key, code in code_fingerprints(config).items()}
+    return sorted((key, value) for key, value in keys.items() if Trait.INCIDENTAL not in traits(key))
+
+
+def summarise(groups: Sequence[Group]) -> Metrics:
+    """Return the metrics of scored rollouts. A mean leaves out the samples to which its reward does not apply."""
+    metrics = Metrics()
+    for group in groups:
+        for one in group:
+            named = {"reward": one.reward} | {f"reward/{name}": value for name, value in one.rewards.items()}
+            for name, value in named.items():
+                if value is not None:
+                    metrics.add(name, value, 1)
+            metrics.add("completion_length", len(one.completion_ids), 1)
+            metrics.add("truncated_share", one.finish_reason == "length", 1)
+            metrics.add("entropy", one.entropy, sum(one.mask))
+    return metrics
