@@ -104,7 +104,7 @@ def _adopt_history(directory: RunDirectory, history: RunDirectory, step: int) ->
     _set_aside(directory, step)
     if history.path.resolve() != directory.path.resolve() and any(journal.lines(history.metrics_file)):
         journal.copy(history.metrics_file, directory.metrics_file)
-    journal.cut_after(directory.metrics_file, step)
+    journal.cut_after(directory.metrics_file, step or -1)  # a new start logs its step 0 again
     adopt_task_records(directory, history, step)
 
 

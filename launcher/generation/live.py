@@ -31,7 +31,7 @@ class LivePredictor(Predictor):
     def __init__(
         self, spec: ModelSpec, context: int, world: World, dtype: torch.dtype, gathers: bool
     ) -> None:
-        """`spec` has an unsharded network, for this object alone. With `gathers`, each pass gathers each block."""
+        """`spec` has an unsharded network of its own. With `gathers`, each pass gathers each block anew."""
         super().__init__(spec, context, world.device, world)
         self.dtype, self.gathers = dtype, gathers
         self.shards: Mapping[str, Tensor] = {}

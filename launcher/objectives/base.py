@@ -101,13 +101,13 @@ class Objective(ABC):
         return Prefetcher(data, model.batcher, last_step)
 
     def prepare(self, batch: Batch) -> Batch:
-        """Return the batch with any further columns that `loss` needs, once for all its updates. Collective."""
+        """Return the batch with any further columns that `loss` needs in a step's updates. Collective."""
         return batch
 
     def validate(
         self, data: ValidationData, step: int, between_batches: Callable[[], None]
     ) -> tuple[Metrics, int] | None:
-        """Return the metrics of a validation set and its tokens, or None to have `loss` score it. Collective."""
+        """Return a validation set's metrics and tokens, or None to have `loss` score it. Collective."""
         return None
 
     def flops(self, model: Flops) -> Flops:

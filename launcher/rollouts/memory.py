@@ -28,7 +28,7 @@ class SamplingMemory:
         device_type: str,
         memory: int,
     ) -> "SamplingMemory":
-        """`sizes` are the numbers of all parameters and of the trained ones. `ranks` share one copy of them."""
+        """`sizes` count all parameters and the trained ones. `ranks` share one copy of them."""
         (size, trained), rollout = sizes, config.rollout
         is_offloaded = config.offload.parameters and device_type != "cpu"
         # fp32 weights, two moments, and any reference.

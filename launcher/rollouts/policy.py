@@ -86,8 +86,8 @@ class Policy:
         self.predictor.serve_other_ranks()
         if not all(map(is_finite, rollouts)):
             raise BatchError(
-                "The sampler's log-probabilities are not finite. Resume from an earlier checkpoint with a lower "
-                "optim.lr, or with precision=bf16 or fp32."
+                "The sampler's log-probabilities are not finite. Resume from an earlier checkpoint with a "
+                "lower optim.lr, or with precision=bf16 or fp32."
             )
 
     def _call_target(

@@ -39,7 +39,7 @@ class Reward:
     def __init__(self, entry: RewardConfig) -> None:
         target, self.weight, self.args = entry.target, entry.weight, entry.args
         is_built_in = target in BUILT_IN_REWARDS
-        found = (
+        found: Any = (
             getattr(builtin_rewards, target) if is_built_in else import_callable("objective.rewards", target)
         )
         self.name = entry.name or target.replace(":", ".").rpartition(".")[2]
@@ -119,8 +119,8 @@ class _Call:
         one = self.group[index or 0]
         which = "Its completion" if index is not None else f"The first of its {len(self.group)} completions"
         return BatchError(
-            f"The reward {self.reward.name} {what}.\nThe prompt: {one.prompt!r:.600}\n{which}: {one.text!r:.600}\n"
-            f"The columns: {one.columns!r:.600}\n{fix}"
+            f"The reward {self.reward.name} {what}.\nThe prompt: {one.prompt!r:.600}\n"
+            f"{which}: {one.text!r:.600}\nThe columns: {one.columns!r:.600}\n{fix}"
         )
 
     def values(self) -> list[float | None]:
@@ -176,7 +176,7 @@ class Rewards:
                     rollout.reward = (rollout.reward or 0.0) + call.reward.weight * value
 
     def _start(self, calls: list[_Call]) -> None:
-        """Start one function's calls. Their threads are daemons, so that a hung one cannot keep the job alive."""
+        """Start one function's calls, on daemon threads so that a hung one cannot keep the job alive."""
         queue: SimpleQueue[_Call] = SimpleQueue()
 
         def work() -> None:

@@ -54,7 +54,7 @@ def begin_groups(prompts: Sequences, places: Sequence[int], size: int) -> list[G
 
 
 class RolloutSampler:
-    """Extends rollouts with the model's tokens or with an environment's, up to `rollout.max_tokens` in all."""
+    """Extends rollouts with the model's tokens or an environment's, up to `rollout.max_tokens` in all."""
 
     def __init__(self, complete: Complete, tokenizer: Tokenizer, config: Config, step: int) -> None:
         """`step` is the training step, or 0 in an evaluation."""

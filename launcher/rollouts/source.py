@@ -1,10 +1,12 @@
-"""The batches of online RL. A step's rollouts are saved before it trains on them, and a resume replays them."""
+"""The batches of online RL. Rollouts are saved before they are trained on, and a resume replays them."""
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import groupby
+from typing import Any
 
 from launcher.batching.batch import Batch
 from launcher.batching.micro_batcher import MicroBatcher
@@ -21,7 +23,7 @@ from launcher.rollouts.rewards import has_signal
 from launcher.rollouts.rollout import Group, Rollout, begin_groups
 from launcher.storage.files import digest
 from launcher.storage.rollouts import prune_rollouts, read_rollouts, write_rollouts
-from launcher.storage.rundir import RunDirectory, from_known_fields
+from launcher.storage.rundir import RunDirectory, from_known_fields, run_of
 from launcher.tracking.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -65,23 +67,31 @@ class RolloutSource(BatchSource):
 
     def _saved(self, step: int, origin: str) -> list[Group]:
         """Return the step's saved rollouts, if they came from these prompts and settings."""
-        if step == 1 and self.config.resume == "never":
+        config, runs = self.config, [self.run]
+        if config.resume == "never" and step == 1:
             return []
-        samples = read_rollouts(self.run, step)
-        if any(sample.get("origin") != origin for sample in samples):
-            log.info(
-                "The saved rollouts from step %d on came from other settings, and are sampled again.", step
-            )
-            return []
-        if not samples:
-            return []
-        if len(samples) != self.config.train.batch_at(step) * self.config.objective.group_size:
-            raise UsageError(
-                f"{self.run.rollouts_file(step)} lacks samples; delete it to sample that step again."
-            )
-        log.info("Step %d replays its saved rollouts.", step)
-        rollouts: list[Rollout] = [from_known_fields(Rollout, sample) for sample in samples]
-        return [list(group) for _, group in groupby(rollouts, lambda one: one.place)]
+        if config.resume not in ("auto", "never"):  # a branch replays those of the run that it comes from
+            with suppress(UsageError):
+                runs.append(run_of(config.resume))
+        for run in runs:
+            samples = read_rollouts(run, step)
+            if not samples:
+                continue
+            if any(sample.get("origin") != origin for sample in samples):
+                log.info(
+                    "The saved rollouts from step %d on came from other settings, and are not used.", step
+                )
+                return []
+            if len(samples) != config.train.batch_at(step) * config.objective.group_size:
+                raise UsageError(
+                    f"{run.rollouts_file(step)} lacks samples; delete it to sample that step again."
+                )
+            log.info("Step %d replays its saved rollouts.", step)
+            groups = as_groups(samples)
+            if run is not self.run:
+                self._save(step, origin, groups)
+            return groups
+        return []
 
     def _save(self, step: int, origin: str, groups: list[Group]) -> None:
         write_rollouts(self.run, step, ({**vars(one), "origin": origin} for group in groups for one in group))
@@ -92,14 +102,25 @@ class RolloutSource(BatchSource):
             prune_rollouts(self.run, outdated)
 
 
-def _deciding_settings(config: Config) -> list[object]:
+def as_groups(samples: list[dict[str, Any]]) -> list[Group]:
+    """Return the groups of a step's saved samples."""
+    rollouts: list[Rollout] = [from_known_fields(Rollout, sample) for sample in samples]
+    return [list(group) for _, group in groupby(rollouts, lambda one: one.place)]
+
+
+def _deciding_settings(config: Config) -> list[tuple[str, object]]:
     """Return the keys and the hashes of code that can change a rollout, or the weights that it comes from."""
     keys = flatten(asdict(config)) | {f"{key}.code": code for key, code in code_fingerprints(config).items()}
-    return sorted((key, value) for key, value in keys.items() if Trait.INCIDENTAL not in traits(key))
+    return sorted((key, value) for key, value in keys.items() if _can_decide(key))
+
+
+def _can_decide(key: str) -> bool:
+    # Another precision is like the sampler's own rounding, for which the loss corrects.
+    return Trait.INCIDENTAL not in traits(key) and not key.startswith("precision.")
 
 
 def summarise(groups: Sequence[Group]) -> Metrics:
-    """Return the metrics of scored rollouts. A mean leaves out the samples to which its reward does not apply."""
+    """Return the metrics of scored rollouts. A reward's mean leaves out the samples that it skips."""
     metrics = Metrics()
     for group in groups:
         for one in group:

@@ -138,7 +138,7 @@ class Loop:
         )
 
     def _evaluate_baseline(self) -> None:
-        """Evaluate a new run's initial weights, if the objective asks. They have no checkpoint, so no rank."""
+        """Evaluate a new run's initial weights, if the objective asks. They cannot be the best step."""
         model = self.train_step.model
         if self.validation and not self.state.progress.step and model.objective.is_validated_at_start:
             scores = validate(model, self.validation, 0, self._stop_if_requested)

@@ -21,6 +21,10 @@ from launcher.data.order.stream import ReaderGroup
 from launcher.data.remote.repository import with_pins
 from launcher.data.sequences import Sequences
 from launcher.parallel.device import random_state
+from launcher.rollouts.packing import PackedRollouts
+from launcher.rollouts.source import as_groups
+from launcher.storage.rollouts import read_rollouts
+from launcher.storage.rundir import RunDirectory
 from launcher.train.step import StepResult, norm_limit, remember_norm
 from launcher.train.vocabulary import fixed_vocab_size
 from launcher.verify.plain import PlainTrainer
@@ -108,10 +112,16 @@ def compare(config: Config, mesh: Recording, resumed: Recording) -> Report:
     """Repeat the recorded steps in one plain process, and compare the two. Also check the resumed step."""
     config = with_pins(shortened(mesh.completed(config), str(mesh.folder)))
     comparison = _Comparison(config, mesh)
-    with closing(DatasetBuilder(config, fixed_vocab_size(config), ReaderGroup()).corpus()) as corpus:
+    if config.objective.samples_rollouts:
         for result in mesh.results:
-            indices = range(config.train.batch_at(result.step))
-            comparison.step(result, corpus.train.batch(result.step, indices))
+            groups = as_groups(read_rollouts(RunDirectory(mesh.folder), result.step))
+            packed = PackedRollouts(groups, config, comparison.plain.spec)
+            comparison.step(result, packed.take(range(len(packed))))
+    else:
+        with closing(DatasetBuilder(config, fixed_vocab_size(config), ReaderGroup()).corpus()) as corpus:
+            for result in mesh.results:
+                indices = range(config.train.batch_at(result.step))
+                comparison.step(result, corpus.train.batch(result.step, indices))
     comparison.resume(resumed)
     return comparison.report
 
@@ -135,6 +145,9 @@ class _Comparison:
             report.notes.append("Rounding sends a few tokens to other experts; precision=fp32 is sharper.")
         initial, self.batches = report.add("initial weights"), report.add("batches")
         self.loss = report.add("loss", tolerance.loss)
+        self.sampler, self.loss_floor = None, 0.0
+        if config.objective.samples_rollouts:  # its loss is a sum of advantages, which may cancel
+            self.sampler, self.loss_floor = report.add("sampler: log-probabilities", tolerance.gradient), 1.0
         self.norm = report.add("gradient norm", tolerance.gradient)
         self.gradients = {n: report.add(f"gradient of {n}", tolerance.gradient) for n in self.plain.trainable}
         rough = self.plain.momenta and mesh.dtype != torch.float32
@@ -151,7 +164,11 @@ class _Comparison:
         step, plain = result.step, self.plain
         self.batches.note(float(result.batch_id != batch_id(batch)), f"step {step}")
         generator = random_state(plain.device)
-        self.loss.note(_scalar_error(result.loss, plain.forward_backward(batch)), f"step {step}")
+        self.loss.note(
+            _scalar_error(result.loss, plain.forward_backward(batch), self.loss_floor), f"step {step}"
+        )
+        if self.sampler:
+            self.sampler.note(result.metrics.get("logprob_difference", 0.0), f"step {step}")
         if step == 1 and not torch.equal(generator, random_state(plain.device)):
             self.report.notes.append(
                 "The model draws random numbers, which differ by mesh; turn its dropout off."
@@ -180,7 +197,7 @@ class _Comparison:
         first, again = self.mesh.results[-1], resumed.results[-1]
         same = (again.step, again.batch_id, again.lr) == (first.step, first.batch_id, first.lr)
         report.add("resume: next batch").note(float(not same), f"step {first.step}")
-        error = _scalar_error(again.loss, first.loss)
+        error = _scalar_error(again.loss, first.loss, self.loss_floor)
         report.add("resume: next loss", self.tolerance.loss).note(error, f"step {first.step}")
 
     def _is_skipped(self, step: int, norm: float) -> bool:
@@ -255,5 +272,5 @@ def _tensor_error(found: Tensor, expected: Tensor, floor: float = 0) -> float:
     return _norm(found - expected.cpu()) / max(_norm(expected), floor, 1e-30)
 
 
-def _scalar_error(found: float, expected: float) -> float:
-    return abs(found - expected) / max(abs(expected), 1e-30)
+def _scalar_error(found: float, expected: float, floor: float = 0) -> float:
+    return abs(found - expected) / max(abs(expected), floor, 1e-30)

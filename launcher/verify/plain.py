@@ -167,6 +167,7 @@ class PlainTrainer:
         if self.balancer:
             self.balancer.begin(layout, is_text)
         logits, numbers = self._logits(take(batch.tokens), layout)[chosen], take(documents)[chosen]
+        logits = logits / self.objective.temperature
         tokens = Tokens(
             logprob=-F.cross_entropy(logits, labels[chosen], reduction="none"),
             logsumexp=logits.logsumexp(-1),

@@ -14,6 +14,7 @@ from launcher.parallel.plan import find
 
 # The plain process has weights, gradients and two moments in fp32, and the mesh's record of two of those.
 _BYTES_PER_PARAMETER = 24
+_TIE_BREAKER = "launcher.verify.reward.tie_breaker"
 
 
 def shortened(config: Config, directory: str) -> Config:
@@ -25,6 +26,10 @@ def shortened(config: Config, directory: str) -> Config:
     if set(config.train.skip_steps) >= set(range(1, steps + 1)):
         raise UsageError("train.skip_steps leaves no update to verify; raise verify.steps.")
     saving = CheckpointingConfig("sync" if config.checkpointing.mode == "sync" else "async")
+    if config.objective.samples_rollouts:  # a step's snapshots are those of one update
+        rewards = [*config.objective.rewards, _TIE_BREAKER]
+        config = replace(config, objective=replace(config.objective, updates=1, rewards=rewards))
+        config = replace(config, rollout=replace(config.rollout, keep=steps))
     return replace(
         config,
         resume="auto",

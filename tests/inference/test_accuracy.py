@@ -77,5 +77,7 @@ def test_the_overall_loss_weighs_each_counted_set_by_its_tokens():
 
     sets = [(None, (1.0, 30), True), ("mixed_in", (5.0, 10), True), ("apart", (9.0, 20), False)]
     with mock.patch.object(evaluation, "_score", score):
-        found = evaluation.validate(None, mock.Mock(sets=lambda: sets))
+        found = evaluation.validate(
+            mock.Mock(**{"objective.validate.return_value": None}), mock.Mock(sets=lambda: sets)
+        )
     assert found == {"eval_loss": 2.0, "eval_tokens": 40, "eval_loss/mixed_in": 5.0, "eval_loss/apart": 9.0}

@@ -46,7 +46,7 @@ def _ours(world, folder, loss, chat, rank):
     weights = {name: local(weight).clone() for name, weight in model.trainable.items()}
     batch = model.batcher.cut(corpus.train.batch(1, model.batcher.rows), None)
     assert batch.counts.documents == 2 * PAIRS
-    metrics = model.forward_backward(batch, 1.0).means()
+    metrics = model.forward_backward(model.objective.prepare(batch), 1.0).means()
     return weights, metrics, {name: local(weight.grad) for name, weight in model.trainable.items()}
 
 

@@ -49,7 +49,7 @@ def require(condition, message):
         raise RuntimeError(message)
 
 
-@dataclass
+@dataclass(eq=False)
 class Trace:
     """What the host asked of the device."""
 

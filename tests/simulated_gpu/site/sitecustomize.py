@@ -24,7 +24,7 @@ def with_devices(exec_module):
         # First, since torch looks for its CUDA hooks once, as it is imported.
         ctypes.CDLL(os.environ["SIMULATED_GPU_LIBRARY"], ctypes.RTLD_GLOBAL)
         exec_module(module)
-        for part in ("runtime", "memory", "matmul", "attention", "nccl", "compiler", "fork"):
+        for part in ("runtime", "memory", "matmul", "graphs", "attention", "nccl", "compiler", "fork"):
             importlib.import_module(f"tests.simulated_gpu.{part}").install()
 
     return load
