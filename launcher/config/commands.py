@@ -53,6 +53,7 @@ class SweepConfig:
         "eval_cross_entropy",
         "eval_bits_per_byte",
         "eval_reward_accuracy",
+        "eval_reward",
         "loss",
         "none",
     ] = "auto"

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from launcher.common import compat
 from launcher.common.progress import tick
@@ -73,13 +73,23 @@ class LivePredictor(Predictor):
             tick()
             shard = self.shards[name]
             weight = local(shard).to(self.device, self.dtype)
-            if isinstance(shard, DTensor) and shard.device_mesh.size() > 1:
-                weight = compat.with_local(shard, weight).full_tensor()
+            if isinstance(shard, DTensor):
+                weight = _whole(compat.with_local(shard, weight))
             _assign(owners, weight)
 
     def _release(self, places: _Places, *_: Any) -> None:
         for name, owners in places.items():
             _assign(owners, torch.empty(self.shards[name].shape, device="meta"))
+
+
+def _whole(weight: DTensor) -> Tensor:
+    """Gather a weight over one dimension of its mesh after another, FSDP's first. Collective."""
+    placements = list(weight.placements)
+    for dim, size in enumerate(weight.device_mesh.shape):
+        if size > 1 and not placements[dim].is_replicate():
+            placements[: dim + 1] = [Replicate()] * (dim + 1)
+            weight = weight.redistribute(placements=placements)
+    return weight.to_local()
 
 
 def _assign(owners: list[tuple[nn.Module, str]], weight: Tensor) -> None:

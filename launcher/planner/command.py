@@ -18,6 +18,7 @@ from launcher.checkpoint.state import Progress
 from launcher.common import compat
 from launcher.common.errors import RunError, UsageError
 from launcher.common.messages import reader_may_quit
+from launcher.config.rollout import RolloutConfig
 from launcher.config.schema import Config, TrainConfig
 from launcher.config.step import ObjectiveConfig, OptimConfig
 from launcher.data.sequences import Sequences
@@ -28,6 +29,7 @@ from launcher.planner.blocks import spec_without_data
 from launcher.planner.cluster import GIB, Cluster, present_device
 from launcher.planner.search import OFFLOADS, Candidate, Planner, cheapest_change, quicker_than_offload
 from launcher.planner.strategy import Strategy
+from launcher.rollouts.memory import SamplingMemory
 from launcher.train.model import shard_model
 from launcher.train.step import TrainStep
 
@@ -73,6 +75,8 @@ def _print_candidates(planner: Planner, candidates: list[Candidate]) -> None:
     print(_main_table(planner, candidates))
     print("\nIn GiB: the parts of the peak and of a rank's host memory, and what a device sends in a step.\n")
     print(_detail_table(candidates))
+    if planner.config.objective.samples_rollouts:
+        print(f"\n{_describe_sampling(planner, candidates[0].strategy)}")
     print("\nAdd to your overrides:")
     for number, candidate in enumerate(candidates, 1):
         print(f"{number:>3}  {shlex.join(_overrides(candidate))}", flush=True)
@@ -81,6 +85,28 @@ def _print_candidates(planner: Planner, candidates: list[Candidate]) -> None:
         print(
             f"\nThese settings fit only by offload. The run is quicker with {_describe(*change)}.", flush=True
         )
+
+
+def _describe_sampling(planner: Planner, strategy: Strategy) -> str:
+    """Return what the tables leave out for online RL, and how the first entry would sample."""
+    cluster, shape, parameters = planner.cluster, strategy.shape, list(planner.spec.network.parameters())
+    sizes = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
+    memory = SamplingMemory.choose(
+        strategy.config,
+        sizes,
+        shape.size // shape.replicate,
+        planner.traces.dtype,
+        cluster.device_type,
+        cluster.memory,
+    )
+    how = f"holds {_gib(int(memory.weights))} GiB of gathered weights"
+    if memory.gathers_each_token:
+        how = "gathers each block for each token, which is slow"
+    return (
+        "The times are those of the updates alone, with one sequence for each prompt. Sampling takes longer, by "
+        f"how much the model writes.\nWith entry 1, the sampler {how}, and has {_gib(int(max(0, memory.free)))} GiB "
+        "free for its KV cache."
+    )
 
 
 def _overrides(candidate: Candidate) -> list[str]:
@@ -266,6 +292,7 @@ def _fake_step(strategy: Strategy, rank: int) -> None:
         offload=replace(config.offload, activations=False),
         train=replace(config.train, compile=False),
         objective=ObjectiveConfig(),
+        rollout=RolloutConfig(),
         optim=OptimConfig() if config.optim.name == "custom" else config.optim,
     )
     assert dist.group.WORLD is not None

@@ -131,7 +131,7 @@ class RolloutSampler:
         rollout.mask += [int(logprobs is not None)] * len(kept)
         rollout.text = self._text(rollout.completion_ids)
         has_stop = bool(kept) and kept[-1] in self.tokenizer.stop_ids
-        if len(tokens) > room or (len(tokens) == room and not has_stop):
+        if len(tokens) > room or (kept and len(kept) == room and not has_stop):
             rollout.finish_reason = "length"
         return kept
 

@@ -28,7 +28,7 @@ from launcher.sweep.pool import Job, LocalPool
 from launcher.sweep.proposals import Proposal, Proposals
 from launcher.sweep.slurm import SubmititPool
 from launcher.tracking.ranking import (
-    ACCURACY,
+    MAXIMISED,
     Outcome,
     Scoring,
     choose_metric,
@@ -283,7 +283,7 @@ class _SearchObjective:
                 "Keep that key the same in all trials of a study."
             )
         self._earlier.append(scoring)
-        return 1 - value if metric == ACCURACY else value
+        return 1 - value if metric in MAXIMISED else value
 
 
 def _scorings(jobs: Sequence[tuple[Config, Entry]]) -> list[Scoring]:

@@ -16,9 +16,10 @@ from launcher.storage.files import Location, write_atomically
 from launcher.storage.rundir import Result, RunDirectory
 from launcher.storage.sweepdir import Entry, Manifest, changed_input
 
-# In the order in which sweep.objective=auto tries them. All but the accuracy are better when lower.
-METRICS = ("eval_loss", "eval_cross_entropy", "eval_bits_per_byte", "eval_reward_accuracy", "loss")
-ACCURACY = "eval_reward_accuracy"
+_ACCURACY, _REWARD = "eval_reward_accuracy", "eval_reward"
+# In the order in which sweep.objective=auto tries them.
+METRICS = ("eval_loss", "eval_cross_entropy", "eval_bits_per_byte", _ACCURACY, _REWARD, "loss")
+MAXIMISED = (_ACCURACY, _REWARD)
 TOKENIZER_KEYS = (
     "data.tokenizer",
     "model.path",
@@ -29,7 +30,8 @@ TOKENIZER_KEYS = (
 _OBJECTIVES_THAT_LOG = {
     "eval_cross_entropy": {"lm", "custom"},
     "eval_bits_per_byte": {"lm"},
-    ACCURACY: {"dpo"},
+    _ACCURACY: {"dpo"},
+    _REWARD: {"grpo"},
 }
 _READING_KEYS = (
     *("data.subset", "data.revision", "data.field", "data.prompt_field", "data.completion_field"),
@@ -39,6 +41,7 @@ _READING_KEYS = (
 _SOURCE_KEYS = ("data.source", "data.path", "data.mix", "data.split")
 _SPLITTING_KEYS = ("data.eval_fraction", "data.eval_max_tokens", "data.eval_seed", "data.streaming")
 _LOSS_KEYS = ("objective.name", "objective.loss", "objective.beta", "objective.gamma", "objective.target")
+_REWARD_KEYS = ("objective.rewards", "rollout.target")
 _UNRANKED = "add sweep.objective=none to run them without a ranking"
 
 
@@ -139,7 +142,7 @@ def rank_jobs(folder: Location) -> Ranking:
         reason = notes.get(entry.name) or (outcome.result and outcome.result.reason) or ""
         jobs.append(RankedJob(None, outcome.run, values, *status_and_step(outcome.run), value, reason))
     ranked = [job for job in jobs if job.objective is not None]
-    ranked.sort(key=attrgetter("objective"), reverse=metric == ACCURACY)
+    ranked.sort(key=attrgetter("objective"), reverse=metric in MAXIMISED)
     placed = [replace(job, place=place) for place, job in enumerate(ranked, 1)]
     return Ranking(metric, keys, [*placed, *(job for job in jobs if job.objective is None)], notes)
 
@@ -265,17 +268,21 @@ def obstacle(jobs: Sequence[Scoring], metric: str) -> str | None:
     unlogged = objectives - _OBJECTIVES_THAT_LOG.get(metric, objectives)
     if unlogged:
         return f"objective={min(unlogged)} does not log it"
+    if "grpo" in objectives and metric in ("eval_loss", "loss"):
+        return "objective=grpo is judged by its validation reward"
+    if metric == _REWARD and (key := _first_differing(jobs, _REWARD_KEYS)):
+        return f"they differ in {key}, and so in what their reward means"
     key = _first_differing(jobs, _loss_keys(jobs))
     if key and metric in ("eval_loss", "loss"):
         return f"they differ in {key}, and so in what their loss means"
     if len({job.tokenizer for job in jobs}) > 1:
         key = _first_differing(jobs, (*TOKENIZER_KEYS, "data.template_args")) or "data.tokenizer"
-        if metric not in ("eval_bits_per_byte", ACCURACY):
+        if metric not in ("eval_bits_per_byte", *MAXIMISED):
             return f"they differ in {key}, and a loss per token depends on the tokenizer"
         if _splits_training_data(jobs):
             return f"they differ in {key}, and each tokenizer holds out other examples"
     counts = {(job.tokenizer, job.validation_tokens) for job in jobs if job.validation_tokens is not None}
-    if metric != "loss" and len(counts) > len(dict(counts)):
+    if metric not in ("loss", _REWARD) and len(counts) > len(dict(counts)):
         return "they are scored on different tokens, as when train.seq_len cuts some examples short"
     return None
 

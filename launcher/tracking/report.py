@@ -22,6 +22,7 @@ from launcher.config.parse import flatten
 from launcher.storage import journal
 from launcher.storage.files import Location, write_atomically
 from launcher.storage.results import TaskScore, best_steps, phase_starts, read_scores, read_task_records
+from launcher.storage.rollouts import read_rollouts
 from launcher.storage.rundir import RunDirectory, locate, read_records, read_stored_config
 from launcher.storage.secrets import without_passwords
 from launcher.storage.sweepdir import Manifest
@@ -32,6 +33,7 @@ Point = tuple[float, float]  # the value and then the step, so that points compa
 Chart = tuple[str, str | None]  # a title, and the SVG if there is anything to draw
 
 _SPANS = 1024  # more than a chart has pixels
+_GROUPS_SHOWN, _SAMPLES_SHOWN = 3, 8  # of a step's rollouts, and of each group
 _SHOWN_PER_DIMENSION = 4  # of a mesh
 _COLOURS = ("#0b62d6", "#e8710a", "#1a9850", "#d6336c", "#7048e8", "#0ca6b8", "#a67c00", "#7a4a2b")
 _FADED = "#b8bec6"
@@ -74,6 +76,7 @@ _TRAINING_METRICS = (
 _VALIDATION_METRICS = {
     "eval_loss": Metric("eval_loss", "Held-out loss", spans_decades=True),
     "eval_accuracy": Metric("eval_accuracy", "Held-out token accuracy"),
+    "eval_reward": Metric("eval_reward", "Validation reward"),
 }
 
 
@@ -163,10 +166,18 @@ def _run_page(run: RunDirectory) -> dict[str, Any]:
     if scores:
         best = best_steps(scores)[0]
         facts |= {"best step": best, "its held-out loss": scores[best]}
+        if "eval_reward" in latest:  # then the validation loss is only its negative
+            facts |= {
+                "held-out loss": None,
+                "its held-out loss": None,
+                "its validation reward": -scores[best],
+            }
+    facts["reward"] = latest.get("reward")
     return {
         "facts": facts,
         "reason": result and result.reason,
         **_sections([curve]),
+        "groups": _sample_groups(run),
         "tasks": _task_scores([run]),
         "meshes": _meshes(launches),
         "config": config,
@@ -202,11 +213,15 @@ def _sections(curves: list[Curve]) -> dict[str, Any]:
     names = sorted({name for curve in curves for name in curve.series} - set(FIELDS))
     scored = [name for name in names if name.startswith("eval_")]
     others = [Metric(name, name) for name in names if not name.startswith(("eval_", "task/"))]
+    metrics = [*_TRAINING_METRICS, *others]
+    metrics.sort(key=lambda metric: metric.key.partition("/")[0] != "reward")
     return {
         "resumed": any(set(curve.resumes) - set(curve.phases) for curve in curves),
         "phased": any(curve.phases for curve in curves),
-        "charts": [(metric.title, _line_chart(metric, curves)) for metric in (*_TRAINING_METRICS, *others)],
-        "validation": _validation_charts(["eval_loss", *scored], curves),
+        "charts": [(metric.title, _line_chart(metric, curves)) for metric in metrics],
+        "validation": _validation_charts(
+            scored if "eval_reward" in scored else ["eval_loss", *scored], curves
+        ),
     }
 
 
@@ -234,6 +249,18 @@ def _by_set(curve: Curve, key: str, names: list[str]) -> list[Curve]:
         for name, colour in zip(names, cycle(_COLOURS))
     ]
     return [replace(lines[0], resumes=curve.resumes, phases=curve.phases), *lines[1:]]
+
+
+def _sample_groups(run: RunDirectory) -> list[tuple[int, list[dict[str, Any]]]]:
+    """Return the step and the samples of a few groups, from the latest and the earliest saved rollouts."""
+    steps, groups = list(run.rollout_files()), []
+    for step in dict.fromkeys(steps[-1:] + steps[:1]):
+        with suppress(UsageError):  # a running job may have replaced the file
+            samples = read_rollouts(run, step)
+            for place in range(_GROUPS_SHOWN):
+                if group := [sample for sample in samples if sample.get("place") == place]:
+                    groups.append((step, group[:_SAMPLES_SHOWN]))
+    return groups
 
 
 def _task_scores(runs: list[RunDirectory]) -> list[tuple[str, int, TaskScore]]:

@@ -31,18 +31,32 @@ def thread_rings(ranks):
     return [ThreadRing(rank, boxes) for rank in range(ranks)]
 
 
-def ring_error(kernel, ranks, length, *, dtype=torch.float32, device="cpu", dim=8, seed=0, rows=3):
-    """The first row is one document, and the others hold many."""
-    positions = torch.from_numpy(random_rows(rows, length, 9, seed).positions)
+def ring_error(
+    kernel,
+    ranks,
+    length,
+    *,
+    dtype=torch.float32,
+    device="cpu",
+    dim=8,
+    seed=0,
+    rows=3,
+    positions=None,
+    attend=plain_attention,
+):
+    """By default the first row is one document, and the others hold many."""
+    if positions is None:
+        positions = torch.from_numpy(random_rows(rows, length, 9, seed).positions)
+    starts = (positions.diff(prepend=torch.zeros(rows, 1)) != 1) * (1 + positions)
     generator = torch.Generator().manual_seed(seed)
     q, k, v, dout = (torch.randn(rows, length, h, dim, generator=generator).to(dtype) for h in (4, 2, 2, 4))
     exact = [x.double().requires_grad_() for x in (q, k, v)]
-    out = plain_attention(*exact, positions, scale=kernel.scale, window=kernel.window, softcap=kernel.softcap)
+    out = attend(*exact, positions, scale=kernel.scale, window=kernel.window, softcap=kernel.softcap)
     expected = [out.detach(), *torch.autograd.grad(out, exact, dout.double())]
 
     def play(me):
         columns = ContextSplit("ring", me.rank, ranks).columns(length)
-        plan = schedule((positions == 0).int().numpy().tobytes(), rows, me.rank, ranks, kernel.window)
+        plan = schedule(starts.int().numpy().tobytes(), rows, me.rank, ranks, kernel.window)
         grad, *inputs = (x[:, columns].flatten(0, 1).to(device) for x in (dout, q, k, v))
         out, lse = ring.forward(me, kernel, plan, *inputs)
         found = [out, *ring.backward(me, kernel, plan, grad, *inputs, out.contiguous(), lse.contiguous())]

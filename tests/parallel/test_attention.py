@@ -15,6 +15,7 @@ from launcher.kernels.attention.choice import choose_kernel
 from launcher.parallel import ring
 from launcher.parallel.context import ContextSplit, Layout
 from launcher.parallel.ring import schedule
+from launcher.verify.plain import dense_attention
 from tests.parallel.rings import ring_error
 from tests.reference import plain_attention
 
@@ -36,6 +37,36 @@ def test_rows_of_several_tiles(ranks, window, softcap):
     kernel = choose_kernel(torch.empty(0), torch.empty(0), 0.3, window, softcap)
     for each in {kernel, tiled.Tiled(0.3, window, softcap)}:
         assert ring_error(each, ranks, 560) < 1e-5
+
+
+@given(
+    groups=st.lists(
+        st.tuples(st.integers(0, 9), st.lists(st.integers(1, 7), min_size=1, max_size=4)), max_size=3
+    ),
+    ranks=st.integers(1, 3),
+    window=st.none() | st.integers(2, 12),
+)
+def test_answers_that_share_a_prompt_attend_as_separate_copies_do(groups, ranks, window):
+    """Each group is a prompt's length and its answers' lengths."""
+    positions, paths = [], []  # for each answer, the columns of its prompt and its own
+    for shared, lengths in [*groups, (0, [1])]:
+        prompt = list(range(len(positions), len(positions) + shared))
+        positions += range(shared)
+        for length in lengths:
+            paths.append(prompt + list(range(len(positions), len(positions) + length)))
+            positions += range(shared, shared + length)
+    paths += [[column] for column in range(len(positions), len(positions) + -len(positions) % (2 * ranks))]
+    positions = torch.tensor([positions + [0] * (-len(positions) % (2 * ranks))])
+
+    def separately(q, k, v, positions, **options):
+        out = torch.zeros_like(q)
+        for path in paths:
+            out[:, path] = plain_attention(q[:, path], k[:, path], v[:, path], positions[:, path], **options)
+        return out
+
+    kernel, length = tiled.CpuFlash(0.3, window), positions.shape[1]
+    for attend in (separately, dense_attention):
+        assert ring_error(kernel, ranks, length, rows=1, positions=positions, attend=attend) < 1e-5
 
 
 def test_each_transfer_begins_before_the_work_that_hides_it():

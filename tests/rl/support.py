@@ -69,7 +69,9 @@ def faulty(prompts, completions, trainer_state, how):
     if trainer_state.global_step == 1 and os.environ["RANK"] == "1":
         if how == "hang":
             threading.Event().wait()
-        return {"nan": lambda: [0, float("nan"), 1], "short": lambda: [1], "raise": lambda: 1 / 0}[how]()
+        return {"undefined": lambda: [0, float("nan"), 1], "short": lambda: [1], "raise": lambda: 1 / 0}[
+            how
+        ]()
     time.sleep(0.01)
     return list(range(len(completions)))
 
