@@ -4,10 +4,11 @@ On a GPU the step has static shapes, is replayed from a CUDA graph, and runs sev
 reads the tokens. On a CPU it computes only the rows and columns that are in use.
 """
 
+import logging
 import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import product
 
 import torch
@@ -16,6 +17,8 @@ from torch import Tensor
 from launcher.generation.drawing import Draw
 from launcher.generation.kv_cache import DecodeLayout, PrefillLayout, Store
 from launcher.generation.predictor import Predictor
+
+log = logging.getLogger(__name__)
 
 # From logits, keys and the numbers of the draws, to tokens, log-probabilities and entropies.
 DrawFunction = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
@@ -149,6 +152,7 @@ class Batch:
             self._step(steps_done)
         elif _waits_for_device(self._step):  # as experts do where torch has no grouped kernel
             self.is_static = False
+            _say_once("The sampler uses no CUDA graph, since this model's forward pass waits for the GPU.")
         else:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # a checkpoint may be under way
@@ -198,6 +202,11 @@ def cache_bytes_per_token(predictor: Predictor) -> int:
     batch.add(Row((), [0], key=0))
     batch.run(1)
     return batch.own.bytes_per_token()
+
+
+@cache
+def _say_once(message: str) -> None:
+    log.info("%s", message)
 
 
 def _waits_for_device(work: Callable[[], None]) -> bool:

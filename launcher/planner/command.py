@@ -103,9 +103,9 @@ def _describe_sampling(planner: Planner, strategy: Strategy) -> str:
     if memory.gathers_each_token:
         how = "gathers each block for each token, which is slow"
     return (
-        "The times are those of the updates alone, with one sequence for each prompt. Sampling takes longer, by "
-        f"how much the model writes.\nWith entry 1, the sampler {how}, and has {_gib(int(max(0, memory.free)))} GiB "
-        "free for its KV cache."
+        "The times are those of the updates alone, with one sequence for each prompt. Sampling comes on "
+        f"top of them.\nWith entry 1, the sampler {how}, and has {_gib(int(max(0, memory.free)))} GiB free "
+        "for its KV cache."
     )
 
 

@@ -1,5 +1,6 @@
 """Sampling and scoring the rollouts of some prompts with the weights that are being trained."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from launcher.common.errors import BatchError, LauncherError, describe_exception
+from launcher.common.messages import counted
 from launcher.config.schema import Config
 from launcher.config.targets import check_args, import_callable
 from launcher.data.tokenize.tokenizer import open_tokenizer
@@ -20,6 +22,8 @@ from launcher.parallel.world import World
 from launcher.rollouts.memory import SamplingMemory
 from launcher.rollouts.rewards import Rewards
 from launcher.rollouts.rollout import Complete, Group, Rollout, RolloutSampler, is_finite
+
+log = logging.getLogger(__name__)
 
 Weights = Callable[[], tuple[Mapping[str, Tensor], Mapping[str, Tensor]]]  # gives the shards and the buffers
 
@@ -71,7 +75,10 @@ class Policy:
     def _engine(self) -> Iterator[Complete]:
         """Load the current weights into the inference engine, and yield its function. Collective."""
         with self.predictor.using(*self.weights()):
-            self.batch = self.batch or self.memory.sequences(cache_bytes_per_token(self.predictor))
+            if self.batch is None:
+                self.batch = self.memory.sequences(cache_bytes_per_token(self.predictor))
+                gathers = ", and gathers the weights for each token" if self.predictor.gathers else ""
+                log.info("A rank samples up to %s at a time%s.", counted(self.batch, "sequence"), gathers)
             yield partial(self.sampler.complete_here, batch=self.batch)
 
     def _sample(self, rollouts: list[Rollout], sampler: RolloutSampler) -> None:

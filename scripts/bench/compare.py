@@ -19,7 +19,7 @@ from launcher.config.hydra.compose import load_config
 from launcher.config.schema import Config
 from launcher.modeling.llama.spec import decoder_spec, shape_from
 from launcher.storage.rundir import RunDirectory, read_records
-from scripts.bench import tuning
+from scripts.bench import rl, tuning
 from scripts.bench.peers import build_model
 
 OURS = {
@@ -174,6 +174,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"))
     parser.add_argument("--counts", action="store_true", help="time nothing, and count on simulated GPUs")
     parser.add_argument("--tuning", action="store_true", help=f"time {', '.join(tuning.ENTRIES)} instead")
+    parser.add_argument("--rl", action="store_true", help=f"time {', '.join(rl.ENTRIES)} instead")
     args = parser.parse_args()
     if args.counts:
         simulator = Path(__file__).parents[1] / "simulated-gpu"
@@ -183,12 +184,13 @@ def main() -> None:
         benchmark = Benchmark(args, Path(folder))
         known: tuple[str, ...] = MIXTURE if "num_local_experts" in benchmark.job["model"] else DENSE
         allowed = {*OURS, *known}
-        if args.tuning:
-            known, allowed = tuning.ENTRIES, set(tuning.ENTRIES)
+        suite = rl if args.rl else tuning if args.tuning else None
+        if suite:
+            known, allowed = suite.ENTRIES, set(suite.ENTRIES)
         names = (args.only or ",".join(known)).split(",")
         if unknown := set(names) - allowed:
             parser.error(f"--only takes {', '.join(known)} for this model, not {min(unknown)}")
-        table = (tuning.compare if args.tuning else compare)(benchmark, names)
+        table = (suite.compare if suite else compare)(benchmark, names)
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else platform.machine()
     setting = {**benchmark.job, "ranks": args.ranks, "hardware": hardware, "torch": torch.__version__}
     del setting["rows"]

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-STAGES = ("correctness", "speed", "profile", "meshes", "tuning")
-DEFAULT_STAGES = STAGES[:3]
+STAGES = ("correctness", "speed", "profile", "sampling", "meshes", "tuning")
+DEFAULT_STAGES = STAGES[:4]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -16,7 +16,7 @@ def parse_arguments() -> argparse.Namespace:
         "scripts/gpu-check", description="Check meshlaunch on this machine's GPUs. See docs/gpu-check.md."
     )
     parser.add_argument(
-        "stages", nargs="*", metavar="STAGE", help=f"{', '.join(STAGES)} (default: the first three)"
+        "stages", nargs="*", metavar="STAGE", help=f"{', '.join(STAGES)} (default: the first four)"
     )
     parser.add_argument("--only", nargs="+", default=[], metavar="CASE", help="run only these cases")
     parser.add_argument("--out", type=Path, default=Path("gpu-reports"), help="the folder of the reports")
@@ -38,13 +38,14 @@ def run_stages(stages: list[str], only: list[str], out: Path, seconds: float) ->
     """Run each stage and write its report. Return the exit status."""
     import torch
 
-    from scripts.gpu_check import correctness, kernels, meshes, report, speed
+    from scripts.gpu_check import correctness, kernels, meshes, report, sampling, speed
     from scripts.gpu_check.jobs import Runner
 
     known = {
         "correctness": (correctness.run, [*correctness.CASES, "resume"]),
         "speed": (speed.run, [*speed.WORKLOADS]),
         "profile": (kernels.run, [*speed.WORKLOADS]),
+        "sampling": (sampling.run, [*sampling.WORKLOADS]),
         "meshes": (meshes.run, [*meshes.CASES]),
         "tuning": (speed.run_variants, [*speed.VARIANTS]),
     }

@@ -23,7 +23,7 @@ MOE = (
 SEQ_LEN, GLOBAL_BATCH = 4096, 16
 RUN = f"train.seq_len={SEQ_LEN} train.global_batch={GLOBAL_BATCH} checkpointing=none log.every=1"
 WARM_UP_STEPS = 3  # the first one compiles
-_FOR_A_SIMULATED_GPU = (
+FOR_A_SIMULATED_GPU = (
     "model.vocab_size=256 model.dim=64 model.layers=2 model.heads=2 model.kv_heads=2 model.ffn_dim=64 "
     "train.seq_len=64 train.global_batch=2"
 )
@@ -51,15 +51,15 @@ def run_workloads(runner: Runner, workloads: dict[str, str], steps: int, *more: 
     shared += [f"train.steps={steps}", "run.device=cuda", "run.dir=run", *more]
     runs = []
     for name in filter(runner.is_chosen, workloads):
-        overrides = _merged(shared, workloads[name].split())
+        overrides = merged(shared, workloads[name].split())
         if machine.is_simulated():
-            overrides = _merged(overrides, _FOR_A_SIMULATED_GPU.split())
-            overrides = _merged(overrides, ["model.expert_dim=16"] if MOE in workloads[name] else [])
+            overrides = merged(overrides, FOR_A_SIMULATED_GPU.split())
+            overrides = merged(overrides, ["model.expert_dim=16"] if MOE in workloads[name] else [])
         estimate, reduction, reason = None, "", machine.why_not_run(overrides)
         if not reason:
             estimate, reduction = fit(overrides)
             reason = None if estimate.fits else "the planner says that even one layer does not fit"
-        job = Job(name, ["launcher", *_merged(overrides, reduction.split())], reason)
+        job = Job(name, ["launcher", *merged(overrides, reduction.split())], reason)
         runs.append(Run(runner.run_all([job])[0], estimate, reduction))
     return runs
 
@@ -81,12 +81,12 @@ def write_documents(file: Path, tokens: int, seq_len: int, vocab_size: int) -> l
 def fit(overrides: list[str]) -> tuple[Candidate, str]:
     """Return the planner's estimate, and the least reduction with which the workload fits this GPU."""
     for reduction in _REDUCTIONS:
-        estimate = estimate_here(load_config(_merged(overrides, reduction.split())))
+        estimate = estimate_here(load_config(merged(overrides, reduction.split())))
         if estimate.fits:
             break
     return estimate, reduction
 
 
-def _merged(overrides: list[str], later: list[str]) -> list[str]:
+def merged(overrides: list[str], later: list[str]) -> list[str]:
     """Return one override for each key, with the later value."""
     return list({override.partition("=")[0]: override for override in [*overrides, *later]}.values())

@@ -1,6 +1,7 @@
 """scripts/gpu-check, on a simulated GPU."""
 
 import os
+import re
 import subprocess
 import sysconfig
 import venv
@@ -47,6 +48,7 @@ def test_each_stage_reports_without_the_optional_packages(bare_python, tmp_path)
     done = gpu_check("--simulated", "--only", *only, python_folder=bare_python, cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     reports = {file.name.partition("-")[0]: file.read_text() for file in tmp_path.glob("gpu-reports/*.md")}
+    assert re.search(r"dense +\| passed .*\| yes", reports.pop("sampling"))
     assert set(reports) == {"correctness", "speed", "profile"}
     for report in reports.values():
         assert "This GPU is simulated" in report

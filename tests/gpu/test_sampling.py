@@ -44,7 +44,7 @@ def test_a_gpu_samples_what_a_cpu_does(tmp_path):
 def _waits(world, folder):
     from tests.simulated_gpu.device import tracing
 
-    model = launcher.load(folder, ["run.device=cuda", "eval.max_length=80"])
+    model = launcher.load(folder, ["run.device=cuda", "eval.max_length=100"])
     object.__setattr__(model.sampler, "stop_ids", ())
     model.generate("warm", max_tokens=1)
     waits = []

@@ -49,7 +49,7 @@ def test_rows_of_several_tiles(ranks, window, softcap):
 def test_answers_that_share_a_prompt_attend_as_separate_copies_do(groups, ranks, window):
     """Each group is a prompt's length and its answers' lengths."""
     positions, paths = [], []  # for each answer, the columns of its prompt and its own
-    for shared, lengths in [*groups, (0, [1])]:
+    for shared, lengths in [*groups, (0, [3])]:
         prompt = list(range(len(positions), len(positions) + shared))
         positions += range(shared)
         for length in lengths:

@@ -49,7 +49,7 @@ CASES = {  # our keys, and trl's
 
 
 def completion(prompt, index):
-    """Token ids, a sampler's log-probabilities, and a mask in which an environment supplies the third token."""
+    """Token ids, a sampler's log-probabilities, and a mask that gives the third token to an environment."""
     generator = random.Random(f"{prompt}/{index}")
     length = LIMIT if index == 1 else generator.randint(4, LIMIT - 1)
     ids = [*generator.choices(range(256), k=length - 1), 7 if index == 1 else EOS]
@@ -67,9 +67,10 @@ def _ours(world, folder):
     for name, (keys, _) in CASES.items():
         line = (
             f"objective=grpo model=hf model.path={folder} data=files data.path={data} data.chat=false "
-            f"objective.rewards=[{HERE}:remainder,{{target:{HERE}:sometimes,weight:0.5}}] data.eval_fraction=0 "
+            f"objective.rewards=[{HERE}:remainder,{{target:{HERE}:sometimes,weight:0.5}}] "
             f"rollout.target={__file__}:given rollout.max_tokens={LIMIT} objective.group_size={GROUP} "
-            "objective.updates=2 objective.max_correction=null train.seq_len=57 train.global_batch=3 train.steps=1 "
+            "objective.updates=2 objective.max_correction=null train.seq_len=57 train.global_batch=3 "
+            "train.steps=1 data.eval_fraction=0 "
             f"train.micro_batch=1 train.clip=0 optim=custom optim.target=torch.optim.SGD optim.lr={LR} "
             "optim.weight_decay=0 schedule=constant schedule.warmup=0 checkpointing=none run.device=cpu "
             f"run.dir={folder / name} {keys}"
