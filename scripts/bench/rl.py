@@ -55,9 +55,10 @@ class OnlineRl:
         words = (
             f"recipe=grpo model.path={job['model']} data.path={self.folder}/prompts.jsonl data.shuffle=false "
             f"data.eval_fraction=0 data.cache_dir={self.folder}/cache checkpointing=none run.dir={run.path} "
-            f"objective.rewards=[{{target:regex,args:{{pattern:Python}}}}] objective.group_size={job['group_size']} "
-            f"rollout.max_tokens={job['max_tokens']} train.global_batch={job['prompts']} train.steps={job['steps']} "
-            f"train.seq_len={job['seq_len']} precision={job['precision']} run.device={job['device']}"
+            "objective.rewards=[{target:regex,args:{pattern:Python}}] "
+            f"objective.group_size={job['group_size']} rollout.max_tokens={job['max_tokens']} "
+            f"train.global_batch={job['prompts']} train.steps={job['steps']} train.seq_len={job['seq_len']} "
+            f"precision={job['precision']} run.device={job['device']}"
         )
         self.benchmark.torchrun("-m", "launcher", *words.split())
         rows = read_records(run.metrics_file)

@@ -14,9 +14,10 @@ from scripts.gpu_check.workloads import DENSE, FOR_A_SIMULATED_GPU, MOE, merged
 WORKLOADS = {"dense": DENSE, "moe": f"{MOE} model.layers=4", "dense-lora": f"{DENSE} lora.rank=16"}
 _PROMPTS, _GROUP_SIZE, _STEPS = 16, 8, 3
 _RUN = (
-    f"objective=grpo objective.rewards=[launcher.verify.reward.tie_breaker] objective.group_size={_GROUP_SIZE} "
-    f"train.global_batch={_PROMPTS} train.steps={_STEPS} train.seq_len=2048 rollout.max_tokens=256 optim.lr=1e-6 "
-    "train.compile=false checkpointing=none log.every=1 data=files data.eval_fraction=0 run.device=cuda run.dir=run"
+    "objective=grpo objective.rewards=[launcher.verify.reward.tie_breaker] rollout.max_tokens=256 "
+    f"objective.group_size={_GROUP_SIZE} train.global_batch={_PROMPTS} train.steps={_STEPS} "
+    "train.seq_len=2048 optim.lr=1e-6 train.compile=false checkpointing=none log.every=1 data=files "
+    "data.eval_fraction=0 run.device=cuda run.dir=run"
 )
 _TOLERANCE = 0.05  # of the mean difference in log-probability. bf16's rounding gives about a tenth of this
 _HEADERS = ["workload", "result", "sampled tokens/s", "sampling s", "training s", "difference", "CUDA graph"]
@@ -36,9 +37,9 @@ def run(runner: Runner) -> Findings:
     outcomes = runner.run_all(jobs)
     rows = list(map(_row, outcomes))
     method = (
-        f"Each step samples {_GROUP_SIZE} completions of each of {_PROMPTS} prompts on one GPU, and the first step "
-        "is not timed. The difference is the mean gap between the sampler's and the trainer's log-probabilities, "
-        f"which must be under {_TOLERANCE}."
+        f"Each step samples {_GROUP_SIZE} completions of each of {_PROMPTS} prompts on one GPU, and the "
+        "first step is not timed. The difference is the mean gap between the sampler's and the trainer's "
+        f"log-probabilities, which must be under {_TOLERANCE}."
     )
     return Findings(outcomes, f"{table(rows, _HEADERS)}\n\n{method}")
 
