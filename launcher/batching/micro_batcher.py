@@ -142,7 +142,7 @@ class MicroBatcher:
 
 def shares_prompts(config: Config, spec: ModelSpec) -> bool:
     """Return True if a group's completions follow one copy of their prompt. A user's model gets copies."""
-    return config.objective.samples_rollouts and spec.can_share_prompts and not config.model.target
+    return config.objective.samples_per_prompt > 1 and spec.can_share_prompts and not config.model.target
 
 
 def batch_id(rows: Sequences) -> str:

@@ -19,6 +19,7 @@ _MISREAD = (
     " If it is that model, and has fp8 weights or transformers_weights in its config, a release before 0.2.0 "
     "misread it; start a new run."
 )
+_KNOWN_BY_CONTENT = ("data.", "model.path", "model.revision", "teacher.path", "teacher.revision")
 _FREE_IN_A_STAGE = ("model.overrides", "model.added_tokens", "model.untie_head")
 
 
@@ -63,7 +64,7 @@ def changed_training_keys(checkpoint: Checkpoint, config: Config) -> dict[str, t
     return {
         key: values
         for key, values in changed_keys(checkpoint, config).items()
-        if not unimportant & traits(key) and not key.startswith(("data.", "model.path", "model.revision"))
+        if not unimportant & traits(key) and not key.startswith(_KNOWN_BY_CONTENT)
     }
 
 

@@ -62,6 +62,7 @@ def model_fingerprints(config: Config) -> dict[str, str]:
     named = {
         "model.path": (config.model.path, (*_MODEL_FILES, *_TOKENIZER_FILES)),
         "model.base": (config.model.base, (*_MODEL_FILES, *_TOKENIZER_FILES)),
+        "teacher.path": (config.teacher.path, _MODEL_FILES),
         "data.tokenizer": (config.data.tokenizer, _TOKENIZER_FILES),
         "data.chat_template": (config.data.chat_template, ()),
     }

@@ -1,15 +1,18 @@
 """Loading a model's parameters and buffers, from a checkpoint or from its initial weights."""
 
+from functools import partial
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from launcher.checkpoint.changes import check_same_source
 from launcher.checkpoint.components import Buffers, load_buffers
 from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.tensors import Reader
 from launcher.common import progress
+from launcher.kernels.nf4 import PACKED
 from launcher.modeling.init import Grown, draw_and_broadcast, grown_dim
-from launcher.modeling.spec import ModelSpec, fill, stored_buffers
+from launcher.modeling.spec import ModelSpec, Region, fill, stored_buffers
 from launcher.parallel.mesh import Mesh
 
 
@@ -32,8 +35,17 @@ def load_parameters(
     if checkpoint:
         reader = Reader(checkpoint.path)
         grown = [name for name in saved if _load_grown(name, saved[name], reader, checkpoint.vocab_size)]
-        reader.load({"model": {name: p for name, p in saved.items() if name not in grown}})
+        unpacked = {name: p for name, p in saved.items() if name in spec.quantized}
+        fill(unpacked, partial(read_saved, spec, reader))
+        reader.load({"model": {name: p for name, p in saved.items() if name not in {*grown, *unpacked}}})
         load_buffers(stored_buffers(spec.network) if buffers is None else buffers, reader)
+
+
+def read_saved(spec: ModelSpec, reader: Reader, name: str, region: Region) -> Tensor:
+    """Return a region of a parameter that the checkpoint holds, dequantised if it is held in 4 bits."""
+    if name in spec.quantized:
+        return spec.quantized[name].read(partial(reader.read_region, f"model.{name}{PACKED}"), region)
+    return reader.read_region(f"model.{name}", region)
 
 
 def _fill(parameters: dict[str, nn.Parameter], spec: ModelSpec, mesh: Mesh | None) -> None:

@@ -152,14 +152,16 @@ def substitute_parameters(module: torch.nn.Module, substitutes: Callable[[Any], 
 
     `functional_call` swaps them in the same way. torch 2.11 cannot compile a swap in the module's `__dict__`.
     """
-    vars(module)["forward_without_substitutes"] = module.forward  # not a closure, which a copy would share
+    # Under a name and not in a closure, which a copy of the module would share. Substitutions may be nested.
+    inner = f"forward_without_substitutes_{sum(key.startswith('forward_without') for key in vars(module))}"
+    vars(module)[inner] = module.forward
 
     def with_substitutes(module: Any, *args: Any, **kwargs: Any) -> Any:
         tensors = substitutes(module)
         parameters = {name: module._parameters[name] for name in tensors}
         module._parameters.update(tensors)
         try:
-            return module.forward_without_substitutes(*args, **kwargs)
+            return getattr(module, inner)(*args, **kwargs)
         finally:
             module._parameters.update(parameters)
 
@@ -389,6 +391,17 @@ def move_fsdp_hooks(unit: torch.nn.Module, block: torch.nn.Module) -> None:
     state._post_forward_hook_handle.remove()
     block.register_forward_pre_hook(state._pre_forward, with_kwargs=True)
     block.register_forward_hook(state._post_forward, prepend=True)
+
+
+def gather_without_cast(unit: Any, suffix: str) -> None:
+    """Exempt an FSDP unit's parameters whose names end in `suffix` from its mixed precision."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    group = unit._get_fsdp_state()._fsdp_param_group
+    for parameter in group.fsdp_params if group else ():
+        if parameter._module_info.param_name.endswith(suffix):
+            parameter.init_dtype_attrs(MixedPrecisionPolicy())
+            parameter.init_dtype_attrs = lambda policy: None
 
 
 def _zero_gradient(parameter: Any) -> Tensor:

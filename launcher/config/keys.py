@@ -16,7 +16,15 @@ _PER_NODE = (
     *("data.cache_dir", "logger.", "vars", "plan.", "sweep."),
 )
 # Rank 0's run or checkpoint is the one that all read, and the data are compared once they are open.
-_LOCATIONS = ("resume", "train.init_from", "data.path", "data.eval_path", "data.mix", "data.eval_sets")
+_LOCATIONS = (
+    "resume",
+    "train.init_from",
+    "teacher.path",
+    "data.path",
+    "data.eval_path",
+    "data.mix",
+    "data.eval_sets",
+)
 
 
 class Trait(Flag):
@@ -68,6 +76,9 @@ _TRAITS = {
     "objective.reward_*": Trait.INCIDENTAL,
     "rollout.target": Trait.CODE,
     **dict.fromkeys(("rollout.batch", "rollout.gather", "rollout.keep"), Trait.INCIDENTAL),
+    "teacher.trust_remote_code": Trait.CODE,
+    "teacher.quantize": Trait.FIXED,  # a checkpoint knows the teacher itself by its weights
+    "teacher.offload": Trait.INCIDENTAL,
     "optim.name": Trait.FIXED,
     "optim.adamw_for": Trait.FIXED,
     "optim.lr": Trait.DERIVED,

@@ -1,4 +1,4 @@
-"""The `model`, `moe` and `lora` keys."""
+"""The `model`, `moe`, `lora` and `teacher` keys."""
 
 from dataclasses import dataclass, field, fields
 from importlib.util import find_spec
@@ -172,6 +172,8 @@ class LoraConfig:
     rank_is_default: bool | None = None
     """Whether the rank of an adapter in `model.path` replaces `lora.rank`. It is set if the rank comes from a
     packaged recipe."""
+    quantize: Literal["nf4"] | None = None
+    """With `nf4`, the frozen linear layers and experts are held in 4 bits (QLoRA), through bitsandbytes."""
 
     def __post_init__(self) -> None:
         if not self.rank and any(vars(self).values()):
@@ -180,6 +182,7 @@ class LoraConfig:
             raise UsageError("lora.token_ids lists a token twice; list each once.")
         if self.rank and find_spec("peft") is None:
             raise UsageError("lora.rank needs peft; run `pip install peft`.")
+        _check_can_quantize("lora", self.quantize)
 
     @property
     def trains_adapter(self) -> bool:
@@ -189,3 +192,26 @@ class LoraConfig:
     @property
     def scale(self) -> float:
         return self.alpha / self.rank if self.alpha and self.rank else 2.0
+
+
+@dataclass(frozen=True)
+class TeacherConfig:
+    path: str | None = None
+    """The teacher, as a hub name, a model's folder or URL, a run or a checkpoint. Its tokenizer must give
+    each token id the meaning that the student's does."""
+    revision: str | None = None
+    """The branch, tag or commit of a teacher on the hub."""
+    trust_remote_code: bool = False
+    """Whether the teacher's own modelling code may run."""
+    quantize: Literal["nf4"] | None = None
+    """With `nf4`, the teacher's linear layers and experts are held in 4 bits, through bitsandbytes."""
+    offload: bool = False
+    """Whether the teacher's weights are kept in host memory, and fetched a block at a time."""
+
+    def __post_init__(self) -> None:
+        _check_can_quantize("teacher", self.quantize)
+
+
+def _check_can_quantize(group: str, quantize: str | None) -> None:
+    if quantize and find_spec("bitsandbytes") is None:
+        raise UsageError(f"{group}.quantize needs bitsandbytes; run `pip install bitsandbytes`.")

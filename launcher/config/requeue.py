@@ -22,7 +22,7 @@ from launcher.storage.upgrade import RELEASED_DEFAULTS
 Request = dict[str, str]
 
 # A resume compares these by their content, and a requeued job may find their files elsewhere.
-_COMPARED_BY_CONTENT = ("model.", "data.", "train.init_from")
+_COMPARED_BY_CONTENT = ("model.", "data.", "train.init_from", "teacher.path")
 
 
 def request_of(config: Config, directory: RunDirectory) -> Request | None:

@@ -10,11 +10,11 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Le
 
-from launcher.common.errors import UsageError
+from launcher.common.errors import Unfinished, UsageError
 from launcher.config.commands import EvalConfig, PlanConfig, SweepConfig, VerifyConfig
 from launcher.config.data import DataConfig
 from launcher.config.mesh import MeshConfig
-from launcher.config.model import LoraConfig, ModelConfig, MoeConfig
+from launcher.config.model import LoraConfig, ModelConfig, MoeConfig, TeacherConfig
 from launcher.config.rollout import RolloutConfig
 from launcher.config.step import CallbackConfig, ObjectiveConfig, OptimConfig
 from launcher.config.train import ScheduleConfig, TrainConfig
@@ -216,7 +216,10 @@ class Config:
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     """These keys choose the loss that a step minimises."""
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
-    """Under `objective=grpo`, these keys say how the completions are sampled and how many are kept."""
+    """Under `objective=grpo` or `objective.on_policy`, these keys say how the completions are sampled and how
+    many are kept."""
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
+    """Under `objective=distill`, these keys choose the frozen model that the student learns from."""
     optim: OptimConfig = field(default_factory=OptimConfig)
     """These keys choose the optimizer and its settings."""
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
@@ -268,16 +271,20 @@ class Config:
         _check_rollouts(self)
         if self.precision.fp8 and self.precision.param_dtype not in ("auto", "bf16"):
             raise UsageError("precision.fp8 computes around bf16 weights; set precision.param_dtype=bf16.")
-        splits = {self.mesh.tp, self.mesh.pp} - {1}
-        if self.mesh.planned:  # under LoRA, the planner leaves these degrees at 1
-            splits.discard("auto")
-        if self.objective.samples_rollouts and self.mesh.pp not in (1, "auto" if self.mesh.planned else 1):
+        _check_teacher(self)
+        unsplit = (1, "auto") if self.mesh.planned else (1,)  # the planner leaves out what would be refused
+        if self.objective.samples_rollouts and self.mesh.pp not in unsplit:
             raise UsageError(
-                "objective=grpo does not combine with mesh.pp: each sampled token would pass through the "
-                "stages in turn, with all but one idle. Use FSDP, HSDP, CP, TP or EP."
+                f"{self.objective.sampling_key} does not combine with mesh.pp: each sampled token would pass "
+                "through the stages in turn, with all but one idle. Use FSDP, HSDP, CP, TP or EP."
             )
-        if self.lora.rank and (splits or self.precision.fp8):
-            raise UsageError("LoRA does not combine with mesh.tp, mesh.pp or fp8; use FSDP, HSDP or CP.")
+        if self.lora.rank and self.precision.fp8:
+            raise UsageError("LoRA does not combine with fp8; use precision=bf16.")
+        if self.quantized_key and self.mesh.tp not in unsplit:
+            raise UsageError(
+                f"{self.quantized_key} does not combine with mesh.tp, which would cut through the blocks of "
+                "4-bit values. Use FSDP, HSDP, CP, EP or a pipeline."
+            )
         if self.checkpointing.keep_best and self.checkpointing.mode == "none":
             raise UsageError("checkpointing.keep_best needs checkpoints; set checkpointing=async.")
         if self.log.sample and self.checkpointing.mode == "none":
@@ -289,13 +296,36 @@ class Config:
                 "logger=tensorboard needs its package; install it with `pip install tensorboard`."
             )
 
+    @property
+    def quantized_key(self) -> str | None:
+        """The key by which some weights are held in 4 bits, if any is set."""
+        if self.lora.quantize:
+            return "lora.quantize"
+        return "teacher.quantize" if self.teacher.quantize else None
+
+
+def _check_teacher(config: Config) -> None:
+    if config.objective.name == "distill":
+        if not config.teacher.path:
+            raise Unfinished(
+                "objective=distill needs teacher.path: a hub name, a model's folder or a run.", "teacher.path"
+            )
+        return
+    for key, default in vars(TeacherConfig()).items():
+        if getattr(config.teacher, key) != default:
+            unset = "null" if default is None else "false"
+            raise UsageError(f"teacher.{key} is for objective=distill; add that, or set it to {unset}.")
+
 
 def _check_rollouts(config: Config) -> None:
     rollout, train = config.rollout, config.train
     if not config.objective.samples_rollouts:
         for key, default in vars(RolloutConfig()).items():
             if getattr(rollout, key) != default:
-                raise UsageError(f"rollout.{key} is for objective=grpo; add that, or set it to {default}.")
+                raise UsageError(
+                    f"rollout.{key} is for objective=grpo or objective.on_policy; "
+                    f"add one, or set it to {default}."
+                )
         return
     if rollout.max_tokens >= train.seq_len:
         raise UsageError(
@@ -304,7 +334,7 @@ def _check_rollouts(config: Config) -> None:
         )
     if train.tokens:
         raise UsageError(
-            "The number of tokens that objective=grpo will sample is not known ahead; "
+            f"The number of tokens that {config.objective.sampling_key} will sample is not known ahead; "
             "set train.steps or train.epochs in place of train.tokens."
         )
 

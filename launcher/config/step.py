@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from annotated_types import Ge, Le
+from annotated_types import Ge, Gt, Le, Lt
 
 from launcher.common.errors import Unfinished, UsageError
 from launcher.config.data import DataConfig
@@ -24,21 +24,24 @@ _OBJECTIVES = {
     "lm": ObjectiveKind("lm:LanguageModeling"),
     "dpo": ObjectiveKind("dpo:Preference", examples="pairs"),
     "grpo": ObjectiveKind("grpo:GroupPolicy", examples="prompts"),
+    "distill": ObjectiveKind("distill:Distillation"),
     "custom": ObjectiveKind("custom:CustomObjective"),
 }
+_ON_POLICY = ObjectiveKind("distill:OnPolicyDistillation", examples="prompts")
 _DPO_BETA = 0.1
 GRPO_KEYS = (
     *("rewards", "group_size", "updates", "advantage", "ratio", "clip_low", "clip_high", "average"),
     *("truncated", "max_correction", "reward_threads", "reward_timeout"),
 )
+DISTILL_KEYS = ("divergence", "temperature", "teacher_share", "ce_weight", "on_policy")
 
 
 @dataclass(frozen=True)
 class ObjectiveConfig:
-    name: Literal["lm", "dpo", "grpo", "custom"] = "lm"
+    name: Literal["lm", "dpo", "grpo", "distill", "custom"] = "lm"
     """The kind of loss. `lm` is next-token cross-entropy, `dpo` is direct preference optimization on chosen
-    and rejected answers, `grpo` is online RL on sampled completions, and `custom` is the function
-    `objective.target`."""
+    and rejected answers, `grpo` is online RL on sampled completions, `distill` matches the predictions of
+    `teacher.path`, and `custom` is the function `objective.target`."""
     z_loss: NonNegative = 0.0
     """Under `objective=lm`, the weight of the z-loss, which is the square of each token's log-sum-exp."""
     target: str | None = None
@@ -91,6 +94,20 @@ class ObjectiveConfig:
     reward_timeout: Seconds = 300
     """Under `objective=grpo`, the number of seconds after which a call of a reward function counts as
     hung."""
+    divergence: Literal["forward_kl", "reverse_kl", "jsd"] = "forward_kl"
+    """Under `objective=distill`, the loss of a token. `forward_kl` is KL(teacher ‖ student), `reverse_kl` is
+    KL(student ‖ teacher), and `jsd` is the Jensen-Shannon divergence."""
+    temperature: Positive = 1.0
+    """Under `objective=distill`, both models' logits are divided by this in the divergence."""
+    teacher_share: Annotated[float, Gt(0), Lt(1)] = 0.5
+    """Under `objective.divergence=jsd`, the teacher's share of the mixture that both models are compared
+    with. trl calls it beta."""
+    ce_weight: NonNegative = 0.0
+    """Under `objective=distill`, the weight of the labels' cross-entropy, which is added to the
+    divergence."""
+    on_policy: bool = False
+    """Under `objective=distill`, whether the student samples a completion of each prompt for the teacher to
+    score. Otherwise the teacher scores the data's own text."""
 
     def __post_init__(self) -> None:
         if self.beta is None:
@@ -106,13 +123,14 @@ class ObjectiveConfig:
                 f"objective={self.name} reads no objective.columns. To use them, write the loss as a "
                 "function and set objective=custom objective.target=FILE.py:NAME."
             )
-        if self.name in ("dpo", "grpo") and self.z_loss:
+        if self.name != "lm" and self.z_loss:
             raise UsageError("objective.z_loss is for objective=lm; set it to 0.")
         if self.name != "grpo":
             self._check_unused("grpo", GRPO_KEYS)
         if self.name != "dpo":
             self._check_unused("dpo", ("loss", "gamma"))
-        if self.name in ("lm", "custom") and self.beta != _DPO_BETA:
+        self._check_distillation()
+        if self.name not in ("dpo", "grpo") and self.beta != _DPO_BETA:
             raise UsageError("objective.beta is for objective=dpo or grpo; add one, or set it to null.")
         if self.name == "dpo" and not self.beta:
             raise UsageError("objective.beta=0 leaves objective=dpo nothing to learn; give a number above 0.")
@@ -126,6 +144,19 @@ class ObjectiveConfig:
             raise UsageError(
                 "objective.gamma is for objective.loss=simpo; "
                 f"add that, or set it to {ObjectiveConfig.gamma}."
+            )
+
+    def _check_distillation(self) -> None:
+        if self.name != "distill":
+            self._check_unused("distill", DISTILL_KEYS)
+        if self.divergence != "jsd" and self.teacher_share != ObjectiveConfig.teacher_share:
+            raise UsageError(
+                "objective.teacher_share is for objective.divergence=jsd; add that, or set it to 0.5."
+            )
+        if self.on_policy and self.ce_weight:
+            raise UsageError(
+                "With objective.on_policy the labels are the student's own samples, and their cross-entropy "
+                "teaches nothing; set objective.ce_weight=0."
             )
 
     def _check_unused(self, owner: str, keys: Sequence[str]) -> None:
@@ -148,7 +179,16 @@ class ObjectiveConfig:
 
     @property
     def kind(self) -> ObjectiveKind:
-        return _OBJECTIVES[self.name]
+        return _ON_POLICY if self.on_policy else _OBJECTIVES[self.name]
+
+    @property
+    def samples_per_prompt(self) -> int:
+        return self.group_size if self.name == "grpo" else 1
+
+    @property
+    def sampling_key(self) -> str:
+        """The setting that makes this objective sample rollouts, for messages."""
+        return "objective.on_policy" if self.on_policy else f"objective={self.name}"
 
     @property
     def samples_rollouts(self) -> bool:
@@ -168,7 +208,7 @@ class ObjectiveConfig:
                     f"The column {shared[0]!r} is in objective.columns and in a `data` key; name it once."
                 )
         if self.samples_rollouts:
-            _check_prompt_data(data)
+            _check_prompt_data(data, self.sampling_key)
         if self.kind.examples != "pairs":
             return
         if data.packing == "concat":
@@ -252,16 +292,16 @@ class CallbackConfig:
     own `every`, or 1."""
 
 
-def _check_prompt_data(data: DataConfig) -> None:
+def _check_prompt_data(data: DataConfig, cause: str) -> None:
     if data.packing == "concat" or data.overlong in ("truncate", "split"):
         key = "packing" if data.packing == "concat" else "overlong"
         raise UsageError(
-            f"objective=grpo never cuts a prompt, and data.{key}={getattr(data, key)} would; set it to auto."
+            f"{cause} never cuts a prompt, and data.{key}={getattr(data, key)} would; set it to auto."
         )
     if any(part.completion_field for part, _ in data.parts()):
         raise UsageError(
-            "objective=grpo samples its own completions; set data.completion_field to null. "
-            "The rewards get every column by its name."
+            f"{cause} samples its own completions; set data.completion_field to null. "
+            "Any rewards get every column by its name."
         )
 
 

@@ -33,7 +33,7 @@ from launcher.storage.rundir import RunDirectory, locate, read_stored_config, us
 Stored = dict[str, Any]  # a stored config, as plain data
 RESUME_MODES = ("auto", "never")  # the values of `resume` that are not paths
 _TOKENIZER_KEYS = ("data.tokenizer", "data.chat_template", "data.template_args", "data.eos_token")
-ADAPTER_KEYS = ("rank", "alpha", "targets", "modules_to_save")
+ADAPTER_KEYS = ("rank", "alpha", "targets", "modules_to_save", "quantize")
 
 
 def is_run_config(file: Path) -> bool:

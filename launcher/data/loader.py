@@ -210,7 +210,8 @@ class SourceLoader:
                 f"{source.name} holds token ids; objective=dpo needs 'chosen' and 'rejected' rows."
             )
         if self._config.objective.samples_rollouts:
-            raise UsageError(f"{source.name} holds token ids; objective=grpo needs records with a 'prompt'.")
+            cause = self._config.objective.sampling_key
+            raise UsageError(f"{source.name} holds token ids; {cause} needs records with a 'prompt'.")
         self.maps_tokens = True
         return map_tokens(source, self._end_token, reading.data, reading.seq_len, self._cache)
 

@@ -17,6 +17,7 @@ from launcher.checkpoint.components import load_buffers
 from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.tensors import Reader
+from launcher.checkpoint.weights import read_saved
 from launcher.common.errors import UsageError
 from launcher.common.messages import counted, say
 from launcher.config.schema import Config
@@ -37,6 +38,7 @@ from launcher.exporting.tokenizer_files import (
 )
 from launcher.modeling.build import build_spec
 from launcher.modeling.llama.spec import qwen2_as_llama
+from launcher.modeling.lora.adapter import BASE_QUANTIZATION
 from launcher.modeling.pretrained import Leftovers, without_prediction_layers
 from launcher.modeling.source import ModelFolder
 from launcher.modeling.spec import HFExportSpec, ModelSpec, full_region, stored_buffers
@@ -168,9 +170,7 @@ class _Weights:
         parameter = self.network.get_parameter(name)
         if not (parameter.requires_grad or name in self.spec.saved_base):
             return self.spec.weights(name, full_region(parameter.shape))
-        tensor = torch.empty(parameter.shape)
-        (reader or self.readers[0]).load({"model": {name: tensor}})
-        return tensor
+        return read_saved(self.spec, reader or self.readers[0], name, full_region(parameter.shape))
 
     def cast(self, name: str, tensor: Tensor) -> Tensor:
         """Return the tensor in the export's dtype. `name` is the one that transformers knows it by."""
@@ -250,5 +250,6 @@ def _write_adapter(folder: Path, weights: _Weights, config: Config) -> None:
         else:
             tensor = read_adapter(weights.network, name, weights.read, config.lora)
             tensors[key] = weights.cast(key, tensor).contiguous()
-    save_file(tensors, folder / "adapter_model.safetensors", _METADATA)
+    base = {BASE_QUANTIZATION: config.lora.quantize} if config.lora.quantize else {}
+    save_file(tensors, folder / "adapter_model.safetensors", _METADATA | base)
     settings.save_pretrained(str(folder))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from launcher.common.errors import UsageError
 from launcher.config.model import LoraConfig
 from launcher.config.schema import Config
-from launcher.modeling.lora.inject import base_name, peft_config
+from launcher.modeling.lora.inject import peft_config
 from launcher.modeling.lora.targets import choose_saved
 from launcher.modeling.lora.updates import (
     ADAPTER_ENDINGS,
@@ -21,6 +21,7 @@ from launcher.modeling.lora.updates import (
     LINEAR_A,
     LINEAR_B,
     TOKEN_UPDATE,
+    base_name,
 )
 from launcher.modeling.moe import FACTOR_A, FACTOR_B
 from launcher.modeling.source import ModelFolder

@@ -2,7 +2,7 @@
 
 The sampler has a network of its own with no weights, which is free of the trainer's hooks. For a batch of
 rollouts it is lent the trainer's weights, gathered in the compute dtype. A weight that a rank already holds
-whole in that dtype is not copied.
+whole in that dtype is not copied, and one that is held in 4 bits is dequantised.
 """
 
 from collections.abc import Iterator, Mapping
@@ -18,6 +18,7 @@ from launcher.common import compat
 from launcher.common.progress import tick
 from launcher.generation.predictor import Predictor
 from launcher.kernels.matmul import matmul_dtype, route_matmuls
+from launcher.kernels.nf4 import PACKED
 from launcher.modeling.spec import ModelSpec, canonical_names
 from launcher.parallel.mesh import local
 from launcher.parallel.world import World
@@ -71,15 +72,16 @@ class LivePredictor(Predictor):
     def _gather(self, places: _Places, *_: Any) -> None:
         for name, owners in places.items():
             tick()
-            shard = self.shards[name]
-            weight = local(shard).to(self.device, self.dtype)
+            form = self.spec.quantized.get(name)
+            shard = self.shards[name + PACKED if form else name]
+            weight = local(shard).to(self.device, shard.dtype if form else self.dtype)
             if isinstance(shard, DTensor):
                 weight = _whole(compat.with_local(shard, weight))
-            _assign(owners, weight)
+            _assign(owners, form.unpack(weight, self.dtype) if form else weight)
 
     def _release(self, places: _Places, *_: Any) -> None:
-        for name, owners in places.items():
-            _assign(owners, torch.empty(self.shards[name].shape, device="meta"))
+        for owners in places.values():
+            _assign(owners, getattr(*owners[0]).to("meta"))
 
 
 def _whole(weight: DTensor) -> Tensor:

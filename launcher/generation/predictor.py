@@ -20,6 +20,8 @@ from launcher.common.progress import tick
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config, FsdpConfig, PrecisionConfig, RecomputeConfig
 from launcher.kernels.attention.tiled import soft_cap
+from launcher.kernels.nf4 import BYTES_PER_VALUE
+from launcher.modeling.quantized import hold_packed
 from launcher.modeling.spec import ModelSpec, allocate
 from launcher.parallel import fsdp
 from launcher.parallel.context import Layout
@@ -153,7 +155,12 @@ def load_predictor(
     device = world.device if world else choose_device(config.run.device)
     predictor, mesh, state_device = Predictor(spec, context, device, world), None, device
     size = sum(parameter.numel() for parameter in spec.network.parameters())
-    if world and (world.size > 1 or config.offload.parameters):
+    needed, memory = 4.0 * size, fsdp.own_memory(device, per_node=1)
+    is_sharded = world is not None and (world.size > 1 or config.offload.parameters)
+    if is_sharded or needed > memory / 2:  # otherwise dequantising once is faster than for each token
+        hold_packed(spec.network, spec.quantized, torch.float32)
+        needed -= (4 - BYTES_PER_VALUE) * spec.quantized_size()
+    if world and is_sharded:
         mesh, predictor.gathers = Mesh(MeshShape(shard=world.size), world), True
         for_inference = replace(
             config,
@@ -164,9 +171,9 @@ def load_predictor(
         parallelize(spec.network, spec.plan, for_inference, mesh, root=predictor)
         if config.offload.parameters:
             state_device = torch.device("cpu")
-    elif 4 * size > (memory := fsdp.own_memory(device, per_node=1)):
+    elif needed > memory:
         raise UsageError(
-            f"The model takes {4 * size / 2**30:.0f} GiB, and one device has {memory / 2**30:.0f}; spread it "
+            f"The model takes {needed / 2**30:.0f} GiB, and one device has {memory / 2**30:.0f}; spread it "
             "with run.nproc=N, or keep it on the host with offload=cpu."
         )
     allocate(spec.network, state_device)

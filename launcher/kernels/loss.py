@@ -46,6 +46,11 @@ class LossOptions:
     softcap: float | None = None
     compile: bool = False
 
+    def at_temperature(self, temperature: float) -> "LossOptions":
+        """Return the options that also divide the logits by a temperature, after any softcap."""
+        softcap = self.softcap and self.softcap / temperature
+        return replace(self, logit_scale=self.logit_scale / temperature, softcap=softcap)
+
 
 @dataclass(frozen=True)
 class Logits:
@@ -62,10 +67,7 @@ class Logits:
             return self
         if self.vocabulary is None:
             return replace(self, hidden=self.hidden.float() / temperature)
-        scale, softcap = self.options.logit_scale / temperature, self.options.softcap
-        return replace(
-            self, options=replace(self.options, logit_scale=scale, softcap=softcap and softcap / temperature)
-        )
+        return replace(self, options=self.options.at_temperature(temperature))
 
     def scores(self) -> Scores:
         """Return the scores, which any differentiable loss can use."""
@@ -73,14 +75,14 @@ class Logits:
             logits = self.hidden.float()
             logsumexp = logits.logsumexp(1)
             return Scores(logits.gather(1, self.labels[:, None])[:, 0] - logsumexp, logsumexp)
-        return Scores(*_Scores.apply(self, *self._operands()))
+        return Scores(*_Scores.apply(self, *self.operands()))
 
     def cross_entropy(self, factor: float, z_loss: float = 0) -> tuple[Tensor, Scores]:
         """Return `factor` × the sum of cross-entropy and `z_loss` × logsumexp², and detached scores."""
         if self.vocabulary is None or not torch.is_grad_enabled():
             scores = self.scores()
             return _summed_loss(scores, factor, z_loss), scores
-        loss, *scores = _CrossEntropy.apply(self, factor, z_loss, *self._operands())
+        loss, *scores = _CrossEntropy.apply(self, factor, z_loss, *self.operands())
         return loss, Scores(*scores)
 
     @torch.no_grad()
@@ -89,12 +91,13 @@ class Logits:
         if self.vocabulary is None:
             return self.scores(), self.hidden.argmax(1) == self.labels
         tops = self.hidden.new_empty(len(self.hidden), dtype=torch.float32), torch.empty_like(self.labels)
-        scores, _ = _project(self, None, (False,) * 4, tops)
+        scores, _ = _project(self, None, (), tops)
         return scores, _argmax_over_ranks(*tops, self.vocabulary) == self.labels
 
-    def _operands(self) -> tuple[Tensor | None, ...]:
-        """Return the tensors that autograd must see, in the order of the gradients from `_project`."""
-        assert self.vocabulary is not None
+    def operands(self) -> tuple[Tensor | None, ...]:
+        """Return the tensors that autograd must see, in the order of `Projection.gradients`."""
+        if self.vocabulary is None:
+            return self.hidden, None, None, None
         return self.hidden, self.vocabulary.weight, self.vocabulary.bias, self.vocabulary.update
 
 
@@ -119,7 +122,20 @@ def _summed_loss(scores: Scores, factor: float, z_loss: float) -> Tensor:
     return (losses.sum(dtype=torch.float64) * factor).float()
 
 
-class _CrossEntropy(torch.autograd.Function):
+class WithKnownGradients(torch.autograd.Function):
+    """A loss whose forward pass leaves the gradients of its last inputs in `ctx.gradients`."""
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        for gradient in gradients:
+            if gradient is not None:
+                gradient.mul_(upstream)
+        return *[None] * (len(ctx.needs_input_grad) - len(gradients)), *gradients
+
+
+class _CrossEntropy(WithKnownGradients):
     @staticmethod
     def forward(ctx: Any, logits: Logits, factor: float, z_loss: float, *operands: Any) -> tuple[Tensor, ...]:
         gains = logits.hidden.new_zeros(len(logits.hidden), 3, dtype=torch.float32)
@@ -129,21 +145,12 @@ class _CrossEntropy(torch.autograd.Function):
         ctx.mark_non_differentiable(*scores)
         return _summed_loss(scores, factor, z_loss), *scores
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        for gradient in gradients:
-            if gradient is not None:
-                gradient.mul_(upstream)
-        return None, None, None, *gradients
-
 
 class _Scores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Logits, *operands: Any) -> tuple[Tensor, ...]:
         ctx.logits = logits
-        scores, _ = _project(logits, None, (False,) * 4)
+        scores, _ = _project(logits, None, ())
         return tuple(scores)
 
     @staticmethod
@@ -164,56 +171,89 @@ def _project(
     logsumexp. `tops` are filled with the highest of this rank's logits for each token, and its place among
     them.
     """
-    vocabulary, options, dtype = logits.vocabulary, logits.options, logits.hidden.dtype
-    assert vocabulary is not None
-    wide = matmul_dtype(dtype, logits.hidden.device)
-    hidden, weight = logits.hidden.detach().to(wide), _aligned(vocabulary.weight, wide)
-    bias = None if vocabulary.bias is None else _aligned(vocabulary.bias, wide)
-    update = None if vocabulary.update is None else _aligned(vocabulary.update, wide)
-    size = len(vocabulary.weight)  # without the padding
-    own, low_rank = slice(0, weight.shape[1]), slice(weight.shape[1], None)  # columns of the hidden states
-    labels = logits.labels - vocabulary.first
-    scores = Scores(*(hidden.new_empty(len(hidden), dtype=torch.float32) for _ in Scores._fields))
-    dhidden = dweight = dbias = dupdate = None
-    if wanted[0]:
-        dhidden = torch.empty_like(hidden)
-    if wanted[1]:
-        dweight = torch.zeros_like(weight, dtype=torch.float32)
-    if wanted[2]:
-        dbias = weight.new_zeros(len(weight), dtype=torch.float32)
-    if wanted[3] and update is not None:
-        dupdate = torch.zeros_like(update, dtype=torch.float32)
-    softmax: Any = _compiled_softmax if options.compile else _softmax
-
-    step = tokens_at_once(vocabulary.widest, hidden.device.type)
-    for start in range(0, len(hidden), step):
-        rows = slice(start, start + step)
-        chunk = _multiply(hidden[rows], weight, bias, update)
+    head = Projection(logits, wanted)
+    scores = Scores(*(head.hidden.new_empty(len(head.hidden), dtype=torch.float32) for _ in Scores._fields))
+    for rows in head.chunks():
+        chunk = head.multiply(rows)
         if tops is not None:  # the scale and the softcap keep the order
-            tops[0][rows], tops[1][rows] = chunk[:, :size].max(1)
-        scores.logprob[rows], scores.logsumexp[rows], dlogits = softmax(
-            chunk,
-            labels[rows],
-            None if gains is None else gains[rows],
-            size,
-            vocabulary.group,
-            options.logit_scale,
-            options.softcap,
+            tops[0][rows], tops[1][rows] = chunk[:, : head.size].max(1)
+        scores.logprob[rows], scores.logsumexp[rows], dlogits = head.softmax(
+            chunk, rows, None if gains is None else gains[rows]
         )
         del chunk
-        if dhidden is not None:
-            dhidden[rows, own] = matmul(dlogits, weight)
-            if update is not None:
-                dhidden[rows, low_rank] = matmul(dlogits, update)
-        if dweight is not None:
-            add_matmul(dweight, dlogits.T, hidden[rows, own])
-        if dbias is not None:
-            dbias += dlogits.sum(0, dtype=torch.float32)
-        if dupdate is not None:
-            add_matmul(dupdate, dlogits.T, hidden[rows, low_rank].contiguous())
+        if dlogits is not None:
+            head.add_gradients(rows, dlogits)
         del dlogits
-    of_the_head = [None if grad is None else grad[:size].to(dtype) for grad in (dweight, dbias, dupdate)]
-    return scores, [None if dhidden is None else dhidden.to(dtype), *of_the_head]
+    return scores, head.gradients()
+
+
+class Projection:
+    """Makes logits a chunk of tokens at a time, and adds up the gradients that follow from theirs."""
+
+    def __init__(self, logits: Logits, wanted: tuple[bool, ...] = ()) -> None:
+        """`wanted` says which of `Logits.operands` need a gradient."""
+        vocabulary, self.dtype = logits.vocabulary, logits.hidden.dtype
+        wide = matmul_dtype(self.dtype, logits.hidden.device)
+        self.hidden = logits.hidden.detach().to(wide)
+        self.weight, self.bias, self.update = (
+            None if operand is None else _aligned(operand, wide) for operand in logits.operands()[1:]
+        )
+        self.size = self.widest = self.hidden.shape[1]  # of this rank's vocabulary, without the padding
+        self.labels, self.group, self.options = logits.labels, None, LossOptions()
+        if vocabulary:
+            self.size, self.widest = len(vocabulary.weight), vocabulary.widest
+            self.labels, self.group = logits.labels - vocabulary.first, vocabulary.group
+            self.options = logits.options
+        wanted = wanted or (False,) * 4
+        self.dhidden = torch.empty_like(self.hidden) if wanted[0] else None
+        self.dweight, self.dbias, self.dupdate = (
+            torch.zeros_like(operand, dtype=torch.float32) if is_wanted and operand is not None else None
+            for operand, is_wanted in zip((self.weight, self.bias, self.update), wanted[1:], strict=True)
+        )
+
+    def chunks(self) -> list[slice]:
+        step = tokens_at_once(self.widest, self.hidden.device.type)
+        return [slice(start, start + step) for start in range(0, len(self.hidden), step)]
+
+    def multiply(self, rows: slice) -> Tensor:
+        """Return new logits for those tokens, before any scale or softcap."""
+        hidden = self.hidden[rows]
+        if self.weight is None:
+            return hidden.clone()
+        if self.update is None:
+            return linear(hidden, self.weight, self.bias)
+        own, low_rank = (part.contiguous() for part in hidden.tensor_split([self.weight.shape[1]], dim=1))
+        return linear(own, self.weight, self.bias).addmm_(low_rank, self.update.T)
+
+    def softmax(self, chunk: Tensor, rows: slice, gains: Tensor | None) -> tuple[Tensor, Tensor, Any]:
+        """Return a chunk's logprob, its logsumexp, and with `gains` its gradient, which may overwrite it."""
+        options = self.options
+        softmax: Any = _compiled_softmax if options.compile else _softmax
+        return softmax(
+            chunk, self.labels[rows], gains, self.size, self.group, options.logit_scale, options.softcap
+        )
+
+    def add_gradients(self, rows: slice, dlogits: Tensor) -> None:
+        if self.weight is None:
+            if self.dhidden is not None:
+                self.dhidden[rows] = dlogits
+            return
+        own, low_rank = slice(0, self.weight.shape[1]), slice(self.weight.shape[1], None)  # of the columns
+        if self.dhidden is not None:
+            self.dhidden[rows, own] = matmul(dlogits, self.weight)
+            if self.update is not None:
+                self.dhidden[rows, low_rank] = matmul(dlogits, self.update)
+        if self.dweight is not None:
+            add_matmul(self.dweight, dlogits.T, self.hidden[rows, own])
+        if self.dbias is not None:
+            self.dbias += dlogits.sum(0, dtype=torch.float32)
+        if self.dupdate is not None:
+            add_matmul(self.dupdate, dlogits.T, self.hidden[rows, low_rank].contiguous())
+
+    def gradients(self) -> list[Tensor | None]:
+        of_head = (self.dweight, self.dbias, self.dupdate)
+        sums = self.dhidden, *(None if total is None else total[: self.size] for total in of_head)
+        return [None if total is None else total.to(self.dtype) for total in sums]
 
 
 def _aligned(parameter: Tensor, dtype: torch.dtype) -> Tensor:
@@ -226,13 +266,6 @@ def _aligned(parameter: Tensor, dtype: torch.dtype) -> Tensor:
     if not parameter.is_cuda or not missing:
         return parameter
     return torch.cat([parameter, parameter.new_zeros(missing, *parameter.shape[1:])])
-
-
-def _multiply(hidden: Tensor, weight: Tensor, bias: Tensor | None, update: Tensor | None) -> Tensor:
-    if update is None:
-        return linear(hidden, weight, bias)
-    own, low_rank = (part.contiguous() for part in hidden.split([weight.shape[1], update.shape[1]], dim=1))
-    return linear(own, weight, bias).addmm_(low_rank, update.T)
 
 
 def _softmax(

@@ -5,6 +5,7 @@ transformers and peft are imported only by runs that need them.
 
 import logging
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -26,6 +27,10 @@ from launcher.parallel.world import World
 
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
 _ROWS_AT_ONCE = 8192
+
+log = logging.getLogger(__name__)
+
+Build = Callable[[Config, int], ModelSpec]  # from the config and the size of the vocabulary
 
 
 def build_spec(config: Config, vocab_size: int) -> ModelSpec:
@@ -82,9 +87,6 @@ def _untied(model: ModelConfig) -> ModelConfig:
     if model.path:
         return replace(model, tie_embeddings=None, overrides=model.overrides | {"tie_word_embeddings": False})
     return replace(model, tie_embeddings=False)
-
-
-log = logging.getLogger(__name__)
 
 
 def _apply_freeze(spec: ModelSpec, config: Config) -> ModelSpec:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from launcher.common.errors import UsageError
 from launcher.config.schema import Config
 from launcher.kernels.grouped_matmul import grouped_linear
+from launcher.kernels.nf4 import PACKED
 from launcher.parallel.experts import expert_of_rows, mix, own_experts
 
 FACTOR_A, FACTOR_B = "_lora_A", "_lora_B"  # LoRA's factors are named as the parameter plus these
@@ -33,7 +34,8 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
 
     transformers names the arguments.
     """
-    return mix(hidden_states, top_k_index, top_k_weights, module.down_proj, partial(_compute, module))
+    stack = getattr(module, f"down_proj{PACKED}" if hasattr(module, "forms") else "down_proj")
+    return mix(hidden_states, top_k_index, top_k_weights, stack, partial(_compute, module))
 
 
 def _compute(module: Any, rows: Tensor, ends: Tensor) -> Tensor:
@@ -45,11 +47,13 @@ def _compute(module: Any, rows: Tensor, ends: Tensor) -> Tensor:
 
 
 def _project(module: Any, name: str, rows: Tensor, ends: Tensor) -> Tensor:
-    weights = own_experts(getattr(module, name))
-    if module.is_transposed:
-        weights = weights.mT
-    rows = rows.to(weights.dtype)
-    out = grouped_linear(rows, weights, ends)
+    if hasattr(module, "forms"):  # it is quantised
+        rows = rows.to(module.compute_dtype)
+        out = module.forms[name].multiply(rows, own_experts(getattr(module, name + PACKED)), ends)
+    else:
+        weights = own_experts(getattr(module, name))
+        rows = rows.to(weights.dtype)
+        out = grouped_linear(rows, weights.mT if module.is_transposed else weights, ends)
     if hasattr(module, name + FACTOR_A):
         a, b = (own_experts(getattr(module, name + factor)) for factor in (FACTOR_A, FACTOR_B))
         out = out + grouped_linear(grouped_linear(rows, a, ends) * module.lora_scale, b, ends)

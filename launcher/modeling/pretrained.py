@@ -17,6 +17,7 @@ from launcher.common.messages import counted
 from launcher.config.model import LoraConfig
 from launcher.modeling.init import Grown, grown_dim
 from launcher.modeling.lora.adapter import Adapter
+from launcher.modeling.quantized import Dequantized, quantizable
 from launcher.modeling.source import ModelFolder, language_config
 from launcher.modeling.spec import Region, canonical_names, full_region, sample_region
 from launcher.modeling.weight_files import Readable, Rename, Stored
@@ -153,6 +154,9 @@ class Pretrained:
             self.adapter = Adapter(source.adapter, network, rename, leftovers.is_tower)
             if self._is_tied_in_source:
                 self.adapter.share_ends(self.embedding, self.head)
+        # An adapter is merged into the base that it was trained on.
+        was_quantized = source.adapter and source.adapter.base_quantization and self.merges_adapter
+        self.quantized = quantizable(network, plan) if was_quantized else {}
 
     def __call__(self, name: str, region: Region) -> Tensor:
         return self.tensors[name].read(region)
@@ -169,6 +173,8 @@ class Pretrained:
             for one, other in ((self.embedding, self.head), (self.head, self.embedding)):
                 if one in found:
                     found.setdefault(other, found[one])
+        for name, form in self.quantized.items():
+            found[name] = Dequantized(self._fitted(name, found.get(name)), form)
         if self.adapter:
             found = self.adapter.merge(found) if self.merges_adapter else found | self.adapter.replaced
         for name, first in self.canonical.items():

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from launcher.common import compat
 from launcher.config.model import LoraConfig
+from launcher.kernels.nf4 import PACKED, Form
 from launcher.modeling.moe import MoeSpec, find_moe
 from launcher.parallel.context import Layout
 from launcher.parallel.mesh import local
@@ -97,9 +99,10 @@ class ModelSpec:
     branches: bool = True  # whether the data may decide which parameters and blocks a pass uses
 
     frozen: frozenset[str] = frozenset()  # the parameters of train.freeze; checkpoints still hold them
-    # The frozen parameters under LoRA. Nothing updates or saves them, so they are held in the compute dtype.
+    # LoRA's base, or all of a teacher. Nothing updates or saves these, so they are held in the compute dtype.
     lora_base: frozenset[str] = frozenset()
     saved_base: frozenset[str] = frozenset()  # in place of `lora_base`, where checkpoints hold the base
+    quantized: Mapping[str, Form] = field(default_factory=dict)  # those of either that are held in 4 bits
     lora: LoraConfig = field(default_factory=LoraConfig)  # the config's keys, completed from `adapter`
     adapter: "Adapter | None" = None  # the peft adapter at model.path, if it continues to train
     is_tied: bool = False  # whether the head shared the embedding's weight, before any LoRA
@@ -113,7 +116,7 @@ class ModelSpec:
     @property
     def saved_frozen(self) -> frozenset[str]:
         """The parameters that checkpoints hold although they do not train."""
-        return self.frozen | self.saved_base
+        return self.frozen | self.saved_base | {name + PACKED for name in self.saved_base & {*self.quantized}}
 
     @property
     def can_share_prompts(self) -> bool:
@@ -127,6 +130,20 @@ class ModelSpec:
         in_ends = name.startswith((f"{embedding}.", f"{embedding}_per_layer.", f"{head}."))
         rows = self.network.get_parameter(name).shape[:1]
         return bool(self.added_rows) and in_ends and rows == (self.added_rows.stop,)
+
+    def fingerprint(self) -> str:
+        """Return a hash of some rows of each weight, by which a resume recognises an unsaved model."""
+        digest = xxhash.xxh64()
+        for name, parameter in self.network.named_parameters():
+            shape = list(parameter.shape)
+            if self.has_added_rows(name):  # a base is the same base with more tokens
+                shape[0] = self.added_rows.start
+            digest.update(self.weights(name, sample_region(shape)).numpy().tobytes())
+        return digest.hexdigest()
+
+    def quantized_size(self) -> int:
+        """Return the number of parameters that are held in 4 bits."""
+        return sum(math.prod(form.shape) for form in self.quantized.values())
 
     def expert_size(self) -> int:
         """Return the number of parameters in all experts."""

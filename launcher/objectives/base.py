@@ -17,12 +17,15 @@ from launcher.config.schema import Config
 from launcher.data.sequences import TrainData, ValidationData
 from launcher.kernels.loss import Logits
 from launcher.modeling.spec import Flops, ModelSpec
+from launcher.objectives.teacher import ShardedTeacher
 from launcher.parallel.compiler import Compiler
 from launcher.parallel.mesh import Mesh
 from launcher.tracking.metrics import Metrics
 
 # What `Objective.loss` is. A forward pass of the model can end in any such function.
 LossFunction = Callable[[Logits, MicroBatch, float, Metrics], Tensor]
+# With a teacher, `plain_loss` finds both models' whole logits in these columns.
+LOGITS, TEACHER_LOGITS = "logits", "teacher_logits"
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Model(Protocol):
     dtype: torch.dtype  # that it computes in
     compiler: Compiler | None
     memory: int  # a device's, in bytes
+    teacher: ShardedTeacher | None  # the model at teacher.path
 
     def buffers(self) -> dict[str, Tensor]: ...
 
@@ -88,6 +92,9 @@ class Objective(ABC):
 
     def attach(self, model: Model) -> None:  # noqa: B027
         """Take note of the sharded model, whose weights have no values yet."""
+
+    def load_frozen_weights(self) -> None:  # noqa: B027
+        """Load any weights that no checkpoint holds. Every launch calls it."""
 
     def begin(self) -> None:  # noqa: B027
         """Set up the state of a new run, once the model has its initial weights."""

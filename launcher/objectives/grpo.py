@@ -1,61 +1,38 @@
 """`objective=grpo`: the clipped policy gradient of GRPO and its variants. docs/rl.md defines them."""
 
 from collections.abc import Callable
-from copy import deepcopy
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from launcher.batching.batch import Batch, MicroBatch
-from launcher.batching.source import BatchSource
 from launcher.checkpoint.state import NamedState
 from launcher.common.errors import BatchError
 from launcher.config.schema import Config
-from launcher.data.sequences import TrainData, ValidationData
+from launcher.data.sequences import ValidationData
 from launcher.kernels.loss import Logits
-from launcher.modeling.spec import Flops, ModelSpec
-from launcher.objectives.base import Model, Objective, Tokens
+from launcher.modeling.spec import Flops
+from launcher.objectives.base import Model, Tokens
+from launcher.objectives.on_policy import OnPolicy
 from launcher.objectives.reference import REFERENCE_LOGPROB, Reference
-from launcher.rollouts.memory import SamplingMemory
 from launcher.rollouts.packing import ADVANTAGE, SAMPLER_LOGPROB, WEIGHT
-from launcher.rollouts.policy import Policy
-from launcher.rollouts.rollout import begin_groups
-from launcher.rollouts.source import RolloutSource, summarise
+from launcher.rollouts.source import summarise
 from launcher.tracking.metrics import Metrics
 
-_OLD_LOGPROB = (
-    "old_logprob"  # under the weights that sampled. It is NaN until a step's first update fills it in
-)
-_VALIDATION_SAMPLES = 256  # that a rank takes at a time
+# Under the weights that sampled. It is NaN until a step's first update fills it in.
+_OLD_LOGPROB = "old_logprob"
 
 
-class GroupPolicy(Objective):
-    uses_dropout = False  # the sampler has none
-    is_validated_at_start = True
-
+class GroupPolicy(OnPolicy):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.run_config, self.temperature = config, config.rollout.temperature
+        self.temperature = config.rollout.temperature
         self.reference: Reference | None = None
 
-    def before_sharding(self, spec: ModelSpec) -> None:
-        self.unsharded = replace(spec, network=deepcopy(spec.network))
-
     def attach(self, model: Model) -> None:
-        config, mesh = self.run_config, model.mesh
+        super().attach(model)
         if self.config.needs_reference:
             self.reference = Reference(model, self.temperature)
-        sizes, ranks = (model.size, model.trained_size), mesh.shape.size // mesh.shape.replicate
-        memory = SamplingMemory.choose(config, sizes, ranks, model.dtype, mesh.device.type, model.memory)
-        self.policy = Policy(
-            config,
-            self.unsharded,
-            mesh.world,
-            model.dtype,
-            memory,
-            lambda: (model.parameters, model.buffers()),
-        )
 
     def begin(self) -> None:
         if self.reference:
@@ -63,9 +40,6 @@ class GroupPolicy(Objective):
 
     def states(self) -> dict[str, NamedState]:
         return {"reference": self.reference} if self.reference else {}
-
-    def batch_source(self, data: TrainData, model: Model, last_step: int) -> BatchSource:
-        return RolloutSource(data, self.policy, model.batcher, fixes_shape=model.compiler is not None)
 
     def prepare(self, batch: Batch) -> Batch:
         device = self.policy.world.device
@@ -131,14 +105,8 @@ class GroupPolicy(Objective):
 
         The validation loss is minus the mean reward, so the best step is the one with the highest.
         """
-        policy, samples = self.policy, self.run_config.rollout.eval_samples
-        metrics, at_once = Metrics(), max(1, _VALIDATION_SAMPLES // samples) * policy.world.size
-        for first in range(0, len(data), at_once):
-            if first:
-                between_batches()
-            places = policy.share_of(range(first, min(first + at_once, len(data))))
-            groups = begin_groups(data.take(places), places, samples)
-            policy.complete(groups, 0, step)
+        metrics = Metrics()
+        for groups in self.validation_rollouts(data, step, between_batches):
             for group in groups:
                 own = summarise([group])
                 if "reward" in own.sums:  # each prompt counts once, since its samples are not independent
@@ -146,7 +114,7 @@ class GroupPolicy(Objective):
                     metrics.add_with_error("reward", reward)
                     metrics.add("loss", -reward, 1)
                 metrics.merge(own)
-        metrics = metrics.gathered(policy.world)
+        metrics = metrics.gathered(self.policy.world)
         if len(data) and "reward" not in metrics.sums:
             raise BatchError(
                 "Every reward is None for every validation prompt; check the columns that they read."

@@ -17,9 +17,11 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 
+from launcher.common import compat
 from launcher.common.errors import UsageError
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
+from launcher.kernels.nf4 import PACKED
 from launcher.parallel.fsdp_units import choose_placements, choose_units, count_uses, place_experts
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.plan import ParallelPlan, find
@@ -142,6 +144,7 @@ def apply_fsdp(
 
     chain = cast(list[FSDPModule], [root, *units])
     for module in chain:  # none of these recurses
+        compat.gather_without_cast(module, PACKED)
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
         if mesh.device.type == "cpu" and dist.get_backend() == "gloo":

@@ -62,9 +62,9 @@ class Pipeline:
     """Runs micro-batches through the stages. The last stage returns the loss of its micro-batch."""
 
     def __init__(
-        self, modules: dict[int, nn.Module], mesh: Mesh, hidden: Tensor, tied: nn.Parameter | None
+        self, modules: dict[int, nn.Module], mesh: Mesh, hidden: Tensor, tied: Sequence[nn.Parameter]
     ) -> None:
-        """`hidden` has the shape that stages pass for one sequence. `tied` is a weight at both ends."""
+        """`hidden` has the shape that stages pass for one sequence. `tied` weights are at both ends."""
         self.modules, self.mesh, self.hidden, self.tied = modules, mesh, hidden, tied
         self.stages: list[_Stage] = []
         self.shape: tuple[int, ...] = ()  # micro-batches, and the rows and columns of each
@@ -108,13 +108,12 @@ class Pipeline:
         inputs = (torch.cat(list(tokens)),) if self.stages[0].is_first else ()
         step = self.schedule.step if training else self.schedule.eval
         step(*inputs, target=torch.empty(len(arguments)), return_outputs=False)
-        if training:
-            self._add_tied_gradients()
+        for weight in self.tied:
+            if training and weight.grad is not None and local(weight.grad).numel():
+                self._add_tied_gradients(local(weight.grad))
 
-    def _add_tied_gradients(self) -> None:
-        """Add up the gradients of the tied weight between the first stage and the last."""
-        if self.tied is None or self.tied.grad is None or not (grad := local(self.tied.grad)).numel():
-            return
+    def _add_tied_gradients(self, grad: Tensor) -> None:
+        """Add up the gradients of a tied weight between the first stage and the last."""
         group, other = self.mesh.pp.get_group(), self.mesh.shape.pp - 1 - self.mesh.pp.get_local_rank()
         own = grad.to(self.mesh.device).contiguous()
         received = torch.empty_like(own)

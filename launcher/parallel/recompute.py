@@ -40,6 +40,8 @@ def _is_saved(op: Any, args: tuple[Any, ...]) -> bool:
         return all(weight.shape[0] <= weight.shape[1] for weight in args[1])
     if str(op) == "meshlaunch.grouped_linear.default":
         return args[1].shape[1] <= args[1].shape[2]
+    if str(op) == "meshlaunch.nf4_linear.default":
+        return args[3] <= args[4]
     if str(op) in _EXPERT_ROWS:
         return False
     return _is_saveable(op)

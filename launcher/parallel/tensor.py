@@ -37,7 +37,6 @@ def check_tensor_plan(plan: ParallelPlan, degree: int) -> None:
 def apply_tp(network: nn.Module, plan: ParallelPlan, mesh: DeviceMesh) -> None:
     """Split the network's layers over the mesh in place, as the plan says."""
     embedding, head = find(network, plan.embedding), find(network, plan.head)
-    tied = embedding is not None and head is not None and embedding.weight is head.weight
     frozen = [name for name, parameter in network.named_parameters() if not parameter.requires_grad]
 
     def apply(module: nn.Module, style: ParallelStyle) -> None:
@@ -46,40 +45,29 @@ def apply_tp(network: nn.Module, plan: ParallelPlan, mesh: DeviceMesh) -> None:
     for block in plan.blocks_of(network):
         styles = {name: style for name, style in (plan.tensor or {}).items() if find(block, name)}
         for name, style in styles.items():
+            layer = block.get_submodule(name)
             split = ColwiseParallel() if style == "colwise" else RowwiseParallel(output_layouts=Shard(1))
-            apply(block.get_submodule(name), split)
+            apply(_base(layer), split)
+            if layer is not _base(layer):
+                _split_adapter(layer, style, mesh)
         colwise = [name for name, style in styles.items() if style == "colwise"]
         latent = {name.rpartition(".")[0] for name in plan.tensor_whole}
-        for layer in {name.rpartition(".")[0] for name in colwise}:
-            gather = partial(_gather, mesh, layer in latent)
-            block.get_submodule(layer).register_forward_pre_hook(gather, with_kwargs=True)
+        for parent in {name.rpartition(".")[0] for name in colwise}:
+            gather = partial(_gather, mesh, parent in latent)
+            block.get_submodule(parent).register_forward_pre_hook(gather, with_kwargs=True)
         for name in colwise:
             if name.rpartition(".")[0] in latent:
-                block.get_submodule(name).register_forward_pre_hook(
+                _base(block.get_submodule(name)).register_forward_pre_hook(
                     partial(_share_gradient, mesh.size()), prepend=True
                 )
             if parts := (plan.tensor_fused or {}).get(name):
                 block.get_submodule(name).register_forward_hook(Regrouping(parts, mesh))
         for name in plan.tensor_whole:
-            if (linear := find(block, name)) is not None:
-                _replicate_own_parameters(linear, mesh)
+            for linear in block.get_submodule(name).modules() if find(block, name) else ():
+                if isinstance(linear, nn.Linear):
+                    _distribute_own_parameters(linear, mesh)
         divide_heads(block, plan, mesh.size())
-
-    # A vocabulary that the ranks do not divide is stored whole; the loss shares it out all the same.
-    if isinstance(embedding, nn.Embedding) and embedding.num_embeddings % mesh.size() == 0:
-        apply(embedding, RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)))
-    elif embedding is not None:
-        embedding.register_forward_pre_hook(partial(_own_tokens, mesh))
-        apply(embedding, SequenceParallel(use_local_output=True))
-    if embedding is not None:  # its output is a view, on which a write in place would lose FSDP's hook
-        embedding.register_forward_hook(lambda module, args, output: output.clone())
-    if head is not None:
-        for name, parameter in list(head.named_parameters()):
-            placement = Replicate() if len(parameter) % mesh.size() else Shard(0)
-            data = distribute_tensor(parameter.detach(), mesh, [placement], src_data_rank=None)
-            setattr(head, name, nn.Parameter(data, parameter.requires_grad))
-        if tied and embedding is not None:
-            head.weight = embedding.weight
+    _split_ends(embedding, head, mesh)
 
     # What is left are norms, routers and shared experts. Each rank applies them to other tokens or heads, so
     # their gradients add up. Stacks of experts are left to FSDP, on a mesh of their own.
@@ -90,13 +78,71 @@ def apply_tp(network: nn.Module, plan: ParallelPlan, mesh: DeviceMesh) -> None:
         if module in experts or all(isinstance(p, DTensor) for p in module.parameters(recurse=False)):
             continue
         if module in tokenwise or module in plan.blocks_of(network):
-            _replicate_own_parameters(module, mesh)
+            _distribute_own_parameters(module, mesh)
         elif next(module.children(), None) is None:
             apply(module, SequenceParallel(use_local_output=True))
         else:
             raise UsageError(f"Tensor parallelism cannot split the parameters of {name}; set mesh.tp=1.")
     for name in frozen:  # SequenceParallel makes new parameters, which all train
         network.get_parameter(name).requires_grad_(False)
+
+
+def _base(layer: nn.Module) -> nn.Module:
+    """Return the layer that a LoRA layer wraps, or else the layer itself."""
+    return getattr(layer, "base_layer", layer)
+
+
+def _split_adapter(layer: Any, style: str, mesh: DeviceMesh) -> None:
+    """Split the factor of a LoRA layer that meets the split features. Every rank has the other one whole."""
+    a, b = layer.lora_A["default"], layer.lora_B["default"]
+    if style == "colwise":
+        layer.lora_dropout["default"].register_forward_pre_hook(lambda module, args: as_plain(args[0]))
+        _distribute_own_parameters(a, mesh)
+        _distribute_own_parameters(b, mesh, Shard(0))
+    else:
+        parallelize_module(a, mesh, RowwiseParallel(output_layouts=Shard(1)), src_data_rank=None)
+        _distribute_own_parameters(b, mesh)
+
+
+def _split_ends(embedding: nn.Module | None, head: nn.Module | None, mesh: DeviceMesh) -> None:
+    """Split the embedding and the head by their vocabulary, and keep the ties between them.
+
+    A vocabulary that the ranks do not divide is stored whole, as is an embedding that LoRA updates. The loss
+    shares out the head all the same.
+    """
+    before = {} if embedding is None else {p: name for name, p in embedding.named_parameters()}
+    if (
+        isinstance(embedding, nn.Embedding)
+        and len(before) == 1
+        and embedding.num_embeddings % mesh.size() == 0
+    ):
+        style = RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1))
+        parallelize_module(embedding, mesh, style, src_data_rank=None)
+    elif embedding is not None:
+        embedding.register_forward_pre_hook(partial(_own_tokens, mesh))
+        parallelize_module(embedding, mesh, SequenceParallel(use_local_output=True), src_data_rank=None)
+    if embedding is not None:  # its output is a view, on which a write in place would lose FSDP's hook
+        embedding.register_forward_hook(lambda module, args, output: output.clone())
+    if head is None:
+        return
+    rows = _base(head).weight.shape[0]  # type: ignore[index]
+    for name, parameter in list(head.named_parameters()):
+        path, _, own = name.rpartition(".")
+        if embedding is not None and parameter in before:
+            split = embedding.get_parameter(before[parameter])
+        else:
+            by_token = own in ("weight", "bias") and "lora_A" not in path and rows % mesh.size() == 0
+            placement = Shard(0) if by_token else Replicate()
+            data = distribute_tensor(parameter.detach(), mesh, [placement], src_data_rank=None)
+            split = nn.Parameter(data, parameter.requires_grad)
+        setattr(head.get_submodule(path), own, split)
+
+
+def as_plain(tensor: Tensor) -> Tensor:
+    """Return this rank's part of a tensor. The gradients of a replicated one are summed over the ranks."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    return tensor.to_local(grad_placements=[Partial()] if tensor.placements[0].is_replicate() else None)
 
 
 def divide_heads(block: nn.Module, plan: ParallelPlan, degree: int) -> None:
@@ -106,18 +152,14 @@ def divide_heads(block: nn.Module, plan: ParallelPlan, degree: int) -> None:
             plan.divide_heads(block.get_submodule(name.rpartition(".")[0]), degree)
 
 
-def _replicate_own_parameters(block: nn.Module, mesh: DeviceMesh) -> None:
-    """Replicate a module's own parameters, and let its `forward` see them as plain tensors."""
-    names = [name for name, _ in block.named_parameters(recurse=False)]
+def _distribute_own_parameters(module: nn.Module, mesh: DeviceMesh, split: Shard | None = None) -> None:
+    """Replicate or `split` a module's own parameters, and let its `forward` see them as plain tensors."""
+    names = [name for name, _ in module.named_parameters(recurse=False)]
     for name in names:
-        parameter = getattr(block, name)
-        data = distribute_tensor(parameter.detach(), mesh, [Replicate()], src_data_rank=None)
-        setattr(block, name, nn.Parameter(data))
-
-    def plain_parameters(module: nn.Module) -> dict[str, Tensor]:
-        return {name: getattr(module, name).to_local(grad_placements=[Partial()]) for name in names}
-
-    compat.substitute_parameters(block, plain_parameters)
+        parameter = getattr(module, name)
+        data = distribute_tensor(parameter.detach(), mesh, [split or Replicate()], src_data_rank=None)
+        setattr(module, name, nn.Parameter(data))
+    compat.substitute_parameters(module, lambda own: {name: as_plain(getattr(own, name)) for name in names})
 
 
 def _gather(
@@ -162,22 +204,27 @@ def _own_tokens(mesh: DeviceMesh, module: nn.Module, args: tuple[Tensor]) -> Ten
     return args[0].chunk(mesh.size(), dim=1)[mesh.get_local_rank()].contiguous()
 
 
-def share_vocabulary(hidden: Tensor, head: nn.Linear) -> tuple[Tensor, Vocabulary]:
-    """Return the whole sequence and this rank's part of the head. Without TP, both are unchanged."""
+def own_token_ids(vocab_size: int, mesh: DeviceMesh) -> range:
+    """Return the token ids whose logits this rank computes."""
+    return shares((vocab_size,), mesh.get_local_rank(), mesh.size())[0]
+
+
+def share_vocabulary(hidden: Tensor, head: nn.Linear, update: Tensor | None) -> tuple[Tensor, Vocabulary]:
+    """Return the whole sequence, and this rank's part of the head and of LoRA's `update` to it."""
     if not isinstance(head.weight, DTensor):
-        return hidden, Vocabulary(head.weight, head.bias, head.out_features)
+        return hidden, Vocabulary(head.weight, head.bias, head.out_features, update=update)
     mesh = head.weight.device_mesh
-    first, last = (head.out_features * (mesh.get_local_rank() + n) // mesh.size() for n in (0, 1))
+    ids = own_token_ids(head.out_features, mesh)
 
-    def part(tensor: Any) -> Tensor:
-        if tensor.placements[0].is_shard():
-            return tensor.to_local()
-        return tensor.to_local(grad_placements=[Partial()])[first:last]
+    def part(tensor: Any) -> Any:
+        if tensor is None or (isinstance(tensor, DTensor) and tensor.placements[0].is_shard()):
+            return tensor if tensor is None else tensor.to_local()
+        return as_plain(tensor)[ids.start : ids.stop]
 
-    widest = -(-head.out_features // mesh.size())
-    whole = _whole_sequence(hidden, mesh).to_local(grad_placements=[Partial()])
-    bias = None if head.bias is None else part(head.bias)
-    return whole, Vocabulary(part(head.weight), bias, widest, first, mesh.get_group())
+    widest, whole = -(-head.out_features // mesh.size()), as_plain(_whole_sequence(hidden, mesh))
+    return whole, Vocabulary(
+        part(head.weight), part(head.bias), widest, ids.start, mesh.get_group(), part(update)
+    )
 
 
 def shares(parts: tuple[int, ...], rank: int, ranks: int) -> list[range]:

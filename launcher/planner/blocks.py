@@ -187,9 +187,12 @@ def _imitate_tensor_parallelism(block: nn.Module, plan: ParallelPlan, degree: in
     styles = {name: style for name, style in (plan.tensor or {}).items() if find(block, name)}
     for name, style in styles.items():
         linear, dim = block.get_submodule(name), int(style == "rowwise")
-        for key, weight in list(linear.named_parameters(recurse=False)):
-            if weight.ndim > dim:
-                setattr(linear, key, nn.Parameter(weight.chunk(degree, dim)[0], weight.requires_grad))
+        whole = "lora_B" if style == "rowwise" else "lora_A"
+        for key, weight in list(linear.named_parameters()):
+            if weight.ndim > dim and not key.startswith(whole):
+                path, _, own = key.rpartition(".")
+                part = nn.Parameter(weight.chunk(degree, dim)[0], weight.requires_grad)
+                setattr(linear.get_submodule(path), own, part)
         if style == "rowwise":
             linear.register_forward_hook(scatter)
     for layer in {name.rpartition(".")[0] for name, style in styles.items() if style == "colwise"}:

@@ -18,6 +18,7 @@ from launcher.checkpoint.state import Progress
 from launcher.common import compat
 from launcher.common.errors import RunError, UsageError
 from launcher.common.messages import reader_may_quit
+from launcher.config.model import TeacherConfig
 from launcher.config.rollout import RolloutConfig
 from launcher.config.schema import Config, TrainConfig
 from launcher.config.step import ObjectiveConfig, OptimConfig
@@ -27,7 +28,14 @@ from launcher.parallel.precision import DTYPES
 from launcher.parallel.world import World
 from launcher.planner.blocks import spec_without_data
 from launcher.planner.cluster import GIB, Cluster, present_device
-from launcher.planner.search import OFFLOADS, Candidate, Planner, cheapest_change, quicker_than_offload
+from launcher.planner.search import (
+    OFFLOADS,
+    Candidate,
+    Planner,
+    cheapest_change,
+    memory_saving_change,
+    quicker_than_offload,
+)
 from launcher.planner.strategy import Strategy
 from launcher.rollouts.memory import SamplingMemory
 from launcher.train.model import shard_model
@@ -85,16 +93,20 @@ def _print_candidates(planner: Planner, candidates: list[Candidate]) -> None:
         print(
             f"\nThese settings fit only by offload. The run is quicker with {_describe(*change)}.", flush=True
         )
+    elif candidates[0].strategy.offloads_state:
+        change = memory_saving_change(planner, candidates[0].strategy.shape.size)
+        if change:
+            print(f"\nThe weights fit only by offload. They stay on the devices with {_describe(*change)}.")
 
 
 def _describe_sampling(planner: Planner, strategy: Strategy) -> str:
     """Return what the tables leave out for online RL, and how the first entry would sample."""
-    cluster, shape, parameters = planner.cluster, strategy.shape, list(planner.spec.network.parameters())
-    sizes = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
+    cluster, teacher = planner.cluster, planner.teacher.spec if planner.teacher else None
     memory = SamplingMemory.choose(
         strategy.config,
-        sizes,
-        shape.size // shape.replicate,
+        planner.spec,
+        teacher,
+        strategy.shape,
         planner.traces.dtype,
         cluster.device_type,
         cluster.memory,
@@ -129,9 +141,11 @@ def _offload_name(config: Config) -> str:
 
 def _heading(planner: Planner, world: int) -> str:
     cluster, train = planner.cluster, planner.config.train
+    teacher = f"Teacher:  {planner.teacher.size:,} parameters\n" if planner.teacher else ""
     return (
         f"Model:    {planner.partition.size:,} parameters, computing in "
         f"{str(planner.traces.dtype).removeprefix('torch.')}\n"
+        f"{teacher}"
         f"Batch:    {train.largest_batch:,} rows of {train.seq_len:,} tokens\n"
         f"Devices:  {world} × {cluster.gpu.name}, {cluster.per_node} to a node; "
         f"tensors may take {_gib(planner.budget)} of each one's {_gib(cluster.memory)} GiB\n"
@@ -212,6 +226,10 @@ def _nothing_fits(planner: Planner, world: int) -> str:
     change = cheapest_change(planner, world)
     if change:
         lines.append(f"It fits these devices with {_describe(*change)}.")
+    saving = memory_saving_change(planner, world)
+    if saving:
+        lines.append(f"It {'also ' if change else ''}fits them with {_describe(*saving)}.")
+        change = change or saving
     # Once a change of settings is known to fit, a far larger cluster is no useful advice.
     smallest = planner.smallest_world(above=world, most=_MOST_GROWTH * world if change else _LARGEST_WORLD)
     if smallest:
@@ -293,6 +311,7 @@ def _fake_step(strategy: Strategy, rank: int) -> None:
         train=replace(config.train, compile=False),
         objective=ObjectiveConfig(),
         rollout=RolloutConfig(),
+        teacher=TeacherConfig(),
         optim=OptimConfig() if config.optim.name == "custom" else config.optim,
     )
     assert dist.group.WORLD is not None

@@ -69,6 +69,8 @@ def host_memory(strategy: Strategy, stage: StageParameters, activations: float) 
             else strategy.partition.pinning_overhead(strategy.shards * strategy.shape.tp)
         )
         offload += rounding * (state.weights + state.gradients) + state.reference + state.optimizer
+    if strategy.teacher:
+        offload += strategy.teacher.host_bytes(strategy)
     checkpoint = 0.0
     if config.checkpointing.mode == "async":
         checkpoint = state.weights - state.lora_base + state.reference + state.optimizer
@@ -133,7 +135,7 @@ class _Fsdp:
             return
         self.prefetch(range(index, index + 1))
         self.release_gather()
-        self.gathered[index] = int(self.units[index].total * self.strategy.itemsize)
+        self.gathered[index] = int(self.strategy.gathered_bytes(self.units[index]))
         self.counter.add("parameters", self.gathered[index])
         if index in self.arriving:
             self.arriving.remove(index)
@@ -192,7 +194,7 @@ class _Fsdp:
         self.last_reduction = 0
 
     def _arriving_bytes(self, index: int) -> int:
-        return int(self.sent.get(index, Count()).total * self.strategy.itemsize)
+        return int(self.strategy.gathered_bytes(self.sent.get(index, Count())))
 
 
 class _Replay:
@@ -242,6 +244,11 @@ class _Replay:
             self.counter.add("parameters", state.weights + state.reference)
             self.counter.add("optimizer", state.optimizer)
         self.counter.add("buffers", self._offload_traffic())
+        teacher = self.strategy.teacher
+        if teacher:
+            self.counter.add("parameters", teacher.resident_bytes(self.strategy, self.stage.is_last))
+            self.counter.add("activations", teacher.hidden_bytes(self.strategy) if self.stage.is_last else 0)
+            self.counter.add_briefly("buffers", teacher.pass_bytes(self.strategy))
 
     def _pipeline(self) -> None:
         """Replay a pipelined step. Weights and gradients stay unsharded, and each transfer has a buffer."""
@@ -317,7 +324,9 @@ class _Replay:
     def _footprint(self, layer: Layer) -> Footprint:
         strategy = self.strategy
         if layer.block is not None:
-            return strategy.block(layer.block).footprint(strategy.tokens)
+            traced = strategy.block(layer.block).footprint(strategy.tokens)
+            dequantized = strategy.partition.largest_quantized * strategy.itemsize  # one weight at a time
+            return Footprint(traced.kept, traced.forward + dequantized, traced.backward + dequantized)
         # Under tensor parallelism, the embedding's gradient is computed unsharded and then split.
         embedding, table = strategy.partition.embedding, (layer.unit + layer.in_root).trained
         hidden, gradient = strategy.hidden_bytes, table
@@ -357,6 +366,8 @@ class _Replay:
             transient = logits * 2 * wide
         elif wide != 4:
             transient += logits * 2 * wide
+        if strategy.teacher:  # its logits, and uncompiled the terms of the divergence in fp32
+            transient += logits * (wide if strategy.traces.compiled else 5 * 4)
         if narrow != 4:
             transient = max(transient, gradient * narrow)
         return held + transient
@@ -366,7 +377,7 @@ class _Replay:
         ways = self.strategy.reshard_policy.reshard_after_forward
         if isinstance(ways, bool):
             return 0
-        return self.fsdp.units.get(index, Count()).total * self.strategy.itemsize / ways
+        return self.strategy.gathered_bytes(self.fsdp.units.get(index, Count())) / ways
 
     def _offload_traffic(self) -> float:
         """Return the bytes of activations on their way to the host, or prefetched back from it."""

@@ -3,7 +3,9 @@
 import copy
 import math
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from importlib.util import find_spec
 from itertools import product
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -19,7 +21,9 @@ from launcher.planner.cluster import GIB, Cluster
 from launcher.planner.memory import peak_memory
 from launcher.planner.speed import estimate_speed
 from launcher.planner.strategy import Partition, Strategy
+from launcher.planner.teacher import TeacherCosts
 from launcher.train.model import check_techniques
+from launcher.train.teacher import open_teacher
 
 OFFLOADS = {
     "none": OffloadConfig(),
@@ -108,6 +112,10 @@ class Planner:
         self.spec = spec_without_data(config)
         check_techniques(self.spec, config, MeshShape())
         self.traces, self.partition = BlockTraces(self.spec, config, cluster), Partition(self.spec, config)
+        teacher = open_teacher(config)
+        self.teacher = TeacherCosts(teacher) if teacher else None
+        if teacher:
+            self.traces.flops = teacher.added_to(self.traces.flops)
         self.budget = int(cluster.memory * (1 - config.plan.reserve))
 
     def with_config(self, config: Config, stated: Collection[str]) -> "Planner":
@@ -196,7 +204,7 @@ class Planner:
         reshard_policy = ReshardPolicy.choose(
             config, shape, self.partition.size, self.cluster.memory, self.partition.expert_size
         )
-        return Strategy(config, shape, micro_shape, reshard_policy, self.traces, self.partition)
+        return Strategy(config, shape, micro_shape, reshard_policy, self.traces, self.partition, self.teacher)
 
     def evaluate(self, shape: MeshShape) -> Candidate:
         """Return the estimates for the config as it is, on this mesh."""
@@ -206,8 +214,8 @@ class Planner:
     def _mesh(self) -> MeshConfig:
         """The mesh's config, with `auto` for every degree that the user did not state."""
         free: dict[str, Any] = {name: "auto" for name in DIMENSIONS if f"mesh.{name}" not in self.stated}
-        if self.config.lora.rank:
-            free |= {"tp": 1, "pp": 1}
+        if self.config.quantized_key:
+            free["tp"] = 1
         if self.config.objective.samples_rollouts:
             free["pp"] = 1
         return replace(self.config.mesh, **free, planned=True)
@@ -227,6 +235,8 @@ class Planner:
             self.partition.stages(1, shape.pp)
             reshard = self.strategy(config, shape).reshard_policy.reshard_after_forward
             check_techniques(self.spec, config, shape)
+            if self.teacher:
+                self.teacher.check(shape)
             if config.fsdp.shard_dim != "first":
                 choose_placements(self.spec.network, config.fsdp.shard_dim, shape.shard * shape.cp, reshard)
         except UsageError as refusal:
@@ -297,6 +307,30 @@ def cheapest_change(planner: Planner, world: int) -> tuple[list[str], Candidate]
         if without:
             keys, candidate = keys.difference(cheaper), without
     return _differences(planner, candidate, keys), candidate
+
+
+def memory_saving_change(planner: Planner, world: int) -> tuple[list[str], Candidate] | None:
+    """Return the mildest change to how frozen weights are held with which the run fits, and its candidate.
+
+    Quantisation changes the result, so the search itself never chooses it.
+    """
+    config = planner.config
+    changes: list[tuple[str, dict[str, Any]]] = []
+    can_quantize = config.mesh.tp in (1, "auto") and find_spec("bitsandbytes") is not None
+    if config.mesh.tp == "auto" and can_quantize:
+        config = replace(config, mesh=replace(config.mesh, tp=1))
+    if config.teacher.path and not config.teacher.offload and planner.cluster.is_gpu:
+        changes.append(("teacher.offload=true", {"teacher": replace(config.teacher, offload=True)}))
+    if config.teacher.path and not config.teacher.quantize and can_quantize:
+        changes.append(("teacher.quantize=nf4", {"teacher": replace(config.teacher, quantize="nf4")}))
+    if config.lora.rank and not config.lora.quantize and can_quantize:
+        changes.append(("lora.quantize=nf4", {"lora": replace(config.lora, quantize="nf4")}))
+    for override, sections in changes:
+        with suppress(UsageError):
+            best = Planner(replace(config, **sections), planner.cluster, planner.stated).best(world)
+            if best and not best.strategy.config.offload.parameters:
+                return [override], best
+    return None
 
 
 def quicker_than_offload(planner: Planner, best: Candidate) -> tuple[list[str], Candidate] | None:

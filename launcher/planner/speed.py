@@ -69,6 +69,8 @@ def _stage_speed(strategy: Strategy, stage: StageParameters) -> Speed:
             exposed += seconds
 
     hidden += 2 * count * sum(n * strategy.offloaded_bytes(kind) for kind, n in kinds.items()) / _HOST_LINK
+    if strategy.teacher and strategy.config.teacher.offload:
+        hidden += strategy.teacher.gathered_per_step(strategy) / strategy.shards / _HOST_LINK
     busy = compute + exposed + hidden - min(_OVERLAP * hidden, compute)
     bubble = (shape.pp - 1) / (count * strategy.stages_per_rank)
     return Speed(busy * (1 + bubble) + _offload_seconds(strategy, stage), round(inside), round(between))
@@ -89,6 +91,8 @@ def _compute_seconds(strategy: Strategy, stage: StageParameters, kinds: Counter[
         # The backward pass is five matmuls to the forward's two.
         attention = 4 * trace.query_width * keys_seen * (trace.attention_passes + extra + 2.5)
         flops += blocks * (trace.flops + extra * trace.forward_flops + attention)
+    if strategy.teacher:
+        flops += strategy.teacher.flops_per_token / strategy.shape.tp / strategy.shape.pp
     rate = _EFFICIENCY * traces.cluster.peak_flops(traces.dtype)
     shortness = 1 / strategy.tokens + strategy.shape.tp / max(1, traces.spec.width)
     moe = traces.spec.moe
@@ -124,11 +128,14 @@ def _step_traffic(strategy: Strategy, stage: StageParameters, kinds: Counter[int
 
     def fsdp_bytes(count: Count) -> float:
         return (
-            count.total * strategy.itemsize * gathers + count.trained * strategy.reduce_itemsize * reductions
+            strategy.gathered_bytes(count) * gathers + count.trained * strategy.reduce_itemsize * reductions
         )
 
     dense, ways = fsdp_bytes(strategy.without_experts(stage).everything), strategy.expert_shards
     yield _Traffic(shards, shape.tp, dense * (1 - 1 / shards), units * (gathers + reductions), overlaps=True)
+    if strategy.teacher:
+        sent = strategy.teacher.gathered_per_step(strategy) * (1 - 1 / shards)
+        yield _Traffic(shards, shape.tp, sent, units * count, overlaps=True)
     if moe:
         experts = (fsdp_bytes(stage.everything) - dense) * (1 - 1 / ways)
         yield _Traffic(ways, shape.ep, experts, units * (gathers + reductions), overlaps=True)

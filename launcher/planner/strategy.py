@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+from typing import TYPE_CHECKING
 
 from torch import nn
 
 from launcher.batching.micro_batcher import MicroBatchShape
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
+from launcher.kernels.nf4 import BYTES_PER_VALUE
 from launcher.modeling.spec import ModelSpec
 from launcher.optim.groups import choose_rates
 from launcher.parallel.fsdp import ReshardPolicy
@@ -20,6 +22,9 @@ from launcher.parallel.precision import DTYPES
 from launcher.planner.blocks import BlockTraces
 from launcher.planner.trace import Trace
 
+if TYPE_CHECKING:
+    from launcher.planner.teacher import TeacherCosts
+
 
 @dataclass(frozen=True)
 class Count:
@@ -28,15 +33,12 @@ class Count:
     total: float = 0
     trained: float = 0
     by_muon: float = 0
-    lora_base: float = 0  # held in the compute dtype
+    lora_base: float = 0  # frozen for good, and so not held in fp32 or saved
+    quantized: float = 0
+    quantized_base: float = 0  # those that are both
 
     def __add__(self, other: "Count") -> "Count":
-        return Count(
-            self.total + other.total,
-            self.trained + other.trained,
-            self.by_muon + other.by_muon,
-            self.lora_base + other.lora_base,
-        )
+        return Count(*(own + its for own, its in zip(vars(self).values(), vars(other).values(), strict=True)))
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ class Partition:
             named[name] for name, rates in choose_rates(spec, config.optim).items() if rates.by_muon
         }
         self.lora_base = {named[name] for name in spec.lora_base}
+        self.quantized = {named[name] for name in spec.quantized}
+        self.largest_quantized = max((parameter.numel() for parameter in self.quantized), default=0)
         self.in_units = _parameters(*choose_units(self.network, self.plan, config.fsdp))
         self.tied = _parameters(self.embedding) & _parameters(self.head)
         self.experts = _parameters(*self.plan.experts_of(self.network))
@@ -148,6 +152,12 @@ class Partition:
             sum(size for parameter, size in sizes if parameter.requires_grad),
             sum(size for parameter, size in sizes if parameter in self.by_muon),
             sum(size for parameter, size in sizes if parameter in self.lora_base),
+            sum(size for parameter, size in sizes if parameter in self.quantized),
+            sum(
+                size
+                for parameter, size in sizes
+                if parameter in self.quantized and parameter in self.lora_base
+            ),
         )
 
 
@@ -176,6 +186,7 @@ class Strategy:
     reshard_policy: ReshardPolicy
     traces: BlockTraces
     partition: Partition
+    teacher: "TeacherCosts | None" = None
 
     @property
     def shards(self) -> int:
@@ -195,15 +206,20 @@ class Strategy:
 
     def state_bytes(self, stage: StageParameters) -> StateBytes:
         count, fp32 = self.stored(stage).everything, 4 / self.shards
-        saved = fp32 * (count.total - count.lora_base)
-        lora_base = self.itemsize * count.lora_base / self.shards
+        in_fp32 = count.total - count.lora_base - (count.quantized - count.quantized_base)
+        saved = fp32 * in_fp32 + BYTES_PER_VALUE * (count.quantized - count.quantized_base) / self.shards
+        lora_base = self.gathered_bytes(Count(count.lora_base, quantized=count.quantized_base)) / self.shards
         return StateBytes(
             weights=saved + lora_base,
             lora_base=lora_base,
-            reference=saved if self.config.objective.needs_reference else 0,
+            reference=fp32 * in_fp32 if self.config.objective.needs_reference else 0,
             gradients=fp32 * count.trained,
             optimizer=fp32 * (2 * count.trained - count.by_muon),
         )
+
+    def gathered_bytes(self, count: Count) -> float:
+        """Return the bytes of these parameters in the form in which FSDP gathers them."""
+        return (count.total - count.quantized) * self.itemsize + count.quantized * BYTES_PER_VALUE
 
     @property
     def offloads_state(self) -> bool:

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
+from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
+from launcher.kernels.nf4 import BYTES_PER_VALUE
+from launcher.modeling.spec import ModelSpec
 
 _MOST_SEQUENCES = {"cpu": 64, "cuda": 512}
 _CACHE_SHARE = 0.5  # of what is free. A cache that grows is held twice for a moment
@@ -22,26 +25,30 @@ class SamplingMemory:
     def choose(
         cls,
         config: Config,
-        sizes: tuple[int, int],
-        ranks: int,
+        spec: ModelSpec,
+        teacher: ModelSpec | None,
+        shape: MeshShape,
         dtype: torch.dtype,
         device_type: str,
         memory: int,
     ) -> "SamplingMemory":
-        """`sizes` count all parameters and the trained ones. `ranks` share one copy of them."""
-        (size, trained), rollout = sizes, config.rollout
-        is_offloaded = config.offload.parameters and device_type != "cpu"
-        # fp32 weights, two moments, and any reference.
-        state = 4 * size + (12 if config.objective.needs_reference else 8) * trained
-        if config.lora.rank:
-            state -= (4 - dtype.itemsize) * (size - trained)
+        rollout, ranks, is_gpu = config.rollout, shape.size // shape.replicate, device_type != "cpu"
+        size = sum(parameter.numel() for parameter in spec.network.parameters())
+        trained = sum(parameter.numel() for parameter in spec.network.parameters() if parameter.requires_grad)
+        is_offloaded = config.offload.parameters and is_gpu
+        # The weights, two moments, and any reference.
+        state = _held_bytes(spec, dtype) + (12 if config.objective.needs_reference else 8) * trained
         free = memory - (0 if is_offloaded else state / ranks)
-        is_held = ranks == 1 and not is_offloaded and (dtype == torch.float32 or bool(config.lora.rank))
-        weights = 0 if is_held else size * dtype.itemsize
+        if teacher and not (config.teacher.offload and is_gpu):
+            free -= _held_bytes(teacher, dtype) / ranks
+        has_dtype = (dtype == torch.float32 or bool(spec.lora_base)) and not spec.quantized
+        weights = 0 if ranks == 1 and has_dtype and not is_offloaded else size * dtype.itemsize
         each_token = rollout.gather == "each_token" or (rollout.gather == "auto" and weights > 0.6 * free)
         if each_token:
             weights = 0
-        prompts = min(1, 2 / config.objective.group_size) * (config.train.seq_len - rollout.max_tokens)
+        prompts = min(1, 2 / config.objective.samples_per_prompt) * (
+            config.train.seq_len - rollout.max_tokens
+        )
         own = 1 << (rollout.max_tokens - 1).bit_length()
         return cls(each_token, weights, free - weights, own + prompts, _MOST_SEQUENCES[device_type])
 
@@ -49,3 +56,11 @@ class SamplingMemory:
         """Return how many sequences to sample at a time."""
         fitting = int(_CACHE_SHARE * self.free / max(1, bytes_per_token * self.tokens))
         return max(1, min(self.most, fitting))
+
+
+def _held_bytes(spec: ModelSpec, dtype: torch.dtype) -> float:
+    """Return the bytes of the weights as all ranks together hold them."""
+    itemsizes = dict.fromkeys(spec.lora_base, float(dtype.itemsize)) | dict.fromkeys(
+        spec.quantized, BYTES_PER_VALUE
+    )
+    return sum(weight.numel() * itemsizes.get(name, 4) for name, weight in spec.network.named_parameters())

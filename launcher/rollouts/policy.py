@@ -68,6 +68,8 @@ class Policy:
                 partial(self._sample, [one for group in groups for one in group], sampler)
             )
         sampled = time.perf_counter()
+        if not self.rewards.functions:
+            return {"sampling_seconds": sampled - began}
         self.world.run_and_sync_errors(partial(self.rewards.score, groups, steps_done))
         return {"sampling_seconds": sampled - began, "reward_seconds": time.perf_counter() - sampled}
 

@@ -17,6 +17,7 @@ from launcher.config.keys import Trait, traits
 from launcher.config.parse import flatten
 from launcher.config.schema import Config, with_learning_rate
 from launcher.data.sequences import TrainData
+from launcher.parallel.world import World
 from launcher.rollouts.packing import PackedRollouts
 from launcher.rollouts.policy import Policy
 from launcher.rollouts.rewards import has_signal
@@ -31,7 +32,6 @@ log = logging.getLogger(__name__)
 
 class RolloutSource(BatchSource):
     def __init__(self, data: TrainData, policy: Policy, batcher: MicroBatcher, fixes_shape: bool) -> None:
-        """With `fixes_shape`, every micro-batch has as many sequences as those of `batcher`."""
         self.data, self.policy, self.batcher, self.fixes_shape = data, policy, batcher, fixes_shape
         self.config, self.world = policy.config, policy.world
         self.run = RunDirectory(str(self.config.run.dir))
@@ -50,19 +50,15 @@ class RolloutSource(BatchSource):
         groups = world.run_on_rank0(partial(self._saved, step, origin)) if self.may_replay else []
         self.may_replay, seconds = bool(groups), {}
         if not groups:
-            everything = begin_groups(prompts, places, config.objective.group_size)
+            everything = begin_groups(prompts, places, config.objective.samples_per_prompt)
             own = [everything[place] for place in self.policy.share_of(places)]
             seconds = self.policy.complete(own, step, step - 1)
-            groups = [group for part in world.all_gather_object(own) for group in part]
-            groups.sort(key=lambda group: group[0].place)
+            groups = gather_groups(own, world)
             world.run_on_rank0(partial(self._save, step, origin, groups))
 
-        packed = PackedRollouts(groups, config, self.batcher.spec)
-        micro_rows = self.batcher.micro_rows if self.fixes_shape else None
-        batcher = MicroBatcher(config, self.batcher.mesh, self.batcher.spec, len(packed), micro_rows)
-        batch = batcher.cut(packed.take(batcher.rows), world.host_group)
-        metrics = summarise(groups)
-        metrics.add("no_signal_share", sum(not has_signal(group) for group in groups), len(groups))
+        batch, metrics = batch_of_rollouts(groups, self.batcher, self.fixes_shape), summarise(groups)
+        if config.objective.rewards:
+            metrics.add("no_signal_share", sum(not has_signal(group) for group in groups), len(groups))
         return replace(batch, metrics=metrics.means() | seconds)
 
     def _saved(self, step: int, origin: str) -> list[Group]:
@@ -82,7 +78,7 @@ class RolloutSource(BatchSource):
                     "The saved rollouts from step %d on came from other settings, and are not used.", step
                 )
                 return []
-            if len(samples) != config.train.batch_at(step) * config.objective.group_size:
+            if len(samples) != config.train.batch_at(step) * config.objective.samples_per_prompt:
                 raise UsageError(
                     f"{run.rollouts_file(step)} lacks samples; delete it to sample that step again."
                 )
@@ -100,6 +96,23 @@ class RolloutSource(BatchSource):
             if self.config.checkpointing.mode != "none":
                 outdated = min(outdated, max(self.run.checkpoints(), default=0))
             prune_rollouts(self.run, outdated)
+
+
+def gather_groups(own: list[Group], world: World) -> list[Group]:
+    """Return every rank's groups, in the order of their prompts. Collective."""
+    groups = [group for part in world.all_gather_object(own) for group in part]
+    return sorted(groups, key=lambda group: group[0].place)
+
+
+def batch_of_rollouts(groups: Sequence[Group], batcher: MicroBatcher, fixes_shape: bool) -> Batch:
+    """Pack a global batch of rollouts, and return this rank's part. Collective.
+
+    With `fixes_shape`, every micro-batch has as many sequences as those of `batcher`.
+    """
+    packed = PackedRollouts(groups, batcher.config, batcher.spec)
+    micro_rows = batcher.micro_rows if fixes_shape else None
+    batcher = MicroBatcher(batcher.config, batcher.mesh, batcher.spec, len(packed), micro_rows)
+    return batcher.cut(packed.take(batcher.rows), batcher.mesh.world.host_group)
 
 
 def as_groups(samples: list[dict[str, Any]]) -> list[Group]:

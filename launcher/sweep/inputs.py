@@ -39,7 +39,7 @@ class InputHashes:
             code = fingerprints.code_fingerprints(config)
             found = {_name(key, target): code[key] for key, target in targets.items()}
         models = {"model.path": config.model.path, "data.tokenizer": config.data.tokenizer}
-        models["data.chat_template"] = config.data.chat_template
+        models |= {"data.chat_template": config.data.chat_template, "teacher.path": config.teacher.path}
         for key, path in models.items():
             if not path:
                 continue

@@ -11,6 +11,7 @@ from operator import attrgetter
 from typing import Any
 
 from launcher.common.errors import UsageError
+from launcher.config.step import DISTILL_KEYS
 from launcher.storage import journal
 from launcher.storage.files import Location, write_atomically
 from launcher.storage.rundir import Result, RunDirectory
@@ -28,7 +29,7 @@ TOKENIZER_KEYS = (
     "data.special_tokens",
 )
 _OBJECTIVES_THAT_LOG = {
-    "eval_cross_entropy": {"lm", "custom"},
+    "eval_cross_entropy": {"lm", "distill", "custom"},
     "eval_bits_per_byte": {"lm"},
     _ACCURACY: {"dpo"},
     _REWARD: {"grpo"},
@@ -40,7 +41,11 @@ _READING_KEYS = (
 )
 _SOURCE_KEYS = ("data.source", "data.path", "data.mix", "data.split")
 _SPLITTING_KEYS = ("data.eval_fraction", "data.eval_max_tokens", "data.eval_seed", "data.streaming")
-_LOSS_KEYS = ("objective.name", "objective.loss", "objective.beta", "objective.gamma", "objective.target")
+_LOSS_KEYS = (
+    *("objective.name", "objective.loss", "objective.beta", "objective.gamma", "objective.target"),
+    *(f"objective.{key}" for key in DISTILL_KEYS),
+    *("teacher.path", "teacher.revision", "teacher.quantize"),
+)
 _REWARD_KEYS = ("objective.rewards", "rollout.target")
 _UNRANKED = "add sweep.objective=none to run them without a ranking"
 

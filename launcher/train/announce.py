@@ -12,6 +12,7 @@ from launcher.config.schema import Config, describe_learning_rate
 from launcher.generation.model import LoadedModel
 from launcher.modeling.lora.updates import TOKEN_UPDATE
 from launcher.modeling.moe import MoeSpec
+from launcher.modeling.spec import ModelSpec
 from launcher.parallel.world import World
 from launcher.storage.rundir import Result, RunDirectory
 from launcher.train.model import ShardedModel
@@ -36,7 +37,8 @@ def log_start(config: Config, model: ShardedModel, start: StartingPoint, length:
     for line in (
         f"Run:    {config.run.dir}",
         f"Mesh:   {model.mesh.shape.describe(config.mesh)} on {ranks}",
-        f"Model:  {size} parameters, computing in {compute}",
+        f"Model:  {size} parameters{_describe_quantized(model.spec)}, computing in {compute}",
+        *_describe_teacher(model),
         *_describe_batches(model.batcher, start.checkpoint.progress.step + 1 if start.checkpoint else 1),
         *length,
         f"Optim:  {config.optim.name}, {describe_learning_rate(config, model.spec.width)}",
@@ -47,12 +49,24 @@ def log_start(config: Config, model: ShardedModel, start: StartingPoint, length:
         log.info("%s", line)
 
 
+def _describe_quantized(spec: ModelSpec) -> str:
+    return f", {spec.quantized_size():,} of them in 4 bits" if spec.quantized else ""
+
+
+def _describe_teacher(model: ShardedModel) -> list[str]:
+    if not model.teacher:
+        return []
+    teacher = model.teacher.teacher
+    return [f"Teacher: {teacher.name}, {teacher.size:,} parameters{_describe_quantized(teacher.spec)}"]
+
+
 def _describe_batches(batcher: MicroBatcher, first_step: int) -> list[str]:
     def describe(step: int) -> str:
         own, config = batcher.of_step(step), batcher.config
         if config.objective.samples_rollouts:
-            samples = f"{config.objective.group_size} samples of up to {config.rollout.max_tokens} tokens"
-            return f"{counted(own.global_batch, 'prompt')}, each with {samples}"
+            samples = counted(config.objective.samples_per_prompt, "sample")
+            prompts = counted(own.global_batch, "prompt")
+            return f"{prompts}, each with {samples} of up to {config.rollout.max_tokens} tokens"
         turns = f"{own.micro_rows} at a time, {counted(own.count, 'time')} a step"
         return f"{counted(own.global_batch, 'row')} of {own.seq_len} tokens; a rank takes {turns}"
 
@@ -90,11 +104,7 @@ def log_summary(config: Config, result: Result, world: World) -> None:
     else:
         log.info("Stopped by %s after step %d. The run is in %s", result.reason, result.step, path)
     if result.best_step not in (None, result.step):
-        best = (
-            "validation reward was highest"
-            if config.objective.samples_rollouts
-            else "held-out loss was lowest"
-        )
+        best = "validation reward was highest" if config.objective.rewards else "held-out loss was lowest"
         log.info("The %s at step %d.", best, result.best_step)
         if world.is_main and result.best_step in RunDirectory(path).checkpoints():
             log.info("To export that step: python -m launcher export %s OUT_DIR --best", shlex.quote(path))

@@ -1,6 +1,5 @@
 """Building a sharded model from a config, and loading its weights, for training and for evaluation."""
 
-from collections.abc import Callable
 from functools import partial
 
 from launcher.checkpoint.state import Checkpoint
@@ -8,15 +7,13 @@ from launcher.checkpoint.weights import load_parameters
 from launcher.common.progress import working
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
-from launcher.modeling.build import build_spec
-from launcher.modeling.spec import ModelSpec
+from launcher.modeling.build import Build, build_spec
+from launcher.objectives.teacher import Teacher
 from launcher.parallel.fsdp import device_memory
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.world import World
 from launcher.train.init_from import load_stage
 from launcher.train.model import ShardedModel, shard_model
-
-Build = Callable[[Config, int], ModelSpec]  # from the config and the size of the vocabulary
 
 
 def fit_mesh(config: Config, world: World) -> MeshShape:
@@ -38,6 +35,7 @@ def load_weights(
         checkpoint.load_states(model.objective.states())
     else:
         model.objective.begin()
+    model.objective.load_frozen_weights()
 
 
 def build_model(
@@ -46,6 +44,7 @@ def build_model(
     shape: MeshShape,
     vocab_size: int,
     build: Build = build_spec,
+    teacher: Teacher | None = None,
 ) -> ShardedModel:
     """Return the config's model on a mesh of that shape, with its weights not yet loaded. Collective."""
     with working():
@@ -53,4 +52,4 @@ def build_model(
     if spec.moe:
         shape = config.mesh.with_experts(shape, spec.moe.experts)
     mesh = Mesh(shape, world)
-    return world.run_and_sync_errors(partial(shard_model, spec, config, mesh, device_memory(world)))
+    return world.run_and_sync_errors(partial(shard_model, spec, config, mesh, device_memory(world), teacher))

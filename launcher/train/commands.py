@@ -25,6 +25,7 @@ from launcher.train.agreement import check_agreement
 from launcher.train.building import build_model, fit_mesh, load_weights
 from launcher.train.evaluation import score_with_tasks, validate
 from launcher.train.health import Watchdog
+from launcher.train.teacher import open_teacher
 from launcher.train.vocabulary import fixed_vocab_size
 
 
@@ -61,7 +62,8 @@ def _validate(
     if spec.no_packing_reason and config.data.packing == "auto":  # it would mix the examples of a sequence
         config = replace(config, data=replace(config.data, packing="none"))
         validation = replace(validation, packing="none")
-    model = build_model(config, world, fit_mesh(config, world), vocab_size or 0, lambda *_: spec)
+    teacher = open_teacher(config, world)
+    model = build_model(config, world, fit_mesh(config, world), vocab_size or 0, lambda *_: spec, teacher)
     world.run_and_sync_errors(partial(load_weights, model, checkpoint))
     return validate(model, validation, checkpoint.progress.step if checkpoint else 0)
 

@@ -14,7 +14,7 @@ from launcher.checkpoint.changes import check_same_shape, check_same_source
 from launcher.checkpoint.components import Buffers, load_buffers
 from launcher.checkpoint.state import Checkpoint
 from launcher.checkpoint.tensors import Reader
-from launcher.checkpoint.weights import load_parameters
+from launcher.checkpoint.weights import load_parameters, read_saved
 from launcher.common import progress
 from launcher.common.errors import UsageError
 from launcher.config.mesh import MeshConfig
@@ -25,8 +25,9 @@ from launcher.config.step import OptimConfig
 from launcher.config.stored import as_stage_of, continues_adapters
 from launcher.modeling.build import build_spec
 from launcher.modeling.init import Grown, grown_dim
-from launcher.modeling.lora.updates import TOKEN_UPDATE
+from launcher.modeling.lora.updates import ADAPTER_ENDINGS, TOKEN_UPDATE, base_name
 from launcher.modeling.moe import trained_balance
+from launcher.modeling.quantized import Quantized
 from launcher.modeling.spec import ModelSpec, Region, Weights, canonical_names, fill, stored_buffers
 from launcher.parallel.mesh import Mesh
 from launcher.train.vocabulary import check_same_vocabulary
@@ -135,13 +136,11 @@ class SourceModel:
 
     def weights_for(self, spec: ModelSpec) -> Weights:
         """Return the initial weights of `spec`: the merged ones of the source, and any new adapters."""
-        from launcher.modeling.lora.inject import base_name
-
         names = {base_name(name): name for name in canonical_names(self.spec.network)}
         shapes = {name: tuple(parameter.shape) for name, parameter in spec.network.named_parameters()}
 
         def weights(name: str, region: Region) -> Tensor:
-            if _is_adapter(name):
+            if name.endswith(ADAPTER_ENDINGS):
                 return spec.weights(name, region)
             stored = names.get(base_name(name))
             shape = stored and tuple(self.spec.network.get_parameter(stored).shape)
@@ -152,7 +151,7 @@ class SourceModel:
                 return Grown(partial(self._merged, stored), shapes[name], dim, size).read(region)
             raise UsageError(f"{self.checkpoint.path} has no {name} of the shape {shapes[name]}.")
 
-        return weights
+        return Quantized(weights, spec.quantized)
 
     def token_update(self, name: str, region: Region) -> Tensor:
         """Return the trained update of the source's tokens, followed by zeros for those of the new stage."""
@@ -163,10 +162,12 @@ class SourceModel:
         return update[region]
 
     def _merged(self, name: str, region: Region) -> Tensor:
+        base = self._read(name, region)
+        if not self.lora.rank:
+            return base
         from launcher.exporting.lora import lora_update
 
-        base = self._read(name, region)
-        update = lora_update(self.spec.network, name, self._read_full, self.lora) if self.lora.rank else None
+        update = lora_update(self.spec.network, name, self._read_full, self.lora)
         return base if update is None else base + update[region]
 
     def _read_full(self, name: str) -> Tensor:
@@ -176,14 +177,8 @@ class SourceModel:
         name = self._first_names[name]
         if name in self.spec.lora_base:
             return self.spec.weights(name, region)
-        return self.reader.read_region(f"model.{name}", region)
+        return read_saved(self.spec, self.reader, name, region)
 
     @cached_property
     def _first_names(self) -> dict[str, str]:
         return canonical_names(self.spec.network)
-
-
-def _is_adapter(name: str) -> bool:
-    from launcher.modeling.lora.updates import ADAPTER_ENDINGS
-
-    return name.endswith(ADAPTER_ENDINGS)

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,8 +16,11 @@ from launcher.common import compat
 from launcher.common.errors import UsageError
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
+from launcher.kernels.nf4 import PACKED
+from launcher.modeling.quantized import hold_packed
 from launcher.modeling.spec import ModelSpec, allocate, canonical_names, stored_buffers
 from launcher.objectives.base import LossFunction, build_objective
+from launcher.objectives.teacher import ShardedTeacher, Teacher, about_teacher
 from launcher.optim.groups import choose_rates
 from launcher.parallel import fsdp, precision
 from launcher.parallel.branches import CallOrder, UnusedParameters
@@ -36,7 +40,14 @@ from launcher.train.stage import Stage
 class ShardedModel:
     """This rank's part of a model. Its weights are allocated, and have no values until they are loaded."""
 
-    def __init__(self, spec: ModelSpec, config: Config, batcher: MicroBatcher, memory: int) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        config: Config,
+        batcher: MicroBatcher,
+        memory: int,
+        teacher: Teacher | None = None,
+    ) -> None:
         """Shard the spec's network in place. `memory` is a device's, in bytes. Collective."""
         self.spec, self.config, self.batcher, self.mesh = spec, config, batcher, batcher.mesh
         self.dtype = compute_dtype(config.precision, self.mesh.device)
@@ -49,11 +60,11 @@ class ShardedModel:
         self.reshard_policy = fsdp.ReshardPolicy.choose(
             config, self.mesh.shape, self.size, memory, spec.expert_size()
         )
-        self.names = canonical_names(spec.network)
+        self.names = canonical_names(spec.network) | {name + PACKED: name + PACKED for name in spec.quantized}
         check_techniques(spec, config, self.mesh.shape)
         self.compiler = choose_compiler(config, spec.plan.blocks_of(spec.network), self.mesh)
         if self.compiler:
-            compat.allow_shapes(1 + len(config.train.batch_ramp))
+            compat.allow_shapes(1 + len(config.train.batch_ramp) + bool(teacher))
         self.rates = choose_rates(spec, config.optim)
         self.buffer_names = set(stored_buffers(spec.network))
         self.balancer = None
@@ -71,6 +82,9 @@ class ShardedModel:
             for name, parameter in stage.network.named_parameters()
         }
         self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
+        self.teacher: ShardedTeacher | None = None
+        if teacher:
+            self.teacher, self.flops = self._shard_teacher(teacher), teacher.added_to(self.flops)
         self.objective.attach(self)
         self.unused: UnusedParameters | None = None
         self.call_order: CallOrder | None = None
@@ -153,6 +167,13 @@ class ShardedModel:
             return micro_batch
         return micro_batch.trim(shape.tp)
 
+    def _shard_teacher(self, teacher: Teacher) -> ShardedTeacher:
+        spec, config = teacher.without_head(self.mesh.shape.tp), teacher.config
+        if self.mesh.shards == 1:  # a second copy would save no traffic
+            config = replace(config, fsdp=replace(config.fsdp, reshard_after_forward=True))
+        with about_teacher(teacher.name):
+            return ShardedTeacher(teacher, type(self)(spec, config, self.batcher, self.memory))
+
     def _build_stages(self) -> dict[int, Stage]:
         return {0: self._build_stage(self.spec.network, is_last=True)}
 
@@ -162,6 +183,7 @@ class ShardedModel:
         for name, parameter in network.named_parameters():
             if name in self.spec.lora_base:  # it never trains, so it needs no fp32 copy
                 parameter.data = parameter.data.to(self.dtype)
+        hold_packed(network, self.spec.quantized, self.dtype)
         stage = Stage(network, self.spec, self.objective, is_last=is_last, compile=self.compiler is not None)
         stage.tp_rank, stage.tp_size = mesh.tp.get_local_rank(), mesh.shape.tp
         if config.offload.activations:
@@ -215,22 +237,29 @@ class ShardedModel:
 class PipelinedModel(ShardedModel):
     """A model that is cut into pipeline stages, of which this rank holds one or more."""
 
-    def __init__(self, spec: ModelSpec, config: Config, batcher: MicroBatcher, memory: int) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        config: Config,
+        batcher: MicroBatcher,
+        memory: int,
+        teacher: Teacher | None = None,
+    ) -> None:
         from launcher.parallel.pipeline import Pipeline  # slow to import
 
-        super().__init__(spec, config, batcher, memory)
+        super().__init__(spec, config, batcher, memory, teacher)
         dtype = torch.float32 if spec.fp32_residual else self.dtype
         hidden = torch.empty(
             len(batcher.columns) // self.mesh.shape.tp, spec.width, dtype=dtype, device="meta"
         )
         # The first stage and the last each hold a tied embedding, and keep them equal by equal updates.
-        self.tied = next((first for name, first in self.names.items() if name != first), "")
+        self.tied = sorted({first for name, first in self.names.items() if name != first})
         stages: dict[int, nn.Module] = dict(self.stages)
-        tied = self.parameters.get(self.tied)
+        tied = [self.parameters[name] for name in self.tied if name in self.parameters]
         self.pipeline = Pipeline(stages, self.mesh, hidden, tied)
 
     def copies(self, name: str) -> int:
-        return super().copies(name) * (2 if name == self.tied else 1)
+        return super().copies(name) * (2 if name in self.tied else 1)
 
     def _run_micro_batches(self, batch: Batch, scale: float, metrics: Metrics) -> None:
         inputs = [micro_batch.to(self.mesh.device) for micro_batch in batch.micro_batches]
@@ -247,10 +276,14 @@ class PipelinedModel(ShardedModel):
         }
 
 
-def shard_model(spec: ModelSpec, config: Config, mesh: Mesh, memory: int | None = None) -> ShardedModel:
+def shard_model(
+    spec: ModelSpec, config: Config, mesh: Mesh, memory: int | None = None, teacher: Teacher | None = None
+) -> ShardedModel:
     """Place a model on the mesh for training or evaluation. Collective."""
     kind = PipelinedModel if mesh.shape.pp > 1 else ShardedModel
-    return kind(spec, config, MicroBatcher(config, mesh, spec), memory or fsdp.device_memory(mesh.world))
+    return kind(
+        spec, config, MicroBatcher(config, mesh, spec), memory or fsdp.device_memory(mesh.world), teacher
+    )
 
 
 def check_techniques(spec: ModelSpec, config: Config, shape: MeshShape) -> None:
@@ -262,9 +295,8 @@ def check_techniques(spec: ModelSpec, config: Config, shape: MeshShape) -> None:
             f"objective={config.objective.name} puts two answers in a row. Use a model whose tokens "
             "meet only through the layout."
         )
-    is_packed = (
-        config.data.packing != "none" and not config.objective.samples_rollouts
-    )  # those pack as they may
+    # Rollouts are packed only where the model allows it.
+    is_packed = config.data.packing != "none" and not config.objective.samples_rollouts
     if spec.no_packing_reason and (shape.cp * shape.tp > 1 or is_packed):
         raise UsageError(
             f"{spec.no_packing_reason}, so it is exact only where each row is one document on one rank; "
@@ -279,13 +311,17 @@ def check_techniques(spec: ModelSpec, config: Config, shape: MeshShape) -> None:
         check_tensor_plan(spec.plan, shape.tp)
         if config.precision.fp8:
             raise UsageError("precision=fp8 does not combine with mesh.tp; use precision=bf16 or mesh.tp=1.")
-    if shape.ep > 1 or (config.mesh.ep != 1 and not config.mesh.planned):
-        if spec.moe is None:
-            raise UsageError("This model has no experts that can be spread; use mesh=fsdp, or mesh.ep=1.")
-        if spec.moe.experts % shape.ep:
-            raise UsageError(
-                f"mesh.ep={shape.ep} does not divide the model's {spec.moe.experts} experts; use a divisor."
-            )
+    is_trained = any(parameter.requires_grad for parameter in spec.network.parameters())  # and so no teacher
+    if (
+        spec.moe is None
+        and is_trained
+        and (shape.ep > 1 or (config.mesh.ep != 1 and not config.mesh.planned))
+    ):
+        raise UsageError("This model has no experts that can be spread; use mesh=fsdp, or mesh.ep=1.")
+    if spec.moe and spec.moe.experts % shape.ep:
+        raise UsageError(
+            f"mesh.ep={shape.ep} does not divide the model's {spec.moe.experts} experts; use a divisor."
+        )
     if config.precision.fp8:
         precision.check_fp8(spec.plan.blocks_of(spec.network))
     check_blocks(spec.plan.blocks_of(spec.network), config)

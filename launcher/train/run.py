@@ -27,15 +27,16 @@ from launcher.config.keys import traits
 from launcher.config.mesh import MeshShape
 from launcher.config.parse import flatten
 from launcher.config.schema import Config
-from launcher.config.step import GRPO_KEYS
+from launcher.config.step import DISTILL_KEYS, GRPO_KEYS
 from launcher.config.stored import remember_destinations
 from launcher.config.targets import import_callable
 from launcher.data.builder import Corpus
 from launcher.data.cache import digest
 from launcher.data.corpus import open_corpus, with_batch
 from launcher.data.remote.repository import with_pins
-from launcher.modeling.build import build_spec, with_adapter_keys, with_untied_head
+from launcher.modeling.build import Build, build_spec, with_adapter_keys, with_untied_head
 from launcher.modeling.spec import ModelSpec
+from launcher.objectives.teacher import Teacher
 from launcher.optim.schedule import resume_schedule
 from launcher.parallel.device import unused_gpu
 from launcher.parallel.precision import compute_dtype
@@ -50,7 +51,7 @@ from launcher.tracking.sinks import CONNECTING_SECONDS
 from launcher.tracking.tracker import Tracker
 from launcher.train.agreement import check_agreement, check_visible
 from launcher.train.announce import log_start, log_summary
-from launcher.train.building import Build, build_model, fit_mesh, load_weights
+from launcher.train.building import build_model, fit_mesh, load_weights
 from launcher.train.callbacks import Callback, as_callback, load_callback, stateful
 from launcher.train.evaluation import check_has_validation, check_tasks, score_at_end
 from launcher.train.faults import FailureRecorder
@@ -62,6 +63,7 @@ from launcher.train.length import describe_length, epoch_rows, resume_progress, 
 from launcher.train.loop import Loop, last_step
 from launcher.train.lora_tokens import with_token_ids
 from launcher.train.step import TrainStep, check_past_skips
+from launcher.train.teacher import open_teacher
 from launcher.train.vocabulary import choose_vocab_size, fixed_vocab_size, warn_of_added_tokens
 
 log = logging.getLogger(__name__)
@@ -164,12 +166,13 @@ class _Run:
             self.config = with_adapter_keys(self.config, world)
             self.shape = self.choose_mesh(self.config, world)
             fixed = world.run_and_sync_errors(partial(fixed_vocab_size, self.config))
+        teacher = self._open_teacher()
         self._prepare_data(start, fixed)
         validation = self._validation_hash(start)
         world.run_on_rank0(partial(check_changes, self.config, start, validation))
         vocab_size = self._settle_vocabulary(start, fixed or self.corpus.vocab_size)
 
-        model = build_model(self.config, world, self.shape, vocab_size, self.build)
+        model = build_model(self.config, world, self.shape, vocab_size, self.build, teacher)
         self.shape = model.mesh.shape
         train_step = TrainStep(model, self.config)
         config = self.config = replace(self.config, optim=train_step.config.optim)
@@ -227,6 +230,14 @@ class _Run:
                 self.config = world.run_and_sync_errors(partial(begin_stage, self.config, start.weights))
                 start = replace(start, notes=describe_stage(self.config, start.weights))
         return start
+
+    def _open_teacher(self) -> Teacher | None:
+        """Open any teacher, and keep the commit that a hub name stands for with the run."""
+        teacher = open_teacher(self.config, self.world, self.build)
+        if teacher:
+            pins = list(dict.fromkeys([*self.config.model.pins, *teacher.config.model.pins]))
+            self.config = replace(self.config, model=replace(self.config.model, pins=pins))
+        return teacher
 
     def _prepare_data(self, start: StartingPoint, vocab_size: int | None) -> None:
         """Open the data at the position to resume from, and work out the run's length in steps."""
@@ -286,6 +297,7 @@ class _Run:
         """Return a hash of what the validation loss is computed on, and of the objective that computes it."""
         objective = asdict(self.config.objective)
         objective["target"] = start.provenance["code"].get("objective.target")
+        distillation = {key: objective.pop(key) for key in DISTILL_KEYS}
         for key in ("z_loss", *GRPO_KEYS):  # which the validation loss leaves out
             del objective[key]
         if self.config.objective.samples_rollouts:  # then it is the reward of sampled completions
@@ -301,6 +313,8 @@ class _Run:
                 for entry in self.config.objective.reward_entries
             ]
             objective |= {"code": code, "rewards": rewards}
+        if self.config.teacher.path:
+            objective |= distillation
         data = self.corpus.validation
         return digest(data.fingerprint if data else None, objective)[:16]
 

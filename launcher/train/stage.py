@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -77,10 +77,9 @@ class Stage(nn.Module):
     def _logits(self, output: Tensor, batch: MicroBatch) -> Logits:
         head, vocabulary = find(self.network, self.head), None
         if (linear := base_linear(head)) is not None:
-            output, vocabulary = share_vocabulary(output, linear)
+            output, vocabulary = share_vocabulary(output, linear, update_weight(head))
         labelled = output.flatten(0, 1).index_select(0, batch.labelled)
-        if vocabulary and (update := update_weight(head)) is not None:
-            vocabulary = replace(vocabulary, update=update)
+        if vocabulary and vocabulary.update is not None:
             labelled = torch.cat([labelled, update_inputs(head, labelled)], dim=1)
         return Logits(labelled, vocabulary, batch.labels, self.options)
 

@@ -53,13 +53,18 @@ def check_same_vocabulary(config: Config, source: Checkpoint) -> None:
     # The source's own files may have been edited too, which the same name would hide.
     has_template_file = stored.get("chat_template") not in (None, "chatml")
     is_intact = before.identity == used["identity"] or has_template_file
-    if not is_intact or any(
-        now.decode([token]) != before.decode([token]) for token in range(before.vocab_size)
-    ):
+    if not is_intact or first_different_token(now, before, before.vocab_size) is not None:
         raise UsageError(
             f"The tokenizer {tokenizer_name(config)} is not the one that {source.path} was trained with, "
             f"which was {used['name']}. Leave out data.tokenizer, or set it to a copy of that one."
         )
+
+
+def first_different_token(one: Tokenizer, other: Tokenizer, count: int) -> int | None:
+    """Return the first id below `count` that the two tokenizers spell differently, or None."""
+    if one.identity == other.identity:
+        return None
+    return next((token for token in range(count) if one.decode([token]) != other.decode([token])), None)
 
 
 def earlier_tokenizer(config: Config, source: Checkpoint | None) -> Tokenizer:

@@ -7,6 +7,7 @@ rounding errors cannot build up from step to step, and a fault shows in the chec
 import math
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from tabulate import tabulate
@@ -20,12 +21,14 @@ from launcher.data.builder import DatasetBuilder
 from launcher.data.order.stream import ReaderGroup
 from launcher.data.remote.repository import with_pins
 from launcher.data.sequences import Sequences
+from launcher.kernels.nf4 import PACKED
 from launcher.parallel.device import random_state
 from launcher.rollouts.packing import PackedRollouts
 from launcher.rollouts.source import as_groups
 from launcher.storage.rollouts import read_rollouts
 from launcher.storage.rundir import RunDirectory
 from launcher.train.step import StepResult, norm_limit, remember_norm
+from launcher.train.teacher import open_teacher
 from launcher.train.vocabulary import fixed_vocab_size
 from launcher.verify.plain import PlainTrainer
 from launcher.verify.record import Recording, Snapshot
@@ -133,7 +136,8 @@ class _Comparison:
         self.tolerance = tolerance = TOLERANCES[precision]
         start = find_checkpoint(config.train.init_from) if config.train.init_from else None
         spec = build_reduced_spec(mesh.layers, config, mesh.vocab_size)
-        self.plain = PlainTrainer(spec, config, torch.device(mesh.device), start)
+        teacher = open_teacher(config, build=partial(build_reduced_spec, mesh.layers))
+        self.plain = PlainTrainer(spec, config, torch.device(mesh.device), start, teacher)
 
         self.report = report = Report()
         report.notes.append(f"{_describe_world(mesh)} in {precision}, against one plain process in float32.")
@@ -141,12 +145,14 @@ class _Comparison:
             report.notes.append(
                 f"The model is cut to {mesh.layers} of its {mesh.all_layers} layers (verify.layers)."
             )
+        if teacher:
+            report.notes.append(f"The teacher keeps at most as many layers as the student, {mesh.layers}.")
         if spec.moe and mesh.dtype != torch.float32:
             report.notes.append("Rounding sends a few tokens to other experts; precision=fp32 is sharper.")
         initial, self.batches = report.add("initial weights"), report.add("batches")
         self.loss = report.add("loss", tolerance.loss)
         self.sampler, self.loss_floor = None, 0.0
-        if config.objective.samples_rollouts:  # its loss is a sum of advantages, which may cancel
+        if config.objective.rewards:  # its loss is a sum of advantages, which may cancel
             self.sampler, self.loss_floor = report.add("sampler: log-probabilities", tolerance.gradient), 1.0
         self.norm = report.add("gradient norm", tolerance.gradient)
         self.gradients = {n: report.add(f"gradient of {n}", tolerance.gradient) for n in self.plain.trainable}
@@ -156,7 +162,7 @@ class _Comparison:
 
         weights = mesh.snapshot("weights", 0)
         for name, parameter in self.plain.parameters.items():
-            error = _tensor_error(weights.unsharded(name), self._in_stored_precision(name, parameter))
+            error = _tensor_error(self._weight(weights, name), self._in_stored_precision(name, parameter))
             self._note(initial, error, name, "before step 1")
         self._compare_replicas(weights, "before step 1")
 
@@ -207,6 +213,14 @@ class _Comparison:
         remember_norm(self.progress, norm)
         return norm > limit
 
+    def _weight(self, snapshot: Snapshot, name: str) -> Tensor:
+        """Return one of the mesh's weights, dequantised if the mesh holds it in 4 bits."""
+        form = self.plain.spec.quantized.get(name)
+        if form is None:
+            return snapshot.unsharded(name)
+        packed = snapshot.unsharded(name + PACKED).view(torch.float32)
+        return self._in_stored_precision(name, form.unpack(packed, torch.float32))
+
     def _in_stored_precision(self, name: str, tensor: Tensor) -> Tensor:
         """Round a frozen base weight under LoRA to the dtype in which the mesh holds it."""
         if name in self.plain.spec.lora_base:
@@ -237,10 +251,12 @@ class _Comparison:
         """Compare the updated weights, and then give the plain parameters the mesh's."""
         before, after = (self.mesh.snapshot("weights", step) for step in (result.step - 1, result.step))
         for name, parameter in self.plain.parameters.items():
-            found, expected = after.unsharded(name), self._in_stored_precision(name, parameter.cpu())
+            found, expected = self._weight(after, name), self._in_stored_precision(name, parameter.cpu())
             # Weights can be so much larger than their update that their own rounding hides it.
             rounding = torch.finfo(torch.float32).eps * _norm(expected)
-            change = max(_norm(expected - before.unsharded(name)), rounding / self.updates.tolerance, 1e-30)
+            change = max(
+                _norm(expected - self._weight(before, name)), rounding / self.updates.tolerance, 1e-30
+            )
             error = _norm(found - expected) / change
             self._note(self.updates, error, name, f"in the update of step {result.step}")
             parameter.copy_(found)
@@ -265,7 +281,7 @@ def _describe_world(recording: Recording) -> str:
 
 
 def _norm(tensor: Tensor) -> float:
-    return torch.linalg.vector_norm(tensor.detach(), dtype=torch.float64).item()
+    return torch.linalg.vector_norm(tensor.detach().double()).item()
 
 
 def _tensor_error(found: Tensor, expected: Tensor, floor: float = 0) -> float:

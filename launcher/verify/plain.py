@@ -19,8 +19,9 @@ from launcher.config.schema import Config, with_learning_rate
 from launcher.data.sequences import IGNORE, Sequences
 from launcher.kernels.scan import Kernel
 from launcher.modeling.spec import ModelSpec, allocate
-from launcher.objectives.base import Tokens, build_objective
+from launcher.objectives.base import LOGITS, TEACHER_LOGITS, Tokens, build_objective
 from launcher.objectives.reference import REFERENCE_LOGPROB
+from launcher.objectives.teacher import Teacher
 from launcher.optim.groups import choose_rates
 from launcher.optim.muon import orthogonalise
 from launcher.optim.optimizer import build_custom_optimizer, parameter_groups
@@ -82,7 +83,12 @@ class PlainTrainer:
     """Trains a model in one process with plain torch, as the reference for any mesh."""
 
     def __init__(
-        self, spec: ModelSpec, config: Config, device: torch.device, start: Checkpoint | None
+        self,
+        spec: ModelSpec,
+        config: Config,
+        device: torch.device,
+        start: Checkpoint | None,
+        teacher: Teacher | None = None,
     ) -> None:
         self.spec, self.optim, self.device = spec, with_learning_rate(config, spec.width).optim, device
         allocate(spec.network, device)
@@ -92,6 +98,13 @@ class PlainTrainer:
             load_stage(self.parameters, spec, config, start)
         else:
             load_parameters(self.parameters, spec, None)
+
+        self.teacher = teacher
+        if teacher:
+            allocate(teacher.spec.network, device)
+            load_parameters(
+                dict(teacher.spec.network.to(device).eval().named_parameters()), teacher.spec, None
+            )
 
         self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
         self.rates = choose_rates(spec, self.optim)
@@ -166,8 +179,12 @@ class PlainTrainer:
         layout, chosen = _DenseLayout.whole(positions), labels != IGNORE
         if self.balancer:
             self.balancer.begin(layout, is_text)
-        logits, numbers = self._logits(take(batch.tokens), layout)[chosen], take(documents)[chosen]
+        logits, numbers = _logits(self.spec, take(batch.tokens), layout)[chosen], take(documents)[chosen]
         logits = logits / self.objective.temperature
+        columns = {name: take(values)[chosen] for name, values in batch.columns.items()}
+        if self.teacher:
+            of_teacher = _logits(self.teacher.spec, take(batch.tokens), _DenseLayout.whole(positions))[chosen]
+            columns |= {LOGITS: logits, TEACHER_LOGITS: of_teacher[:, : self.teacher.shared_ids]}
         tokens = Tokens(
             logprob=-F.cross_entropy(logits, labels[chosen], reduction="none"),
             logsumexp=logits.logsumexp(-1),
@@ -177,7 +194,7 @@ class PlainTrainer:
             batch_tokens=totals.labelled,
             batch_documents=totals.documents,
             document_sum=lambda values: (numbers[:, None] == numbers).float() @ values.float(),
-            columns={name: take(values)[chosen] for name, values in batch.columns.items()},
+            columns=columns,
         )
         return tokens, sum(
             weight * values[is_text].sum() / totals.tokens for _, values, weight in layout.terms
@@ -198,11 +215,11 @@ class PlainTrainer:
             for name, tensor in self._changing().items():
                 tensor.copy_(held[name])
 
-    def _logits(self, tokens: Tensor, layout: Layout) -> Tensor:
-        spec = self.spec
-        output = spec.forward(self.network, tokens, layout)
-        head = find(self.network, spec.plan.head)
-        if head is None:
-            return output
-        logits, cap = head(output) * spec.logit_scale, spec.logit_softcap
-        return cap * torch.tanh(logits / cap) if cap else logits
+
+def _logits(spec: ModelSpec, tokens: Tensor, layout: Layout) -> Tensor:
+    output = spec.forward(spec.network, tokens, layout)
+    head = find(spec.network, spec.plan.head)
+    if head is None:
+        return output
+    logits, cap = head(output) * spec.logit_scale, spec.logit_softcap
+    return cap * torch.tanh(logits / cap) if cap else logits

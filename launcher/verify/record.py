@@ -17,6 +17,7 @@ from launcher.common import compat
 from launcher.common.errors import RunError, UsageError
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config, PrecisionConfig
+from launcher.kernels.nf4 import PACKED
 from launcher.parallel.fsdp import own_memory
 from launcher.parallel.mesh import local
 from launcher.parallel.precision import compute_dtype
@@ -46,7 +47,12 @@ class Snapshot:
         for name, tensor in tensors.items():
             if local(tensor).numel():
                 corner = [cut.start for cut in compat.local_region(tensor)]
-                parts[name] = tuple(tensor.shape), corner, local(tensor).to("cpu", copy=True)
+                part = local(tensor).to("cpu", copy=True)
+                parts[name] = (
+                    tuple(tensor.shape),
+                    corner,
+                    part.view(torch.int32) if name.endswith(PACKED) else part,
+                )
         path = self.folder / f"{self.label}.{rank}.pt"
         with writing(path), path.open("wb") as file:
             torch.save(parts, file)
@@ -61,6 +67,8 @@ class Snapshot:
     def unsharded(self, name: str) -> Tensor:
         """Assemble a tensor from the ranks' shards. Any part that no rank held is NaN."""
         unsharded = torch.full(self._parts[name][0][0], torch.nan)
+        if name.endswith(PACKED):  # bits, which are compared as integers
+            unsharded = unsharded.view(torch.int32)
         for _, corner, part in self._parts[name]:
             unsharded[tuple(slice(at, at + size) for at, size in zip(corner, part.shape, strict=True))] = part
         return unsharded

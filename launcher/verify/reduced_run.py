@@ -26,9 +26,10 @@ def shortened(config: Config, directory: str) -> Config:
     if set(config.train.skip_steps) >= set(range(1, steps + 1)):
         raise UsageError("train.skip_steps leaves no update to verify; raise verify.steps.")
     saving = CheckpointingConfig("sync" if config.checkpointing.mode == "sync" else "async")
-    if config.objective.samples_rollouts:  # a step's snapshots are those of one update
+    if config.objective.rewards:  # a step's snapshots are those of one update
         rewards = [*config.objective.rewards, _TIE_BREAKER]
         config = replace(config, objective=replace(config.objective, updates=1, rewards=rewards))
+    if config.objective.samples_rollouts:
         config = replace(config, rollout=replace(config.rollout, keep=steps))
     return replace(
         config,

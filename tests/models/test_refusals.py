@@ -59,7 +59,7 @@ def prepare(path, overrides="", **degrees):
             "trains up_proj whole",
         ),
         ("llama", {}, "lora.modules_to_save=[norm]", "without a rank"),
-        ("llama", {}, "lora.rank=2 mesh=fsdp_tp", "LoRA does not combine"),
+        ("llama", {}, "lora.rank=2 lora.quantize=nf4 mesh=fsdp_tp", "does not combine with mesh.tp"),
         ("llama", {}, "lora.alpha=2", "without a rank"),
         ("llama", {}, "model=tiny", "model.dim is 128, and 32 in"),
         ("llama", {}, "model.pretrained=true", "has no model.safetensors"),

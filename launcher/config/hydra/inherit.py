@@ -151,6 +151,8 @@ def _carry_over(tree: DictConfig, source: Stored, by_user: set[str], by_recipe: 
 def _keeps_adapter_keys(own: Stored, source: Stored, by_user: set[str]) -> bool:
     """Return True if both stages use LoRA, and the user changes none of the keys that shape an adapter."""
     stated = by_user & {f"lora.{name}" for name in ADAPTER_KEYS}
+    if _value(own, "lora.quantize"):  # which is the purpose of a recipe that sets it
+        stated.add("lora.quantize")
     agrees = all(_value(own, key) == _value(source, key) for key in stated)
     return bool(_value(own, "lora.rank") and _value(source, "lora.rank") and agrees)
 

@@ -20,7 +20,7 @@ def load_run_or_model(
     name: str | Path, overrides: Sequence[str] = (), config_dir: str | None = None
 ) -> Config:
     """Return a run's stored config, or for a model a config whose `model.path` names it."""
-    path = _model_path(name)
+    path = model_path(name)
     if path is None:
         return load_stored_config(name, overrides, config_dir=config_dir)
     model = str(from_mapping({"model.path": path})[0].input_line)
@@ -42,7 +42,7 @@ def check_has_data_to_score(config: Config) -> None:
         )
 
 
-def _model_path(name: str | Path) -> str | None:
+def model_path(name: str | Path) -> str | None:
     """Return the `model.path` that a name stands for, or None if it is to be opened as a run.
 
     OWNER/NAME is a hub name unless OWNER is a folder, so that `runs/typo` is reported as a missing run.

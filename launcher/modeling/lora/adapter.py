@@ -14,6 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
 
 from launcher.common.errors import UsageError
@@ -23,6 +24,7 @@ from launcher.modeling.spec import Region, full_region
 from launcher.modeling.weight_files import Readable, Rename, Stored, find_weights, list_tensors
 
 _FILES = ("adapter_model.safetensors", "adapter_model.bin")
+BASE_QUANTIZATION = "meshlaunch_base_quantization"  # in the metadata of an adapter that QLoRA trained
 _HONOURED = {
     *("peft_type", "task_type", "base_model_name_or_path", "revision", "init_lora_weights"),
     *("r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "use_dora", "bias"),
@@ -52,9 +54,16 @@ class AdapterFiles:
         self.repository, self.name = repository, repository.name
         self.settings: dict[str, Any] = json.loads((repository.folder / ADAPTER_CONFIG).read_bytes())
         self._check_options()
-        if not find_weights(repository, _FILES):
+        file = find_weights(repository, _FILES)
+        if not file:
             raise self.refusal(f"has no {_FILES[0]}")
         stored = list_tensors(repository, _FILES)
+        self.base_quantization: Any = None
+        if file.suffix == ".safetensors":
+            with safe_open(file, "pt") as opened:
+                self.base_quantization = (opened.metadata() or {}).get(BASE_QUANTIZATION)
+        if self.base_quantization not in (None, "nf4"):
+            raise self.refusal(f"was trained on a base in {self.base_quantization}, which is not supported")
         self.tensors = {key.removeprefix("base_model.model."): tensor for key, tensor in stored.items()}
 
     def refusal(self, problem: str) -> UsageError:

@@ -29,8 +29,10 @@ from launcher.modeling.lora.updates import (
     TOKEN_UPDATE,
     add_factors,
     add_token_updates,
+    base_name,
 )
 from launcher.modeling.moe import FACTOR_A, FACTOR_B
+from launcher.modeling.quantized import with_quantized
 from launcher.modeling.spec import (
     ModelSpec,
     Region,
@@ -39,7 +41,6 @@ from launcher.modeling.spec import (
     full_region,
     meta_parameters,
     parameter_shapes,
-    sample_region,
 )
 
 _MERGE_IT = "add lora.save_base=true to merge it and train new adapters"
@@ -67,7 +68,7 @@ def with_lora(spec: ModelSpec, config: LoraConfig, seed: int) -> ModelSpec:
     if uneven:
         identity = {**identity, "adapter's alpha_pattern": uneven}
     if not config.save_base:
-        identity = {**identity, "sample of the frozen weights": _fingerprint(spec)}
+        identity = {**identity, "sample of the frozen weights": spec.fingerprint()}
     canonical, saved = canonical_names(network), choose_saved(network, config)
     targets, bare = choose_targets(spec, config)
     with meta_parameters(), warnings.catch_warnings():
@@ -91,6 +92,8 @@ def with_lora(spec: ModelSpec, config: LoraConfig, seed: int) -> ModelSpec:
         weights = start.weights(shapes, weights)
     base = frozenset(name for name, parameter in network.named_parameters() if not parameter.requires_grad)
     spec = replace(spec, weights=weights, identity=identity, drawn=(), lora=config)
+    if config.quantize:
+        spec = with_quantized(spec, "lora.quantize")
     return replace(spec, saved_base=base) if config.save_base else replace(spec, lora_base=base)
 
 
@@ -115,11 +118,6 @@ def peft_config(
         fan_in_fan_out=transposed,
         **more,
     )
-
-
-def base_name(name: str) -> str:
-    """Return a parameter's name in the model without LoRA."""
-    return name.replace(".base_layer.", ".")
 
 
 def _train_a_copy(module: nn.Module) -> None:
@@ -153,17 +151,6 @@ def _initial_weights(
     return base(canonical[base_name(name)], region)
 
 
-def _fingerprint(spec: ModelSpec) -> str:
-    """Return a hash of some rows of each weight, by which a resume recognises a base that was not saved."""
-    digest = xxhash.xxh64()
-    for name, parameter in spec.network.named_parameters():
-        shape = list(parameter.shape)
-        if spec.has_added_rows(name):  # a base is the same base with more tokens
-            shape[0] = spec.added_rows.start
-        digest.update(spec.weights(name, sample_region(shape)).numpy().tobytes())
-    return digest.hexdigest()
-
-
 def _keys_of_adapter(spec: ModelSpec, adapter: Adapter, config: LoraConfig) -> LoraConfig:
     """Return the `lora` keys with the adapter's values for those that are unset. Refuses a contradiction."""
     files, name = adapter.files, adapter.files.name
@@ -179,6 +166,7 @@ def _keys_of_adapter(spec: ModelSpec, adapter: Adapter, config: LoraConfig) -> L
         rank=rank,
         rank_is_default=None,
         alpha=config.alpha or scale * rank,
+        quantize=config.quantize or files.base_quantization,
         dropout=files.settings.get("lora_dropout") if config.dropout is None else config.dropout,
         token_ids=(files.token_ids() or None) if config.token_ids is None else config.token_ids,
     )

@@ -13,6 +13,7 @@ from launcher.common import compat
 from launcher.common.errors import UsageError
 from launcher.config.model import LoraConfig
 from launcher.modeling.moe import FACTOR_A, FACTOR_B
+from launcher.parallel.tensor import as_plain
 
 TOKEN_UPDATE = "token_update"  # the parameter that LoRA adds to a few tokens' rows, as (tokens, width)
 LINEAR_A, LINEAR_B = ".lora_A.default.weight", ".lora_B.default.weight"
@@ -20,6 +21,11 @@ EMBEDDING_A, EMBEDDING_B = ".lora_embedding_A.default", ".lora_embedding_B.defau
 ADAPTER_ENDINGS = (LINEAR_A, LINEAR_B, EMBEDDING_A, EMBEDDING_B, FACTOR_A, FACTOR_B, f".{TOKEN_UPDATE}")
 # The names of a fused parameter's halves in published files, where each is a layer of its own.
 HALVES = {"gate_up_proj": (("gate_proj", "w1"), ("up_proj", "w3"))}
+
+
+def base_name(name: str) -> str:
+    """Return a parameter's name in the model without LoRA."""
+    return name.replace(".base_layer.", ".")
 
 
 def base_linear(head: nn.Module | None) -> nn.Linear | None:
@@ -40,8 +46,9 @@ def update_weight(head: Any) -> Tensor | None:
 def update_inputs(head: Any, hidden: Tensor) -> Tensor:
     """Return the input of the factor B in the head's LoRA update, as (tokens, rank)."""
     if hasattr(head, TOKEN_UPDATE):
-        return F.linear(hidden, getattr(head, TOKEN_UPDATE))
-    return head.lora_A["default"](head.lora_dropout["default"](hidden)) * head.scaling["default"]
+        return F.linear(hidden, as_plain(getattr(head, TOKEN_UPDATE)))
+    inputs = head.lora_dropout["default"](hidden)
+    return F.linear(inputs, as_plain(head.lora_A["default"].weight)) * head.scaling["default"]
 
 
 def token_columns(head: Any) -> Tensor:
