@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
-from functools import cache, partial
+from functools import cache, partial, reduce
 from types import MethodType
 from typing import Any
 
@@ -157,13 +157,17 @@ def substitute_parameters(module: torch.nn.Module, substitutes: Callable[[Any], 
     vars(module)[inner] = module.forward
 
     def with_substitutes(module: Any, *args: Any, **kwargs: Any) -> Any:
-        tensors = substitutes(module)
-        parameters = {name: module._parameters[name] for name in tensors}
-        module._parameters.update(tensors)
+        originals = []
+        for name, tensor in substitutes(module).items():
+            *path, own = name.split(".")
+            parameters = reduce(getattr, path, module)._parameters
+            originals.append((parameters, own, parameters[own]))
+            parameters[own] = tensor
         try:
             return getattr(module, inner)(*args, **kwargs)
         finally:
-            module._parameters.update(parameters)
+            for parameters, own, original in originals:
+                parameters[own] = original
 
     replace_forward(module, with_substitutes)
 

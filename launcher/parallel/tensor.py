@@ -4,7 +4,7 @@ Between attention and feed-forward layers, each rank holds a part of the sequenc
 whole sequence and a part of the heads or features.
 """
 
-from functools import partial
+from functools import partial, reduce
 from itertools import accumulate
 from typing import Any
 
@@ -63,9 +63,8 @@ def apply_tp(network: nn.Module, plan: ParallelPlan, mesh: DeviceMesh) -> None:
             if parts := (plan.tensor_fused or {}).get(name):
                 block.get_submodule(name).register_forward_hook(Regrouping(parts, mesh))
         for name in plan.tensor_whole:
-            for linear in block.get_submodule(name).modules() if find(block, name) else ():
-                if isinstance(linear, nn.Linear):
-                    _distribute_own_parameters(linear, mesh)
+            if find(block, name):
+                _distribute_parameters(block.get_submodule(name), mesh, recurse=True)
         divide_heads(block, plan, mesh.size())
     _split_ends(embedding, head, mesh)
 
@@ -78,7 +77,7 @@ def apply_tp(network: nn.Module, plan: ParallelPlan, mesh: DeviceMesh) -> None:
         if module in experts or all(isinstance(p, DTensor) for p in module.parameters(recurse=False)):
             continue
         if module in tokenwise or module in plan.blocks_of(network):
-            _distribute_own_parameters(module, mesh)
+            _distribute_parameters(module, mesh)
         elif next(module.children(), None) is None:
             apply(module, SequenceParallel(use_local_output=True))
         else:
@@ -97,11 +96,11 @@ def _split_adapter(layer: Any, style: str, mesh: DeviceMesh) -> None:
     a, b = layer.lora_A["default"], layer.lora_B["default"]
     if style == "colwise":
         layer.lora_dropout["default"].register_forward_pre_hook(lambda module, args: as_plain(args[0]))
-        _distribute_own_parameters(a, mesh)
-        _distribute_own_parameters(b, mesh, Shard(0))
+        _distribute_parameters(a, mesh)
+        _distribute_parameters(b, mesh, Shard(0))
     else:
         parallelize_module(a, mesh, RowwiseParallel(output_layouts=Shard(1)), src_data_rank=None)
-        _distribute_own_parameters(b, mesh)
+        _distribute_parameters(b, mesh)
 
 
 def _split_ends(embedding: nn.Module | None, head: nn.Module | None, mesh: DeviceMesh) -> None:
@@ -120,7 +119,7 @@ def _split_ends(embedding: nn.Module | None, head: nn.Module | None, mesh: Devic
         parallelize_module(embedding, mesh, style, src_data_rank=None)
     elif embedding is not None:
         embedding.register_forward_pre_hook(partial(_own_tokens, mesh))
-        parallelize_module(embedding, mesh, SequenceParallel(use_local_output=True), src_data_rank=None)
+        _distribute_parameters(embedding, mesh, recurse=True)
     if embedding is not None:  # its output is a view, on which a write in place would lose FSDP's hook
         embedding.register_forward_hook(lambda module, args, output: output.clone())
     if head is None:
@@ -152,14 +151,20 @@ def divide_heads(block: nn.Module, plan: ParallelPlan, degree: int) -> None:
             plan.divide_heads(block.get_submodule(name.rpartition(".")[0]), degree)
 
 
-def _distribute_own_parameters(module: nn.Module, mesh: DeviceMesh, split: Shard | None = None) -> None:
-    """Replicate or `split` a module's own parameters, and let its `forward` see them as plain tensors."""
-    names = [name for name, _ in module.named_parameters(recurse=False)]
+def _distribute_parameters(
+    module: nn.Module, mesh: DeviceMesh, split: Shard | None = None, *, recurse: bool = False
+) -> None:
+    """Replicate or `split` a module's parameters, and let its `forward` see them as plain tensors."""
+    names = [name for name, _ in module.named_parameters(recurse=recurse)]
     for name in names:
-        parameter = getattr(module, name)
+        parameter, (path, _, own) = module.get_parameter(name), name.rpartition(".")
         data = distribute_tensor(parameter.detach(), mesh, [split or Replicate()], src_data_rank=None)
-        setattr(module, name, nn.Parameter(data))
-    compat.substitute_parameters(module, lambda own: {name: as_plain(getattr(own, name)) for name in names})
+        setattr(module.get_submodule(path), own, nn.Parameter(data))
+
+    def plain_parameters(module: nn.Module) -> dict[str, Tensor]:
+        return {name: as_plain(reduce(getattr, name.split("."), module)) for name in names}  # type: ignore[arg-type]
+
+    compat.substitute_parameters(module, plain_parameters)
 
 
 def _gather(

@@ -75,7 +75,9 @@ def add_token_updates(ends: list[Any], token_ids: list[int]) -> None:
 
 def _update_embeddings(embedding: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
     chosen = (args[0].unsqueeze(-1) == embedding.token_ids).float()
-    update = chosen @ getattr(embedding, TOKEN_UPDATE).float() * getattr(embedding, "embed_scale", 1.0)
+    update = (
+        chosen @ as_plain(getattr(embedding, TOKEN_UPDATE)).float() * getattr(embedding, "embed_scale", 1.0)
+    )
     return output + update.to(output.dtype)
 
 
