@@ -43,10 +43,11 @@ def let_idle_groups_sleep():
 def import_peft():
     """Import peft without starting the CUDA driver, after which no forked rank could use a GPU.
 
-    It imports torchao, which looks for a GPU. So the simulated ones are hidden for that time.
+    It imports torchao and bitsandbytes, which look for a GPU. So the simulated ones are hidden for that time.
     """
     with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
         importlib.import_module("peft")
+        importlib.import_module("launcher.kernels.nf4").bitsandbytes_operators()
     sys.modules["torch.utils._triton"].has_triton.cache_clear()  # which has noted that there is no GPU
 
 

@@ -5,6 +5,8 @@ block's scale. No block depends on another, so FSDP can shard the rows and the v
 mesh. The words are typed as fp32, because FSDP in torch 2.11 takes no integer parameter.
 """
 
+import logging
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -26,14 +28,26 @@ Read = Callable[[tuple[slice, ...]], Tensor]  # gives a region of a tensor
 
 
 @cache
-def _operators() -> Any:
-    import bitsandbytes  # noqa: F401  # registers them
+def bitsandbytes_operators() -> Any:
+    """Import bitsandbytes, and return its operators.
 
+    On some processors, that import would download code from the hub through the `kernels` package, for an
+    inference kernel that we never call. So that package is hidden meanwhile, and the warning about it too.
+    """
+    kernels, logger = sys.modules.pop("kernels", None), logging.getLogger("bitsandbytes.backends.cpu.ops")
+    sys.modules["kernels"], logger.disabled = None, True  # type: ignore[assignment]
+    try:
+        import bitsandbytes  # noqa: F401
+    finally:
+        del sys.modules["kernels"]
+        logger.disabled = False
+        if kernels:
+            sys.modules["kernels"] = kernels
     return torch.ops.bitsandbytes
 
 
 def _quantize(blocks: Tensor) -> Tensor:
-    codes, scales = _operators().quantize_4bit(blocks, _BLOCK, "nf4", torch.uint8)
+    codes, scales = bitsandbytes_operators().quantize_4bit(blocks, _BLOCK, "nf4", torch.uint8)
     return torch.cat([codes.view(len(blocks), -1).view(torch.float32), scales[:, None]], dim=1)
 
 
@@ -41,7 +55,9 @@ def _dequantize(packed: Tensor, dtype: torch.dtype) -> Tensor:
     """Return the values of (..., blocks, 9) words as (..., blocks × 64)."""
     codes, scales = packed[..., :-1].reshape(-1, 1).contiguous(), packed[..., -1].flatten().contiguous()
     shape = (len(scales), _BLOCK)
-    values = _operators().dequantize_4bit(codes.view(torch.uint8), scales, _BLOCK, "nf4", shape, dtype)
+    values = bitsandbytes_operators().dequantize_4bit(
+        codes.view(torch.uint8), scales, _BLOCK, "nf4", shape, dtype
+    )
     return values.view(*packed.shape[:-2], -1)
 
 

@@ -138,6 +138,9 @@ class SourceModel:
         """Return the initial weights of `spec`: the merged ones of the source, and any new adapters."""
         names = {base_name(name): name for name in canonical_names(self.spec.network)}
         shapes = {name: tuple(parameter.shape) for name, parameter in spec.network.named_parameters()}
+        shapes |= {
+            name: form.shape for name, form in spec.quantized.items()
+        }  # the network may hold them packed
 
         def weights(name: str, region: Region) -> Tensor:
             if name.endswith(ADAPTER_ENDINGS):

@@ -19,7 +19,7 @@ from launcher.config.hydra.compose import load_config
 from launcher.config.schema import Config
 from launcher.modeling.llama.spec import decoder_spec, shape_from
 from launcher.storage.rundir import RunDirectory, read_records
-from scripts.bench import rl, tuning
+from scripts.bench import frozen, rl, tuning
 from scripts.bench.peers import build_model
 
 OURS = {
@@ -31,6 +31,7 @@ OURS = {
 COMPILED_PEERS = ("fsdp_loop_compiled", "trainer_ddp_compiled")
 DENSE = ("meshlaunch", "compiled", "recompute", "fsdp_loop", "trainer_ddp", *COMPILED_PEERS, "limit")
 MIXTURE = ("meshlaunch", "ep", "fsdp_loop", "fsdp_loop_eager", "transformers_ep", "limit")
+SUITES = {"--tuning": tuning, "--rl": rl, "--frozen": frozen}
 SHAPES = {
     "cpu": ["model=small", "train.seq_len=1024", "train.micro_batch=1", "precision=fp32"],
     "cuda": ["model=llama3_1b", "train.seq_len=4096", "train.micro_batch=2", "precision=bf16"],
@@ -173,8 +174,11 @@ def main() -> None:
     parser.add_argument("--only", help=f"default: {','.join(DENSE)}; for a mixture, {','.join(MIXTURE)}")
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"))
     parser.add_argument("--counts", action="store_true", help="time nothing, and count on simulated GPUs")
-    parser.add_argument("--tuning", action="store_true", help=f"time {', '.join(tuning.ENTRIES)} instead")
-    parser.add_argument("--rl", action="store_true", help=f"time {', '.join(rl.ENTRIES)} instead")
+    for flag, module in SUITES.items():
+        entries = ", ".join(module.ENTRIES)
+        parser.add_argument(
+            flag, dest="suite", action="store_const", const=module, help=f"time {entries} instead"
+        )
     args = parser.parse_args()
     if args.counts:
         simulator = Path(__file__).parents[1] / "simulated-gpu"
@@ -184,7 +188,7 @@ def main() -> None:
         benchmark = Benchmark(args, Path(folder))
         known: tuple[str, ...] = MIXTURE if "num_local_experts" in benchmark.job["model"] else DENSE
         allowed = {*OURS, *known}
-        suite = rl if args.rl else tuning if args.tuning else None
+        suite = args.suite
         if suite:
             known, allowed = suite.ENTRIES, set(suite.ENTRIES)
         names = (args.only or ",".join(known)).split(",")

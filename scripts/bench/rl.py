@@ -3,13 +3,13 @@
 import json
 import shutil
 import statistics
-import sys
 from itertools import pairwise
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import TYPE_CHECKING, Any
 
 from launcher.storage.rundir import RunDirectory, read_records
+from scripts.bench.rounds import compare_with_peers
 
 if TYPE_CHECKING:
     from scripts.bench.compare import Benchmark
@@ -69,29 +69,5 @@ class OnlineRl:
 
 
 def compare(benchmark: "Benchmark", names: list[str]) -> dict[str, dict[str, Any]]:
-    """Prints the table, and returns it."""
-    online = OnlineRl(benchmark)
-    runs: dict[str, list[tuple[float, int]]] = {name: [] for name in names}
-    for turn in range(benchmark.args.rounds):
-        for name, pairs in runs.items():
-            pairs.append(online.measure(name))
-            print(f"round {turn + 1}: {name} {pairs[-1][0]:,.1f}", file=sys.stderr, flush=True)
-    table: dict[str, dict[str, Any]] = {}
-    for name, pairs in runs.items():
-        rates, memories = zip(*pairs, strict=True)
-        unit = "steps/hour" if name.endswith("grpo") else "tokens/s"
-        table[name] = {
-            "rate": statistics.median(rates),
-            "unit": unit,
-            "runs": rates,
-            "peak_memory_bytes": max(memories),
-        }
-    print("| | rate | spread | × its peer | peak MiB |\n|---|---|---|---|---|")
-    for name, row in table.items():
-        ratio = ""
-        if peer := table.get(_PEERS.get(name, "")):
-            row["over_peer"] = row["rate"] / peer["rate"]
-            ratio = f"{row['over_peer']:.2f}"
-        spread, memory = f"{min(row['runs']):,.1f}–{max(row['runs']):,.1f}", row["peak_memory_bytes"] / 2**20
-        print(f"| {name} | {row['rate']:,.1f} {row['unit']} | {spread} | {ratio} | {memory:,.0f} |")
-    return table
+    units = {name: "steps/hour" if name.endswith("grpo") else "tokens/s" for name in names}
+    return compare_with_peers(OnlineRl(benchmark).measure, units, _PEERS, benchmark.args.rounds)

@@ -18,14 +18,15 @@ from launcher.common import compat
 from launcher.config.hydra.compose import load_config
 from launcher.config.schema import Config
 from launcher.modeling.build import build_spec
-from launcher.modeling.spec import fill
 from launcher.parallel.mesh import Mesh, local
 from launcher.parallel.world import join_world
+from launcher.train.building import load_weights
 from launcher.train.model import ShardedModel, shard_model
 from launcher.train.step import TrainStep
+from launcher.train.teacher import open_teacher
 from launcher.verify.compare import TOLERANCES
 from launcher.verify.plain import PlainTrainer
-from scripts.gpu_check.models import model_overrides
+from scripts.gpu_check.models import model_overrides, save_teacher
 from scripts.gpu_check.routing import SameRouting
 from tests.reference import part_of, random_rows
 
@@ -54,9 +55,9 @@ class Comparison:
 def compare(config: Config, mesh: Mesh) -> Comparison:
     """Take one step on packed documents, and return this rank's errors. Collective."""
     rows = random_rows(config.train.global_batch, config.train.seq_len, 256)
-    plain = PlainTrainer(build_spec(config, 0), config, torch.device("cpu"), None)
-    model = shard_model(build_spec(config, 0), config, mesh)
-    fill(model.parameters, model.spec.weights)
+    plain = PlainTrainer(build_spec(config, 0), config, torch.device("cpu"), None, open_teacher(config))
+    model = shard_model(build_spec(config, 0), config, mesh, teacher=open_teacher(config))
+    load_weights(model, None)
     _start_adapters(plain, model)
 
     routing = None
@@ -110,6 +111,8 @@ def main(kind: str, *overrides: str) -> None:
     logging.basicConfig(format="%(levelname)s %(message)s")
     logging.getLogger("launcher").setLevel(logging.INFO)
     model = model_overrides(kind, 2, Path("model").absolute())
+    if "objective=distill" in overrides:
+        model.append(f"teacher.path={save_teacher(Path('teacher').absolute())}")
     config = load_config([*model, *STEP.split(), "run.device=cuda", *overrides])
     with join_world(config.run) as world:
         comparison = compare(config, Mesh(config.mesh.fit(1), world))

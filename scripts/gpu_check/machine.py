@@ -38,6 +38,8 @@ def why_not_run(words: list[str]) -> str | None:
         packages.append("transformers")
     if any(word.startswith("lora.") for word in words):
         packages.append("peft")
+    if any(word.endswith(".quantize=nf4") for word in words):
+        packages.append("bitsandbytes")
     if "precision=fp8" in words:
         packages.append("torchao")
         try:

@@ -67,3 +67,9 @@ def model_overrides(kind: str, layers: int, folder: Path) -> list[str]:
     model.save_pretrained(folder)
     ByteTokenizer().save_pretrained(folder)
     return ["model=hf", f"model.path={folder}"]
+
+
+def save_teacher(folder: Path) -> Path:
+    """Save a teacher for any of these models. It has experts, and a layer more."""
+    model_overrides("qwen3_moe", 3, folder)
+    return folder

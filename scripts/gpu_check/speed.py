@@ -11,6 +11,7 @@ WORKLOADS = {
     "moe": MOE,
     "dense-fp8": f"{DENSE} precision=fp8",
     "dense-lora": f"{DENSE} lora.rank=16",
+    "dense-qlora": f"{DENSE} lora.rank=16 lora.quantize=nf4",
 }
 # Other settings of the dense workload, to show which of the defaults cost speed on this GPU.
 VARIANTS = {

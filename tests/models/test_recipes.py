@@ -41,6 +41,8 @@ def test_every_recipe_trains(zoo, corpus, tmp_path):
         "long_context": f"{text} model.path={zoo['qwen2']}",
         "sft": f"data.path={chats} model.path={zoo['qwen3']} optim.lr=1e-2",
         "lora": f"data.path={chats} model.path={zoo['qwen3']} optim.lr=1e-2",
+        "qlora": f"data.path={chats} model.path={zoo['qwen3']} optim.lr=1e-2",
+        "distill": f"data.path={chats} model.path={zoo['qwen3']} teacher.path={zoo['gemma2']} optim.lr=1e-2",
         "dpo": f"data.path={pairs} model.path={zoo['qwen3']} optim.lr=1e-2 train.seq_len=64",
     }
     commands = [
@@ -49,7 +51,7 @@ def test_every_recipe_trains(zoo, corpus, tmp_path):
     results = dict(zip(recipes, on_ranks(4, _run_each, commands)[0], strict=True))
     assert {result.status for result in results.values()} == {"completed"}
     assert results["long_context"].mesh["cp"] == 2 and results["llama3_8b"].mesh["replicate"] == 2
-    for name in ("pretrain", "sft", "lora", "dpo"):
+    for name in ("pretrain", "sft", "lora", "qlora", "distill", "dpo"):
         first, *_, last = training_rows(tmp_path / name)
         assert last["loss"] < first["loss"], name
 

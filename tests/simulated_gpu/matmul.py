@@ -4,12 +4,16 @@ The checks of `_scaled_mm` are those of aten/src/ATen/native/cuda/ScaledBlas.cpp
 `_grouped_mm` come from GroupedMMUtils.h and GroupMMCommon.cuh.
 """
 
+import sys
 from itertools import pairwise
+from types import ModuleType
 
 import torch
 
 from tests.simulated_gpu.device import add_kernel, from_host, host, note, require
 from tests.simulated_gpu.runtime import amd_architecture, capability
+
+_BITSANDBYTES = torch.library.Library("bitsandbytes", "IMPL")
 
 
 def wide(tensor):
@@ -116,6 +120,16 @@ def convolution_backward(grad, x, weight, *options):
     return tuple(None if part is None else deliver(part, x, None, None) for part in grads)
 
 
+def dequantize_4bit(codes, scales, *options):
+    """bitsandbytes' CUDA kernel, which reads the scales by their address and counts in 32 bits."""
+    same_device(codes, scales)
+    require(scales.is_contiguous(), "bitsandbytes reads contiguous memory")
+    require(scales.dtype == torch.float32 and 2 * codes.nbytes < 2**31, "bitsandbytes takes no such tensor")
+    note("dequantize", launches=1)
+    values = torch.ops.bitsandbytes.dequantize_4bit(host(codes), host(scales), *options)
+    return from_host(values, codes.device, values.dtype)
+
+
 def install():
     for overload in ("", ".out", ".dtype", ".dtype_out"):
         add_kernel(f"mm{overload}", mm)
@@ -126,3 +140,6 @@ def install():
     add_kernel("convolution", convolution)
     add_kernel("convolution_backward", convolution_backward)
     add_kernel("embedding_dense_backward", embedding_backward)
+    # bitsandbytes' own CUDA backend would call its CUDA library.
+    sys.modules["bitsandbytes.backends.cuda.ops"] = ModuleType("ops")
+    add_kernel("dequantize_4bit", dequantize_4bit, _BITSANDBYTES)

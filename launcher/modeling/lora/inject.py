@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import peft
@@ -18,6 +19,7 @@ from transformers.pytorch_utils import Conv1D
 
 from launcher.common.errors import UsageError
 from launcher.config.model import LoraConfig
+from launcher.kernels.nf4 import bitsandbytes_operators
 from launcher.modeling.init import Grown, grown_dim
 from launcher.modeling.lora.adapter import Adapter
 from launcher.modeling.lora.targets import choose_saved, choose_targets, frozen_ends
@@ -71,6 +73,8 @@ def with_lora(spec: ModelSpec, config: LoraConfig, seed: int) -> ModelSpec:
         identity = {**identity, "sample of the frozen weights": spec.fingerprint()}
     canonical, saved = canonical_names(network), choose_saved(network, config)
     targets, bare = choose_targets(spec, config)
+    if find_spec("bitsandbytes"):  # peft would import it less carefully
+        bitsandbytes_operators()
     with meta_parameters(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # a merged export ends the tie
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right for each layer
