@@ -63,7 +63,7 @@ def custom_spec(config: Config, vocab_size: int) -> ModelSpec:
         attention_width=width * len(plan.blocks_of(network)),
         forward=partial(_call, takes_layout, None if plan.head else vocab_size),
         no_packing_reason=None if takes_layout else f"{name}.forward takes no `layout` to attend through",
-        identity={"class": name},
+        source={"class": name},
         drawn=seeded_init.groups,
     )
 
@@ -145,10 +145,10 @@ def subclass_spec(base: ModelSpec, config: Config) -> ModelSpec:
     obstacle = _why_not_stages(network)
     if obstacle:
         plan = replace(plan, stage=partial(_refuse_stages, f"{kind.__name__} {obstacle}"))
-    identity = {**base.identity, "class": kind.__name__}
+    source = {**base.source, "class": kind.__name__}
     # transformers has no class that computes what this one does, so it is exported without a config.
     spec = replace(
-        base, network=network, plan=plan, weights=weights, branches=True, identity=identity, hf_export=None
+        base, network=network, plan=plan, weights=weights, branches=True, source=source, hf_export=None
     )
     not_drawn = kept | untouched
     spec = replace(spec, drawn=[[name for name in group if name not in not_drawn] for group in seeded.groups])

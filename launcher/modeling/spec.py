@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -107,7 +108,8 @@ class ModelSpec:
     adapter: "Adapter | None" = None  # the peft adapter at model.path, if it continues to train
     is_tied: bool = False  # whether the head shared the embedding's weight, before any LoRA
     published_buffers: dict[str, Tensor] = field(default_factory=dict)  # read along with pretrained weights
-    identity: dict[str, Any] = field(default_factory=dict)  # what a resume must find unchanged in the source
+    source: dict[str, Any] = field(default_factory=dict)  # what a resume must find unchanged in its files
+    hash_unsaved: Callable[[], str] | None = None  # of the weights that no checkpoint holds; see `hasher`
     hf_export: HFExportSpec | None = None
     added_rows: range = range(0)  # the token ids by which the embedding and the head have grown
     drawn: Sequence[Sequence[str]] = ()  # groups of parameters that `weights` can only draw together
@@ -131,15 +133,26 @@ class ModelSpec:
         rows = self.network.get_parameter(name).shape[:1]
         return bool(self.added_rows) and in_ends and rows == (self.added_rows.stop,)
 
-    def fingerprint(self) -> str:
-        """Return a hash of some rows of each weight, by which a resume recognises an unsaved model."""
-        digest = xxhash.xxh64()
-        for name, parameter in self.network.named_parameters():
-            shape = list(parameter.shape)
-            if self.has_added_rows(name):  # a base is the same base with more tokens
-                shape[0] = self.added_rows.start
-            digest.update(self.weights(name, sample_region(shape)).numpy().tobytes())
-        return digest.hexdigest()
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What a resume must find unchanged. This may read weights, which `plan` has no need to fetch."""
+        return self.source | (
+            {"sample of the frozen weights": self.hash_unsaved()} if self.hash_unsaved else {}
+        )
+
+    def hasher(self) -> Callable[[], str]:
+        """Return a function that hashes some rows of each weight that the network has now."""
+        shapes = parameter_shapes(self.network)
+        for name in filter(self.has_added_rows, list(shapes)):  # a base is the same base with more tokens
+            shapes[name] = (self.added_rows.start, *shapes[name][1:])
+
+        def hash_samples() -> str:
+            digest = xxhash.xxh64()
+            for name, shape in shapes.items():
+                digest.update(self.weights(name, sample_region(shape)).numpy().tobytes())
+            return digest.hexdigest()
+
+        return hash_samples
 
     def quantized_size(self) -> int:
         """Return the number of parameters that are held in 4 bits."""

@@ -48,11 +48,9 @@ def about_teacher(name: str) -> Iterator[None]:
 class Teacher:
     """A teacher before it is sharded."""
 
-    def __init__(
-        self, name: str, spec: ModelSpec, config: Config, identity: dict[str, Any], shared_ids: int
-    ) -> None:
+    def __init__(self, name: str, spec: ModelSpec, config: Config, shared_ids: int) -> None:
         """`config` is the one that shards it. The student may share the first `shared_ids` token ids."""
-        self.name, self.spec, self.config, self.identity = name, spec, config, identity
+        self.name, self.spec, self.config = name, spec, config
         self.shared_ids, self.flops = shared_ids, spec.flops()
         self.size = sum(parameter.numel() for parameter in spec.network.parameters())
         self._names, head = canonical_names(spec.network), find(spec.network, spec.plan.head)
@@ -131,10 +129,13 @@ class ShardedTeacher:
         return Logits(batch.columns[_HIDDEN], self.head, batch.labels, options)
 
     def pack(self, world: World) -> tuple[Mapping[str, Tensor], Any]:
-        return {}, {"name": without_credentials(redact(self.teacher.name)), "identity": self.teacher.identity}
+        return {}, {
+            "name": without_credentials(redact(self.teacher.name)),
+            "identity": self.teacher.spec.identity,
+        }
 
     def load(self, reader: Reader, name: str, form: Any) -> None:
-        if form and form["identity"] != self.teacher.identity:
+        if form and form["identity"] != self.teacher.spec.identity:
             raise UsageError(
                 f"{self.teacher.name} is not the teacher that {reader.folder} learnt from, which was "
                 f"{form['name']}. Set teacher.path to that one, or start a new run with "

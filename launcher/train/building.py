@@ -49,6 +49,7 @@ def build_model(
     """Return the config's model on a mesh of that shape, with its weights not yet loaded. Collective."""
     with working():
         spec = world.run_and_sync_errors(partial(build, config, vocab_size))
+        world.run_and_sync_errors(lambda: spec.identity)  # which reads files, and is kept
     if spec.moe:
         shape = config.mesh.with_experts(shape, spec.moe.experts)
     mesh = Mesh(shape, world)

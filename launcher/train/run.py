@@ -36,7 +36,7 @@ from launcher.data.corpus import open_corpus, with_batch
 from launcher.data.remote.repository import with_pins
 from launcher.modeling.build import Build, build_spec, with_adapter_keys, with_untied_head
 from launcher.modeling.spec import ModelSpec
-from launcher.objectives.teacher import Teacher
+from launcher.objectives.teacher import Teacher, about_teacher
 from launcher.optim.schedule import resume_schedule
 from launcher.parallel.device import unused_gpu
 from launcher.parallel.precision import compute_dtype
@@ -235,6 +235,11 @@ class _Run:
         """Open any teacher, and keep the commit that a hub name stands for with the run."""
         teacher = open_teacher(self.config, self.world, self.build)
         if teacher:
+            with (
+                working(),
+                about_teacher(teacher.name),
+            ):  # so that bad weights are refused before any data is read
+                self.world.run_and_sync_errors(lambda: teacher.spec.identity)
             pins = list(dict.fromkeys([*self.config.model.pins, *teacher.config.model.pins]))
             self.config = replace(self.config, model=replace(self.config.model, pins=pins))
         return teacher

@@ -32,7 +32,7 @@ _TOKENIZER_KEYS = ("tokenizer", "chat_template", "template_args", "eos_token", "
 
 
 def open_teacher(config: Config, world: World | None = None, build: Build = build_spec) -> Teacher | None:
-    """Return the config's teacher, if it has one. Only samples of its weights are read. Collective."""
+    """Return the config's teacher, if it has one. Its weights are not read yet. Collective."""
     keys, checkpoint = config.teacher, None
     if not keys.path:
         return None
@@ -96,13 +96,10 @@ def _build(student: Config, config: Config, checkpoint: Checkpoint | None, build
         spec = build(config, vocab_size)
     shared_ids = _shared_ids(student, config, vocab_size)
     names = frozenset(name for name, _ in spec.network.requires_grad_(False).named_parameters())
-    identity = {**spec.identity, "sample of the weights": spec.fingerprint()}
-    spec = replace(spec, lora_base=names, drawn=(), branches=False)
+    spec = replace(spec, lora_base=names, hash_unsaved=spec.hasher(), drawn=(), branches=False)
     if student.teacher.quantize:
         spec = with_quantized(spec, "teacher.quantize")
-    return Teacher(
-        str(checkpoint.path if checkpoint else student.teacher.path), spec, config, identity, shared_ids
-    )
+    return Teacher(str(checkpoint.path if checkpoint else student.teacher.path), spec, config, shared_ids)
 
 
 def _spec_of_run(config: Config, checkpoint: Checkpoint, build: Build) -> ModelSpec:

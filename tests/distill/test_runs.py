@@ -132,7 +132,7 @@ def test_a_teacher_that_cannot_teach_is_refused_before_training(corpus, teacher,
         f"teacher.path={swapped}": "The token id 97 is 'b' in its tokenizer, and 'a' in the student's",
         f"teacher.path={teacher} data.chat_template=chatml": "It lacks the student's token '<|im_",
         f"teacher.path={tmp_path / 'typo'}": f"The teacher {tmp_path / 'typo'} cannot be used",
-        f"teacher.path={save_model(tmp_path / 'gpt2', 'gpt2')} mesh.tp=2": "gpt2 cannot be used. This model has no plan",
+        f"teacher.path={save_model(tmp_path / 'gpt2', 'gpt2')} mesh.tp=2": "used. This model has no plan",
     }
     lines = [f"run.dir={tmp_path / 'run'} objective=distill {line}" for line in cases]
     for outcome, message in zip(train(corpus, *lines, ranks=2), cases.values(), strict=True):

@@ -101,7 +101,7 @@ def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
         no_packing_reason=no_packing_reason,
         scanning_layer=scanning_layer(network),
         fp32_residual=any(getattr(block, "residual_in_fp32", False) for block in plan.blocks_of(network)),
-        identity=source.identity(),
+        source=source.identity(),
         hf_export=hf_export,
         published_buffers=buffers,
         adapter=adapter,

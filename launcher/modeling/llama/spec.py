@@ -200,7 +200,7 @@ def _pretrained_spec(config: Config, vocab_size: int) -> ModelSpec:
         weights = Pretrained(source, spec.network, spec.plan, _own_name, Leftovers(source), config.lora)
         spec = replace(spec, weights=weights, adapter=weights.continued_adapter)
         hf_export = replace(hf_export, passed_on=weights.passed_on)
-    return replace(spec, identity=source.identity(), hf_export=hf_export)
+    return replace(spec, source=source.identity(), hf_export=hf_export)
 
 
 def _shape_keys(settings: Any, seq_len: int) -> dict[str, Any]:

@@ -61,16 +61,15 @@ class LoraEmbedding(Embedding):
 def with_lora(spec: ModelSpec, config: LoraConfig, seed: int) -> ModelSpec:
     """Return the spec with LoRA adapters and a frozen base. Changes its network in place."""
     network = spec.network.requires_grad_(False)
-    identity, start = spec.identity, None
+    source, start = spec.source, None
     if spec.adapter:
         config = _keys_of_adapter(spec, spec.adapter, config)
         start = _ContinuedAdapter(spec, spec.adapter, config)
     ranks, scales = (start.ranks, start.scales) if start else ({}, {})
     uneven = {name: scale for name, scale in scales.items() if not math.isclose(scale, config.scale)}
     if uneven:
-        identity = {**identity, "adapter's alpha_pattern": uneven}
-    if not config.save_base:
-        identity = {**identity, "sample of the frozen weights": spec.fingerprint()}
+        source = {**source, "adapter's alpha_pattern": uneven}
+    hash_unsaved = None if config.save_base else spec.hasher()
     canonical, saved = canonical_names(network), choose_saved(network, config)
     targets, bare = choose_targets(spec, config)
     if find_spec("bitsandbytes"):  # peft would import it less carefully
@@ -95,7 +94,7 @@ def with_lora(spec: ModelSpec, config: LoraConfig, seed: int) -> ModelSpec:
     if start:
         weights = start.weights(shapes, weights)
     base = frozenset(name for name, parameter in network.named_parameters() if not parameter.requires_grad)
-    spec = replace(spec, weights=weights, identity=identity, drawn=(), lora=config)
+    spec = replace(spec, weights=weights, source=source, hash_unsaved=hash_unsaved, drawn=(), lora=config)
     if config.quantize:
         spec = with_quantized(spec, "lora.quantize")
     return replace(spec, saved_base=base) if config.save_base else replace(spec, lora_base=base)
