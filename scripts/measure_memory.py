@@ -16,14 +16,15 @@ from launcher.checkpoint.state import Progress
 from launcher.config.hydra.compose import load_config
 from launcher.config.parse import schema_keys
 from launcher.config.schema import Config
-from launcher.modeling.spec import fill
 from launcher.parallel.mesh import Mesh
 from launcher.parallel.world import World
 from launcher.planner.blocks import spec_without_data
 from launcher.planner.cluster import Cluster
 from launcher.planner.search import Planner
+from launcher.train.building import load_weights
 from launcher.train.model import shard_model
 from launcher.train.step import TrainStep
+from launcher.train.teacher import open_teacher
 from tests.ranks import on_ranks
 from tests.reference import random_rows
 
@@ -102,8 +103,8 @@ def measure(world: World, config: Config) -> int:
     mesh = Mesh(config.mesh.fit(world.size), world)
     gc.collect()  # or the freeing of an earlier model would count against this one
     with profile(profile_memory=True) as profiler:
-        model = shard_model(spec_without_data(config), config, mesh)
-        fill(model.parameters, model.spec.weights)
+        model = shard_model(spec_without_data(config), config, mesh, teacher=open_teacher(config))
+        load_weights(model, None)
         step, progress = TrainStep(model, config), Progress()
         rows = random_rows(len(model.batcher.rows), config.train.seq_len, config.model.vocab_size or 4096)
         rows.labels[:] = rows.tokens  # as in pretraining, every token has a label

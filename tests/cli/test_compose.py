@@ -27,7 +27,8 @@ def test_the_default_options_agree_with_the_schema():
 def test_every_option_that_needs_no_path_composes_and_reads_back():
     composer = Composer()
     for group in composer.options.keys() - {"data", "recipe", "model"}:
-        target = {"custom": [f"{group}.target=my.code"]}
+        target = {"custom": [f"{group}.target=my.code"], "distill": ["teacher.path=a/b"]}
+        target["grpo"] = ["objective.rewards=[regex]", "rollout.max_tokens=8"]
         configs = [
             compose_config(composer, [f"{group}={name}", *target.get(name, ())])
             for name in composer.options[group]

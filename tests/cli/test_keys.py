@@ -36,7 +36,7 @@ def test_every_key_and_group_has_a_meaning_in_sentences():
 
 
 def test_the_defaults_shown_are_those_of_a_run():
-    config = flatten(asdict(load_config([]))) | {"optim.lr": None}  # which follows from the model
+    config = flatten(asdict(load_config([]))) | {"optim.lr": None, "objective.beta": None}  # both derived
     for name in schema_keys():
         shown = re.sub(r".* \(\w+=\w+: (.*)\)", r"\1", all_keys()[name].default)
         assert load_value(shown, config[name]) == config[name], name

@@ -12,7 +12,7 @@ import torch
 import launcher
 from launcher.common import compat
 from launcher.common.errors import LauncherError
-from launcher.parallel import compiler, host
+from launcher.parallel import host
 from launcher.parallel.device import choose_device
 from launcher.train.run import run
 from tests.forked import run_forked
@@ -122,7 +122,7 @@ def test_fp8_is_the_same_on_one_rank_and_two_and_its_checkpoints_are_plain(corpu
 
 def on_a_machine_with_faults(world, corpus, folder):
     def outcome(words):
-        compiler.why_not_compile.cache_clear()
+        compat.why_not_compile.cache_clear()
         return attempt(run, config_of(corpus, f"{words} train.steps=1 run.dir={folder}/{len(seen)}"))
 
     seen = {}
@@ -130,7 +130,7 @@ def on_a_machine_with_faults(world, corpus, folder):
     with mock.patch.object(backend, "__call__", side_effect=RuntimeError("Python.h is missing")):
         seen["no compiler"] = outcome("")
         seen["no compiler, and asked for"] = outcome("train.compile=true")
-        with mock.patch.object(compiler, "why_not_compile", return_value=None):
+        with mock.patch.object(compat, "why_not_compile", return_value=None):
             seen["a model that does not compile"] = outcome("")
 
     with mock.patch.object(

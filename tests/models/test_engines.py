@@ -85,5 +85,5 @@ def test_an_export_warns_of_an_engine_that_would_misread_it(
     train_and_export, zoo, caplog, overrides, warning
 ):
     train_and_export(overrides.replace("<gemma2>", zoo["gemma2"]))
-    messages = [record.getMessage() for record in caplog.records if record.name.endswith(".engines")]
+    messages = [record.getMessage() for record in caplog.records if record.name.endswith(".configs")]
     assert [warning in message for message in messages] == ([True] if warning else [])

@@ -82,7 +82,7 @@ def _full_collections(world, command):
         if phase == "start" and info["generation"] == 2 and 0 < reached[0] < 6:
             steps.append(reached[0])
 
-    def litter(loop, result):
+    def litter(_, result):
         reached[0] = result.step
         if world.rank == 1 and result.step == 1:
             kept.append([[] for _ in range(300_000)])
