@@ -21,6 +21,7 @@ def tiny_lora(tmp_path_factory):
     return f"recipe=lora model.path={save_model(tmp_path_factory.mktemp('model'), 'llama')}"
 
 
+@pytest.mark.slow
 def test_the_readme(tmp_path, tiny_lora):
     """Its runs are meant to take minutes, so a copy of it has smaller ones."""
     steps, text = load_config(["recipe=demo"]).train.steps, README.read_text(encoding="utf-8")
@@ -44,6 +45,7 @@ def test_the_readme(tmp_path, tiny_lora):
     assert load(tmp_path / "out").config.model_type == "llama"
 
 
+@pytest.mark.slow
 def test_getting_started(tmp_path, tiny_lora):
     run_page(GETTING_STARTED, tmp_path, edit=lambda command: command.replace("recipe=lora", tiny_lora))
     first, resumed = (

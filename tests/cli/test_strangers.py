@@ -24,6 +24,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "start", [["-m", "launcher"], ["-P", "-c", "from launcher.cli.main import main; main()"]]
 )

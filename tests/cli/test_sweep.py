@@ -65,6 +65,7 @@ def test_the_same_on_two_nodes(tmp_path, corpus):
     check_that_only_the_middle_job_failed(tmp_path / "sweep")
 
 
+@pytest.mark.slow
 def test_a_sweep_that_is_stopped_then_killed_goes_on_where_it_was(tmp_path, corpus):
     sweep = tmp_path / "sweep"
     short, long, later = (sweep / f"steps-{steps}" for steps in (2, 100000, 3))
@@ -150,6 +151,7 @@ def test_an_optuna_study_outlives_failed_trials(tmp_path, corpus):
     assert found["best_params"]["optim.lr"] == float(rows[0]["optim.lr"])
 
 
+@pytest.mark.slow
 def test_submitit_saves_requeues_and_resumes_a_job_of_two_tasks(tmp_path, corpus):
     job = tmp_path / "sweep" / "run"
     submitit = ["hydra/launcher=submitit_local", "hydra.launcher.tasks_per_node=2"]
@@ -184,6 +186,7 @@ class Check:
 """
 
 
+@pytest.mark.slow
 def test_submitit_runs_a_sweep_stores_no_secret_and_submits_only_what_is_not_done(tmp_path, corpus):
     (tmp_path / "check.py").write_text(CHECKS_SECRETS)
     callback = "callbacks=[{target: 'check.py:Check', args: {api_key: typed-secret, address: '${oc.env:X}'}}]"
@@ -222,6 +225,7 @@ def test_jobs_get_one_gpu_each(tmp_path, corpus):
     assert sorted(file.name for file in tmp_path.glob("device*")) == ["device4", "device6"]
 
 
+@pytest.mark.slow
 def test_where_there_are_gpus_a_job_is_spawned(tmp_path, corpus):
     (tmp_path / "pretend.py").write_text(PRETEND_GPUS.format(patch="processes.has_gpu_driver = lambda: True"))
     launch(

@@ -80,6 +80,7 @@ def run_words(*more):
     return [*words.split(), "train.steps=4", "data.eval_max_tokens=500", "precision=fp32", *more]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "more",
     ["data.streaming=true lora.rank=2", pytest.param(f"data.tokenizer={TOKENIZER}", marks=pytest.mark.slow)],
@@ -254,6 +255,7 @@ def _on_a_node(world, address, folder, words, config):
             return served, corpus.train.position(step - 1)
 
 
+@pytest.mark.slow
 def test_a_node_asks_once_and_its_ranks_stop_alike(hub, model_files, tmp_path):
     hub.push(MODEL, model_files)
     hub.push(DATA, data_files("jsonl", rows=400))

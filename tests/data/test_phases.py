@@ -73,6 +73,7 @@ PHASE = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, STREAM, {"shuffle": False}], ids=["cached", "streamed", "in order"])
 @settings(max_examples=25)
 @given(phases=st.lists(PHASE, min_size=2, max_size=5))

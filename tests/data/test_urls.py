@@ -79,6 +79,7 @@ def test_the_subsets_of_a_dataset_card_are_not_joined():
         open_data("memory://card")
 
 
+@pytest.mark.slow
 def test_a_bucket_that_fails_now_and_then_gives_the_same(folder, bucket):
     bucket.fail(0.15)
     assert list(map(served, cases(bucket.url))) == list(map(served, cases(folder)))

@@ -82,6 +82,7 @@ def test_a_mesh_gives_trls_loss_and_gradient_on_whole_logits(folders, found, num
     assert_equal(found[number], expected_of(load(folders[student]), load(folders[teacher]), **keys))
 
 
+@pytest.mark.slow
 def test_experts_lora_and_a_quantised_teacher_do_not_depend_on_the_mesh(folders):
     cases = [
         ("mixtral", "granite", "", "mesh=fsdp_ep mesh.ep=2"),

@@ -44,7 +44,8 @@ def alone(corpus, recipes, tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize(("ranks", "device"), [(4, "cpu"), pytest.param(2, "cuda", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "device"), [(4, "cpu"), (2, "cuda")])
 def test_a_run_that_resumes_on_another_mesh_equals_one_process(
     corpus, recipes, alone, tmp_path, ranks, device
 ):
@@ -86,6 +87,7 @@ def test_a_resume_replays_the_students_samples(corpus, recipes, alone, tmp_path)
     assert len(saved(tmp_path, 3)) == 5 and "reward" not in training_rows(tmp_path)[-1]
 
 
+@pytest.mark.slow
 def test_a_run_teaches_what_its_export_does(corpus, teacher, tmp_path):
     lora = f"model=hf model.path={teacher} lora.rank=2 lora.quantize=nf4 lora.targets=[q_proj,lm_head]"
     words = [*corpus, *lora.split(), *STEPS.split(), "train.seq_len=32", f"run.dir={tmp_path / 'run'}"]

@@ -29,6 +29,8 @@ from tests.reference import part_of
 from tests.support import training_rows
 from tests.train.runs import train
 
+pytestmark = pytest.mark.slow
+
 MIXTURE = "model=tiny_moe model.expert_dim=24 optim.lr=0.01 schedule.warmup=0 data.eval_fraction=0.001"
 WAYS = {
     "loss": f"{MIXTURE} moe.weight=0.1 model.qk_norm=true",

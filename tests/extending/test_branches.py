@@ -55,6 +55,7 @@ def plain_rows(config):
     return train_plainly(network, torch.optim.AdamW(groups, 0.05, (0.9, 0.95), 0.01), steps, measure)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.slow])])
 def test_parameters_that_some_ranks_or_steps_leave_unused_train_as_in_a_plain_loop(letters, tmp_path, device):
     commands = [f"{MODEL} {case} run.dir={tmp_path}/{number}" for number, case in enumerate(CASES)]
@@ -66,6 +67,7 @@ def test_parameters_that_some_ranks_or_steps_leave_unused_train_as_in_a_plain_lo
             assert {name: found[name] for name in row} == pytest.approx(row, rel=tolerance), CASES[number]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("habit", "words"),
     [("skip", "blocks.1"), ("drop", "the backward pass of blocks.1"), ("skip later", "blocks.1")],

@@ -12,6 +12,8 @@ from tests.extending.user import TARGET
 from tests.support import training_rows
 from tests.train.runs import config_of, train
 
+pytestmark = pytest.mark.slow
+
 SHORT = "train.steps=5 schedule=constant schedule.warmup=0 optim.lr=0.01"
 RESUMED = {
     "Adagrad": ("torch.optim.Adagrad", "mesh=fsdp", "fsdp.shard_dim=largest"),

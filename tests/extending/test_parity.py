@@ -186,6 +186,7 @@ def run_of(corpus, tmp_path_factory):
     return lambda case: launch(case in QUICK_CASES)[case]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case", [case if case in QUICK_CASES else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
 )

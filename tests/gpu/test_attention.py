@@ -25,6 +25,8 @@ from tests.parallel.rings import ring_error
 from tests.ranks import on_ranks
 from tests.reference import plain_attention, random_rows
 
+pytestmark = pytest.mark.slow
+
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 TOLERANCES = {BF16: 2e-2, FP16: 3e-3, FP32: 2e-5}
 

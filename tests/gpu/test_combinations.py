@@ -19,6 +19,7 @@ CHOSEN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["deepseek_v3", pytest.param("gemma2", marks=pytest.mark.slow)])
 def test_a_chosen_run_equals_one_process(kind, tmp_path):
     precision, *where = CHOSEN[kind]

@@ -25,6 +25,7 @@ def step_counts(world):
     return counts.step_counts(world)
 
 
+@pytest.mark.slow
 def test_attention_is_a_few_launches_and_the_ring_sends_little():
     (counts,) = on_ranks(1, attention_counts, device="simulated")
     launches = [count for name, count in counts.items() if name.startswith("launches")]

@@ -16,6 +16,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 def test_a_step_equals_one_process_on_the_cpu(tmp_path):
     folders = {"qwen3_moe": save_model(tmp_path, "qwen3_moe", **FAMILIES["qwen3_moe"])}
     jobs = {case: (config := configure(case, folders), *by_one_process(config)) for case in CASES}

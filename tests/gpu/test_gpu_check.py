@@ -60,6 +60,7 @@ def test_each_stage_reports_without_the_optional_packages(bare_python, tmp_path)
     assert "_flash_attention_backward" in reports["profile"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [(["sped"], "no stage sped"), (["speed", "--only", "resume"], "no case resume"), ([], "sees no GPU")],

@@ -76,6 +76,7 @@ def _train(world, commands):
         launcher.Trainer(load_config(command)).run()
 
 
+@pytest.mark.slow
 def test_a_run_resumes_from_a_save_that_was_staged_in_shared_blocks(corpus, tmp_path):
     base = [*QUICK, *corpus, "train.compile=false", "checkpointing=async"]
     whole, parted = ([*base, f"run.dir={tmp_path / name}"] for name in ("whole", "parted"))

@@ -35,6 +35,7 @@ def assert_within(errors, tolerances):
         assert all(error < tolerance for error in errors[case].values()), (case, errors[case])
 
 
+@pytest.mark.slow
 def test_a_fused_kernel_gets_all_the_documents_in_one_call(tmp_path):
     cases = dict.fromkeys([case_of("qwen3_5_text", RING), case_of("nemotron_h", ULYSSES)], 1e-4)
     jobs = jobs_for(tmp_path, cases)

@@ -49,6 +49,7 @@ def _gradient_norms(world, folder, variants):
     return {name: [row["grad_norm"] for row in training_rows(name)] for name in variants}
 
 
+@pytest.mark.slow
 def test_a_lora_stage_with_trained_tokens_equals_that_of_a_cpu(tmp_path):
     write_data(tmp_path)
     save_model(tmp_path / "qwen2", "qwen2", hidden_size=64)

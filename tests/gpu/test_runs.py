@@ -66,6 +66,7 @@ def test_runs_resume(corpus, tmp_path):
     assert (tmp_path / "whole3/profile/step2_rank0.memory.pickle").exists()
 
 
+@pytest.mark.slow
 def test_a_batch_ramp_in_a_pipeline_and_a_compiled_phase_equal_the_cpu(corpus, tmp_path):
     ramp = (
         "train.global_batch=1 train.batch_ramp=[{step:2,rows:6},{step:3,rows:3}] train.steps=3 eval.every=1"
@@ -86,6 +87,7 @@ def generate(world, run_dir):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not has_fp8(), reason="this GPU has no fp8")
 def test_fp8_is_the_same_on_one_rank_and_two_and_its_checkpoints_are_plain(corpus, tmp_path):
     """With micro-batches of the same rows, the scales are the same too."""
@@ -211,6 +213,7 @@ def test_tp_overlaps_only_where_that_works():
     assert on_ranks(2, overlaps, device="simulated") == [[True, False, False, False]] * 2
 
 
+@pytest.mark.slow
 def test_the_demo_runs_on_one_gpu(corpus, tmp_path):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     machine = {**simulation(), "CUDA_VISIBLE_DEVICES": "0", "MESHLAUNCH_VENV": "none", "PATH": path}

@@ -33,6 +33,7 @@ def _on_both(world, folders):
     return found
 
 
+@pytest.mark.slow
 def test_a_gpu_samples_what_a_cpu_does(tmp_path):
     folders = {kind: save_model(tmp_path / kind, kind) for kind in KINDS}
     for kind, (on_gpu, on_cpu, replays) in on_ranks(1, _on_both, folders, device="simulated")[0].items():
@@ -60,6 +61,7 @@ def test_the_host_waits_once_in_many_tokens(tmp_path):
     assert replays >= 62 and many - few == 3 * 3  # two uploads and a download for each 16 tokens
 
 
+@pytest.mark.slow
 def test_grpo_in_bf16_with_compiled_blocks_experts_and_lora(tmp_path):
     data = ["data=files", f"data.path={write(tmp_path / 'p.jsonl', prompts(20))}", *COMMON.split()]
     line = f"objective.rewards=[{HERE}:remainder] precision=bf16 train.steps=2 objective.beta=0.1"

@@ -128,6 +128,7 @@ fork()
 """
 
 
+@pytest.mark.slow
 def test_the_launcher_forks_before_the_driver_starts_and_a_later_fork_has_no_gpu():
     simulation()
     done = simulated("-c", FORK_AFTER)

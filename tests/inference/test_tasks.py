@@ -209,6 +209,7 @@ def _train_and_stop(world, corpus, root, tasks):
     return [stopped, start(line), start(line), start(f"run.dir={root}/plain run.device=cpu")]
 
 
+@pytest.mark.slow
 def test_a_run_scores_its_tasks_once_at_its_end(corpus, folder, tmp_path):
     tasks = key(folder, "ending", "written")
     results, _ = on_ranks(2, _train_and_stop, corpus, tmp_path, tasks)

@@ -47,6 +47,7 @@ def split(folders):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(len(SPLIT)))
 def test_a_split_model_has_the_gradient_of_one_process(split, number):
     assert_equal(*split[number])

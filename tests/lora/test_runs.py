@@ -11,6 +11,8 @@ from tests.ranks import on_ranks
 from tests.rl.support import HERE, prompts, write
 from tests.support import training_rows
 
+pytestmark = pytest.mark.slow
+
 STEPS = (
     "train.steps=3 train.global_batch=6 train.seq_len=48 schedule=constant schedule.warmup=0 optim.eps=0.01 "
     "optim.lr=0.05 train.compile=false precision=fp32 log.every=1"
@@ -58,7 +60,7 @@ def alone(recipes, tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_run_that_resumes_on_another_mesh_equals_one_process(recipes, alone, tmp_path, device):
     meshes = {
         "sft": "mesh.pp=2",

@@ -70,6 +70,7 @@ def test_yarns_amplitude_is_also_under_the_key_that_sglang_reads(train_and_expor
         train_and_export(f"model=llama model.path={folder}", "second")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "warning"),
     [

@@ -26,6 +26,8 @@ from tests.ranks import on_ranks
 from tests.support import training_rows
 from tests.train.runs import attempt
 
+pytestmark = pytest.mark.slow
+
 BASE = "train.seq_len=32 train.global_batch=4 train.steps=2 schedule.warmup=0 log.every=1 precision=fp32"
 TINY = "model.dim=32 model.layers=2 model.ffn_dim=64 model.init_std=0.2"
 STRETCH = "factor:4,original_max_position_embeddings:8"

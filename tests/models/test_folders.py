@@ -24,6 +24,8 @@ from tests.ranks import on_ranks
 from tests.reference import relative_error
 from tests.train.runs import attempt, config_of
 
+pytestmark = pytest.mark.slow
+
 TEXT = "Pears ripen off the tree."
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
 SIDE_FILES = {"LICENSE": "Terms.", "USE_POLICY.md": "Rules.", "preprocessor_config.json": '{"size": 4}'}

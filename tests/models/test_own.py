@@ -22,6 +22,8 @@ from tests.reference import plain_network, relative_error
 from tests.support import ROOT, training_rows
 from tests.train.runs import attempt
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "docs/examples"
 SHORT = ["train.seq_len=32", "train.global_batch=4", "train.steps=5", "log.every=1", "precision=fp32"]
 MESHES = {"ring": "mesh=hsdp_cp recompute=full", "ulysses": "mesh=fsdp_cp mesh.cp_method=ulysses"}

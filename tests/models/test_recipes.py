@@ -25,6 +25,7 @@ def _run_each(world, commands):
     ]
 
 
+@pytest.mark.slow
 def test_every_recipe_trains(zoo, corpus, tmp_path):
     chats = tmp_path / "chats.jsonl"
     chats.write_text(
@@ -65,6 +66,7 @@ def _compiled_and_not(world, command, folder):
     return counters["stats"]["unique_graphs"], dict(counters["graph_break"])
 
 
+@pytest.mark.slow
 def test_transformers_blocks_compile_whole(zoo, corpus, tmp_path):
     command = [*corpus, *SHORT.split(), "model=hf", f"model.path={zoo['gemma2']}", "mesh=fsdp_cp"]
     graphs, breaks = on_ranks(2, _compiled_and_not, [*command, "recompute=selective"], tmp_path)[0]

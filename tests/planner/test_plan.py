@@ -197,6 +197,7 @@ def test_a_mistake_is_refused_with_its_cause(plan, overrides, message):
         plan(*overrides.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "ranks"),
     [

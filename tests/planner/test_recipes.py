@@ -53,6 +53,7 @@ def _hardware(header):
     return int(named[1].replace("one", "1")), [f"plan.device={GPUS[int(named[2])]}"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.stem)
 def test_a_recipe_fits_the_hardware_that_it_names(recipe, smollm2, tmp_path):
     header = " ".join(takewhile(lambda line: line.startswith("#"), recipe.read_text().splitlines()))

@@ -84,6 +84,7 @@ def _stopped_and_resumed(data, alone, folder, cases, **launch):
         assert_same(run, alone / recipe)
 
 
+@pytest.mark.slow
 def test_any_mesh_and_a_resume_equal_one_process(data, alone, tmp_path):
     _stopped_and_resumed(data, alone, tmp_path, CASES, ranks=4)
 

@@ -131,6 +131,7 @@ def _flags(verbs):
     return {verb: observe.flags(*verb.split()) for verb in verbs}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["options", "commands"])
 def test_options_and_documented_commands_give_the_configs_that_they_gave(tmp_path_factory, monkeypatch, kind):
     monkeypatch.chdir(copy_stored(tmp_path_factory))

@@ -68,6 +68,7 @@ def test_every_verb_keeps_its_flags(folder):
     assert not [(verb, flag) for verb in now for flag in RELEASED["flags"][verb] if flag not in now[verb]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["options", "commands"])
 def test_options_and_documented_commands_give_the_configs_that_they_gave(folder, monkeypatch, kind):
     monkeypatch.chdir(folder)
@@ -168,6 +169,7 @@ def _run_examples():
     }
 
 
+@pytest.mark.slow
 def test_the_python_examples_run(tmp_path_factory):
     printed = inside(copy_stored(tmp_path_factory), _run_examples)
     assert re.search(r"^100 \d\.\d+$", printed["callback"], re.MULTILINE)

@@ -72,6 +72,7 @@ def _stopped_and_resumed(data, alone, folder, cases, **launch):
         assert_same(run, alone / recipe)
 
 
+@pytest.mark.slow
 def test_any_mesh_samples_and_trains_as_one_process(data, alone, tmp_path):
     _stopped_and_resumed(data, alone, tmp_path, CASES, ranks=4)
 
@@ -120,6 +121,7 @@ def test_a_tools_tokens_are_masked(alone):
         assert [turn["role"] for turn in one["messages"]] == ["assistant", "tool", "assistant"]
 
 
+@pytest.mark.slow
 def test_the_reward_rises_and_chooses_the_best_step(data, tmp_path):
     line = (
         f"run.dir={tmp_path} objective.rewards=[{HERE}:high_tokens] train.steps=12 eval.every=4 "
@@ -134,6 +136,7 @@ def test_the_reward_rises_and_chooses_the_best_step(data, tmp_path):
     assert list(RunDirectory(tmp_path).rollout_files()) == [9, 10, 11, 12]  # step 8 was the best, and saved
 
 
+@pytest.mark.slow
 def test_a_resume_after_a_kill_replays_the_rollouts_and_rewards(data, tmp_path):
     run, calls = tmp_path / "run", tmp_path / "calls"
     words = [*QUICK, *data[:2], *data[3:-1], "data.eval_fraction=0", f"run.dir={run}", "run.device=cpu"]
@@ -167,6 +170,7 @@ def test_a_resume_after_a_kill_replays_the_rollouts_and_rewards(data, tmp_path):
         assert row["grad_norm"] == pytest.approx(earlier["grad_norm"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_failing_reward_or_rollout_ends_every_rank_with_the_example(data, tmp_path):
     cases = {
         "raise": "raised ZeroDivisionError: division by zero (at ",

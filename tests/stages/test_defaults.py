@@ -116,6 +116,7 @@ def _train_on_ranks(world, *words):
     return train(*words).value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"], ids=["untied", "tied and scaled"])
 def test_lora_learns_the_stop_token_of_a_new_template_as_peft_would_apply_it(folder, kind):
     base = save_base_with_unused_tokens(folder / "base", kind)

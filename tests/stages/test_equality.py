@@ -17,6 +17,8 @@ from tests.ranks import on_ranks
 from tests.stages.support import SHORT, read_json, train, write_data
 from tests.support import training_rows
 
+pytestmark = pytest.mark.slow
+
 TINY = "model=tiny model.dim=16 model.layers=2 model.ffn_dim=32"
 # For each base: how a run names it, and the code that its export is opened with.
 BASES = {

@@ -33,6 +33,7 @@ def folder(request, tmp_path, monkeypatch):
     remote.lease_checks.clear()
 
 
+@pytest.mark.slow
 def test_a_lease_keeps_others_out_until_it_is_released(folder):
     first, second = Lease(folder, ".lease"), Lease(folder, ".lease")
     first.acquire(0)
@@ -71,6 +72,7 @@ def test_one_successor_takes_over_from_a_frozen_holder_which_then_cannot_write(f
         successor.release()
 
 
+@pytest.mark.slow
 def test_a_journal_uploads_each_line_about_once_and_reads_right_after_a_kill(s3, monkeypatch):
     monkeypatch.setattr(journal, "_MERGED_PARTS", 8)
     path, rows = location(f"{s3.url}/metrics.jsonl"), [{"step": step} for step in range(1, 31)]

@@ -22,6 +22,7 @@ def began_at(path):
     return [row["step"] for row in read_records(path / "starts.jsonl")]
 
 
+@pytest.mark.slow
 def test_a_rewind_happens_once_for_each_command(corpus, tmp_path):
     rewind = f"resume={tmp_path}/checkpoints/step_00000002 train.steps=9"
     *_, gone = train(
@@ -42,6 +43,7 @@ def test_a_rewind_happens_once_for_each_command(corpus, tmp_path):
     assert "is gone" in str(train(corpus, f"{rewind} optim.lr=0.5")[0].value)
 
 
+@pytest.mark.slow
 def test_a_branch_and_a_fresh_start_go_on_whatever_became_of_their_origin(corpus, tmp_path):
     origin, branch = tmp_path / "origin", tmp_path / "branch"
     fresh, branching = f"run.dir={origin} resume=never", f"resume={origin} run.dir={branch}"
@@ -59,6 +61,7 @@ def test_a_branch_and_a_fresh_start_go_on_whatever_became_of_their_origin(corpus
     assert max(row["lr"] for row in training_rows(branch)) < 0.01
 
 
+@pytest.mark.slow
 def test_nothing_from_the_environment_is_stored_and_the_run_resumes(corpus, tmp_path, monkeypatch):
     shutil.copytree(Path(corpus[1].partition("=")[2]).parent, tmp_path / SECRET)
     monkeypatch.setenv("DATA", f"{tmp_path}/{SECRET}/")

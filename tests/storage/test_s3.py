@@ -91,6 +91,7 @@ def test_a_run_reshards_rewinds_and_branches_on_a_server_that_fails(corpus, calm
     torch.testing.assert_close(*weights)
 
 
+@pytest.mark.slow
 def test_a_resume_downloads_a_checkpoint_once_and_passes_over_bad_ones(corpus, calm, s3):
     url = f"{s3.url}/run"
     train(corpus, f"run.dir={url} checkpointing.every=2", ranks=2)
@@ -115,6 +116,7 @@ def train_into_an_outage(world, config):
     return attempt(run, config).value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failing", ["step_00000004/__1_", "step_00000004/manifest"])
 def test_a_long_outage_stops_every_rank_and_loses_nothing(corpus, calm, s3, failing):
     config = config_of(corpus, f"run.dir={s3.url}/run {SAVING}")

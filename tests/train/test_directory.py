@@ -170,6 +170,7 @@ def _with_callbacks(world, commands):
     return [run(kind, words) for kind, words in commands]
 
 
+@pytest.mark.slow
 def test_a_callbacks_state_is_restored_on_another_mesh_and_a_slow_run_saves_by_the_clock(corpus, tmp_path):
     words = [*QUICK, *corpus, "checkpointing.keep=0", "run.device=cpu"]
     first = [*words, f"run.dir={tmp_path}/run"]

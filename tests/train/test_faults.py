@@ -88,6 +88,7 @@ def test_a_signal_makes_all_ranks_save_and_leave(corpus, tmp_path, target, start
     assert_stopped_and_saved(tmp_path, number.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_workers_save_and_leave_when_torchrun_is_ended(corpus, tmp_path, number):
     with forked(command(*QUICK, *corpus, ENDLESS, f"run.dir={tmp_path}", torchrun=2)) as process:
@@ -116,6 +117,7 @@ def test_a_live_run_keeps_others_out_and_a_dead_one_does_not(corpus, tmp_path):
     assert outcome.value.status == "stopped"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "cause"),
     [(signal.SIGKILL, "Rank 1 was killed by SIGKILL"), (signal.SIGSTOP, "rank 1 gave no answer")],
@@ -142,6 +144,7 @@ def test_running_out_of_memory_names_the_keys_to_try(corpus, tmp_path):
     assert result(tmp_path)["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_killed_worker_in_the_same_directory(corpus, calm, tmp_path):
     argv = command(*QUICK, *corpus, *RESTARTED, "resume=never", torchrun=2)
     argv.insert(3, "--max-restarts=1")
@@ -197,6 +200,7 @@ def test_a_run_that_is_killed_again_and_again_computes_the_same(corpus):
     assert "batches are equal" in output
 
 
+@pytest.mark.slow
 def test_the_headline_command_learns_on_bare_torchrun(tmp_path):
     settings = [
         "mesh=hsdp_cp",

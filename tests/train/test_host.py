@@ -38,6 +38,7 @@ SRUN = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": "2", "SLURM_ST
 SRUN |= {"SLURM_NODEID": "0", "SLURM_LOCALID": "0", "SLURM_JOB_ID": "1"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("runner", "variables", "threads"),
     [(TORCHRUN, {}, 8), ([], SRUN, 8), ([], SRUN | {"OMP_NUM_THREADS": "1"}, 1)],

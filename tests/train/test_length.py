@@ -109,6 +109,7 @@ def _story(world, corpus, root):
     return seen
 
 
+@pytest.mark.slow
 def test_runs_by_epochs_and_tokens(corpus, tmp_path):
     (tmp_path / "small.txt").write_text("x" * 135)
     seen = on_ranks(2, _story, corpus, tmp_path)[0]

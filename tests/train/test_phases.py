@@ -15,6 +15,8 @@ from tests.released.support import copy_stored, expected, inside
 from tests.train.runs import train
 from tests.train.test_resume import column
 
+pytestmark = pytest.mark.slow
+
 RAMP = "train.global_batch=1 train.batch_ramp=[{step:3,rows:5},{step:5,rows:3}] train.micro_batch=2"
 FIRST = f"{RAMP} model.tie_embeddings=true schedule=constant eval.every=2 checkpointing.keep=1"
 PHASE = "train.new_phase=true"

@@ -46,6 +46,7 @@ def test_a_resume_on_the_same_mesh_is_bit_identical(corpus, tmp_path):
         assert result(tmp_path / f"cut{index}") == result(tmp_path / f"whole{index}")
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_from_any_mesh_on_any_other(corpus, tmp_path):
     for optim in ("adamw", "muon"):
         recipe = f"optim={optim} train.steps=10 model.vocab_size=262 model.ffn_dim=62 schedule.warmup=2"
@@ -79,6 +80,7 @@ def scores(world, configs):
     return [evaluate(config) for config in configs]
 
 
+@pytest.mark.slow
 def test_evaluation_counts_each_held_out_token_once_on_any_mesh(corpus, finished):
     texts = [json.loads(line)["text"] for line in Path(corpus[2].partition("=")[2]).read_text().splitlines()]
     meshes = ["mesh=fsdp train.global_batch=7", "mesh=hsdp_cp", "mesh=fsdp_pp", "mesh=fsdp_tp"]

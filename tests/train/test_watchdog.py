@@ -46,6 +46,7 @@ def test_a_rank_that_ticks_computes_or_compiles_keeps_the_job_alive(corpus, tmp_
     assert status == 0, output
 
 
+@pytest.mark.slow
 def test_a_call_that_does_nothing_is_stuck_though_the_lease_is_renewed(corpus):
     stuck = f"callbacks=[{STALLS}:hang_in_a_download]"
     status, output = finish(*QUICK, *corpus, stuck, "run.timeout=4", "run.dir=memory://run")

@@ -32,6 +32,7 @@ def failed_rows(output):
     return [re.split(r"\s{2,}", line)[0] for line in output.splitlines() if "DIFFERS" in line]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", Composer().options["mesh"])
 def test_every_preset_passes(mesh, corpus):
     output = run_forked("verify", f"mesh={mesh}", *DECODER, *corpus, *PRESETS[mesh].split())
