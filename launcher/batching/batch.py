@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
 from launcher.common import compat
 from launcher.parallel.context import Layout
-
-_MOST_WIDTHS = 32  # of trimmed micro-batches, since oneDNN builds and keeps kernels for each shape
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class BatchCounts:
     labelled: int
     documents: int  # that have a label
     attention_pairs: int  # for counting FLOPs
+    computed: int = 0  # tokens, of which a shared prompt's count once
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,13 @@ class MicroBatch:
     labelled: Tensor  # the indices, in the flattened tokens, of those that have a label
     labels: Tensor  # their labels
     documents: Tensor  # their documents: index in the global batch × seq_len + index in the sequence
+    slots: Tensor  # their documents again, counted from 0 in this micro-batch
+    slot_count: int  # its documents, on all the ranks of a CP group
     layout: Layout
     counts: BatchCounts
     # Named values, one for each label: the data's, and any that an objective adds.
     columns: Mapping[str, Tensor] = field(default_factory=dict)
-    padding: int = 0  # columns of padding at the end of every sequence; meaningless under CP
-    trimmed: int = 0  # columns of padding that `trim` has cut off
+    hashes: NDArray[np.uint64] | None = None  # of the document in each slot, for preference pairs
 
     def to(self, device: torch.device) -> "MicroBatch":
         def move(tensor: Tensor) -> Tensor:
@@ -51,34 +53,18 @@ class MicroBatch:
             labelled=move(self.labelled),
             labels=move(self.labels),
             documents=move(self.documents),
+            slots=move(self.slots),
             layout=Layout(move(self.layout.positions), self.layout.starts, self.layout.split),
             columns={name: move(values) for name, values in self.columns.items()},
         )
 
-    def trim(self, multiple: int) -> "MicroBatch":
-        """Cut off the padding that ends all its sequences, down to a `multiple` of tokens. Not under CP."""
-        length = self.tokens.shape[1]
-        longest = max(1, length - self.padding)
-        width = round_up(longest, round_up(max(8, length // _MOST_WIDTHS), multiple))
-        if width >= length:
-            return self
-        tensors = self.tokens, self.is_text, self.layout.positions, self.layout.starts
-        tokens, is_text, positions, starts = (tensor[:, :width].contiguous() for tensor in tensors)
-        return replace(
-            self,
-            tokens=tokens,
-            is_text=is_text,
-            labelled=self.labelled // length * width + self.labelled % length,
-            layout=Layout(positions, starts, self.layout.split),
-            padding=self.padding - (length - width),
-            trimmed=self.trimmed + length - width,
-        )
+    def sum_by_slot(self, values: Tensor) -> Tensor:
+        """Return each document's sum of a value of the labelled tokens, in fp64. Collective under CP."""
+        return sum_by_slot(values, self.slots, self.slot_count, self.layout.split.group)
 
     def document_sum(self, values: Tensor) -> Tensor:
         """Return, for each labelled token, the sum of `values` over its document. Collective under CP."""
-        rows, length = self.layout.starts.shape
-        span = rows * (length + self.trimmed)
-        return sum_by_document(values, self.documents, span, self.layout.split.group)
+        return self.sum_by_slot(values).index_select(0, self.slots).float()
 
 
 @dataclass(frozen=True)
@@ -103,22 +89,12 @@ def round_up(value: int, multiple: int) -> int:
     return value + -value % multiple
 
 
-def sum_by_document(values: Tensor, documents: Tensor, span: int, group: str | None) -> Tensor:
-    """Return, for each token, the sum of `values` over its document. Collective over `group`.
-
-    The numbers in `documents` lie within `span` of each other. The ranks of `group` hold other parts of the
-    same documents.
-    """
-    slots = documents % span
-    sums = values.new_zeros(span, dtype=torch.float64).index_add(0, slots, values.double())
-    return sum_over_group(sums, group).index_select(0, slots).float()
-
-
-def sum_over_group(values: Tensor, group: str | None) -> Tensor:
-    """Return the differentiable sum over the ranks of `group`. Collective, in the backward pass too."""
-    if group is None:
-        return values
-    return _AllReduce.apply(values, compat.group_named(group))
+def sum_by_slot(values: Tensor, slots: Tensor, count: int, group: str | None) -> Tensor:
+    """Return the differentiable sum of the values in each slot. Collective over `group`, in both passes."""
+    sums = values.new_zeros(count, dtype=torch.float64).index_add(0, slots, values.double())
+    if group is None or not count:
+        return sums
+    return _AllReduce.apply(sums, compat.group_named(group))
 
 
 class _AllReduce(torch.autograd.Function):

@@ -94,6 +94,7 @@ class ModelSpec:
     logit_softcap: float | None = None
     # Set if the model mixes tokens outside the layout. Then a sequence must be one document, on one rank.
     no_packing_reason: str | None = None
+    longest_sequence: float = math.inf  # in tokens, whatever the lengths of its documents
     scanning_layer: str | None = None  # the class of a recurrent or convolutional layer, if it has one
     fp32_residual: bool = False  # whether blocks hand on their output in fp32, whatever they compute in
 
@@ -172,12 +173,20 @@ class ModelSpec:
 
         Layers may differ, so this is their mean, weighted by their widths.
         """
-        causal = int((positions + 1).sum())
-        hidden = sum(
-            count * layer.width * (causal - int(layer.keys_seen(positions).sum()))
-            for layer, count in Counter(self.local_attention).items()
-        )
-        return causal - hidden // max(1, self.attention_width)
+        return round(self.keys_seen(positions).sum())
+
+    def keys_seen(self, positions: NDArray[np.int64]) -> NDArray[np.float64]:
+        """Return how many tokens each attends to, as a mean over the layers."""
+        seen = positions.astype(np.float64) + 1
+        for layer, count in Counter(self.local_attention).items():
+            seen -= count * layer.width / self.attention_width * (positions + 1 - layer.keys_seen(positions))
+        return seen
+
+    def head_flops(self) -> int:
+        """Return the head's part of `Flops.per_token`."""
+        head = find(self.network, self.plan.head)
+        weights = [] if head is None else [weight for weight in head.parameters() if weight.ndim > 1]
+        return sum(weight.numel() * (6 if weight.requires_grad else 4) for weight in weights)
 
     def flops(self) -> Flops:
         embedding = find(self.network, self.plan.embedding)

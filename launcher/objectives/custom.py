@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from launcher.batching.batch import MicroBatch, sum_by_document
+from launcher.batching.batch import MicroBatch, sum_by_slot
 from launcher.common.errors import RankError, UsageError
 from launcher.config.schema import Config
 from launcher.config.targets import check_args, import_callable
@@ -80,7 +80,7 @@ class CustomObjective(Objective):
         def entries_of(part: slice) -> Mapping[str, Tensor]:
             def document_sum(values: Tensor) -> Tensor:
                 summed.append(values)
-                return sum_by_document(values, documents, _SELF_TEST_TOKENS, None)
+                return sum_by_slot(values, documents, _SELF_TEST_TOKENS, None)[documents].float()
 
             index = torch.arange(_SELF_TEST_TOKENS, device=device)[part]
             documents, positions = index // 4, index % 4

@@ -84,9 +84,7 @@ class OnPolicyDistillation(OnPolicy, Distillation):
             groups = gather_groups(own, world)
             at_once = max(1, self.run_config.train.largest_batch // self.run_config.rollout.eval_samples)
             for first in range(0, len(groups), at_once):
-                batch = batch_of_rollouts(
-                    groups[first : first + at_once], model.batcher, bool(model.compiler)
-                )
+                batch = batch_of_rollouts(groups[first : first + at_once], model.batcher)
                 model.forward_only(self.prepare(batch), self.loss, metrics)
                 tokens += batch.counts.labelled
         return metrics.gathered(world), tokens

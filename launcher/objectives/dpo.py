@@ -1,17 +1,22 @@
 """`objective=dpo`: losses over pairs of a chosen and a rejected answer. docs/preferences.md defines them."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from launcher.batching.batch import Batch, BatchCounts, MicroBatch, sum_over_group
+from launcher.batching.batch import Batch, BatchCounts, MicroBatch
 from launcher.checkpoint.state import NamedState
 from launcher.config.schema import Config
 from launcher.kernels.loss import Logits
 from launcher.modeling.spec import Flops
 from launcher.objectives.base import Model, Objective, Tokens
 from launcher.objectives.reference import REFERENCE_LOGPROB, Reference
+from launcher.objectives.score_cache import ScoreCache
 from launcher.tracking.metrics import Metrics
+
+_REFERENCE = "reference_sums"  # a column with a value for each answer, and not for each label
 
 
 class Preference(Objective):
@@ -21,34 +26,61 @@ class Preference(Objective):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.seq_len = config.train.seq_len
+        self.run_config = config
         self.reference: Reference | None = None
+        self.is_scored = False  # whether the latest batch needed no pass of the reference
 
     def attach(self, model: Model) -> None:
         if self.config.needs_reference:
-            self.reference = Reference(model)
+            self.reference, self.world, keys = Reference(model), model.mesh.world, self.run_config.model
+            self.scores = ScoreCache(self.world, [str(model.dtype), keys.rope_theta, keys.rope_scaling])
 
     def begin(self) -> None:
         if self.reference:
             self.reference.copy_model()
 
     def states(self) -> dict[str, NamedState]:
-        return {"reference": self.reference} if self.reference else {}
+        return {"reference": self.reference, "reference_scores": self.scores} if self.reference else {}
 
     def prepare(self, batch: Batch) -> Batch:
-        return self.reference.add_logprobs(batch) if self.reference else batch
+        """Add the reference's log-probability of each answer, which is computed only once in a run."""
+        if not self.reference:
+            return batch
+        hashes = [part.hashes for part in batch.micro_batches if part.hashes is not None]
+        found = self.scores.look_up(hashes)
+        self.is_scored = found is not None
+        if found is None:
+            found = self._score(self.reference, batch)
+            self.scores.remember(hashes, found)
+        if not found:  # this rank has no pipeline's last stage
+            return batch
+        parts = zip(batch.micro_batches, found, strict=True)
+        return replace(
+            batch, micro_batches=[replace(part, columns={_REFERENCE: sums}) for part, sums in parts]
+        )
+
+    def _score(self, reference: Reference, batch: Batch) -> list[Tensor]:
+        sums: list[Tensor] = []
+
+        def add_up(logits: Logits, part: MicroBatch, factor: float, metrics: Metrics) -> Tensor:
+            sums.append(part.sum_by_slot(logits.scores().logprob))
+            return sums[-1].sum().float()
+
+        reference.forward(batch, add_up)
+        return sums
 
     def flops(self, model: Flops) -> Flops:
-        return model.with_forward_pass() if self.config.needs_reference else model
+        return model.with_forward_pass() if self.config.needs_reference and not self.is_scored else model
 
     def count(self, counts: BatchCounts) -> int:
         return counts.documents // 2
 
     def loss(self, logits: Logits, batch: MicroBatch, factor: float, metrics: Metrics) -> Tensor:
-        scores = logits.scores().logprob.double()
+        logprobs = logits.scores().logprob
+        sums, lengths = batch.sum_by_slot(logprobs), batch.sum_by_slot(torch.ones_like(logprobs))
         if self.config.needs_reference:
-            scores = scores - batch.columns[REFERENCE_LOGPROB]
-        sums, lengths = self._sum_by_answer(scores, batch)
+            sums = sums - batch.columns[_REFERENCE]
+        sums, lengths = sums.view(-1, 2), lengths.view(-1, 2)
         losses, rewards = self._losses(sums, sums / lengths.clamp(min=1))
 
         # Every rank of a CP group now has every pair of its rows, and counts an equal share of each.
@@ -79,15 +111,6 @@ class Preference(Objective):
             else:
                 total = total - F.logsigmoid(beta * (chosen.sum() - rejected.sum()))
         return total.float()
-
-    def _sum_by_answer(self, scores: Tensor, batch: MicroBatch) -> tuple[Tensor, ...]:
-        """Return the answers' sums and lengths, each (pairs, 2) and padded with zeros. Collective."""
-        rows, columns = batch.tokens.shape
-        room = self.seq_len + self.seq_len % 2
-        slots = batch.labelled // columns * room + batch.documents % self.seq_len
-        values = torch.stack([scores, torch.ones_like(scores)])
-        sums = values.new_zeros(2, rows * room).index_add(1, slots, values)
-        return sum_over_group(sums, batch.layout.split.group).view(2, -1, 2).unbind()
 
     def _losses(self, sums: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
         """Return each pair's loss, and the rewards of its two answers."""

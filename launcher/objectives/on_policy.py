@@ -52,7 +52,7 @@ class OnPolicy(Objective):
         )
 
     def batch_source(self, data: TrainData, model: Model, last_step: int) -> BatchSource:
-        return RolloutSource(data, self.policy, model.batcher, fixes_shape=model.compiler is not None)
+        return RolloutSource(data, self.policy, model.batcher)
 
     def validation_rollouts(
         self, data: ValidationData, step: int, between_batches: Callable[[], None]

@@ -17,7 +17,7 @@ from launcher.checkpoint.components import BufferState, load_buffers
 from launcher.checkpoint.tensors import Reader
 from launcher.common.errors import UsageError
 from launcher.kernels.loss import Logits
-from launcher.objectives.base import Model
+from launcher.objectives.base import LossFunction, Model
 from launcher.parallel.mesh import local, plain
 from launcher.parallel.world import World
 from launcher.tracking.metrics import Metrics
@@ -60,9 +60,13 @@ class Reference:
     def add_logprobs(self, batch: Batch) -> Batch:
         """Return the batch with the column REFERENCE_LOGPROB. Collective."""
         batch = batch.with_column(REFERENCE_LOGPROB, 0.0, self.device)
-        with self._swapped_in():
-            self.model.forward_only(batch, self._store_logprobs, Metrics())
+        self.forward(batch, self._store_logprobs)
         return batch
+
+    def forward(self, batch: Batch, read: LossFunction) -> None:
+        """Run the batch through the reference, and call `read` on each micro-batch's logits. Collective."""
+        with self._swapped_in():
+            self.model.forward_only(batch, read, Metrics())
 
     @contextmanager
     def _swapped_in(self) -> Iterator[None]:

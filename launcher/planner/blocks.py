@@ -92,7 +92,9 @@ class BlockTraces:
         with self._tracing():
             tokens = torch.zeros(TRACED_BATCH, length, dtype=torch.int64)
             flat, layout = tokens.ravel(), Layout(tokens, tokens == 0, split)
-            batch = MicroBatch(tokens, tokens == 0, flat, flat, flat, layout, BatchCounts(1, 1, 1, 1))
+            batch = MicroBatch(
+                tokens, tokens == 0, flat, flat, flat, flat, 1, layout, BatchCounts(1, 1, 1, 1)
+            )
             run = partial(stage, tokens, batch, 1.0, Metrics())
             run()
             self._network.zero_grad()

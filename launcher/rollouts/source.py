@@ -31,8 +31,8 @@ log = logging.getLogger(__name__)
 
 
 class RolloutSource(BatchSource):
-    def __init__(self, data: TrainData, policy: Policy, batcher: MicroBatcher, fixes_shape: bool) -> None:
-        self.data, self.policy, self.batcher, self.fixes_shape = data, policy, batcher, fixes_shape
+    def __init__(self, data: TrainData, policy: Policy, batcher: MicroBatcher) -> None:
+        self.data, self.policy, self.batcher = data, policy, batcher
         self.config, self.world = policy.config, policy.world
         self.run = RunDirectory(str(self.config.run.dir))
         config = with_learning_rate(self.config, batcher.spec.width)
@@ -56,7 +56,7 @@ class RolloutSource(BatchSource):
             groups = gather_groups(own, world)
             world.run_on_rank0(partial(self._save, step, origin, groups))
 
-        batch, metrics = batch_of_rollouts(groups, self.batcher, self.fixes_shape), summarise(groups)
+        batch, metrics = batch_of_rollouts(groups, self.batcher), summarise(groups)
         if config.objective.rewards:
             metrics.add("no_signal_share", sum(not has_signal(group) for group in groups), len(groups))
         return replace(batch, metrics=metrics.means() | seconds)
@@ -104,14 +104,10 @@ def gather_groups(own: list[Group], world: World) -> list[Group]:
     return sorted(groups, key=lambda group: group[0].place)
 
 
-def batch_of_rollouts(groups: Sequence[Group], batcher: MicroBatcher, fixes_shape: bool) -> Batch:
-    """Pack a global batch of rollouts, and return this rank's part. Collective.
-
-    With `fixes_shape`, every micro-batch has as many sequences as those of `batcher`.
-    """
+def batch_of_rollouts(groups: Sequence[Group], batcher: MicroBatcher) -> Batch:
+    """Pack a global batch of rollouts, and return this rank's part. Collective."""
     packed = PackedRollouts(groups, batcher.config, batcher.spec)
-    micro_rows = batcher.micro_rows if fixes_shape else None
-    batcher = MicroBatcher(batcher.config, batcher.mesh, batcher.spec, len(packed), micro_rows)
+    batcher = batcher.resized(len(packed), keeps_shape=True)
     return batcher.cut(packed.take(batcher.rows), batcher.mesh.world.host_group)
 
 

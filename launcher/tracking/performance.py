@@ -13,7 +13,6 @@ import torch
 from launcher.common import compat
 from launcher.config.schema import ProfileConfig
 from launcher.kernels.matmul import matmul, matmul_dtype
-from launcher.modeling.spec import Flops
 from launcher.parallel.world import World
 from launcher.storage.files import on_disk
 from launcher.storage.rundir import RunDirectory
@@ -62,17 +61,17 @@ GPUS = (
 class Meter:
     """Measures throughput, MFU and peak memory between one reading and the next."""
 
-    def __init__(self, world: World, dtype: torch.dtype, cost: Flops) -> None:
-        self.world, self.cost = world, cost
+    def __init__(self, world: World, dtype: torch.dtype) -> None:
+        self.world = world
         self.dtype, self.peak = dtype, peak_flops(world.device, dtype)
         self.restart()
 
     def restart(self) -> None:
         self.tokens, self.flops, self.since = 0, 0, time.perf_counter()
 
-    def add(self, tokens: int, attention_pairs: int) -> None:
+    def add(self, tokens: int, flops: int) -> None:
         self.tokens += tokens
-        self.flops += tokens * self.cost.per_token + attention_pairs * self.cost.per_pair
+        self.flops += flops
 
     def read(self) -> dict[str, float]:
         """Return the figures since the last reading, evaluation and saving included. Collective."""

@@ -100,7 +100,10 @@ class Loop:
             self._finish_save()
             raise
         result = self.train_step(batch, progress, partial(self._call, "before_update", step=step))
-        self.tracker.meter.add(batch.counts.tokens, batch.counts.attention_pairs)
+        counts, cost = batch.counts, self.train_step.model.flops
+        self.tracker.meter.add(
+            counts.tokens, counts.computed * cost.per_token + counts.attention_pairs * cost.per_pair
+        )
         # Every rank must leave on the same step.
         interrupted = self.stop.agreed(self.checkpoints.has_failed())
         self._call("function", result, step=step)

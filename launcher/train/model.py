@@ -10,15 +10,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from launcher.batching.batch import Batch, MicroBatch
-from launcher.batching.micro_batcher import MicroBatcher
+from launcher.batching.batch import Batch
+from launcher.batching.micro_batcher import COMPILED_WIDTHS, MicroBatcher
 from launcher.common import compat
 from launcher.common.errors import UsageError
 from launcher.config.mesh import MeshShape
 from launcher.config.schema import Config
 from launcher.kernels.nf4 import PACKED
 from launcher.modeling.quantized import hold_packed
-from launcher.modeling.spec import ModelSpec, allocate, canonical_names, stored_buffers
+from launcher.modeling.spec import Flops, ModelSpec, allocate, canonical_names, stored_buffers
 from launcher.objectives.base import LossFunction, build_objective
 from launcher.objectives.teacher import ShardedTeacher, Teacher, about_teacher
 from launcher.optim.groups import choose_rates
@@ -56,7 +56,7 @@ class ShardedModel:
         self.trained_size = sum(p.numel() for p in spec.network.parameters() if p.requires_grad)
         self.objective, self.memory = build_objective(config), memory
         self.objective.before_sharding(spec)
-        self.flops = self.objective.flops(spec.flops())
+        self._own_flops = spec.flops()
         self.reshard_policy = fsdp.ReshardPolicy.choose(
             config, self.mesh.shape, self.size, memory, spec.expert_size()
         )
@@ -64,7 +64,8 @@ class ShardedModel:
         check_techniques(spec, config, self.mesh.shape)
         self.compiler = choose_compiler(config, spec.plan.blocks_of(spec.network), self.mesh)
         if self.compiler:
-            compat.allow_shapes(1 + len(config.train.batch_ramp) + bool(teacher))
+            batcher.is_compiled = True
+            compat.allow_shapes(COMPILED_WIDTHS * (1 + len(config.train.batch_ramp) + bool(teacher)))
         self.rates = choose_rates(spec, config.optim)
         self.buffer_names = set(stored_buffers(spec.network))
         self.balancer = None
@@ -82,14 +83,18 @@ class ShardedModel:
             for name, parameter in stage.network.named_parameters()
         }
         self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
-        self.teacher: ShardedTeacher | None = None
-        if teacher:
-            self.teacher, self.flops = self._shard_teacher(teacher), teacher.added_to(self.flops)
+        self.teacher = self._shard_teacher(teacher) if teacher else None
         self.objective.attach(self)
         self.unused: UnusedParameters | None = None
         self.call_order: CallOrder | None = None
         if spec.branches:
             self._guard_against_branches()
+
+    @property
+    def flops(self) -> Flops:
+        """The FLOPs of the latest step."""
+        flops = self.objective.flops(self._own_flops)
+        return self.teacher.teacher.added_to(flops) if self.teacher else flops
 
     def forward_backward(self, batch: Batch, scale: float) -> Metrics:
         """Accumulate `scale` × the gradient of the loss, and return this rank's metrics. Collective.
@@ -152,25 +157,16 @@ class ShardedModel:
         (stage,) = self.stages.values()
         for micro_batch in batch.micro_batches:
             fsdp.prepare_micro_batch(stage, self.reshard_policy, last=micro_batch is batch.micro_batches[-1])
-            inputs = self._trim(micro_batch).to(self.mesh.device)
+            inputs = micro_batch.to(self.mesh.device)
             loss = stage(inputs.tokens, inputs, scale, metrics)
             if torch.is_grad_enabled():
                 loss.backward()
-
-    def _trim(self, micro_batch: MicroBatch) -> MicroBatch:
-        """Return the micro-batch without its trailing padding, where its shape is free to change.
-
-        Compiled blocks, a GPU's kernels and CP's chunks need one shape, and a user's model may too.
-        """
-        shape, is_users = self.mesh.shape, bool(self.config.model.target)
-        if self.compiler or self.mesh.device.type != "cpu" or shape.cp > 1 or is_users:
-            return micro_batch
-        return micro_batch.trim(shape.tp)
 
     def _shard_teacher(self, teacher: Teacher) -> ShardedTeacher:
         spec, config = teacher.without_head(self.mesh.shape.tp), teacher.config
         if self.mesh.shards == 1:  # a second copy would save no traffic
             config = replace(config, fsdp=replace(config.fsdp, reshard_after_forward=True))
+        self.batcher.suit(spec, config)
         with about_teacher(teacher.name):
             return ShardedTeacher(teacher, type(self)(spec, config, self.batcher, self.memory))
 
@@ -250,7 +246,7 @@ class PipelinedModel(ShardedModel):
         super().__init__(spec, config, batcher, memory, teacher)
         dtype = torch.float32 if spec.fp32_residual else self.dtype
         hidden = torch.empty(
-            len(batcher.columns) // self.mesh.shape.tp, spec.width, dtype=dtype, device="meta"
+            batcher.length // self.mesh.shape.cp // self.mesh.shape.tp, spec.width, dtype=dtype, device="meta"
         )
         # The first stage and the last each hold a tied embedding, and keep them equal by equal updates.
         self.tied = sorted({first for name, first in self.names.items() if name != first})

@@ -187,7 +187,7 @@ class _Run:
         world.run_on_rank0(partial(warn_of_added_tokens, config, model.spec, start))
 
         self._adopt(start, validation, model.spec)
-        meter = Meter(world, model.dtype, model.flops)
+        meter = Meter(world, model.dtype)
         with watchdog.allowing(CONNECTING_SECONDS):
             self.tracker = stack.enter_context(Tracker(config, self.directory, meter, self.progress.step))
             world.barrier()  # the other ranks wait here too

@@ -9,7 +9,6 @@ import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
-from launcher.modeling.spec import Flops
 from launcher.tracking import performance, sinks
 from launcher.train.run import run
 from tests.ranks import on_ranks
@@ -79,8 +78,8 @@ def test_tokens_and_mfu_count_a_real_token_0_and_only_the_pairs_inside_documents
 
 def read_after_a_slow_start(world):
     with mock.patch.object(performance, "peak_flops", side_effect=[1e9, 4e9]):
-        meter = performance.Meter(world, torch.float32, Flops(10**9, 0))
-        meter.add(20, 0)
+        meter = performance.Meter(world, torch.float32)
+        meter.add(20, 20 * 10**9)
         meter.since -= 10
         return meter.read()["mfu"]
 

@@ -1,6 +1,7 @@
 """The spec of one of transformers' causal language models."""
 
 import copy
+import math
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
@@ -99,6 +100,7 @@ def hf_spec(config: Config, vocab_size: int) -> ModelSpec:
         logit_scale=scale,
         logit_softcap=softcap,
         no_packing_reason=no_packing_reason,
+        longest_sequence=position_limits(settings, seq_len).get("", math.inf),
         scanning_layer=scanning_layer(network),
         fp32_residual=any(getattr(block, "residual_in_fp32", False) for block in plan.blocks_of(network)),
         source=source.identity(),
