@@ -102,9 +102,11 @@ def _adopt_history(directory: RunDirectory, history: RunDirectory, step: int) ->
     """
     _remove_unfinished(directory)
     _set_aside(directory, step)
-    if history.path.resolve() != directory.path.resolve() and any(journal.lines(history.metrics_file)):
-        journal.copy(history.metrics_file, directory.metrics_file)
-    journal.cut_after(directory.metrics_file, step or -1)  # a new start logs its step 0 again
+    for own, earlier in ((directory.metrics_file, history.metrics_file), (directory.layers_file, history.layers_file)):
+        if history.path.resolve() != directory.path.resolve() and any(journal.lines(earlier)):
+            journal.copy(earlier, own)
+        if own is directory.metrics_file or any(journal.lines(own)):
+            journal.cut_after(own, step or -1)  # a new start logs its step 0 again
     adopt_task_records(directory, history, step)
 
 
@@ -130,6 +132,8 @@ def _set_aside(directory: RunDirectory, step: int) -> None:
     aside = RunDirectory(directory.path / "superseded" / name)
     aside.checkpoints_dir.mkdir(parents=True)
     journal.copy(directory.metrics_file, aside.metrics_file)
+    if any(journal.lines(directory.layers_file)):
+        journal.copy(directory.layers_file, aside.layers_file)
     for file in (directory.config_file, directory.starts_file, directory.result_file, directory.tasks_file):
         if file.exists():
             write_atomically(aside.path / file.name, file.read_bytes())

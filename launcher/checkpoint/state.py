@@ -48,6 +48,7 @@ class Progress:
     phases: list[Phase] = field(default_factory=list)  # after the first
     epoch_rows: int | None = None  # the sequences in an epoch of this phase; None for a stream
     rewarmup_steps: int = 0  # the length of that warmup, where schedule.rewarmup leaves it open
+    flops: float = 0.0  # of all steps so far
 
     @property
     def phase(self) -> Phase:

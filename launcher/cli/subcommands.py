@@ -3,7 +3,7 @@
 import argparse
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -40,9 +40,12 @@ class Subcommand:
     options: tuple[tuple[str, float | str | type, str], ...] = ()
     overrides: bool = True
     optional: str | None = None  # a positional that `run` finds among the overrides
+    arguments: dict[str, dict[str, Any]] = field(default_factory=dict)  # optional or repeated, for argparse
 
     def usage(self, name: str) -> str:
         arguments = [name, *map(str.upper, self.positionals)]
+        for argument in self.arguments.values():
+            arguments.append({"?": "[{}]", "+": "{}..."}[argument["nargs"]].format(argument["metavar"]))
         if self.optional:
             arguments.append(f"[{self.optional.upper()}]")
         if self.overrides:
@@ -59,6 +62,8 @@ class Subcommand:
         parser = argparse.ArgumentParser(f"python -m launcher {name}", description=self.summary)
         for positional in self.positionals:
             parser.add_argument(positional, metavar=positional.upper())
+        for positional, settings in self.arguments.items():
+            parser.add_argument(positional, **settings)
         for flag, default, meaning in self.options:
             if default is False:
                 parser.add_argument(flag, action="store_true", help=meaning)
@@ -164,7 +169,18 @@ def _cache(args: argparse.Namespace) -> None:
 def _report(args: argparse.Namespace) -> None:
     from launcher.tracking.report import write_report
 
-    print(write_report(location(args.dir)))
+    print(write_report(*map(location, args.dirs), out=args.out and location(args.out)))
+
+
+def _status(args: argparse.Namespace) -> None:
+    from launcher.tracking import status
+
+    runs = status.statuses(location(args.dir))
+    with reader_may_quit():
+        if args.json:
+            print(json.dumps({"version": status.VERSION, "runs": list(map(asdict, runs))}))
+        else:
+            print(status.status_table(runs) if runs else f"There is no run in {args.dir}.")
 
 
 def config_to_score(arguments: list[str], config_dir: str | None, *, best: bool = False) -> Config:
@@ -273,5 +289,18 @@ SUBCOMMANDS = {
             ("--average", 1, "take the mean of the weights of this many last checkpoints"),
         ),
     ),
-    "report": Subcommand(_report, "write DIR/report.html for a run or a sweep", ("dir",), overrides=False),
+    "status": Subcommand(
+        _status,
+        "list the runs under a folder or a URL, with how far each has come",
+        options=(("--json", False, "print one JSON object"),),
+        overrides=False,
+        arguments={"dir": {"nargs": "?", "default": ".", "metavar": "DIR"}},
+    ),
+    "report": Subcommand(
+        _report,
+        "draw any runs and sweeps on one page",
+        options=(("--out", str, "the file to write, in place of report.html in the first DIR"),),
+        overrides=False,
+        arguments={"dirs": {"nargs": "+", "metavar": "DIR"}},
+    ),
 }

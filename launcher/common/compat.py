@@ -1,6 +1,7 @@
 """Every private part of torch that the project uses, each with its reason. Checked on torch 2.11 to 2.14."""
 
 import warnings
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -270,6 +271,13 @@ def compile_through_side_effects() -> None:
     import torch._dynamo.config as dynamo
 
     dynamo.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+
+
+def seconds_compiling() -> float:
+    """Return the time that this process has spent in torch.compile, the backward graphs included."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    spent = utilities.cumulative_time_spent_ns if utilities else {}
+    return (spent.get("entire_frame_compile", 0) + spent.get("entire_backward_compile", 0)) / 1e9
 
 
 def allow_shapes(count: int) -> None:

@@ -79,6 +79,16 @@ def counted(number: int, thing: str, plural: str | None = None) -> str:
     return f"{number:,} {plural or thing + 's'}"
 
 
+def duration(seconds: float) -> str:
+    """Return a length of time in its two largest units, as in "3 h 5 min"."""
+    if seconds < 10:
+        return f"{seconds:.1f} s"
+    for large, small, size, part in (("d", "h", 86400, 3600), ("h", "min", 3600, 60), ("min", "s", 60, 1)):
+        if seconds >= size:
+            return f"{int(seconds // size)} {large} {int(seconds % size // part)} {small}"
+    return f"{int(seconds)} s"
+
+
 def silence_torchao() -> None:
     """Hide the harmless warnings of importing torchao, which transformers and peft do if it is installed."""
     for name in _HARMLESS_LOGS:

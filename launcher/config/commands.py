@@ -34,8 +34,13 @@ class EvalConfig:
     With null, it is a pretrained model's own limit, or else `train.seq_len`."""
     batch: RowCount = 16
     """The batch size of each rank, in sequences, for tasks and for `generate --prompts`."""
+    tasks_every: Natural = 0
+    """The number of steps between scorings of `eval.tasks` during training. With 0, they are scored only at the
+    end."""
 
     def __post_init__(self) -> None:
+        if self.tasks_every and not self.tasks:
+            raise UsageError("eval.tasks_every needs benchmarks; name some in eval.tasks, or set it to 0.")
         if self.patience and not self.every:
             raise UsageError("eval.patience counts evaluations; add eval.every=100, for example.")
 

@@ -95,7 +95,7 @@ _TRAITS = {
     "eval.tasks": Trait.INCIDENTAL | Trait.CODE,
     **{
         f"eval.{key}": Trait.INCIDENTAL
-        for key in ("every", "limit", "fewshot", "chat", "max_length", "batch")
+        for key in ("every", "limit", "fewshot", "chat", "max_length", "batch", "tasks_every")
     },
     **dict.fromkeys(("run.*", "mesh.*", "fsdp.*", "offload.*", "recompute.*"), Trait.INCIDENTAL),
     **dict.fromkeys(("checkpointing.*", "log.*", "logger.*", "profile.*"), Trait.INCIDENTAL),

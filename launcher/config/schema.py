@@ -126,18 +126,26 @@ class FsdpConfig:
 
 @dataclass(frozen=True)
 class LoggerConfig:
-    name: Literal["none", "wandb", "tensorboard"] = "none"
-    """The experiment tracker that gets the records of `metrics.jsonl`, which is always written."""
+    name: Literal["none", "wandb", "tensorboard", "mlflow"] | list[Literal["wandb", "tensorboard", "mlflow"]] = "none"
+    """The experiment tracker that gets the records of `metrics.jsonl`, which is always written. A list, as in
+    `logger=[wandb,mlflow]`, turns on several. MLflow's server is the one in `MLFLOW_TRACKING_URI`."""
     project: str = "meshlaunch"
-    """The wandb project. If it is left at its default, `WANDB_PROJECT` sets it."""
+    """The wandb project, and the MLflow experiment. If it is left at its default, `WANDB_PROJECT` and
+    `MLFLOW_EXPERIMENT_NAME` set them."""
     entity: str | None = None
     """The wandb user or team. With null, `WANDB_ENTITY` sets it."""
     group: str | None = None
-    """The wandb group. With null, `WANDB_RUN_GROUP` sets it, and a sweep names it after its folder."""
+    """The wandb group, which MLflow gets as a tag. With null, `WANDB_RUN_GROUP` sets it, and a sweep names it
+    after its folder."""
     run_name: str | None = None
-    """The run's name in wandb. With null, it is `WANDB_NAME` or else the name of the run's folder."""
+    """The run's name in wandb and MLflow. With null, it is `WANDB_NAME` or else the name of the run's folder."""
     tags: list[str] = field(default_factory=list)
-    """The run's tags in wandb. With none, `WANDB_TAGS` sets them."""
+    """The run's tags in wandb and MLflow. With none, `WANDB_TAGS` sets them."""
+
+    @property
+    def names(self) -> list[str]:
+        listed = [self.name] if isinstance(self.name, str) else self.name
+        return [name for name in dict.fromkeys(listed) if name != "none"]
 
 
 @dataclass(frozen=True)
@@ -175,6 +183,9 @@ class LogConfig:
     """The number of steps between records of metrics. The first and the last step are always logged."""
     sample: Annotated[int, Ge(0), Le(2**20)] = 0
     """The number of tokens of text to generate and print when the run completes."""
+    layers: Natural = 0
+    """The number of steps between records of each layer's gradient norm, update-to-weight ratio and activation
+    RMS, in `layers.jsonl`. 0 turns that off."""
 
 
 @dataclass(frozen=True)
@@ -242,7 +253,7 @@ class Config:
     log: LogConfig = field(default_factory=LogConfig)
     """These keys say how much the run prints and records."""
     logger: LoggerConfig = field(default_factory=LoggerConfig)
-    """These keys send the metrics to wandb or TensorBoard too."""
+    """These keys send the metrics to wandb, TensorBoard or MLflow too."""
     eval: EvalConfig = field(default_factory=EvalConfig)
     """These keys say when and on what the model is evaluated."""
     profile: ProfileConfig = field(default_factory=ProfileConfig)
@@ -290,10 +301,6 @@ class Config:
         if self.log.sample and self.checkpointing.mode == "none":
             raise UsageError(
                 "log.sample draws from the last checkpoint; set it to 0, or checkpointing=async."
-            )
-        if self.logger.name == "tensorboard" and find_spec("tensorboard") is None:
-            raise UsageError(
-                "logger=tensorboard needs its package; install it with `pip install tensorboard`."
             )
 
     @property

@@ -185,7 +185,7 @@ def with_consent(config: Config, stated: Collection[str], run: str | None, *, tr
 
 def remember_destinations(config: Config) -> None:
     """Record the user's consent to the wandb project and the token cache that this run uses."""
-    if config.logger.name == "wandb":
+    if "wandb" in config.logger.names:
         _remember_consent(*_wandb_destination(config, config.run.dir))
     if config.data.cache_dir:
         _remember_consent("cache", config.data.cache_dir)
@@ -193,9 +193,9 @@ def remember_destinations(config: Config) -> None:
 
 def _check_logger(config: Config, stated: Collection[str], run: str | None) -> None:
     logger = config.logger
-    if logger.name != "wandb" or _has_consent(*_wandb_destination(config, run)):
+    if "wandb" not in logger.names or _has_consent(*_wandb_destination(config, run)):
         return
-    missing = [] if "logger.name" in stated else ["logger=wandb"]
+    missing = [] if "logger.name" in stated else [f"logger={_as_option(logger.names)}"]
     if logger.entity and "logger.entity" not in stated:
         missing.append(f"logger.entity={logger.entity}")
     if missing:
@@ -203,6 +203,10 @@ def _check_logger(config: Config, stated: Collection[str], run: str | None) -> N
             f"The stored config sends the run's settings and metrics to the wandb project {logger.project} "
             f"of {logger.entity or 'your account'}. To agree, add {' '.join(missing)}; or add logger=none."
         )
+
+
+def _as_option(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"[{','.join(names)}]"
 
 
 def _wandb_destination(config: Config, run: str | None) -> tuple[object, ...]:

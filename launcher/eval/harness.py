@@ -32,7 +32,7 @@ from launcher.config.schema import Config
 from launcher.data.chat.template import ChatTemplate, Refused
 from launcher.generation.predictor import Pair
 from launcher.generation.sampling import Request, Sampling
-from launcher.storage.results import TaskScore
+from launcher.storage.results import Answer, TaskScore
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class Tasks:
             task.set_config("num_fewshot", task.get_config("num_fewshot") or 0)
             task.set_fewshot_seed(DEFAULT_OTHER_SEED)
 
-    def score(self, model: "Harness") -> list[TaskScore]:
+    def score(self, model: "Harness") -> tuple[list[TaskScore], list[Answer]]:
         with _isolated(self.config):
             found = evaluate(
                 lm=model,
@@ -76,9 +76,9 @@ class Tasks:
                 apply_chat_template=self.config.chat,
                 fewshot_as_multiturn=True,
                 bootstrap_iters=_RESAMPLES,
-                log_samples=False,
+                log_samples=True,
             )
-        return list(_scores(found))
+        return list(_scores(found)), list(_answers(found))
 
 
 def _manager(tasks: list[str]) -> TaskManager:
@@ -143,6 +143,22 @@ def _scores(found: dict[str, Any]) -> Iterator[TaskScore]:
                 found["n-shot"].get(task),
                 found["higher_is_better"].get(task, {}).get(metric),
             )
+
+
+def _answers(found: dict[str, Any]) -> Iterator[Answer]:
+    """Yield what the model answered to each example. For a choice, that is each option's log-probability."""
+    for task, samples in found["samples"].items():
+        for sample in samples:
+            responses = [response for request in sample["resps"] for response in request]
+            answer = {"task": task, "doc_id": sample["doc_id"], "filter": sample["filter"]}
+            if all(isinstance(response, str) for response in responses):
+                answer |= {"prompt": sample["arguments"][0][0], "generated": responses}
+                answer["extracted"] = sample["filtered_resps"]
+            else:
+                logprobs = [response[0] if isinstance(response, tuple | list) else response for response in responses]
+                answer |= {"doc": sample["doc"], "logprobs": list(map(_finite, logprobs))}
+            scores = {name: _finite(sample[name]) for name in sample["metrics"] if isinstance(sample[name], Real)}
+            yield answer | {"target": sample["target"], "scores": scores}
 
 
 def _finite(value: object) -> float | None:

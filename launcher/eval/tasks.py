@@ -17,14 +17,19 @@ from launcher.config.schema import Config
 from launcher.data.tokenize.tokenizer import Tokenizer, open_tokenizer, tokenizer_name
 from launcher.exporting.tokenizer_files import load_generic, tokenizer_of_run
 from launcher.generation.model import context_length
-from launcher.generation.predictor import load_predictor
+from launcher.generation.predictor import Predictor, load_predictor
 from launcher.generation.sampling import Request, Sampler
 from launcher.modeling.build import build_spec
 from launcher.parallel.world import World
-from launcher.storage.results import TaskRecord, TaskScore
+from launcher.storage.results import Answer, TaskRecord, TaskScore
 
 if TYPE_CHECKING:
     from launcher.eval.harness import Tasks
+
+
+class Scored(NamedTuple):
+    record: TaskRecord
+    answers: list[Answer]
 
 
 def load_tasks(config: Config) -> "Tasks":
@@ -53,17 +58,34 @@ def score_tasks(
     world: World,
     by: Literal["eval", "training"] = "eval",
     before_pass: Callable[[], None] = lambda: None,
-) -> TaskRecord:
+) -> Scored:
     """Score the checkpoint on `eval.tasks`, or the model's initial weights if there is none. Collective."""
     gc.collect()  # the memory of a model that has just trained
     tasks = world.run_and_sync_errors(lambda: load_tasks(config) if world.is_main else None)
     with working():
-        tokenizer = world.run_and_sync_errors(partial(_tokenizer, config, checkpoint))
+        tokenizer = world.run_and_sync_errors(partial(tokenizer_for_tasks, config, checkpoint))
         spec = world.run_and_sync_errors(partial(build_spec, config, vocab_size))
-        theirs = world.run_and_sync_errors(partial(_as_exported, tokenizer))
         context = context_length(config, is_trained=checkpoint is not None, wanted=config.eval.max_length)
     predictor = load_predictor(spec, checkpoint, config, context, world)
     predictor.before_pass = before_pass
+    step = checkpoint.progress.step if checkpoint else 0
+    return score_predictor(config, tasks, predictor, tokenizer, vocab_size, step, by)
+
+
+def score_predictor(
+    config: Config,
+    tasks: "Tasks | None",
+    predictor: Predictor,
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    step: int,
+    by: Literal["eval", "training"],
+) -> Scored:
+    """Score a model that is ready to predict. Only rank 0 has the `tasks`, and gets the answers. Collective."""
+    world, answers = predictor.world, list[Answer]()
+    assert world
+    with working():
+        theirs = world.run_and_sync_errors(partial(_as_exported, tokenizer))
     sampler = Sampler(predictor, tokenizer.vocab_size, tokenizer.stop_ids, tokenizer.decode)
     server = _Server(sampler, config, world)
 
@@ -71,14 +93,14 @@ def score_tasks(
         from launcher.eval.harness import Harness
 
         assert tasks
-        return tasks.score(Harness(config, theirs, context, partial(server.ask, vocab_size)))
+        scores, answers[:] = tasks.score(Harness(config, theirs, predictor.context, partial(server.ask, vocab_size)))
+        return scores
 
     scores = server.run(lead)
-    step = checkpoint.progress.step if checkpoint else 0
-    return TaskRecord(step, time.time(), by, task_settings(config), version("lm_eval"), scores)
+    return Scored(TaskRecord(step, time.time(), by, task_settings(config), version("lm_eval"), scores), answers)
 
 
-def _tokenizer(config: Config, checkpoint: Checkpoint | None) -> Tokenizer:
+def tokenizer_for_tasks(config: Config, checkpoint: Checkpoint | None) -> Tokenizer:
     tokenizer = tokenizer_of_run(config, checkpoint) if checkpoint else open_tokenizer(config)
     if tokenizer is None:
         raise UsageError("eval.tasks are texts, and this run was given token ids; set data.tokenizer.")

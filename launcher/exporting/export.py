@@ -21,6 +21,7 @@ from launcher.checkpoint.weights import read_saved
 from launcher.common.errors import UsageError
 from launcher.common.messages import counted, say
 from launcher.config.schema import Config
+from launcher.exporting.card import write_card
 from launcher.exporting.configs import adapt_to_engines, untied, write_config, write_generation_config
 from launcher.exporting.folder import (
     atomic_folder,
@@ -87,6 +88,7 @@ def export_run(
             write_generation_config(local, spec.hf_export.config, config, tokenizer, is_chat=checkpoint.chat)
         if config.model.path and config.model.pretrained:
             copy_side_files(local, config)
+        write_card(local, checkpoint, is_adapter=adapter, average=average, is_loadable=spec.hf_export is not None)
         if adapter:
             _write_adapter(local, _Weights(spec, checkpoints, config, DTYPES[dtype]), config)
             return folder

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 
@@ -30,11 +31,15 @@ _Places = dict[
 
 class LivePredictor(Predictor):
     def __init__(
-        self, spec: ModelSpec, context: int, world: World, dtype: torch.dtype, gathers: bool
+        self, spec: ModelSpec, context: int, world: World, dtype: torch.dtype, gathers: bool, stages: dist.ProcessGroup | None = None
     ) -> None:
-        """`spec` has an unsharded network of its own. With `gathers`, each pass gathers each block anew."""
+        """`spec` has an unsharded network of its own. With `gathers`, each pass gathers each block anew.
+
+        `stages` are the ranks of this one's pipeline, each of which has only some of the weights.
+        """
         super().__init__(spec, context, world.device, world)
         self.dtype, self.gathers = dtype, gathers
+        self.stages, self.stage_of = stages, dict[str, int]()
         self.shards: Mapping[str, Tensor] = {}
         network = self.network.requires_grad_(False)
         if matmul_dtype(dtype, self.device) != dtype:
@@ -61,6 +66,11 @@ class LivePredictor(Predictor):
     def using(self, shards: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> Iterator[None]:
         """Predict with the trainer's current parameters and buffers within this block. Collective."""
         self.shards = shards
+        if self.stages:
+            found: list[Any] = [None] * self.stages.size()
+            dist.all_gather_object(found, (list(shards), {name: value.cpu() for name, value in buffers.items()}), self.stages)
+            self.stage_of = {name: stage for stage, (names, _) in enumerate(found) for name in names}
+            buffers = {name: value for _, own in found for name, value in own.items()}
         for name, buffer in buffers.items():
             self.network.get_buffer(name).copy_(buffer)
         self._gather(self.resident)
@@ -73,10 +83,18 @@ class LivePredictor(Predictor):
         for name, owners in places.items():
             tick()
             form = self.spec.quantized.get(name)
-            shard = self.shards[name + PACKED if form else name]
-            weight = local(shard).to(self.device, shard.dtype if form else self.dtype)
-            if isinstance(shard, DTensor):
-                weight = _whole(compat.with_local(shard, weight))
+            key, dtype = (name + PACKED, torch.float32) if form else (name, self.dtype)
+            if key in self.shards:
+                shard = self.shards[key]
+                weight = local(shard).to(self.device, dtype)
+                if isinstance(shard, DTensor):
+                    weight = _whole(compat.with_local(shard, weight))
+            else:
+                shape = form.packed_shape if form else getattr(*owners[0]).shape
+                weight = torch.empty(shape, dtype=dtype, device=self.device)
+            if self.stages:
+                weight = weight.contiguous()
+                dist.broadcast(weight, group=self.stages, group_src=self.stage_of[key])
             _assign(owners, form.unpack(weight, self.dtype) if form else weight)
 
     def _release(self, places: _Places, *_: Any) -> None:

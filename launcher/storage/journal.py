@@ -22,7 +22,7 @@ from launcher.storage.remote import RemotePath
 
 UPLOAD_SECONDS = 15.0
 _MERGED_PARTS = 64  # this many uploads become one, so that a long run is not read back in tiny pieces
-_BLOCK = 2**23
+_BLOCK, _TAIL = 2**23, 2**19
 
 _uploading: dict[RemotePath, "_RemoteJournal"] = {}
 os.register_at_fork(after_in_child=_uploading.clear)
@@ -165,6 +165,35 @@ def records(path: Location, having: str | None = None) -> Iterator[dict[str, Any
             yield record
 
 
+def blocks_of_lines(path: Location) -> Iterator[bytes]:
+    """Yield a journal in blocks of a few MiB that end with a line, without any unfinished last line."""
+    rest = b""
+    for block in _any_blocks(path):
+        whole, newline, rest = (rest + block).rpartition(b"\n")
+        if newline:
+            yield whole + newline
+
+
+def last_record(path: Location, having: str) -> dict[str, Any]:
+    """Return the last record that has this key, or {} if none is near the end. It reads only that end."""
+    for line in reversed(b"".join(_any_blocks(path, last=_TAIL)).splitlines()):
+        with suppress(ValueError):
+            record = json.loads(line)
+            if isinstance(record, dict) and having in record:
+                return record
+    return {}
+
+
+def _any_blocks(path: Location, last: int | None = None) -> Iterator[bytes]:
+    """Yield the blocks of a journal on a disk or at a URL, or only its `last` bytes."""
+    if isinstance(path, RemotePath):
+        yield from _blocks(path, max(0, max(start + size for start, size, _ in _pieces(path)) - last) if last else 0)
+        return
+    with suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - last) if last else 0)
+        yield from iter(lambda: file.read(_BLOCK), b"")
+
+
 def copy(source: Location, target: Location) -> None:
     if isinstance(target, RemotePath):
         _parts_of(target).rmtree()
@@ -219,8 +248,8 @@ def _pieces(path: RemotePath) -> list[tuple[int, int, RemotePath]]:
     return [(0, size, path), *((int(name), length, folder / name) for name, length in parts)]
 
 
-def _blocks(path: RemotePath) -> Iterator[bytes]:
-    position, seen = 0, None
+def _blocks(path: RemotePath, position: int = 0) -> Iterator[bytes]:
+    seen = None
     while (pieces := _pieces(path)) != seen:
         seen = pieces
         with suppress(FileNotFoundError):  # a live run has merged its parts meanwhile

@@ -92,6 +92,21 @@ class Lease:
         number = max(self._numbers(), default=0)
         return not _is_free(number, self._read(number))
 
+    def is_renewed(self) -> bool:
+        """Return True if a live process holds the lease. For one on another machine, it waits for a renewal."""
+        deadline, seen = time.monotonic() + 3 * SECONDS / _RENEWALS, None
+        while self.folder.exists() and time.monotonic() < deadline:
+            number = max(self._numbers(), default=0)
+            state = self._read(number)
+            if _is_free(number, state):
+                return False
+            is_here = state.get("machine") and state["machine"] == _this_process()["machine"]
+            if is_here or seen not in (None, (number, state)):
+                return True
+            seen = number, state
+            time.sleep(_LOOK_EVERY)
+        return False
+
     def announce_release(self) -> None:
         """Mark the holder as about to leave. It only sets a flag, so a signal handler may call it."""
         self.state["leaving"] = True
@@ -297,6 +312,19 @@ class RunLock(FolderLock):
         super().__init__(
             path, "", f"{path} is in use by another live run; stop that one, or set another run.dir."
         )
+
+
+def is_in_use(run: Location) -> bool:
+    """Return True if a live process holds a run's directory. It writes nothing there."""
+    if isinstance(run, Path):
+        try:
+            with (run / ".lock").open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except OSError:  # it has no such file, or its disk has no flock
+            pass
+    return Lease(run).is_renewed()
 
 
 @contextmanager

@@ -126,6 +126,10 @@ class RemotePath:
     def size(self) -> int:
         return int(self._call("info")["size"])
 
+    def modified(self) -> float:
+        """Return when the file was written, in seconds since 1970."""
+        return float(self._call("modified").timestamp())
+
     def sizes(self) -> dict[str, int]:
         """Return the size of each item in this folder, by name, or {} if there is no such folder."""
         try:

@@ -5,7 +5,7 @@ import json
 import os
 import time
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -13,14 +13,15 @@ from typing import Any, Literal
 
 from launcher.common.errors import LauncherError, Unavailable, UsageError
 from launcher.storage import journal
-from launcher.storage.files import Location, refuse_links, write_atomically
+from launcher.storage.files import Location, digest, refuse_links, write_atomically
 from launcher.storage.lock import Lease
 from launcher.storage.remote import LeaseLost
 from launcher.storage.rundir import Result, RunDirectory, from_known_fields
 
 Scores = dict[int, float]
+Answer = dict[str, Any]  # of the model, to one example of a benchmark
 
-TASKS_VERSION = 1
+TASKS_VERSION = WALL_TIME_VERSION = 1
 
 
 def record_failure(
@@ -148,6 +149,7 @@ class TaskRecord:
     lm_eval: str  # its version
     scores: list[TaskScore]
     format_version: int = TASKS_VERSION
+    answers: str | None = None  # the file in task_answers/ that holds the model's answers
 
     def metrics(self) -> dict[str, float | None]:
         """Return the scores under their names in metrics.jsonl."""
@@ -173,8 +175,13 @@ def read_task_records(run: RunDirectory) -> list[TaskRecord]:
     return records
 
 
-def add_task_record(run: RunDirectory, record: TaskRecord) -> None:
-    refuse_links(run.tasks_file)
+def add_task_record(run: RunDirectory, record: TaskRecord, answers: Sequence[Answer] = ()) -> None:
+    refuse_links(run.tasks_file, run.answers_dir)
+    if answers:
+        record = replace(record, answers=f"step_{record.step:08d}_{digest(record.by, record.settings)[:8]}.jsonl")
+        lines = (json.dumps({"version": TASKS_VERSION, **answer}, default=str) + "\n" for answer in answers)
+        run.answers_dir.mkdir(parents=True, exist_ok=True)
+        write_atomically(run.answers_dir / str(record.answers), "".join(lines))
     with closing(journal.open_journal(run.tasks_file)) as file:
         file.write(json.dumps(asdict(record)) + "\n")
         journal.flush(run.tasks_file)
@@ -185,3 +192,24 @@ def adopt_task_records(directory: RunDirectory, history: RunDirectory, step: int
     kept = [record for record in journal.records(history.tasks_file) if record.get("step", 0) <= step]
     if kept != list(journal.records(directory.tasks_file)):
         write_atomically(directory.tasks_file, "".join(json.dumps(record) + "\n" for record in kept))
+
+
+def write_wall_time(run: RunDirectory, began: float, seconds: dict[str, float]) -> None:
+    """Store the seconds of each activity in the launch that `began` then."""
+    launches = _timed_launches(run) | {str(began): {name: round(value, 3) for name, value in seconds.items()}}
+    write_atomically(run.wall_time_file, json.dumps({"version": WALL_TIME_VERSION, "launches": launches}) + "\n")
+
+
+def read_wall_time(run: RunDirectory) -> dict[str, float]:
+    """Return the seconds of each activity, summed over the run's launches."""
+    totals: dict[str, float] = {}
+    for seconds in _timed_launches(run).values():
+        for name, value in seconds.items():
+            totals[name] = totals.get(name, 0) + value
+    return totals
+
+
+def _timed_launches(run: RunDirectory) -> dict[str, dict[str, float]]:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return dict(json.loads(run.wall_time_file.read_bytes())["launches"])
+    return {}

@@ -82,6 +82,9 @@ class RunDirectory:
         self.starts_file = self.path / "starts.jsonl"  # a record for each launch: step, time, mesh, software
         self.result_file = self.path / "result.json"
         self.tasks_file = self.path / "tasks.jsonl"
+        self.answers_dir = self.path / "task_answers"  # what the model answered, for each line of tasks.jsonl
+        self.layers_file = self.path / "layers.jsonl"
+        self.wall_time_file = self.path / "wall_time.json"
         self.checkpoints_dir = self.path / "checkpoints"
         self.rollouts_dir = self.path / "rollouts"
         self.inputs_dir = self.path / "saved_inputs"  # copies of the small files that a model is read with
@@ -229,9 +232,8 @@ def choose_directory(run_dir: str | None, resume: str) -> RunDirectory:
                 "Set run.dir to a new folder."
             )
         inputs = [directory.inputs_dir, *(directory.inputs_dir / kind for kind in INPUT_KEYS)]
-        refuse_links(
-            directory.log_file, directory.metrics_file, directory.tasks_file, directory.rollouts_dir, *inputs
-        )
+        journals = directory.log_file, directory.metrics_file, directory.tasks_file, directory.layers_file
+        refuse_links(*journals, directory.rollouts_dir, directory.answers_dir, *inputs)
     return directory
 
 
@@ -275,6 +277,7 @@ def _foreign_files(directory: RunDirectory) -> list[Location]:
     if any((folder / "manifest.json").exists() for folder in checkpoints):
         return []
     files = [directory.metrics_file, directory.starts_file, directory.tasks_file, directory.inputs_dir]
+    files += [directory.layers_file, directory.wall_time_file]
     if not _is_our_result(directory.result_file):  # a run that failed early has only this and its log
         files.append(directory.result_file)
     if not _is_stored_config(directory.config_file):  # a run writes this just before starts.jsonl

@@ -36,7 +36,10 @@ from launcher.tracking.ranking import (
     outcome_of,
     rank_jobs,
     scoring_of,
+    as_table,
+    write_csv,
 )
+from launcher.tracking.seeds import Settings
 from launcher.train.resume_hint import resume_arguments
 
 
@@ -304,6 +307,10 @@ def _print_ranking(root: Location, own_jobs: Collection[str]) -> None:
     for note in dict.fromkeys(ranking.notes.values()):
         names = [name for name in ranking.notes if ranking.notes[name] == note]
         print(redact(f"{', '.join(names)}: {note}"))
+    by_setting = Settings(ranking)
+    write_csv(root / "settings.csv", by_setting.rows())
+    if by_setting.has_seeds:
+        print(redact(f"{as_table(by_setting.rows())}\n\n{by_setting.verdict() or ''}".rstrip()))
     print(redact(f"The table is in {root / 'summary.csv'}"))
     print(f"Draw it:               {_command('report', str(root))}")
     best = ranking.best

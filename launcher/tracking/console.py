@@ -2,12 +2,14 @@
 
 import logging
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from tqdm import tqdm
 
 from launcher.common.errors import LauncherError
+from launcher.common.messages import duration
 from launcher.common.redaction import redact
 from launcher.parallel.world import World
 from launcher.storage.files import Location, writing
@@ -70,8 +72,9 @@ def logging_to(world: World, path: Location | None = None) -> Iterator[LogFile]:
 class Console:
     """Shows metrics: as a progress bar on a terminal, and elsewhere as a line for each record."""
 
-    def __init__(self, first_step: int, steps: int) -> None:
-        self.steps, self.brief = steps, ""
+    def __init__(self, first_step: int, steps: int, stop_at: int | None = None) -> None:
+        self.steps, self.brief, self.last_step = steps, "", min(steps, stop_at or steps)
+        self.first: tuple[int, float] | None = None  # the launch's first record, and its time
         self.bar = tqdm(
             total=steps, initial=first_step, unit="step", file=sys.stdout, disable=None, dynamic_ncols=True
         )
@@ -110,7 +113,14 @@ class Console:
         if "epoch" in record:
             detail += f"  epoch {record['epoch']:.2f}"
         self.bar.set_postfix_str(self.brief + others, refresh=False)
-        log.info("%s  %s  %s%s", position, self.brief, detail, others, extra=in_bar)
+        log.info("%s  %s  %s%s%s", position, self.brief, detail, others, self._time_left(record["step"]), extra=in_bar)
+
+    def _time_left(self, step: int) -> str:
+        """Estimate it by the pace since the first record, which includes evaluations and saves."""
+        first, began = self.first = self.first or (step, time.monotonic())
+        if not first < step < self.last_step:
+            return ""
+        return f"  {duration((time.monotonic() - began) / (step - first) * (self.last_step - step))} left"
 
     def close(self) -> None:
         self.bar.close()

@@ -15,6 +15,7 @@ from launcher.config.schema import ProfileConfig
 from launcher.kernels.matmul import matmul, matmul_dtype
 from launcher.parallel.world import World
 from launcher.storage.files import on_disk
+from launcher.tracking.clock import Clock
 from launcher.storage.rundir import RunDirectory
 
 log = logging.getLogger(__name__)
@@ -61,26 +62,23 @@ GPUS = (
 class Meter:
     """Measures throughput, MFU and peak memory between one reading and the next."""
 
-    def __init__(self, world: World, dtype: torch.dtype) -> None:
-        self.world = world
+    def __init__(self, world: World, dtype: torch.dtype, clock: Clock) -> None:
+        self.world, self.clock = world, clock
         self.dtype, self.peak = dtype, peak_flops(world.device, dtype)
-        self.restart()
-
-    def restart(self) -> None:
-        self.tokens, self.flops, self.since = 0, 0, time.perf_counter()
+        self.tokens, self.flops, self.since = 0, 0, clock.training_seconds()
 
     def add(self, tokens: int, flops: int) -> None:
         self.tokens += tokens
         self.flops += flops
 
     def read(self) -> dict[str, float]:
-        """Return the figures since the last reading, evaluation and saving included. Collective."""
+        """Return the figures of the steps since the last reading. Collective."""
         memory = self.world.all_reduce_max(peak_memory(self.world.device))
-        seconds = time.perf_counter() - self.since
+        seconds = max(self.clock.training_seconds() - self.since, 1e-9)
         rate, flops = self.tokens / seconds, self.flops / seconds / self.world.size
-        self.restart()
         if self.world.device.type == "cpu" and seconds > _SECONDS_BETWEEN_PEAKS:
             self.peak = max(self.peak, peak_flops(self.world.device, self.dtype, repeats=1))
+        self.tokens, self.flops, self.since = 0, 0, self.clock.training_seconds()
         return {"tokens_per_s": rate, "mfu": flops / self.peak, "peak_memory_bytes": memory}
 
 

@@ -86,14 +86,10 @@ class Ranking:
 
     def table(self) -> str:
         """Return the ranking as text, without the reasons: the console has already shown each failure."""
-        rows = [[brief(cell) for cell in row[:-1]] for row in self.rows()]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return as_table([row[:-1] for row in self.rows()])
 
     def write_csv(self, path: Location) -> None:
-        text = io.StringIO()
-        csv.writer(text).writerows([spreadsheet_text(cell) for cell in row] for row in self.rows())
-        write_atomically(path, text.getvalue())
+        write_csv(path, self.rows())
 
 
 @dataclass(frozen=True)
@@ -219,9 +215,8 @@ def status_and_step(run: RunDirectory) -> tuple[str, int]:
     result = run.read_result()
     if result:
         return result.status, result.step
-    records = journal.records(run.metrics_file)
-    steps = (record["step"] for record in records if is_number(record.get("step")))
-    return "unfinished" if run.config_file.exists() else "waiting", max(steps, default=0)
+    step = journal.last_record(run.metrics_file, having="step").get("step")
+    return "unfinished" if run.config_file.exists() else "waiting", step if isinstance(step, int) else 0
 
 
 def is_number(value: Any) -> bool:
@@ -233,9 +228,23 @@ def brief(value: Any) -> str:
     """Format a value for a cell of a table."""
     if value is None:
         return ""
+    if isinstance(value, float) and value.is_integer() and 1e5 <= value < 1e15:
+        return f"{value:,.0f}"
     if isinstance(value, float):
         return f"{value:.5g}"
     return "".join(letter if letter.isprintable() else " " for letter in str(value))
+
+
+def as_table(rows: list[list[Any]]) -> str:
+    texts = [list(map(brief, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in texts)
+
+
+def write_csv(path: Location, rows: list[list[Any]]) -> None:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(spreadsheet_text, row) for row in rows)
+    write_atomically(path, text.getvalue())
 
 
 def spreadsheet_text(cell: Any) -> Any:

@@ -1,128 +1,67 @@
-"""The `report` command: one self-contained HTML page for a run or a sweep, finished or not."""
+"""The `report` command: one page for any runs and sweeps, finished or not, which works offline."""
 
-import io
+import base64
+import hashlib
+import json
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from itertools import chain, cycle, repeat
+import os
+import shlex
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import jinja2
-import matplotlib
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullLocator
+from plotly.colors import qualitative
+from plotly.offline import get_plotlyjs
 
-from launcher.common.errors import UsageError
+from launcher.common.errors import LauncherError, UsageError
+from launcher.common.messages import duration
+from launcher.common.redaction import redact
+from launcher.config.keys import Trait, traits
 from launcher.config.mesh import DIMENSIONS
 from launcher.config.parse import flatten
-from launcher.storage import journal
 from launcher.storage.files import Location, write_atomically
-from launcher.storage.results import TaskScore, best_steps, phase_starts, read_scores, read_task_records
+from launcher.storage.results import (
+    TaskScore,
+    best_steps,
+    phase_starts,
+    read_scores,
+    read_task_records,
+    read_wall_time,
+)
 from launcher.storage.rollouts import read_rollouts
 from launcher.storage.rundir import RunDirectory, locate, read_records, read_stored_config
 from launcher.storage.secrets import without_passwords
 from launcher.storage.sweepdir import Manifest
-from launcher.tracking.ranking import brief, is_number, rank_jobs, status_and_step
+from launcher.tracking.curves import axes_of, read_series
+from launcher.tracking.diagnosis import QUANTITIES, BlowUp, Spike, find_blow_ups, find_spikes, read_layers
+from launcher.tracking.ranking import Ranking, brief, is_number, rank_jobs
+from launcher.tracking.seeds import Settings
 from launcher.tracking.sinks import FIELDS
+from launcher.tracking.status import RunStatus, find_runs, status_of
 
-Point = tuple[float, float]  # the value and then the step, so that points compare by value
-Chart = tuple[str, str | None]  # a title, and the SVG if there is anything to draw
-
-_SPANS = 1024  # more than a chart has pixels
 _GROUPS_SHOWN, _SAMPLES_SHOWN = 3, 8  # of a step's rollouts, and of each group
 _SHOWN_PER_DIMENSION = 4  # of a mesh
-_COLOURS = ("#0b62d6", "#e8710a", "#1a9850", "#d6336c", "#7048e8", "#0ca6b8", "#a67c00", "#7a4a2b")
-_FADED = "#b8bec6"
-_GREY = "#57606a"
-_STYLE: Any = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "meshlaunch",
-    "text.parse_math": False,  # a value with dollar signs in it stays text
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.edgecolor": _FADED,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "axes.formatter.useoffset": False,
-    "grid.color": "#eceef1",
-    "xtick.color": _GREY,
-    "ytick.color": _GREY,
-    "axes.labelcolor": _GREY,
+_DETAILED_RUNS = 10  # with more, the maps of their layers get coarser
+_COLOURS = ("#0b62d6", "#e8710a", "#1a9850", "#d6336c", "#7048e8", "#0ca6b8", *qualitative.Dark24)
+_TRAINING = {
+    "loss": "Loss",
+    "grad_norm": "Gradient norm",
+    "lr": "Learning rate",
+    "tokens_per_s": "Throughput (tokens per second)",
+    "peak_memory_bytes": "Peak memory (bytes)",
 }
-
-
-@dataclass(frozen=True)
-class Metric:
-    """How to chart one metric."""
-
-    key: str
-    title: str
-    unit: str | None = None  # shown with SI prefixes, on an axis from zero
-    spans_decades: bool = False
-
-
-_TRAINING_METRICS = (
-    Metric("loss", "Loss", spans_decades=True),
-    Metric("grad_norm", "Gradient norm", spans_decades=True),
-    Metric("lr", "Learning rate"),
-    Metric("tokens_per_s", "Throughput (tokens per second)", unit=""),
-    Metric("peak_memory_bytes", "Peak memory", unit="B"),
-)
-_VALIDATION_METRICS = {
-    "eval_loss": Metric("eval_loss", "Held-out loss", spans_decades=True),
-    "eval_accuracy": Metric("eval_accuracy", "Held-out token accuracy"),
-    "eval_reward": Metric("eval_reward", "Validation reward"),
+_VALIDATION = {
+    "eval_loss": "Validation loss",
+    "eval_bits_per_byte": "Validation bits per byte",
+    "eval_accuracy": "Validation token accuracy",
+    "eval_reward": "Validation reward",
 }
-
-
-class Series:
-    """One metric over the steps of a run, in memory that does not grow with them.
-
-    It keeps the lowest and the highest point of each span of records, so that no spike is lost.
-    """
-
-    def __init__(self) -> None:
-        self.latest: Any = None
-        self.spans: list[tuple[Point, Point]] = []
-        self.ends: list[Point] = []  # the first point and the last
-        self.width, self.count = 1, 0
-
-    def add(self, step: float, value: Any) -> None:
-        self.latest = value
-        if not is_number(value):
-            return
-        point = (value, step)
-        self.ends[1:] = [point]
-        if self.count % self.width:
-            low, high = self.spans[-1]
-            self.spans[-1] = min(low, point), max(high, point)
-        else:
-            if len(self.spans) == _SPANS:
-                pairs = zip(self.spans[::2], self.spans[1::2], strict=True)
-                self.spans = [(min(*left, *right), max(*left, *right)) for left, right in pairs]
-                self.width *= 2
-            self.spans.append((point, point))
-        self.count += 1
-
-    def points(self) -> list[tuple[float, float]]:
-        """Return the (step, value) pairs that are kept, in the order of the steps."""
-        return sorted({(step, value) for span in (*self.spans, self.ends) for value, step in span})
-
-
-@dataclass(frozen=True)
-class Curve:
-    """The metrics of one run, and how to draw them."""
-
-    series: dict[str, Series]
-    resumes: list[int]
-    colour: str
-    phases: Sequence[int] = ()  # the steps after which they began
-    label: str = ""
+_FINAL = ("loss", *_VALIDATION, "eval_cross_entropy", "eval_reward_accuracy", "tokens")
 
 
 @dataclass(frozen=True)
@@ -134,121 +73,171 @@ class Box:
     rank: int = 0
 
 
-def write_report(folder: Location) -> Location:
-    """Write report.html into the folder of a run or a sweep, and return its path."""
-    if Manifest.file(folder).exists():
-        page = _sweep_page(folder)
-    else:
-        run, _ = locate(folder)
-        folder, page = run.path, _run_page(run)
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["brief"] = brief
-    template = environment.from_string(Path(__file__).with_name("report.html.jinja").read_text("utf-8"))
-    path = folder / "report.html"
+@dataclass
+class Run:
+    """What the page shows of one run."""
+
+    directory: RunDirectory
+    name: str
+    colour: str
+    status: RunStatus
+    problem: str | None = None  # why it could not be read in full
+    config: dict[str, Any] = field(default_factory=dict)
+    final: dict[str, Any] = field(default_factory=dict)  # the last value of each score
+    drawn: dict[str, Any] = field(default_factory=dict)  # for the script
+    spikes: list[Spike] = field(default_factory=list)
+    blow_ups: list[BlowUp] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)
+    tasks: list[tuple[int, TaskScore]] = field(default_factory=list)
+    starts: list[dict[str, Any]] = field(default_factory=list)
+    groups: list[tuple[int, list[dict[str, Any]]]] = field(default_factory=list)
+
+    @property
+    def preview(self) -> str:
+        """The command that shows a step's data, without the step."""
+        return redact(shlex.join(["python", "-m", "launcher", "preview", str(self.directory.path), "--step"]))
+
+
+def write_report(*folders: Location, out: Location | None = None) -> Location:
+    """Write one page for runs, sweeps and folders of them. By default it is report.html in the first."""
+    sweeps, directories, problems = _find(folders)
+    with ThreadPoolExecutor(32) as pool:
+        statuses = list(pool.map(status_of, directories))
+    runs = [Run(*parts) for parts in zip(directories, _names(directories), cycle(_COLOURS), statuses, strict=False)]
+    for run in runs:
+        try:
+            _read(run, len(runs))
+        except (LauncherError, OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+            run.problem = f"It is damaged, and is shown only in part ({error})."
+    if out is None:
+        out = (directories[0].path if not sweeps and len(folders) == len(runs) == 1 else folders[0]) / "report.html"
+    page = _render(", ".join(folder.resolve().name for folder in folders), runs, sweeps, problems)
     try:
-        write_atomically(path, template.render(name=folder.resolve().name, **page))
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(out, page)
     except OSError as error:
-        raise UsageError(f"{path} cannot be written ({error.strerror}); report on a copy.") from None
-    return path
+        raise UsageError(f"{out} cannot be written ({error.strerror}); name another file with --out.") from None
+    return out
 
 
-def _run_page(run: RunDirectory) -> dict[str, Any]:
-    curve, result = _curve(run, _COLOURS[0]), run.read_result()
-    status, step = status_and_step(run)
-    latest = {key: series.latest for key, series in curve.series.items()}
-    launches = [(f"from step {one.get('step')}", one.get("mesh")) for one in read_records(run.starts_file)]
-    config = {}
-    with suppress(UsageError):
-        config = flatten(without_passwords(read_stored_config(run.path)))
-    facts = {"status": status, "step": step, "epoch": latest.get("epoch"), "tokens": latest.get("tokens")}
-    facts |= {"loss": latest.get("loss"), "held-out loss": latest.get("eval_loss")}
-    scores = read_scores(run)
-    if scores:
-        best = best_steps(scores)[0]
-        facts |= {"best step": best, "its held-out loss": scores[best]}
-        if "eval_reward" in latest:  # then the validation loss is only its negative
-            facts |= {
-                "held-out loss": None,
-                "its held-out loss": None,
-                "its validation reward": -scores[best],
-            }
-    facts["reward"] = latest.get("reward")
-    return {
-        "facts": facts,
-        "reason": result and result.reason,
-        **_sections([curve]),
-        "groups": _sample_groups(run),
-        "tasks": _task_scores([run]),
-        "meshes": _meshes(launches),
-        "config": config,
+def _find(folders: Sequence[Location]) -> tuple[dict[str, Ranking], list[RunDirectory], list[str]]:
+    """Return the sweeps by name, each run once, and what is wrong with the folders that gave none."""
+    sweeps, runs, errors = {}, {}, []
+    for folder in folders:
+        try:
+            if Manifest.file(folder).exists():
+                sweeps[str(folder)] = rank_jobs(folder)
+                found = [job.run for job in sweeps[str(folder)].jobs if job.run.path.exists()]
+            else:
+                found = list(find_runs(folder)) or [locate(folder)[0]]
+        except UsageError as error:
+            if len(folders) == 1 or not folder.exists():
+                raise
+            errors.append(error)
+            found = list(find_runs(folder))
+        runs |= {str(run.path.resolve()): run for run in found}
+    if errors and not runs:
+        raise errors[0]
+    return sweeps, list(runs.values()), list(map(str, errors))
+
+
+def _names(directories: list[RunDirectory]) -> list[str]:
+    """Return each run's folder, with as many of those above it as it takes to tell the runs apart."""
+    parts = [str(directory.path.resolve()).split(os.sep) for directory in directories]
+    depth = 1
+    while len({tuple(own[-depth:]) for own in parts}) < len(parts):
+        depth += 1
+    return ["/".join(own[-depth:]) for own in parts]
+
+
+def _read(run: Run, runs: int) -> None:
+    """Fill in a run's fields, the most useful first, so that damage to one file loses little."""
+    directory = run.directory
+    series = read_series(directory.metrics_file)
+    names = [*_FINAL, *(name for name in series if name.startswith("task/") and not name.endswith("_stderr"))]
+    run.final = {name: float(series[name].values[-1]) for name in names if name in series}
+    if "eval_reward" in series:  # then the validation loss is only its negative
+        run.final.pop("eval_loss", None)
+        series = {name: one for name, one in series.items() if not name.startswith("eval_loss")}
+    hidden = set(FIELDS) - {*_TRAINING, *_VALIDATION, "worst_loss", "worst_grad_norm"}
+    curves = {name: one.drawn() for name, one in series.items() if name not in hidden and not name.endswith("_stderr")}
+    run.drawn = {"curves": curves, "axes": axes_of(series)}
+    run.spikes = find_spikes(series)
+    with suppress(UsageError):  # its status says so
+        run.config = flatten(without_passwords(read_stored_config(directory.path)))
+    run.starts, run.seconds = read_records(directory.starts_file), read_wall_time(directory)
+    phases = list(filter(is_number, phase_starts(directory)))
+    resumes = {step for start in run.starts if is_number(step := start.get("step"))} - {0, *phases}
+    run.drawn |= {"phases": phases, "resumes": sorted(resumes)}
+    run.final |= {"best step": step for step in best_steps(read_scores(directory))[:1]}
+    histories = read_layers(directory)
+    run.drawn["layers"] = {name: one.drawn(min(1, _DETAILED_RUNS / runs)) for name, one in histories.items()}
+    run.blow_ups = find_blow_ups(histories)
+    run.tasks = [(record.step, score) for record in read_task_records(directory) for score in record.scores]
+    run.final |= {score.name: score.value for _, score in sorted(run.tasks, key=lambda entry: entry[0])}
+    if runs <= _DETAILED_RUNS:
+        run.groups = _sample_groups(directory)
+
+
+def _render(title: str, runs: list[Run], sweeps: dict[str, Ranking], problems: list[str]) -> str:
+    names = sorted({name for run in runs for name in run.drawn.get("curves", ())})
+    scored = [name for name in names if name.startswith(("eval_", "task/"))]
+    training = _TRAINING | {name: name for name in names if name not in (*scored, *FIELDS)}
+    scored.sort(key=lambda name: [*_VALIDATION, name.partition("/")[0]].index(name.partition("/")[0]))
+    data = {
+        "runs": [{"name": run.name, "colour": run.colour, "preview": run.preview, **run.drawn} for run in runs],
+        "scatters": [_scatter(ranking, key, runs) for ranking in sweeps.values() for key in ranking.keys],
     }
+    folder = Path(__file__).parent
+    scripts = [get_plotlyjs().replace("</script", r"<\/script"), (folder / "report.js").read_text("utf-8")]
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"brief": brief, "duration": duration}
+    return environment.from_string((folder / "report.html.jinja").read_text("utf-8")).render(
+        title=title,
+        runs=runs,
+        problems=problems,
+        finals=list(dict.fromkeys(name for run in runs for name in run.final)),
+        differing=_differing_keys(runs),
+        sweeps=[(name, ranking, Settings(ranking)) for name, ranking in sweeps.items()],
+        training=sorted(training.items(), key=lambda chart: chart[0].partition("/")[0] != "reward"),
+        validation=[(name, _validation_title(name)) for name in scored or ["eval_loss"]],
+        logged=names,
+        quantities=QUANTITIES,
+        activities=list(dict.fromkeys(name for run in runs for name in run.seconds)),
+        meshes=_meshes(runs),
+        scatters=data["scatters"],
+        data=json.dumps(data, separators=(",", ":")).replace("<", r"\u003c"),
+        scripts=scripts,
+        hashes=[base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts],
+    )
 
 
-def _sweep_page(folder: Location) -> dict[str, Any]:
-    ranking = rank_jobs(folder)
-    jobs = list(zip(ranking.jobs, chain(_COLOURS, repeat(_FADED)), strict=False))
-    curves = [_curve(job.run, colour) for job, colour in jobs]
-    scored = [(job, job.objective, colour) for job, colour in jobs if job.objective is not None]
-    scatters = [
-        (key, _scatter_chart(key, ranking.objective, [(job.values[key], y, c) for job, y, c in scored]))
-        for key in (ranking.keys if scored else ())
-    ]
-    runs = [job.run for job in ranking.jobs]
-    used = [(run.path.name, one.get("mesh")) for run in runs for one in read_records(run.starts_file)]
-    statuses = [job.status for job in ranking.jobs]
-    best = {f"best {ranking.objective}": ranking.best and ranking.best.objective}
+def _validation_title(name: str) -> str:
+    key, _, part = name.partition("/")
+    if key == "task":
+        return part.replace("/", ": ", 1)
+    return _VALIDATION.get(key, key) + (f": {part}" if part else "")
+
+
+def _differing_keys(runs: list[Run]) -> list[str]:
+    """Return the keys in which the runs differ, those that decide the result first."""
+    configs = [run.config for run in runs if run.config]
+    keys = dict.fromkeys(key for config in configs for key in config if key not in ("run.dir", "resume"))
+    differing = [key for key in keys if len({repr(config.get(key)) for config in configs}) > 1]
+    return sorted(differing, key=lambda key: Trait.INCIDENTAL in traits(key))
+
+
+def _scatter(ranking: Ranking, key: str, runs: list[Run]) -> dict[str, Any]:
+    """Return the points of a sweep's metric against one swept key."""
+    numbers = {str(run.directory.path.resolve()): number for number, run in enumerate(runs)}
+    jobs = [job for job in ranking.jobs if job.objective is not None]
+    values = [job.values[key] for job in jobs]
     return {
-        "facts": {"jobs": len(jobs), **{status: statuses.count(status) for status in statuses}, **best},
-        "ranking": ranking,
-        "jobs": jobs,
-        "scatters": scatters,
-        **_sections(curves),
-        "tasks": _task_scores(runs),
-        "meshes": _meshes(used),
+        "title": f"{ranking.objective} against {key}",
+        "values": values if all(map(is_number, values)) else list(map(brief, values)),
+        "scores": [job.objective for job in jobs],
+        "runs": [numbers[str(job.run.path.resolve())] for job in jobs],
     }
-
-
-def _sections(curves: list[Curve]) -> dict[str, Any]:
-    """Return the page's charts: of the trainer's own metrics, and of those that other code logged."""
-    names = sorted({name for curve in curves for name in curve.series} - set(FIELDS))
-    scored = [name for name in names if name.startswith("eval_")]
-    others = [Metric(name, name) for name in names if not name.startswith(("eval_", "task/"))]
-    metrics = [*_TRAINING_METRICS, *others]
-    metrics.sort(key=lambda metric: metric.key.partition("/")[0] != "reward")
-    return {
-        "resumed": any(set(curve.resumes) - set(curve.phases) for curve in curves),
-        "phased": any(curve.phases for curve in curves),
-        "charts": [(metric.title, _line_chart(metric, curves)) for metric in metrics],
-        "validation": _validation_charts(
-            scored if "eval_reward" in scored else ["eval_loss", *scored], curves
-        ),
-    }
-
-
-def _validation_charts(names: list[str], curves: list[Curve]) -> list[Chart]:
-    """Chart the validation metrics. One run's named sets share a chart, and a sweep has one for each set."""
-    sets: dict[str, list[str]] = {}
-    for name in names:
-        sets.setdefault(name.partition("/")[0], []).append(name)
-    charts = []
-    for key, members in sets.items():
-        metric = _VALIDATION_METRICS.get(key, Metric(key, key))
-        if len(curves) == 1 and members != [key]:
-            charts.append((metric.title, _line_chart(metric, _by_set(curves[0], key, members))))
-            continue
-        for name in members:
-            title = metric.title + name.removeprefix(key).replace("/", ": ", 1)
-            charts.append((title, _line_chart(replace(metric, key=name), curves)))
-    return charts
-
-
-def _by_set(curve: Curve, key: str, names: list[str]) -> list[Curve]:
-    """Split a run's curve into one for each of its validation sets."""
-    lines = [
-        Curve({key: curve.series.get(name, Series())}, [], colour, (), name.partition("/")[2] or "overall")
-        for name, colour in zip(names, cycle(_COLOURS))
-    ]
-    return [replace(lines[0], resumes=curve.resumes, phases=curve.phases), *lines[1:]]
 
 
 def _sample_groups(run: RunDirectory) -> list[tuple[int, list[dict[str, Any]]]]:
@@ -258,38 +247,25 @@ def _sample_groups(run: RunDirectory) -> list[tuple[int, list[dict[str, Any]]]]:
         with suppress(UsageError):  # a running job may have replaced the file
             samples = read_rollouts(run, step)
             for place in range(_GROUPS_SHOWN):
-                if group := [sample for sample in samples if sample.get("place") == place]:
-                    groups.append((step, group[:_SAMPLES_SHOWN]))
+                group = [sample for sample in samples if sample.get("place") == place][:_SAMPLES_SHOWN]
+                if group:
+                    groups.append((step, [{**sample, "prompt": _last_turn(sample["prompt"])} for sample in group]))
     return groups
 
 
-def _task_scores(runs: list[RunDirectory]) -> list[tuple[str, int, TaskScore]]:
-    return [
-        (run.path.name, record.step, score)
-        for run in runs
-        for record in read_task_records(run)
-        for score in record.scores
-    ]
+def _last_turn(prompt: Any) -> str:
+    return prompt if isinstance(prompt, str) else str(prompt[-1].get("content", prompt[-1]))
 
 
-def _curve(run: RunDirectory, colour: str) -> Curve:
-    series: defaultdict[str, Series] = defaultdict(Series)
-    for record in journal.records(run.metrics_file):
-        if is_number(record.get("step")):
-            for name, value in record.items():
-                series[name].add(record["step"], value)
-    first_steps = [launch.get("step") for launch in read_records(run.starts_file)]
-    resumes: list[Any] = [step for step in first_steps if is_number(step) and step]
-    return Curve(dict(series), resumes, colour, phase_starts(run))
-
-
-def _meshes(uses: list[tuple[str, Any]]) -> list[tuple[dict[str, int], Box, list[str]]]:
+def _meshes(runs: list[Run]) -> list[tuple[dict[str, int], Box, list[str]]]:
     """Return each distinct mesh once, with its degrees above 1, its drawing, and who used it."""
     users: dict[tuple[tuple[str, int], ...], dict[str, None]] = {}
-    for user, mesh in uses:
-        if isinstance(mesh, dict):
-            degrees = tuple((d, mesh[d]) for d in DIMENSIONS if type(mesh.get(d)) is int and mesh[d] > 1)
-            users.setdefault(degrees, {})[user] = None
+    for run in runs:
+        for start in run.starts:
+            mesh = start.get("mesh")
+            if isinstance(mesh, dict):
+                degrees = tuple((d, mesh[d]) for d in DIMENSIONS if type(mesh.get(d)) is int and mesh[d] > 1)
+                users.setdefault(degrees, {})[run.name if runs[1:] else f"from step {start.get('step')}"] = None
     return [(dict(degrees), _box(degrees), list(names)) for degrees, names in users.items()]
 
 
@@ -300,90 +276,3 @@ def _box(degrees: tuple[tuple[str, int], ...], first_rank: int = 0) -> Box:
     stride = math.prod(degree for _, degree in inner)
     shown = range(size) if size <= _SHOWN_PER_DIMENSION else (0, 1, None, size - 1)
     return Box(name, tuple(None if i is None else _box(inner, first_rank + i * stride) for i in shown))
-
-
-def _line_chart(metric: Metric, curves: Sequence[Curve]) -> str | None:
-    """Return an SVG of a metric over the steps, with the first curve on top. None if it has no points."""
-    series = [curve.series.get(metric.key, Series()).points() for curve in curves]
-    values = [value for points in series for _, value in points]
-    if not values:
-        return None
-    legend = {}
-    with _axes() as axes:
-        for curve, points in reversed(list(zip(curves, series, strict=True))):
-            if points:
-                marker = "o" if len(points) < 16 else ""
-                (line,) = axes.plot(*zip(*points, strict=True), c=curve.colour, lw=1.4, marker=marker, ms=3.5)
-                if curve.label:
-                    legend[curve.label] = line
-            worst = curve.series.get(f"worst_{metric.key}", Series()).points()
-            if worst:
-                axes.plot(*zip(*worst, strict=True), ".", c=curve.colour, ms=3.5, alpha=0.35, gid="worst")
-            _mark_resumes_and_phases(axes, curve)
-        if legend:
-            axes.legend(list(legend.values())[::-1], list(legend)[::-1], frameon=False, fontsize=8)
-        axes.set_xlabel("step")
-        axes.set_xlim(left=0)
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        if metric.spans_decades and _is_wide(values, 20):  # or one diverged job flattens all the others
-            axes.set_yscale("log")
-            axes.yaxis.set_major_formatter(FuncFormatter(_tick))
-        if metric.unit is not None:
-            axes.set_ylim(0, 1.1 * max(values) or 1)
-            axes.yaxis.set_major_formatter(EngFormatter(metric.unit))
-        return _svg(axes)
-
-
-def _scatter_chart(key: str, objective: str, points: Sequence[tuple[Any, float, str]]) -> str:
-    """Return an SVG of a sweep's metric against one swept key. Each point is (value, metric, colour)."""
-    values, scores, colours = zip(*reversed(points), strict=True)
-    with _axes() as axes:
-        if all(map(is_number, values)):
-            places = list(values)
-            if _is_wide(values, 9):
-                axes.set_xscale("log")
-                axes.xaxis.set_major_formatter(FuncFormatter(_tick))
-            ticks = sorted(set(values))
-            if len(ticks) <= 6 and all(float(f"{v:.3g}") == v for v in ticks):
-                axes.set_xticks(ticks, [brief(tick) for tick in ticks])
-            axes.xaxis.set_minor_locator(NullLocator())
-        else:
-            names = sorted({brief(value) for value in values})
-            places = [names.index(brief(value)) for value in values]
-            labels = [name if len(name) <= 24 else f"…{name[-23:]}" for name in names]
-            axes.set_xticks(range(len(names)), labels, rotation=20 if len("".join(labels)) > 50 else 0)
-            axes.set_xlim(-0.5, len(names) - 0.5)
-        axes.scatter(places, scores, c=colours, s=42)
-        axes.set(xlabel=key, ylabel=objective)
-        return _svg(axes)
-
-
-def _mark_resumes_and_phases(axes: Axes, curve: Curve) -> None:
-    for step in sorted(set(curve.resumes) - set(curve.phases)):
-        axes.axvline(step, color=curve.colour, lw=0.9, ls="--", alpha=0.7, gid="resume")
-    for number, step in enumerate(curve.phases, 2):
-        axes.axvline(step, color=_GREY, lw=0.9, gid="phase")
-        axes.text(step, 1.01, str(number), transform=axes.get_xaxis_transform(), color=_GREY, ha="center")
-
-
-@contextmanager
-def _axes() -> Iterator[Axes]:
-    with matplotlib.rc_context(_STYLE):
-        yield Figure(figsize=(4.4, 2.7), layout="constrained").add_subplot()
-
-
-def _svg(axes: Axes) -> str:
-    text = io.StringIO()
-    assert isinstance(axes.figure, Figure)
-    if axes.get_yscale() == "log":
-        axes.yaxis.set_minor_locator(NullLocator())
-    axes.figure.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
-    return text.getvalue()[text.getvalue().index("<svg") :]
-
-
-def _is_wide(values: Sequence[float], ratio: float) -> bool:
-    return min(values) > 0 and max(values) > ratio * min(values)
-
-
-def _tick(value: float, _: int) -> str:
-    return f"{value:g}"

@@ -26,7 +26,7 @@ Record = dict[str, Any]  # one line of metrics.jsonl
 # The trainer's own fields in a record. Any other is a metric of the objective, the model or a callback.
 FIELDS = (
     *("step", "loss", "grad_norm", "lr", "batch_id", "tokens", "skipped", "loss_scale"),
-    *("tokens_per_s", "mfu", "peak_memory_bytes", "eval_loss", "eval_tokens", "epoch"),
+    *("tokens_per_s", "mfu", "peak_memory_bytes", "eval_loss", "eval_tokens", "epoch", "total_flops"),
     *("worst_loss", "worst_loss_step", "worst_grad_norm", "worst_grad_norm_step"),
 )
 

@@ -3,8 +3,11 @@
 import json
 import logging
 import math
+import os
+import time
+from importlib.util import find_spec
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
@@ -12,10 +15,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from launcher.checkpoint.state import Progress
-from launcher.common.errors import EXIT_FAILED, RankError, UsageError
+from launcher.common.errors import EXIT_FAILED, LauncherError, RankError, UsageError
 from launcher.config.schema import Config
 from launcher.storage.files import writing
-from launcher.storage.journal import open_journal
+from launcher.storage.journal import Journal, open_journal
+from launcher.storage.results import write_wall_time
+from launcher.tracking.mlflow_sink import Mlflow
 from launcher.storage.rundir import RunDirectory
 from launcher.tracking.console import Console
 from launcher.tracking.metrics import Metrics, check_name
@@ -24,24 +29,26 @@ from launcher.tracking.sinks import Record, TensorBoard, Wandb
 
 log = logging.getLogger(__name__)
 
+_SECONDS_BETWEEN_TIMES = 60
+
 
 class Tracker:
-    """Writes metrics to metrics.jsonl, the console and the logger. Every rank calls it, and rank 0 writes."""
+    """Writes metrics to metrics.jsonl, the console and loggers. Every rank calls it, and rank 0 writes."""
 
     def __init__(self, config: Config, directory: RunDirectory, meter: Meter, first_step: int) -> None:
         self.config, self.directory, self.meter, self.world = config, directory, meter, meter.world
-        self.service: Wandb | TensorBoard | None = None
+        self.clock, self.time_saved = meter.clock, time.monotonic()
+        self.services: dict[str, Any] = {}  # by their names in logger.name
+        self.layers: Journal | None = None
         self.logged = Metrics()  # by this rank's callbacks, since the last record
         self.may_have_logged = False  # on any rank
         if self.world.is_main:
-            with self._surviving_service_errors():
-                if config.logger.name == "wandb":
-                    self.service = Wandb(config, directory)
-                elif config.logger.name == "tensorboard":
-                    self.service = TensorBoard(directory, first_step)
+            for name in config.logger.names:
+                with self._surviving_errors_of(name):
+                    self.services[name] = _open_service(name, config, directory, first_step)
             self.file = open_journal(directory.metrics_file)
-            self.console = Console(first_step, config.train.steps)
-        meter.restart()
+            self.layers = open_journal(directory.layers_file) if config.log.layers else None
+            self.console = Console(first_step, config.train.steps, config.train.stop_at)
 
     def __enter__(self) -> Self:
         return self
@@ -50,14 +57,32 @@ class Tracker:
         if self.world.is_main:
             self.file.close()
             self.console.close()
+            if self.layers:
+                self.layers.close()
+            self._save_wall_time()
         if error:
             self.finish(getattr(error, "exit_status", EXIT_FAILED))
 
     def finish(self, exit_status: int) -> None:
-        """Tell the service how the run ended. It may be slow, so the result is recorded first."""
-        if self.service:
-            with self._surviving_service_errors():
-                self.service.close(exit_status)
+        """Tell the services how the run ended. They may be slow, so the result is recorded first."""
+        for name, service in list(self.services.items()):
+            with self._surviving_errors_of(name):
+                service.close(exit_status)
+
+    def record_layers(self, record: Record) -> None:
+        """Write a line of layers.jsonl. Collective."""
+
+        def write() -> None:
+            if self.layers:
+                with writing(self.directory.layers_file):
+                    self.layers.write(json.dumps(record) + "\n")
+
+        self.world.run_and_sync_errors(write)
+
+    def _save_wall_time(self) -> None:
+        self.time_saved = time.monotonic()
+        with suppress(OSError, LauncherError):  # the next record of metrics reports it
+            write_wall_time(self.directory, self.clock.began, self.clock.seconds())
 
     def record_step(self, result: Record, progress: Progress, *, leaving: bool) -> None:
         """Account for a training step, and write its record if one is due. Collective."""
@@ -72,7 +97,8 @@ class Tracker:
             self.record_logged(step)
             return
         metrics = result.pop("metrics")
-        record = {**result, "tokens": progress.tokens, **self.meter.read(), **progress.worst}
+        record = {**result, "tokens": progress.tokens, "total_flops": progress.flops}
+        record |= self.meter.read() | progress.worst
         progress.worst = {}
         extras = {"epoch": progress.epoch, "skipped": skipped, "loss_scale": progress.loss_scale}
         record |= {key: value for key, value in extras.items() if value}
@@ -120,19 +146,38 @@ class Tracker:
         with writing(self.directory.metrics_file):
             self.file.write(json.dumps(record) + "\n")
         self.console.write(record)
-        if self.service:
-            with self._surviving_service_errors():
-                self.service.write(record)
+        for name, service in list(self.services.items()):
+            with self._surviving_errors_of(name):
+                service.write(record)
+        if time.monotonic() > self.time_saved + _SECONDS_BETWEEN_TIMES:  # for a run that is killed
+            self._save_wall_time()
 
     @contextmanager
-    def _surviving_service_errors(self) -> Iterator[None]:
+    def _surviving_errors_of(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self.service = None
-            log.warning(
-                "%s failed, and the run goes on with metrics.jsonl alone: %s", self.config.logger.name, error
-            )
+            self.services.pop(name, None)
+            log.warning("%s failed, and the run continues without it; metrics.jsonl has all: %s", name, error)
+
+
+def check_loggers(config: Config) -> None:
+    """Refuse a logger that could not work here."""
+    for name in config.logger.names:
+        package = {"tensorboard": "tensorboard", "mlflow": "mlflow-skinny"}.get(name)
+        if package and find_spec(name) is None:
+            raise UsageError(f"logger={name} needs its package; install it with `pip install {package}`.")
+    if "mlflow" in config.logger.names and not os.environ.get("MLFLOW_TRACKING_URI"):
+        raise UsageError(
+            "logger=mlflow needs the server's address in MLFLOW_TRACKING_URI, such as http://127.0.0.1:5000. "
+            "Export that, or add logger=none."
+        )
+
+
+def _open_service(name: str, config: Config, directory: RunDirectory, first_step: int) -> Any:
+    if name == "tensorboard":
+        return TensorBoard(directory, first_step)
+    return Wandb(config, directory) if name == "wandb" else Mlflow(config, directory)
 
 
 def _what_is_not_finite(progress: Progress) -> str:

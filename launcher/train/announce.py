@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 
 from launcher.batching.micro_batcher import MicroBatcher
 from launcher.checkpoint.resume import StartingPoint
-from launcher.common.messages import counted
+from launcher.common.messages import counted, duration
 from launcher.config.schema import Config, describe_learning_rate
 from launcher.generation.model import LoadedModel
 from launcher.modeling.lora.updates import TOKEN_UPDATE
@@ -92,13 +92,15 @@ def _describe_experts(moe: MoeSpec | None) -> list[str]:
     return [f"Experts: {moe.active} of {moe.experts} a token; {balance}"]
 
 
-def log_summary(config: Config, result: Result, world: World) -> None:
+def log_summary(config: Config, result: Result, world: World, seconds: dict[str, float]) -> None:
     """Print how the run ended, a sample of its text if asked for, and how to resume it. Collective."""
     path, completed = str(config.run.dir), result.status == "completed"
     if config.log.sample and completed:
         gc.collect()  # the trained model's memory
         sample = LoadedModel(replace(config, resume=path), world).generate("", max_tokens=config.log.sample)
         log.info("A sample of the model's text:\n\n%s\n", sample)
+    shown = {name: value for name, value in seconds.items() if value >= 0.05}
+    log.info("Time:   %s", ", ".join(f"{name} {duration(value)}" for name, value in shown.items()))
     if completed:
         log.info("Completed step %d. The run is in %s", result.step, path)
     else:

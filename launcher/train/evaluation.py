@@ -14,7 +14,12 @@ from launcher.common.errors import Interrupted, LauncherError, UsageError
 from launcher.config.schema import Config
 from launcher.data.builder import Corpus
 from launcher.data.sequences import ValidationData
-from launcher.eval.tasks import load_tasks, score_tasks, task_settings
+from launcher.eval.tasks import Scored, load_tasks, score_predictor, score_tasks, task_settings, tokenizer_for_tasks
+from launcher.common.progress import working
+from launcher.generation.live import LivePredictor
+from launcher.generation.model import context_length
+from launcher.modeling.build import build_spec
+from launcher.rollouts.memory import SamplingMemory
 from launcher.parallel.world import World
 from launcher.storage.files import writing
 from launcher.storage.results import TaskRecord, add_task_record, read_task_records
@@ -124,12 +129,46 @@ def score_at_end(config: Config, result: Result, tracker: Tracker, stop: Stop) -
     try:
         stop_if_requested()
         checkpoint = find_checkpoint(run.path, world)
-        record = score_tasks(config, checkpoint, checkpoint.vocab_size, world, "training", stop_if_requested)
+        scored = score_tasks(config, checkpoint, checkpoint.vocab_size, world, "training", stop_if_requested)
     except Interrupted:
         return replace(result, status="stopped", reason=stop.agreed(save_failed=False), preempted=True)
-    tracker.record_evaluation({"step": record.step, **record.metrics()})
-    world.run_on_rank0(partial(_save_record, run, record))
+    _record(tracker, scored)
     return result
+
+
+class PeriodicTasks:
+    """Scores the benchmarks during training, with the weights as they are and in the run's precision."""
+
+    def __init__(self, config: Config, model: ShardedModel, vocab_size: int, tracker: Tracker) -> None:
+        self.config, self.model, self.vocab_size, self.tracker = config, model, vocab_size, tracker
+        mesh, world = model.mesh, model.mesh.world
+        with working():
+            self.tokenizer = world.run_and_sync_errors(partial(tokenizer_for_tasks, config, None))
+            spec = world.run_and_sync_errors(partial(build_spec, config, vocab_size))
+            context = context_length(config, is_trained=True, wanted=config.eval.max_length)
+        teacher = model.teacher.teacher.spec if model.teacher else None
+        memory = SamplingMemory.choose(config, spec, teacher, mesh.shape, model.dtype, mesh.device.type, model.memory)
+        stages = mesh.pp.get_group() if mesh.shape.pp > 1 else None
+        self.predictor = LivePredictor(spec, context, world, model.dtype, memory.gathers_each_token, stages)
+
+    def score(self, step: int, stop_if_requested: Callable[[], None]) -> None:
+        """Score this step, unless an earlier launch has. Collective."""
+        config, world = self.config, self.tracker.world
+        if world.run_on_rank0(partial(_is_scored, config, self.tracker.directory, step)):
+            return
+        # They are loaded anew, since a task's choice of solved examples would otherwise change.
+        tasks = world.run_and_sync_errors(lambda: load_tasks(config) if world.is_main else None)
+        with self.predictor.using(self.model.parameters, self.model.buffers()):
+            # Without gathers the ranks make different numbers of passes, and so cannot agree on a stop in them.
+            if self.predictor.gathers or world.size == 1:
+                self.predictor.before_pass = stop_if_requested
+            scored = score_predictor(config, tasks, self.predictor, self.tokenizer, self.vocab_size, step, "training")
+        _record(self.tracker, scored)
+
+
+def _record(tracker: Tracker, scored: Scored) -> None:
+    tracker.record_evaluation({"step": scored.record.step, **scored.record.metrics()})
+    tracker.world.run_on_rank0(partial(_save_record, tracker.directory, scored))
 
 
 def score_with_tasks(
@@ -143,10 +182,11 @@ def score_with_tasks(
 
     The benchmarks' scores are also saved with the run.
     """
-    record, data = score_tasks(config, checkpoint, vocab_size, world), config.data
+    scored, data = score_tasks(config, checkpoint, vocab_size, world), config.data
+    record = scored.record
     if checkpoint:
         try:
-            world.run_on_rank0(partial(_save_record_if_in_a_run, checkpoint, record))
+            world.run_on_rank0(partial(_save_record_if_in_a_run, checkpoint, scored))
         except LauncherError as error:  # as in another's run, which is only to read
             log.warning("The scores are not kept with the run: %s", error.__cause__ or error)
     elif data.source == "stdlib" and not (data.eval_path or data.eval_sets):
@@ -164,12 +204,12 @@ def _is_scored(config: Config, run: RunDirectory, step: int) -> bool:
     return any((record.step, record.by, record.settings) == wanted for record in read_task_records(run))
 
 
-def _save_record_if_in_a_run(checkpoint: Checkpoint, record: TaskRecord) -> None:
+def _save_record_if_in_a_run(checkpoint: Checkpoint, scored: Scored) -> None:
     run, _ = locate(checkpoint.path)
     if run.config_file.exists():
-        _save_record(run, record)
+        _save_record(run, scored)
 
 
-def _save_record(run: RunDirectory, record: TaskRecord) -> None:
+def _save_record(run: RunDirectory, scored: Scored) -> None:
     with writing(run.tasks_file):
-        add_task_record(run, record)
+        add_task_record(run, *scored)

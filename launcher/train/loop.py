@@ -25,7 +25,9 @@ from launcher.storage.results import Scores, best_steps, evaluations_since_best
 from launcher.storage.rundir import Result
 from launcher.tracking.tracker import Tracker
 from launcher.train.callbacks import Callback
-from launcher.train.evaluation import validate
+from launcher.train.evaluation import PeriodicTasks, validate
+from launcher.batching.batch import BatchCounts
+from launcher.tracking.clock import EVALUATING, SAVING, TRAINING, WAITING
 from launcher.train.health import Stop, Watchdog
 from launcher.train.step import StepResult, TrainStep
 
@@ -57,6 +59,7 @@ class Loop:
     callbacks: Sequence[Callback] = ()
     scores: Scores = field(default_factory=dict)  # of the evaluations that compare with the next one
     ranked_after: int = 0  # the step after which those began
+    tasks: PeriodicTasks | None = None
     _saving: Location | None = field(default=None, init=False)  # a checkpoint for which `after_save` is due
     _saved_step: int = field(default=0, init=False)
 
@@ -70,10 +73,12 @@ class Loop:
         self._saved_step = progress.step
         self._restart_save_clock()
         self._call("on_start")
+        self.tracker.clock.switch(TRAINING)
         self.tracker.record_logged(progress.step)
         try:
             self._evaluate_baseline()
             self._catch_up_on_evaluation()
+            self._score_tasks()
             first = progress.step + 1
             collector = GarbageCollector(self.train_step.model.mesh.world)
             with collector.deferring_full_collections():
@@ -91,7 +96,8 @@ class Loop:
     def _take_step(self, step: int, *, is_first: bool) -> None:
         progress, is_last = self.state.progress, step == last_step(self.config)
         try:
-            batch = self.batches.batch(step)
+            with self.tracker.clock.doing(TRAINING if self.config.objective.samples_rollouts else WAITING):
+                batch = self.batches.batch(step)
         except Unavailable as outage:
             log.warning("%s", outage)
             raise _Stopped("an outage of the data's server") from None
@@ -100,17 +106,17 @@ class Loop:
             self._finish_save()
             raise
         result = self.train_step(batch, progress, partial(self._call, "before_update", step=step))
-        counts, cost = batch.counts, self.train_step.model.flops
-        self.tracker.meter.add(
-            counts.tokens, counts.computed * cost.per_token + counts.attention_pairs * cost.per_pair
-        )
+        self._count_work(batch.counts)
+        if self.train_step.layers:
+            self.tracker.record_layers(self.train_step.layers)
         # Every rank must leave on the same step.
         interrupted = self.stop.agreed(self.checkpoints.has_failed())
         self._call("function", result, step=step)
         self.tracker.record_step(asdict(result), progress, leaving=is_last or interrupted is not None)
         self._check_divergence(result, finished=is_last)
         if is_first:
-            self.checkpoints.check(self.state)
+            with self.tracker.clock.doing(SAVING):
+                self.checkpoints.check(self.state)
         if interrupted and not is_last:
             raise _Stopped(interrupted)
         stable = self.config.schedule.last_stable_step(self.config.train.steps)
@@ -127,6 +133,26 @@ class Loop:
                 self._save()
         if self._saving and self.checkpoints.is_written():
             self._finish_save()
+        self._score_tasks()
+
+    def _count_work(self, counts: BatchCounts) -> None:
+        progress, cost = self.state.progress, self.train_step.model.flops
+        flops = counts.computed * cost.per_token + counts.attention_pairs * cost.per_pair
+        self.tracker.meter.add(counts.tokens, flops)
+        if not progress.flops:  # the earlier steps of a run that began without this count were like this one
+            progress.flops = flops * (progress.tokens - counts.tokens) / max(1, counts.tokens)
+        progress.flops += flops
+
+    def _score_tasks(self) -> None:
+        step = self.state.progress.step
+        if self.tasks and 0 < step < self.config.train.steps and _is_due(step, self.config.eval.tasks_every):
+            with self.tracker.clock.doing(EVALUATING):
+                self.tasks.score(step, self._stop_if_requested)
+
+    def _validate(self) -> dict[str, Any]:
+        assert self.validation
+        with self.tracker.clock.doing(EVALUATING):
+            return validate(self.train_step.model, self.validation, self.state.progress.step, self._stop_if_requested)
 
     def _call(self, hook: str, *args: Any, step: int = 0) -> None:
         """Call the hook of that name on each callback that is due at this step."""
@@ -144,10 +170,9 @@ class Loop:
         """Evaluate a new run's initial weights, if the objective asks. They cannot be the best step."""
         model = self.train_step.model
         if self.validation and not self.state.progress.step and model.objective.is_validated_at_start:
-            scores = validate(model, self.validation, 0, self._stop_if_requested)
+            scores = self._validate()
             unranked = {name: value for name, value in scores.items() if not name.startswith("eval_loss")}
             self.tracker.record_evaluation({"step": 0, **unranked})
-            self.tracker.meter.restart()
 
     def _catch_up_on_evaluation(self) -> None:
         """Evaluate the resumed step if the last launch saved it and ended before evaluating it."""
@@ -160,12 +185,8 @@ class Loop:
             self._evaluate()
 
     def _evaluate(self) -> None:
-        assert self.validation
         progress = self.state.progress
-        scores = {
-            "step": progress.step,
-            **validate(self.train_step.model, self.validation, progress.step, self._stop_if_requested),
-        }
+        scores = {"step": progress.step, **self._validate()}
         if math.isfinite(scores["eval_loss"]):
             progress.eval_loss = self.scores[progress.step] = scores["eval_loss"]
         self._call("after_eval", dict(scores))
@@ -190,7 +211,8 @@ class Loop:
         if self._saved_step != self.state.progress.step:
             self._finish_save()
             self.checkpoints.best = self._best_steps()
-            self._saving, self._saved_step = self.checkpoints.save(self.state), self.state.progress.step
+            with self.tracker.clock.doing(SAVING):
+                self._saving, self._saved_step = self.checkpoints.save(self.state), self.state.progress.step
             self._restart_save_clock()
 
     def _restart_save_clock(self) -> None:
@@ -198,7 +220,8 @@ class Loop:
             self.stop.save_by = time.monotonic() + 60 * minutes
 
     def _finish_save(self) -> None:
-        self.checkpoints.wait()
+        with self.tracker.clock.doing(SAVING):
+            self.checkpoints.wait()
         saved, self._saving = self._saving, None
         if saved:
             self._call("after_save", saved)

@@ -48,12 +48,13 @@ from launcher.storage.rundir import Result, keep_inputs, removed_if_refused
 from launcher.tracking.console import logging_to
 from launcher.tracking.performance import Meter, Profiler
 from launcher.tracking.sinks import CONNECTING_SECONDS
-from launcher.tracking.tracker import Tracker
+from launcher.tracking.tracker import Tracker, check_loggers
+from launcher.tracking.clock import EVALUATING, Clock
 from launcher.train.agreement import check_agreement, check_visible
 from launcher.train.announce import log_start, log_summary
 from launcher.train.building import build_model, fit_mesh, load_weights
 from launcher.train.callbacks import Callback, as_callback, load_callback, stateful
-from launcher.train.evaluation import check_has_validation, check_tasks, score_at_end
+from launcher.train.evaluation import PeriodicTasks, check_has_validation, check_tasks, score_at_end
 from launcher.train.faults import FailureRecorder
 from launcher.train.finished_runs import check_changes, is_idle
 from launcher.train.health import Stop, Watchdog
@@ -96,7 +97,9 @@ class _Run:
         datasets: Datasets,
     ) -> None:
         self.choose_mesh, self.build, self.datasets = choose_mesh, build, datasets
+        self.clock = Clock()
         check_agreement(config, world)
+        world.run_on_rank0(partial(check_loggers, config))
         self.shape = fit_mesh(config, world)  # until a planner has seen the pinned model
         compute_dtype(config.precision, world.device)  # refuse it before any data is read
         self.directory = find_directory(config, world)
@@ -122,7 +125,7 @@ class _Run:
                 result = self._train(stop, watchdog, lock)
                 world.run_on_rank0(partial(self._record, result))
             self.tracker.finish(result.exit_status)
-            log_summary(self.config, result, world)
+            log_summary(self.config, result, world, self.clock.seconds())
         return result
 
     def _train(self, stop: Stop, watchdog: Watchdog, lock: RunLock) -> Result:
@@ -136,6 +139,7 @@ class _Run:
                 stop.on_request = prepare_to_leave
                 result = loop.run()
             del loop  # and its model, before the tasks load theirs
+            self.clock.switch(EVALUATING)
             return score_at_end(self.config, result, self.tracker, stop)
 
     @contextmanager
@@ -187,7 +191,7 @@ class _Run:
         world.run_on_rank0(partial(warn_of_added_tokens, config, model.spec, start))
 
         self._adopt(start, validation, model.spec)
-        meter = Meter(world, model.dtype)
+        meter = Meter(world, model.dtype, self.clock)
         with watchdog.allowing(CONNECTING_SECONDS):
             self.tracker = stack.enter_context(Tracker(config, self.directory, meter, self.progress.step))
             world.barrier()  # the other ranks wait here too
@@ -212,6 +216,7 @@ class _Run:
             callbacks,
             scores,
             max(world.run_on_rank0(partial(ranking_starts, self.directory)), default=0),
+            PeriodicTasks(config, model, vocab_size, self.tracker) if config.eval.tasks_every else None,
         )
 
     def _find_start(self) -> StartingPoint:

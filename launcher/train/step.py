@@ -4,6 +4,8 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -19,6 +21,7 @@ from launcher.optim.optimizer import Optimizer
 from launcher.optim.schedule import learning_rate
 from launcher.parallel.mesh import local
 from launcher.tracking.metrics import Metrics, Reducer
+from launcher.train.layers import LayerProbe
 from launcher.train.model import ShardedModel
 
 _RECENT = 32  # gradient norms that are remembered
@@ -54,6 +57,7 @@ class TrainStep:
         self.optimizer = Optimizer(
             model.trainable, model.rates, self.config.optim, model.mesh, model.dtype, model.state_device
         )
+        self.layers: dict[str, Any] | None = None  # the latest step's line of layers.jsonl, if it has one
         self.reducer = Reducer(model.mesh.world, ["loss", _SQUARES])
         self.by_copies: dict[int, list[Tensor]] = {}  # parameters, by the number of ranks that hold a shard
         for name, parameter in model.trainable.items():
@@ -67,9 +71,11 @@ class TrainStep:
         A step of several updates reports their mean loss and metrics, and their largest gradient norm.
         """
         began, batch = time.perf_counter(), self.model.objective.prepare(batch)
-        updates = [
-            self._one_update(batch, progress, before_update) for _ in range(self.config.objective.updates)
-        ]
+        every, step = self.config.log.layers, progress.step + 1
+        probe = LayerProbe(self.model) if every and step % every == 0 else None
+        updates = [self._one_update(batch, progress, before_update, probe)]
+        self.layers = probe.record(step) if probe else None
+        updates += [self._one_update(batch, progress, before_update) for _ in range(1, self.config.objective.updates)]
         result = _combine(updates)
         if batch.metrics:
             metrics = {**batch.metrics, **result.metrics, "training_seconds": time.perf_counter() - began}
@@ -81,12 +87,15 @@ class TrainStep:
         progress.eval_loss = None
         return result
 
-    def _one_update(self, batch: Batch, progress: Progress, before_update: Callable[[], None]) -> StepResult:
+    def _one_update(self, batch: Batch, progress: Progress, before_update: Callable[[], None], probe: LayerProbe | None = None) -> StepResult:
         step, scale = progress.step + 1, self._loss_scale(progress)
         lr = learning_rate(self.config, step, progress)
         is_listed = step in self.config.train.skip_steps
         limit = -math.inf if is_listed else norm_limit(self.config.train, progress)
-        sums, read = self.reducer.start(self._forward_backward(batch, step, scale))
+        with probe.watching_activations() if probe else nullcontext():
+            sums, read = self.reducer.start(self._forward_backward(batch, step, scale))
+        if probe:
+            probe.before_update()
         before_update()
         self._update(sums["loss"], sums[_SQUARES], lr, limit)
         # The one time in a step that the host waits, with the update under way.

@@ -175,4 +175,4 @@ def test_the_installed_wheel_runs_beside_a_users_own_folders(tmp_path, corpus):
     call(script, *QUICK, *corpus, "run.dir=run", "fsdp.shard_dim=models.place")
     assert result(project / "run")["status"] == "completed"
     call(script, "report", "run")
-    assert (project / "run" / "report.html").read_text().count("<svg") == 8
+    assert (project / "run" / "report.html").read_text().count('<div class="chart"') == 8

@@ -59,7 +59,7 @@ def test_metrics_reach_the_console_the_logger_and_the_report(run):
     for name in ("z_loss", "cross_entropy", "pair", "saved"):
         assert f"  {name} " in outcomes[0].output
         assert events.Scalars(name)
-        assert f"<figcaption>{name}</figcaption>" in page
+        assert f'<figcaption>{name}</figcaption><div class="chart"' in page
     assert "<figcaption>&lt;perplexity&gt;</figcaption>" in page
 
 

@@ -313,3 +313,32 @@ def test_the_tasks_of_the_manual_read_the_right_numbers(tmp_path, monkeypatch):
     solved, answers = (found["results"][f"gsm8k_{name}"] for name in ("solved", "answers"))
     assert (solved["exact_match,marked"], solved["exact_match,last"]) == (0.25, 0.5)
     assert answers["bits_per_byte,none"] == pytest.approx(2)
+
+
+def _train_with_tasks(world, corpus, lines):
+    return [run(world.run_on_rank0(partial(config_of, corpus, line))).status for line in lines]
+
+
+@pytest.mark.slow
+def test_tasks_are_scored_during_training_and_change_nothing(corpus, folder, tmp_path):
+    tasks = f"{key(folder, 'choice', 'written')} eval.tasks_every=2 eval.limit=4 eval.fewshot=1 eval.max_length=90"
+    common = "train.steps=5 checkpointing.every=2 model.experts=4 moe.balance=bias moe.weight=0.1"
+    lines = [
+        f"{common} run.dir={tmp_path / 'plain'} mesh=fsdp_tp",
+        f"{common} run.dir={tmp_path / 'tp'} mesh=fsdp_tp {tasks}",
+        f"{common} run.dir={tmp_path / 'pp'} mesh=fsdp_pp {tasks} train.stop_at=2",
+        f"resume={tmp_path / 'pp'} run.trust_code=true",
+    ]
+    on_ranks(2, _train_with_tasks, corpus, lines)
+    losses = [[row["loss"] for row in training_rows(tmp_path / name)] for name in ("tp", "plain")]
+    assert losses[0] == losses[1]
+    split, piped = (read_task_records(RunDirectory(tmp_path / name)) for name in ("tp", "pp"))
+    assert [record.step for record in split] == [record.step for record in piped] == [2, 4, 5]
+    later = launcher.evaluate(RunDirectory(tmp_path / "tp").checkpoint(4), ["run.trust_code=true", "run.nproc=1"])
+    assert split[1].metrics() == piped[1].metrics() == pytest.approx(of_tasks(later))
+
+    answers, other = (read_records(tmp_path / name / "task_answers" / split[1].answers) for name in ("tp", "pp"))
+    written = [answer for answer in answers if answer["task"] == "written"]
+    assert [answer["scores"]["length"] for answer in written] == [len(one["generated"][0]) for one in written]
+    assert np.mean([answer["scores"]["checksum"] for answer in written]) == split[1].metrics()["task/written/checksum"]
+    assert len(written) == 4 and answers[0]["logprobs"] == pytest.approx(other[0]["logprobs"], rel=1e-4)

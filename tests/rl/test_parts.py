@@ -261,5 +261,5 @@ def test_the_report_shows_rewards_and_completions_as_text(tmp_path):
         run, 1, [{"place": n, "prompt": p, "text": markup, "reward": 1} for n, p in enumerate(prompts_shown)]
     )
     page = write_report(tmp_path).read_text()
-    assert page.count("&lt;script&gt;alert(1)") == 4 and "<script>" not in page
-    assert "Validation reward" in page and "<figcaption>reward</figcaption><svg" in page
+    assert page.count("&lt;script&gt;alert(1)") == 4 and markup not in page
+    assert "Validation reward" in page and "<figcaption>reward</figcaption><div" in page

@@ -164,7 +164,9 @@ def test_the_same_command_takes_over_after_a_kill_and_the_verbs_read_the_run(cor
     assert scores["eval_loss"] == pytest.approx(RunDirectory(calm).read_result().eval_loss)
     assert cli("preview", url, "--step=5", cwd=tmp_path) == cli("preview", calm, "--step=5", cwd=tmp_path)
     assert f"{url}/report.html" in cli("report", url, cwd=tmp_path)
-    assert b"<svg" in s3.files.cat_file(f"{url}/report.html")
+    assert b'data-metric="loss"' in s3.files.cat_file(f"{url}/report.html")
+    (found,) = json.loads(cli("status", url, "--json", cwd=tmp_path))["runs"]
+    assert found["status"] == "completed" and 0 <= found["checkpoint_age_seconds"] < 600
     assert not list(tmp_path.iterdir())
 
     sampling = {"max_tokens": 8, "temperature": 0}

@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from wandb.proto.wandb_internal_pb2 import Record
 
 from launcher.tracking import performance, sinks
+from launcher.tracking.clock import Clock
 from launcher.train.run import run
 from tests.ranks import on_ranks
 from tests.support import result, training_rows
@@ -78,7 +79,7 @@ def test_tokens_and_mfu_count_a_real_token_0_and_only_the_pairs_inside_documents
 
 def read_after_a_slow_start(world):
     with mock.patch.object(performance, "peak_flops", side_effect=[1e9, 4e9]):
-        meter = performance.Meter(world, torch.float32)
+        meter = performance.Meter(world, torch.float32, Clock())
         meter.add(20, 20 * 10**9)
         meter.since -= 10
         return meter.read()["mfu"]
