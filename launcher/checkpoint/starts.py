@@ -102,7 +102,10 @@ def _adopt_history(directory: RunDirectory, history: RunDirectory, step: int) ->
     """
     _remove_unfinished(directory)
     _set_aside(directory, step)
-    for own, earlier in ((directory.metrics_file, history.metrics_file), (directory.layers_file, history.layers_file)):
+    for own, earlier in (
+        (directory.metrics_file, history.metrics_file),
+        (directory.layers_file, history.layers_file),
+    ):
         if history.path.resolve() != directory.path.resolve() and any(journal.lines(earlier)):
             journal.copy(earlier, own)
         if own is directory.metrics_file or any(journal.lines(own)):

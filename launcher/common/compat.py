@@ -1,7 +1,7 @@
 """Every private part of torch that the project uses, each with its reason. Checked on torch 2.11 to 2.14."""
 
-import warnings
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace

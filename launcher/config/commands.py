@@ -35,8 +35,8 @@ class EvalConfig:
     batch: RowCount = 16
     """The batch size of each rank, in sequences, for tasks and for `generate --prompts`."""
     tasks_every: Natural = 0
-    """The number of steps between scorings of `eval.tasks` during training. With 0, they are scored only at the
-    end."""
+    """The number of steps between scorings of `eval.tasks` during training. With 0, they are scored only
+    at the end."""
 
     def __post_init__(self) -> None:
         if self.tasks_every and not self.tasks:

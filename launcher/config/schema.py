@@ -5,7 +5,6 @@ The larger groups have modules of their own. The string under a field is its mea
 """
 
 from dataclasses import dataclass, field, replace
-from importlib.util import find_spec
 from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Le
@@ -126,7 +125,9 @@ class FsdpConfig:
 
 @dataclass(frozen=True)
 class LoggerConfig:
-    name: Literal["none", "wandb", "tensorboard", "mlflow"] | list[Literal["wandb", "tensorboard", "mlflow"]] = "none"
+    name: (
+        Literal["none", "wandb", "tensorboard", "mlflow"] | list[Literal["wandb", "tensorboard", "mlflow"]]
+    ) = "none"
     """The experiment tracker that gets the records of `metrics.jsonl`, which is always written. A list, as in
     `logger=[wandb,mlflow]`, turns on several. MLflow's server is the one in `MLFLOW_TRACKING_URI`."""
     project: str = "meshlaunch"
@@ -138,7 +139,8 @@ class LoggerConfig:
     """The wandb group, which MLflow gets as a tag. With null, `WANDB_RUN_GROUP` sets it, and a sweep names it
     after its folder."""
     run_name: str | None = None
-    """The run's name in wandb and MLflow. With null, it is `WANDB_NAME` or else the name of the run's folder."""
+    """The run's name in wandb and MLflow. With null, it is `WANDB_NAME` or else the name of the run's
+    folder."""
     tags: list[str] = field(default_factory=list)
     """The run's tags in wandb and MLflow. With none, `WANDB_TAGS` sets them."""
 
@@ -184,8 +186,8 @@ class LogConfig:
     sample: Annotated[int, Ge(0), Le(2**20)] = 0
     """The number of tokens of text to generate and print when the run completes."""
     layers: Natural = 0
-    """The number of steps between records of each layer's gradient norm, update-to-weight ratio and activation
-    RMS, in `layers.jsonl`. 0 turns that off."""
+    """The number of steps between records of each layer's gradient norm, update-to-weight ratio and
+    activation RMS, in `layers.jsonl`. 0 turns that off."""
 
 
 @dataclass(frozen=True)

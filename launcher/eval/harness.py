@@ -155,9 +155,13 @@ def _answers(found: dict[str, Any]) -> Iterator[Answer]:
                 answer |= {"prompt": sample["arguments"][0][0], "generated": responses}
                 answer["extracted"] = sample["filtered_resps"]
             else:
-                logprobs = [response[0] if isinstance(response, tuple | list) else response for response in responses]
+                logprobs = [
+                    response[0] if isinstance(response, tuple | list) else response for response in responses
+                ]
                 answer |= {"doc": sample["doc"], "logprobs": list(map(_finite, logprobs))}
-            scores = {name: _finite(sample[name]) for name in sample["metrics"] if isinstance(sample[name], Real)}
+            scores = {
+                name: _finite(sample[name]) for name in sample["metrics"] if isinstance(sample[name], Real)
+            }
             yield answer | {"target": sample["target"], "scores": scores}
 
 

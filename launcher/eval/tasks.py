@@ -81,7 +81,8 @@ def score_predictor(
     step: int,
     by: Literal["eval", "training"],
 ) -> Scored:
-    """Score a model that is ready to predict. Only rank 0 has the `tasks`, and gets the answers. Collective."""
+    """Score a model that is ready to predict. Only rank 0 has the `tasks`, and gets the answers.
+    Collective."""
     world, answers = predictor.world, list[Answer]()
     assert world
     with working():
@@ -93,11 +94,15 @@ def score_predictor(
         from launcher.eval.harness import Harness
 
         assert tasks
-        scores, answers[:] = tasks.score(Harness(config, theirs, predictor.context, partial(server.ask, vocab_size)))
+        scores, answers[:] = tasks.score(
+            Harness(config, theirs, predictor.context, partial(server.ask, vocab_size))
+        )
         return scores
 
     scores = server.run(lead)
-    return Scored(TaskRecord(step, time.time(), by, task_settings(config), version("lm_eval"), scores), answers)
+    return Scored(
+        TaskRecord(step, time.time(), by, task_settings(config), version("lm_eval"), scores), answers
+    )
 
 
 def tokenizer_for_tasks(config: Config, checkpoint: Checkpoint | None) -> Tokenizer:

@@ -34,12 +34,19 @@ _KEYS = (
 _KEYS_OF = {
     "dpo": ("objective.loss", "objective.beta"),
     "grpo": ("objective.group_size", "objective.advantage", "objective.beta", "rollout.max_tokens"),
-    "distill": ("objective.divergence", "objective.temperature", "objective.ce_weight", "objective.on_policy"),
+    "distill": (
+        "objective.divergence",
+        "objective.temperature",
+        "objective.ce_weight",
+        "objective.on_policy",
+    ),
 }
 _MOST_STAGES = 100
 
 
-def write_card(folder: Path, checkpoint: Checkpoint, *, is_adapter: bool, average: int, is_loadable: bool) -> None:
+def write_card(
+    folder: Path, checkpoint: Checkpoint, *, is_adapter: bool, average: int, is_loadable: bool
+) -> None:
     """Write README.md into an export. Any README of the base model is kept under another name."""
     stages, of_base = _stages(checkpoint), _metadata(folder / CARD)
     if (folder / CARD).exists() and "meshlaunch" not in _texts(of_base.get("tags")):
@@ -47,13 +54,21 @@ def write_card(folder: Path, checkpoint: Checkpoint, *, is_adapter: bool, averag
     first = stages[0][0]
     base = first.get("model.path") if first.get("model.pretrained") else None
     on_hub = _hub_name(base) or next(filter(_hub_name, _texts(of_base.get("base_model"))), None)
-    licence = {key: of_base[key] for key in ("license", "license_name", "license_link") if _texts(of_base.get(key))}
+    licence = {
+        key: of_base[key] for key in ("license", "license_name", "license_link") if _texts(of_base.get(key))
+    }
     data = ModelCardData(
         base_model=on_hub,
-        datasets=sorted({name for stage, _ in stages for name in map(_hub_name, _sources(stage)) if name}) or None,
+        datasets=sorted({name for stage, _ in stages for name in map(_hub_name, _sources(stage)) if name})
+        or None,
         library_name=("peft" if is_adapter else "transformers") if is_loadable else None,
         pipeline_tag="text-generation",
-        tags=["meshlaunch", *dict.fromkeys(stage["objective.name"] for stage, _ in stages if stage.get("objective.name") in _KEYS_OF)],
+        tags=[
+            "meshlaunch",
+            *dict.fromkeys(
+                stage["objective.name"] for stage, _ in stages if stage.get("objective.name") in _KEYS_OF
+            ),
+        ],
         **licence,
     )
     lines = [f"# {_text(_run_name(checkpoint))}", "", _origin(base, on_hub, licence, is_adapter)]
@@ -61,11 +76,17 @@ def write_card(folder: Path, checkpoint: Checkpoint, *, is_adapter: bool, averag
         lines[-1] += f" The base model's own card is [{BASE_CARD}]({BASE_CARD})."
     lines += ["", "## Training"]
     if first.get("train.init_from"):
-        lines += ["", f"It began from the run {_named(first['train.init_from'])}, which is no longer at hand."]
+        lines += [
+            "",
+            f"It began from the run {_named(first['train.init_from'])}, which is no longer at hand.",
+        ]
     for number, (stage, step) in enumerate(stages, 1):
         lines += _describe_stage(number, stage, step)
     if average > 1:
-        lines += ["", f"The weights are the mean of the last {average} checkpoints. That mean has not been scored."]
+        lines += [
+            "",
+            f"The weights are the mean of the last {average} checkpoints. That mean has not been scored.",
+        ]
     else:
         lines += _describe_scores(checkpoint)
     lines += _describe_use(checkpoint.chat, is_adapter, is_loadable)
@@ -106,7 +127,9 @@ def _origin(base: str | None, on_hub: str | None, licence: dict[str, Any], is_ad
     if "license" in licence:
         stated = ", ".join(_texts(licence.get("license_name") or licence["license"]))
         terms = f"The base model's licence is {_code(stated)}."
-    return f"This {'LoRA adapter' if is_adapter else 'model'} was trained with meshlaunch from {name}. {terms}"
+    return (
+        f"This {'LoRA adapter' if is_adapter else 'model'} was trained with meshlaunch from {name}. {terms}"
+    )
 
 
 def _describe_stage(number: int, stage: Stage, step: int) -> list[str]:
@@ -114,14 +137,24 @@ def _describe_stage(number: int, stage: Stage, step: int) -> list[str]:
     rows = {"data": ", ".join(map(_named, _sources(stage))) or "not recorded", "steps": f"{step:,}"}
     if stage.get("teacher.path"):
         rows["teacher"] = _named(stage["teacher.path"])
-    targets = [entry.get("target") if isinstance(entry, dict) else entry for entry in stage.get("objective.rewards") or ()]
+    targets = [
+        entry.get("target") if isinstance(entry, dict) else entry
+        for entry in stage.get("objective.rewards") or ()
+    ]
     if targets:
         rows["rewards"] = ", ".join(map(_named, targets))
     for key in (*_KEYS_OF.get(objective, ()), *_KEYS):
         if stage.get(key) is not None:
             rows[_code(key)] = _code(stage[key])
     title = f"### Stage {number}: {_OBJECTIVES.get(objective, 'a custom objective')}"
-    return ["", title, "", "| setting | value |", "|---|---|", *(f"| {key} | {value} |" for key, value in rows.items())]
+    return [
+        "",
+        title,
+        "",
+        "| setting | value |",
+        "|---|---|",
+        *(f"| {key} | {value} |" for key, value in rows.items()),
+    ]
 
 
 def _sources(stage: Stage) -> list[str]:
@@ -146,13 +179,26 @@ def _describe_scores(checkpoint: Checkpoint) -> list[str]:
     if not rows:
         return []
     note = "The `eval_` metrics are measured on the last stage's own validation data."
-    return ["", "## Scores", "", "| metric | value |", "|---|---|", *(f"| {name} | {value} |" for name, value in rows.items()), "", note]
+    return [
+        "",
+        "## Scores",
+        "",
+        "| metric | value |",
+        "|---|---|",
+        *(f"| {name} | {value} |" for name, value in rows.items()),
+        "",
+        note,
+    ]
 
 
 def _describe_use(is_chat: bool, is_adapter: bool, is_loadable: bool) -> list[str]:
     if not is_loadable:
         return ["", "## Use", "", "The safetensors files hold the state dict of the model's own class."]
-    loader = "from peft import AutoPeftModelForCausalLM" if is_adapter else "from transformers import AutoModelForCausalLM"
+    loader = (
+        "from peft import AutoPeftModelForCausalLM"
+        if is_adapter
+        else "from transformers import AutoModelForCausalLM"
+    )
     inputs = 'tokenizer("Once upon a time", return_tensors="pt")'
     if is_chat:
         messages = '[{"role": "user", "content": "Hello!"}]'
@@ -171,7 +217,9 @@ def _describe_use(is_chat: bool, is_adapter: bool, is_loadable: bool) -> list[st
 
 
 def _texts(value: Any) -> list[str]:
-    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str) and item]
+    return [
+        item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str) and item
+    ]
 
 
 def _hub_name(name: Any) -> str | None:
@@ -192,4 +240,6 @@ def _code(value: Any) -> str:
 
 
 def _text(value: str) -> str:
-    return "".join(letter if letter.isalnum() or letter in " -." else f"&#{ord(letter)};" for letter in brief(value))
+    return "".join(
+        letter if letter.isalnum() or letter in " -." else f"&#{ord(letter)};" for letter in brief(value)
+    )

@@ -88,7 +88,9 @@ def export_run(
             write_generation_config(local, spec.hf_export.config, config, tokenizer, is_chat=checkpoint.chat)
         if config.model.path and config.model.pretrained:
             copy_side_files(local, config)
-        write_card(local, checkpoint, is_adapter=adapter, average=average, is_loadable=spec.hf_export is not None)
+        write_card(
+            local, checkpoint, is_adapter=adapter, average=average, is_loadable=spec.hf_export is not None
+        )
         if adapter:
             _write_adapter(local, _Weights(spec, checkpoints, config, DTYPES[dtype]), config)
             return folder

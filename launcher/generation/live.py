@@ -31,7 +31,13 @@ _Places = dict[
 
 class LivePredictor(Predictor):
     def __init__(
-        self, spec: ModelSpec, context: int, world: World, dtype: torch.dtype, gathers: bool, stages: dist.ProcessGroup | None = None
+        self,
+        spec: ModelSpec,
+        context: int,
+        world: World,
+        dtype: torch.dtype,
+        gathers: bool,
+        stages: dist.ProcessGroup | None = None,
     ) -> None:
         """`spec` has an unsharded network of its own. With `gathers`, each pass gathers each block anew.
 
@@ -68,7 +74,9 @@ class LivePredictor(Predictor):
         self.shards = shards
         if self.stages:
             found: list[Any] = [None] * self.stages.size()
-            dist.all_gather_object(found, (list(shards), {name: value.cpu() for name, value in buffers.items()}), self.stages)
+            dist.all_gather_object(
+                found, (list(shards), {name: value.cpu() for name, value in buffers.items()}), self.stages
+            )
             self.stage_of = {name: stage for stage, (names, _) in enumerate(found) for name in names}
             buffers = {name: value for _, own in found for name, value in own.items()}
         for name, buffer in buffers.items():

@@ -206,8 +206,9 @@ class Projection:
             self.options = logits.options
         wanted = wanted or (False,) * 4
         self.dhidden = torch.empty_like(self.hidden) if wanted[0] else None
+        self.is_written = False  # the first chunk overwrites the gradients, which saves zeroing them
         self.dweight, self.dbias, self.dupdate = (
-            torch.zeros_like(operand, dtype=torch.float32) if is_wanted and operand is not None else None
+            torch.empty_like(operand, dtype=torch.float32) if is_wanted and operand is not None else None
             for operand, is_wanted in zip((self.weight, self.bias, self.update), wanted[1:], strict=True)
         )
 
@@ -243,17 +244,25 @@ class Projection:
             self.dhidden[rows, own] = matmul(dlogits, self.weight)
             if self.update is not None:
                 self.dhidden[rows, low_rank] = matmul(dlogits, self.update)
+        is_first, self.is_written = not self.is_written, True
         if self.dweight is not None:
-            add_matmul(self.dweight, dlogits.T, self.hidden[rows, own])
+            add_matmul(self.dweight, dlogits.T, self.hidden[rows, own], overwrite=is_first)
         if self.dbias is not None:
-            self.dbias += dlogits.sum(0, dtype=torch.float32)
+            (self.dbias.copy_ if is_first else self.dbias.add_)(dlogits.sum(0, dtype=torch.float32))
         if self.dupdate is not None:
-            add_matmul(self.dupdate, dlogits.T, self.hidden[rows, low_rank].contiguous())
+            add_matmul(self.dupdate, dlogits.T, self.hidden[rows, low_rank].contiguous(), overwrite=is_first)
 
     def gradients(self) -> list[Tensor | None]:
-        of_head = (self.dweight, self.dbias, self.dupdate)
-        sums = self.dhidden, *(None if total is None else total[: self.size] for total in of_head)
-        return [None if total is None else total.to(self.dtype) for total in sums]
+        of_head = map(self._finished, (self.dweight, self.dbias, self.dupdate))
+        return [None if total is None else total.to(self.dtype) for total in (self.dhidden, *of_head)]
+
+    def _finished(self, total: Tensor | None) -> Tensor | None:
+        """Return a gradient without its padding. Autograd can add to it in place only if it is no view."""
+        if total is None:
+            return None
+        if not self.is_written:
+            total.zero_()
+        return total[: self.size] if len(total) > self.size else total
 
 
 def _aligned(parameter: Tensor, dtype: torch.dtype) -> Tensor:

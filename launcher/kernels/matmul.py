@@ -53,15 +53,16 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return linear(a, b.T)
 
 
-def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """Add a @ b to `total`, which is in fp32."""
+def add_matmul(total: Tensor, a: Tensor, b: Tensor, *, overwrite: bool = False) -> None:
+    """Add a @ b to `total`, which is in fp32. With `overwrite` it replaces `total`, which is never read."""
+    beta = 0 if overwrite else 1
     if a.is_cuda and a.dtype != total.dtype and not torch.version.hip:  # cuBLAS adds as it multiplies
-        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+        torch.addmm(total, a, b, beta=beta, out_dtype=total.dtype, out=total)
     elif a.dtype != total.dtype or _by_onednn(a, b):
         for part, rows in zip(total.split(_ROWS_AT_ONCE), a.split(_ROWS_AT_ONCE), strict=True):
-            part += matmul(rows, b)
+            (part.copy_ if overwrite else part.add_)(matmul(rows, b))
     else:
-        total.addmm_(a, b)
+        total.addmm_(a, b, beta=beta)
 
 
 class _Linear(torch.autograd.Function):

@@ -187,7 +187,9 @@ def last_record(path: Location, having: str) -> dict[str, Any]:
 def _any_blocks(path: Location, last: int | None = None) -> Iterator[bytes]:
     """Yield the blocks of a journal on a disk or at a URL, or only its `last` bytes."""
     if isinstance(path, RemotePath):
-        yield from _blocks(path, max(0, max(start + size for start, size, _ in _pieces(path)) - last) if last else 0)
+        yield from _blocks(
+            path, max(0, max(start + size for start, size, _ in _pieces(path)) - last) if last else 0
+        )
         return
     with suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - last) if last else 0)

@@ -93,7 +93,8 @@ class Lease:
         return not _is_free(number, self._read(number))
 
     def is_renewed(self) -> bool:
-        """Return True if a live process holds the lease. For one on another machine, it waits for a renewal."""
+        """Return True if a live process holds the lease. For one on another machine, it waits for a
+        renewal."""
         deadline, seen = time.monotonic() + 3 * SECONDS / _RENEWALS, None
         while self.folder.exists() and time.monotonic() < deadline:
             number = max(self._numbers(), default=0)

@@ -178,7 +178,9 @@ def read_task_records(run: RunDirectory) -> list[TaskRecord]:
 def add_task_record(run: RunDirectory, record: TaskRecord, answers: Sequence[Answer] = ()) -> None:
     refuse_links(run.tasks_file, run.answers_dir)
     if answers:
-        record = replace(record, answers=f"step_{record.step:08d}_{digest(record.by, record.settings)[:8]}.jsonl")
+        record = replace(
+            record, answers=f"step_{record.step:08d}_{digest(record.by, record.settings)[:8]}.jsonl"
+        )
         lines = (json.dumps({"version": TASKS_VERSION, **answer}, default=str) + "\n" for answer in answers)
         run.answers_dir.mkdir(parents=True, exist_ok=True)
         write_atomically(run.answers_dir / str(record.answers), "".join(lines))
@@ -197,7 +199,9 @@ def adopt_task_records(directory: RunDirectory, history: RunDirectory, step: int
 def write_wall_time(run: RunDirectory, began: float, seconds: dict[str, float]) -> None:
     """Store the seconds of each activity in the launch that `began` then."""
     launches = _timed_launches(run) | {str(began): {name: round(value, 3) for name, value in seconds.items()}}
-    write_atomically(run.wall_time_file, json.dumps({"version": WALL_TIME_VERSION, "launches": launches}) + "\n")
+    write_atomically(
+        run.wall_time_file, json.dumps({"version": WALL_TIME_VERSION, "launches": launches}) + "\n"
+    )
 
 
 def read_wall_time(run: RunDirectory) -> dict[str, float]:

@@ -31,12 +31,12 @@ from launcher.tracking.ranking import (
     MAXIMISED,
     Outcome,
     Scoring,
+    as_table,
     choose_metric,
     obstacle,
     outcome_of,
     rank_jobs,
     scoring_of,
-    as_table,
     write_csv,
 )
 from launcher.tracking.seeds import Settings

@@ -113,7 +113,15 @@ class Console:
         if "epoch" in record:
             detail += f"  epoch {record['epoch']:.2f}"
         self.bar.set_postfix_str(self.brief + others, refresh=False)
-        log.info("%s  %s  %s%s%s", position, self.brief, detail, others, self._time_left(record["step"]), extra=in_bar)
+        log.info(
+            "%s  %s  %s%s%s",
+            position,
+            self.brief,
+            detail,
+            others,
+            self._time_left(record["step"]),
+            extra=in_bar,
+        )
 
     def _time_left(self, step: int) -> str:
         """Estimate it by the pace since the first record, which includes evaluations and saves."""

@@ -79,7 +79,11 @@ def _columns(block: bytes) -> Iterator[tuple[str, Numbers]]:
 
 def axes_of(series: dict[str, Series]) -> dict[str, dict[str, list[Any]]]:
     """Return, for each x axis but the step, points between which it follows from the step."""
-    axes = {name: series[key] for name, key in {"tokens": "tokens", "flops": "total_flops"}.items() if key in series}
+    axes = {
+        name: series[key]
+        for name, key in {"tokens": "tokens", "flops": "total_flops"}.items()
+        if key in series
+    }
     if "tokens" in series and "tokens_per_s" in series:
         tokens, speed = series["tokens"], series["tokens_per_s"]
         steps, first, second = np.intersect1d(tokens.steps, speed.steps, return_indices=True)
@@ -88,7 +92,10 @@ def axes_of(series: dict[str, Series]) -> dict[str, dict[str, list[Any]]]:
     found = {}
     for name, axis in axes.items():
         kept = np.unique(np.linspace(0, len(axis.steps) - 1, min(len(axis.steps), SPANS)).astype(int))
-        found[name] = {"steps": [0, *rounded(axis.steps[kept], 12)], "values": [0, *rounded(axis.values[kept], 7)]}
+        found[name] = {
+            "steps": [0, *rounded(axis.steps[kept], 12)],
+            "values": [0, *rounded(axis.values[kept], 7)],
+        }
     return found
 
 

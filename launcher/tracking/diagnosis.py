@@ -11,7 +11,11 @@ from launcher.storage.rundir import RunDirectory
 from launcher.tracking.curves import Numbers, Series, rounded
 from launcher.tracking.ranking import is_number
 
-QUANTITIES = {"activation_rms": "activation RMS", "grad_norm": "gradient norm", "update_ratio": "update ratio"}
+QUANTITIES = {
+    "activation_rms": "activation RMS",
+    "grad_norm": "gradient norm",
+    "update_ratio": "update ratio",
+}
 _WINDOW = 16  # records, whose median is the usual loss
 _SPREADS = 8  # median absolute deviations above that median, by which a spike stands out
 _LEAST_RISE = 0.1  # of that median
@@ -59,7 +63,9 @@ def find_spikes(series: dict[str, Series]) -> list[Spike]:
     is_spike = (before >= 2) & (rises > np.maximum(_SPREADS * spreads, _LEAST_RISE * np.abs(medians))[before])
     firsts = np.flatnonzero(is_spike & ~np.append(False, is_spike[:-1]))  # of each run of high records
     for index in firsts[np.argsort(-rises[firsts])][:_MOST_SPIKES]:
-        spikes.append(Spike(int(peaks.steps[index]), float(peaks.values[index]), float(medians[before[index]])))
+        spikes.append(
+            Spike(int(peaks.steps[index]), float(peaks.values[index]), float(medians[before[index]]))
+        )
     return sorted(spikes, key=lambda spike: spike.step)
 
 
@@ -116,6 +122,10 @@ def find_blow_ups(histories: dict[str, LayerHistory]) -> list[BlowUp]:
                 factors = np.nan_to_num(values[index] / usual, nan=0, posinf=np.inf)
             if (factors > _BLOW_UP).any():
                 layer = np.argmax(factors > _BLOW_UP if quantity == "activation_rms" else factors)
-                found.append(BlowUp(history.layers[layer], QUANTITIES[quantity], int(history.steps[index]), factors[layer]))
+                found.append(
+                    BlowUp(
+                        history.layers[layer], QUANTITIES[quantity], int(history.steps[index]), factors[layer]
+                    )
+                )
                 break
     return found

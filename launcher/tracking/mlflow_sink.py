@@ -1,6 +1,7 @@
 """Sending a run to an MLflow server, from a thread that outlasts outages.
 
-metrics.jsonl is the record. Whatever the server lacks of it is sent first, so a resume makes up for an outage.
+metrics.jsonl is the record. Whatever the server lacks of it is sent first, so a resume makes up for an
+outage.
 """
 
 import logging
@@ -91,7 +92,10 @@ class Mlflow:
                 is_failing = False
             except Exception as error:
                 if not is_failing:
-                    log.warning("MLflow fails (%s). Training continues, and it is sent later.", first_line(error)[:200])
+                    log.warning(
+                        "MLflow fails (%s). Training continues, and it is sent later.",
+                        first_line(error)[:200],
+                    )
                 is_failing = True
             self.wake.wait(RETRY_SECONDS)
             self.wake.clear()

@@ -15,8 +15,8 @@ from launcher.config.schema import ProfileConfig
 from launcher.kernels.matmul import matmul, matmul_dtype
 from launcher.parallel.world import World
 from launcher.storage.files import on_disk
-from launcher.tracking.clock import Clock
 from launcher.storage.rundir import RunDirectory
+from launcher.tracking.clock import Clock
 
 log = logging.getLogger(__name__)
 

@@ -4,14 +4,13 @@ import base64
 import hashlib
 import json
 import math
-import os
 import shlex
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import cycle
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import jinja2
@@ -103,26 +102,34 @@ def write_report(*folders: Location, out: Location | None = None) -> Location:
     sweeps, directories, problems = _find(folders)
     with ThreadPoolExecutor(32) as pool:
         statuses = list(pool.map(status_of, directories))
-    runs = [Run(*parts) for parts in zip(directories, _names(directories), cycle(_COLOURS), statuses, strict=False)]
+    runs = [
+        Run(*parts)
+        for parts in zip(directories, _names(directories), cycle(_COLOURS), statuses, strict=False)
+    ]
     for run in runs:
         try:
             _read(run, len(runs))
         except (LauncherError, OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             run.problem = f"It is damaged, and is shown only in part ({error})."
     if out is None:
-        out = (directories[0].path if not sweeps and len(folders) == len(runs) == 1 else folders[0]) / "report.html"
+        out = (
+            directories[0].path if not sweeps and len(folders) == len(runs) == 1 else folders[0]
+        ) / "report.html"
     page = _render(", ".join(folder.resolve().name for folder in folders), runs, sweeps, problems)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(out, page)
     except OSError as error:
-        raise UsageError(f"{out} cannot be written ({error.strerror}); name another file with --out.") from None
+        raise UsageError(
+            f"{out} cannot be written ({error.strerror}); name another file with --out."
+        ) from None
     return out
 
 
 def _find(folders: Sequence[Location]) -> tuple[dict[str, Ranking], list[RunDirectory], list[str]]:
     """Return the sweeps by name, each run once, and what is wrong with the folders that gave none."""
-    sweeps, runs, errors = {}, {}, []
+    runs: dict[str, RunDirectory] = {}
+    sweeps, errors = {}, []
     for folder in folders:
         try:
             if Manifest.file(folder).exists():
@@ -143,11 +150,15 @@ def _find(folders: Sequence[Location]) -> tuple[dict[str, Ranking], list[RunDire
 
 def _names(directories: list[RunDirectory]) -> list[str]:
     """Return each run's folder, with as many of those above it as it takes to tell the runs apart."""
-    parts = [str(directory.path.resolve()).split(os.sep) for directory in directories]
-    depth = 1
-    while len({tuple(own[-depth:]) for own in parts}) < len(parts):
-        depth += 1
-    return ["/".join(own[-depth:]) for own in parts]
+    parts = [PurePosixPath(str(directory.path.resolve())).parts for directory in directories]
+
+    def name(own: tuple[str, ...]) -> str:
+        depth = 1
+        while depth < len(own) and sum(other[-depth:] == own[-depth:] for other in parts) > 1:
+            depth += 1
+        return "/".join(own[-depth:])
+
+    return list(map(name, parts))
 
 
 def _read(run: Run, runs: int) -> None:
@@ -160,16 +171,22 @@ def _read(run: Run, runs: int) -> None:
         run.final.pop("eval_loss", None)
         series = {name: one for name, one in series.items() if not name.startswith("eval_loss")}
     hidden = set(FIELDS) - {*_TRAINING, *_VALIDATION, "worst_loss", "worst_grad_norm"}
-    curves = {name: one.drawn() for name, one in series.items() if name not in hidden and not name.endswith("_stderr")}
+    curves = {
+        name: one.drawn()
+        for name, one in series.items()
+        if name not in hidden and not name.endswith("_stderr")
+    }
     run.drawn = {"curves": curves, "axes": axes_of(series)}
     run.spikes = find_spikes(series)
     with suppress(UsageError):  # its status says so
         run.config = flatten(without_passwords(read_stored_config(directory.path)))
     run.starts, run.seconds = read_records(directory.starts_file), read_wall_time(directory)
     phases = list(filter(is_number, phase_starts(directory)))
-    resumes = {step for start in run.starts if is_number(step := start.get("step"))} - {0, *phases}
+    resumes = {start["step"] for start in run.starts if is_number(start.get("step"))} - {0, *phases}
     run.drawn |= {"phases": phases, "resumes": sorted(resumes)}
-    run.final |= {"best step": step for step in best_steps(read_scores(directory))[:1]}
+    best = best_steps(read_scores(directory))
+    if best:
+        run.final["best step"] = best[0]
     histories = read_layers(directory)
     run.drawn["layers"] = {name: one.drawn(min(1, _DETAILED_RUNS / runs)) for name, one in histories.items()}
     run.blow_ups = find_blow_ups(histories)
@@ -185,7 +202,9 @@ def _render(title: str, runs: list[Run], sweeps: dict[str, Ranking], problems: l
     training = _TRAINING | {name: name for name in names if name not in (*scored, *FIELDS)}
     scored.sort(key=lambda name: [*_VALIDATION, name.partition("/")[0]].index(name.partition("/")[0]))
     data = {
-        "runs": [{"name": run.name, "colour": run.colour, "preview": run.preview, **run.drawn} for run in runs],
+        "runs": [
+            {"name": run.name, "colour": run.colour, "preview": run.preview, **run.drawn} for run in runs
+        ],
         "scatters": [_scatter(ranking, key, runs) for ranking in sweeps.values() for key in ranking.keys],
     }
     folder = Path(__file__).parent
@@ -249,7 +268,9 @@ def _sample_groups(run: RunDirectory) -> list[tuple[int, list[dict[str, Any]]]]:
             for place in range(_GROUPS_SHOWN):
                 group = [sample for sample in samples if sample.get("place") == place][:_SAMPLES_SHOWN]
                 if group:
-                    groups.append((step, [{**sample, "prompt": _last_turn(sample["prompt"])} for sample in group]))
+                    groups.append(
+                        (step, [{**sample, "prompt": _last_turn(sample["prompt"])} for sample in group])
+                    )
     return groups
 
 
@@ -265,7 +286,9 @@ def _meshes(runs: list[Run]) -> list[tuple[dict[str, int], Box, list[str]]]:
             mesh = start.get("mesh")
             if isinstance(mesh, dict):
                 degrees = tuple((d, mesh[d]) for d in DIMENSIONS if type(mesh.get(d)) is int and mesh[d] > 1)
-                users.setdefault(degrees, {})[run.name if runs[1:] else f"from step {start.get('step')}"] = None
+                users.setdefault(degrees, {})[run.name if runs[1:] else f"from step {start.get('step')}"] = (
+                    None
+                )
     return [(dict(degrees), _box(degrees), list(names)) for degrees, names in users.items()]
 
 

@@ -30,7 +30,8 @@ class Setting:
 
 
 class Settings:
-    """The settings of a sweep, best first. One with a failed seed comes last, as its mean would flatter it."""
+    """The settings of a sweep, best first. One with a failed seed comes last, as its mean would flatter
+    it."""
 
     def __init__(self, ranking: Ranking) -> None:
         self.objective, self.keys = ranking.objective, [key for key in ranking.keys if key != "seed"]
@@ -48,7 +49,9 @@ class Settings:
             )
             for jobs in groups.values()
         ]
-        self.settings.sort(key=lambda one: (len(one.scores) < one.jobs, one.mean is None, sign * (one.mean or 0)))
+        self.settings.sort(
+            key=lambda one: (len(one.scores) < one.jobs, one.mean is None, sign * (one.mean or 0))
+        )
 
     @property
     def has_seeds(self) -> bool:
@@ -58,7 +61,16 @@ class Settings:
         rows: list[list[Any]] = [["rank", "metric", "mean", "std", "seeds", "unranked", *self.keys]]
         for place, one in enumerate(self.settings, 1):
             counts = len(one.scores), one.jobs - len(one.scores)
-            rows.append([place if one.scores else None, self.objective, one.mean, one.std, *counts, *one.values.values()])
+            rows.append(
+                [
+                    place if one.scores else None,
+                    self.objective,
+                    one.mean,
+                    one.std,
+                    *counts,
+                    *one.values.values(),
+                ]
+            )
         return rows
 
     def verdict(self) -> str | None:
@@ -68,11 +80,13 @@ class Settings:
             return None
         if min(len(setting.scores) for setting in best) < 2:
             return "The best two settings cannot be told apart without at least two seeds of each."
-        p = welch_p_value(best[0].scores, best[1].scores)
-        gap = f"their means differ by {brief(abs(statistics.fmean(best[0].scores) - statistics.fmean(best[1].scores)))}"
+        first, second = best[0].scores, best[1].scores
+        p = welch_p_value(first, second)
+        gap = f"their means differ by {brief(abs(statistics.fmean(first) - statistics.fmean(second)))}"
+        test = f"(Welch's t-test, p = {p:.2g})"
         if p < _SIGNIFICANCE:
-            return f"The best two settings differ by more than their seeds do: {gap} (Welch's t-test, p = {p:.2g})."
-        return f"The best two settings cannot be told apart: {gap}, which the seeds could explain (p = {p:.2g})."
+            return f"The best two settings differ by more than their seeds do: {gap} {test}."
+        return f"The best two settings cannot be told apart: {gap}, which the seeds could explain {test}."
 
 
 def welch_p_value(first: list[float], second: list[float]) -> float:
@@ -82,4 +96,6 @@ def welch_p_value(first: list[float], second: list[float]) -> float:
     if not variance:
         return float(gap == 0)
     freedom = variance**2 / (variances[0] ** 2 / (len(first) - 1) + variances[1] ** 2 / (len(second) - 1))
-    return float(mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + gap**2 / variance), regularized=True))
+    return float(
+        mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + gap**2 / variance), regularized=True)
+    )

@@ -89,7 +89,9 @@ def _read_status(run: RunDirectory) -> RunStatus:
     for step, checkpoint in list(run.checkpoints().items())[-1:]:
         found = replace(found, checkpoint_step=step)
         with suppress(OSError):  # a live run may have removed it
-            found = replace(found, checkpoint_age_seconds=max(0, time.time() - _written(checkpoint / "manifest.json")))
+            found = replace(
+                found, checkpoint_age_seconds=max(0, time.time() - _written(checkpoint / "manifest.json"))
+            )
     if run.config_file.exists() or not (is_live or result):
         try:
             train = read_stored_config(run.path).get("train")
@@ -100,7 +102,11 @@ def _read_status(run: RunDirectory) -> RunStatus:
         return found
     if result is None and not run.result_file.exists():
         return replace(found, status="failed", reason=_KILLED)
-    if result is None or result.status not in ("completed", "stopped", "failed") or not is_number(result.step):
+    if (
+        result is None
+        or result.status not in ("completed", "stopped", "failed")
+        or not is_number(result.step)
+    ):
         return replace(found, status="damaged", reason="Its result.json cannot be read.")
     reason = result.reason and str(result.reason)
     return replace(found, status=result.status, step=result.step, loss=_number(result.loss), reason=reason)

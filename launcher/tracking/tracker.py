@@ -5,10 +5,10 @@ import logging
 import math
 import os
 import time
-from importlib.util import find_spec
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, Self
 
 from torch import Tensor
@@ -20,10 +20,10 @@ from launcher.config.schema import Config
 from launcher.storage.files import writing
 from launcher.storage.journal import Journal, open_journal
 from launcher.storage.results import write_wall_time
-from launcher.tracking.mlflow_sink import Mlflow
 from launcher.storage.rundir import RunDirectory
 from launcher.tracking.console import Console
 from launcher.tracking.metrics import Metrics, check_name
+from launcher.tracking.mlflow_sink import Mlflow
 from launcher.tracking.performance import Meter
 from launcher.tracking.sinks import Record, TensorBoard, Wandb
 

@@ -11,18 +11,25 @@ from typing import Any
 from launcher.checkpoint.resume import find_checkpoint
 from launcher.checkpoint.state import Checkpoint
 from launcher.common.errors import Interrupted, LauncherError, UsageError
+from launcher.common.progress import working
 from launcher.config.schema import Config
 from launcher.data.builder import Corpus
 from launcher.data.sequences import ValidationData
-from launcher.eval.tasks import Scored, load_tasks, score_predictor, score_tasks, task_settings, tokenizer_for_tasks
-from launcher.common.progress import working
+from launcher.eval.tasks import (
+    Scored,
+    load_tasks,
+    score_predictor,
+    score_tasks,
+    task_settings,
+    tokenizer_for_tasks,
+)
 from launcher.generation.live import LivePredictor
 from launcher.generation.model import context_length
 from launcher.modeling.build import build_spec
-from launcher.rollouts.memory import SamplingMemory
 from launcher.parallel.world import World
+from launcher.rollouts.memory import SamplingMemory
 from launcher.storage.files import writing
-from launcher.storage.results import TaskRecord, add_task_record, read_task_records
+from launcher.storage.results import add_task_record, read_task_records
 from launcher.storage.rundir import Result, RunDirectory, locate
 from launcher.tracking.metrics import Metrics
 from launcher.tracking.tracker import Tracker
@@ -147,7 +154,9 @@ class PeriodicTasks:
             spec = world.run_and_sync_errors(partial(build_spec, config, vocab_size))
             context = context_length(config, is_trained=True, wanted=config.eval.max_length)
         teacher = model.teacher.teacher.spec if model.teacher else None
-        memory = SamplingMemory.choose(config, spec, teacher, mesh.shape, model.dtype, mesh.device.type, model.memory)
+        memory = SamplingMemory.choose(
+            config, spec, teacher, mesh.shape, model.dtype, mesh.device.type, model.memory
+        )
         stages = mesh.pp.get_group() if mesh.shape.pp > 1 else None
         self.predictor = LivePredictor(spec, context, world, model.dtype, memory.gathers_each_token, stages)
 
@@ -159,10 +168,12 @@ class PeriodicTasks:
         # They are loaded anew, since a task's choice of solved examples would otherwise change.
         tasks = world.run_and_sync_errors(lambda: load_tasks(config) if world.is_main else None)
         with self.predictor.using(self.model.parameters, self.model.buffers()):
-            # Without gathers the ranks make different numbers of passes, and so cannot agree on a stop in them.
+            # Without gathers the ranks make different numbers of passes, so they cannot agree on a stop.
             if self.predictor.gathers or world.size == 1:
                 self.predictor.before_pass = stop_if_requested
-            scored = score_predictor(config, tasks, self.predictor, self.tokenizer, self.vocab_size, step, "training")
+            scored = score_predictor(
+                config, tasks, self.predictor, self.tokenizer, self.vocab_size, step, "training"
+            )
         _record(self.tracker, scored)
 
 

@@ -37,7 +37,9 @@ class LayerProbe:
                 blocks = self.model.spec.plan.blocks_of(stage.network)
                 for name, module in stage.network.named_modules():
                     if module in blocks:
-                        hooks.enter_context(module.register_forward_hook(partial(self._add_output, stage, name)))
+                        hooks.enter_context(
+                            module.register_forward_hook(partial(self._add_output, stage, name))
+                        )
             yield
 
     def before_update(self) -> None:
@@ -53,7 +55,9 @@ class LayerProbe:
         for name, parameter in self.model.trainable.items():
             self._add("update", name, self.before.pop(name).sub_(local(parameter)))
         totals: dict[tuple[str, str], float] = defaultdict(float)
-        for part in self.model.mesh.world.all_gather_object({key: float(total) for key, total in self.sums.items()}):
+        for part in self.model.mesh.world.all_gather_object(
+            {key: float(total) for key, total in self.sums.items()}
+        ):
             for key, total in part.items():
                 totals[key] += total
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from launcher.batching.batch import BatchCounts
 from launcher.batching.source import BatchSource
 from launcher.checkpoint.state import TrainState
 from launcher.checkpoint.store import Checkpoints
@@ -23,11 +24,10 @@ from launcher.parallel.world import World
 from launcher.storage.files import Location
 from launcher.storage.results import Scores, best_steps, evaluations_since_best
 from launcher.storage.rundir import Result
+from launcher.tracking.clock import EVALUATING, SAVING, TRAINING, WAITING
 from launcher.tracking.tracker import Tracker
 from launcher.train.callbacks import Callback
 from launcher.train.evaluation import PeriodicTasks, validate
-from launcher.batching.batch import BatchCounts
-from launcher.tracking.clock import EVALUATING, SAVING, TRAINING, WAITING
 from launcher.train.health import Stop, Watchdog
 from launcher.train.step import StepResult, TrainStep
 
@@ -152,7 +152,9 @@ class Loop:
     def _validate(self) -> dict[str, Any]:
         assert self.validation
         with self.tracker.clock.doing(EVALUATING):
-            return validate(self.train_step.model, self.validation, self.state.progress.step, self._stop_if_requested)
+            return validate(
+                self.train_step.model, self.validation, self.state.progress.step, self._stop_if_requested
+            )
 
     def _call(self, hook: str, *args: Any, step: int = 0) -> None:
         """Call the hook of that name on each callback that is due at this step."""

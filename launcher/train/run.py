@@ -45,11 +45,11 @@ from launcher.storage.files import writing
 from launcher.storage.lock import RunLock
 from launcher.storage.results import Scores, best_steps, ranking_starts, scores_by_ranking
 from launcher.storage.rundir import Result, keep_inputs, removed_if_refused
+from launcher.tracking.clock import EVALUATING, Clock
 from launcher.tracking.console import logging_to
 from launcher.tracking.performance import Meter, Profiler
 from launcher.tracking.sinks import CONNECTING_SECONDS
 from launcher.tracking.tracker import Tracker, check_loggers
-from launcher.tracking.clock import EVALUATING, Clock
 from launcher.train.agreement import check_agreement, check_visible
 from launcher.train.announce import log_start, log_summary
 from launcher.train.building import build_model, fit_mesh, load_weights

@@ -5,8 +5,8 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 import xxhash
@@ -75,7 +75,9 @@ class TrainStep:
         probe = LayerProbe(self.model) if every and step % every == 0 else None
         updates = [self._one_update(batch, progress, before_update, probe)]
         self.layers = probe.record(step) if probe else None
-        updates += [self._one_update(batch, progress, before_update) for _ in range(1, self.config.objective.updates)]
+        updates += [
+            self._one_update(batch, progress, before_update) for _ in range(1, self.config.objective.updates)
+        ]
         result = _combine(updates)
         if batch.metrics:
             metrics = {**batch.metrics, **result.metrics, "training_seconds": time.perf_counter() - began}
@@ -87,7 +89,13 @@ class TrainStep:
         progress.eval_loss = None
         return result
 
-    def _one_update(self, batch: Batch, progress: Progress, before_update: Callable[[], None], probe: LayerProbe | None = None) -> StepResult:
+    def _one_update(
+        self,
+        batch: Batch,
+        progress: Progress,
+        before_update: Callable[[], None],
+        probe: LayerProbe | None = None,
+    ) -> StepResult:
         step, scale = progress.step + 1, self._loss_scale(progress)
         lr = learning_rate(self.config, step, progress)
         is_listed = step in self.config.train.skip_steps

@@ -21,6 +21,7 @@ from launcher.modeling.llama.spec import decoder_spec, shape_from
 from launcher.storage.rundir import RunDirectory, read_records
 from scripts.bench import frozen, rl, tuning
 from scripts.bench.peers import build_model
+from scripts.bench.shares import profiled, show_shares, step_shares
 
 OURS = {
     "meshlaunch": ["train.compile=false"],
@@ -79,6 +80,18 @@ class Benchmark:
             self.torchrun(Path(__file__).with_name("peers.py"), name, self.folder / "job.json", result)
             seconds, memory = json.loads(result.read_text()).values()
         return tokens / statistics.mean(seconds[self.args.warmup :]), memory
+
+    def add_shares(self, table: dict[str, dict[str, Any]], overrides: dict[str, list[str]]) -> None:
+        """Profile one step of each of our entries, print where its time goes, and add that to `table`."""
+        if self.args.device != "cpu" or not overrides:  # scripts/gpu-check profiles on a GPU
+            return
+        run = self.folder / "run"
+        for name, own in overrides.items():
+            step = min(3, self.job["steps"])
+            self.torchrun("-m", "launcher", *own, *profiled(step), f"run.dir={run}")
+            table[name]["shares"] = step_shares(run)
+            shutil.rmtree(run)
+        show_shares({name: table[name]["shares"] for name in overrides})
 
     def torchrun(self, *words: object) -> None:
         ranks = self.args.ranks
@@ -156,6 +169,8 @@ def compare(benchmark: Benchmark, names: list[str]) -> dict[str, dict[str, Any]]
             print(f"round {turn + 1}: {name} {pairs[-1][0]:,.0f} tokens/s", file=sys.stderr, flush=True)
     table = summarise(runs)
     show(table)
+    ours = [name for name in names if name in OURS and name != "recompute"]
+    benchmark.add_shares(table, {name: [*benchmark.overrides, *OURS[name]] for name in ours})
     return table
 
 

@@ -52,16 +52,21 @@ class Tuning:
             return self._trl(name.removeprefix("trl_"))
         return self._ours(name)
 
+    def overrides(self, task: str) -> list[str]:
+        shape = [one for one in self.benchmark.overrides if not one.startswith(("model=", "model."))]
+        inputs = [f"model.path={self.folder}/model", f"data.path={self.folder}/{task}.jsonl"]
+        return [
+            *shape,
+            f"recipe={task}",
+            *inputs,
+            "data.packing=fit",
+            "data.chat=false",
+            "train.compile=false",
+        ]
+
     def _ours(self, task: str) -> float:
         run = RunDirectory(self.folder / "run")
-        words = [word for word in self.benchmark.overrides if not word.startswith(("model=", "model."))]
-        words += [
-            f"recipe={task}",
-            f"model.path={self.folder}/model",
-            f"data.path={self.folder}/{task}.jsonl",
-        ]
-        words += ["data.packing=fit", "data.chat=false", "train.compile=false", f"run.dir={run.path}"]
-        self.benchmark.torchrun("-m", "launcher", *words)
+        self.benchmark.torchrun("-m", "launcher", *self.overrides(task), f"run.dir={run.path}")
         rows = [row for row in read_records(run.metrics_file) if "tokens_per_s" in row][self.warmup - 1 :]
         shutil.rmtree(run.path)
         tokens = [after["tokens"] - before["tokens"] for before, after in pairwise(rows)]
@@ -95,4 +100,7 @@ def compare(benchmark: "Benchmark", names: list[str]) -> dict[str, dict[str, Any
             ratio = f"{row['over_trl']:.2f}"
         spread = f"{min(row['runs']):,.0f}–{max(row['runs']):,.0f}"
         print(f"| {name} | {row['tokens_per_s']:,.0f} | {spread} | {ratio} |")
+    benchmark.add_shares(
+        table, {name: tuning.overrides(name) for name in names if not name.startswith("trl_")}
+    )
     return table

@@ -321,7 +321,8 @@ def _train_with_tasks(world, corpus, lines):
 
 @pytest.mark.slow
 def test_tasks_are_scored_during_training_and_change_nothing(corpus, folder, tmp_path):
-    tasks = f"{key(folder, 'choice', 'written')} eval.tasks_every=2 eval.limit=4 eval.fewshot=1 eval.max_length=90"
+    tasks = f"{key(folder, 'choice', 'written')} eval.tasks_every=2 eval.limit=4 eval.fewshot=1"
+    tasks += " eval.max_length=90"
     common = "train.steps=5 checkpointing.every=2 model.experts=4 moe.balance=bias moe.weight=0.1"
     lines = [
         f"{common} run.dir={tmp_path / 'plain'} mesh=fsdp_tp",
@@ -334,11 +335,18 @@ def test_tasks_are_scored_during_training_and_change_nothing(corpus, folder, tmp
     assert losses[0] == losses[1]
     split, piped = (read_task_records(RunDirectory(tmp_path / name)) for name in ("tp", "pp"))
     assert [record.step for record in split] == [record.step for record in piped] == [2, 4, 5]
-    later = launcher.evaluate(RunDirectory(tmp_path / "tp").checkpoint(4), ["run.trust_code=true", "run.nproc=1"])
+    later = launcher.evaluate(
+        RunDirectory(tmp_path / "tp").checkpoint(4), ["run.trust_code=true", "run.nproc=1"]
+    )
     assert split[1].metrics() == piped[1].metrics() == pytest.approx(of_tasks(later))
 
-    answers, other = (read_records(tmp_path / name / "task_answers" / split[1].answers) for name in ("tp", "pp"))
+    answers, other = (
+        read_records(tmp_path / name / "task_answers" / split[1].answers) for name in ("tp", "pp")
+    )
     written = [answer for answer in answers if answer["task"] == "written"]
     assert [answer["scores"]["length"] for answer in written] == [len(one["generated"][0]) for one in written]
-    assert np.mean([answer["scores"]["checksum"] for answer in written]) == split[1].metrics()["task/written/checksum"]
+    assert (
+        np.mean([answer["scores"]["checksum"] for answer in written])
+        == split[1].metrics()["task/written/checksum"]
+    )
     assert len(written) == 4 and answers[0]["logprobs"] == pytest.approx(other[0]["logprobs"], rel=1e-4)

@@ -26,18 +26,34 @@ def root(corpus, tmp_path_factory):
     save_model(root / "base", "llama")
     (root / "base/README.md").write_text(BASE_CARD)
     odd = write(root / "a`b|<img src=x>.jsonl", pairs(40))
-    trained(f"model=hf model.path={root}/base lora.rank=2 run.dir={root}/sft vars.token=hf_secretsecret", *corpus)
-    trained(f"train.init_from={root}/sft objective=dpo train.seq_len=64 data.eval_fraction=0.2", f"data.path={odd}", f"run.dir={root}/<b>dpo")
+    trained(
+        f"model=hf model.path={root}/base lora.rank=2 run.dir={root}/sft vars.token=hf_secretsecret", *corpus
+    )
+    trained(
+        f"train.init_from={root}/sft objective=dpo train.seq_len=64 data.eval_fraction=0.2",
+        f"data.path={odd}",
+        f"run.dir={root}/<b>dpo",
+    )
     return root
 
 
 def test_it_names_the_base_its_licence_the_stages_and_the_scores_and_nothing_private(root, tmp_path):
     folder = launcher.export(root / "<b>dpo", tmp_path / "out")
     card = ModelCard.load(folder / "README.md")
-    assert (card.data.base_model, card.data.license, card.data.license_name) == ("owner/base", "other", "some-terms")
-    assert (folder / "BASE_MODEL_README.md").read_text() == BASE_CARD and card.data.tags == ["meshlaunch", "dpo"]
+    assert (card.data.base_model, card.data.license, card.data.license_name) == (
+        "owner/base",
+        "other",
+        "some-terms",
+    )
+    assert (folder / "BASE_MODEL_README.md").read_text() == BASE_CARD and card.data.tags == [
+        "meshlaunch",
+        "dpo",
+    ]
     assert re.findall("### (.*)", card.text) == ["Stage 1: next-token prediction", "Stage 2: DPO"]
-    assert "`train.jsonl`" in card.text and f"| `eval_loss` | {result(root / '<b>dpo')['eval_loss']:.5g} |" in card.text
+    assert (
+        "`train.jsonl`" in card.text
+        and f"| `eval_loss` | {result(root / '<b>dpo')['eval_loss']:.5g} |" in card.text
+    )
     assert not re.search("private|/tmp|secret", str(card))
 
     from markdown_it import MarkdownIt

@@ -18,10 +18,16 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs C
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
     root = tmp_path_factory.mktemp("runs")
-    make_run(root / "long", Result("completed", 3000), losses=[5 / step**0.3 + step % 2 / 9 for step in range(1, 3001)])
+    make_run(
+        root / "long",
+        Result("completed", 3000),
+        losses=[5 / step**0.3 + step % 2 / 9 for step in range(1, 3001)],
+    )
     short = make_run(root / "<i>%{x}", Result("failed", 6, reason=MARKUP), seed=1)
     values = [{"embed": 1.0, MARKUP: value} for value in (1.0, 1.1, 500.0)]
-    write_lines(short.layers_file, [{"step": step, "activation_rms": one} for step, one in enumerate(values, 1)])
+    write_lines(
+        short.layers_file, [{"step": step, "activation_rms": one} for step, one in enumerate(values, 1)]
+    )
     return write_report(root / "long", short.path, out=root / "both.html")
 
 
@@ -37,7 +43,9 @@ def opened(browser, report, width):
     page, faults = browser.new_context(viewport={"width": width, "height": 800}, offline=True).new_page(), []
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request.url))
+    page.on(
+        "request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request.url)
+    )
     page.goto(report.as_uri())
     page.locator(LOSS).scroll_into_view_if_needed()
     page.wait_for_selector(f"{LOSS} .js-line")
@@ -56,7 +64,8 @@ def test_every_chart_is_drawn_and_the_page_fits_the_screen(browser, report, widt
         chart.locator("svg.main-svg").first.wait_for()
         assert 280 < chart.bounding_box()["width"] <= width
     assert page.evaluate("document.documentElement.scrollWidth") <= width and not faults
-    assert page.locator("[data-quantity=activation_rms] .ytick").all_text_contents() == ["embed", MARKUP]
+    labels = page.locator("[data-quantity=activation_rms] .yaxislayer-above .ytick").all_text_contents()
+    assert labels == ["embed", MARKUP]
     assert MARKUP in page.locator(".blow-up").inner_text()
 
 

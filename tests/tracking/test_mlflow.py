@@ -27,7 +27,11 @@ from tests.train.runs import attempt, config_of
 # The command of our own environment belongs to the client, which has no server.
 OTHERS = [folder for folder in os.get_exec_path() if Path(folder) != Path(sysconfig.get_path("scripts"))]
 SERVER = shutil.which("mlflow", path=os.pathsep.join([str(ROOT / ".mlflow/bin"), *OTHERS]))
-QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+QUIET = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "DO_NOT_TRACK": "true",
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+}
 
 
 @contextmanager
@@ -35,7 +39,9 @@ def serving(folder, port):
     store = f"--backend-store-uri=sqlite:///{folder}/mlflow.db"
     words = [SERVER, "server", store, "--host=127.0.0.1", f"--port={port}", "--workers=1"]
     environment = {"PATH": f"{Path(SERVER).parent}:/usr/bin:/bin", "HOME": str(folder), **QUIET}
-    process = subprocess.Popen(words, cwd=folder, env=environment, stderr=subprocess.DEVNULL, start_new_session=True)
+    process = subprocess.Popen(
+        words, cwd=folder, env=environment, stderr=subprocess.DEVNULL, start_new_session=True
+    )
     try:
         deadline = time.monotonic() + 180
         while process.poll() is None and time.monotonic() < deadline:
@@ -84,7 +90,8 @@ def _on_server(world, port):
 def test_the_server_gets_each_record_once_through_outages_and_resumes(corpus, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port, folder = free.getsockname()[1], tmp_path / "run"
-    start = f"logger=[mlflow,tensorboard] logger.project=trial train.steps=12 eval.every=2 run.dir={folder} vars.api_key=hunter2hunter2"
+    start = "logger=[mlflow,tensorboard] logger.project=trial train.steps=12 eval.every=2"
+    start += f" run.dir={folder} vars.api_key=hunter2hunter2"
 
     def launch(line, *is_down_at):
         return on_ranks(1, _train, corpus, line, port, is_down_at, device="cpu")[0]
@@ -97,9 +104,18 @@ def test_the_server_gets_each_record_once_through_outages_and_resumes(corpus, tm
         assert launch(f"resume={folder} optim.lr=0.001").value.status == "completed"
         name, state, params, tags, points = on_ranks(1, _on_server, port, device="cpu")[0]
     assert points["loss"] == [(row["step"], row["loss"]) for row in training_rows(folder)]
-    scores = [(row["step"], row["eval_loss"]) for row in read_records(folder / "metrics.jsonl") if "eval_loss" in row]
+    scores = [
+        (row["step"], row["eval_loss"])
+        for row in read_records(folder / "metrics.jsonl")
+        if "eval_loss" in row
+    ]
     assert points["eval_loss"] == scores and len(points["odd/_/_name_"]) == 12
-    assert (name, state, params["train.steps"], tags["changed.optim.lr"]) == ("run", "FINISHED", "12", "0.001")
+    assert (name, state, params["train.steps"], tags["changed.optim.lr"]) == (
+        "run",
+        "FINISHED",
+        "12",
+        "0.001",
+    )
     assert "hunter2" not in str(params) and any((folder / "tensorboard").iterdir())
 
 

@@ -103,7 +103,13 @@ def test_a_long_curve_keeps_its_ends_spikes_and_means():
 
 
 def test_damaged_lines_and_odd_values_leave_the_other_records(tmp_path):
-    rows = [{"step": 1, "a": 1, "b": "text"}, {"step": 2, "a": 2.5, "b": 3}, [], {"step": 3, "a": True}, {"a": 9}]
+    rows = [
+        {"step": 1, "a": 1, "b": "text"},
+        {"step": 2, "a": 2.5, "b": 3},
+        [],
+        {"step": 3, "a": True},
+        {"a": 9},
+    ]
     write_lines(tmp_path / "m", rows, '{"step": 4, "a\n\0\0\n{"step": 5, "a": 1e999, "b": 4}\n{"step": 6')
     found = {name: (*one.steps, *one.values) for name, one in read_series(tmp_path / "m").items()}
     assert found == {"a": (1, 2, 1, 2.5), "b": (2, 5, 3, 4)}
@@ -114,15 +120,25 @@ def test_several_runs_are_compared_and_a_damaged_one_stops_no_other(tmp_path):
     write_wall_time(good, 1.0, {"training": 100, "saving": 3})
     write_wall_time(good, 2.0, {"training": 20})
     other.result_file.write_text('{"status": ')
-    for name, content in {"config.yaml": "a: [", "starts.jsonl": '{"phases": 3}\n', "layers.jsonl": "\0"}.items():
-        (make_run(tmp_path / "c" / name).path / name).write_text(content)
+    for name, content in {
+        "config.yaml": "a: [",
+        "starts.jsonl": '{"phases": 3}\n',
+        "layers.jsonl": "\0",
+    }.items():
+        (make_run(tmp_path / "c" / name[:6]).path / name).write_text(content)
     (tmp_path / "sweep").mkdir()
     (tmp_path / "sweep/sweep.json").write_text("{")
     folders = good.path, other.path, good.path, tmp_path / "c", tmp_path / "sweep"
     page = Page(write_report(*folders, out=tmp_path / "new/page.html"))
-    assert [run["name"] for run in page.data["runs"]] == ["a/run", "b/run", "c/config.yaml", "c/layers.jsonl", "c/starts.jsonl"]
+    assert [run["name"] for run in page.data["runs"]] == ["a/run", "b/run", "config", "layers", "starts"]
     assert all(run["curves"]["loss"]["values"][-1] == 1.5 for run in page.data["runs"])
-    for words in ("runseed", "result.json cannot be read", "config.yaml is missing", "only in part", "sweep.json is"):
+    for words in (
+        "runseed",
+        "result.json cannot be read",
+        "config.yaml is missing",
+        "only in part",
+        "sweep.json is",
+    ):
         assert words in page.text
     assert "2 min 0 s3.0 s" in page.text
 
@@ -131,7 +147,11 @@ def test_a_spike_between_two_records_points_to_its_step():
     generator, steps = np.random.default_rng(0), np.arange(10.0, 2001, 10)
     loss = 3 + 20 / steps**0.7 + generator.normal(0, 0.05, len(steps))
     worst = loss + 0.1
-    series = {"loss": Series(steps, loss), "worst_loss": Series(steps, worst), "worst_loss_step": Series(steps, steps - 3)}
+    series = {
+        "loss": Series(steps, loss),
+        "worst_loss": Series(steps, worst),
+        "worst_loss_step": Series(steps, steps - 3),
+    }
     assert find_spikes(series) == []
     worst[[70, 71, 150]] += 2
     assert [spike.step for spike in find_spikes(series)] == [707, 1507]
@@ -151,7 +171,11 @@ def test_seeds_give_each_settings_mean_and_spread(tmp_path):
     found = settings_of({"=b": [2.1, 2.4, 2.0], "a": [2.0, 2.1, 2.2], "lucky": [1.0, None, None]})
     write_csv(tmp_path / "settings.csv", found.rows())
     rows = list(csv.DictReader(io.StringIO((tmp_path / "settings.csv").read_text())))
-    assert [(row["vars.x"], row["seeds"], row["unranked"]) for row in rows] == [("a", "3", "0"), ("'=b", "3", "0"), ("lucky", "1", "2")]
+    assert [(row["vars.x"], row["seeds"], row["unranked"]) for row in rows] == [
+        ("a", "3", "0"),
+        ("'=b", "3", "0"),
+        ("lucky", "1", "2"),
+    ]
     assert (float(rows[0]["mean"]), float(rows[0]["std"])) == pytest.approx((2.1, 0.1))
     assert "cannot be told apart" in found.verdict() and found.verdict() in Page(write_report(tmp_path)).text
     assert "differ by more than" in settings_of({"a": [2.0, 2.1, 2.2], "b": [3.1, 3.4, 3.0]}).verdict()

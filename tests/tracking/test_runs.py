@@ -88,7 +88,9 @@ def _first_step(world, corpus, folder):
         own.batches.data = mock.Mock(batch=lambda step, _: rows)
 
     def keep(own, result):
-        after.update({name: p.detach().full_tensor().clone() for name, p in own.train_step.model.trainable.items()})
+        after.update(
+            {name: p.detach().full_tensor().clone() for name, p in own.train_step.model.trainable.items()}
+        )
 
     run(config, [Callback(keep, on_start=replace_data)])
     network, outputs = plain_network(build_spec(config, 257)), []
@@ -113,23 +115,34 @@ def test_a_layers_values_are_those_of_plain_torch(corpus, tmp_path):
 
 @pytest.mark.slow
 def test_layers_are_the_same_on_any_mesh_and_through_a_resume(corpus, tmp_path):
-    meshes = ["mesh=fsdp_tp mesh.cp=2 recompute=full", "mesh=fsdp_pp", "mesh=hsdp mesh.replicate=2 mesh.shard=2 offload=cpu"]
+    meshes = [
+        "mesh=fsdp_tp mesh.cp=2 recompute=full",
+        "mesh=fsdp_pp",
+        "mesh=hsdp mesh.replicate=2 mesh.shard=2 offload=cpu",
+    ]
     train(corpus, f"{LAYERS} run.dir={tmp_path / 'one'}", f"{LAYERS} log.layers=0 run.dir={tmp_path / 'off'}")
-    starts = [f"{LAYERS} {mesh} checkpointing.every=3 run.dir={tmp_path / str(n)}" for n, mesh in enumerate(meshes)]
+    starts = [
+        f"{LAYERS} {mesh} checkpointing.every=3 run.dir={tmp_path / str(n)}" for n, mesh in enumerate(meshes)
+    ]
     branch = f"resume={RunDirectory(tmp_path / '0').checkpoint(3)} run.dir={tmp_path / 'branch'}"
     train(corpus, *starts, branch, ranks=4)
     expected = read_records(tmp_path / "one/layers.jsonl")
     for name in ("0", "1", "2", "branch"):
         for record, wanted in zip(read_records(tmp_path / name / "layers.jsonl"), expected, strict=True):
             assert record == {key: pytest.approx(value, rel=1e-4) for key, value in wanted.items()}, name
-    assert [row["loss"] for row in training_rows(tmp_path / "off")] == [row["loss"] for row in training_rows(tmp_path / "one")]
+    assert [row["loss"] for row in training_rows(tmp_path / "off")] == [
+        row["loss"] for row in training_rows(tmp_path / "one")
+    ]
     assert [record["step"] for record in expected] == [2, 4] and not (tmp_path / "off/layers.jsonl").exists()
 
 
 def _graphs_by_step(world, corpus, folder):
     from torch._dynamo.utils import counters
 
-    graphs, line = [], f"{LAYERS} log.layers=3 data.packing=concat train.compile=true run.device=cuda run.dir={folder}"
+    graphs, line = (
+        [],
+        f"{LAYERS} log.layers=3 data.packing=concat train.compile=true run.device=cuda run.dir={folder}",
+    )
     run(config_of(corpus, line), [Callback(lambda *_: graphs.append(counters["stats"]["unique_graphs"]))])
     return graphs
 
@@ -142,7 +155,11 @@ def test_measuring_the_layers_compiles_nothing(corpus, tmp_path):
 
 
 def test_the_layer_that_blows_up_is_named(corpus, tmp_path):
-    train(corpus, f"model.layers=4 log.layers=1 optim.groups=[{{match:layers.2.mlp.*,lr_scale:3000}}] run.dir={tmp_path}")
+    train(
+        corpus,
+        "model.layers=4 log.layers=1 optim.groups=[{match:layers.2.mlp.*,lr_scale:3000}]"
+        f" run.dir={tmp_path}",
+    )
     assert find_blow_ups(read_layers(RunDirectory(tmp_path)))[0].layer == "layers.2"
 
 
@@ -170,5 +187,8 @@ def test_the_speed_leaves_out_evaluations_and_saves(corpus, tmp_path):
     seconds = read_wall_time(RunDirectory(tmp_path))
     assert (seconds["evaluating"], seconds["saving"]) == pytest.approx((3000, 300), abs=60)
     rows = training_rows(tmp_path)
-    assert sum(128 / row["tokens_per_s"] for row in rows) <= seconds["training"] + seconds["waiting for data"] + 0.01
+    assert (
+        sum(128 / row["tokens_per_s"] for row in rows)
+        <= seconds["training"] + seconds["waiting for data"] + 0.01
+    )
     assert "evaluating 50 min" in (tmp_path / "train.log").read_text()
