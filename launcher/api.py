@@ -125,7 +125,9 @@ class Share:
     def rows(self, batch: Tensor) -> Tensor:
         """Return this rank's equal part of a global batch, on its device."""
         if len(batch) % self.ranks:
-            raise UsageError(f"{self.ranks} ranks cannot share {len(batch)} rows evenly; use a multiple.")
+            raise UsageError(
+                f"{self.ranks} ranks cannot share {len(batch)} sequences evenly; use a multiple."
+            )
         return batch.chunk(self.ranks)[self.rank].to(self.device)
 
 

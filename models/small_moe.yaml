@@ -1,4 +1,4 @@
-# 161M parameters, of which a token uses 40M: the mixture of the CPU benchmark.
+# 161M parameters, of which a token uses 40M: the MoE of the CPU benchmark.
 vocab_size: 32000
 dim: 512
 layers: 8

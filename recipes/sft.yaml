@@ -1,4 +1,4 @@
-# Fine-tune every weight of a chat model on `messages`, or on `prompt` and `completion` rows.
+# Fine-tune every weight of a chat model on `messages`, or on `prompt` and `completion` pairs.
 # With its default model, it fits one GPU of 24 GB.
 #   python -m launcher recipe=sft data.path=chats.jsonl model.path=OWNER/NAME
 defaults:

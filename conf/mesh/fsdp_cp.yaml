@@ -1,4 +1,4 @@
-# FSDP, with each row split over two ranks.
+# FSDP, with each sequence split over two ranks.
 replicate: 1
 shard: auto
 cp: auto

@@ -1,4 +1,4 @@
-# FSDP, with a mixture's experts spread over the ranks of a node.
+# FSDP, with an MoE's experts spread over the ranks of a node.
 replicate: 1
 shard: auto
 cp: 1

@@ -1,4 +1,4 @@
-# HSDP, with each row split over two ranks: (2, 2, 2) on eight.
+# HSDP, with each sequence split over two ranks: (2, 2, 2) on eight.
 replicate: auto
 shard: auto
 cp: auto

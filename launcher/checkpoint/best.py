@@ -23,7 +23,7 @@ def best_folder(path: str) -> Location:
         raise UsageError(f"--best chooses among a run's checkpoints; give {run.path}, or leave it out.")
     ranked, saved = best_steps(read_scores(run)), run.checkpoints()
     if not ranked:
-        raise UsageError(f"--best goes by the held-out loss, and {run.path} has none; leave it out.")
+        raise UsageError(f"--best uses the validation loss, and {run.path} has none; leave it out.")
     if ranked[0] not in saved:
         fix = "Train with checkpointing.keep_best=true"
         kept = [step for step in ranked if step in saved]

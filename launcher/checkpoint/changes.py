@@ -29,7 +29,7 @@ def describe_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
     for key, (old, new) in changed_keys(checkpoint, config).items():
         by_phase = Trait.PHASE in traits(key)
         if Trait.FIXED in traits(key) and not (by_phase and config.train.new_phase):
-            phase = "go on in a new phase with train.new_phase=true, " if by_phase else ""
+            phase = "continue in a new phase with train.new_phase=true, " if by_phase else ""
             raise UsageError(
                 f"{key} is {new} now and was {old} in {checkpoint.path}. Leave it as it was, {phase}or start "
                 f"a new run from its weights with train.init_from={checkpoint.path} and a new run.dir."

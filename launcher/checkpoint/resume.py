@@ -84,7 +84,7 @@ def find_start(config: Config, directory: RunDirectory, world: World) -> Startin
     if source is None:
         if config.train.new_phase:
             raise UsageError(
-                "train.new_phase goes on from a checkpoint, and this run has none. "
+                "train.new_phase continues from a checkpoint, and this run has none. "
                 "Add resume=RUN_DIR, or leave it out to start a new run."
             )
         if config.train.init_from is None:
@@ -123,20 +123,20 @@ def _resume_source(config: Config, directory: RunDirectory, world: World) -> Loc
     if holds_run and config.resume == "never":
         raise UsageError(
             f"resume=never would start over in {directory.path}, which holds a run of another command; "
-            "set another run.dir, or resume=auto to go on with it."
+            "set another run.dir, or resume=auto to resume it."
         )
     if config.resume in ("auto", "never"):
         return None
     if holds_run and not location(config.resume).exists():
         raise UsageError(
             f"{config.resume} is gone, and this is not the command that began from it. "
-            f"Name another checkpoint, or go on with resume={directory.path}."
+            f"Name another checkpoint, or continue with resume={directory.path}."
         )
     source, checkpoint = locate(config.resume)
     if holds_run and source.path.resolve() != directory.path.resolve():
         raise UsageError(
             f"run.dir={directory.path} already holds a run; set a new one for a branch of {config.resume}, "
-            f"or go on with resume={directory.path}."
+            f"or continue with resume={directory.path}."
         )
     ended = source.read_result()
     if checkpoint or source.checkpoints() or (ended and not ended.was_cut_short):
@@ -153,7 +153,7 @@ def find_checkpoint(path: str | Location, world: World | None = None) -> Checkpo
         damage = _find_damage(folder, world)
         if damage is None:
             for fault in faults:
-                log.warning("Passing over a damaged checkpoint. %s", fault)
+                log.warning("Skipping a damaged checkpoint. %s", fault)
             read = partial(_read, folder, folders[0] if faults else None)
             return world.run_and_sync_errors(read) if world else read()
         if isinstance(folder, RemotePath):

@@ -46,11 +46,10 @@ class Checkpoints:
     def __init__(
         self, config: Config, directory: RunDirectory, world: World, kept: Iterable[int] = ()
     ) -> None:
-        """Set up the writers' group and thread. The steps in `kept` are never removed. Collective."""
+        """Set up the writers' group. The steps in `kept` are never removed. Collective."""
         self.config, self.directory, self.world = config, directory, world
         # A save on the training group would interleave with the step's collectives, and deadlock.
         self.writers = replace(world, host_group=world.new_host_group(gathers=True))
-        self.thread = ThreadPoolExecutor(1, "checkpoint", world.use_device)
         self.pending: Future[None] | None = None
         self.staging = Staging()
         self.kept = {config.schedule.last_stable_step(config.train.steps), *kept}
@@ -63,7 +62,6 @@ class Checkpoints:
         if is_shared(error):  # all ranks are here, so the save under way can still be finished
             with suppress(LauncherError):
                 self.wait()
-        self.thread.shutdown(wait=False)
 
     def save(self, state: TrainState) -> Location | None:
         """Save the state, and return the checkpoint's path. Collective.
@@ -78,7 +76,11 @@ class Checkpoints:
         if self.config.checkpointing.mode == "sync":
             write(tree)
         else:
-            self.pending = self.thread.submit(write, self.staging.copy(tree))
+            # The thread ends with the save. While its idle OpenMP workers live, OpenMP takes the cores to be
+            # oversubscribed, which slows a small model's training on a CPU by a third.
+            thread = ThreadPoolExecutor(1, "checkpoint", self.world.use_device)
+            self.pending = thread.submit(write, self.staging.copy(tree))
+            thread.shutdown(wait=False)
         return self.directory.checkpoint(state.progress.step)
 
     def check(self, state: TrainState) -> None:

@@ -3,18 +3,17 @@
 import argparse
 import logging
 import math
-import sys
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from fractions import Fraction
 
 from tabulate import tabulate
 from tqdm import tqdm
 
 from launcher.common.errors import UsageError
-from launcher.common.messages import counted, say
+from launcher.common.messages import counted, logging_to_stderr, say
 from launcher.config.hydra.compose import load_config, load_stored_config
 from launcher.config.hydra.overrides import names_a_run
 from launcher.config.schema import Config
@@ -38,7 +37,7 @@ def preview(args: argparse.Namespace) -> str:
     if args.step == 0:
         raise UsageError("--step 0 is not valid; the first step is 1.")
     if args.count and args.count > MAX_ROWS:
-        raise UsageError(f"--count {args.count} is over the limit of {MAX_ROWS:,} rows.")
+        raise UsageError(f"--count {args.count} is over the limit of {MAX_ROWS:,} sequences.")
     config, step = _load(args.overrides, args.config_dir), args.step or 1
     if config.resume in ("auto", "never"):
         config = with_pins(config)
@@ -130,7 +129,7 @@ def prepare(args: argparse.Namespace) -> str:
         raise UsageError(
             "A stream is tokenised as it is read, so there is nothing to prepare; set data.streaming=false."
         )
-    with _logging_to_stderr():
+    with logging_to_stderr(logging.INFO):
         config = with_pins(config)
         vocab_size = _model_vocab_size(config)
         config = size_batch_like_a_run(config, vocab_size)
@@ -143,26 +142,12 @@ def prepare(args: argparse.Namespace) -> str:
         _describe(size, config.train.step_reaching(math.ceil(size.sequences * sum(weights) / weight)))
         for size, weight in zip(builder.sizes, weights, strict=True)
     ]
-    return "\n".join(
-        [*lines, f"{counted(validation_size, 'row')} held out; cached in {Cache(config.data.cache_dir).root}"]
-    )
-
-
-@contextmanager
-def _logging_to_stderr() -> Iterator[None]:
-    logger, handler = logging.getLogger("launcher"), logging.StreamHandler(sys.stderr)
-    level = logger.level
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
+    validation = counted(validation_size, "validation sequence")
+    return "\n".join([*lines, f"{validation}; cached in {Cache(config.data.cache_dir).root}"])
 
 
 def _describe(size: SourceSize, steps: int) -> str:
-    counts = counted(size.sequences, "row"), counted(size.tokens, "token"), counted(steps, "step")
+    counts = counted(size.sequences, "sequence"), counted(size.tokens, "token"), counted(steps, "step")
     return f"{size.title}: {', '.join(counts)} an epoch"
 
 

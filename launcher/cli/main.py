@@ -10,7 +10,7 @@ from launcher.cli import completion
 from launcher.cli.show import show
 from launcher.cli.subcommands import SUBCOMMANDS
 from launcher.common.errors import LauncherError, UsageError
-from launcher.common.messages import is_first_local_rank, report_error
+from launcher.common.messages import is_first_local_rank, logging_to_stderr, report_error
 from launcher.common.redaction import redact_tracebacks
 from launcher.common.scheduler import adopt_tasks
 from launcher.config.hydra.compat import flags_parser
@@ -29,7 +29,8 @@ def main() -> None:
     redact_tracebacks()
     try:
         adopt_tasks()
-        status = _dispatch(sys.argv[1:])
+        with logging_to_stderr():
+            status = _dispatch(sys.argv[1:])
     except LauncherError as error:
         status = report_error(error)
         _tell_other_nodes(error)
@@ -89,5 +90,5 @@ def _check_arguments(unknown: list[str], flags: argparse.Namespace) -> None:
         guess = closest(argument, SUBCOMMANDS)
         if guess and "=" not in argument:
             raise UsageError(
-                f"{argument!r} is not a verb here; did you mean `python -m launcher {guess[0]} ...`?"
+                f"{argument!r} is not a subcommand here; did you mean `python -m launcher {guess[0]} ...`?"
             )

@@ -30,14 +30,15 @@ _MAX_COLUMNS = 110
 _HELP = """\
 Train a language model on any device mesh, with the same result on each.
 
-  python -m launcher [overrides]                        train; run.nproc=N starts N ranks
-  torchrun --nproc-per-node 8 -m launcher [overrides]   the same, on torchrun's ranks
-  python -m launcher my.yaml [overrides]                the same, with the keys of a file
-  python -m launcher resume=DIR [overrides]             go on from a run, or one checkpoint in it
-  python -m launcher -m optim.lr=1e-3,3e-4 [overrides]  sweep
-
-Verbs (python -m launcher VERB --help):
+Subcommands (python -m launcher SUBCOMMAND --help explains one):
 {commands}
+
+With no subcommand, it trains:
+  python -m launcher recipe=sft data.path=chats.jsonl    on this machine; run.nproc=N starts N ranks
+  torchrun --nproc-per-node 8 -m launcher mesh=hsdp      on torchrun's ranks
+  python -m launcher my.yaml optim.lr=1e-4               with the keys of a file
+  python -m launcher resume=runs/first                   from a run's latest checkpoint, or a named one
+  python -m launcher -m optim.lr=1e-3,3e-4               a sweep
 
 An override is GROUP=OPTION or KEY=VALUE, such as mesh=hsdp_cp or optim.lr=3e-4. The groups:
 {groups}
@@ -90,7 +91,10 @@ def show(composer: Composer, flags: argparse.Namespace) -> None:
 
 
 def _help(options: dict[str, list[str]]) -> str:
-    commands = [f"  {command.usage(name):<38}{command.summary}" for name, command in SUBCOMMANDS.items()]
+    commands = [
+        f"  {name:<10}{command.summary}\n{'':<14}python -m launcher {name} {command.example}"
+        for name, command in SUBCOMMANDS.items()
+    ]
     listed = [
         f"  {group:<15}{_GROUPS.get(group, 'your own')}\n{'':<19}{' '.join(options[group])}"
         for group in {**_GROUPS, **options}

@@ -35,22 +35,13 @@ class Subcommand:
 
     run: Callable[[argparse.Namespace], int | None]
     summary: str
+    example: str  # its arguments
     positionals: tuple[str, ...] = ()
     # Flag, default, help. False makes a switch, `list` a flag that repeats, and a type an optional one.
     options: tuple[tuple[str, float | str | type, str], ...] = ()
     overrides: bool = True
     optional: str | None = None  # a positional that `run` finds among the overrides
     arguments: dict[str, dict[str, Any]] = field(default_factory=dict)  # optional or repeated, for argparse
-
-    def usage(self, name: str) -> str:
-        arguments = [name, *map(str.upper, self.positionals)]
-        for argument in self.arguments.values():
-            arguments.append({"?": "[{}]", "+": "{}..."}[argument["nargs"]].format(argument["metavar"]))
-        if self.optional:
-            arguments.append(f"[{self.optional.upper()}]")
-        if self.overrides:
-            arguments.append("[overrides]")
-        return " ".join(arguments)
 
     def flags(self) -> list[str]:
         flags = ["--help", *(flag for flag, _, _ in self.options)]
@@ -59,7 +50,11 @@ class Subcommand:
         return flags
 
     def __call__(self, name: str, arguments: list[str]) -> int:
-        parser = argparse.ArgumentParser(f"python -m launcher {name}", description=self.summary)
+        parser = argparse.ArgumentParser(
+            f"python -m launcher {name}",
+            description=self.summary,
+            epilog=f"example: python -m launcher {name} {self.example}",
+        )
         for positional in self.positionals:
             parser.add_argument(positional, metavar=positional.upper())
         for positional, settings in self.arguments.items():
@@ -222,7 +217,7 @@ def _split_prompt(arguments: list[str], file: str | None, out: str | None) -> tu
     return arguments[0], arguments[1:]
 
 
-_BEST = ("--best", False, "take the checkpoint with the lowest held-out loss")
+_BEST = ("--best", False, "take the checkpoint with the lowest validation loss")
 _SAMPLING = (
     ("--max-tokens", 200, "tokens to generate at most"),
     ("--temperature", 0.8, "0 always takes the likeliest token"),
@@ -235,32 +230,44 @@ _SAMPLING = (
 SUBCOMMANDS = {
     "preview": Subcommand(
         _preview,
-        "show rows of data as the model will see them",
+        "show sequences as the model will see them",
+        "data=files data.path=chats.jsonl",
         options=(
-            ("--count", int, "rows to show (3, or with --step all of that step's)"),
-            ("--step", int, "show this step's rows, with the file and line of each document"),
+            ("--count", int, "sequences to show (3, or with --step all of that step's)"),
+            ("--step", int, "show this step's sequences, with the file and line of each document"),
             ("--tokens", False, "a line for each token, with its id and its label"),
             ("--json", False, "print one JSON object"),
         ),
         optional="run_dir",
     ),
-    "prepare": Subcommand(_prepare, "tokenise ahead of a run, and print rows, tokens and steps an epoch"),
+    "prepare": Subcommand(
+        _prepare,
+        "tokenise ahead of a run, and print the sequences, tokens and steps of an epoch",
+        "data=files data.path=corpus.jsonl",
+    ),
     "cache": Subcommand(
         _cache,
         "list what the data cache holds, or prune it",
+        "--prune 30",
         options=(("--prune", float, "remove what no run has used for this many days; 0 removes all"),),
     ),
-    "plan": Subcommand(_plan, "list the meshes and settings that fit a cluster, with no GPU"),
-    "verify": Subcommand(_verify, "check a few steps on a mesh against one plain process"),
+    "plan": Subcommand(
+        _plan,
+        "list the meshes and settings that fit a cluster, with no GPU",
+        "model=llama3_8b plan.world=64 plan.device=h100",
+    ),
+    "verify": Subcommand(_verify, "check a few steps on a mesh against one plain process", "mesh=hsdp_cp"),
     "eval": Subcommand(
         _eval,
-        "score a run or a model on held-out data and eval.tasks, as one line of JSON",
+        "score a run or a model on validation data and eval.tasks, as one line of JSON",
+        "runs/first --best",
         options=(_BEST,),
         optional="run_dir",
     ),
     "generate": Subcommand(
         _generate,
         "continue a prompt, or each of a file's, with a run, an export or a hub model",
+        'runs/first "Once upon a time"',
         ("run_or_model",),
         options=(
             *_SAMPLING,
@@ -275,12 +282,14 @@ SUBCOMMANDS = {
     "chat": Subcommand(
         _chat,
         "talk to a run, an export or a hub model, a line at a time",
+        "runs/first",
         ("run_or_model",),
         options=(*_SAMPLING, ("--system", str, "the system message"), _BEST),
     ),
     "export": Subcommand(
         _export,
         "write a run's model as a Hugging Face folder",
+        "runs/first exported",
         ("run_dir", "out_dir"),
         options=(
             ("--dtype", "fp32", "fp32, bf16 or fp16"),
@@ -292,6 +301,7 @@ SUBCOMMANDS = {
     "status": Subcommand(
         _status,
         "list the runs under a folder or a URL, with how far each has come",
+        "runs",
         options=(("--json", False, "print one JSON object"),),
         overrides=False,
         arguments={"dir": {"nargs": "?", "default": ".", "metavar": "DIR"}},
@@ -299,6 +309,7 @@ SUBCOMMANDS = {
     "report": Subcommand(
         _report,
         "draw any runs and sweeps on one page",
+        "runs/first sweeps/lr --out report.html",
         options=(("--out", str, "the file to write, in place of report.html in the first DIR"),),
         overrides=False,
         arguments={"dirs": {"nargs": "+", "metavar": "DIR"}},

@@ -50,6 +50,35 @@ def say(message: object) -> None:
         print(redact(str(message)), file=sys.stderr, flush=True)
 
 
+def warn(message: object) -> None:
+    """Print a warning before any log exists. A warning is for something that the user should act on."""
+    say(f"warning: {message}")
+
+
+class LabelledFormatter(logging.Formatter):
+    """Begins a warning with `warning:`, and hides secrets."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        if record.levelno == logging.WARNING:
+            record.message = f"warning: {record.message}"
+        return redact(super().formatMessage(record))
+
+
+@contextmanager
+def logging_to_stderr(level: int = logging.WARNING) -> Iterator[None]:
+    """Show our log on stderr, for commands that keep none of their own."""
+    logger, handler = logging.getLogger("launcher"), logging.StreamHandler(sys.stderr)
+    handler.setFormatter(LabelledFormatter())
+    before, earlier_level = logger.handlers, logger.level
+    logger.handlers = [handler]
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        logger.handlers = before
+        logger.setLevel(earlier_level)
+
+
 def report_error(error: LauncherError) -> int:
     """Print the message once, and return the exit status."""
     if not is_first_local_rank() and is_shared(error):
@@ -73,7 +102,7 @@ def either(items: Iterable[object]) -> str:
 
 
 def counted(number: int, thing: str, plural: str | None = None) -> str:
-    """Return a number with its noun, as in "1 row" and "1,200 rows". `plural` is for irregular nouns."""
+    """Return a number with its noun, as in "1 step" and "1,200 steps". `plural` is for irregular nouns."""
     if number == 1:
         return f"1 {thing}"
     return f"{number:,} {plural or thing + 's'}"

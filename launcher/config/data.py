@@ -209,7 +209,7 @@ class DataConfig:
         if self.overlong in ("truncate", "drop") and self.packing == "concat":
             raise UsageError(
                 f"data.overlong={self.overlong} has no effect with data.packing=concat, which cuts "
-                "documents wherever a row ends; set data.packing=fit or none."
+                "documents wherever a sequence ends; set data.packing=fit or none."
             )
         if not all(map(str.strip, self.special_tokens)):
             raise UsageError("data.special_tokens has a token that is blank; leave it out.")

@@ -213,7 +213,7 @@ class ObjectiveConfig:
             return
         if data.packing == "concat":
             raise UsageError(
-                "objective=dpo needs whole pairs in a row, and data.packing=concat cuts them; "
+                "objective=dpo needs whole pairs in a sequence, and data.packing=concat cuts them; "
                 "set data.packing=fit or none."
             )
         if any(part.field or part.completion_field for part, _ in data.parts()):

@@ -157,8 +157,8 @@ class TrainConfig:
             if self.largest_batch != self.global_batch:
                 batch = f"train.batch_ramp's {self.largest_batch}"
             raise UsageError(
-                f"{batch} rows of train.seq_len={self.seq_len} are {tokens:,} "
-                f"tokens a step, and the limit is {MAX_STEP_TOKENS:,}. Lower one; the batch counts rows."
+                f"{batch} sequences of train.seq_len={self.seq_len} are {tokens:,} "
+                f"tokens a step, and the limit is {MAX_STEP_TOKENS:,}. Lower one; the batch counts sequences."
             )
 
 

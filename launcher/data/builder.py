@@ -109,7 +109,7 @@ class DatasetBuilder:
         self._renamed: dict[str, str] = {}  # today's name of each source that the position calls otherwise
         self._is_new_run = False
         self.sizes: list[SourceSize] = []
-        self.contents: dict[str, list[str]] = {"held-out": [], "training": []}  # hashes of what was opened
+        self.contents: dict[str, list[str]] = {"validation": [], "training": []}  # hashes of what was opened
 
     def corpus(self, position: dict[str, Any] | None = None) -> Corpus:
         """Open the training and validation data. `position` is the checkpoint's, on a resume."""
@@ -171,7 +171,7 @@ class DatasetBuilder:
             self._gather_validation([self._validation_of(*part) for part in parts])
         )
         if not validation.parts:
-            raise UsageError("These data have no held-out part; name one with data.eval_path.")
+            raise UsageError("These data have no validation split; name one with data.eval_path.")
         if validation.packing == "concat" and not position:  # there is no training to be comparable with
             validation = replace(validation, packing="in order")
         if max_length:
@@ -231,7 +231,7 @@ class DatasetBuilder:
         data = self._history.original_split(reading.title, reading.data, lambda keys: divide(keys).content)
         split = divide(data)
         validation = ValidationSet(
-            f"the held-out part of {reading.source.name}",
+            f"the validation split of {reading.source.name}",
             split.validation_documents(),
             reading.has_prompts,
             lambda: examples.excerpts(split.validation),
@@ -255,7 +255,7 @@ class DatasetBuilder:
         head = stream.head
         head.stats.check_vocabulary(self._vocab_size)
         validation = ValidationSet(
-            f"the held-out part of {source.name}",
+            f"the validation split of {source.name}",
             head.documents,
             reading.has_prompts,
             Examples(head.documents).excerpts,
@@ -276,7 +276,7 @@ class DatasetBuilder:
         reading = self._loader.prepare(self._finder.validation(data), data, self._eval_len)
         tokenised = self._loader.tokenise(reading)
         documents, content = tokenised.documents, tokenised.content
-        self.contents["held-out"].append(content)
+        self.contents["validation"].append(content)
         title = f"the validation data {reading.source.name}"
         examples = Examples(documents, content, self._cache)
         return ValidationSet(title, documents, reading.has_prompts, examples.excerpts, content, reading.files)
@@ -288,7 +288,7 @@ class DatasetBuilder:
             parts = [self._named_set(self._data)]
         sets = {name: self._named_set(data) for name, data in self._data.named_sets().items()}
         for name in [name for name, part in named.items() if not part]:
-            log.warning("Nothing of %s is held out, so it has no eval_loss; see data.eval_fraction.", name)
+            log.warning("%s has no validation split, so it has no eval_loss; see data.eval_fraction.", name)
         named = {name: part for name, part in (named | sets).items() if part}
         counted_once = {part.content: part for part in [part for part in parts if part] or sets.values()}
         tokenizer = self._loader.used_tokenizer if counted_once else None
@@ -356,7 +356,7 @@ class DatasetBuilder:
         if part.tokenised.documents.are_prompts:
             _announce(part, counted(sampler.epoch_size, "prompt"))
         else:
-            _announce(part, f"{tokens:,} tokens in {sampler.epoch_size:,} rows")
+            _announce(part, f"{tokens:,} tokens in {sampler.epoch_size:,} sequences")
         return sampler
 
     def _report_split_examples(self, part: _CachedPart) -> None:
@@ -366,7 +366,7 @@ class DatasetBuilder:
         key = [part.tokenised.content, self._seq_len]
         count = self._cache.value("overlong", key, lambda: documents.count_longer(self._seq_len))
         if count:
-            fate = f"longer than train.seq_len={self._seq_len}, split over rows (see data.overlong)"
+            fate = f"longer than train.seq_len={self._seq_len}, split over sequences (see data.overlong)"
             if reading.has_prompts:
                 fate += "; the parts that have no label are dropped"
             level = logging.WARNING if reading.has_prompts else logging.INFO
@@ -394,9 +394,9 @@ def _check_streams(streams: list[_StreamedPart], sets: list[ValidationSet]) -> N
 
 def _announce(part: _Part, size: str) -> None:
     if part.validation.documents.are_prompts:
-        size += f", and {len(part.validation):,} held out"
+        size += f", and {len(part.validation):,} for validation"
     elif part.validation:
-        size += f", and {len(part.validation.documents):,} tokens held out"
+        size += f", and {len(part.validation.documents):,} validation tokens"
     elif part.validation.is_default:
         size += ", which is too little to hold any out"
     log.info("%s: %s", part.reading.title, size)

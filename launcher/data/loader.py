@@ -207,7 +207,7 @@ class SourceLoader:
             )
         if self._config.objective.kind.examples == "pairs":
             raise UsageError(
-                f"{source.name} holds token ids; objective=dpo needs 'chosen' and 'rejected' rows."
+                f"{source.name} holds token ids; objective=dpo needs 'chosen' and 'rejected' answers."
             )
         if self._config.objective.samples_rollouts:
             cause = self._config.objective.sampling_key

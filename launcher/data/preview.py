@@ -159,7 +159,7 @@ def as_text(
     lines = [f"The loss is on the tokens between {_OPEN} and {_CLOSE}."]
     for count, sequence in enumerate(sequences, 1):
         lines.append(
-            f"\n=== row {count}: {sequence.supervised} supervised tokens, {sequence.padding} of padding"
+            f"\n=== sequence {count}: {sequence.supervised} supervised tokens, {sequence.padding} of padding"
         )
         for number, document in enumerate(sequence.documents, 1):
             lines.append(f"--- document {number}")

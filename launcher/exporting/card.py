@@ -134,7 +134,8 @@ def _origin(base: str | None, on_hub: str | None, licence: dict[str, Any], is_ad
 
 def _describe_stage(number: int, stage: Stage, step: int) -> list[str]:
     objective = stage.get("objective.name") or "lm"
-    rows = {"data": ", ".join(map(_named, _sources(stage))) or "not recorded", "steps": f"{step:,}"}
+    sources = ", ".join(map(_named, _sources(stage))) or "the built-in demo text, or a Dataset from Python"
+    rows = {"data": sources, "steps": f"{step:,}"}
     if stage.get("teacher.path"):
         rows["teacher"] = _named(stage["teacher.path"])
     targets = [

@@ -60,7 +60,7 @@ def read_prompts(path: str, data: DataConfig, tokenizer: Tokenizer, *, chat: boo
         try:
             prompts.append(read_prompt(record, data, tokenizer, chat))
         except ValueError as fault:
-            raise UsageError(f"{record.place}: {fault}. Mend that row, or remove it.") from None
+            raise UsageError(f"{record.place}: {fault}. Fix that record, or remove it.") from None
     if not prompts:
         raise UsageError(f"{path} holds no prompt; give --prompts a file that has at least one.")
     return prompts

@@ -101,9 +101,9 @@ def _call(
     if isinstance(output, Tensor) and output.ndim == 3 and output.shape[-1] >= (logits or 0):
         return output
     found = tuple(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
-    wanted = "hidden states as (rows, columns, width)"
+    wanted = "hidden states as (batch, tokens, width)"
     if logits:
-        wanted = f"logits as (rows, columns, {logits})"
+        wanted = f"logits as (batch, tokens, {logits})"
     raise UsageError(f"{type(network).__name__}.forward returns {found}; return {wanted}.")
 
 

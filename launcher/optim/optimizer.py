@@ -112,7 +112,7 @@ def build_custom_optimizer(config: OptimConfig, groups: list[dict[str, Any]]) ->
     try:
         optimizer = constructor([{**group, "lr": config.lr * group["lr_scale"]} for group in groups], **args)
     except (ValueError, RuntimeError, TypeError) as error:
-        raise UsageError(f"{name} refuses its arguments ({first_line(error)}); mend optim.args.") from None
+        raise UsageError(f"{name} refuses its arguments ({first_line(error)}); fix optim.args.") from None
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise UsageError(f"{name} gives a {type(optimizer).__name__}; give a torch.optim.Optimizer.")
     try:
@@ -161,7 +161,7 @@ def check_sharding_is_exact(config: OptimConfig, parameters: Mapping[str, Tensor
             with implicit_replication():
                 sharded.step()
     except Exception as error:
-        raise _refusal(config, f"fails in a trial on sharded tensors ({first_line(error)})") from None
+        raise _refusal(config, f"fails in a self-test on sharded tensors ({first_line(error)})") from None
 
     for before, full, shard in zip(initial, unsharded, shards, strict=False):
         difference = (local(shard) - full.detach()[compat.local_region(shard)]).norm()

@@ -13,7 +13,7 @@ import torch
 
 from launcher.common import compat
 from launcher.common.errors import RankError, UsageError, first_line
-from launcher.common.messages import say
+from launcher.common.messages import warn
 from launcher.common.scheduler import tasks_with_own_gpus
 from launcher.parallel import host
 
@@ -79,7 +79,7 @@ def _avoid_peer_access() -> None:
         return
     os.environ["NCCL_P2P_DISABLE"] = "1"
     os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
-    say(
+    warn(
         "Slurm denies each task access to the GPUs of the others, so traffic inside a node goes through host "
         "memory, which is slow. Ask for GPUs with --gpus-per-node, and not --gpus-per-task or --gpu-bind."
     )

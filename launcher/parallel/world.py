@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from launcher.common.errors import LauncherError, RunError, first_line
-from launcher.common.messages import say
+from launcher.common.messages import say, warn
 from launcher.config.schema import RunConfig
 from launcher.parallel import rendezvous
 from launcher.parallel.device import choose_device, sharing_cores, tuned_allocator
@@ -283,6 +283,6 @@ class Heartbeat:
             if seen == before != said:
                 said = seen
                 if seen:
-                    say(f"{seen} The job ends if that lasts for run.timeout.")
+                    warn(f"{seen} The job ends if that lasts for run.timeout.")
                 else:
                     say("All nodes answer again.")

@@ -146,7 +146,7 @@ def _heading(planner: Planner, world: int) -> str:
         f"Model:    {planner.partition.size:,} parameters, computing in "
         f"{str(planner.traces.dtype).removeprefix('torch.')}\n"
         f"{teacher}"
-        f"Batch:    {train.largest_batch:,} rows of {train.seq_len:,} tokens\n"
+        f"Batch:    {train.largest_batch:,} sequences of {train.seq_len:,} tokens\n"
         f"Devices:  {world} × {cluster.gpu.name}, {cluster.per_node} to a node; "
         f"tensors may take {_gib(planner.budget)} of each one's {_gib(cluster.memory)} GiB\n"
     )

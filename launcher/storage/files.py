@@ -124,7 +124,7 @@ def writing(path: Location) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        fix = "free some disk space or mend the disk"
+        fix = "free some disk space or repair the disk"
         if isinstance(path, RemotePath):
             fix = "check the keys in the environment, and the bucket's permissions and quota"
         raise RunError(

@@ -187,7 +187,7 @@ class Lease:
         if self.lost:
             raise LeaseLost(
                 f"Another run has taken over {self.guarded}, since this one was silent for {SECONDS:g} s. "
-                "This one stops without saving; leave the other to go on."
+                "This one stops without saving; let the other continue."
             )
 
     def _numbers(self) -> list[int]:

@@ -71,7 +71,7 @@ def _filesystem(url: str) -> Any:
         if isinstance(error, ImportError) and scheme in _PACKAGES:
             fix = f"{scheme}:// needs its package; install it with `pip install {_PACKAGES[scheme]}`."
         elif scheme not in fsspec.available_protocols():
-            fix = f"fsspec knows no {scheme}://; mend the spelling, or install the package that adds it."
+            fix = f"fsspec knows no {scheme}://; fix the spelling, or install the package that adds it."
         raise UsageError(redact(f"Cannot open {url}: {fix}")) from None
     if is_s3:
         opened.retries = 1

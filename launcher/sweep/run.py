@@ -240,7 +240,7 @@ class _Sweep:
             again += f" with run.dir={self.root}"
         print(
             f"Of {counted(len(results), 'job')}, {len(failed)} failed and {len(unfinished)} did not finish. "
-            f"{again} goes on."
+            f"{again} resumes it."
         )
         if failed and not interrupted:
             return EXIT_FAILED

@@ -82,12 +82,12 @@ class SubmititPool:
             for handle in submitted:
                 handle.results()  # raises if the task did
         except KeyboardInterrupt:
-            say("No longer waiting. The jobs go on in the queue, and scancel makes them save and stop.")
+            say("No longer waiting. The jobs stay in the queue, and scancel makes them save and stop.")
             return False
         except (FailedJobError, UncompletedJobError) as error:
             if not any(job.run.config_file.exists() for job in jobs) and isinstance(error, FailedJobError):
                 raise UsageError(f"The jobs could not be started: {error}") from None
-            say(f"A job was cancelled or lost its node; any others go on in the queue. See {logs}")
+            say(f"A job was cancelled or lost its node; any others stay in the queue. See {logs}")
             return False
         for job in jobs:
             announce_result(job)

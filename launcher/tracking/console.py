@@ -9,8 +9,7 @@ from contextlib import contextmanager, suppress
 from tqdm import tqdm
 
 from launcher.common.errors import LauncherError
-from launcher.common.messages import duration
-from launcher.common.redaction import redact
+from launcher.common.messages import LabelledFormatter, duration
 from launcher.parallel.world import World
 from launcher.storage.files import Location, writing
 from launcher.storage.journal import Journal, open_journal
@@ -20,11 +19,14 @@ log = logging.getLogger(__name__)
 
 
 class _Terminal(logging.Handler):
+    """Prints progress on stdout and problems on stderr, above any progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
         if not getattr(record, "in_bar", False):
+            stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
             with suppress(OSError, ValueError):  # a closed pipe must not end a run
-                tqdm.write(redact(self.format(record)), sys.stdout)
-                sys.stdout.flush()
+                tqdm.write(LabelledFormatter().format(record), stream)
+                stream.flush()
 
 
 class LogFile(logging.Handler):
@@ -34,7 +36,7 @@ class LogFile(logging.Handler):
         super().__init__()
         self.path, self.waiting = path, list[str]()
         self.journal: Journal | None = None
-        self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        self.setFormatter(LabelledFormatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
 
     def open(self) -> None:
         if self.path and not self.journal:
@@ -43,7 +45,7 @@ class LogFile(logging.Handler):
                 self.journal.write("".join(self.waiting))
 
     def emit(self, record: logging.LogRecord) -> None:
-        line = redact(self.format(record)) + "\n"
+        line = self.format(record) + "\n"
         if self.journal:
             with suppress(OSError, ValueError, LauncherError):  # the next record of metrics reports it
                 self.journal.write(line)
@@ -93,7 +95,7 @@ class Console:
         if "eval_loss" in record:
             tokens = f"{record['eval_tokens']:,}"
             log.info(
-                "%s  held-out loss %s over %s tokens%s",
+                "%s  validation loss %s over %s tokens%s",
                 position,
                 _number(record["eval_loss"]),
                 tokens,

@@ -91,7 +91,8 @@ class Tracker:
             self.console.advance()
         skipped, cause = result.pop("skipped"), result.pop("skipped_for")
         if skipped:
-            log.warning("Step %d is skipped: %s.", step, cause or _what_is_not_finite(progress))
+            level = logging.WARNING if progress.skipped_in_a_row else logging.INFO  # else it is by design
+            log.log(level, "Step %d is skipped: %s.", step, cause or _what_is_not_finite(progress))
         note_worst(progress, result)
         if not (step == 1 or leaving or step % self.config.log.every == 0):
             self.record_logged(step)

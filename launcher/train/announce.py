@@ -67,8 +67,8 @@ def _describe_batches(batcher: MicroBatcher, first_step: int) -> list[str]:
             samples = counted(config.objective.samples_per_prompt, "sample")
             prompts = counted(own.global_batch, "prompt")
             return f"{prompts}, each with {samples} of up to {config.rollout.max_tokens} tokens"
-        turns = f"{own.micro_rows} at a time, {counted(own.count, 'time')} a step"
-        return f"{counted(own.global_batch, 'row')} of {own.seq_len} tokens; a rank takes {turns}"
+        split = f"micro-batch {own.micro_rows}, gradient accumulation {own.count}"
+        return f"{counted(own.global_batch, 'sequence')} of {own.seq_len} tokens; {split}"
 
     later = [entry.step for entry in batcher.config.train.batch_ramp if entry.step > first_step]
     return [f"Batch:  {describe(first_step)}", *(f"        from step {n:,}, {describe(n)}" for n in later)]
@@ -89,7 +89,7 @@ def _describe_experts(moe: MoeSpec | None) -> list[str]:
         balance += f" with moe.weight={moe.weight:g}"
     if moe.reason:
         balance += f", {moe.reason}"
-    return [f"Experts: {moe.active} of {moe.experts} a token; {balance}"]
+    return [f"Experts: {moe.active} of {moe.experts} per token; {balance}"]
 
 
 def log_summary(config: Config, result: Result, world: World, seconds: dict[str, float]) -> None:
@@ -106,7 +106,7 @@ def log_summary(config: Config, result: Result, world: World, seconds: dict[str,
     else:
         log.info("Stopped by %s after step %d. The run is in %s", result.reason, result.step, path)
     if result.best_step not in (None, result.step):
-        best = "validation reward was highest" if config.objective.rewards else "held-out loss was lowest"
+        best = "validation reward was highest" if config.objective.rewards else "validation loss was lowest"
         log.info("The %s at step %d.", best, result.best_step)
         if world.is_main and result.best_step in RunDirectory(path).checkpoints():
             log.info("To export that step: python -m launcher export %s OUT_DIR --best", shlex.quote(path))
@@ -116,4 +116,4 @@ def log_summary(config: Config, result: Result, world: World, seconds: dict[str,
         log.info("It has not improved in eval.patience=%d evaluations.", config.eval.patience)
     elif config.checkpointing.mode != "none" and world.is_main:
         arguments = resume_arguments(RunDirectory(path), asdict(config), completed=completed)
-        log.info("To go on: python -m launcher %s", shlex.join(arguments))
+        log.info("To resume: python -m launcher %s", shlex.join(arguments))

@@ -48,7 +48,7 @@ def check_has_validation(config: Config, data: ValidationData | None) -> None:
     for key, value in asked.items():
         if value and not data:
             raise UsageError(
-                f"{key} goes by the held-out loss, and nothing is held out; "
+                f"{key} uses the validation loss, and there are no validation data; "
                 "set data.eval_path, or raise data.eval_fraction."
             )
 

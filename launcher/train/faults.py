@@ -100,7 +100,7 @@ def _savings(config: Config) -> str:
         "recompute=full": config.recompute.mode != "full",
         "fsdp.reshard_after_forward=true fsdp.accumulate=sharded": config.fsdp.accumulate != "sharded",
         "mesh=fsdp": config.mesh.replicate != 1,
-        "mesh=fsdp_cp for long rows": config.mesh.cp == 1,
+        "mesh=fsdp_cp for long sequences": config.mesh.cp == 1,
         "offload=all": not (config.offload.parameters and config.offload.activations),
         "more devices": True,
     }

@@ -100,7 +100,7 @@ def warn_of_few_steps(config: Config, progress: Progress) -> None:
         "For more, start a new run with %s.",
         _stated(config),
         counted(train.steps, "step"),
-        counted(rows, "row"),
+        counted(rows, "sequence"),
         counted(train.seq_len, "token"),
         ", or ".join([*fixes, "more epochs"]),
     )

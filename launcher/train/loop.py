@@ -194,7 +194,7 @@ class Loop:
         self._call("after_eval", dict(scores))
         self.tracker.record_evaluation(scores)
         if progress.step == last_step(self.config) and progress.eval_loss is None:
-            raise RunError(f"The run diverged: its held-out loss is {scores['eval_loss']}. {_FIX}")
+            raise RunError(f"The run diverged: its validation loss is {scores['eval_loss']}. {_FIX}")
 
     def _best_steps(self) -> set[int]:
         return set(best_steps(self.scores)[: self.config.checkpointing.best_count])
@@ -233,7 +233,7 @@ class Loop:
         skipped = self.state.progress.skipped_in_a_row
         if skipped >= self.config.train.max_skipped or (finished and skipped > 1):
             raise RunError(
-                f"The run diverged: the loss or gradient was not finite in {skipped} steps in a row, "
+                f"The run diverged: the loss or gradient was not finite in {skipped} consecutive steps, "
                 f"up to step {result.step}. {_FIX}"
             )
 

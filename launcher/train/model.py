@@ -287,15 +287,15 @@ def check_techniques(spec: ModelSpec, config: Config, shape: MeshShape) -> None:
     check_class_names(spec.network, spec.plan, config.fsdp)
     if spec.no_packing_reason and config.objective.kind.examples == "pairs":
         raise UsageError(
-            f"{spec.no_packing_reason}, so it is exact only where each row is one document, and "
-            f"objective={config.objective.name} puts two answers in a row. Use a model whose tokens "
+            f"{spec.no_packing_reason}, so it is exact only where each sequence is one document, and "
+            f"objective={config.objective.name} puts two answers in a sequence. Use a model whose tokens "
             "meet only through the layout."
         )
     # Rollouts are packed only where the model allows it.
     is_packed = config.data.packing != "none" and not config.objective.samples_rollouts
     if spec.no_packing_reason and (shape.cp * shape.tp > 1 or is_packed):
         raise UsageError(
-            f"{spec.no_packing_reason}, so it is exact only where each row is one document on one rank; "
+            f"{spec.no_packing_reason}, so it is exact only where each sequence is one document on one rank; "
             "set data.packing=none, with mesh.cp=1 and mesh.tp=1."
         )
     if shape.tp > 1 and spec.scanning_layer:

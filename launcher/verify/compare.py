@@ -108,7 +108,7 @@ class Report:
             return "PASSED: this mesh computes what one plain process does."
         if self.mismatches:
             return f"FAILED: the first parameter that differs is {self.mismatches[0]}."
-        return f"FAILED: no parameter differs, but the row `{failed[0].name}` does, at {failed[0].where}."
+        return f"FAILED: no parameter differs, but the check `{failed[0].name}` does, at {failed[0].where}."
 
 
 def compare(config: Config, mesh: Recording, resumed: Recording) -> Report:

@@ -177,7 +177,8 @@ def test_prepare_goes_on_after_a_kill_which_leaves_no_worker(pairs, tmp_path, ca
     rows = [json.loads(line) for file in pairs.iterdir() for line in file.open()]
     tokens = sum(len((row["prompt"] + row["completion"]).encode()) + 1 for row in rows if row["completion"])
     assert (
-        f"{-(-tokens // 100):,} rows, {tokens:,} tokens, {-(-tokens // 700):,} steps an epoch" in printed.out
+        f"{-(-tokens // 100):,} sequences, {tokens:,} tokens, {-(-tokens // 700):,} steps an epoch"
+        in printed.out
     )
 
     monkeypatch.delattr(Encoder, "encode")  # a run has nothing left to tokenise

@@ -95,7 +95,7 @@ def test_generation_marks_are_used_and_the_stop_token_is_learnt(show, caplog):
         "d<stop>",
     ]
     assert learnt(show(chat, turns(marked.replace("MARK", "loop.index == 4")))) == ["d<stop>"]
-    assert "1 row with a turn outside the chat template's generation marks" in caplog.text
+    assert "1 example with a turn outside the chat template's generation marks" in caplog.text
 
 
 def test_a_tools_reply_may_need_its_call(show):
@@ -239,8 +239,8 @@ def test_rows_that_are_not_learnt_are_counted(tmp_path, caplog):
         ((32, 99), (99, 256))
     }
     (line,) = caplog.messages
-    assert "1 row skipped: cut off before the answer begins (raise train.seq_len)" in line
-    assert "1 row with an empty answer" in line
+    assert "1 example skipped: cut off before the answer begins (raise train.seq_len)" in line
+    assert "1 example with an empty answer" in line
     assert "'id'" not in line
 
     pairs = [
@@ -249,7 +249,7 @@ def test_rows_that_are_not_learnt_are_counted(tmp_path, caplog):
     ]
     held_out = open_validation(write_jsonl(tmp_path / "b.jsonl", pairs))
     assert predictions(all_rows(held_out)) == [(97, 98), (98, 256)]
-    assert "1 row skipped: its label is false" in caplog.text
+    assert "1 example skipped: its label is false" in caplog.text
 
 
 def test_a_result_inside_the_assistants_turn_carries_no_loss(show):

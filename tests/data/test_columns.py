@@ -41,7 +41,7 @@ def test_a_context_comes_before_the_prompt_once(read):
 )
 def test_a_bad_answer_is_skipped_however_its_label_is_spelt(read, caplog, good, bad):
     assert read(ROW | {"completion": BAD, "Label": bad}, ROW | {"Label": good}) == [turn()]
-    assert "1 row skipped: its Label is false" in caplog.text
+    assert "1 example skipped: its Label is false" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["labels", "is_correct", "desirable", "reward", "score", "thumbs_up"])

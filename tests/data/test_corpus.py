@@ -112,8 +112,8 @@ def test_eval_path_takes_nothing_away_and_is_not_trained_on(tmp_path):
     ("overlong", "expected", "report"),
     [
         ("split", [(1, 2), (2, 3), (3, 4), (8, 9)], "1 document longer than train.seq_len=3, split"),
-        ("truncate", [(1, 2), (2, 3), (8, 9)], "1 row truncated"),
-        ("drop", [(8, 9)], "1 row skipped: longer"),
+        ("truncate", [(1, 2), (2, 3), (8, 9)], "1 example truncated"),
+        ("drop", [(8, 9)], "1 example skipped: longer"),
     ],
 )
 def test_overlong_documents(tmp_path, caplog, overlong, expected, report):

@@ -149,7 +149,7 @@ REFUSED = {
     "fake.parquet": (b"not parquet", r"Cannot read .*fake.parquet"),
     "book.csv": (zipped(GOOD), r"zip archive or a workbook"),
     "empty.jsonl": (b"", r"empty.jsonl is empty"),
-    "blank.jsonl": (b'{"text": ""}\n', r"no token to predict \(1 row skipped: empty\)"),
+    "blank.jsonl": (b'{"text": ""}\n', r"no token to predict \(1 example skipped: empty\)"),
     "a.docx": (b"", r"format of .*a.docx is unknown"),
     "huge.jsonl": (GOOD + b'{"text": "' + b"x" * 200_000 + b'"}\n', r"line 2: .* over the limit of 0.1 MB"),
     "huge.json": (b'[{"text": "' + b"x" * 200_000 + b'"}]', r"line 1: .* over the limit of 0.1 MB"),
@@ -181,4 +181,4 @@ def test_skipped_rows_are_counted_on_every_opening(tmp_path, caplog):
     for _ in ("cold", "warm"):
         caplog.clear()
         assert texts_of(tmp_path / "a.jsonl", skip_bad_rows=True) == ["fine"]
-        assert "2 rows skipped: empty; 1 row skipped: malformed" in caplog.text
+        assert "2 examples skipped: empty; 1 example skipped: malformed" in caplog.text

@@ -126,7 +126,7 @@ def test_a_run_goes_on_only_with_the_same_rows(tmp_path):
         opener(ROWS.shuffle(seed=0), eval_fraction=0.1).corpus(position).train.seek(3, position)
     with pytest.raises(UsageError, match=r"trains on a Dataset.*data.path=FILE data.eval_fraction=0.1"):
         opener(eval_fraction=0.1).corpus(position)
-    with pytest.raises(UsageError, match="held-out rows came from a Dataset"):
+    with pytest.raises(UsageError, match="validation data came from a Dataset"):
         opener(eval_fraction=0.1).validation(position)
     assert len(opener(eval_path=str(file)).validation(position)) > 0
 
@@ -136,7 +136,7 @@ def test_a_run_does_not_go_on_without_its_held_out_rows(tmp_path):
     position = opener(None, ROWS.select([3]), **keys).corpus().train.position(0)
     with pytest.raises(UsageError, match="is scored on a Dataset"):
         opener(**keys).corpus(position)
-    with pytest.raises(UsageError, match="held-out rows came from a Dataset"):
+    with pytest.raises(UsageError, match="validation data came from a Dataset"):
         opener(**keys).validation(position)
 
 
@@ -157,5 +157,5 @@ def _open_on_a_rank(world):
 
 def test_ranks_must_hold_the_same_rows():
     batches = steps(opener(ROWS.shuffle(seed=5)).corpus(), [1, 2])
-    refusals = [f"Rank 1 reads other {part}" for part in ("training", "held-out", "held-out")]
+    refusals = [f"Rank 1 reads other {part}" for part in ("training", "validation", "validation")]
     assert on_ranks(2, _open_on_a_rank, device="cpu") == [[batches, *refusals]] * 2

@@ -127,7 +127,7 @@ def test_a_file_that_changed_starts_over_with_a_warning(tmp_path, caplog):
     for documents in (DOCUMENTS["a"][:-1], DOCUMENTS["a"]):
         write_ids(tmp_path / "a.jsonl", documents)
         reader.take(2, {"a": 1})
-    assert "rows may come a second time" in caplog.text
+    assert "examples may come a second time" in caplog.text
 
 
 def test_a_row_length_that_cuts_documents_elsewhere_is_named_as_the_cause(folder, caplog):

@@ -28,7 +28,7 @@ REFUSED = {
     "optim.target=torch.optim.Adafactor": "Use mesh=ddp",
     "optim.target=torch.optim.LBFGS optim.weight_decay=0": "needs no closure",
     "optim.target=torch.optim.Rprop": "set optim.weight_decay=0",
-    "optim.target=torch.optim.SparseAdam optim.weight_decay=0": "fails in a trial",
+    "optim.target=torch.optim.SparseAdam optim.weight_decay=0": "fails in a self-test",
     "optim.target=torch.optim.SGD optim.args.momentom=0.9": "does not fit SGD.*momentom",
     "optim.target=torch.optim.SGD optim.args.nesterov=true": "Nesterov momentum requires",
     "optim.target=torch.optim.Sgd": "cannot be imported",

@@ -70,12 +70,12 @@ def test_a_pair_is_kept_or_skipped_whole(tmp_path, caplog, overlong):
     records = [ROW | {"rejected": "x" * 40}, ROW | {"rejected": " "}, ROW | {"prompt": "p" * 9}, ROW]
     rows, _ = rows_of(tmp_path, records, f"train.seq_len=16 data.packing=none data.overlong={overlong}", 2)
     assert shown(rows[1]) == [("2+2=4$", "=4$"), ("2+2=five$", "=five$")]
-    assert "1 row skipped: empty" in caplog.text
+    assert "1 example skipped: empty" in caplog.text
     if overlong == "truncate":
         assert shown(rows[0]) == [("2+2=4$", "=4$"), ("2+2xxxxxxx", "xxxxxxx")]
-        assert "1 row truncated" in caplog.text and "1 row skipped: cut off" in caplog.text
+        assert "1 example truncated" in caplog.text and "1 example skipped: cut off" in caplog.text
     else:
-        assert shown(rows[0]) == shown(rows[1]) and "2 rows skipped" in caplog.text
+        assert shown(rows[0]) == shown(rows[1]) and "2 examples skipped" in caplog.text
 
 
 @pytest.mark.parametrize("record", [ROW, ROW | {"text": "2+2 is four"}])
@@ -141,8 +141,8 @@ def test_pairs_with_the_same_tokens_on_both_sides_are_skipped_and_counted(tmp_pa
     records = [ROW | {"rejected": "=4"}, ROW | late, ROW | same, ROW]
     rows, _ = rows_of(tmp_path, records, "data.packing=none train.seq_len=64", count=2)
     assert [one.location.number for row in rows for one in row.documents] == [4] * 4
-    assert "2 rows skipped: both answers are the same" in caplog.text
-    assert "1 row skipped: its answers differ only beyond train.seq_len" in caplog.text
+    assert "2 examples skipped: both answers are the same" in caplog.text
+    assert "1 example skipped: its answers differ only beyond train.seq_len" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -172,5 +172,5 @@ def test_what_cannot_take_dpo_says_so():
         load_config(["objective.beta=0.5"])
     config = load_config(["objective=dpo", "data.packing=none"])
     spec = replace(build_spec(config, 257), no_packing_reason="It has attention of its own")
-    with pytest.raises(UsageError, match="two answers in a row"):
+    with pytest.raises(UsageError, match="two answers in a sequence"):
         check_techniques(spec, config, config.mesh.fit(1))

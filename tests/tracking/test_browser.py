@@ -64,8 +64,8 @@ def test_every_chart_is_drawn_and_the_page_fits_the_screen(browser, report, widt
         chart.locator("svg.main-svg").first.wait_for()
         assert 280 < chart.bounding_box()["width"] <= width
     assert page.evaluate("document.documentElement.scrollWidth") <= width and not faults
-    labels = page.locator("[data-quantity=activation_rms] .yaxislayer-above .ytick").all_text_contents()
-    assert labels == ["embed", MARKUP]
+    labels = page.locator("[data-quantity=activation_rms] .ytick").all_text_contents()
+    assert list(filter(None, labels)) == ["embed", MARKUP]
     assert MARKUP in page.locator(".blow-up").inner_text()
 
 

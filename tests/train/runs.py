@@ -27,7 +27,7 @@ def config_of(corpus, overrides):
 
 
 def attempt(function, *args):
-    with contextlib.redirect_stdout(io.StringIO()) as output:
+    with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
         try:
             value = function(*args)
         except LauncherError as error:

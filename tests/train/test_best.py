@@ -81,7 +81,7 @@ def test_an_average_is_the_mean_of_the_last_exports(runs, tmp_path, name):
 
 def test_without_held_out_rows_the_keys_are_refused(tmp_path):
     (outcome,) = train([], f"run.dir={tmp_path} data.eval_fraction=0 checkpointing.keep_best=true")
-    assert "nothing is held out" in str(outcome.value)
+    assert "no validation data" in str(outcome.value)
 
 
 def test_an_export_scores_what_its_run_scored(runs, corpus, tmp_path):

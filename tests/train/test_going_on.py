@@ -15,7 +15,7 @@ from tests.train.test_resume import column
 
 
 def advice(outcome):
-    return outcome.output.rpartition("To go on: python -m launcher ")[2].strip()
+    return outcome.output.rpartition("To resume: python -m launcher ")[2].strip()
 
 
 def _story(world, corpus, root):

@@ -132,5 +132,8 @@ def test_runs_by_epochs_and_tokens(corpus, tmp_path):
     assert seen["stream"].value.step == 3 and "epoch" not in training_rows(tmp_path / "stream")[-1]
 
     assert [name for name in seen if "makes only" in seen[name].output] == ["few"]
-    assert "train.epochs=3 makes only 4 steps, since the data fill 5 rows of 32 tokens" in seen["few"].output
+    assert (
+        "train.epochs=3 makes only 4 steps, since the data fill 5 sequences of 32 tokens"
+        in seen["few"].output
+    )
     assert seen["cured"].value.step >= 20

@@ -89,8 +89,8 @@ def test_the_optimizer_and_the_counts_go_on_and_each_boundary_is_kept(runs):
     progress = Checkpoint.read(run.checkpoint(12)).progress
     assert [(phase.rows, phase.tokens) for phase in progress.phases] == [(18, 18 * 32), (36, 36 * 32)]
     assert progress.rows == 54
-    assert "from step 3, 5 rows" in outcomes[0].output
-    assert "train.jsonl goes on after its 18 rows" in outcomes[4].output
+    assert "from step 3, 5 sequences" in outcomes[0].output
+    assert "train.jsonl resumes after 18 sequences" in outcomes[4].output
     assert "Phase 3: steps 10 to 12, 1,152 tokens" in outcomes[5].output
     assert list(evaluations(run.path, "eval_loss/digits")) == [8, 9, 10, 12]
 

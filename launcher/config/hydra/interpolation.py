@@ -16,7 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
 
 from launcher.common.errors import Unfinished, UsageError, first_line
-from launcher.common.messages import say
+from launcher.common.messages import warn
 from launcher.common.redaction import HIDDEN, remember
 from launcher.config.hydra.limits import MAX_DEPTH
 from launcher.config.keys import Trait, traits
@@ -189,7 +189,7 @@ def check_secrets_restored(config: Config, *, training: bool) -> None:
                 continue
             if training and Trait.QUIET not in traits(key):
                 raise UsageError(problem)
-            say(f"Note: {problem}")
+            warn(problem)
 
 
 @contextmanager

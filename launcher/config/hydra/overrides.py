@@ -60,7 +60,7 @@ def parse_override(argument: str | Override, *, sweeping: bool = False) -> Overr
         return argument
     key, equals, value = argument.partition("=")
     if not equals and not key.startswith("~"):
-        raise UsageError(f"{argument!r} is not a verb, a YAML file or key=value; see --help.")
+        raise UsageError(f"{argument!r} is not a subcommand, a YAML file or key=value; see --help.")
     if key == "logger" and value.startswith("["):  # as a group, the last of the options would win
         argument = f"logger.name={value}"
     if equals and takes_text(key.lstrip("+")) and not _is_syntax(value, sweeping):

@@ -284,7 +284,7 @@ class ChatTemplate:
             line = error.lineno - ADDED_LINES
             raise UsageError(
                 f"The chat template is not valid Jinja: {error.message} (line {line}) "
-                "Mend it, or name another with data.chat_template."
+                "Fix it, or name another with data.chat_template."
             ) from None
         except Exception as error:  # a template is a program, and can raise anything
             refuse_if_over_limit(error)

@@ -119,7 +119,7 @@ class CachedSampler:
                 "The unseen rest of this epoch lies in pieces of %d tokens on average, so its %s teach "
                 "little of a longer context. To begin the next epoch instead, add data.repack=false.",
                 piece,
-                counted(len(self._first), "row"),
+                counted(len(self._first), "sequence"),
             )
 
 
@@ -229,7 +229,7 @@ class Batches:
             bookmark = next((mark for mark in self._resting if mark.content == sampler.content), None)
             if bookmark:
                 stored.check_same_order(bookmark, now["settings"])
-                log.info("%s goes on after its %s", name, counted(bookmark.index, "row"))
+                log.info("%s resumes after %s", name, counted(bookmark.index, "sequence"))
                 self._resting.remove(bookmark)
                 start = Start(bookmark.order, bookmark.index)
                 sampler.restore(bookmark.cursor, self._key(start.order))

@@ -79,7 +79,7 @@ class History:
                 continue
             earlier = replace(config, **split)
             if content(earlier) in self.contents:
-                log.info("%s keeps the held-out part that it began with, so as to keep its place", name)
+                log.info("%s keeps the validation split that it began with, so as to keep its place", name)
                 return earlier
         return config
 
@@ -166,7 +166,7 @@ def _file_name(source: dict[str, Any]) -> str:
 
 
 def needs_a_phase(change: str) -> UsageError:
-    return _refusal(change, f"go on in a new phase with train.new_phase=true, or {_NEW_RUN}")
+    return _refusal(change, f"continue in a new phase with train.new_phase=true, or {_NEW_RUN}")
 
 
 def check_same_order(bookmark: Bookmark, settings: dict[str, Any]) -> None:
@@ -191,7 +191,9 @@ def warn_of_lost_place(stored: Position, source: dict[str, Any], key: str, seq_l
         lengths = _was("train.seq_len", stored["seq_len"], seq_len)
         cause = f"{lengths}, which can change the tokens under data.overlong={overlong}. {cause}"
     log.warning(
-        "%s, so %s starts from its beginning, and rows may come a second time.", cause, path or "the source"
+        "%s, so %s starts from its beginning, and examples may come a second time.",
+        cause,
+        path or "the source",
     )
 
 
@@ -217,4 +219,4 @@ def _was(what: str, old: object, new: object) -> str:
 
 
 def _refusal(change: str, fix: str = f"or {_NEW_RUN}") -> UsageError:
-    return UsageError(f"{change}, so the run cannot go on with the same batches. Restore it, {fix}.")
+    return UsageError(f"{change}, so the run cannot continue with the same batches. Restore it, {fix}.")

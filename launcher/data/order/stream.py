@@ -334,7 +334,7 @@ class StreamSampler:
 
     def _report(self) -> None:
         if self._stats.notes:
-            log.warning("%s, as far as it was read: %s", self._source.name, self._stats.summary())
+            self._stats.report(f"{self._source.name}, as far as it was read")
             self._stats.notes.clear()
 
 

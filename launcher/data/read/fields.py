@@ -76,7 +76,7 @@ def _values(value: Any, record_format: RecordFormat) -> list[Any]:
     if isinstance(value, str) and record_format.kind == "text":
         return [value]
     if not isinstance(value, dict):
-        raise BadRecord(f"it is {sample(value)}, not a row with the field {record_format.fields[0]!r}")
+        raise BadRecord(f"it is {sample(value)}, not a record with the field {record_format.fields[0]!r}")
     values = []
     for name in record_format.fields:
         key = find_field(value, name)
@@ -273,8 +273,8 @@ def detect_pairs(record: Record, config: DataConfig) -> RecordFormat:
     found = f"the fields are {', '.join(map(repr, fields))}" if fields else "this is plain text"
     raise UsageError(
         f"{record.place}: objective=dpo reads 'prompt', 'chosen' and 'rejected', and {found}. Name your "
-        "columns with data.columns.NAME=chosen and data.columns.NAME=rejected, or train on these rows with "
-        "objective=lm."
+        "columns with data.columns.NAME=chosen and data.columns.NAME=rejected, or train on these "
+        "examples with objective=lm."
     )
 
 

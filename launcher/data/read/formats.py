@@ -156,7 +156,7 @@ def read_json_values(text: Text) -> Iterator[Record]:
         try:
             value, end = _JSON.raw_decode(buffer, at)
         except RecursionError:  # where it ends is unknown, so it cannot be skipped
-            raise UsageError(f"{text.origin.at(line)}: {too_deep()}. Mend the file.") from None
+            raise UsageError(f"{text.origin.at(line)}: {too_deep()}. Fix the file.") from None
         except json.JSONDecodeError as error:
             # Only a string is longer than this, so a fault further from the end is not for want of text.
             certain = len(buffer) - error.pos > 64 and not error.msg.startswith("Unterminated")
@@ -169,7 +169,7 @@ def read_json_values(text: Text) -> Iterator[Record]:
                 return
             place = text.origin.at(line + buffer.count("\n", at, error.pos))
             reason = "the array is never closed" if at == len(buffer) else error.msg
-            raise UsageError(f"{place}: this is not JSON ({reason}). Mend the file.") from None
+            raise UsageError(f"{place}: this is not JSON ({reason}). Fix the file.") from None
         text.check_size(end - at, line)
         yield Record(_within_limit(value, buffer[at:end]), text.origin, line)
         line, at = line + buffer.count("\n", at, end), end

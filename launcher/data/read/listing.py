@@ -86,7 +86,7 @@ class Listing:
             if self.key == "data.eval_path":
                 fix = f"To score another, name it: data.eval_path={others[0]}."
             elif not used:
-                fix += f" To score the held-out one, set data.eval_path={self.path}."
+                fix += f" To use one for validation, set data.eval_path={self.path}."
             log.warning("%s has splits, and the others are left out: %s. %s", name, _some(others), fix)
 
 
@@ -257,7 +257,7 @@ def _of_one_split(files: list[Path], splits: dict[Path, Split], path: str, key: 
         return by_split["train"]
     if len(set(splits.values())) > 1:
         raise UsageError(
-            f"{key}={path} has held-out splits and no training split. Name what to train on, "
+            f"{key}={path} has validation splits and no training split. Name what to train on, "
             f"as in {key}={files[0]}."
         )
     return files

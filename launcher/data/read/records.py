@@ -67,7 +67,7 @@ class Record:
 
     def refusal(self, fault: object) -> UsageError:
         return UsageError(
-            f"{self.place}: {fault}. Mend it, or pass over such rows with data.skip_bad_rows=true."
+            f"{self.place}: {fault}. Fix it, or skip such records with data.skip_bad_rows=true."
         )
 
 

@@ -98,8 +98,8 @@ def first_record(source: Source, config: DataConfig) -> Record:
             continue
         if isinstance(record.value, BadRecord):
             raise record.refusal(record.value)
-        raise record.refusal("this is not a row of named fields")
-    raise UsageError(f"{source.name} is empty; name data that has at least one row.")
+        raise record.refusal("this is not a record of named fields")
+    raise UsageError(f"{source.name} is empty; name data that has at least one example.")
 
 
 class Stdlib:
@@ -296,13 +296,13 @@ def naming_given(data: DataConfig, dataset: "Dataset | None", eval_dataset: "Dat
         if data.streaming:
             raise UsageError("A `dataset` is tokenised once into the cache; set data.streaming=false.")
         if data.eval_split and not data.eval_path:
-            raise UsageError("A `dataset` has no splits; pass the held-out split as `eval_dataset`.")
+            raise UsageError("A `dataset` has no splits; pass the validation split as `eval_dataset`.")
         source = "files" if data.source == "stdlib" else data.source  # stdlib takes no path
         data = replace(data, source=source, path=TRAIN_NAME)
     if eval_dataset is not None:
         if data.eval_path or data.eval_split:
             raise UsageError(
-                "Both `eval_dataset` and the config name the held-out data; "
+                "Both `eval_dataset` and the config name the validation data; "
                 "leave out data.eval_path and data.eval_split."
             )
         data = replace(data, eval_path=EVAL_NAME)
@@ -314,13 +314,13 @@ def check_resume(position: dict[str, Any], data: DataConfig) -> None:
     stored = position["sources"][0]["keys"]
     if stored["path"] == TRAIN_NAME and data.source == "stdlib":
         raise UsageError(
-            "This run trains on a Dataset, which a run directory does not store. Go on from Python, with "
-            "`Trainer(config, dataset=...)`, or name a file of the same rows: "
+            "This run trains on a Dataset, which a run directory does not store. Resume from Python, with "
+            "`Trainer(config, dataset=...)`, or name a file of the same examples: "
             f"data=files data.path=FILE data.eval_fraction={stored['eval_fraction']}."
         )
     if stored["eval_path"] == EVAL_NAME and not (data.eval_path or data.eval_split):
         raise UsageError(
-            "This run is scored on a Dataset, which a run directory does not store. Go on from Python, with "
+            "This run is scored on a Dataset, which a run directory does not store. Resume from Python, with "
             "`Trainer(config, eval_dataset=...)`, or name a file with data.eval_path=FILE."
         )
 
@@ -331,8 +331,8 @@ def check_evaluation(position: dict[str, Any], data: DataConfig) -> None:
     lacks_train = stored["path"] == TRAIN_NAME and data.source == "stdlib"
     if (lacks_train or stored["eval_path"] == EVAL_NAME) and not (data.eval_path or data.eval_split):
         raise UsageError(
-            "This run's held-out rows came from a Dataset, which a run directory does not store. "
-            "Save rows to score, as with `dataset.to_json(FILE)`, and add data.eval_path=FILE."
+            "This run's validation data came from a Dataset, which a run directory does not store. "
+            "Save the examples to score, as with `dataset.to_json(FILE)`, and add data.eval_path=FILE."
         )
 
 
@@ -356,6 +356,6 @@ def _check_dataset(argument: str, dataset: Any) -> None:
         )
     if dataset.format["type"] == "custom":
         raise UsageError(
-            f"`{argument}` has a transform, which could give other rows on each rank and start. "
+            f"`{argument}` has a transform, which could give other examples on each rank and launch. "
             "Apply it once, with `.with_format(None).map(transform, batched=True)`."
         )

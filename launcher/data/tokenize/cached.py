@@ -115,14 +115,13 @@ def tokenise(
     facts = json.loads((entry.folder / FACTS_FILE).read_text())
     content = facts.pop("content")
     stats = EncodeStats.from_json(facts)
-    if stats.notes:
-        log.warning("%s: %s", source.name, stats.summary())
+    stats.report(source.name)
 
     @memoised
     def open_trace() -> Trace:
         marked = entry.folder
         if not ((marked / MARKS_FILE).exists() and entry.is_sound(MARKS_FILE)):
-            log.warning("The cached tokens of %s lack their lines, so it is read once more", source.name)
+            log.info("The cached tokens of %s lack their lines, so it is read once more", source.name)
             marked = cache.folder("places", [PLACES_VERSION, key], mark)
         return read_trace(marked, origin_names(source))
 
@@ -350,7 +349,7 @@ def _on_workers(
         yield from finish(0)
     except BrokenExecutor:
         raise RunError(
-            "A tokenising process was killed, perhaps for want of memory. The same command goes on from "
+            "A tokenising process was killed, perhaps for want of memory. The same command resumes from "
             "here; LOKY_MAX_CPU_COUNT=N starts fewer processes."
         ) from None
     finally:

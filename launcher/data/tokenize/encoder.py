@@ -1,5 +1,7 @@
 """Encoding records as documents: their tokens, their labels, and counts of what was skipped."""
 
+import logging
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -30,6 +32,9 @@ TRUNCATED = "truncated: longer than train.seq_len"
 _ONE_FOR_EACH_ANSWER = (
     "made into several examples, since the chat template keeps an answer's reasoning only until the next turn"
 )
+_EXPECTED = re.compile(rf"skipped: (empty|its .* is (false.*|0))|{re.escape(_ONE_FOR_EACH_ANSWER)}")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -55,15 +60,21 @@ class EncodeStats:
     def summary(self) -> str:
         """Return the most frequent notes as one line."""
         notes = sorted(self.notes.items(), key=lambda item: (-item[1], item[0]))
-        parts = [f"{counted(count, 'row')} {note}" for note, count in notes[:_MOST]]
+        parts = [f"{counted(count, 'example')} {note}" for note, count in notes[:_MOST]]
         if len(notes) > len(parts):
             parts.append(f"and {counted(len(notes) - len(parts), 'other note')}")
         return "; ".join(parts)
 
+    def report(self, title: str) -> None:
+        """Log the notes, if any. They are a warning unless all are what the data ask for."""
+        if self.notes:
+            is_expected = all(_EXPECTED.fullmatch(note) for note in self.notes)
+            log.log(logging.INFO if is_expected else logging.WARNING, "%s: %s", title, self.summary())
+
     def check_labelled(self, source: str) -> None:
         if not self.labelled:
             raise UsageError(
-                f"{source} has no token to predict ({self.summary() or 'no row has a label'}). "
+                f"{source} has no token to predict ({self.summary() or 'no example has a label'}). "
                 "Check the file, the field names and train.seq_len."
             )
 

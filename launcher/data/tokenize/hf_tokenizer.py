@@ -201,7 +201,7 @@ class HfTokenizer:
             raise UsageError(f"{self._name} holds no tokenizer. {fix}")
         if not hasattr(inner, "backend_tokenizer"):
             raise UsageError(
-                f"The tokenizer {self._name} has no tokenizer.json form. Train on input_ids rows."
+                f"The tokenizer {self._name} has no tokenizer.json form. Train on input_ids instead."
             )
         tokens = self._changes.special_tokens
         if tokens:

@@ -101,8 +101,7 @@ def map_tokens(
         tokenised = _shortened(tokenised, data.overlong, seq_len, cache)
     stats.labelled = len(tokenised.documents) - len(tokenised.documents.starts)
     stats.check_labelled(name)
-    if stats.notes:
-        log.warning("%s: %s", name, stats.summary())
+    stats.report(name)
     return tokenised
 
 
@@ -147,7 +146,8 @@ def _write_scan(file: TokenFile, end_id: int | None, copy: Download | None, fold
             if file.dtype.kind == "i" and chunk.min() < 0:
                 raise UsageError(
                     f"{file.path}, token {at + chunk.argmin()}: the id {chunk.min()} is outside every "
-                    "vocabulary. A token file has no labels and no padding; for those, use input_ids rows."
+                    "vocabulary. A token file has no labels and no padding; for those, use "
+                    "records with input_ids."
                 )
             if chunk.max() > facts["top_id"]:
                 facts = {"top_id": int(chunk.max()), "top_at": at + int(chunk.argmax())}

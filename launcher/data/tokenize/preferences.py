@@ -38,7 +38,9 @@ Half = str | list[Message]  # a prompt or an answer
 
 _IDENTICAL = "both answers are the same"
 _IDENTICAL_ONCE_CUT = "skipped: its answers differ only beyond train.seq_len (raise it)"
-_CANNOT_SPLIT = "skipped: a pair cannot be split over rows (raise train.seq_len, or data.overlong=truncate)"
+_CANNOT_SPLIT = (
+    "skipped: a pair cannot be split over sequences (raise train.seq_len, or data.overlong=truncate)"
+)
 
 
 class PreferenceEncoder(Encoder):

@@ -105,7 +105,7 @@ def _fields_of(record: Record) -> dict[str, Any]:
     if isinstance(fields, str):
         return {"prompt": fields}
     if not isinstance(fields, dict):
-        raise BadRecord(f"it is {sample(fields)}, not a text or a row of named fields")
+        raise BadRecord(f"it is {sample(fields)}, not a text or a record of named fields")
     return fields
 
 
