@@ -1,4 +1,4 @@
-"""Print the cases that docs/plan.md sums up: the memory that `plan` predicts, against real runs on the CPU.
+"""Print the cases that docs/cluster.md sums up: the memory that `plan` predicts, against real runs on the CPU.
 
 python -m scripts.measure_memory
 """

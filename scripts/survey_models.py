@@ -3,7 +3,7 @@
     python scripts/survey_models.py RESULTS.jsonl [TYPE ...] [--seconds 60] [--jobs 1]
 
 Each type goes through what a run does before it loads weights, in a process of its own. Types that
-RESULTS.jsonl already has are not tried again. It ends by printing the tables of docs/models.md.
+RESULTS.jsonl already has are not tried again. It ends by printing the figures of docs/models.md.
 """
 
 import argparse

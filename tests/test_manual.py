@@ -1,6 +1,7 @@
 """The keys, presets and messages that the manual names are real."""
 
 import ast
+import inspect
 import re
 from dataclasses import fields
 from importlib.resources import files
@@ -12,7 +13,8 @@ from launcher.config.parse import literal_values, schema_keys
 from launcher.config.reference import all_keys, groups
 from tests.support import ROOT
 
-FILES = {"train.log", "model.py", "train.py"}
+FILES = {"train.log", "model.py", "train.py", "sweep.json", "model.stream", "model.NAME"}
+OTHER_PAGES = {"coming-from.md", "keys.md", "architecture.md"}
 
 
 def read(name):
@@ -24,8 +26,12 @@ def quoted(text):
 
 
 def column(title):
-    head, _, *rows = (line.split("|") for line in read("coming-from.md").splitlines() if line.startswith("|"))
-    return " ".join(row[[cell.strip() for cell in head].index(title)] for row in rows)
+    cells = []
+    for table in re.findall(r"(?m)(?:^\|.*\n)+", read("coming-from.md")):
+        head, _, *rows = ([cell.strip() for cell in line.split("|")] for line in table.splitlines())
+        if title in head:
+            cells += [row[head.index(title)] for row in rows]
+    return " ".join(cells)
 
 
 def coming_from():
@@ -36,11 +42,11 @@ def meanings():
     return " ".join([*(key.meaning for key in all_keys().values()), *(g.summary for g in groups().values())])
 
 
-@pytest.mark.parametrize(
-    "text",
-    [coming_from, meanings, lambda: read("troubleshooting.md"), lambda: read("configuration.md")],
-    ids=["coming-from", "keys", "troubleshooting", "configuration"],
-)
+def manual():
+    return " ".join(read(page.name) for page in (ROOT / "docs").glob("*.md") if page.name not in OTHER_PAGES)
+
+
+@pytest.mark.parametrize("text", [coming_from, meanings, manual])
 def test_our_keys_and_presets_exist(text):
     keys, options, checked = schema_keys(), Composer().options, 0
     for word in " ".join(quoted(text())).split():
@@ -63,6 +69,14 @@ def test_the_words_of_transformers_and_accelerate_are_theirs():
     parser = (files("accelerate") / "commands/launch.py").read_text(encoding="utf-8")
     flags = [word for word in quoted(column("Accelerate")) if word.startswith("--")]
     assert flags and not [flag for flag in flags if f'"{flag}"' not in parser]
+
+
+def test_the_words_of_trl_are_its_own():
+    import trl
+
+    theirs = {field.name for kind in (trl.SFTConfig, trl.DPOConfig, trl.GRPOConfig) for field in fields(kind)}
+    theirs |= set(inspect.signature(trl.GRPOTrainer).parameters)
+    assert quoted(column("trl")) and set(quoted(column("trl"))) <= theirs
 
 
 def test_the_messages_of_troubleshooting_are_in_the_code():

@@ -1,1 +1,1 @@
-"""Check meshlaunch on this machine's GPUs, in stages that each write a report. See docs/gpu-check.md."""
+"""Check meshlaunch on this machine's GPUs, in stages that each write a report. See docs/cluster.md."""

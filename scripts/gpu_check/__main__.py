@@ -13,7 +13,7 @@ DEFAULT_STAGES = STAGES[:4]
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        "scripts/gpu-check", description="Check meshlaunch on this machine's GPUs. See docs/gpu-check.md."
+        "scripts/gpu-check", description="Check meshlaunch on this machine's GPUs. See docs/cluster.md."
     )
     parser.add_argument(
         "stages", nargs="*", metavar="STAGE", help=f"{', '.join(STAGES)} (default: the first four)"
