@@ -1,4 +1,5 @@
-"""Print the cases that docs/cluster.md sums up: the memory that `plan` predicts, against real runs on the CPU.
+"""Print the cases that docs/cluster.md sums up: the memory that `plan` predicts, against real runs on the
+CPU.
 
 python -m scripts.measure_memory
 """

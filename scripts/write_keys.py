@@ -25,7 +25,8 @@ follows in brackets.
 
 A key with nothing under "on a resume" may change when a run is resumed. The exceptions are the data and the
 source of the model, which a resume [judges by their content](checkpoints.md#what-a-resume-guarantees).
-`train.new_phase=true` begins [a new phase](pretraining.md#how-phases-work), in which the data may change too."""
+`train.new_phase=true` begins [a new phase](pretraining.md#how-phases-work), in which the data may change
+too."""
 
 
 def page() -> str:

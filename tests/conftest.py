@@ -34,6 +34,13 @@ def no_gpus(monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
+@pytest.fixture
+def caplog(caplog):
+    """Only warnings, whatever level a library has given the root logger in an earlier test."""
+    caplog.set_level("WARNING")
+    return caplog
+
+
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     """Overrides for a small file of documents of many lengths."""

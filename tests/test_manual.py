@@ -13,7 +13,17 @@ from launcher.config.parse import literal_values, schema_keys
 from launcher.config.reference import all_keys, groups
 from tests.support import ROOT
 
-FILES = {"train.log", "model.py", "train.py", "sweep.json", "model.stream", "model.NAME"}
+FILES = {
+    "train.log",
+    "train.jsonl",
+    "train.csv",
+    "train.parquet",
+    "model.py",
+    "train.py",
+    "sweep.json",
+    "model.stream",
+    "model.NAME",
+}
 OTHER_PAGES = {"coming-from.md", "keys.md", "architecture.md"}
 
 
@@ -51,7 +61,9 @@ def test_our_keys_and_presets_exist(text):
     keys, options, checked = schema_keys(), Composer().options, 0
     for word in " ".join(quoted(text())).split():
         name, _, value = word.strip("'\"~").partition("=")
-        if name in options and value.islower():
+        if (
+            name in options and value.isidentifier() and value.islower() and value != "nightly"
+        ):  # a user's own
             assert value in options[name], word
         elif re.fullmatch(r"\w+(\.\w+)+", name) and name.split(".")[0] in groups() and name not in FILES:
             key = ".".join(name.split(".")[:2])  # a mapping's own keys are the user's

@@ -108,11 +108,13 @@ def commands_that_are_not_run():
         for block in blocks(page, "bash"):
             for command in block.commands:
                 arguments = shlex.split(command.partition("-m launcher ")[2], comments=True)
-                if arguments and all("=" in one and not one.startswith(("resume", "hydra")) for one in arguments):
+                if arguments and all(
+                    "=" in one and not one.startswith(("resume", "hydra")) for one in arguments
+                ):
                     yield pytest.param(arguments, id=page.stem)
 
 
-@pytest.mark.parametrize("arguments", commands_that_are_not_run())
+@pytest.mark.parametrize("arguments", list(commands_that_are_not_run()))
 def test_the_commands_that_need_a_cluster_or_the_network_have_valid_keys(arguments):
     keys, groups = schema_keys(), Composer().options
     for name, _, value in (one.partition("=") for one in arguments):

@@ -356,7 +356,7 @@ class DatasetBuilder:
         if part.tokenised.documents.are_prompts:
             _announce(part, counted(sampler.epoch_size, "prompt"))
         else:
-            _announce(part, f"{tokens:,} tokens in {sampler.epoch_size:,} sequences")
+            _announce(part, f"{tokens:,} tokens in {counted(sampler.epoch_size, 'sequence')}")
         return sampler
 
     def _report_split_examples(self, part: _CachedPart) -> None:

@@ -229,7 +229,8 @@ class Projection:
     def softmax(self, chunk: Tensor, rows: slice, gains: Tensor | None) -> tuple[Tensor, Tensor, Any]:
         """Return a chunk's logprob, its logsumexp, and with `gains` its gradient, which may overwrite it."""
         options = self.options
-        softmax: Any = _compiled_softmax if options.compile else _softmax
+        # A single token would get a graph of its own.
+        softmax: Any = _compiled_softmax if options.compile and len(chunk) > 1 else _softmax
         return softmax(
             chunk, self.labels[rows], gains, self.size, self.group, options.logit_scale, options.softcap
         )

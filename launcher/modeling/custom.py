@@ -1,4 +1,4 @@
-"""Specs for a user's models: any module, or a subclass of the built-in decoder. See docs/models.md."""
+"""Specs for a user's models: any module, or a subclass of the built-in decoder. See docs/extending.md."""
 
 import inspect
 from collections import Counter

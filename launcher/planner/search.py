@@ -112,7 +112,7 @@ class Planner:
         self.spec = spec_without_data(config)
         check_techniques(self.spec, config, MeshShape())
         self.traces, self.partition = BlockTraces(self.spec, config, cluster), Partition(self.spec, config)
-        teacher = open_teacher(config)
+        teacher = open_teacher(config, shapes_only=True)
         self.teacher = TeacherCosts(teacher) if teacher else None
         if teacher:
             self.traces.flops = teacher.added_to(self.traces.flops)

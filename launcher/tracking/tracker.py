@@ -91,7 +91,8 @@ class Tracker:
             self.console.advance()
         skipped, cause = result.pop("skipped"), result.pop("skipped_for")
         if skipped:
-            level = logging.WARNING if progress.skipped_in_a_row else logging.INFO  # else it is by design
+            is_overflow = not cause and not progress.skipped_in_a_row  # of fp16's loss scale, which is normal
+            level = logging.INFO if is_overflow or step in self.config.train.skip_steps else logging.WARNING
             log.log(level, "Step %d is skipped: %s.", step, cause or _what_is_not_finite(progress))
         note_worst(progress, result)
         if not (step == 1 or leaving or step % self.config.log.every == 0):

@@ -31,8 +31,13 @@ from launcher.train.vocabulary import first_different_token
 _TOKENIZER_KEYS = ("tokenizer", "chat_template", "template_args", "eos_token", "special_tokens")
 
 
-def open_teacher(config: Config, world: World | None = None, build: Build = build_spec) -> Teacher | None:
-    """Return the config's teacher, if it has one. Its weights are not read yet. Collective."""
+def open_teacher(
+    config: Config, world: World | None = None, build: Build = build_spec, *, shapes_only: bool = False
+) -> Teacher | None:
+    """Return the config's teacher, if it has one. Its weights are not read yet. Collective.
+
+    With `shapes_only` they never will be, so a published model's are not fetched.
+    """
     keys, checkpoint = config.teacher, None
     if not keys.path:
         return None
@@ -40,7 +45,7 @@ def open_teacher(config: Config, world: World | None = None, build: Build = buil
         path = world.run_on_rank0(partial(model_path, keys.path)) if world else model_path(keys.path)
         if path:
             model = ModelConfig("hf", path, revision=keys.revision, pins=config.model.pins)
-            model = replace(model, trust_remote_code=keys.trust_remote_code)
+            model = replace(model, trust_remote_code=keys.trust_remote_code, pretrained=not shapes_only)
             own = with_model_settings(_as_frozen(config, model, DataConfig()), world)
         else:
             checkpoint = find_checkpoint(keys.path, world)

@@ -63,6 +63,7 @@ def compare(config: Config, mesh: Mesh) -> Comparison:
     routing = None
     if model.balancer and model.dtype != torch.float32 and mesh.world.size == 1:
         routing = SameRouting(model.balancer)
+        model.batcher.is_fixed = True  # so that both take the tokens in the same order
     graphs_before = counters["stats"]["unique_graphs"]
     batch = model.batcher.cut(part_of(rows, model.batcher.rows), mesh.world.host_group)
     loss, _, _ = TrainStep(model, config).forward_backward(batch, step=1)

@@ -19,10 +19,11 @@ from tests.support import QUICK, ROOT, command, launch, result, training_rows
 pytestmark = pytest.mark.usefixtures("no_gpus")
 
 
-def test_help_names_the_verbs_and_the_options():
+def test_help_names_the_subcommands_and_the_options():
     output = launch("--help")
     assert all(
-        word in output for word in ("report DIR", "generate RUN_OR_MODEL", "hsdp_cp", "activation checkpoint")
+        word in output
+        for word in ("launcher report runs", "launcher generate runs", "hsdp_cp", "activation checkpoint")
     )
 
 

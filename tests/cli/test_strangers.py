@@ -33,10 +33,10 @@ def test_only_what_the_user_names_is_imported_from_the_current_folder(folder, co
         Path(f"{name}.py").write_text(TRAP)
     Path("beside.py").write_text("VALUE = 7\n")
     Path("mine.py").write_text(
-        "from launcher.config import schema\n"
+        "from launcher.config import model\n"
         "def note(loop, result):\n"
         "    import beside\n"
-        '    exec(\'find_spec("optional_package") and __import__("optional_package")\', vars(schema))\n'
+        '    exec(\'find_spec("optional_package") and __import__("optional_package")\', vars(model))\n'
         "    loop.log(value=beside.VALUE)\n"
     )
     words = [*QUICK, *corpus, "train.steps=1", "callbacks=[mine.note]", "run.device=cpu"]

@@ -51,7 +51,7 @@ def documents(path, dpo=False, **keys):
     if dpo:
         config = replace(config, objective=ObjectiveConfig(name="dpo"))
     (size,) = DatasetBuilder(config, None, ReaderGroup()).corpus().sizes
-    text = re.sub(r"\n\n=== row.*", "", preview(config, size.sequences)).replace("<|endoftext|>", "$")
+    text = re.sub(r"\n\n=== sequence.*", "", preview(config, size.sequences)).replace("<|endoftext|>", "$")
     return re.split(r"\n--- document \d+\n", text)[1:]
 
 

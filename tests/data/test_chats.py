@@ -242,6 +242,7 @@ def test_rows_that_are_not_learnt_are_counted(tmp_path, caplog):
     assert "1 example skipped: cut off before the answer begins (raise train.seq_len)" in line
     assert "1 example with an empty answer" in line
     assert "'id'" not in line
+    caplog.set_level("INFO", "launcher")
 
     pairs = [
         {"prompt": "a", "completion": "b", "label": True},

@@ -40,6 +40,7 @@ def test_a_context_comes_before_the_prompt_once(read):
     [(1, 0), (1.0, 0.0), ("1", "0"), ("TRUE", "False"), ("yes", "no"), (1, -1), ("good", "bad")],
 )
 def test_a_bad_answer_is_skipped_however_its_label_is_spelt(read, caplog, good, bad):
+    caplog.set_level("INFO", "launcher")
     assert read(ROW | {"completion": BAD, "Label": bad}, ROW | {"Label": good}) == [turn()]
     assert "1 example skipped: its Label is false" in caplog.text
 

@@ -8,6 +8,7 @@ import resource
 import shutil
 import struct
 from itertools import accumulate, chain, pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -186,10 +187,9 @@ def test_more_files_than_may_be_open(tmp_path, monkeypatch):
     monkeypatch.setattr(mapped, "_MAPPED_AT_ONCE", 4)
     for number in range(100):
         np.save(tmp_path / f"{number:03}.npy", [number, number])
-    with (tmp_path / "000.npy").open() as file:
-        lowest_free = file.fileno()
+    already_open = len(list(Path("/proc/self/fd").iterdir()))
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (lowest_free + 60, limits[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (already_open + 60, limits[1]))
     try:
         batch = open_data(tmp_path, seq_len=200).train.batch(1, range(1))
     finally:

@@ -338,7 +338,7 @@ def test_tasks_are_scored_during_training_and_change_nothing(corpus, folder, tmp
     later = launcher.evaluate(
         RunDirectory(tmp_path / "tp").checkpoint(4), ["run.trust_code=true", "run.nproc=1"]
     )
-    assert split[1].metrics() == piped[1].metrics() == pytest.approx(of_tasks(later))
+    assert of_tasks(split[1].metrics()) == of_tasks(piped[1].metrics()) == pytest.approx(of_tasks(later))
 
     answers, other = (
         read_records(tmp_path / name / "task_answers" / split[1].answers) for name in ("tp", "pp")

@@ -126,7 +126,7 @@ def test_an_own_model_exports_from_any_folder_with_consent(ranks, root, tmp_path
 
 def test_the_examples_of_the_api_run(ranks):
     assert "After step 5 the embedding's norm is" in ranks[0]["callbacks"]
-    losses = [float(line.split()[-1]) for line in ranks[0]["loop"].splitlines()]
+    losses = [float(line.split()[-1]) for line in ranks[0]["loop"].splitlines() if "loss" in line]
     assert losses[-1] < losses[0] / 2
 
 

@@ -34,4 +34,5 @@ def test_predicted_memory_is_within_a_tenth_of_the_measured_peak(tmp_path):
     settings = [*SETTINGS, teacher, f"{teacher} train.micro_batch=1 model.dim=32 model.ffn_dim=32"]
     found = compare(2, [f"{SMALL} {setting}" for setting in settings])
     ratios = {setting: predicted / real for setting, (predicted, real) in zip(settings, found, strict=True)}
+    assert 1 < ratios.pop(settings.pop()) < 1.15  # mostly the teacher, whose pass is counted from above
     assert ratios == pytest.approx(dict.fromkeys(settings, 1), abs=0.1)

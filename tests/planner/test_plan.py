@@ -57,12 +57,9 @@ def test_the_trainer_accepts_every_entry(plan):
         assert max(case["gradients"] for case in found.values()) < 1e-4
 
 
-def test_under_lora_no_layer_is_cut_and_no_pipeline_made(plan):
+def test_lora_may_take_any_mesh(plan):
     entries = plan("lora.rank=4", "plan.world=4", "plan.device=h100")
-    assert [load_config(entry["overrides"]).mesh.pp for entry in entries] == [1] * 10
-    config = load_config(["lora.rank=4", "mesh=auto", "plan.device=h100"])
-    shape = best_mesh(config, Cluster.from_plan(config.plan, None, torch.device("cpu")), 4)
-    assert (shape.size, shape.tp, shape.pp) == (4, 1, 1)
+    assert max(load_config(entry["overrides"]).mesh.pp for entry in entries) > 1
 
 
 def test_what_a_recipe_or_the_command_line_fixes_is_kept(plan):

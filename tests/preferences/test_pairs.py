@@ -80,7 +80,7 @@ def test_a_pair_is_kept_or_skipped_whole(tmp_path, caplog, overlong):
 
 @pytest.mark.parametrize("record", [ROW, ROW | {"text": "2+2 is four"}])
 def test_preferences_under_lm_name_the_recipe(tmp_path, record):
-    with pytest.raises(UsageError, match="recipe=dpo"):
+    with pytest.raises(UsageError, match="objective=dpo"):
         rows_of(tmp_path, [record], objective="lm")
 
 

@@ -105,6 +105,8 @@ def test_a_full_fine_tune_needs_no_base_folder(folder):
     shutil.move("run", "moved")
 
     after = launcher.export("moved", "after")
+    for export in (before, after):
+        (export / "README.md").unlink()  # the card is named for the run's folder
     assert {file.name: file.read_bytes() for file in after.iterdir()} == {
         file.name: file.read_bytes() for file in before.iterdir()
     }

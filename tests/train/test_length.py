@@ -113,7 +113,7 @@ def _story(world, corpus, root):
 def test_runs_by_epochs_and_tokens(corpus, tmp_path):
     (tmp_path / "small.txt").write_text("x" * 135)
     seen = on_ranks(2, _story, corpus, tmp_path)[0]
-    rows, other = (int(n) for n in re.findall(r"tokens in (\d+) rows", seen["mix"].output))
+    rows, other = (int(n) for n in re.findall(r"tokens in (\d+) sequences?", seen["mix"].output))
     steps = math.ceil(0.05 * rows / 4)
     assert column(tmp_path / "a", "epoch") == [4 * step / rows for step in range(1, steps + 1)]
     assert f"Length: {steps} steps, {steps * 128} tokens, by train.epochs=0.05" in seen["epochs"].output

@@ -193,7 +193,7 @@ def test_both_sides_of_a_cut_say_who_is_missing(monkeypatch):
             over.set()
 
     monkeypatch.setattr("launcher.parallel.world.SILENCE", 0.5)
-    monkeypatch.setattr("launcher.parallel.world.say", say)
+    monkeypatch.setattr("launcher.parallel.world.warn", say)
     link = SimpleNamespace(add=add_unless_cut, multi_get=store.multi_get)
     with (
         Heartbeat(SimpleNamespace(clone=lambda: store), ["A", "B"], "A"),

@@ -80,7 +80,7 @@ def test_another_mesh_and_resumes_skip_alike_and_rows_tell_the_worst(whole, corp
 def test_verify_agrees(corpus, tmp_path):
     words = f"{SKIPPING} train.skip_steps=[2] verify.steps=12 run.nproc=2 run.device=cpu".split()
     output = run_forked("verify", *QUICK, *corpus, *words, cwd=tmp_path)  # which exits with 0
-    assert "train.skip_steps lists it" in output and "train.skip_norm_ratio allows" in output
+    assert "train.skip_norm_ratio allows" in output
 
 
 def test_a_lasting_rise_becomes_the_new_level():

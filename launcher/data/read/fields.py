@@ -32,7 +32,7 @@ _BODY_KEYS = {"content", "value", "tool_calls"}
 _OPENS_MESSAGE = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value|tool_calls)["']\s*:""")
 _HAS_QUESTION_OR_ANSWER = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt)["']""")
 
-FOR_PAIRS = "to learn from the chosen and the rejected answer as preferences, use recipe=dpo"
+FOR_PAIRS = "to learn from the chosen and the rejected answer as preferences, add objective=dpo"
 
 _USUAL_FORMATS = [
     RecordFormat("ids", ["input_ids"]),
