@@ -23,6 +23,7 @@ FILES = {
     "sweep.json",
     "model.stream",
     "model.NAME",
+    "rollout.columns",
 }
 OTHER_PAGES = {"coming-from.md", "keys.md", "architecture.md"}
 
