@@ -32,4 +32,4 @@ jobs:
         run: |
           python -m venv .venv
           pipx run uv pip install --python .venv --torch-backend cpu --constraint constraints.txt torch
-      - run: .ci/run
+      - run: .ci/run -m ''

@@ -152,6 +152,7 @@ def test_an_optuna_study_outlives_failed_trials(tmp_path, corpus):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_submitit_saves_requeues_and_resumes_a_job_of_two_tasks(tmp_path, corpus):
     job = tmp_path / "sweep" / "run"
     submitit = ["hydra/launcher=submitit_local", "hydra.launcher.tasks_per_node=2"]

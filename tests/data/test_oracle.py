@@ -137,6 +137,7 @@ def test_the_templates_that_are_hardest_to_mask(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_every_template(tmp_path):
     pairs = oracle.pairs()
     assert len(pairs) > 90

@@ -100,6 +100,7 @@ def test_experts_lora_and_a_quantised_teacher_do_not_depend_on_the_mesh(folders)
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_so_do_gpus_with_a_compiled_loss(folders):
     meshes = ["mesh=fsdp train.micro_batch=1 teacher.offload=true", "mesh=fsdp_tp train.compile=true"]
     cases = [(*CASES[1][:3], mesh) for mesh in meshes]

@@ -211,6 +211,7 @@ def test_held_out_metrics_are_the_same_on_every_mesh(run_of):
 
 @pytest.mark.slow
 @pytest.mark.gpu
+@pytest.mark.exhaustive
 def test_on_four_gpus(corpus, tmp_path):
     cases = {
         "focal": (FOCAL, "mesh=hsdp_cp mesh.replicate=2", "mesh=fsdp_tp mesh.pp=2 offload=cpu"),
@@ -222,6 +223,7 @@ def test_on_four_gpus(corpus, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.gpu
+@pytest.mark.exhaustive
 def test_compiled_and_recomputed(corpus, tmp_path):
     options = "train.compile=true recompute=selective"
     cases = {"routed": (ROUTED, f"mesh=fsdp_tp {options}", "mesh=fsdp")}

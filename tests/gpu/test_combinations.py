@@ -21,6 +21,7 @@ CHOSEN = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["deepseek_v3", pytest.param("gemma2", marks=pytest.mark.slow)])
+@pytest.mark.exhaustive
 def test_a_chosen_run_equals_one_process(kind, tmp_path):
     precision, *where = CHOSEN[kind]
     what = f"model=hf model.path={save_model(tmp_path / kind, kind)} {SIZES}"
@@ -28,5 +29,6 @@ def test_a_chosen_run_equals_one_process(kind, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_random_runs_equal_one_process(tmp_path):
     assert not check(range(2), tmp_path)

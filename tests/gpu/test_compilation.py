@@ -11,7 +11,7 @@ from scripts.gpu_check.models import model_overrides
 from tests.parallel.cases import mesh_of, run_cases
 from tests.ranks import on_ranks
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 
 LAYERS = 4  # so that each kind of block occurs twice, and a graph for each layer would show in the count
 STEP = "train.seq_len=32 train.global_batch=2 train.micro_batch=1 train.compile=true precision=fp32"

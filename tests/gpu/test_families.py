@@ -15,6 +15,7 @@ CASES = [
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_step_equals_plain_transformers(tmp_path):
     folders = {kind: save_family(tmp_path / kind, kind) for kind, *_ in map(str.split, CASES)}
     ranks = on_ranks(2, measure_all, {case: job(case, folders) for case in CASES}, timeout=240, device="cuda")

@@ -42,6 +42,7 @@ def bare_python(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_each_stage_reports_without_the_optional_packages(bare_python, tmp_path):
     simulation()
     only = ["dense", "resume", "llama-lora", "dense-fp8"]

@@ -28,6 +28,7 @@ def test_a_config_is_estimated_as_it_stands_on_the_gpus_at_hand():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_plan_of_a_compiled_llama_is_what_inductors_code_allocates():
     pytest.importorskip("triton")
     ((planned, allocated),) = compare(1, ["model.layers=8"])

@@ -67,6 +67,7 @@ def test_runs_resume(corpus, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_batch_ramp_in_a_pipeline_and_a_compiled_phase_equal_the_cpu(corpus, tmp_path):
     ramp = (
         "train.global_batch=1 train.batch_ramp=[{step:2,rows:6},{step:3,rows:3}] train.steps=3 eval.every=1"
@@ -89,6 +90,7 @@ def generate(world, run_dir):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not has_fp8(), reason="this GPU has no fp8")
+@pytest.mark.exhaustive
 def test_fp8_is_the_same_on_one_rank_and_two_and_its_checkpoints_are_plain(corpus, tmp_path):
     """With micro-batches of the same rows, the scales are the same too."""
     course = f"{EAGER} train.micro_batch=1 schedule.warmup=0 optim.lr=0.003"
@@ -238,6 +240,7 @@ def test_a_loop_of_ones_own_runs_on_gpus():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_plan_verify_and_eval_use_the_gpus(corpus, tmp_path):
     words, options = [*QUICK, *corpus, EAGER], {"env": simulation(), "cwd": tmp_path}
     assert "H100" in launch("plan", *words, "plan.world=2", **options)

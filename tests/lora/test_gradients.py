@@ -81,6 +81,7 @@ def test_qlora_equals_peft_on_a_4_bit_base(folders, ranks):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
+@pytest.mark.exhaustive
 def test_mixed_precision_leaves_the_packed_bits_alone(folders, device):
     options = [
         "precision=bf16 offload=cpu",
@@ -93,6 +94,7 @@ def test_mixed_precision_leaves_the_packed_bits_alone(folders, device):
 
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(st.integers(0, 3), st.integers(1, 20), st.integers(1, 70), st.booleans(), st.data())
+@pytest.mark.exhaustive
 def test_any_region_has_the_values_of_bitsandbytes(experts, rows, columns, is_transposed, data):
     import bitsandbytes.functional as bnb
 

@@ -41,6 +41,7 @@ def plain_loss(name):
     return sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
 
 
+@pytest.mark.exhaustive
 def test_held_out_loss_equals_plain_transformers(tmp_path):
     file = tmp_path / "texts.jsonl"
     file.write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))

@@ -43,6 +43,7 @@ def test_loss_and_gradients_equal_plain_transformers(quick, case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", SLOW)
+@pytest.mark.exhaustive
 def test_so_do_those_of_the_other_families(slow, case):
     assert_exact(slow, case)
 

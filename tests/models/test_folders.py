@@ -299,6 +299,7 @@ def test_prediction_layers_grow_with_the_vocabulary_or_are_not_announced(make, t
     assert (out / "LICENSE").read_text() == "Terms."
 
 
+@pytest.mark.exhaustive
 def test_an_export_is_read_back_from_its_url(outcomes, make, s3, tmp_path):
     folder, _, loss = outcomes["llama-tied_head_differs"]
     url = f"{s3.url}/model"

@@ -67,6 +67,7 @@ def test_loss_and_gradients_equal_plain_transformers(on_two, case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ON_FOUR)
+@pytest.mark.exhaustive
 def test_they_equal_it_where_the_ranks_do_not_divide_the_heads(on_four, case):
     assert_exact(on_four, case)
 
@@ -91,6 +92,7 @@ def test_generation_has_the_logits_of_transformers(hybrids, kind):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_exports_have_the_logits_of_their_runs(hybrids, corpus, tmp_path):
     commands = [
         [*corpus, *f"{BASE} {RING} model=hf model.path={path} run.dir={tmp_path / kind}".split()]

@@ -174,6 +174,7 @@ def test_loss_and_gradients_equal_plain_transformers(errors, case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", OTHER_FAMILIES)
+@pytest.mark.exhaustive
 def test_the_other_families_equal_it_without_the_ring_too(other_errors, case):
     assert_exact(other_errors, case)
 

@@ -243,6 +243,7 @@ def under_version_4(export, pytestconfig, tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.download
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", sorted(RUNS))
 def test_transformers_4_and_5_both_read_the_run(export, under_version_4, name):
     four, five = under_version_4[name], reading.read(export(name))

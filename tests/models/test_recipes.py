@@ -67,6 +67,7 @@ def _compiled_and_not(world, command, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_transformers_blocks_compile_whole(zoo, corpus, tmp_path):
     command = [*corpus, *SHORT.split(), "model=hf", f"model.path={zoo['gemma2']}", "mesh=fsdp_cp"]
     graphs, breaks = on_ranks(2, _compiled_and_not, [*command, "recompute=selective"], tmp_path)[0]

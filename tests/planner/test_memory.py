@@ -23,6 +23,7 @@ SETTINGS = [
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_predicted_memory_is_within_a_tenth_of_the_measured_peak(tmp_path):
     sizes = {
         "vocab_size": 1024,

@@ -83,6 +83,7 @@ def test_a_recipe_fits_the_hardware_that_it_names(recipe, smollm2, tmp_path):
     [((4096, 32, 32, 8, 14336), "l4", 1), ((8192, 80, 64, 8, 28672), "l40s", 2)],
     ids=["8B", "70B"],
 )
+@pytest.mark.exhaustive
 def test_qlora_fits_a_large_model_on_small_gpus(tmp_path, sizes, device, ranks):
     overrides = ["data.path=unread.jsonl", f"model.path={save_llama(tmp_path, *sizes, 128256)}"]
     config = load_config(["recipe=qlora", *overrides, f"plan.device={device}"])

@@ -90,6 +90,7 @@ def test_any_mesh_and_a_resume_equal_one_process(data, alone, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_so_do_gpus(data, alone, tmp_path):
     cases = [
         ("full", "mesh=fsdp_cp offload=cpu", "mesh=fsdp_pp offload=none"),

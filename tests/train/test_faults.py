@@ -192,6 +192,7 @@ def test_two_nodes_survive_a_restart_on_one(corpus, calm, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_run_that_is_killed_again_and_again_computes_the_same(corpus):
     script = [sys.executable, Path(ROOT, "scripts/chaos.py"), "--kills=2", "--seed=2"]
     with started([*script, *corpus, "data.streaming=true"]) as process:
