@@ -105,7 +105,7 @@ class Benchmark:
             sys.exit((done.stdout + done.stderr).decode()[-4000:])
 
     def _describe(self, config: Config) -> dict[str, Any]:
-        shape, train = shape_from(config.model, 256), config.train
+        shape, train = shape_from(config.model, config.model.vocab_size or 256), config.train
         model = {
             "vocab_size": shape.vocab_size,
             "hidden_size": shape.dim,
