@@ -85,9 +85,9 @@ class MicroBatcher:
         self.longest_sequence = min(self.longest_sequence, spec.longest_sequence)
         if spec.no_packing_reason or (spec.moe and spec.moe.balance == "loss"):  # a mean over each sequence
             self.longest_sequence = 0
-        self.resize(self._batch)
+        self.set_batch_size(self._batch)
 
-    def resize(self, batch: int | None, micro_rows: int | None = None) -> None:
+    def set_batch_size(self, batch: int | None, micro_rows: int | None = None) -> None:
         mesh, self.global_batch = self.mesh, batch or self.config.train.largest_batch
         shape = MicroBatchShape.choose(self.config, mesh.shape, mesh.device.type, batch)
         self.count, self.micro_rows, self.length = shape.count, shape.rows, shape.length
@@ -111,7 +111,7 @@ class MicroBatcher:
     def resized(self, batch: int, *, keeps_shape: bool = False) -> "MicroBatcher":
         """Return the one for another number of sequences. `keeps_shape` spares a compiler new shapes."""
         other = copy.copy(self)
-        other.resize(batch, self.micro_rows if keeps_shape and self.is_compiled else None)
+        other.set_batch_size(batch, self.micro_rows if keeps_shape and self.is_compiled else None)
         return other
 
     def of_step(self, step: int) -> "MicroBatcher":

@@ -61,7 +61,10 @@ class LabelledFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         if record.levelno == logging.WARNING:
             record.message = f"warning: {record.message}"
-        return redact(super().formatMessage(record))
+        return super().formatMessage(record)
+
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(super().format(record))  # with any traceback, which is added after the message
 
 
 @contextmanager
