@@ -69,9 +69,9 @@ def timed_run(config: Config) -> dict[str, list[float]]:
     def clock(owner: object, name: str) -> None:
         function = getattr(owner, name)
 
-        def timed(*args: Any) -> Any:
+        def timed(*args: Any, **options: Any) -> Any:
             began = time.perf_counter()
-            value = function(*args)
+            value = function(*args, **options)
             seconds[name].append(time.perf_counter() - began)
             return value
 
