@@ -76,13 +76,14 @@ def attention_counts() -> dict[str, float]:
         "heads of 256 (Gemma 3 12B)": attention(GEMMA_3_12B, 3000, window=1024),
         "a window of 4,096 under the ring (8B, cp=8)": attention(LLAMA_8B, 8 * TOKENS, 8, 1, window=4096),
     }
-    sent = max(attention(LLAMA_8B, 1000, 8, rank).sent for rank in range(8))
+
+    def most_sent(document: int) -> int:
+        return round(max(attention(LLAMA_8B, document, 8, rank).sent for rank in range(8)) / 1e6)
+
     return {
         **{f"launches in a layer's attention: {name}": trace.launches for name, trace in launches.items()},
-        "MB that the ring sends, a layer: documents of 1,000": round(sent / 1e6),
-        "MB that the ring sends, a layer: one document": round(
-            attention(LLAMA_8B, 8 * TOKENS, 8, 1).sent / 1e6
-        ),
+        "MB that the ring sends, a layer: documents of 1,000": most_sent(1000),
+        "MB that the ring sends, a layer: one document": most_sent(8 * TOKENS),
     }
 
 
