@@ -94,7 +94,7 @@ class MeshConfig:
             fix = either(n for n in range(1, shards + 1) if shards % n == 0)
             raise UsageError(
                 f"mesh.ep={self.ep} does not divide the {counted(shards, 'rank')} that shard the model "
-                f"(mesh.shard × mesh.cp); use {fix}, or start more with run.nproc."
+                f"(mesh.shard × mesh.cp); use {fix}, or start more with run.nproc if the model has experts."
             )
         return replace(shape, ep=self.ep)
 
